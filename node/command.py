@@ -1,0 +1,139 @@
+"""What every command has in common: options, output, logs, signals and exit codes."""
+
+import asyncio
+import importlib.util
+import json
+import logging
+import signal
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from node import __version__
+from node.child import ChildFailed
+from node.errors import UserError
+
+HomeOption = Annotated[
+    Path | None,
+    typer.Option("--home", metavar="DIR", help="Folder for the key and all other state."),
+]
+BootstrapOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--bootstrap",
+        metavar="MULTIADDR",
+        help="A DHT entry point. Repeatable, and remembered in the home.",
+    ),
+]
+ListenOption = Annotated[
+    str | None,
+    typer.Option(
+        "--listen",
+        metavar="MULTIADDR",
+        help="Where the DHT listens, such as /ip4/0.0.0.0/tcp/4600. Port 0 picks one.",
+    ),
+]
+HttpsPortOption = Annotated[
+    int,
+    typer.Option(min=0, max=65535, metavar="PORT", help="On the host of --listen. 0 picks one."),
+]
+JsonOption = Annotated[
+    bool, typer.Option("--json", help="Print JSON lines. Logs go to standard error.")
+]
+
+
+def printable(text: str) -> str:
+    """Text that cannot move the cursor, recolour the terminal or forge a line of the log."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def emit(as_json: bool, text: str, **fields: object) -> None:
+    """Print one result, for a program or for a person."""
+    print(json.dumps(fields) if as_json else printable(text), flush=True)
+
+
+def has_compute() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("torch", "transformers", "pyarrow"))
+
+
+def require_compute(purpose: str) -> None:
+    if not has_compute():
+        raise UserError(f"{purpose} needs the 'compute' extra: install intellect-node[compute]")
+
+
+def new_app(summary: str) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+    def show_version(wanted: bool) -> None:
+        if wanted:
+            print(__version__)
+            raise typer.Exit
+
+    option = typer.Option("--version", callback=show_version, help="Print the version and exit.")
+
+    @app.callback(help=summary)
+    def _(version: Annotated[bool, option] = False) -> None: ...
+
+    return app
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def run_app(app: typer.Typer, **context: Any) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    for package in ("node", "trainer", "bootstrap", "sim"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        app(**context)
+    except Exception as error:
+        if mistake := _find(error, UserError):
+            fail(str(mistake), 2)
+        if failure := _find(error, ChildFailed) or _find(error, OSError):
+            fail(str(failure), 1)
+        raise
+
+
+def fail(message: str, code: int) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(code)
+
+
+def _find(error: BaseException, kind: type[Exception]) -> BaseException | None:
+    if isinstance(error, ExceptionGroup):
+        return next((found for each in error.exceptions if (found := _find(each, kind))), None)
+    return error if isinstance(error, kind) else None
+
+
+def run_until_stopped(work: Coroutine[Any, Any, None]) -> bool:
+    """Run `work`, which SIGINT, SIGTERM or SIGHUP cancels. Returns whether it ran to its end."""
+
+    async def main() -> bool:
+        task = asyncio.ensure_future(work)
+
+        def stop() -> None:
+            if not task.cancelling():  # A second signal must not cut the clean-up short.
+                task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, stop)
+        try:
+            await task
+        except asyncio.CancelledError:
+            return False
+        return True
+
+    return asyncio.run(main())

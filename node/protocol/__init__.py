@@ -1,0 +1,1 @@
+"""Signed records and their limits: data and cryptography, no I/O."""

@@ -1,0 +1,80 @@
+"""A checkpoint: its files, their shards, and the delta that leads to it from its parent."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from node.protocol.envelope import Record
+from node.protocol.fields import Blob, Count, Digest, Fields, GiB, MiB
+
+MAX_CHECKPOINT_SIZE = 4096 * GiB
+# One plain name with a harmless suffix: no folders, no hidden files, no pickles, no code.
+FILE_NAME = r"\A[0-9A-Za-z][0-9A-Za-z_.-]{0,127}\.(safetensors|json|jinja|txt|md|model)\Z"
+
+Dtype = Literal["BF16", "F16", "F32", "U8"]
+
+
+class Patch(Fields, frozen=True):
+    """Bytes `offset` to `offset + size` of the delta's blob number `blob`.
+
+    They make a shard out of the parent's shard `source`, or out of nothing if there is none.
+    """
+
+    codec: Annotated[str, Meta(max_length=16)]
+    source: Digest | None
+    blob: Count
+    offset: Count
+    size: Count
+
+
+class Shard(Blob, frozen=True):
+    """A stretch of a file. With no patch, the parent has this very shard, or there is no parent."""
+
+    dtype: Dtype
+    patch: Patch | None = None
+
+
+class File(Fields, frozen=True):
+    name: Annotated[str, Meta(pattern=FILE_NAME)]
+    sha256: Digest
+    shards: tuple[Shard, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+
+class Manifest(Record, frozen=True):
+    KIND = "manifest"
+    LIMIT = 16 * MiB
+
+    epoch: Count
+    step: Count
+    parent: Digest | None
+    files: Annotated[tuple[File, ...], Meta(min_length=1, max_length=4096)]
+    delta: tuple[Blob, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len({file.name.lower() for file in self.files}) < len(self.files):
+            raise ValueError("two files have the same name")
+        if self.size > MAX_CHECKPOINT_SIZE:
+            raise ValueError(f"the files hold {self.size} bytes; limit {MAX_CHECKPOINT_SIZE}")
+        for _, _, shard in self.shards():
+            if (patch := shard.patch) and (
+                patch.blob >= len(self.delta)
+                or patch.offset + patch.size > self.delta[patch.blob].size
+            ):
+                raise ValueError("a patch lies outside the delta")
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def shards(self) -> Iterator[tuple[str, int, Shard]]:
+        """Each shard, after the name of its file and its offset there."""
+        for file in self.files:
+            offset = 0
+            for shard in file.shards:
+                yield file.name, offset, shard
+                offset += shard.size

@@ -1,0 +1,171 @@
+"""What members and the owner say to each other. Every exchange starts at the member.
+
+    Heartbeat             -> Invite, Standing, Head
+    Submission + Parquet  -> Receipt
+    JobRequest            -> Job + Parquet files, or nothing
+    Verdict               -> nothing
+
+Any of them may get a `Refusal` instead. All are safe to repeat.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from node.errors import Refused
+from node.protocol.envelope import Record
+from node.protocol.fields import Count, Digest, Fields, KiB, MiB, Name, PublicKey, Sentence, decode
+from node.protocol.peer import Hardware, Roles
+
+HEARTBEAT_SECONDS = 15.0
+MAX_SUBMISSION_GROUPS = 256
+MAX_JOB_SUBMISSIONS = 16
+# The Parquet files of one submission, or of one job together.
+MAX_FILES_SIZE = 32 * MiB
+MAX_PARCEL_SIZE = MAX_FILES_SIZE + 4 * MiB
+
+Judgement = Literal["accepted", "inconclusive", "fraud"]
+Outcome = Literal["pending", "accepted", "stale", "duplicate", "inconclusive", "fraud"]
+_Rewards = Annotated[tuple[Name, ...], Meta(max_length=64)]
+
+
+class Parcel(Fields, frozen=True):
+    """A call to the owner, or its reply: signed records, and the files that they name by digest."""
+
+    records: Annotated[tuple[bytes, ...], Meta(max_length=64)] = ()
+    files: Annotated[tuple[bytes, ...], Meta(max_length=MAX_JOB_SUBMISSIONS)] = ()
+    version: Literal[1] = 1
+
+
+def open_parcel(data: bytes) -> Parcel:
+    if len(data) > MAX_PARCEL_SIZE:
+        raise Refused("oversized", f"a parcel of {len(data)} bytes; limit {MAX_PARCEL_SIZE}")
+    return decode(data, Parcel)
+
+
+class Heartbeat(Record, frozen=True):
+    """The first one asks for an invite. `rewards` are the reward functions that the node has."""
+
+    KIND = "heartbeat"
+    LIMIT = 8 * KiB
+
+    sequence: Count
+    name: Name
+    roles: Roles
+    rewards: _Rewards
+    hardware: Hardware
+    activity: Sentence
+
+
+class Invite(Record, frozen=True):
+    """The salt is drawn after the key is seen, so nobody can make keys until the prompts suit."""
+
+    KIND = "invite"
+    LIMIT = 8 * KiB
+
+    key: PublicKey
+    salt: Digest
+    rewards: _Rewards
+    certified: bool
+
+
+class Submission(Record, frozen=True):
+    """Commits to a Parquet file of whole groups, for the slots from `first_slot` on."""
+
+    KIND = "submission"
+    LIMIT = 1 * KiB
+
+    step: Count
+    manifest: Digest
+    first_slot: Count
+    groups: Annotated[int, Meta(ge=1, le=MAX_SUBMISSION_GROUPS)]
+    parquet: Digest
+
+    @property
+    def slots(self) -> range:
+        return range(self.first_slot, self.first_slot + self.groups)
+
+
+class Receipt(Record, frozen=True):
+    KIND = "receipt"
+    LIMIT = 2 * KiB
+
+    submission: Digest
+    step: Count
+    outcome: Outcome
+    reason: Sentence = ""
+
+
+class Totals(Fields, frozen=True):
+    """Counts of groups, and credit, which is accepted tokens."""
+
+    accepted: Count = 0
+    rejected: Count = 0
+    trained_on: Count = 0
+    credit: Count = 0
+
+
+class Standing(Record, frozen=True):
+    """A member as the owner sees it. `filled` gives, for each step, the slots that have arrived."""
+
+    KIND = "standing"
+    LIMIT = 32 * KiB
+
+    heartbeat: Digest
+    totals: Totals
+    filled: dict[Count, Count]
+    receipts: tuple[Receipt, ...]
+    slashed: Sentence | None
+
+
+class Refusal(Record, frozen=True):
+    KIND = "refusal"
+    LIMIT = 2 * KiB
+
+    call: Digest
+    reason: Name
+    detail: Sentence
+
+
+class JobRequest(Record, frozen=True):
+    KIND = "job-request"
+    LIMIT = 1 * KiB
+
+    sequence: Count
+
+
+class Entry(Fields, frozen=True):
+    """A worker's signed submission, with the invite that fixes its assignments."""
+
+    submission: bytes
+    invite: Invite
+
+
+class Job(Record, frozen=True):
+    """Submissions of one policy. The parcel's files are theirs, in the same order."""
+
+    KIND = "job"
+    LIMIT = 256 * KiB
+
+    request: Digest
+    manifest: Digest
+    entries: Annotated[tuple[Entry, ...], Meta(min_length=1, max_length=MAX_JOB_SUBMISSIONS)]
+
+
+class Finding(Fields, frozen=True):
+    """The judgement of one group. `check` names the check that it failed."""
+
+    judgement: Judgement
+    check: Name = ""
+    detail: Sentence = ""
+    figures: Annotated[dict[Name, float], Meta(max_length=16)] = {}  # noqa: RUF012 (msgspec copies)
+
+
+class Verdict(Record, frozen=True):
+    """For the digest of each submission, a finding for each of its groups."""
+
+    KIND = "verdict"
+    LIMIT = 4 * MiB
+
+    job: Digest
+    findings: dict[Digest, tuple[Finding, ...]]

@@ -1,0 +1,116 @@
+"""A run: what never changes (`Run`) and what does (`Head`)."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from node.errors import Refused
+from node.protocol.envelope import Record, Signed, verify
+from node.protocol.fields import Blob, Count, Digest, Fields, KiB, Name, Sentence, TokenId, short
+
+Precision = Literal["fp32", "bf16"]
+_Tolerance = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class Sampling(Fields, frozen=True):
+    """A completion ends with a token in `stop`, or outside `stop_unless`, or at `max_tokens`."""
+
+    group_size: Annotated[int, Meta(ge=1, le=256)]
+    max_tokens: Annotated[int, Meta(ge=1, le=1 << 17)]
+    temperature: Annotated[float, Meta(ge=0, le=100)]
+    stop: Annotated[frozenset[TokenId], Meta(max_length=64)] = frozenset()
+    stop_unless: Annotated[frozenset[TokenId], Meta(max_length=1024)] = frozenset()
+
+    def stops_at(self, token: int) -> bool:
+        return token in self.stop or (bool(self.stop_unless) and token not in self.stop_unless)
+
+
+class Source(Fields, frozen=True):
+    """Tasks that share a reward function. `index` lists the pages that hold them."""
+
+    reward: Name
+    weight: Annotated[int, Meta(ge=1, le=1 << 32)]
+    count: Annotated[int, Meta(ge=1, le=1 << 32)]
+    index: Blob
+
+
+class Model(Fields, frozen=True):
+    """Pins the files that say how a checkpoint's weights are to be run."""
+
+    name: Sentence
+    config: Digest
+    tokenizer: Digest
+    parameters: Count
+    vocabulary: Annotated[int, Meta(ge=1, le=1 << 24)]
+
+
+class Recipe(Fields, frozen=True):
+    """All that a worker and a validator must agree on to get the same rollouts."""
+
+    model: Model
+    precision: Precision
+    sampling: Sampling
+    sources: Annotated[tuple[Source, ...], Meta(min_length=1, max_length=32)]
+
+
+class Run(Record, frozen=True):
+    """The digest of this record is the run id, so the id pins the owner's key."""
+
+    KIND = "run"
+    LIMIT = 16 * KiB
+
+    name: Name
+    nonce: Digest
+    recipe: Recipe
+
+
+def verify_run(raw: bytes, run_id: str) -> Signed[Run]:
+    run = verify(raw, Run)
+    if run.digest != run_id:
+        raise Refused("wrong-run", f"asked for run {short(run_id)}, got {short(run.digest)}")
+    return run
+
+
+class Tolerances(Fields, frozen=True):
+    """Bounds on the worst figure of a group; see `node.proof.checks`."""
+
+    exponent_mismatches: _Tolerance
+    mantissa_error: _Tolerance
+    margin: _Tolerance
+
+
+class Thresholds(Fields, frozen=True):
+    """Within `noise` a group is accepted, beyond `gross` it is fraud, in between inconclusive."""
+
+    noise: Tolerances
+    gross: Tolerances
+
+
+class Policy(Fields, frozen=True):
+    """The weights after `step` training steps."""
+
+    step: Count
+    manifest: Digest
+
+
+class Opening(Fields, frozen=True):
+    """A step that is short of groups. Each key may fill its slots 0 to `slots` - 1."""
+
+    step: Count
+    policy: Policy
+    slots: Count
+
+
+class Head(Record, frozen=True):
+    """The run as it stands. `base` is the policy that peers keep whole for newcomers."""
+
+    KIND = "head"
+    LIMIT = 8 * KiB
+
+    sequence: Count
+    state: Literal["running", "finished"]
+    newest: Policy
+    base: Policy
+    openings: Annotated[tuple[Opening, ...], Meta(max_length=16)]
+    thresholds: Thresholds
+    note: Sentence = ""

@@ -1,0 +1,102 @@
+"""Tasks as nodes get them, and which of them falls to whom."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from node.errors import Refused
+from node.protocol.fields import Blob, Count, Fields, KiB, TokenId
+from node.protocol.pool import Invite
+from node.protocol.run import Sampling, Source
+
+MAX_PROMPT_TOKENS = 1 << 17
+# A TOPLOC proof of this many bytes covers this many tokens.
+PROOF_SIZE, CHUNK_TOKENS = 258, 32
+_PAGE_SIZE = 256 * KiB
+
+
+class Task(Fields, frozen=True):
+    """The owner tokenises, so no node runs a chat template. The reward function reads `answer`."""
+
+    prompt: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_PROMPT_TOKENS)]
+    answer: str
+
+
+class Page(Fields, frozen=True):
+    """Tasks travel in pages, so that a node holds only those it is working on."""
+
+    tasks: tuple[Task, ...]
+    version: Literal[1] = 1
+
+
+class Index(Fields, frozen=True):
+    """The pages of a source, each after the number of its first task."""
+
+    pages: Annotated[tuple[tuple[Count, Blob], ...], Meta(min_length=1)]
+    version: Literal[1] = 1
+
+
+def paginate(tasks: Iterable[Task]) -> Iterator[Page]:
+    page: list[Task] = []
+    size = 0
+    for task in tasks:
+        page.append(task)
+        size += 3 * len(task.prompt) + len(task.answer)
+        if size >= _PAGE_SIZE:
+            yield Page(tuple(page))
+            page, size = [], 0
+    if page:
+        yield Page(tuple(page))
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One group's work: a task, its reward function, and a seed for each sample's noise."""
+
+    slot: int
+    task: Task
+    reward: str
+    seeds: tuple[int, ...]
+
+
+def largest_group(sampling: Sampling, prompt_tokens: int) -> int:
+    """An upper bound on the bytes that one group adds to a submission."""
+    proofs = -(-sampling.max_tokens // CHUNK_TOKENS) * PROOF_SIZE
+    sample = 4 * (prompt_tokens + sampling.max_tokens) + proofs + 128
+    return sampling.group_size * sample + 4 * KiB
+
+
+class Draw:
+    """Everything that is random about one slot. Neither worker nor validator has a say in it.
+
+    Changing any derivation here makes honest rollouts of other versions look like fraud.
+    """
+
+    def __init__(self, run_id: str, invite: Invite, step: int, slot: int) -> None:
+        self._rewards = invite.rewards
+        self._root = hashlib.sha256(
+            b"intellect-node/assignment\0"
+            + bytes.fromhex(run_id + invite.key + invite.salt)
+            + step.to_bytes(8)
+            + slot.to_bytes(8)
+        ).digest()
+
+    def task(self, sources: Sequence[Source]) -> tuple[Source, int]:
+        """A source, by weight among those that the invite allows, and a task's number in it."""
+        allowed = [source for source in sources if source.reward in self._rewards]
+        point = self._number("source") % max(1, sum(source.weight for source in allowed))
+        for source in allowed:
+            if point < source.weight:
+                return source, self._number("task") % source.count
+            point -= source.weight
+        raise Refused("no-tasks", "the invite allows none of the run's reward functions")
+
+    def seeds(self, group_size: int) -> tuple[int, ...]:
+        return tuple(self._number(f"sample {index}") for index in range(group_size))
+
+    def _number(self, label: str) -> int:
+        """63 bits, which fit a signed 64-bit tensor."""
+        return int.from_bytes(hashlib.sha256(self._root + label.encode()).digest()[:8]) >> 1
