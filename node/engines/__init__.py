@@ -1,0 +1,1 @@
+"""Ways to run a model, behind the one interface in `node.engines.interface`."""

@@ -1,0 +1,1 @@
+"""TOPLOC, seeded sampling, and the checks that turn a group into a finding."""
