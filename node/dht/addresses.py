@@ -1,0 +1,79 @@
+"""The multiaddrs that users type, and the addresses that a listener can be reached at."""
+
+import errno
+import ipaddress
+import re
+import socket
+from dataclasses import dataclass
+
+import psutil
+from multiaddr import Multiaddr
+from multiaddr.exceptions import Error as MultiaddrError
+
+from node.errors import UserError
+
+_LISTEN = re.compile(r"/ip[46]/([^/]+)/tcp/(\d+)")
+_BOOTSTRAP = re.compile(r"/(?:ip[46]|dns[46]?)/([^/]+)/tcp/[1-9]\d*/p2p/[^/]+")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"/ip{6 if ':' in self.host else 4}/{self.host}/tcp/{self.port}"
+
+    def bind(self) -> socket.socket:
+        """A listening socket that shares its port with nobody."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, self.port), family=family)
+        except OSError as error:
+            causes = {
+                errno.EADDRINUSE: f"port {self.port} is already in use; choose another, or 0",
+                errno.EADDRNOTAVAIL: f"{self.host} is not an address of this machine",
+            }
+            cause = causes.get(error.errno or 0, error.strerror)
+            raise UserError(f"cannot listen on {self}: {cause}") from error
+
+    def hosts(self) -> tuple[str, ...]:
+        """Where others can dial this endpoint, the widest reach first."""
+        own = ipaddress.ip_address(self.host)
+        if not own.is_unspecified:
+            return (self.host,)
+        found = {
+            ipaddress.ip_address(each.address.partition("%")[0])
+            for interface in psutil.net_if_addrs().values()
+            for each in interface
+            if each.family == (socket.AF_INET if own.version == 4 else socket.AF_INET6)
+        }
+        usable = [each for each in found if not each.is_link_local]
+        usable.sort(key=lambda each: (each.is_loopback, not each.is_global, each.packed))
+        return tuple(map(str, usable[:8]))
+
+
+def check_bootstraps(addresses: list[str]) -> list[str]:
+    example = "/ip4/203.0.113.7/tcp/4600/p2p/12D3KooW..., as intellect-bootstrap prints it"
+    return [_match(_BOOTSTRAP, text, "--bootstrap", example)[0] for text in addresses]
+
+
+def choose_endpoint(listen: str | None, bootstraps: list[str], port: int = 0) -> Endpoint:
+    """`listen` if given. Otherwise every interface, unless the whole swarm is on loopback."""
+    if listen is not None:
+        match = _match(_LISTEN, listen, "--listen", "/ip4/0.0.0.0/tcp/4600")
+        return Endpoint(match[1], int(match[2]))
+    if bootstraps and all(each.startswith("/ip4/127.") for each in bootstraps):
+        return Endpoint("127.0.0.1", port)
+    return Endpoint("0.0.0.0", port)
+
+
+def _match(pattern: re.Pattern[str], text: str, flag: str, example: str) -> re.Match[str]:
+    try:
+        if match := pattern.fullmatch(text.strip()):
+            Multiaddr(match[0]).to_bytes()
+            return match
+        cause = ""
+    except (MultiaddrError, ValueError) as error:
+        cause = f" ({error})"
+    raise UserError(f"bad {flag} address {text!r}{cause}; expected one like {example}")

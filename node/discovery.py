@@ -1,0 +1,65 @@
+"""Finding runs in the DHT."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from node.dht import entries
+from node.dht.client import Dht
+from node.errors import Refused, Unavailable, UserError
+from node.protocol.envelope import Signed, verify
+from node.protocol.fields import short
+from node.protocol.peer import NodeRecord
+from node.protocol.run import Head, Run, verify_run
+from node.transfer.client import Client
+from node.transfer.peers import Peer
+
+_RETRY_SECONDS = 1.0
+_SLOWEST_RETRY_SECONDS = 15.0
+
+
+async def runs_on_offer(dht: Dht, client: Client) -> list[tuple[Signed[Run], Head]]:
+    """The announced runs that are not finished, and that some peer answers for right now."""
+
+    async def runs_of(key: str) -> list[tuple[Signed[Run], Head]]:
+        found = []
+        if raw := await dht.get(entries.node_key(key)):
+            peer = Peer(verify(raw, NodeRecord))
+            for run_id in peer.record.body.runs:
+                with suppress(Unavailable, Refused):
+                    head = await client.request(peer, f"runs/{run_id}/head", Head.LIMIT)
+                    if head and (run := await _get_run(dht, run_id)):
+                        found.append((run, verify(head, Head, run_id, run.signer).body))
+        return found
+
+    offers = await asyncio.gather(*map(runs_of, await dht.providers(entries.RUNS_TOPIC)))
+    oldest_first = sorted((each for some in offers for each in some), key=lambda o: o[1].sequence)
+    newest = {run.digest: (run, head) for run, head in oldest_first}
+    return [(run, head) for run, head in newest.values() if head.state != "finished"]
+
+
+async def find_run(
+    dht: Dht, client: Client, run_id: str | None, waiting: Callable[[str], None]
+) -> Signed[Run]:
+    """The run with this id, or else the only one on offer. Waits until there is one."""
+    pause = _RETRY_SECONDS
+    while True:
+        if run_id:
+            if run := await _get_run(dht, run_id):
+                return run
+            waiting(f"waiting for run {short(run_id)} to be announced")
+        else:
+            runs = [run for run, _ in await runs_on_offer(dht, client)]
+            if len(runs) > 1:
+                names = "; ".join(f"{run.digest} ({run.body.name})" for run in runs)
+                raise UserError(f"several runs are on offer; choose one with --run: {names}")
+            if runs:
+                return runs[0]
+            waiting("waiting for a run to be announced")
+        await asyncio.sleep(pause)
+        pause = min(1.05 * pause, _SLOWEST_RETRY_SECONDS)
+
+
+async def _get_run(dht: Dht, run_id: str) -> Signed[Run] | None:
+    raw = await dht.get(entries.run_key(run_id))
+    return verify_run(raw, run_id) if raw else None

@@ -1,0 +1,115 @@
+"""A daemon's two planes, libp2p for discovery and HTTPS for the rest, and how it enters a run."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from node import __version__
+from node.concurrency import background
+from node.dht import entries
+from node.dht.addresses import Endpoint
+from node.dht.client import Dht, open_dht
+from node.hardware import detect_hardware
+from node.home import Home
+from node.protocol.envelope import Signed
+from node.protocol.peer import NodeRecord, Role
+from node.protocol.run import Run
+from node.transfer.client import Client, open_client
+from node.transfer.server import Server, open_server
+from node.transfer.store import Store
+from node.transfer.swarm import Swarm
+
+_DISCOVER_SECONDS = 30.0
+_REANNOUNCE_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Network:
+    home: Home
+    bootstraps: list[str]
+    hosts: tuple[str, ...]
+    dht: Dht
+    server: Server
+    client: Client
+
+    async def open_swarm(self, run: Signed[Run]) -> Swarm:
+        store = await asyncio.to_thread(Store, self.home.path / "runs" / run.digest)
+        return Swarm(run, self.home.key.public, self.client, store)
+
+    @asynccontextmanager
+    async def serve(self, swarm: Swarm, roles: tuple[Role, ...]) -> AsyncIterator[None]:
+        """Serve the run, announce that, and stay in touch with its peers and its head."""
+        record = self.home.key.sign(
+            NodeRecord(
+                sequence=self.home.next_sequence(),
+                hosts=self.hosts,
+                port=self.server.port,
+                certificate=self.server.certificate,
+                roles=roles,
+                runs=(swarm.id,),
+                hardware=detect_hardware(),
+                version=__version__,
+            )
+        )
+        self.server.swarm = swarm
+        work = [self._announce(swarm, record), self._discover(swarm), swarm.exchange_peers(record)]
+        if swarm.owner == self.home.key.public:
+            work.append(self._announce_heads(swarm))
+        else:
+            upstream = swarm.peers.owner if "relay" in roles else swarm.peers.towards_owner
+            work += [swarm.follow_head(upstream), swarm.follow_head(swarm.peers.ready)]
+        async with background(*work):
+            yield
+
+    async def _announce(self, swarm: Swarm, record: Signed[NodeRecord]) -> None:
+        while True:
+            await self.dht.put(entries.node_key(record.signer), record.raw)
+            await self.dht.put(entries.run_key(swarm.id), swarm.run.raw)
+            await self.dht.provide(entries.run_topic(swarm.id))
+            # The list of runs has only 20 places, so workers leave them to those who stay.
+            if {"trainer", "relay"} & set(record.body.roles):
+                await self.dht.provide(entries.RUNS_TOPIC)
+            await asyncio.sleep(_REANNOUNCE_SECONDS)
+
+    async def _announce_heads(self, swarm: Swarm) -> None:
+        while True:
+            await swarm.head_after(-1)
+            sequence = swarm.sequence
+            await self.announce_head(swarm)
+            await asyncio.sleep(_DISCOVER_SECONDS)
+            await swarm.head_after(sequence, _REANNOUNCE_SECONDS)
+
+    async def announce_head(self, swarm: Swarm) -> None:
+        if swarm.signed_head:
+            await self.dht.put(entries.head_key(swarm.id, swarm.owner), swarm.signed_head.raw)
+
+    async def _discover(self, swarm: Swarm) -> None:
+        """The DHT is the fallback for peers and heads, so a slow one never delays a step."""
+
+        async def look_up(key: str) -> None:
+            wanted = key != self.home.key.public and key not in swarm.peers
+            if wanted and (record := await self.dht.get(entries.node_key(key))):
+                swarm.offer_peer(record)
+
+        while True:
+            await look_up(swarm.owner)
+            for key in await self.dht.providers(entries.run_topic(swarm.id)):
+                await look_up(key)
+            if head := await self.dht.get(entries.head_key(swarm.id, swarm.owner)):
+                swarm.offer_head(head)
+            alone = not swarm.peers.ready() and swarm.owner != self.home.key.public
+            await asyncio.sleep(2.0 if alone else _DISCOVER_SECONDS)
+
+
+@asynccontextmanager
+async def open_network(
+    home: Home, endpoint: Endpoint, https_port: int, bootstraps: list[str]
+) -> AsyncIterator[Network]:
+    async with (
+        open_server(Endpoint(endpoint.host, https_port), home.path) as server,
+        open_dht(home.key, endpoint) as dht,
+        open_client(home.key) as client,
+        background(dht.stay_joined(bootstraps)),
+    ):
+        yield Network(home, bootstraps, endpoint.hosts(), dht, server, client)

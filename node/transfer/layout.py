@@ -1,0 +1,78 @@
+"""Where a checkpoint's files are cut into shards."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast, get_args
+
+from node.errors import UserError
+from node.protocol.fields import MiB
+from node.protocol.manifest import Dtype
+
+_MAX_HEADER_SIZE = 64 * MiB
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A shard to be. Cuts with one `label` hold the same weights in consecutive checkpoints."""
+
+    offset: int
+    size: int
+    dtype: Dtype
+    label: str
+
+
+def shard_size_for(total: int) -> int:
+    """Small shards spread through a swarm soonest; about 4,096 keep the manifest small."""
+    return min(32 * MiB, max(2 * MiB, 1 << (total // 4096).bit_length()))
+
+
+def cut_file(path: Path, shard_size: int) -> list[Cut]:
+    """Cuts that cover the file, follow its tensors, and hold one dtype each.
+
+    A tensor of at least a shard's size starts a shard of its own, so that a tensor that changes
+    shape, or moves to another file, disturbs only the small ones next to it.
+    """
+    runs: list[Cut] = []
+    for span in _spans(path):
+        last = runs[-1] if runs else None
+        if last and last.dtype == span.dtype and last.size + span.size <= shard_size:
+            runs[-1] = Cut(last.offset, last.size + span.size, last.dtype, last.label + span.label)
+        elif span.size:
+            runs.append(span)
+    return [
+        Cut(run.offset + at, min(shard_size, run.size - at), run.dtype, f"{run.label}@{at}")
+        for run in runs
+        for at in range(0, run.size, shard_size)
+    ]
+
+
+def _spans(path: Path) -> Iterator[Cut]:
+    """The tensors of a safetensors file, and whatever lies around them."""
+    size, position = path.stat().st_size, 0
+    for tensor in _tensors(path) if path.suffix == ".safetensors" else []:
+        if not position <= tensor.offset <= tensor.offset + tensor.size <= size:
+            raise UserError(f"{path} is cut short or damaged: {tensor.label} lies outside it")
+        if position < tensor.offset:
+            yield Cut(position, tensor.offset - position, "U8", f"{path.name}:{position};")
+        yield tensor
+        position = tensor.offset + tensor.size
+    yield Cut(position, size - position, "U8", f"{path.name}:{position};")
+
+
+def _tensors(path: Path) -> list[Cut]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(min(length, _MAX_HEADER_SIZE))
+    tensors = []
+    try:
+        for name, entry in json.loads(header).items():
+            if name != "__metadata__":
+                start, end = map(int, entry["data_offsets"])
+                dtype = cast(Dtype, entry["dtype"] if entry["dtype"] in get_args(Dtype) else "U8")
+                label = f"{name}{entry['shape']}{dtype};"
+                tensors.append(Cut(8 + length + start, end - start, dtype, label))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is not a safetensors file: bad header ({error})") from error
+    return sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size))

@@ -1,0 +1,96 @@
+"""The peers of one run that this node knows, and which of them are worth asking."""
+
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from node.protocol.envelope import Signed
+from node.protocol.peer import NodeRecord, Role
+
+MAX_PEERS = 256
+_MAX_DROPPED = 4096
+
+
+@dataclass
+class Peer:
+    record: Signed[NodeRecord]
+    failures: int = 0
+    rests_until: float = 0.0
+
+    @property
+    def key(self) -> str:
+        return self.record.signer
+
+
+class Peers:
+    def __init__(
+        self, own_key: str, run_id: str, owner: str, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._own_key = own_key
+        self._run_id = run_id
+        self._owner = owner
+        self._clock = clock
+        self._peers: dict[str, Peer] = {}
+        self._dropped: dict[str, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._peers)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._peers and not self._peers[key].failures
+
+    def add(self, record: Signed[NodeRecord]) -> bool:
+        """Whether the record was news."""
+        key, known = record.signer, self._peers.get(record.signer)
+        if key == self._own_key or key in self._dropped:
+            return False
+        if self._run_id not in record.body.runs:
+            return False
+        if known and known.record.body.sequence >= record.body.sequence:
+            return False
+        if not known and len(self._peers) >= MAX_PEERS:
+            # A flood of new keys must not push out peers that work.
+            others = (peer for peer in self._peers.values() if peer.key != self._owner)
+            worst = max(others, key=lambda peer: peer.failures)
+            if not worst.failures and key != self._owner:
+                return False
+            del self._peers[worst.key]
+        self._peers[key] = Peer(record)
+        return True
+
+    def ready(self, role: Role | None = None) -> list[Peer]:
+        """In random order, the peers that are not resting after a failure."""
+        now = self._clock()
+        peers = [
+            peer
+            for peer in self._peers.values()
+            if peer.rests_until <= now and (role is None or role in peer.record.body.roles)
+        ]
+        random.shuffle(peers)
+        return peers
+
+    def towards_owner(self) -> list[Peer]:
+        """Relays, which spare the owner, and then the owner."""
+        return self.ready("relay") + self.owner()
+
+    def owner(self) -> list[Peer]:
+        return [peer for peer in self.ready() if peer.key == self._owner]
+
+    def succeeded(self, peer: Peer) -> None:
+        peer.failures, peer.rests_until = 0, 0.0
+
+    def failed(self, peer: Peer) -> None:
+        if peer.rests_until <= self._clock():  # Requests that fail together count once.
+            peer.rests_until = self._clock() + 2 ** min(peer.failures, 5)
+            peer.failures += 1
+
+    def drop(self, peer: Peer) -> None:
+        """For a peer that sent what no honest one would. It is never asked again."""
+        if peer.key == self._owner:
+            self.failed(peer)  # The run has no other source, and a bad disk can be mended.
+            return
+        self._peers.pop(peer.key, None)
+        self._dropped[peer.key] = None
+        if len(self._dropped) > _MAX_DROPPED:
+            del self._dropped[next(iter(self._dropped))]

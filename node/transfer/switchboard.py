@@ -1,0 +1,81 @@
+"""How a relay carries calls to an owner that it never dials.
+
+The owner long-polls the relay for waiting calls and posts each reply back. The relay keeps nothing:
+a call that is lost is simply made again. Both ends sign, so the relay can delay but not alter.
+"""
+
+import asyncio
+import itertools
+import time
+
+from node.concurrency import Changes
+from node.errors import Unavailable
+from node.protocol.fields import MiB
+from node.protocol.pool import MAX_PARCEL_SIZE
+
+#: The longest that any request is held open.
+POLL_SECONDS = 15.0
+CALL_SECONDS = 60.0
+MAX_CALLS_AT_ONCE = 256
+_MAX_WAITING_CALLS = 4096
+_MAX_WAITING_SIZE = 256 * MiB
+# An owner that is attached polls again at once; this allows for a slow link.
+_ABSENT_SECONDS = 5.0
+
+Calls = list[tuple[int, bytes]]
+
+
+class Switchboard:
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._uncollected: dict[int, bytes] = {}
+        self._replies: dict[int, asyncio.Future[bytes]] = {}
+        self._size = 0
+        self._changes = Changes()
+        self._polls = 0
+        self._last_poll = -_ABSENT_SECONDS
+        self.carried = 0
+
+    @property
+    def attached(self) -> bool:
+        return self._polls > 0 or time.monotonic() - self._last_poll < _ABSENT_SECONDS
+
+    async def call(self, parcel: bytes) -> bytes:
+        if not self.attached:
+            raise Unavailable("the owner is not attached to this relay")
+        if len(self._replies) >= _MAX_WAITING_CALLS or self._size + len(parcel) > _MAX_WAITING_SIZE:
+            raise Unavailable("this relay is full")
+        number = next(self._numbers)
+        self._uncollected[number] = parcel
+        self._replies[number] = asyncio.get_running_loop().create_future()
+        self._size += len(parcel)
+        self._changes.notify()
+        try:
+            reply = await asyncio.wait_for(self._replies[number], CALL_SECONDS)
+        except TimeoutError:
+            raise Unavailable("the owner did not reply") from None
+        finally:
+            self._uncollected.pop(number, None)
+            del self._replies[number]
+            self._size -= len(parcel)
+        self.carried += 1
+        return reply
+
+    async def collect(self) -> Calls:
+        """Numbered calls, together no larger than one parcel may be."""
+        self._polls += 1
+        try:
+            await self._changes.until(lambda: self._uncollected, POLL_SECONDS)
+        finally:
+            self._polls -= 1
+            self._last_poll = time.monotonic()
+        calls, size = [], 0
+        for number in list(itertools.islice(self._uncollected, MAX_CALLS_AT_ONCE)):
+            if (size := size + len(self._uncollected[number])) > MAX_PARCEL_SIZE:
+                break
+            calls.append((number, self._uncollected.pop(number)))
+        return calls
+
+    def reply(self, number: int, parcel: bytes) -> None:
+        if (waiting := self._replies.get(number)) and not waiting.done():
+            waiting.set_result(parcel)
