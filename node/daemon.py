@@ -1,0 +1,116 @@
+"""`intellect-node start`: find a run, take a role in it, and work until the run ends."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from node.child import Child
+from node.command import has_compute
+from node.concurrency import background
+from node.dht.addresses import Endpoint
+from node.discovery import find_run
+from node.hardware import detect_hardware
+from node.home import Home
+from node.network import Network, open_network
+from node.protocol.peer import Role
+from node.roles.choice import choose_role
+from node.roles.inference import Inference
+from node.roles.membership import Membership
+from node.roles.relay import Relay
+from node.roles.validator import Validator
+from node.status import Status
+from node.transfer.checkpoints import Checkpoints
+from node.transfer.swarm import Swarm
+
+if TYPE_CHECKING:
+    from node.compute import Compute
+
+# The volunteer's own programs come first.
+_NICE = 10
+# Policies kept whole beside the base: the one in use, and the one that a reopened step asks for.
+_SPARE_POLICIES = 2
+_FAREWELL_SECONDS = 2.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`role` is None for auto. `compute` names the class that the compute process runs."""
+
+    role: Role | None
+    run_id: str | None
+    endpoint: Endpoint
+    https_port: int
+    bootstraps: list[str]
+    compute: str
+
+
+async def run_daemon(
+    home: Home, settings: Settings, status: Status, ready: Callable[[], None]
+) -> None:
+    async with (
+        open_network(home, settings.endpoint, settings.https_port, settings.bootstraps) as network,
+        background(status.keep_written(home.path)),
+    ):
+        status.address = network.dht.address
+        ready()
+        log.info("this node serves other peers, so they will see its address")
+        await network.dht.join_patiently(settings.bootstraps, status.doing)
+        run = await find_run(network.dht, network.client, settings.run_id, status.doing)
+        role, why = settings.role, "as asked"
+        if role is None:
+            role, why = choose_role(run.body.recipe, detect_hardware(), has_compute())
+        log.info("joining run %s (%s) for %s: %s", run.digest, run.body.name, role, why)
+        status.doing("joining the run")
+        status.run, status.run_name, status.roles = run.digest, run.body.name, (role,)
+
+        swarm = await network.open_swarm(run)
+        member = Membership(swarm, home.key, home.next_sequence, (role,), status)
+        async with network.serve(swarm, (role,)):
+            async with background(_work(network, member, role, settings.compute)):
+                await _until_over(swarm, status)
+            await _leave(member)
+
+
+async def _work(network: Network, member: Membership, role: Role, factory: str) -> None:
+    swarm = member.swarm
+    checkpoints = Checkpoints(swarm, _SPARE_POLICIES)
+    if role == "relay":
+        relay = Relay(network.server)
+        async with background(checkpoints.keep_up()):
+            await member.beat()
+            async with background(member.keep_beating()):
+                await relay.run(member)
+        return
+    child: Child[Compute] = Child(factory, swarm.run.body.recipe, nice=_NICE)
+    with child:
+        async with background(checkpoints.keep_up()):
+            # The owner counts on a member from its first heartbeat, so be able to work by then.
+            member.status.doing("starting the engine")
+            await asyncio.to_thread(child.remote.warm_up)
+            await member.beat()
+            worker = Inference if role == "inference" else Validator
+            async with background(member.keep_beating()):
+                await worker(member, checkpoints, child.remote).run()
+
+
+async def _until_over(swarm: Swarm, status: Status) -> None:
+    while not status.slashed and not (swarm.signed_head and swarm.head.state == "finished"):
+        await swarm.head_after(swarm.sequence, 0.5)
+        status.peers = len(swarm.peers)
+        status.step = swarm.head.newest.step if swarm.signed_head else None
+
+
+async def _leave(member: Membership) -> None:
+    status = member.status
+    if status.slashed:
+        status.doing(f"slashed: {status.slashed}")
+        return
+    with suppress(TimeoutError):
+        await asyncio.wait_for(member.beat(), _FAREWELL_SECONDS)  # For the final totals.
+    status.doing(f"the run has finished: {member.swarm.head.note}")
+    await asyncio.sleep(_FAREWELL_SECONDS)  # Peers may still be learning that from this node.

@@ -1,0 +1,1 @@
+"""What a node does in a run, and the choice among those things."""

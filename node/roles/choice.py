@@ -1,0 +1,25 @@
+"""`--role auto`."""
+
+from node.protocol.fields import GiB
+from node.protocol.peer import Hardware, Role
+from node.protocol.run import Recipe
+from node.rewards.grading import REWARDS
+
+# For the libraries, the KV cache and the logits, beside a quarter of the weights' size.
+_OVERHEAD = 1 * GiB
+
+
+def memory_needed(recipe: Recipe) -> int:
+    weights = recipe.model.parameters * (4 if recipe.precision == "fp32" else 2)
+    return weights * 5 // 4 + _OVERHEAD
+
+
+def choose_role(recipe: Recipe, hardware: Hardware, has_compute: bool) -> tuple[Role, str]:
+    """A role, and why. Every run is short of inference, so a machine that can do it does."""
+    if not has_compute:
+        return "relay", "the 'compute' extra is not installed"
+    if not any(source.reward in REWARDS for source in recipe.sources):
+        return "relay", "this release has none of the run's reward functions"
+    needed, has = memory_needed(recipe), hardware.gpu_memory or hardware.memory
+    sizes = f"the model needs {needed / GiB:.1f} GiB, and {hardware.gpu or 'this machine'}"
+    return "inference" if has >= needed else "relay", f"{sizes} has {has / GiB:.1f}"

@@ -1,0 +1,93 @@
+"""The inference role: fill the head's open slots with groups, and submit them."""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+from node.child import ChildFailed
+from node.errors import Refused, Unavailable
+from node.hardware import detect_hardware
+from node.protocol.fields import digest_of
+from node.protocol.pool import MAX_FILES_SIZE, MAX_SUBMISSION_GROUPS, Receipt, Submission
+from node.protocol.run import Opening, Sampling
+from node.protocol.tasks import Assignment, largest_group
+from node.roles.assignments import Assignments
+from node.roles.membership import Membership
+from node.transfer.checkpoints import Checkpoints
+
+if TYPE_CHECKING:
+    from node.compute import Compute
+
+# Completion tokens in one submission: enough to fill a batch, few enough to arrive in time.
+_CPU_TOKENS, _GPU_TOKENS = 1 << 12, 1 << 19
+
+log = logging.getLogger(__name__)
+
+
+class Inference:
+    def __init__(self, member: Membership, checkpoints: Checkpoints, compute: "Compute") -> None:
+        self._member = member
+        self._swarm = member.swarm
+        self._status = member.status
+        self._checkpoints = checkpoints
+        self._compute = compute
+        self._assignments = Assignments(member.swarm)
+        self._sampling = member.swarm.run.body.recipe.sampling
+        self._filled = dict(member.standing.filled)
+
+    async def run(self) -> None:
+        while True:
+            head = self._swarm.head
+            opening = next(
+                (o for o in head.openings if self._filled.get(o.step, 0) < o.slots), None
+            )
+            if opening is None:
+                self._status.doing(f"waiting for open slots, at policy {head.newest.step}")
+                await self._swarm.head_after(head.sequence)
+                continue
+            try:
+                await self._fill(opening)
+            except (Unavailable, ChildFailed) as error:
+                self._status.doing(f"waiting to try step {opening.step} again: {error}")
+                await asyncio.sleep(1.0)
+            except Refused as refusal:
+                log.warning("the work for step %d was refused: %s", opening.step, refusal)
+                await asyncio.sleep(1.0)
+                await (
+                    self._member.beat()
+                )  # The owner's count of filled slots is the one that holds.
+                self._filled = dict(self._member.standing.filled)
+
+    async def _fill(self, opening: Opening) -> None:
+        step, policy, first = opening.step, opening.policy, self._filled.get(opening.step, 0)
+        slots = range(first, opening.slots)[: _groups_at_once(self._sampling)]
+        assignments = await self._assignments.of(self._member.invite, step, slots)
+        assignments = _that_fit_one_file(assignments, self._sampling)
+
+        if policy.manifest not in self._swarm.store.models():
+            self._status.doing(f"fetching policy {policy.step}")
+        async with self._checkpoints.use(policy.manifest) as folder:
+            self._status.doing(f"generating {len(assignments)} groups for step {step}")
+            parquet = await asyncio.to_thread(self._compute.roll_out, folder, assignments)
+
+        submission = self._member.sign(
+            Submission(step, policy.manifest, first, len(assignments), digest_of(parquet))
+        )
+        receipt = (await self._member.call(submission, Receipt, file=parquet)).need(Receipt).body
+        if receipt.submission != submission.digest:
+            raise Refused("replayed", "the receipt is for another submission")
+        if receipt.outcome == "duplicate":
+            raise Refused("duplicate", receipt.reason)
+        self._filled[step] = submission.body.slots.stop
+        if len(self._filled) > 64:
+            del self._filled[min(self._filled)]
+
+
+def _groups_at_once(sampling: Sampling) -> int:
+    tokens = _GPU_TOKENS if detect_hardware().gpu else _CPU_TOKENS
+    return min(MAX_SUBMISSION_GROUPS, max(1, tokens // (sampling.group_size * sampling.max_tokens)))
+
+
+def _that_fit_one_file(assignments: list[Assignment], sampling: Sampling) -> list[Assignment]:
+    longest = max(len(assignment.task.prompt) for assignment in assignments)
+    return assignments[: max(1, MAX_FILES_SIZE // largest_group(sampling, longest))]

@@ -1,0 +1,159 @@
+"""A node's dealings with the owner of its run: being invited, and making calls."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from node.concurrency import Changes
+from node.errors import Refused, Unavailable
+from node.hardware import detect_hardware
+from node.protocol.envelope import Key, R, Record, Signed, kind_of, verify
+from node.protocol.fields import encode
+from node.protocol.peer import Role
+from node.protocol.pool import (
+    HEARTBEAT_SECONDS,
+    MAX_PARCEL_SIZE,
+    Heartbeat,
+    Invite,
+    Parcel,
+    Refusal,
+    Standing,
+    open_parcel,
+)
+from node.protocol.run import Head
+from node.rewards.grading import REWARDS
+from node.status import Status
+from node.transfer.swarm import Swarm
+from node.transfer.switchboard import CALL_SECONDS
+
+_CUT_OFF = "waiting for the owner"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The owner's verified records, by kind."""
+
+    records: dict[str, Signed[Record]]
+    files: tuple[bytes, ...]
+
+    def get(self, kind: type[R]) -> Signed[R] | None:
+        return self.records.get(kind.KIND)  # type: ignore[return-value]
+
+    def need(self, kind: type[R]) -> Signed[R]:
+        if (record := self.get(kind)) is None:
+            raise Refused("malformed", f"the owner's reply lacks a {kind.KIND} record")
+        return record
+
+
+class Membership:
+    """`local` carries calls for a member that lives in the owner's own process."""
+
+    invite: Invite
+    standing: Standing
+
+    def __init__(
+        self,
+        swarm: Swarm,
+        key: Key,
+        next_sequence: Callable[[], int],
+        roles: tuple[Role, ...],
+        status: Status,
+        local: Callable[[bytes], Awaitable[bytes]] | None = None,
+    ) -> None:
+        self.swarm = swarm
+        self.status = status
+        self.next_sequence = next_sequence
+        #: Notified of each new standing.
+        self.changes = Changes()
+        self._key = key
+        self._roles = roles
+        self._local = local
+        self._carrier = ""
+
+    def sign(self, body: R) -> Signed[R]:
+        return self._key.sign(body, self.swarm.id)
+
+    async def beat(self) -> None:
+        """Tell the owner how things are, and learn the invite and standing. Waits until it can."""
+        while True:
+            status = self.status
+            heartbeat = self.sign(
+                Heartbeat(
+                    self.next_sequence(),
+                    status.name,
+                    self._roles,
+                    REWARDS,
+                    detect_hardware(),
+                    status.activity[:400],
+                )
+            )
+            try:
+                reply = await self.call(heartbeat, Invite, Standing, Head)
+                invite, standing = reply.need(Invite).body, reply.need(Standing).body
+                if invite.key != heartbeat.signer or standing.heartbeat != heartbeat.digest:
+                    raise Refused("replayed", "the reply is to another heartbeat")
+                self.swarm.offer_head(reply.need(Head).raw)
+                break
+            except Refused as refusal:
+                self._carrier = ""
+                status.doing(f"waiting to be admitted: {refusal}")
+                await asyncio.sleep(2.0)
+        self.invite, self.standing = invite, standing
+        status.totals, status.receipts = standing.totals, standing.receipts
+        status.slashed = standing.slashed
+        self.changes.notify()
+
+    async def keep_beating(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self.beat()
+
+    async def call(
+        self, record: Signed[R], *expected: type[Record], file: bytes | None = None
+    ) -> Reply:
+        """Try relays and the owner until the owner replies. Its `Refusal` raises `Refused`."""
+        parcel = encode(Parcel((record.raw,), () if file is None else (file,)))
+        kinds: list[type[Record]] = [*expected, Refusal]
+        read = partial(self._read, record.digest, {kind.KIND: kind for kind in kinds})
+        reply = read(await self._local(parcel)) if self._local else await self._carry(parcel, read)
+        if refusal := reply.get(Refusal):
+            raise Refused(refusal.body.reason, refusal.body.detail)
+        return reply
+
+    async def _carry(self, parcel: bytes, read: Callable[[bytes], Reply]) -> Reply:
+        swarm, before = self.swarm, self.status.activity
+        cause = "no relay or owner is known"
+        while True:
+            carriers = swarm.peers.towards_owner()
+            for peer in sorted(carriers, key=lambda peer: peer.key != self._carrier):
+                try:
+                    answer = await swarm.ask(peer, "calls", MAX_PARCEL_SIZE, parcel, CALL_SECONDS)
+                    if answer is None:
+                        raise Unavailable("it carries no calls for this run")
+                    reply = read(answer)
+                except Refused as refusal:
+                    cause = str(swarm.drop(peer, refusal))
+                except Unavailable as error:
+                    cause = str(error)
+                else:
+                    self._carrier = "" if peer.key == swarm.owner else peer.key
+                    if self.status.activity.startswith(_CUT_OFF):
+                        self.status.doing(before)
+                    return reply
+            self.status.doing(f"{_CUT_OFF}: {cause}")
+            await asyncio.sleep(0.5)
+
+    def _read(self, call: str, kinds: dict[str, type[Record]], answer: bytes) -> Reply:
+        """Raises `Refused` for what only the carrier can have done."""
+        parcel = open_parcel(answer)
+        records = {
+            kind: verify(raw, kinds[kind], self.swarm.id, self.swarm.owner)
+            for raw in parcel.records
+            if (kind := kind_of(raw)) in kinds
+        }
+        reply = Reply(records, parcel.files)
+        refusal = reply.get(Refusal)
+        if refusal and (refusal.body.call != call or refusal.body.reason == "damaged"):
+            raise Refused("damaged", "the owner did not get the call as it was sent")
+        return reply

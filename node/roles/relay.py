@@ -1,0 +1,34 @@
+"""The relay role: stand between the owner and the crowd.
+
+Every node serves checkpoints. A relay also mirrors the tasks and carries calls to the owner.
+"""
+
+import asyncio
+import logging
+
+from node.errors import Refused, Unavailable
+from node.roles.assignments import Assignments
+from node.roles.membership import Membership
+from node.transfer.server import Server
+from node.transfer.switchboard import Switchboard
+
+log = logging.getLogger(__name__)
+
+
+class Relay:
+    def __init__(self, server: Server) -> None:
+        self._switchboard = server.switchboard = Switchboard()
+        server.answer = self._switchboard.call
+
+    async def run(self, member: Membership) -> None:
+        swarm, mirrored = member.swarm, False
+        while True:
+            calls = "and carrying calls" if self._switchboard.attached else "(no calls: no owner)"
+            member.status.doing(f"serving policy {swarm.head.newest.step} {calls}")
+            try:
+                if not mirrored:
+                    await Assignments(swarm).mirror()
+                mirrored = True
+            except (Unavailable, Refused) as error:
+                log.debug("cannot mirror the tasks yet: %s", error)
+            await asyncio.sleep(1.0)

@@ -1,0 +1,53 @@
+"""What a daemon is doing, kept in its home for `intellect-node status` to read."""
+
+import asyncio
+import logging
+import time
+from pathlib import Path
+
+import msgspec
+
+from node.files import write_atomically
+from node.home import read_json
+from node.protocol.pool import Receipt, Totals
+
+_FILE = "status.json"
+_WRITE_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Status(msgspec.Struct):
+    key: str
+    name: str
+    address: str = ""
+    run: str | None = None
+    run_name: str = ""
+    roles: tuple[str, ...] = ()
+    activity: str = "starting"
+    since: float = msgspec.field(default_factory=time.time)
+    step: int | None = None
+    peers: int = 0
+    totals: Totals = Totals()
+    receipts: tuple[Receipt, ...] = ()
+    slashed: str | None = None
+    version: int = 1
+
+    def doing(self, activity: str) -> None:
+        if activity != self.activity:
+            self.activity, self.since = activity, time.time()
+            log.info("%s", activity)
+
+    async def keep_written(self, home: Path) -> None:
+        written = b""
+        try:
+            while True:
+                if (current := msgspec.json.encode(self)) != written:
+                    write_atomically(home / _FILE, written := current, durable=False)
+                await asyncio.sleep(_WRITE_SECONDS)
+        finally:
+            write_atomically(home / _FILE, msgspec.json.encode(self), durable=False)
+
+
+def read_status(home: Path) -> Status | None:
+    return read_json(home / _FILE, Status)
