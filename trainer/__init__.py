@@ -1,0 +1,1 @@
+"""The run's owner: tasks, batches, GRPO, and the publishing of each policy."""

@@ -1,0 +1,144 @@
+"""Which groups make up each step's batch, and how many slots to open to fill it. No I/O.
+
+Step s trains policy s into policy s + 1, on groups generated with policy s - `async_level`.
+Groups beyond a full batch, and late ones, move on to later steps until they are too stale.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from node.errors import Refused
+from node.proof.rollouts import Group
+from trainer.config import TrainingConfig
+
+# The share of groups with signal is a moving average over about two batches, and at least this.
+_LEAST_SIGNAL = 0.05
+
+
+@dataclass(frozen=True)
+class Ready:
+    """An accepted group with signal, the key that made it, and the step it was made for."""
+
+    key: str
+    step: int
+    group: Group
+
+
+class Batches:
+    def __init__(self, rules: TrainingConfig, steps: int) -> None:
+        #: The step whose batch is taken next.
+        self.step = 0
+        self.signal_share = 1.0
+        self._rules = rules
+        self._steps = steps
+        self._ready: list[Ready] = []
+        self._filtered: Counter[int] = Counter()
+
+    def policy_for(self, step: int) -> int:
+        return max(0, step - self._rules.async_level)
+
+    def is_stale(self, step: int) -> bool:
+        """Whether groups made for this step are too old for every batch to come."""
+        return not self._may_train(step, max(step, self.step))
+
+    def add(self, key: str, step: int, group: Group) -> None:
+        """Take in an accepted group. The online filter drops it if it has no signal."""
+        weight = 1 / (2 * self._rules.groups_per_step + 1)
+        self.signal_share += weight * (group.has_signal - self.signal_share)
+        if not group.has_signal:
+            self._filtered[step] += 1
+        elif not self.is_stale(step):
+            self._ready.append(Ready(key, step, group))
+
+    def discard(self, key: str) -> None:
+        self._ready = [ready for ready in self._ready if ready.key != key]
+
+    @property
+    def is_full(self) -> bool:
+        return sum(ready.step <= self.step for ready in self._ready) >= self._rules.groups_per_step
+
+    def has_run_dry(self, step: int) -> bool:
+        return self._filtered[step] >= self._rules.filtered_limit
+
+    def take(self) -> list[Ready]:
+        """The full batch of the current step, oldest groups first."""
+        self._ready.sort(key=lambda ready: ready.step)
+        size = self._rules.groups_per_step
+        batch, rest = self._ready[:size], self._ready[size:]
+        del self._filtered[self.step]
+        self.step += 1
+        self._ready = [ready for ready in rest if not self.is_stale(ready.step)]
+        return batch
+
+    def shortfall(self, newest_policy: int, pending: Iterable[int]) -> dict[int, int]:
+        """The groups that each step lacks, for the steps whose policy is out.
+
+        `pending` has the step of each group with signal that still awaits its verdict.
+        """
+        supply = sorted([*(ready.step for ready in self._ready), *pending])
+        lacking = {}
+        for step in range(self.step, min(self._steps, newest_policy + self._rules.async_level + 1)):
+            supply = [made for made in supply if made > step or self._may_train(made, step)]
+            usable = min(self._rules.groups_per_step, sum(made <= step for made in supply))
+            del supply[:usable]
+            if usable < self._rules.groups_per_step:
+                lacking[step] = self._rules.groups_per_step - usable
+        return lacking
+
+    def _may_train(self, made_for: int, step: int) -> bool:
+        return step - self.policy_for(made_for) <= self._rules.max_staleness
+
+
+class Slots:
+    """For each step, how many slots every key may fill, and how many each has filled."""
+
+    def __init__(self) -> None:
+        self.allowed: Counter[int] = Counter()
+        self._filled: defaultdict[int, Counter[str]] = defaultdict(Counter)
+
+    def filled_by(self, key: str) -> dict[int, int]:
+        return {step: keys[key] for step, keys in self._filled.items() if key in keys}
+
+    def is_duplicate(self, key: str, step: int, slots: range) -> bool:
+        return step in self._filled and slots.start < self._filled[step][key]
+
+    def check(self, key: str, step: int, slots: range) -> None:
+        """Slots are filled in order, so that a worker can stop but cannot pick its prompts."""
+        if slots.stop > self.allowed[step]:
+            raise Refused("not-open", f"step {step} allows {self.allowed[step]} slots a key")
+        if slots.start > (expected := self._filled[step][key]):
+            raise Refused("gap", f"slot {expected} of step {step} must arrive before later ones")
+
+    def fill(self, key: str, step: int, slots: range) -> None:
+        self._filled[step][key] = slots.stop
+
+    def forget(self, step: int) -> None:
+        del self.allowed[step]
+        self._filled.pop(step, None)
+
+    def open(
+        self,
+        shortfall: dict[int, int],
+        workers: Collection[str],
+        signal_share: float,
+        awaited: int | None,
+    ) -> None:
+        """Allow more slots wherever those still unfilled cannot make up the shortfall.
+
+        `awaited` is the step that the learner is idle for, if it is. While a worker is idle too,
+        the others' unfilled slots count for nothing, so a slow or silent key holds nobody up.
+        """
+
+        def unfilled(step: int, key: str) -> int:
+            return self.allowed[step] - self._filled[step][key]
+
+        someone_idle = any(not any(unfilled(step, key) for step in shortfall) for key in workers)
+        for step, lacking in shortfall.items():
+            promised = sum(unfilled(step, key) for key in workers)
+            if step == awaited and someone_idle:
+                promised = 0
+            if workers and promised < lacking:
+                wanted = lacking / max(signal_share, _LEAST_SIGNAL)
+                self.allowed[step] += math.ceil((wanted - promised) / len(workers))

@@ -1,0 +1,150 @@
+"""A run's TOML file. `docs/training.md` describes every key."""
+
+import difflib
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, field
+
+from node.errors import UserError
+from node.protocol.fields import PublicKey
+
+_Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
+_Natural = Annotated[int, Meta(ge=0, le=1 << 62)]
+_Rate = Annotated[float, Meta(gt=0, le=1e6)]
+BUILT_IN_TASKS = ("lookup", "tiny")
+TINY_MODEL = "tiny"
+
+
+class Table(msgspec.Struct, frozen=True, kw_only=True):
+    """A TOML table in which an unknown key is an error."""
+
+
+class TasksConfig(Table, frozen=True):
+    source: str
+    held_out: _Natural = 100
+
+
+class SamplingConfig(Table, frozen=True):
+    group_size: Annotated[int, Meta(ge=2, le=256)] = 16
+    max_tokens: Annotated[int, Meta(ge=1, le=1 << 17)] | None = None
+    temperature: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+
+
+class TrainingConfig(Table, frozen=True):
+    groups_per_step: _Positive = 256
+    optimizer_steps: _Positive | None = None
+    learning_rate: _Rate = 3e-7
+    warmup_steps: _Natural = 25
+    max_grad_norm: _Rate = 0.1
+    epsilon: Annotated[float, Meta(gt=0, lt=1)] = 0.2
+    delta: _Rate = 4.0
+    async_level: Annotated[int, Meta(ge=0, le=4)] = 2
+    max_staleness: Annotated[int, Meta(ge=0, le=16)] = 4
+    max_filtered_groups: _Positive | None = None
+
+    @property
+    def updates(self) -> int:
+        """Optimizer steps a batch. The paper takes one for every 32 groups."""
+        whole, rest = divmod(self.groups_per_step, 32)
+        return self.optimizer_steps or (1 if rest else whole)
+
+    @property
+    def filtered_limit(self) -> int:
+        return self.max_filtered_groups or max(200, 20 * self.groups_per_step)
+
+
+class PoolConfig(Table, frozen=True):
+    validators: tuple[PublicKey, ...] = ()
+    own_validator: bool = True
+
+
+class Config(Table, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(min_length=1, max_length=64)] = "run"
+    model: Annotated[str, Meta(min_length=1)]
+    steps: _Positive
+    seed: _Natural = 0
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    evaluate_every: _Natural = 10
+    tasks: TasksConfig
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    training: TrainingConfig = field(default_factory=TrainingConfig)
+    pool: PoolConfig = field(default_factory=PoolConfig)
+
+
+def load_config(path: Path) -> Config:
+    return config_from(read_toml(path), path)
+
+
+def config_from(table: dict[str, Any], path: Path) -> Config:
+    """Paths in the table are taken from the folder of the file at `path`, where they exist."""
+    config = convert(table, Config, path)
+    training = config.training
+    contradictions = {
+        "training.delta must be above 1 + training.epsilon": training.delta <= 1 + training.epsilon,
+        "training.max_staleness must be at least training.async_level": (
+            training.max_staleness < training.async_level
+        ),
+        "training.optimizer_steps must divide training.groups_per_step": (
+            training.groups_per_step % training.updates
+        ),
+        "pool.own_validator = false needs a key in pool.validators": (
+            not config.pool.own_validator and not config.pool.validators
+        ),
+    }
+    for message, holds in contradictions.items():
+        if holds:
+            raise UserError(f"{path}: {message}")
+
+    def locate(name: str, built_in: tuple[str, ...]) -> str:
+        beside = path.parent / Path(name).expanduser()
+        return str(beside.absolute()) if name not in built_in and os.path.exists(beside) else name
+
+    tasks = msgspec.structs.replace(
+        config.tasks, source=locate(config.tasks.source, BUILT_IN_TASKS)
+    )
+    return msgspec.structs.replace(config, model=locate(config.model, (TINY_MODEL,)), tasks=tasks)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(decode_text(path.read_bytes()))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
+
+
+def decode_text(data: bytes) -> str:
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+T = TypeVar("T", bound=Table)
+
+
+def convert(table: dict[str, Any], shape: type[T], path: Path) -> T:
+    _check_keys(table, msgspec.inspect.type_info(shape), path, "")
+    try:
+        return msgspec.convert(table, shape)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        problem = re.sub(r"Object missing required field", "missing the key", problem)
+        raise UserError(f"{path}: {place.rstrip('`') + ': ' if place else ''}{problem}") from error
+
+
+def _check_keys(value: object, shape: msgspec.inspect.Type, path: Path, prefix: str) -> None:
+    if isinstance(shape, msgspec.inspect.VarTupleType) and isinstance(value, list):
+        for item in value:
+            _check_keys(item, shape.item_type, path, prefix)
+    if isinstance(shape, msgspec.inspect.StructType) and isinstance(value, dict):
+        known = {each.name: each.type for each in shape.fields}
+        for key, item in value.items():
+            if key not in known:
+                close = difflib.get_close_matches(key, known, 1)
+                hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
+                raise UserError(f"{path}: unknown key {prefix + key!r}; {hint}")
+            _check_keys(item, known[key], path, f"{prefix}{key}.")

@@ -1,0 +1,1 @@
+"""Where a run's tasks come from, and how they become pages of token ids."""

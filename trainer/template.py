@@ -1,0 +1,66 @@
+"""The commented config that `intellect-trainer init` writes, sized for a laptop."""
+
+import json
+
+from trainer.config import TINY_MODEL
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_PRESETS: dict[str, dict[str, float]] = {
+    "lookup": {"steps": 13, "held": 100, "size": 16, "tokens": 4, "groups": 6, "rate": 3e-5},
+    "tiny": {"steps": 50, "held": 100, "size": 8, "tokens": 1, "groups": 16, "rate": 1e-3},
+    "file": {"steps": 2, "held": 0, "size": 16, "tokens": 64, "groups": 2, "rate": 1e-5},
+}
+
+_TEMPLATE = """\
+# Start this run with: intellect-trainer start FILE
+name = {name}
+# A Hugging Face name, a folder, or "tiny". Relative paths start from this file's folder.
+model = {model}
+steps = {steps}
+seed = 0
+# What workers and validators compute in: "fp32", "bf16", or "auto" (bf16 if the trainer has a GPU).
+precision = "auto"
+# Held-out accuracy is measured at the start, at the end, and this often between (0: never).
+evaluate_every = 10
+
+[tasks]
+# "lookup", "tiny", or a JSONL file with "question" and "answer", graded with math-verify.
+source = {source}
+# Tasks that are never trained on, at most a fifth of all.
+held_out = {held}
+
+[sampling]
+# Completions of each prompt. They form a group, and are compared with each other.
+group_size = {size}
+max_tokens = {tokens}
+temperature = 1.0
+
+[training]
+# Groups in a step's batch. A group whose rewards are all equal has no signal and does not count.
+groups_per_step = {groups}
+optimizer_steps = 1
+learning_rate = {rate}
+warmup_steps = 3
+max_grad_norm = 0.1
+# The probability ratio is clipped to 1 +- epsilon, and to delta where the advantage is negative.
+epsilon = 0.2
+delta = 4.0
+# Step s is generated with policy s - async_level, and a group trains until it is this far behind.
+async_level = 2
+max_staleness = 4
+# The run stops when one step has had this many groups with no signal.
+max_filtered_groups = 200
+
+[pool]
+# Keys of the validators that you trust, beside the one that the trainer runs itself.
+validators = []
+own_validator = true
+"""
+
+
+def render_config(name: str, model: str | None, source: str) -> str:
+    model = model or (TINY_MODEL if source == "tiny" else DEFAULT_MODEL)
+    texts = {"name": name, "model": model, "source": source}
+    quoted = {key: json.dumps(text, ensure_ascii=False) for key, text in texts.items()}
+    return _TEMPLATE.format(**quoted, **_PRESETS.get(source, _PRESETS["file"]))

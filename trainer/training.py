@@ -1,0 +1,93 @@
+"""The training loop. A step is trained while the last is published and the next are generated."""
+
+import asyncio
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from node.protocol.envelope import Key
+from node.protocol.run import Policy
+from node.transfer.checkpoints import Checkpoints
+from node.transfer.swarm import Swarm
+from trainer.config import Config
+from trainer.coordinator import Coordinator
+from trainer.evaluation import Evaluation
+from trainer.events import Events
+from trainer.publisher import Publisher
+
+if TYPE_CHECKING:
+    from trainer.learner import Learner
+
+
+@dataclass
+class Training:
+    config: Config
+    key: Key
+    swarm: Swarm
+    learner: "Learner"
+    coordinator: Coordinator
+    checkpoints: Checkpoints
+    evaluation: Evaluation
+    events: Events
+    scratch: Path
+
+    def __post_init__(self) -> None:
+        self._publisher = Publisher(self.swarm.store)
+        self._last_published = time.monotonic()
+
+    async def publish_first(self) -> None:
+        await self._publish(await self._save(0), 0)
+
+    async def run(self) -> str:
+        """Train to the end, and say why it ended."""
+        config = self.config
+        reason = f"all {config.steps} steps are done"
+        self._last_published = time.monotonic()
+        async with asyncio.TaskGroup() as group:
+            self._evaluate_beside(group)
+            publishing: asyncio.Task[None] | None = None
+            for step in range(config.steps):
+                if (taken := await self.coordinator.next_batch()) is None:
+                    reason = self.coordinator.why_no_batch()
+                    break
+                batch, figures = taken
+                figures |= await asyncio.to_thread(self.learner.train, batch)
+                folder = await self._save(step + 1)
+                if publishing:
+                    await publishing
+                publishing = group.create_task(self._complete(group, folder, step + 1, figures))
+        await self.evaluation.of(self.swarm.head.newest)
+        return reason
+
+    async def _complete(
+        self, group: asyncio.TaskGroup, folder: Path, step: int, figures: dict[str, float]
+    ) -> None:
+        started = self._last_published
+        size = await self._publish(folder, step)
+        self.events.step(
+            step, figures | {"delta_bytes": size, "seconds": self._last_published - started}
+        )
+        if self.config.evaluate_every and step % self.config.evaluate_every == 0:
+            self._evaluate_beside(group)
+
+    def _evaluate_beside(self, group: asyncio.TaskGroup) -> None:
+        if not self.evaluation.is_busy:  # One that is slower than training must not pile up.
+            group.create_task(self.evaluation.of(self.swarm.head.newest))
+
+    async def _save(self, step: int) -> Path:
+        folder = self.scratch / f"step-{step}"
+        await asyncio.to_thread(self.learner.save, folder)
+        return folder
+
+    async def _publish(self, folder: Path, step: int) -> int:
+        """Returns the size of the delta."""
+        parent = self.swarm.head.newest.manifest if step else None
+        async with self.checkpoints.use(parent) if parent else nullcontext():
+            body = await asyncio.to_thread(self._publisher.describe, folder, step, parent)
+        manifest = self.key.sign(body, self.swarm.id)
+        await self.checkpoints.adopt(manifest, folder)
+        self.coordinator.announce(Policy(step, manifest.digest))
+        self._last_published = time.monotonic()
+        return sum(blob.size for blob in body.delta)
