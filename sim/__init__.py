@@ -1,0 +1,1 @@
+"""Local swarms of real processes. Cheating lives here, and nowhere else."""

@@ -1,0 +1,111 @@
+"""A simulated run on the screen: a live table on a terminal, plain lines anywhere else."""
+
+import json
+import sys
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from node.command import printable
+from sim.progress import Progress
+
+_BARS = "▁▂▃▄▅▆▇█"
+# Without a live table, this is how often each node's activity is printed.
+_ROLL_CALL_SECONDS = 20.0
+
+
+class Display:
+    def __init__(self, progress: Progress, as_json: bool) -> None:
+        self._progress = progress
+        self._as_json = as_json
+        self._console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+        self._next_roll_call = _ROLL_CALL_SECONDS / 2
+        self._live: Live | None = None
+        if self._console.is_terminal and not as_json:
+            self._live = Live(console=self._console, auto_refresh=False, transient=True)
+
+    def __enter__(self) -> "Display":
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def refresh(self) -> None:
+        if self._live:
+            self._live.update(self._overview(), refresh=True)
+        elif not self._as_json and self._progress.seconds >= self._next_roll_call:
+            self._next_roll_call = self._progress.seconds + _ROLL_CALL_SECONDS
+            for name, _, activity in self._activities():
+                self._say(f"  {name}: {activity}")
+
+    def show(self, event: dict[str, Any]) -> None:
+        """One of the trainer's lines."""
+        if self._as_json:
+            print(json.dumps(event), flush=True)
+            return
+        match event.get("event"):
+            case None:
+                self._say(f"run {event['run']} is announced")
+            case "evaluation":
+                self._say(f"step {event['step']}: held-out accuracy {event['accuracy']:.2f}")
+            case "slashed":
+                self._say(f"{event['name']} is slashed: {event['reason']}")
+            case "step" if not self._live:
+                self._say(f"step {event['step']}: reward {event['reward']:.2f}")
+
+    def summarise(self, report: dict[str, Any]) -> None:
+        if self._as_json:
+            print(json.dumps({"event": "report", **report}), flush=True)
+            return
+        table = _table("node", "role", "behaviour", "accepted", "rejected", "trained on", "slashed")
+        for node in report["nodes"]:
+            names = ("name", "role", "behaviour", "accepted", "rejected", "trained_on")
+            cells = [*(str(node[name]) for name in names), "yes" if node["slashed"] else "no"]
+            table.add_row(*map(_text, cells), style="red" if node["slashed"] else None)
+        self._console.print(table)
+        print(f"{report['steps']} steps in {report['seconds']:.0f} s: {report['ended_because']}.")
+        if None not in (report["eval_before"], report["eval_after"]):
+            print(f"Held-out accuracy: {report['eval_before']:.2f} -> {report['eval_after']:.2f}")
+        print(f"Trained model: {printable(report['final_model'])}")
+
+    def _say(self, text: str) -> None:
+        self._console.print(_text(f"[{self._progress.seconds:4.0f} s] {text}"), soft_wrap=True)
+
+    def _activities(self) -> list[tuple[str, str, str]]:
+        progress, rows = self._progress, []
+        for spec in progress.scenario.nodes:
+            status = progress.statuses.get(spec.name)
+            activity = status.activity if status else "starting"
+            role = status.roles[0] if status and status.roles else spec.role
+            rows.append((spec.name, role, "slashed" if spec.name in progress.slashed else activity))
+        return rows
+
+    def _overview(self) -> RenderableType:
+        progress, config = self._progress, self._progress.scenario.config
+        rewards = [step["reward"] for step in progress.steps]
+        headline = f"step {len(rewards)}/{config.steps}   {progress.seconds:.0f} s"
+        if rewards:
+            curve = "".join(_BARS[min(7, int(8 * reward))] for reward in rewards[-30:])
+            headline += f"   reward {rewards[-1]:.2f} {curve}"
+        if progress.accuracy:
+            headline += f"   held-out {progress.accuracy[max(progress.accuracy)]:.2f}"
+        table = _table("node", "role", "doing")
+        training = f"on step {len(rewards)}" if progress.run else f"loading {config.model}"
+        for row in [("trainer", "trainer", training), *self._activities()]:
+            table.add_row(*map(_text, row), style="red" if row[0] in progress.slashed else None)
+        return Group(Text(), Text(headline, style="bold"), table)
+
+
+def _table(*columns: str) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+
+
+def _text(text: str) -> Text:
+    return Text(printable(text))

@@ -1,0 +1,101 @@
+"""The daemons of a simulated swarm. Each has its own home, key, ports and log."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from node.child import ChildFailed
+from node.errors import UserError
+from node.protocol.fields import MiB
+
+_GRACE_SECONDS = 8.0
+
+
+@dataclass(frozen=True)
+class Daemon:
+    name: str
+    home: Path
+    log: Path
+    process: asyncio.subprocess.Process
+
+    async def read(self) -> dict[str, Any]:
+        """Its next line of JSON."""
+        if self.process.stdout and (line := await self.process.stdout.readline()):
+            return dict(json.loads(line))
+        await self.process.wait()
+        raise self.failure()
+
+    def failure(self) -> Exception:
+        code = self.process.returncode
+        last = (self.log.read_text(errors="replace").splitlines() or [""])[-1]
+        if code == 2:
+            return UserError(last.removeprefix("error: "))
+        return ChildFailed(f"{self.name} exited with {code} ({last}); see {self.log}")
+
+
+class Processes:
+    def __init__(self, folder: Path, threads: int) -> None:
+        self.daemons: dict[str, Daemon] = {}
+        self._folder = folder
+        self._environment = {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
+
+    async def start(
+        self, name: str, package: str, *arguments: str, behaviour: str = "honest"
+    ) -> Daemon:
+        home, log = self._folder / "homes" / name, self._folder / "logs" / f"{name}.log"
+        log.parent.mkdir(exist_ok=True)
+        with log.open("wb") as errors:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "sim.member", package, behaviour, *arguments),
+                *("--home", home, "--listen", "/ip4/127.0.0.1/tcp/0", "--json"),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=errors,
+                env=self._environment,
+                limit=16 * MiB,
+                start_new_session=True,  # One group holds the daemon and all its children.
+            )
+        self.daemons[name] = Daemon(name, home, log, process)
+        return self.daemons[name]
+
+    async def stop(self) -> None:
+        processes = [daemon.process for daemon in self.daemons.values()]
+        running = [process for process in processes if process.returncode is None]
+        for process in running:
+            with suppress(ProcessLookupError):
+                process.terminate()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*(p.wait() for p in running)), _GRACE_SECONDS)
+        for process in running:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await process.wait()
+
+
+@asynccontextmanager
+async def open_processes(folder: Path, threads: int) -> AsyncIterator[Processes]:
+    processes = Processes(folder, threads)
+    try:
+        yield processes
+    finally:
+        await processes.stop()
+
+
+def memory_in_use() -> int:
+    """Summed PSS of this process and all below it; RSS where the system has no PSS."""
+    total = 0
+    for process in [own := psutil.Process(), *own.children(recursive=True)]:
+        with suppress(psutil.Error):
+            memory = process.memory_full_info()
+            total += getattr(memory, "pss", memory.rss)
+    return total

@@ -1,0 +1,70 @@
+"""What is known of a simulated run so far, and the report that it ends in."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from node.status import Status
+from sim.scenario import Scenario
+
+_COUNTS = ("accepted", "rejected", "trained_on", "credit")
+
+
+@dataclass
+class Progress:
+    scenario: Scenario
+    started: float = field(default_factory=time.monotonic)
+    run: str | None = None
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    accuracy: dict[int, float] = field(default_factory=dict)
+    slashed: dict[str, str] = field(default_factory=dict)
+    statuses: dict[str, Status] = field(default_factory=dict)
+    peak_memory: int = 0
+    ending: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def note(self, event: dict[str, Any]) -> None:
+        """Take in one of the trainer's lines."""
+        match event["event"]:
+            case "step":
+                self.steps.append({key: event[key] for key in event if key != "event"})
+            case "evaluation":
+                self.accuracy[event["step"]] = event["accuracy"]
+            case "slashed":
+                self.slashed[event["name"]] = event["reason"]
+            case "finished":
+                self.ending = event
+
+    def report(self) -> dict[str, Any]:
+        members = {member["name"]: member for member in self.ending["nodes"]}
+        specs = {spec.name: spec for spec in self.scenario.nodes}
+        nodes = []
+        for name in specs | members:
+            spec, member = specs.get(name), members.get(name, {})
+            nodes.append(
+                {
+                    "name": name,
+                    "role": member["roles"][0] if member else specs[name].role,
+                    "behaviour": spec.behaviour if spec else "honest",
+                    **{count: member.get(count, 0) for count in _COUNTS},
+                    "slashed": name in self.slashed,
+                    "reason": self.slashed.get(name),
+                }
+            )
+        return {
+            "version": 1,
+            "run": self.run,
+            "seed": self.scenario.config.seed,
+            "steps": self.ending["steps"],
+            "ended_because": self.ending["reason"],
+            "seconds": round(self.seconds, 1),
+            "peak_memory": self.peak_memory,
+            "eval_before": self.accuracy.get(0),
+            "eval_after": self.accuracy.get(self.ending["steps"]),
+            "final_model": self.ending["model"],
+            "nodes": nodes,
+            "history": self.steps,
+        }

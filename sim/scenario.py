@@ -1,0 +1,53 @@
+"""A scenario: a run's config, and the nodes to start for it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from node.errors import UserError
+from trainer.config import Config, Table, config_from, convert, read_toml
+
+# Each behaviour's class takes the place of the honest one in the node's compute process.
+BEHAVIOURS = {"honest": "node.compute:Compute", "planted-answer": "sim.cheats:PlantedAnswer"}
+_BUILT_IN = Path(__file__).parent / "scenarios"
+_RESERVED = {"bootstrap", "trainer"}
+
+
+class NodeSpec(Table, frozen=True):
+    name: Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
+    role: Literal["auto", "inference", "validator", "relay"] = "inference"
+    behaviour: str = "honest"
+
+
+class _File(Table, frozen=True):
+    nodes: tuple[NodeSpec, ...]
+    run: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    config: Config
+    nodes: tuple[NodeSpec, ...]
+
+
+def load_scenario(name: str, **overrides: int | None) -> Scenario:
+    """A built-in scenario or a file, with those keys of its run replaced that are not None."""
+    built_in = {path.stem: path for path in sorted(_BUILT_IN.glob("*.toml"))}
+    path = built_in.get(name, Path(name))
+    if not path.exists():
+        raise UserError(f"no scenario {name!r}: give a TOML file or one of {', '.join(built_in)}")
+    file = convert(read_toml(path), _File, path)
+    taken = set(_RESERVED)
+    for node in file.nodes:
+        if node.name in taken:
+            raise UserError(f"{path}: the node name {node.name!r} is taken")
+        taken.add(node.name)
+        if node.behaviour not in BEHAVIOURS:
+            known = ", ".join(BEHAVIOURS)
+            raise UserError(f"{path}: unknown behaviour {node.behaviour!r}; known: {known}")
+    if not any(n.role in ("auto", "inference") and n.behaviour == "honest" for n in file.nodes):
+        raise UserError(f"{path}: the run needs at least one honest inference node")
+    changes = {key: value for key, value in overrides.items() if value is not None}
+    return Scenario(config_from(file.run | changes, path), file.nodes)
