@@ -1,0 +1,30 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.commands import Commands
+from tests.support.network import open_loopback
+from tests.support.tiny import Tiny
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return Tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def commands(tmp_path):
+    started = Commands(tmp_path)
+    yield started
+    started.stop()
+
+
+@pytest.fixture
+async def loopback(tmp_path):
+    async with open_loopback(tmp_path) as network:
+        yield network

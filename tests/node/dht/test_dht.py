@@ -1,0 +1,145 @@
+import asyncio
+from contextlib import AsyncExitStack
+
+import pytest
+import trio
+from libp2p import new_host
+from libp2p.crypto.ed25519 import create_new_key_pair
+from libp2p.peer.peerinfo import info_from_p2p_addr
+from libp2p.security.insecure.transport import PLAINTEXT_PROTOCOL_ID, InsecureTransport
+from multiaddr import Multiaddr
+
+from node.dht import entries
+from node.dht.addresses import Endpoint, check_bootstraps, choose_endpoint
+from node.dht.client import open_dht
+from node.errors import UserError
+from node.protocol.envelope import Key
+from tests.support.network import head_record, node_record
+from tests.support.waiting import refused
+
+ANY_PORT = Endpoint("127.0.0.1", 0)
+
+
+@pytest.fixture
+async def swarm():
+    """Keys, and their nodes, each of which was told of the first node only."""
+    keys = [Key() for _ in range(4)]
+    async with AsyncExitStack() as stack:
+        nodes = [await stack.enter_async_context(open_dht(key, ANY_PORT)) for key in keys]
+        for node in nodes[1:]:
+            assert await node.join([nodes[0].address])
+        yield keys, nodes
+
+
+async def test_the_newest_record_wins_over_a_nodes_own_copy(swarm):
+    keys, nodes = swarm
+    name = entries.node_key(keys[1].public)
+    old, new = (keys[1].sign(node_record(sequence)).raw for sequence in (1, 2))
+    await nodes[1].put(name, new)
+    async with open_dht(Key(), ANY_PORT) as late:
+        await late.put(name, old)
+        await late.join([nodes[0].address])
+        await late.put(name, old)
+        assert await late.get(name) == new
+    assert await nodes[2].get(name) == new
+
+
+async def test_peers_refuse_a_record_that_its_sender_did_not_check(swarm):
+    keys, nodes = swarm
+    name = entries.node_key(keys[1].public)
+    forger = nodes[3]._host._kademlia
+    forged = keys[3].sign(node_record(9)).raw
+    victim = nodes[0]._host._host.get_id()
+    for key, value in [(name, forged), (name, bytes(5000)), ("/ipns/x", b"x"), ("plain", b"x")]:
+        send = forger.value_store._store_at_peer
+        assert await nodes[3]._call(send, victim, key.encode(), value) is False
+    genuine = keys[1].sign(node_record(1)).raw
+    await nodes[1].put(name, genuine)
+    assert await nodes[0].get(name) == genuine
+
+
+async def test_providers_beyond_a_nodes_own_list_are_found(swarm):
+    keys, nodes = swarm
+    await nodes[1].provide("topic")
+    async with open_dht(late_key := Key(), ANY_PORT) as late:
+        await late.join([nodes[0].address])
+        await late.provide("topic")
+        assert set(await late.providers("topic")) == {keys[1].public, late_key.public}
+
+
+async def test_it_speaks_its_own_protocol_and_not_that_of_ipfs(swarm):
+    protocols = swarm[1][0]._host._host.get_mux().get_protocols()
+    assert [each for each in protocols if each and "kad" in each] == ["/intellect/kad/1.0.0"]
+
+
+async def test_a_plaintext_peer_is_turned_away(swarm):
+    async def dial():
+        pair = create_new_key_pair()
+        host = new_host(key_pair=pair, sec_opt={PLAINTEXT_PROTOCOL_ID: InsecureTransport(pair)})
+        async with host.run([Multiaddr(str(ANY_PORT))]):
+            with pytest.raises(Exception, match=r"(?i)unable to connect|security"):
+                await host.connect(info_from_p2p_addr(Multiaddr(swarm[1][0].address)))
+
+    await asyncio.to_thread(trio.run, dial)
+
+
+async def test_a_failing_stream_handler_does_not_kill_the_host(swarm):
+    keys, nodes = swarm
+    kademlia = nodes[0]._host._kademlia
+
+    async def fail(stream):
+        await stream.reset()
+        raise RuntimeError
+
+    working, kademlia.handle_stream = kademlia.handle_stream, fail
+    await nodes[1].get(entries.node_key(keys[1].public))
+    kademlia.handle_stream = working
+    async with open_dht(Key(), ANY_PORT) as late:
+        assert await late.join([nodes[0].address])
+
+
+async def test_a_bootstrap_that_comes_up_late_is_reached_at_once():
+    key = Key()
+    async with open_dht(key, ANY_PORT) as first:
+        address = first.address
+    async with open_dht(Key(), ANY_PORT) as node:
+        assert not await node.join([address])
+        async with open_dht(key, Endpoint("127.0.0.1", int(address.split("/")[4]))):
+            assert await node.join([address])
+
+
+async def test_a_port_is_not_shared_with_another_daemon(swarm):
+    taken = Endpoint("127.0.0.1", int(swarm[1][0].address.split("/")[4]))
+    with pytest.raises(UserError, match="already in use"):
+        async with open_dht(Key(), taken):
+            pass
+
+
+def test_only_the_owners_head_may_stand_under_a_runs_key():
+    owner, run = Key(), "ab" * 32
+    name = entries.head_key(run, owner.public)
+    assert entries.sequence_of(name, owner.sign(head_record(5), run).raw) == 5
+    with refused("wrong-signer"):
+        entries.sequence_of(name, Key().sign(head_record(6), run).raw)
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "",
+        "localhost:80",
+        "/ip4/127.0.0.1/tcp/80",
+        "/ip4/300.0.0.1/tcp/80/p2p/x",
+        "/ip4/127.0.0.1/tcp/80/p2p/x",
+    ],
+)
+def test_a_bad_bootstrap_address_is_named(address):
+    with pytest.raises(UserError, match="bad --bootstrap address"):
+        check_bootstraps([address])
+
+
+def test_a_swarm_on_loopback_stays_on_loopback():
+    assert choose_endpoint(None, ["/ip4/127.0.0.1/tcp/1/p2p/x"]) == ANY_PORT
+    assert choose_endpoint("/ip6/::1/tcp/7", []) == Endpoint("::1", 7)
+    with pytest.raises(UserError, match="bad --listen address"):
+        choose_endpoint("/ip4/127.0.0.1/tcp/70000", [])

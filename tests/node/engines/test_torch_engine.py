@@ -1,0 +1,117 @@
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from node.engines import prefill as prefill_module
+from node.engines import torch_engine
+from node.engines.interface import Request
+from node.engines.model import ARCHITECTURES, build_model
+from node.engines.prefill import prefill
+from node.engines.torch_engine import TorchEngine
+from node.engines.tree import grow_trees
+from node.errors import UserError
+from node.proof.sampling import Distributions
+from node.proof.toploc import compare
+from node.protocol.run import Sampling
+
+SAMPLING = Sampling(4, 70, 1.0, stop=frozenset(range(8)))
+REQUESTS = [
+    Request((9, 10, 11), (1, 2, 3, 4)),
+    Request((9, 10, 12, 13, 14, 15), (5, 6)),
+    Request((20,), (7, 7, 8)),
+]
+
+
+def random_model(architecture, folder, seed=0):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if architecture != "gpt2":
+        sizes |= {"intermediate_size": 64, "num_key_value_heads": 2, "sliding_window": None}
+    config = AutoConfig.for_model(architecture, vocab_size=300, initializer_range=0.2, **sizes)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@torch.no_grad()
+def test_each_completion_is_what_stock_transformers_would_draw(architecture, tmp_path):
+    reference = random_model(architecture, tmp_path)
+    results = TorchEngine(tmp_path, "fp32").generate(REQUESTS, SAMPLING)
+    assert max(len(each.tokens) for result in results for each in result) > 32
+    for request, completions in zip(REQUESTS, results, strict=True):
+        for seed, completion in zip(request.seeds, completions, strict=True):
+            tokens = torch.tensor([request.prompt + completion.tokens[:-1]])
+            hidden = reference.base_model(tokens).last_hidden_state[0, len(request.prompt) - 1 :]
+            rows = torch.arange(len(hidden))
+            drawn = Distributions(reference.lm_head(hidden), 1.0).draw(rows, rows * 0 + seed, rows)
+            assert tuple(drawn.tolist()) == completion.tokens
+            assert len(completion.tokens) == 70 or completion.tokens[-1] < 8
+            distances = compare(hidden.split(32), completion.proofs)
+            assert max(each.mantissa_mean for each in distances) < 0.1
+
+
+def test_the_batch_size_does_not_change_the_tokens(tmp_path, monkeypatch):
+    random_model("llama", tmp_path)
+    engine = TorchEngine(tmp_path, "fp32")
+
+    def tokens():
+        return [[each.tokens for each in group] for group in engine.generate(REQUESTS, SAMPLING)]
+
+    together = tokens()
+    monkeypatch.setattr(torch_engine, "_MAX_BATCH_SAMPLES", 3)
+    assert tokens() == together
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen2"])  # A tied head, and an untied one.
+def test_new_weights_take_effect_without_a_restart(architecture, tmp_path):
+    random_model(architecture, tmp_path / "a")
+    random_model(architecture, tmp_path / "b", seed=1)
+    engine = TorchEngine(tmp_path / "a", "fp32")
+    before = engine.generate(REQUESTS, SAMPLING)
+    engine.load(tmp_path / "b")
+    after = engine.generate(REQUESTS, SAMPLING)
+    assert after == TorchEngine(tmp_path / "b", "fp32").generate(REQUESTS, SAMPLING) != before
+
+
+def test_shared_prefixes_are_computed_once():
+    (tree,) = grow_trees([(1, 2, 3), (1, 2, 4), (1, 2, 3), (1, 5)])
+    assert tree.tokens == [1, 2, 3, 4, 5]
+    assert [len(each.tokens) for each in grow_trees([(1,) * 9, (2, 3), (2, 4)], 4)] == [9, 3]
+
+
+@pytest.mark.parametrize("limit", [1, 1024])
+def test_a_tree_gives_the_log_probabilities_and_gradients_of_separate_sequences(
+    limit, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(prefill_module, "_SLICE_LOGITS", 600)
+    reference = random_model("qwen2", tmp_path)
+    model = build_model(tmp_path, "fp32").requires_grad_()
+    samples = [((1, 2), (3, 4, 5)), ((1, 2), (3, 6)), ((1, 7, 8), (9,)), ((1, 2), (3, 6))]
+    for part in prefill(model, samples, limit):
+        ours = part.log_probabilities(model, 0.5)
+        ours.sum().backward()
+        for number, own in zip(part.numbers, ours.split(part.lengths), strict=True):
+            prompt, completion = samples[number]
+            logits = reference(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+            theirs = (logits / 0.5).log_softmax(1)[range(len(completion)), completion]
+            theirs.sum().backward()
+            torch.testing.assert_close(own, theirs)
+    for own, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(own.grad, theirs.grad, atol=1e-3, rtol=1e-3)
+
+
+def test_a_strangers_config_cannot_name_code_to_run(tiny, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    lures = {"auto_map": {"AutoModelForCausalLM": "x.Y"}, "_attn_implementation_internal": "a/b"}
+    (folder / "config.json").write_text(json.dumps(settings | lures))
+    config = build_model(folder, "fp32").config
+    assert not hasattr(config, "auto_map")
+    assert config._attn_implementation == "intellect_node"
+    (folder / "config.json").write_text(json.dumps(settings | {"model_type": "bert"}))
+    with pytest.raises(UserError, match="'bert' is not one of"):
+        build_model(folder, "fp32")

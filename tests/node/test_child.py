@@ -1,0 +1,52 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from node.child import Child, ChildFailed
+from node.errors import UserError
+from tests.support.waiting import has_ended, wait_for
+
+
+def module(name, **options):
+    return Child("importlib:import_module", name, **options)
+
+
+def test_a_killed_child_is_reported_and_restarted():
+    with module("os") as child:
+        first = child.remote.getpid()
+        with pytest.raises(ChildFailed, match="killed, perhaps for lack of memory"):
+            child.remote.kill(first, 9)
+        second = child.remote.getpid()
+    assert second != first
+    assert not psutil.pid_exists(second)
+
+
+def test_a_call_that_overruns_is_cut_off():
+    with module("time", timeout=1) as child:
+        with pytest.raises(ChildFailed, match="no answer in 1 s"):
+            child.remote.sleep(600)
+        assert child.remote.gmtime(0).tm_year == 1970
+
+
+def test_a_users_mistake_crosses_over_and_a_fault_is_wrapped():
+    with module("trainer.tasks.files") as child:
+        with pytest.raises(UserError, match="does not exist"):
+            child.remote.read_problems(Path("absent.jsonl"))
+        with pytest.raises(ChildFailed, match="AttributeError"):
+            child.remote.no_such_function()
+
+
+def test_a_busy_child_ends_when_its_parent_is_killed():
+    script = (
+        "from node.child import Child\n"
+        "child = Child('importlib:import_module', 'os').remote\n"
+        "print(child.getpid(), flush=True)\n"
+        "child.read(child.pipe()[0], 1)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+        child = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+    assert wait_for(lambda: has_ended(child))

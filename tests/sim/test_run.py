@@ -1,0 +1,75 @@
+import json
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from node.errors import UserError
+from sim.scenario import load_scenario
+from tests.support.waiting import has_ended, wait_for
+
+
+def simulate(commands, *arguments):
+    result = commands.run("sim", "run", *arguments, "--dir", "run", "--report", "report.json")
+    assert result.returncode == 0, result.stderr
+    for log in (commands.folder / "run" / "logs").iterdir():
+        assert "Traceback" not in log.read_text()
+    report = json.loads((commands.folder / "report.json").read_text())
+    assert report["final_model"] in result.stdout
+    for node in report["nodes"]:
+        assert node["slashed"] == (node["behaviour"] != "honest"), node
+    return report
+
+
+def test_tiny_learns(commands):
+    report = simulate(commands, "tiny")
+    assert report["eval_before"] < 0.5
+    assert report["eval_after"] >= 0.9
+    assert sum(node["trained_on"] for node in report["nodes"]) == 16 * report["steps"]
+    assert Path(report["final_model"]).is_relative_to(commands.folder / "run")
+    model = AutoModelForCausalLM.from_pretrained(report["final_model"])
+    prompts = AutoTokenizer.from_pretrained(report["final_model"])([f"{n}203=" for n in range(5)])
+    answers = model(torch.tensor(prompts["input_ids"])).logits[:, -1].argmax(1)
+    assert (answers == torch.arange(5)).sum() >= 4
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_demo_learns_and_slashes_its_cheater(commands):
+    report = simulate(commands, "demo")
+    assert report["eval_before"] < 0.5
+    assert report["eval_after"] >= 0.9
+    assert [node["trained_on"] for node in report["nodes"] if node["slashed"]] == [0]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_outlives_the_simulator(commands, number):
+    simulator = commands.spawn("sim", "sim", "run", "tiny", "--dir", "run", "--json")
+    assert "run" in json.loads(simulator.stdout.readline())
+    family = psutil.Process(simulator.pid).children(recursive=True)
+    assert len(family) >= 7
+    simulator.send_signal(number)
+    if simulator.wait() == 130:
+        assert all(map(has_ended, family))
+    else:
+        assert number == signal.SIGKILL
+        wait_for(lambda: all(map(has_ended, family)))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ('{name = "a", colour = 1}', "unknown key 'nodes.colour'"),
+        ('{name = "a"}, {name = "a"}', "'a' is taken"),
+        ('{name = "../a"}', "nodes.0..name"),
+        ('{name = "a", behaviour = "rude"}', "unknown behaviour 'rude'"),
+        ('{name = "a", role = "relay"}', "at least one honest inference node"),
+    ],
+)
+def test_a_bad_scenario_says_why(tmp_path, nodes, message):
+    (tmp_path / "a.toml").write_text(f"nodes = [{nodes}]\n[run]")
+    with pytest.raises(UserError, match=message):
+        load_scenario(str(tmp_path / "a.toml"))

@@ -1,0 +1,72 @@
+"""The installed commands, run as a user runs them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+
+
+class Commands:
+    def __init__(self, folder):
+        self.folder = folder
+        self._started = []
+
+    def run(self, command, *arguments):
+        return subprocess.run(
+            _line(command, arguments), cwd=self.folder, capture_output=True, text=True, timeout=1100
+        )
+
+    def mistake(self, command, *arguments):
+        """The one message of a command that must exit with 2."""
+        result = self.run(command, *arguments)
+        assert result.returncode == 2, result.stderr
+        assert "Traceback" not in result.stderr
+        (message,) = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
+        return message
+
+    def spawn(self, name, command, *arguments):
+        with (self.folder / f"{name}.log").open("w") as log:
+            process = subprocess.Popen(
+                _line(command, arguments),
+                cwd=self.folder,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self._started.append(process)
+        return process
+
+    def start(self, home, command, *arguments):
+        """A daemon on loopback, and its ready line."""
+        options = ("--home", home, "--listen", LOOPBACK, "--json")
+        process = self.spawn(home, command, *arguments, *options)
+        line = process.stdout.readline()
+        assert line, self.log(home)
+        return process, json.loads(line)
+
+    def bootstrap(self):
+        return ("--bootstrap", self.start("bootstrap", "bootstrap", "start")[1]["address"])
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def status(self, home):
+        result = self.run("node", "status", "--home", home, "--json")
+        return json.loads(result.stdout) if result.returncode == 0 else {}
+
+    def stop(self):
+        for process in self._started:
+            process.terminate()
+        for process in self._started:
+            try:
+                process.wait(20)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+            process.stdout.close()
+
+
+def _line(command, arguments):
+    return [Path(sys.executable).parent / f"intellect-{command}", *map(str, arguments)]

@@ -1,0 +1,49 @@
+"""The tiny model as a checkpoint, with a recipe whose completions span several proofs."""
+
+from pathlib import Path
+
+from node.protocol.fields import Blob
+from node.protocol.run import Recipe, Sampling, Source
+from node.protocol.tasks import Assignment, Task
+from trainer.config import config_from
+
+
+def tiny_config(steps=10, **training):
+    table = {
+        "model": "tiny",
+        "steps": steps,
+        "tasks": {"source": "tiny"},
+        "training": {"groups_per_step": 2, "learning_rate": 1e-3, "warmup_steps": 0} | training,
+    }
+    return config_from(table, Path("run.toml"))
+
+
+class Tiny:
+    sampling = Sampling(group_size=8, max_tokens=40, temperature=1.0, stop=frozenset([6]))
+
+    def __init__(self, root):
+        from node.compute import Compute
+        from trainer.learner import Learner
+
+        learner = Learner(tiny_config(), root / "description")
+        self.folder = root / "policy"
+        learner.save(self.folder)
+        source = Source("number", 1, 1, Blob.of(b"index"))
+        self.recipe = Recipe(*learner.describe(), self.sampling, (source,))
+        self.compute = Compute(self.recipe)
+        self.compute.load(self.folder)
+
+    def assignments(self, slots=range(2)):
+        return [
+            Assignment(
+                slot,
+                Task((slot % 5, 1, 2, 3, 5), str(slot % 5)),
+                "number",
+                tuple(range(8 * slot, 8 * slot + 8)),
+            )
+            for slot in slots
+        ]
+
+    def groups(self, slots=range(2)):
+        self.compute.load(self.folder)
+        return self.compute.make_groups(self.assignments(slots), self.sampling)

@@ -1,0 +1,105 @@
+"""Members call the owner over HTTPS, directly and through a relay."""
+
+import itertools
+import time
+
+import pytest
+
+from node.concurrency import background
+from node.errors import Unavailable
+from node.proof.rollouts import write_groups
+from node.protocol.envelope import verify
+from node.protocol.fields import digest_of, encode
+from node.protocol.pool import JobRequest, Parcel, Receipt, Refusal, Submission, open_parcel
+from node.protocol.run import Policy
+from node.roles.membership import Membership
+from node.roles.relay import Relay
+from node.status import Status
+from tests.support.tiny import tiny_config
+from tests.support.waiting import refused
+from trainer.coordinator import Coordinator
+from trainer.intake import Intake
+from trainer.relays import attend_relays
+
+MANIFEST = "ab" * 32
+
+
+@pytest.fixture
+async def owner(loopback, tiny):
+    loopback.define(tiny.recipe)
+    owner = await loopback.owner()
+    intake = Intake(tiny_config(), ["number"], [], time.monotonic)
+    owner.coordinator = Coordinator(owner.swarm, owner.key, intake, print)
+    owner.coordinator.announce(Policy(0, MANIFEST))
+    owner.server.answer = owner.coordinator.answer
+    return owner
+
+
+async def admitted(node, owner):
+    sequence = itertools.count().__next__
+    member = Membership(node.swarm, node.key, sequence, ("inference",), Status("key", "worker"))
+    await member.beat()
+    owner.coordinator._sign_head()
+    return member
+
+
+async def submit(member, parquet):
+    submission = member.sign(Submission(0, MANIFEST, 0, 2, digest_of(parquet)))
+    return (await member.call(submission, Receipt, file=parquet)).need(Receipt).body.outcome
+
+
+async def test_a_malformed_submission_is_refused_by_name_and_the_owner_carries_on(
+    loopback, owner, tiny
+):
+    member = await admitted((await loopback.node()).meets(owner), owner)
+    with refused("parquet"):
+        await submit(member, b"not Parquet")
+    with refused("whole-groups"):
+        await submit(member, write_groups(tiny.groups(range(1))))
+    with refused("not-certified"):
+        await member.call(member.sign(JobRequest(1)))
+    assert await submit(member, write_groups(tiny.groups())) == "pending"
+
+
+async def test_a_forged_call_gets_a_signed_refusal(loopback, owner):
+    raw = loopback.sign(JobRequest(1)).raw
+    for parcel, reason in [
+        (encode(Parcel((raw[:-1] + bytes([raw[-1] ^ 1]),))), "forged"),
+        (encode(Parcel((raw + bytes(9999),))), "oversized"),
+        (encode(Parcel((owner.record.raw,))), "wrong-kind"),
+        (encode(Parcel()), "malformed"),
+        (b"\xc1", "malformed"),
+    ]:
+        (reply,) = open_parcel(await owner.coordinator.answer(parcel)).records
+        assert verify(reply, Refusal, owner.swarm.id, owner.key.public).body.reason == reason
+
+
+async def test_a_worker_that_knows_only_a_relay_gets_the_owners_receipt(loopback, owner, tiny):
+    relay = await loopback.node("relay")
+    Relay(relay.server)
+    async with background(attend_relays(owner.meets(relay).swarm, owner.coordinator.answer)):
+        member = await admitted((await loopback.node()).meets(relay), owner)
+        assert await submit(member, write_groups(tiny.groups())) == "pending"
+
+
+async def test_a_relay_that_damages_a_submission_is_dropped_and_the_worker_is_not_blamed(
+    loopback, owner, tiny
+):
+    async def damage(data):
+        parcel = open_parcel(data)
+        files = tuple(file[:-1] for file in parcel.files)
+        return await owner.coordinator.answer(encode(Parcel(parcel.records, files)))
+
+    relay = await loopback.node("relay")
+    relay.server.answer = damage
+    worker = (await loopback.node()).meets(relay, owner)
+    assert await submit(await admitted(worker, owner), write_groups(tiny.groups())) == "pending"
+    assert relay.key.public not in worker.swarm.peers
+
+
+async def test_only_the_owner_may_collect_a_relays_calls(loopback):
+    relay = await loopback.node("relay")
+    Relay(relay.server)
+    stranger = (await loopback.node()).meets(relay)
+    with pytest.raises(Unavailable, match="wrong-signer"):
+        await stranger.swarm.ask(stranger.peer(relay), "calls", 1000)

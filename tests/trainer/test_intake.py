@@ -1,0 +1,162 @@
+import pytest
+
+from node.proof.rollouts import Completion, Group
+from node.protocol.envelope import Key
+from node.protocol.peer import Hardware
+from node.protocol.pool import Finding, Heartbeat, Submission, Totals
+from node.protocol.run import Policy
+from tests.support.tiny import tiny_config
+from tests.support.waiting import refused
+from trainer.intake import Intake
+
+SIGNAL, NONE = (0.0, 1.0), (1.0, 1.0)
+
+
+class Desk:
+    """An intake with a clock of its own, batches of two groups, and a validator."""
+
+    def __init__(self, **training):
+        self.now = 0.0
+        self.intake = Intake(tiny_config(**training), ["number"], [], lambda: self.now)
+        self.validator = self.join("validator").public
+        self.publish()
+
+    def join(self, role="inference"):
+        heartbeat = Heartbeat(1, "node", (role,), ("number",), Hardware(1, 1), "")
+        self.intake.pool.hear((key := Key()).sign(heartbeat))
+        return key
+
+    def publish(self):
+        step = len(self.intake.policies)
+        self.intake.policies.append(Policy(step, f"{step:064}"))
+
+    def open(self, idle=False):
+        return {each.step: (each.policy.step, each.slots) for each in self.intake.openings(idle)}
+
+    def submit(self, key, step, first, *rewards, policy=None):
+        manifest = f"{max(0, step - 2) if policy is None else policy:064}"
+        samples = (Completion((1, 2, 3), ()),) * 2
+        groups = [Group(first + n, (1,), samples, each) for n, each in enumerate(rewards)]
+        submission = key.sign(Submission(step, manifest, first, len(groups), f"{self.now:064.0f}"))
+        return self.intake.receive(submission, b"", groups).outcome
+
+    def judge(self, judgement="accepted"):
+        for waiting in self.intake.jobs.assign(self.validator):
+            if self.intake.jobs.held_by(self.validator, waiting.submission.digest):
+                self.intake.settle(waiting, [Finding(judgement, "check")] * len(waiting.groups))
+
+    def train(self, key):
+        """Fill the current step from this key, and publish the next policy."""
+        step = self.intake.batches.step
+        self.open()
+        self.submit(key, step, 0, SIGNAL, SIGNAL)
+        self.judge()
+        figures = self.intake.take_batch()[1]
+        self.publish()
+        return figures
+
+    def totals(self, key):
+        return self.intake.pool.members[key.public].totals
+
+
+@pytest.fixture
+def desk():
+    return Desk()
+
+
+def test_step_s_is_generated_with_policy_s_minus_two(desk):
+    worker = desk.join()
+    assert desk.open() == {0: (0, 2), 1: (0, 2), 2: (0, 2)}
+    assert [desk.train(worker)["staleness"] for _ in range(4)] == [0, 1, 2, 2]
+    assert desk.open() == {4: (2, 2), 5: (3, 2), 6: (4, 2)}
+
+
+def test_only_accepted_groups_with_signal_fill_a_batch_and_the_step_reopens(desk):
+    worker = desk.join()
+    desk.open()
+    desk.submit(worker, 0, 0, SIGNAL, SIGNAL)
+    assert 0 not in desk.open()
+    assert not desk.intake.batches.is_full
+    desk.judge("inconclusive")
+    assert desk.open()[0] == (0, 4)
+    desk.submit(worker, 0, 2, SIGNAL, NONE)
+    desk.judge()
+    assert not desk.intake.batches.is_full
+    assert desk.open()[0][1] > 4
+    assert desk.totals(worker) == Totals(accepted=2, rejected=2, trained_on=0, credit=12)
+
+
+def test_a_late_group_trains_until_it_is_too_stale(desk):
+    fast = desk.join()
+    for _ in range(4):
+        desk.train(fast)
+    slow = desk.join()
+    assert desk.submit(slow, 0, 0, SIGNAL, SIGNAL) == "pending"
+    desk.judge()
+    assert desk.intake.take_batch()[1]["staleness"] == 4
+    assert desk.submit(slow, 1, 0, SIGNAL) == "stale"
+    assert desk.totals(slow) == Totals(accepted=2, rejected=1, trained_on=2, credit=12)
+
+
+def test_slots_are_filled_once_and_in_order(desk):
+    worker = desk.join()
+    desk.open()
+    with refused("gap"):
+        desk.submit(worker, 0, 1, SIGNAL)
+    with refused("not-open"):
+        desk.submit(worker, 0, 0, SIGNAL, SIGNAL, SIGNAL)
+    with refused("not-open"):
+        desk.submit(worker, 7, 0, SIGNAL)
+    with refused("wrong-policy"):
+        desk.submit(worker, 0, 0, SIGNAL, policy=5)
+    with refused("not-invited"):
+        desk.submit(Key(), 0, 0, SIGNAL)
+    assert [desk.submit(worker, 0, 0, SIGNAL) for _ in range(2)] == ["pending"] * 2
+    desk.now += 1
+    assert desk.submit(worker, 0, 0, SIGNAL) == "duplicate"
+    desk.judge()
+    assert desk.totals(worker) == Totals(accepted=1, credit=6)
+
+
+def test_fraud_throws_out_all_of_that_keys_waiting_groups(desk):
+    cheat = desk.join()
+    desk.open()
+    desk.submit(cheat, 0, 0, SIGNAL, SIGNAL)
+    desk.judge()
+    desk.submit(cheat, 1, 0, SIGNAL)
+    desk.submit(cheat, 2, 0, SIGNAL)
+    desk.judge("fraud")
+    assert not desk.intake.batches.is_full
+    assert (list(desk.intake.jobs), desk.intake.pool.workers()) == ([], [])
+    with refused("slashed"):
+        desk.submit(cheat, 1, 1, SIGNAL)
+
+
+def test_a_silent_worker_holds_nobody_up(desk):
+    worker, _ = desk.join(), desk.join()
+    for step in desk.open():
+        desk.submit(worker, step, 0, SIGNAL)
+    assert desk.open()[0] == (0, 1)
+    assert desk.open(idle=True)[0] == (0, 2)
+
+
+def test_a_validator_that_dies_only_delays_its_job(desk):
+    worker = desk.join()
+    desk.open()
+    desk.submit(worker, 0, 0, SIGNAL)
+    assert desk.intake.jobs.assign(worker.public) == []
+    (job,) = desk.intake.jobs.assign(desk.validator)
+    assert desk.intake.jobs.assign("another") == []
+    desk.now += 60
+    assert desk.intake.jobs.assign("another") == [job]
+
+
+def test_a_run_without_signal_stops_instead_of_waiting():
+    desk = Desk(max_filtered_groups=2)
+    worker = desk.join()
+    desk.open()
+    desk.submit(worker, 0, 0, NONE, NONE)
+    assert not desk.intake.has_run_dry
+    desk.judge()
+    assert desk.intake.has_run_dry
+    assert 0 not in desk.open()
