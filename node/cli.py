@@ -1,8 +1,8 @@
 """`intellect-node`. The network's libraries are imported late, so that `--help` is quick."""
 
 import enum
-import re
 import time
+from pathlib import Path
 from typing import Annotated, cast
 
 import msgspec
@@ -11,20 +11,21 @@ import typer
 from node.command import (
     BootstrapOption,
     HomeOption,
-    HttpsPortOption,
     JsonOption,
     ListenOption,
+    check_hex,
     emit,
     fail,
+    make_folder,
     new_app,
     printable,
     require_compute,
     run_app,
     run_until_stopped,
 )
-from node.dht.addresses import check_bootstraps, choose_endpoint
 from node.errors import UserError
-from node.home import Home, default_home, is_in_use
+from node.home import default_home, is_in_use
+from node.joining import BlockOption, HttpsPortOption, MaxDiskOption, MaxUploadOption, joining_from
 from node.protocol.fields import short
 from node.protocol.peer import Role
 from node.status import Status, read_status
@@ -51,37 +52,74 @@ def start(
     bootstrap: BootstrapOption = None,
     listen: ListenOption = None,
     https_port: HttpsPortOption = 0,
+    max_upload: MaxUploadOption = None,
+    max_disk: MaxDiskOption = None,
+    block: BlockOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Join a run and work for it until it ends."""
-    given = check_bootstraps(bootstrap or [])
-    run_id = _check_run_id(run) if run is not None else None
+    run_id = check_hex(run, "run id") if run is not None else None
     if name is not None and not (0 < len(name) <= 64 and name.isprintable()):
         raise UserError("--name takes 1 to 64 printable characters")
     if role in (RoleChoice.inference, RoleChoice.validator):
         require_compute(f"the {role} role")
-    with Home(home or default_home("node")) as opened:
-        bootstraps = opened.bootstraps(given)
-        endpoint = choose_endpoint(listen, bootstraps)
-        if not bootstraps:
-            raise UserError(
-                "no bootstrap is known; pass --bootstrap with the address from the run's owner, "
-                "or from your own 'intellect-bootstrap start'"
-            )
+    home = home or default_home("node")
+    with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
+        joining.require_bootstrap()
         from node.daemon import Settings, run_daemon
 
-        status = Status(opened.key.public, name or short(opened.key.public), run=run_id)
+        key = joining.home.key.public
+        status = Status(key, name or short(key), run=run_id)
         chosen = None if role == RoleChoice.auto else cast(Role, role.value)
-        settings = Settings(chosen, run_id, endpoint, https_port, bootstraps, context.obj)
 
         def ready() -> None:
-            fields = {"address": status.address, "key": status.key}
-            text = f"Ready at {status.address} with the key {status.key}"
-            emit(as_json, text, **fields, **({"run": run_id} if run_id else {}))
+            fields = {"address": status.address, "key": key} | ({"run": run_id} if run_id else {})
+            emit(as_json, f"Ready at {status.address} with the key {key}", **fields)
 
-        run_until_stopped(run_daemon(opened, settings, status, ready))
+        run_until_stopped(run_daemon(joining, Settings(chosen, run_id, context.obj), status, ready))
         if status.slashed:
             fail(f"the run's owner slashed this node: {status.slashed}", 1)
+
+
+@app.command()
+def fetch(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to make.")],
+    step: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Waited for. Default: the newest.")
+    ] = None,
+    patience: Annotated[
+        int,
+        typer.Option(min=1, metavar="SECONDS", help="Give up after this long with no progress."),
+    ] = 300,
+    home: HomeOption = None,
+    bootstrap: BootstrapOption = None,
+    listen: ListenOption = None,
+    https_port: HttpsPortOption = 0,
+    max_upload: MaxUploadOption = None,
+    max_disk: MaxDiskOption = None,
+    block: BlockOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Bring a checkpoint from peers as a Hugging Face folder. The next one costs only a delta."""
+    run_id, out = check_hex(run, "run id"), out.expanduser().resolve()
+    home = home or default_home("fetch")
+    if out.exists() and not out.is_dir():
+        raise UserError(f"--out takes a folder, and {out} is a file")
+    if home.expanduser().resolve().is_relative_to(out) or out == Path.cwd():
+        raise UserError(f"--out is replaced whole, so it cannot be {out}; name a folder of its own")
+    make_folder(out.parent)
+    with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
+        joining.require_bootstrap()
+        from node.fetch import Fetch
+        from node.progress_bar import progress_bar
+
+        with progress_bar() as report:
+            work = Fetch(run_id, step, out, patience, report)
+            finished = run_until_stopped(work.run(joining))
+    if not finished:
+        fail("interrupted; the same command resumes", 130)
+    emit(as_json, f"Step {work.result['step']} is in {out}", **work.result)
 
 
 @app.command()
@@ -110,12 +148,6 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
     ]
     for label, text in rows:
         print(f"{label:<10}{printable(text)}".rstrip())
-
-
-def _check_run_id(text: str) -> str:
-    if not re.fullmatch(r"[0-9a-fA-F]{64}", text.strip()):
-        raise UserError(f"bad run id {text!r}; expected the 64 hex digits that the trainer prints")
-    return text.strip().lower()
 
 
 def main(compute: str = "node.compute:Compute") -> None:

@@ -4,9 +4,13 @@ import asyncio
 import importlib.util
 import json
 import logging
+import re
 import signal
 import sys
+import time
+import traceback
 from collections.abc import Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -14,7 +18,7 @@ import typer
 
 from node import __version__
 from node.child import ChildFailed
-from node.errors import UserError
+from node.errors import GaveUp, UserError
 
 HomeOption = Annotated[
     Path | None,
@@ -36,10 +40,6 @@ ListenOption = Annotated[
         help="Where the DHT listens, such as /ip4/0.0.0.0/tcp/4600. Port 0 picks one.",
     ),
 ]
-HttpsPortOption = Annotated[
-    int,
-    typer.Option(min=0, max=65535, metavar="PORT", help="On the host of --listen. 0 picks one."),
-]
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print JSON lines. Logs go to standard error.")
 ]
@@ -53,6 +53,20 @@ def printable(text: str) -> str:
 def emit(as_json: bool, text: str, **fields: object) -> None:
     """Print one result, for a program or for a person."""
     print(json.dumps(fields) if as_json else printable(text), flush=True)
+
+
+def check_hex(text: str, what: str) -> str:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text.strip()):
+        raise UserError(f"bad {what} {text!r}; expected 64 hex digits")
+    return text.strip().lower()
+
+
+def make_folder(path: Path) -> Path:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot make the folder {path}: {error.strerror}") from error
+    return path.absolute()
 
 
 def has_compute() -> bool:
@@ -85,15 +99,17 @@ def new_app(summary: str) -> typer.Typer:
     return app
 
 
-class _Formatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # `sys.stderr` is looked up each time, since a progress bar stands in for it.
+        with suppress(OSError):
+            print(time.strftime("%H:%M:%S"), printable(record.getMessage()), file=sys.stderr)
+            if record.exc_info:
+                traceback.print_exception(*record.exc_info)
 
 
 def run_app(app: typer.Typer, **context: Any) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.basicConfig(level=logging.WARNING, handlers=[_Log()])
     for package in ("node", "trainer", "bootstrap", "sim"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
@@ -101,7 +117,7 @@ def run_app(app: typer.Typer, **context: Any) -> None:
     except Exception as error:
         if mistake := _find(error, UserError):
             fail(str(mistake), 2)
-        if failure := _find(error, ChildFailed) or _find(error, OSError):
+        if failure := _find(error, GaveUp, ChildFailed, OSError):
             fail(str(failure), 1)
         raise
 
@@ -111,10 +127,10 @@ def fail(message: str, code: int) -> NoReturn:
     sys.exit(code)
 
 
-def _find(error: BaseException, kind: type[Exception]) -> BaseException | None:
+def _find(error: BaseException, *kinds: type[Exception]) -> BaseException | None:
     if isinstance(error, ExceptionGroup):
-        return next((found for each in error.exceptions if (found := _find(each, kind))), None)
-    return error if isinstance(error, kind) else None
+        return next((found for each in error.exceptions if (found := _find(each, *kinds))), None)
+    return error if isinstance(error, kinds) else None
 
 
 def run_until_stopped(work: Coroutine[Any, Any, None]) -> bool:

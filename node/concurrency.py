@@ -1,9 +1,15 @@
-"""Two small pieces that asyncio lacks."""
+"""Small pieces that asyncio lacks."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+import os
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
+
+A = TypeVar("A")
+B = TypeVar("B")
+_THREADS = min(4, os.cpu_count() or 1)
 
 
 class Changes:
@@ -16,6 +22,10 @@ class Changes:
         self._event.set()
         self._event = asyncio.Event()
 
+    async def next(self, seconds: float) -> None:
+        event = self._event
+        await self.until(event.is_set, seconds)
+
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         """Whether the condition came true in time."""
         with suppress(TimeoutError):
@@ -27,17 +37,36 @@ class Changes:
 
 
 @asynccontextmanager
-async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
-    """Run `work` beside the block and cancel it afterwards. A failure of either ends both."""
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A task group that raises its first failure as itself, so that callers can catch it."""
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(each) for each in work]
-            try:
-                yield
-            finally:
-                for task in tasks:
-                    task.cancel()
+            yield group
     except ExceptionGroup as errors:
-        if len(errors.exceptions) == 1:
-            raise errors.exceptions[0]  # noqa: B904 (it keeps its own cause)
-        raise
+        raise errors.exceptions[0]  # noqa: B904 (it keeps its own cause)
+
+
+@asynccontextmanager
+async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Run `work` beside the block and cancel it afterwards. A failure of either ends both."""
+    async with task_group() as group:
+        tasks = [group.create_task(each) for each in work]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+async def map_in_threads(function: Callable[[A], B], items: Iterable[A]) -> AsyncIterator[B]:
+    """The results in order. Only a few items are worked on, or held, at any time."""
+    window: deque[asyncio.Future[B]] = deque()
+    try:
+        for item in items:
+            window.append(asyncio.get_running_loop().run_in_executor(None, function, item))
+            if len(window) > _THREADS:
+                yield await window.popleft()
+        while window:
+            yield await window.popleft()
+    finally:
+        await asyncio.gather(*window, return_exceptions=True)  # Threads cannot be cancelled.

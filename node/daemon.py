@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ from typing import TYPE_CHECKING
 from node.child import Child
 from node.command import has_compute
 from node.concurrency import background
-from node.dht.addresses import Endpoint
 from node.discovery import find_run
 from node.hardware import detect_hardware
-from node.home import Home
+from node.joining import Joining
 from node.network import Network, open_network
+from node.progress_bar import log_progress
 from node.protocol.peer import Role
 from node.roles.choice import choose_role
 from node.roles.inference import Inference
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 _NICE = 10
 # Policies kept whole beside the base: the one in use, and the one that a reopened step asks for.
 _SPARE_POLICIES = 2
-_FAREWELL_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -43,23 +43,18 @@ class Settings:
 
     role: Role | None
     run_id: str | None
-    endpoint: Endpoint
-    https_port: int
-    bootstraps: list[str]
     compute: str
 
 
 async def run_daemon(
-    home: Home, settings: Settings, status: Status, ready: Callable[[], None]
+    joining: Joining, settings: Settings, status: Status, ready: Callable[[], None]
 ) -> None:
-    async with (
-        open_network(home, settings.endpoint, settings.https_port, settings.bootstraps) as network,
-        background(status.keep_written(home.path)),
-    ):
+    home = joining.home
+    async with open_network(joining) as network, background(status.keep_written(home.path)):
         status.address = network.dht.address
         ready()
         log.info("this node serves other peers, so they will see its address")
-        await network.dht.join_patiently(settings.bootstraps, status.doing)
+        await network.dht.join_patiently(joining.bootstraps, status.doing)
         run = await find_run(network.dht, network.client, settings.run_id, status.doing)
         role, why = settings.role, "as asked"
         if role is None:
@@ -73,21 +68,29 @@ async def run_daemon(
         async with network.serve(swarm, (role,)):
             async with background(_work(network, member, role, settings.compute)):
                 await _until_over(swarm, status)
-            await _leave(member)
+            if status.slashed:
+                status.doing(f"slashed: {status.slashed}")
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(member.beat(), 1.0)  # For the final totals.
+            status.doing(f"the run has finished: {swarm.head.note}")
+            await network.linger()
+    shutil.rmtree(swarm.store.root, ignore_errors=True)
 
 
 async def _work(network: Network, member: Membership, role: Role, factory: str) -> None:
     swarm = member.swarm
-    checkpoints = Checkpoints(swarm, _SPARE_POLICIES)
+    checkpoints = Checkpoints(swarm, _SPARE_POLICIES, log_progress())
     if role == "relay":
         relay = Relay(network.server)
-        async with background(checkpoints.keep_up()):
-            await member.beat()
-            async with background(member.keep_beating()):
-                await relay.run(member)
+        await member.beat()
+        async with background(checkpoints.keep_up(), member.keep_beating()):
+            await relay.run(member)
         return
-    child: Child[Compute] = Child(factory, swarm.run.body.recipe, nice=_NICE)
+    child: Child[Compute] = Child(factory, swarm.recipe, nice=_NICE)
     with child:
+        if swarm.run.body.members_only:
+            await member.beat()
         async with background(checkpoints.keep_up()):
             # The owner counts on a member from its first heartbeat, so be able to work by then.
             member.status.doing("starting the engine")
@@ -103,14 +106,3 @@ async def _until_over(swarm: Swarm, status: Status) -> None:
         await swarm.head_after(swarm.sequence, 0.5)
         status.peers = len(swarm.peers)
         status.step = swarm.head.newest.step if swarm.signed_head else None
-
-
-async def _leave(member: Membership) -> None:
-    status = member.status
-    if status.slashed:
-        status.doing(f"slashed: {status.slashed}")
-        return
-    with suppress(TimeoutError):
-        await asyncio.wait_for(member.beat(), _FAREWELL_SECONDS)  # For the final totals.
-    status.doing(f"the run has finished: {member.swarm.head.note}")
-    await asyncio.sleep(_FAREWELL_SECONDS)  # Peers may still be learning that from this node.

@@ -1,8 +1,12 @@
-"""The three ways in which something outside the program can be wrong."""
+"""The ways in which something outside the program can be wrong."""
 
 
 class UserError(Exception):
     """A mistake that the user can put right. Commands print the message alone and exit with 2."""
+
+
+class NoRoom(UserError):
+    """The disk, or the share of it that the user allows, is full."""
 
 
 class Refused(Exception):
@@ -19,3 +23,11 @@ class Refused(Exception):
 
 class Unavailable(Exception):
     """No peer could give what was asked for. Asking again later may work."""
+
+
+class Busy(Unavailable):
+    """A peer is well, but has no room for this request just now."""
+
+
+class GaveUp(Exception):
+    """A command cannot get what it came for. Commands print the message alone and exit with 1."""

@@ -1,12 +1,16 @@
 """Files that are either whole or absent."""
 
+import hashlib
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
+def write_atomically(
+    path: Path, data: bytes | bytearray, *, mode: int = 0o644, durable: bool = True
+) -> None:
     """Replace `path` in one step.
 
     With `durable=False` the file survives a killed process but perhaps not a power cut, which
@@ -26,17 +30,33 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, durable: boo
         raise
 
 
-def copy_folder(source: Path, target: Path) -> None:
-    """Make `target` appear whole and on disk. It must not exist, unless as an empty folder."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)  # From an attempt that was killed.
-    scratch.mkdir()
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def export_folder(source: Path, target: Path) -> None:
+    """Make `target` a copy of `source`, whole and on disk, in place of whatever was there.
+
+    Weights are hard links where the file system allows, so that a second copy takes no room.
+    """
+    scratch, old = (target.with_name(f".{target.name}.{end}") for end in ("partial", "old"))
+    for folder in (scratch, old):
+        shutil.rmtree(folder, ignore_errors=True)  # From an attempt that was killed.
+    scratch.mkdir(parents=True)
     try:
         for path in source.iterdir():
-            with open(shutil.copyfile(path, scratch / path.name), "rb") as copy:
-                os.fsync(copy.fileno())
+            copy = scratch / path.name
+            if path.suffix == ".safetensors":
+                with suppress(OSError):
+                    os.link(path, copy)
+            if not copy.exists():
+                shutil.copyfile(path, copy)
+            with copy.open("rb") as file:
+                os.fsync(file.fileno())
+        if target.exists():
+            target.rename(old)
         scratch.rename(target)
-    except BaseException:
+    finally:
         shutil.rmtree(scratch, ignore_errors=True)
-        raise
+    shutil.rmtree(old, ignore_errors=True)

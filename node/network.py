@@ -12,6 +12,7 @@ from node.dht.addresses import Endpoint
 from node.dht.client import Dht, open_dht
 from node.hardware import detect_hardware
 from node.home import Home
+from node.joining import Joining
 from node.protocol.envelope import Signed
 from node.protocol.peer import NodeRecord, Role
 from node.protocol.run import Run
@@ -19,23 +20,35 @@ from node.transfer.client import Client, open_client
 from node.transfer.server import Server, open_server
 from node.transfer.store import Store
 from node.transfer.swarm import Swarm
+from node.transfer.uploads import Uploads
 
 _DISCOVER_SECONDS = 30.0
 _REANNOUNCE_SECONDS = 120.0
+_FAREWELL_SECONDS, _LONGEST_FAREWELL_SECONDS = 1.5, 600.0
 
 
 @dataclass(frozen=True)
 class Network:
-    home: Home
-    bootstraps: list[str]
-    hosts: tuple[str, ...]
+    joining: Joining
     dht: Dht
     server: Server
     client: Client
 
+    @property
+    def home(self) -> Home:
+        return self.joining.home
+
     async def open_swarm(self, run: Signed[Run]) -> Swarm:
-        store = await asyncio.to_thread(Store, self.home.path / "runs" / run.digest)
-        return Swarm(run, self.home.key.public, self.client, store)
+        root = self.home.path / "runs" / run.digest
+        store = await asyncio.to_thread(Store, root, self.joining.max_disk)
+        return Swarm(run, self.home.key.public, self.client, store, self.joining.blocklist)
+
+    async def linger(self) -> None:
+        """After a run's end: stay while peers are still learning of it, or downloading."""
+        await asyncio.sleep(_FAREWELL_SECONDS)
+        if not ((task := asyncio.current_task()) and task.cancelling()):  # Ctrl-C means now.
+            await self.server.uploads.until_quiet(_FAREWELL_SECONDS, _LONGEST_FAREWELL_SECONDS)
+        self.server.swarm = None
 
     @asynccontextmanager
     async def serve(self, swarm: Swarm, roles: tuple[Role, ...]) -> AsyncIterator[None]:
@@ -43,7 +56,7 @@ class Network:
         record = self.home.key.sign(
             NodeRecord(
                 sequence=self.home.next_sequence(),
-                hosts=self.hosts,
+                hosts=self.joining.endpoint.hosts(),
                 port=self.server.port,
                 certificate=self.server.certificate,
                 roles=roles,
@@ -53,8 +66,10 @@ class Network:
             )
         )
         self.server.swarm = swarm
-        work = [self._announce(swarm, record), self._discover(swarm), swarm.exchange_peers(record)]
-        if swarm.owner == self.home.key.public:
+        work = [self._discover(swarm), swarm.exchange_peers(record)]
+        if roles:  # A node with none is only passing through, and would clog the DHT's lists.
+            work.append(self._announce(swarm, record))
+        if swarm.is_owner:
             work.append(self._announce_heads(swarm))
         else:
             upstream = swarm.peers.owner if "relay" in roles else swarm.peers.towards_owner
@@ -98,18 +113,18 @@ class Network:
                 await look_up(key)
             if head := await self.dht.get(entries.head_key(swarm.id, swarm.owner)):
                 swarm.offer_head(head)
-            alone = not swarm.peers.ready() and swarm.owner != self.home.key.public
+            alone = not swarm.peers.ready() and not swarm.is_owner
             await asyncio.sleep(2.0 if alone else _DISCOVER_SECONDS)
 
 
 @asynccontextmanager
-async def open_network(
-    home: Home, endpoint: Endpoint, https_port: int, bootstraps: list[str]
-) -> AsyncIterator[Network]:
+async def open_network(joining: Joining) -> AsyncIterator[Network]:
+    home, endpoint, uploads = joining.home, joining.endpoint, Uploads(joining.max_upload)
+    https = Endpoint(endpoint.host, joining.https_port)
     async with (
-        open_server(Endpoint(endpoint.host, https_port), home.path) as server,
+        open_server(https, home.path, uploads, joining.blocklist) as server,
         open_dht(home.key, endpoint) as dht,
-        open_client(home.key) as client,
-        background(dht.stay_joined(bootstraps)),
+        open_client(home.key, uploads) as client,
+        background(dht.stay_joined(joining.bootstraps)),
     ):
-        yield Network(home, bootstraps, endpoint.hosts(), dht, server, client)
+        yield Network(joining, dht, server, client)

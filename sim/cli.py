@@ -7,7 +7,15 @@ from typing import Annotated
 
 import typer
 
-from node.command import JsonOption, fail, new_app, require_compute, run_app, run_until_stopped
+from node.command import (
+    JsonOption,
+    fail,
+    make_folder,
+    new_app,
+    require_compute,
+    run_app,
+    run_until_stopped,
+)
 from node.errors import UserError
 from node.files import write_atomically
 from node.home import is_in_use
@@ -37,11 +45,11 @@ def run(
 
     progress = Progress(load_scenario(scenario, seed=seed, steps=steps))
     require_compute("the simulator")
-    folder = _make_folder(folder or Path(tempfile.mkdtemp(prefix="intellect-sim-")))
+    folder = make_folder(folder or Path(tempfile.mkdtemp(prefix="intellect-sim-")))
     if is_in_use(folder / "homes" / "trainer"):
         raise UserError(f"{folder} is in use by another simulation; pass another --dir")
     if report:
-        _make_folder(report.parent)
+        make_folder(report.parent)
         if report.is_dir():
             raise UserError(f"--report takes a file, and {report} is a folder")
 
@@ -53,14 +61,6 @@ def run(
     if report:
         write_atomically(report, json.dumps(outcome, indent=2).encode())
     display.summarise(outcome)
-
-
-def _make_folder(path: Path) -> Path:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot make the folder {path}: {error.strerror}") from error
-    return path.absolute()
 
 
 def main() -> None:

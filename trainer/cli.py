@@ -8,19 +8,19 @@ import typer
 from node.command import (
     BootstrapOption,
     HomeOption,
-    HttpsPortOption,
     JsonOption,
     ListenOption,
+    check_hex,
     emit,
     new_app,
     require_compute,
     run_app,
     run_until_stopped,
 )
-from node.dht.addresses import check_bootstraps, choose_endpoint
 from node.errors import UserError
 from node.files import write_atomically
-from node.home import Home, default_home
+from node.home import default_home
+from node.joining import BlockOption, HttpsPortOption, MaxDiskOption, MaxUploadOption, joining_from
 from trainer.config import BUILT_IN_TASKS, load_config
 from trainer.template import DEFAULT_MODEL, render_config
 
@@ -61,24 +61,46 @@ def start(
     bootstrap: BootstrapOption = None,
     listen: ListenOption = None,
     https_port: HttpsPortOption = 0,
+    max_upload: MaxUploadOption = None,
+    max_disk: MaxDiskOption = None,
+    block: BlockOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Announce a run, and train until it ends."""
-    given = check_bootstraps(bootstrap or [])
     config = load_config(path)
     require_compute("the trainer")
-    with Home(home or default_home("trainer")) as opened:
-        bootstraps = opened.bootstraps(given)
-        endpoint = choose_endpoint(listen, bootstraps)
+    home = home or default_home("trainer")
+    with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
+        from trainer.daemon import run_trainer
 
-        async def train() -> None:
-            from node.network import open_network
-            from trainer.daemon import run_trainer
+        run_until_stopped(run_trainer(joining, config, as_json))
 
-            async with open_network(opened, endpoint, https_port, bootstraps) as network:
-                await run_trainer(network, config, as_json)
 
-        run_until_stopped(train())
+@app.command()
+def publish(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    invite: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Serve only the nodes with these keys. Repeatable."),
+    ] = None,
+    home: HomeOption = None,
+    bootstrap: BootstrapOption = None,
+    listen: ListenOption = None,
+    https_port: HttpsPortOption = 0,
+    max_upload: MaxUploadOption = None,
+    max_disk: MaxDiskOption = None,
+    block: BlockOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Sign and serve each DIR/step_N/ model folder once it holds a file named 'stable'."""
+    invited = [check_hex(key, "key") for key in invite or []]
+    if not (folder := folder.expanduser().resolve()).is_dir():
+        raise UserError(f"{folder} is not a folder")
+    home = home or default_home("publisher")
+    with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
+        from trainer.publish import run_publisher
+
+        run_until_stopped(run_publisher(joining, folder, invited, as_json))
 
 
 def main() -> None:

@@ -61,6 +61,8 @@ class TrainingConfig(Table, frozen=True):
 class PoolConfig(Table, frozen=True):
     validators: tuple[PublicKey, ...] = ()
     own_validator: bool = True
+    invited: tuple[PublicKey, ...] = ()
+    members_only: bool = False
 
 
 class Config(Table, frozen=True, kw_only=True):

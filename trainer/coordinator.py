@@ -1,40 +1,34 @@
-"""The owner's side of `node.protocol.pool`, and the signing of each new head."""
+"""A training run's calls (submissions, jobs and verdicts), and the head that follows from them."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from node.concurrency import Changes
 from node.errors import Refused
 from node.proof.rollouts import Group, read_groups
-from node.protocol.envelope import Key, Record, kind_of, verify
-from node.protocol.fields import digest_of, encode, short
+from node.protocol.envelope import Key, verify
+from node.protocol.fields import digest_of
 from node.protocol.pool import (
     Entry,
-    Heartbeat,
     Job,
     JobRequest,
     Parcel,
-    Refusal,
-    Standing,
     Submission,
     Verdict,
-    open_parcel,
 )
-from node.protocol.run import Head, Policy, Precision, Thresholds, Tolerances
+from node.protocol.run import MAX_BANNED, Policy, Precision, Thresholds, Tolerances
 from node.transfer.swarm import Swarm
 from node.transfer.switchboard import POLL_SECONDS
 from trainer.intake import Intake
 from trainer.pool import Member
+from trainer.publisher import Publisher
+from trainer.reception import Reception
 
 THRESHOLDS: dict[Precision, Thresholds] = {
     "fp32": Thresholds(noise=Tolerances(8, 0.25, 0.01), gross=Tolerances(38, 10, 1.0)),
     "bf16": Thresholds(noise=Tolerances(24, 6, 1.0), gross=Tolerances(64, 24, 5.0)),
 }
-# Every move of the base costs each node one rebuild; every step since costs a newcomer one delta.
-_BASE_INTERVAL = 16
 # Heads are signed at most this often, however many events there are.
 _HEAD_SECONDS = 0.01
 
@@ -43,16 +37,29 @@ log = logging.getLogger(__name__)
 
 class Coordinator:
     def __init__(
-        self, swarm: Swarm, key: Key, intake: Intake, on_slash: Callable[[Member], None]
+        self,
+        swarm: Swarm,
+        key: Key,
+        intake: Intake,
+        publisher: Publisher,
+        on_slash: Callable[[Member], None],
     ) -> None:
         self._swarm = swarm
-        self._key = key
+        self._publisher = publisher
+        self._thresholds = THRESHOLDS[swarm.recipe.precision]
         self._intake = intake
         self._on_slash = on_slash
         self._changes = Changes()
         self._events = 0
         self._learner_idle = False
         self._ending: str | None = None
+        self._reception = Reception(swarm, key, intake.pool, intake.slots.filled_by, self._changed)
+        self._reception.handlers |= {
+            Submission.KIND: self._submission,
+            JobRequest.KIND: self._job_request,
+            Verdict.KIND: self._verdict,
+        }
+        self.answer = self._reception.answer
 
     async def next_batch(self) -> tuple[list[Group], dict[str, float]] | None:
         """Waits for the current step's batch. None if too few groups have signal to fill it."""
@@ -88,56 +95,18 @@ class Coordinator:
             # Members also die, which is no event.
             await self._changes.until(lambda: self._events > seen, 5.0)  # noqa: B023
 
-    async def answer(self, data: bytes) -> bytes:
-        """Whatever a stranger sends gets a signed reply, if only a refusal."""
-        raw = data
-        try:
-            parcel = open_parcel(data)
-            raw = parcel.records[0] if parcel.records else b""
-            match kind_of(raw):
-                case Heartbeat.KIND:
-                    reply = self._heartbeat(raw)
-                case Submission.KIND:
-                    reply = await self._submission(raw, parcel.files)
-                case JobRequest.KIND:
-                    reply = await self._job_request(raw)
-                case Verdict.KIND:
-                    reply = self._verdict(raw)
-                case other:
-                    raise Refused("wrong-kind", f"a {other[:32]!r} record is not a call")
-        except Refused as refusal:
-            log.info("refused a call: %s", refusal)
-            refused = Refusal(digest_of(raw), refusal.reason, refusal.detail[:400])
-            reply = Parcel((self._sign(refused),))
-        return encode(reply)
-
-    def _heartbeat(self, raw: bytes) -> Parcel:
-        heartbeat, intake = verify(raw, Heartbeat, self._swarm.id), self._intake
-        key = heartbeat.signer
-        was_here = key in intake.pool.members and intake.pool.is_alive(key)
-        member = intake.pool.hear(heartbeat)
-        if not was_here:
-            roles = ", ".join(heartbeat.body.roles)
-            log.info("invited %s (key %s) for %s", heartbeat.body.name, short(key), roles)
-            self._changed()
-        receipts = tuple(member.receipts.values())
-        filled = intake.slots.filled_by(key)
-        standing = Standing(heartbeat.digest, member.totals, filled, receipts, member.slashed)
-        head = self._swarm.signed_head
-        return Parcel((self._sign(member.invite), self._sign(standing), head.raw if head else b""))
-
     async def _submission(self, raw: bytes, files: tuple[bytes, ...]) -> Parcel:
         submission = verify(raw, Submission, self._swarm.id)
         if not (receipt := self._intake.screen(submission)):
             if len(files) != 1 or digest_of(files[0]) != submission.body.parquet:
                 raise Refused("damaged", "the Parquet file is not the one that was signed")
-            recipe = self._swarm.run.body.recipe
+            recipe = self._swarm.recipe
             groups = await asyncio.to_thread(read_groups, files[0], submission.body.slots, recipe)
             receipt = self._intake.receive(submission, files[0], groups)
             self._changed()
-        return Parcel((self._sign(receipt),))
+        return self._reception.reply(receipt)
 
-    async def _job_request(self, raw: bytes) -> Parcel:
+    async def _job_request(self, raw: bytes, _: object) -> Parcel:
         request, jobs = verify(raw, JobRequest, self._swarm.id), self._intake.jobs
         key, member = request.signer, self._certified(request.signer)
         if request.body.sequence <= member.last_request:
@@ -150,10 +119,10 @@ class Coordinator:
             return Parcel()
         members = self._intake.pool.members
         entries = tuple(Entry(w.submission.raw, members[w.submission.signer].invite) for w in taken)
-        job = Job(request.digest, taken[0].submission.body.manifest, entries)
-        return Parcel((self._sign(job),), tuple(waiting.parquet for waiting in taken))
+        job = Job(request.digest, taken[0].submission.body.manifest, self._thresholds, entries)
+        return self._reception.reply(job, files=tuple(waiting.parquet for waiting in taken))
 
-    def _verdict(self, raw: bytes) -> Parcel:
+    async def _verdict(self, raw: bytes, _: object) -> Parcel:
         verdict = verify(raw, Verdict, self._swarm.id)
         self._certified(verdict.signer)
         self._changed()
@@ -170,23 +139,14 @@ class Coordinator:
         return member
 
     def _sign_head(self) -> None:
-        swarm, policies = self._swarm, self._intake.policies
-        # Whatever a worker or validator may still need must lie at or after the base.
-        needed = max(0, policies[-1].step - self._intake.max_staleness - 1)
-        head = Head(
-            sequence=swarm.sequence,
-            state="running" if self._ending is None else "finished",
-            newest=policies[-1],
-            base=policies[needed - needed % _BASE_INTERVAL],
-            openings=self._intake.openings(self._learner_idle) if self._ending is None else (),
-            thresholds=THRESHOLDS[swarm.run.body.recipe.precision],
+        running = self._ending is None
+        self._publisher.announce(
+            state="running" if running else "finished",
+            openings=self._intake.openings(self._learner_idle) if running else (),
+            thresholds=self._thresholds,
+            banned=tuple(self._intake.pool.banned[-MAX_BANNED:]),
             note=self._ending or "",
         )
-        if swarm.signed_head is None or head != swarm.head:
-            swarm.offer_head(self._sign(replace(head, sequence=swarm.sequence + 1)))
-
-    def _sign(self, body: Record) -> bytes:
-        return self._key.sign(body, self._swarm.id).raw
 
     def _changed(self) -> None:
         self._events += 1

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from node.child import Child
 from node.concurrency import background
-from node.files import copy_folder
-from node.network import Network
+from node.files import export_folder
+from node.joining import Joining
+from node.network import Network, open_network
 from node.protocol.envelope import Key
 from node.protocol.fields import Blob, encode, short
 from node.protocol.run import Recipe, Run, Source
@@ -27,6 +28,7 @@ from trainer.coordinator import Coordinator
 from trainer.evaluation import Evaluation
 from trainer.events import Events
 from trainer.intake import Intake
+from trainer.publisher import Publisher
 from trainer.relays import attend_relays
 from trainer.tasks.prepare import Tasks, load_problems
 from trainer.training import Training
@@ -38,19 +40,17 @@ if TYPE_CHECKING:
 OWN_VALIDATOR = "own-validator"
 # Kept whole beside the base: the newest policy, and those that the validator is still checking.
 _SPARE_POLICIES = 3
-# Long enough for members to hear of the end and to ask for their totals.
-_FAREWELL_SECONDS = 1.5
 
 log = logging.getLogger(__name__)
 
 
-async def run_trainer(network: Network, config: Config, as_json: bool) -> None:
-    home = network.home
-    scratch = home.path / "scratch"
+async def run_trainer(joining: Joining, config: Config, as_json: bool) -> None:
+    scratch = joining.home.path / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     async with AsyncExitStack() as stack:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        network = await stack.enter_async_context(open_network(joining))
         problems = await asyncio.to_thread(load_problems, config)
         log.info("loading %s", config.model)
         learner: Learner = stack.enter_context(
@@ -58,44 +58,59 @@ async def run_trainer(network: Network, config: Config, as_json: bool) -> None:
         ).remote
         tasks = await asyncio.to_thread(learner.tokenise, problems)
         swarm = await _define_run(network, config, learner, tasks)
-        recipe = swarm.run.body.recipe
-        compute: Compute = stack.enter_context(Child("node.compute:Compute", recipe)).remote
+        compute: Compute = stack.enter_context(Child("node.compute:Compute", swarm.recipe)).remote
+        await _train(network, swarm, config, tasks, learner, compute, as_json)
+    shutil.rmtree(swarm.store.root, ignore_errors=True)
 
-        results = home.path / "results" / short(swarm.id)
-        results.mkdir(parents=True)
-        events = Events(as_json, results / "metrics.jsonl")
-        validator_key = home.load_key("validator-key")
-        certified = {*config.pool.validators, validator_key.public}
-        intake = Intake(config, [tasks.reward], certified, time.monotonic)
-        coordinator = Coordinator(swarm, home.key, intake, events.slashed)
-        checkpoints = Checkpoints(swarm, _SPARE_POLICIES)
-        evaluation = Evaluation(tasks, checkpoints, compute, events)
-        training = Training(
-            config, home.key, swarm, learner, coordinator, checkpoints, evaluation, events, scratch
-        )
-        await training.publish_first()
 
-        network.server.answer = coordinator.answer
-        events.ready(network.dht.address, swarm.id)
-        await network.dht.join_patiently(network.bootstraps, log.info)
-        work: list[Coroutine[Any, Any, None]] = [
-            coordinator.keep_head_current(),
-            checkpoints.keep_up(),
-            attend_relays(swarm, coordinator.answer),
-        ]
-        if config.pool.own_validator:
-            work.append(_validate(network, swarm, validator_key, coordinator, checkpoints, compute))
-        async with network.serve(swarm, ("trainer",)), background(*work):
-            reason = "the trainer stopped"
-            try:
-                reason = await training.run()
-            finally:
-                coordinator.finish(reason)
-                newest = swarm.head.newest
-                copy_folder(swarm.store.folder(newest.manifest), results / "model")
-                events.finished(newest.step, reason, results / "model", intake.pool)
-                async with background(network.announce_head(swarm)):
-                    await asyncio.sleep(_FAREWELL_SECONDS)
+async def _train(
+    network: Network,
+    swarm: Swarm,
+    config: Config,
+    tasks: Tasks,
+    learner: "Learner",
+    compute: "Compute",
+    as_json: bool,
+) -> None:
+    home = network.home
+    results = home.path / "results" / short(swarm.id)
+    results.mkdir(parents=True)
+    events = Events(as_json, results / "metrics.jsonl")
+    validator_key = home.load_key("validator-key")
+    certified = {*config.pool.validators, validator_key.public}
+    intake = Intake(config, [tasks.reward], certified, time.monotonic)
+    checkpoints = Checkpoints(swarm, _SPARE_POLICIES)
+    # Whatever a worker or validator may still need must stay available.
+    publisher = Publisher(swarm, home, checkpoints, keep=config.training.max_staleness + 2)
+    coordinator = Coordinator(swarm, home.key, intake, publisher, events.slashed)
+    evaluation = Evaluation(tasks, checkpoints, compute, events)
+    scratch = home.path / "scratch"
+    training = Training(
+        config, swarm, learner, coordinator, checkpoints, publisher, evaluation, events, scratch
+    )
+    await training.publish_first()
+
+    network.server.answer = coordinator.answer
+    events.ready(network.dht.address, swarm.id)
+    await network.dht.join_patiently(network.joining.bootstraps, log.info)
+    work: list[Coroutine[Any, Any, None]] = [
+        coordinator.keep_head_current(),
+        checkpoints.keep_up(),
+        attend_relays(swarm, coordinator.answer),
+    ]
+    if config.pool.own_validator:
+        work.append(_validate(network, swarm, validator_key, coordinator, checkpoints, compute))
+    async with network.serve(swarm, ("trainer",)), background(*work):
+        reason = "the trainer stopped"
+        try:
+            reason = await training.run()
+        finally:
+            coordinator.finish(reason)
+            newest, model = swarm.head.newest, results / "model"
+            await asyncio.to_thread(export_folder, swarm.store.folder(newest.manifest), model)
+            events.finished(newest.step, reason, model, intake.pool)
+            async with background(network.announce_head(swarm)):
+                await network.linger()
 
 
 async def _define_run(network: Network, config: Config, learner: "Learner", tasks: Tasks) -> Swarm:
@@ -110,9 +125,8 @@ async def _define_run(network: Network, config: Config, learner: "Learner", task
     blobs.append(encode(Index(tuple(pages))))
     source = Source(tasks.reward, weight=first, count=first, index=Blob.of(blobs[-1]))
     recipe = Recipe(*await asyncio.to_thread(learner.describe), tasks.sampling, (source,))
-    swarm = await network.open_swarm(
-        network.home.key.sign(Run(config.name, secrets.token_hex(32), recipe))
-    )
+    run = Run(config.name, secrets.token_hex(32), recipe, config.pool.members_only)
+    swarm = await network.open_swarm(network.home.key.sign(run))
     for blob in blobs:
         swarm.store.put(blob)
     return swarm

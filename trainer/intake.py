@@ -21,13 +21,12 @@ class Intake:
         certified: Collection[str],
         clock: Callable[[], float],
     ) -> None:
-        self.pool = Pool(rewards, certified, clock)
+        self.pool = Pool(rewards, certified, config.pool.invited, clock)
         self.jobs = Jobs(self.pool.is_alive, clock)
         self.batches = Batches(config.training, config.steps)
         self.slots = Slots()
         #: Every published policy, by step.
         self.policies: list[Policy] = []
-        self.max_staleness = config.training.max_staleness
         self._backlog_limit = max(64, 20 * config.training.groups_per_step)
         self._seen: list[tuple[float, bool]] = []
 
@@ -142,6 +141,7 @@ class Intake:
 
     def _slash(self, member: Member, reason: str) -> None:
         member.slashed = reason
+        self.pool.banned.append(member.invite.key)
         self.batches.discard(member.invite.key)
         for waiting in self.jobs:
             if waiting.submission.signer == member.invite.key:

@@ -36,19 +36,28 @@ class Member:
 
 
 class Pool:
-    """Admission is open: any key that sends a heartbeat is invited, once."""
+    """A key is invited at its first heartbeat: any key, unless `invited` lists some."""
 
     def __init__(
-        self, rewards: Collection[str], certified: Collection[str], clock: Callable[[], float]
+        self,
+        rewards: Collection[str],
+        certified: Collection[str],
+        invited: Collection[str],
+        clock: Callable[[], float],
     ) -> None:
         self.members: dict[str, Member] = {}
         self._rewards = rewards
+        #: The slashed keys, oldest first.
+        self.banned: list[str] = []
         self._certified = certified
+        self._invited = invited
         self._clock = clock
 
     def hear(self, heartbeat: Signed[Heartbeat]) -> Member:
         key, body = heartbeat.signer, heartbeat.body
         if (member := self.members.get(key)) is None:
+            if self._invited and key not in self._invited and key not in self._certified:
+                raise Refused("not-invited", f"ask the run's owner to invite the key {key}")
             if len(self.members) >= MAX_MEMBERS:
                 raise Refused("pool-full", f"the pool has its limit of {MAX_MEMBERS} members")
             rewards = tuple(name for name in self._rewards if name in body.rewards)

@@ -1,69 +1,56 @@
-"""From a model folder to a manifest, with the delta from the checkpoint before it."""
+"""The owner's chain of checkpoints, and the heads that tell of it."""
 
-import hashlib
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
-from node.protocol.fields import Blob, digest_of
-from node.protocol.manifest import File, Manifest, Patch, Shard
-from node.transfer.codecs import make_patch
-from node.transfer.layout import Cut, cut_file, shard_size_for
-from node.transfer.store import Store
+from msgspec.structs import replace
+
+from node.home import Home
+from node.protocol.envelope import Signed
+from node.protocol.manifest import Manifest
+from node.protocol.run import Head, Policy
+from node.transfer.catalog import next_base
+from node.transfer.checkpoints import Checkpoints
+from node.transfer.swarm import Swarm
+from trainer.manifests import describe
+
+#: At least this many of the last versions stay available.
+KEPT_VERSIONS = 5
 
 
 class Publisher:
-    """Reads each folder once, a shard at a time. The store must hold the parent meanwhile."""
+    """`versions` runs from the base to the newest. A head tells peers of them on `announce`."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._shard_size = 0
-        self._parent_shards: dict[str, str] = {}
+    def __init__(
+        self, swarm: Swarm, home: Home, checkpoints: Checkpoints, keep: int = KEPT_VERSIONS
+    ) -> None:
+        self.epoch = 0
+        self.versions: Sequence[Signed[Manifest]] = []
+        self._swarm = swarm
+        self._home = home
+        self._checkpoints = checkpoints
+        self._keep = max(keep, KEPT_VERSIONS)
 
-    def describe(self, folder: Path, step: int, parent: str | None) -> Manifest:
-        """The folder's manifest. The blobs of its delta are put in the store."""
-        paths = sorted(folder.iterdir())
-        if parent is None:
-            self._shard_size = shard_size_for(sum(path.stat().st_size for path in paths))
-        delta = _Delta(self._store, self._shard_size)
-        inherited = set(self._parent_shards.values())
-        files, labels = [], {}
-        for path in paths:
-            whole, shards = hashlib.sha256(), []
-            with path.open("rb") as file:
-                for cut in cut_file(path, self._shard_size):
-                    whole.update(data := file.read(cut.size))
-                    digest = labels[cut.label] = digest_of(data)
-                    changed = parent is not None and digest not in inherited
-                    patch = self._patch(cut, data, delta) if changed else None
-                    shards.append(Shard(digest, cut.size, cut.dtype, patch))
-            files.append(File(path.name, whole.hexdigest(), tuple(shards)))
-        self._parent_shards = labels
-        return Manifest(0, step, parent, tuple(files), delta.close())
+    async def add(self, folder: Path, step: int) -> Signed[Manifest]:
+        """Sign this folder as the newest version, and move it into the store."""
+        parent = self.versions[-1] if self.versions else None
+        async with self._checkpoints.use(parent.digest) if parent else nullcontext():
+            body = await describe(self._swarm.store, folder, self.epoch, step, parent)
+        manifest = self._home.key.sign(body, self._swarm.id)
+        await self._checkpoints.adopt(manifest, folder)
+        versions = [*self.versions, manifest]
+        self.versions = versions[next_base([each.body for each in versions], self._keep) :]
+        return manifest
 
-    def _patch(self, cut: Cut, data: bytes, delta: "_Delta") -> Patch:
-        source = self._parent_shards.get(cut.label)
-        old = self._store.get(source) if source else None
-        codec, patch = make_patch(old or b"", data, cut.dtype)
-        return Patch(codec, None if codec == "zstd" else source, *delta.add(patch), len(patch))
-
-
-class _Delta:
-    """Packs patches into blobs of about a shard's size, so that small ones share a request."""
-
-    def __init__(self, store: Store, size: int) -> None:
-        self._store = store
-        self._size = size
-        self._blobs: list[Blob] = []
-        self._open = bytearray()
-
-    def add(self, patch: bytes) -> tuple[int, int]:
-        """The patch's blob and offset."""
-        if len(self._open) + len(patch) > self._size:
-            self.close()
-        self._open += patch
-        return len(self._blobs), len(self._open) - len(patch)
-
-    def close(self) -> tuple[Blob, ...]:
-        if self._open:
-            self._blobs.append(self._store.put(bytes(self._open)))
-            self._open.clear()
-        return tuple(self._blobs)
+    def announce(self, **fields: Any) -> None:
+        """Sign a head with these fields, unless it would say nothing new."""
+        swarm = self._swarm
+        base, newest = (
+            Policy(v.body.step, v.digest) for v in (self.versions[0], self.versions[-1])
+        )
+        head = replace(Head(swarm.sequence, "running", newest, base), **fields)
+        if swarm.signed_head is None or head != swarm.head:
+            numbered = replace(head, sequence=self._home.next_sequence())
+            swarm.offer_head(self._home.key.sign(numbered, swarm.id).raw)

@@ -56,6 +56,10 @@ max_filtered_groups = 200
 # Keys of the validators that you trust, beside the one that the trainer runs itself.
 validators = []
 own_validator = true
+# Keys of the only nodes that may join. Empty: anyone may.
+invited = []
+# Whether peers serve checkpoints and tasks to members of the pool alone.
+members_only = false
 """
 
 

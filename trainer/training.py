@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from node.protocol.envelope import Key
+from node.concurrency import task_group
 from node.protocol.run import Policy
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.swarm import Swarm
@@ -24,17 +23,16 @@ if TYPE_CHECKING:
 @dataclass
 class Training:
     config: Config
-    key: Key
     swarm: Swarm
     learner: "Learner"
     coordinator: Coordinator
     checkpoints: Checkpoints
+    publisher: Publisher
     evaluation: Evaluation
     events: Events
     scratch: Path
 
     def __post_init__(self) -> None:
-        self._publisher = Publisher(self.swarm.store)
         self._last_published = time.monotonic()
 
     async def publish_first(self) -> None:
@@ -45,7 +43,7 @@ class Training:
         config = self.config
         reason = f"all {config.steps} steps are done"
         self._last_published = time.monotonic()
-        async with asyncio.TaskGroup() as group:
+        async with task_group() as group:
             self._evaluate_beside(group)
             publishing: asyncio.Task[None] | None = None
             for step in range(config.steps):
@@ -78,16 +76,13 @@ class Training:
 
     async def _save(self, step: int) -> Path:
         folder = self.scratch / f"step-{step}"
+        await self.checkpoints.make_room(2 * self.swarm.recipe.model.parameters)
         await asyncio.to_thread(self.learner.save, folder)
         return folder
 
     async def _publish(self, folder: Path, step: int) -> int:
         """Returns the size of the delta."""
-        parent = self.swarm.head.newest.manifest if step else None
-        async with self.checkpoints.use(parent) if parent else nullcontext():
-            body = await asyncio.to_thread(self._publisher.describe, folder, step, parent)
-        manifest = self.key.sign(body, self.swarm.id)
-        await self.checkpoints.adopt(manifest, folder)
+        manifest = await self.publisher.add(folder, step)
         self.coordinator.announce(Policy(step, manifest.digest))
         self._last_published = time.monotonic()
-        return sum(blob.size for blob in body.delta)
+        return manifest.body.delta_size

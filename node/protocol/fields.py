@@ -20,6 +20,8 @@ Name = Annotated[str, Meta(max_length=64)]
 Sentence = Annotated[str, Meta(max_length=400)]
 TokenId = Annotated[int, Meta(ge=0, lt=1 << 24)]
 
+Bytes = bytes | bytearray
+
 T = TypeVar("T")
 
 
@@ -34,11 +36,11 @@ class Blob(Fields, frozen=True):
     size: Annotated[int, Meta(ge=1, le=64 * MiB)]
 
     @classmethod
-    def of(cls, data: bytes) -> "Blob":
+    def of(cls, data: Bytes) -> "Blob":
         return cls(digest_of(data), len(data))
 
 
-def digest_of(data: bytes | bytearray | memoryview) -> str:
+def digest_of(data: Bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 

@@ -13,6 +13,8 @@ MAX_CHECKPOINT_SIZE = 4096 * GiB
 FILE_NAME = r"\A[0-9A-Za-z][0-9A-Za-z_.-]{0,127}\.(safetensors|json|jinja|txt|md|model)\Z"
 
 Dtype = Literal["BF16", "F16", "F32", "U8"]
+#: The two things that can be downloaded of a checkpoint.
+Part = Literal["shards", "delta"]
 
 
 class Patch(Fields, frozen=True):
@@ -60,7 +62,10 @@ class Manifest(Record, frozen=True):
             raise ValueError("two files have the same name")
         if self.size > MAX_CHECKPOINT_SIZE:
             raise ValueError(f"the files hold {self.size} bytes; limit {MAX_CHECKPOINT_SIZE}")
+        sizes: dict[str, int] = {}
         for _, _, shard in self.shards():
+            if sizes.setdefault(shard.digest, shard.size) != shard.size:
+                raise ValueError("one shard has two sizes")
             if (patch := shard.patch) and (
                 patch.blob >= len(self.delta)
                 or patch.offset + patch.size > self.delta[patch.blob].size
@@ -70,6 +75,15 @@ class Manifest(Record, frozen=True):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def delta_size(self) -> int:
+        return sum(blob.size for blob in self.delta)
+
+    def pieces(self, part: Part) -> list[Blob]:
+        """Each distinct one, in order. Peers name a piece by its place in this list."""
+        every = self.delta if part == "delta" else [shard for _, _, shard in self.shards()]
+        return list({piece.digest: piece for piece in every}.values())
 
     def shards(self) -> Iterator[tuple[str, int, Shard]]:
         """Each shard, after the name of its file and its offset there."""

@@ -16,6 +16,7 @@ from node.errors import Refused
 from node.protocol.envelope import Record
 from node.protocol.fields import Count, Digest, Fields, KiB, MiB, Name, PublicKey, Sentence, decode
 from node.protocol.peer import Hardware, Roles
+from node.protocol.run import Thresholds
 
 HEARTBEAT_SECONDS = 15.0
 MAX_SUBMISSION_GROUPS = 256
@@ -149,6 +150,7 @@ class Job(Record, frozen=True):
 
     request: Digest
     manifest: Digest
+    thresholds: Thresholds
     entries: Annotated[tuple[Entry, ...], Meta(min_length=1, max_length=MAX_JOB_SUBMISSIONS)]
 
 

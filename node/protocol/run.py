@@ -6,7 +6,21 @@ from msgspec import Meta
 
 from node.errors import Refused
 from node.protocol.envelope import Record, Signed, verify
-from node.protocol.fields import Blob, Count, Digest, Fields, KiB, Name, Sentence, TokenId, short
+from node.protocol.fields import (
+    Blob,
+    Count,
+    Digest,
+    Fields,
+    KiB,
+    Name,
+    PublicKey,
+    Sentence,
+    TokenId,
+    short,
+)
+
+#: A head names only the keys that were banned last.
+MAX_BANNED = 64
 
 Precision = Literal["fp32", "bf16"]
 _Tolerance = Annotated[float, Meta(ge=0, le=1e6)]
@@ -54,14 +68,19 @@ class Recipe(Fields, frozen=True):
 
 
 class Run(Record, frozen=True):
-    """The digest of this record is the run id, so the id pins the owner's key."""
+    """The digest of this record is the run id, so the id pins the owner's key.
+
+    A run with no recipe only publishes checkpoints. With `members_only`, peers serve checkpoints
+    and tasks only to those who show an invite.
+    """
 
     KIND = "run"
     LIMIT = 16 * KiB
 
     name: Name
     nonce: Digest
-    recipe: Recipe
+    recipe: Recipe | None
+    members_only: bool = False
 
 
 def verify_run(raw: bytes, run_id: str) -> Signed[Run]:
@@ -111,6 +130,7 @@ class Head(Record, frozen=True):
     state: Literal["running", "finished"]
     newest: Policy
     base: Policy
-    openings: Annotated[tuple[Opening, ...], Meta(max_length=16)]
-    thresholds: Thresholds
+    openings: Annotated[tuple[Opening, ...], Meta(max_length=16)] = ()
+    thresholds: Thresholds | None = None
+    banned: Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_BANNED)] = ()
     note: Sentence = ""

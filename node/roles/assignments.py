@@ -19,7 +19,7 @@ class Assignments:
         self._pages: dict[str, Page] = {}
 
     async def of(self, invite: Invite, step: int, slots: range) -> list[Assignment]:
-        recipe = self._swarm.run.body.recipe
+        recipe = self._swarm.recipe
         assignments = []
         for slot in slots:
             draw = Draw(self._swarm.id, invite, step, slot)
@@ -32,7 +32,7 @@ class Assignments:
 
     async def mirror(self) -> None:
         """Fetch every page, so that workers need not ask the owner."""
-        for source in self._swarm.run.body.recipe.sources:
+        for source in self._swarm.recipe.sources:
             for _, blob in (await self._index(source)).pages:
                 if not self._swarm.store.has(blob.digest):
                     await self._swarm.blob(blob.digest, blob.size)

@@ -14,8 +14,10 @@ def memory_needed(recipe: Recipe) -> int:
     return weights * 5 // 4 + _OVERHEAD
 
 
-def choose_role(recipe: Recipe, hardware: Hardware, has_compute: bool) -> tuple[Role, str]:
+def choose_role(recipe: Recipe | None, hardware: Hardware, has_compute: bool) -> tuple[Role, str]:
     """A role, and why. Every run is short of inference, so a machine that can do it does."""
+    if recipe is None:
+        return "relay", "the run only publishes checkpoints"
     if not has_compute:
         return "relay", "the 'compute' extra is not installed"
     if not any(source.reward in REWARDS for source in recipe.sources):

@@ -32,7 +32,7 @@ class Inference:
         self._checkpoints = checkpoints
         self._compute = compute
         self._assignments = Assignments(member.swarm)
-        self._sampling = member.swarm.run.body.recipe.sampling
+        self._sampling = member.swarm.recipe.sampling
         self._filled = dict(member.standing.filled)
 
     async def run(self) -> None:

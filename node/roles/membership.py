@@ -93,12 +93,15 @@ class Membership:
                 invite, standing = reply.need(Invite).body, reply.need(Standing).body
                 if invite.key != heartbeat.signer or standing.heartbeat != heartbeat.digest:
                     raise Refused("replayed", "the reply is to another heartbeat")
-                self.swarm.offer_head(reply.need(Head).raw)
+                if head := reply.get(Head):
+                    self.swarm.offer_head(head.raw)
                 break
             except Refused as refusal:
                 self._carrier = ""
                 status.doing(f"waiting to be admitted: {refusal}")
                 await asyncio.sleep(2.0)
+        if self.swarm.run.body.members_only and not self._local:
+            self.swarm.client.invite = reply.need(Invite).raw
         self.invite, self.standing = invite, standing
         status.totals, status.receipts = standing.totals, standing.receipts
         status.slashed = standing.slashed

@@ -21,7 +21,10 @@ class Relay:
         server.answer = self._switchboard.call
 
     async def run(self, member: Membership) -> None:
-        swarm, mirrored = member.swarm, False
+        swarm = member.swarm
+        mirrored = swarm.run.body.recipe is None
+        member.status.doing("waiting for the run's first checkpoint")
+        await swarm.head_after(-1)
         while True:
             calls = "and carrying calls" if self._switchboard.attached else "(no calls: no owner)"
             member.status.doing(f"serving policy {swarm.head.newest.step} {calls}")

@@ -68,7 +68,7 @@ class Validator:
         groups = sum(each.body.groups for each in submissions)
         async with self._checkpoints.use(job.body.manifest) as folder:
             self._status.doing(f"validating {groups} groups for step {submissions[0].body.step}")
-            thresholds = swarm.head.thresholds
+            thresholds = job.body.thresholds
             try:
                 findings = await asyncio.to_thread(self._compute.validate, folder, work, thresholds)
             except ChildFailed as error:

@@ -1,175 +1,211 @@
 """Turns a manifest's digest into a checked folder, by the cheapest way, and bounds the disk.
 
-A node keeps the head's base whole, the deltas around it, and a few recently used policies.
-Any other recent policy is rebuilt from those.
+A node keeps the head's base whole, the deltas around it, and a few recently used versions.
+Any other recent version is rebuilt from those.
 """
 
 import asyncio
 import logging
-import random
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from node.errors import Refused, Unavailable
-from node.protocol.envelope import Signed, verify
+from node.errors import NoRoom, Refused, Unavailable
+from node.protocol.envelope import Signed
 from node.protocol.fields import Blob
-from node.protocol.manifest import Manifest, Shard
+from node.protocol.manifest import Manifest, Part
+from node.transfer.download import Download
 from node.transfer.rebuild import rebuild
 from node.transfer.swarm import Swarm
+from node.transfer.ways import Way, ways_to
 
-# Deltas from before the base are kept for nodes that are still at an older one.
-_GRACE_STEPS = 16
-_PARALLEL_DOWNLOADS = 4
+_PRUNE_SECONDS = 30.0
+
+#: Called with what is being done, the bytes that are done, and the bytes in all.
+Report = Callable[[str, int, int], None]
 
 log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    def __init__(self, swarm: Swarm, spare: int) -> None:
+    def __init__(self, swarm: Swarm, spare: int, report: Report = lambda *_: None) -> None:
         self._swarm = swarm
         self._store = swarm.store
+        self._catalog = swarm.catalog
         self._spare = spare
-        self._manifests = {each.digest: each for each in self._store.manifests()}
-        self._holds: Counter[str] = Counter()
+        self._report = report
         self._recent = dict.fromkeys(self._store.models())
-        self._lock = asyncio.Lock()
+        # Held while copies are made or dropped, and while deltas are fetched.
+        self._copying, self._fetching = asyncio.Lock(), asyncio.Lock()
 
     @asynccontextmanager
     async def use(self, digest: str) -> AsyncIterator[Path]:
         """The checkpoint as a Hugging Face folder, which stays until the block ends."""
-        self._holds[digest] += 1
+        self._catalog.in_use[digest] += 1
         try:
             await self._assemble(digest)
             self._touch(digest)
             yield self._store.folder(digest)
         finally:
-            self._holds -= Counter([digest])
+            self._catalog.in_use -= Counter([digest])
 
     async def adopt(self, manifest: Signed[Manifest], folder: Path) -> None:
         """Take in a checkpoint that was made on this machine."""
-        async with self._lock:
+        async with self._copying:
             await asyncio.to_thread(self._store.adopt, manifest, folder)
-            self._manifests[manifest.digest] = manifest
+            self._catalog.manifests[manifest.digest] = manifest
             self._touch(manifest.digest)
+
+    async def make_room(self, size: int) -> None:
+        """For bytes that are about to be written. Raises `NoRoom` if nothing can give way."""
+        if not self._fits(size):
+            async with self._copying:
+                await self._make_room(size, ())
+
+    async def lineage(self, digest: str, step: int) -> list[Signed[Manifest]]:
+        """A manifest after its ancestors, back to this step or as far as peers still have them."""
+        chain = [await self._swarm.manifest(digest)]
+        while chain[-1].body.step > step and (parent := chain[-1].body.parent):
+            try:
+                chain.append(await self._swarm.manifest(parent))
+            except Unavailable:
+                if chain[-1].body.step > self._swarm.head.base.step:
+                    raise
+                break
+        return chain[::-1]
 
     async def keep_up(self) -> None:
         """Hold what a newcomer needs, so as to serve it on: the base, and every delta since."""
-        swarm, reached = self._swarm, None
+        swarm = self._swarm
+        await swarm.head_after(-1)
         while True:
-            await swarm.head_after(-1)
-            head = swarm.head
-            if reached == (head.base, head.newest):
-                await swarm.head_after(head.sequence)
-                continue
+            head, pause = swarm.head, _PRUNE_SECONDS
             try:
                 await self._assemble(head.base.manifest)
-                chain = await self._chain(head.newest.manifest, head.base.step, ())
-                await self._fetch_deltas(chain[1:])
-                reached = (head.base, head.newest)
+                await self.prune()
+                versions = await self.lineage(head.newest.manifest, head.base.step)
+                await self._fetch_deltas(versions[1:])
             except (Unavailable, Refused) as error:
-                log.debug("cannot keep up: %s", error)
-                await swarm.head_after(head.sequence, 2.0)
-            await self._prune()
+                log.info("cannot keep up with step %d yet: %s", head.newest.step, error)
+                pause = 2.0
+            await swarm.changes.until(lambda: swarm.head.newest != head.newest, pause)  # noqa: B023
+
+    async def prune(self, keep_base: bool = True) -> None:
+        async with self._copying:
+            base = self._swarm.head.base
+            if keep_base and base.manifest not in self._store.models():
+                return  # What is here may be the cheapest way to it.
+            self._recent = dict.fromkeys(list(self._recent)[-self._spare :] if self._spare else ())
+            kept = {*self._recent, *self._catalog.in_use}
+            if keep_base:
+                kept |= {*self._needed(), *self._catalog.held_copies(base, self._store.models())}
+            await self._drop(self._store.lacking().keys() - kept)
 
     async def _assemble(self, digest: str) -> None:
         if digest in self._store.models():
+            return None
+        async with self._copying:
+            head, lacking = self._swarm.head, self._store.lacking()
+            here = [self._catalog.manifests[each].body.step for each in lacking]
+            lineage = await self.lineage(digest, min([head.base.step, *here]))
+            errors: list[Exception] = []
+            for way in ways_to(lineage, head, lacking, self._store.has):
+                try:
+                    return await self._follow(way)
+                except (Unavailable, NoRoom) as error:
+                    errors.append(error)
+        if errors and all(isinstance(error, NoRoom) for error in errors):
+            # Room may yet be freed by whatever else is in use.
+            raise (
+                Unavailable(str(errors[0])) if self._catalog.in_use.keys() - {digest} else errors[0]
+            )
+        cause = next((error for error in errors if isinstance(error, Unavailable)), None)
+        raise cause or Unavailable(f"step {lineage[-1].body.step} is older than peers keep")
+
+    async def _follow(self, way: Way) -> None:
+        root, target = way.chain[0], way.chain[-1]
+        copies = {root.digest: root.body.size, target.digest: target.body.size}
+        lacking = self._store.lacking()
+        needed = sum(lacking.get(digest, size) for digest, size in copies.items())
+        blobs = [blob for each in way.chain[1:] for blob in each.body.delta]
+        await self._make_room(needed + sum(blob.size for blob in self._missing(blobs)), copies)
+
+        if root.digest not in self._store.models():
+            await asyncio.to_thread(self._store.begin, root)
+            missing = await asyncio.to_thread(self._store.fill_from_others, root.digest)
+            self._swarm.arrivals.notify()
+            await self._download(root, "shards", missing)
+            await asyncio.to_thread(self._store.finish, root.digest)
+        if target is not root:
+            await self._fetch_deltas(way.chain[1:], copying=True)
+            try:
+                report = partial(self._report, f"rebuilding step {target.body.step}")
+                await rebuild(self._store, way.chain, report)
+            except Refused as refusal:
+                # The deltas were checked on arrival. Perhaps the disk has damaged their source.
+                await asyncio.to_thread(self._store.audit, root.digest)
+                raise Unavailable(f"cannot rebuild step {target.body.step}: {refusal}") from refusal
+            self._swarm.arrivals.notify()
+
+    async def _fetch_deltas(
+        self, versions: Sequence[Signed[Manifest]], copying: bool = False
+    ) -> None:
+        for manifest in versions:
+            if missing := self._missing(manifest.body.delta):
+                if not copying:
+                    await self.make_room(sum(blob.size for blob in missing))
+                async with self._fetching:
+                    await self._download(manifest, "delta", self._missing(manifest.body.delta))
+
+    async def _download(
+        self, manifest: Signed[Manifest], part: Part, missing: Sequence[Blob]
+    ) -> None:
+        if missing:
+            what = "step" if part == "shards" else "the delta to step"
+            report = partial(self._report, f"fetching {what} {manifest.body.step}")
+            await Download(self._swarm, manifest, part, missing).run(report)
+
+    def _missing(self, blobs: Sequence[Blob]) -> list[Blob]:
+        return [blob for blob in dict.fromkeys(blobs) if not self._store.has(blob.digest)]
+
+    async def _make_room(self, size: int, protected: Collection[str]) -> None:
+        """Spare copies go first, least recently used first; strangers' holds give way too."""
+        if self._fits(size):
             return
-        async with self._lock:
-            models = self._store.models()
-            target = await self._manifest(digest)
-            base = self._swarm.head.base.step
-            near = [
-                model.step
-                for model in models.values()
-                if model.epoch == target.body.epoch
-                and base - _GRACE_STEPS <= model.step <= target.body.step
-            ]
-            chain = await self._chain(digest, max(near, default=base), models)
-            if chain[0].digest not in models:
-                await self._download(chain[0])
-            if len(chain) > 1:
-                await self._fetch_deltas(chain[1:])
-                await asyncio.to_thread(rebuild, self._store, chain)
+        kept = {*protected, *self._catalog.in_use, *self._needed()}
+        ranks = {digest: rank for rank, digest in enumerate(self._recent)}
+        spare = sorted(self._store.lacking().keys() - kept, key=lambda each: ranks.get(each, -1))
+        if not self._fits(size, spare):
+            await self._drop([], grace=False)
+            # No copy goes in vain: another way may need less room, and start from it.
+            self._store.check_room(size, without=spare)
+        for digest in spare:
+            if not self._fits(size) and digest not in self._catalog.in_use:
+                await self._drop([digest])
+        self._store.check_room(size)
 
-    async def _chain(self, digest: str, step: int, stops: Iterable[str]) -> list[Signed[Manifest]]:
-        """A manifest after its ancestors, back to this step or to one of `stops`."""
-        chain = [await self._manifest(digest)]
-        while (oldest := chain[-1]).digest not in stops and oldest.body.step > step:
-            if oldest.body.parent is None:
-                break
-            chain.append(await self._manifest(oldest.body.parent))
-        return chain[::-1]
+    def _needed(self) -> set[str]:
+        """The base, and at the owner the newest, from which the next delta is made."""
+        if self._swarm.signed_head is None:
+            return set()
+        head = self._swarm.head
+        return {head.base.manifest, (head.newest if self._swarm.is_owner else head.base).manifest}
 
-    async def _manifest(self, digest: str) -> Signed[Manifest]:
-        if digest not in self._manifests:
-            swarm = self._swarm
-            raw = await swarm.blob(digest, Manifest.LIMIT)
-            manifest = verify(raw, Manifest, swarm.id, swarm.owner)
-            model = swarm.run.body.recipe.model
-            hashes = {file.name: file.sha256 for file in manifest.body.files}
-            pinned = {"config.json": model.config, "tokenizer.json": model.tokenizer}
-            if not pinned.items() <= hashes.items():
-                raise Refused("wrong-model", "the manifest's config or tokenizer is not the run's")
-            self._manifests[digest] = manifest
-        return self._manifests[digest]
+    def _fits(self, size: int, without: Collection[str] = ()) -> bool:
+        try:
+            self._store.check_room(size, without)
+        except NoRoom:
+            return False
+        return True
 
-    async def _download(self, manifest: Signed[Manifest]) -> None:
-        async def fetch(shard: Shard) -> None:
-            data = await asyncio.to_thread(self._store.get, shard.digest)
-            data = data or await self._swarm.download(shard.digest, shard.size)
-            await asyncio.to_thread(self._store.write, manifest.digest, shard.digest, data)
-
-        await _for_each(await asyncio.to_thread(self._store.begin, manifest), fetch)
-        await asyncio.to_thread(self._store.finish, manifest.digest)
-
-    async def _fetch_deltas(self, manifests: list[Signed[Manifest]]) -> None:
-        blobs = [blob for manifest in manifests for blob in manifest.body.delta]
-        missing = [blob for blob in blobs if not self._store.has(blob.digest)]
-        await _for_each(missing, lambda blob: self._swarm.blob(blob.digest, blob.size))
+    async def _drop(self, copies: Collection[str], grace: bool = True) -> None:
+        folders, blobs = self._store.retire(copies), set[str]()
+        if self._swarm.signed_head:
+            blobs = self._catalog.expire(self._swarm.head.base, self._store.lacking(), grace)
+        await asyncio.to_thread(self._store.delete, folders, blobs)
 
     def _touch(self, digest: str) -> None:
         self._recent.pop(digest, None)
         self._recent[digest] = None
-
-    async def _prune(self) -> None:
-        async with self._lock:
-            head = self._swarm.head
-            self._recent = dict.fromkeys(list(self._recent)[-self._spare :])
-            kept = {head.base.manifest, *self._recent, *self._holds}
-            if head.base.manifest not in self._store.models():
-                return  # What is here may be the cheapest way to it.
-            old = {
-                digest: manifest.body
-                for digest, manifest in self._manifests.items()
-                if manifest.body.step < head.base.step - _GRACE_STEPS and digest not in kept
-            }
-            self._manifests = {d: each for d, each in self._manifests.items() if d not in old}
-            blobs = {blob.digest for manifest in old.values() for blob in manifest.delta}
-            blobs -= {blob.digest for each in self._manifests.values() for blob in each.body.delta}
-            doomed = self._store.retire(self._store.copies() - kept)
-            await asyncio.to_thread(self._store.delete, doomed, blobs | set(old))
-
-
-B = TypeVar("B", bound=Blob)
-
-
-async def _for_each(blobs: list[B], fetch: Callable[[B], Awaitable[object]]) -> None:
-    """A few at a time, in an order of this node's own so that peers soon have some to swap."""
-    waiting = random.sample(blobs, len(blobs))
-    failures: list[Unavailable] = []
-
-    async def work() -> None:
-        while waiting and not failures:
-            try:
-                await fetch(waiting.pop())
-            except Unavailable as error:
-                failures.append(error)
-
-    async with asyncio.TaskGroup() as group:
-        for _ in range(_PARALLEL_DOWNLOADS):
-            group.create_task(work())
-    if failures:
-        raise failures[0]

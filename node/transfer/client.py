@@ -1,7 +1,6 @@
 """HTTPS requests to peers: pinned, bounded in size and in time."""
 
 import base64
-import io
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -9,11 +8,12 @@ from functools import lru_cache
 
 import aiohttp
 
-from node.errors import Refused, Unavailable
+from node.errors import Busy, Refused, Unavailable
 from node.protocol.envelope import Key
 from node.protocol.fields import KiB, short
 from node.protocol.peer import NodeRecord, Pass
 from node.transfer.peers import MAX_PEERS, Peer
+from node.transfer.uploads import Uploads
 
 _CONNECT_SECONDS = 5.0
 _SILENCE_SECONDS = 20.0
@@ -31,7 +31,11 @@ class _Line:
 
 
 class Client:
-    def __init__(self, key: Key, session: aiohttp.ClientSession) -> None:
+    def __init__(self, key: Key, session: aiohttp.ClientSession, uploads: Uploads) -> None:
+        #: Shown to servers, for runs that are served to members only.
+        self.invite: bytes | None = None
+        self.received = 0
+        self._uploads = uploads
         self._key = key
         self._session = session
         self._line = lru_cache(2 * MAX_PEERS)(self._new_line)
@@ -52,6 +56,11 @@ class Client:
             sock_connect=_CONNECT_SECONDS,
             sock_read=silence,
         )
+        headers = dict(line.headers)
+        if self.invite:
+            headers["Invite"] = base64.b64encode(self.invite).decode()
+        if body:
+            headers["Content-Length"] = str(len(body))
         cause = ""
         for host in list(line.hosts):
             authority = f"[{host}]" if ":" in host else host
@@ -59,14 +68,16 @@ class Client:
                 async with self._session.request(
                     "GET" if body is None else "POST",
                     f"https://{authority}:{record.port}/v1/{path}",
-                    data=None if body is None else aiohttp.BytesIOPayload(io.BytesIO(body)),
-                    headers=line.headers,
+                    data=self._uploads.paced(body) if body else None,
+                    headers=headers,
                     ssl=line.pin,
                     timeout=timeout,
                     allow_redirects=False,
                 ) as response:
                     line.hosts.sort(key=host.__ne__)
-                    return await _read(response, limit)
+                    answer = await _read(response, limit)
+                    self.received += len(answer or b"")
+                    return answer
             except aiohttp.ServerFingerprintMismatch:
                 cause = "its certificate is not the one in its record"
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError):
@@ -87,6 +98,8 @@ async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes | None:
         return None
     if response.status != 200:
         text = (await response.content.read(400)).decode(errors="replace")
+        if response.status in (409, 429):
+            raise Busy(text)
         raise aiohttp.ClientError(f"HTTP {response.status} {text}")
     chunks, size = [], 0
     async for chunk in response.content.iter_any():
@@ -97,7 +110,7 @@ async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes | None:
 
 
 @asynccontextmanager
-async def open_client(key: Key) -> AsyncIterator[Client]:
+async def open_client(key: Key, uploads: Uploads) -> AsyncIterator[Client]:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -105,4 +118,4 @@ async def open_client(key: Key) -> AsyncIterator[Client]:
         read_bufsize=1024 * KiB,
         skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
     ) as session:
-        yield Client(key, session)
+        yield Client(key, session, uploads)

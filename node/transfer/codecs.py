@@ -1,66 +1,90 @@
-"""Lossless patches from one version of a shard to the next.
+"""Lossless codecs for one shard.
 
-zstd   the new shard by itself
-gaps   the distances between changed weights and the differences of their bit patterns, each
-       split into byte planes, under zstd
+planes    the shard by itself: the weights' first bytes, then their second, and so on, each
+          under zstd if that is smaller. In practice the bytes that hold exponents shrink.
+exponent  the change from an earlier version; see `node.transfer.exponent_codec`
 """
 
 import numpy as np
 import zstandard
-from numpy.typing import NDArray
 
 from node.errors import Refused
+from node.protocol.fields import Bytes, KiB
 from node.protocol.manifest import Dtype
 
 _WIDTHS: dict[Dtype, int] = {"BF16": 2, "F16": 2, "F32": 4, "U8": 1}
+_SAMPLE_SIZE = 16 * KiB
+# Weights hold no repeats, so long matches are asked for: the gain is the Huffman stage's.
+_WEIGHTS_ZSTD = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
 
 def make_patch(old: bytes, new: bytes, dtype: Dtype) -> tuple[str, bytes]:
-    """A codec's name and its patch. `old` is empty if the shard has no earlier version."""
-    width = _WIDTHS[dtype]
-    if len(old) == len(new) and len(new) % width == 0:
-        before, after = np.frombuffer(old, f"<i{width}"), np.frombuffer(new, f"<i{width}")
-        changed = np.flatnonzero(before != after)
-        difference = after[changed] - before[changed]
-        zigzag = (difference << 1) ^ (difference >> (8 * width - 1))
-        gaps = np.diff(changed, prepend=0).astype("<u4")
-        patch = zstandard.compress(_planes(gaps) + _planes(zigzag), 1)
-        if len(patch) < len(new) * 3 // 4:
-            return "gaps", patch
-    return "zstd", zstandard.compress(new, 1)
+    """The smaller codec's name, and its patch. `old` is empty if there is no earlier version."""
+    patches = {}
+    if len(old) == len(new) and len(new) % _WIDTHS[dtype] == 0:
+        from node.transfer import exponent_codec  # numba is slow to import, and large.
+
+        patches["exponent"] = exponent_codec.encode(old, new, dtype)
+    if not patches or len(patches["exponent"]) > len(new) // 4:
+        patches["planes"] = pack(new, dtype)
+    return min(patches.items(), key=lambda item: len(item[1]))
 
 
-def apply_patch(codec: str, patch: bytes, old: bytes, size: int, dtype: Dtype) -> bytes:
-    if codec == "zstd":
-        return _expand(patch, size)
-    if codec != "gaps":
+def apply_patch(codec: str, patch: bytes, old: Bytes, size: int, dtype: Dtype) -> Bytes:
+    if codec == "planes":
+        return unpack(patch, size, dtype)
+    if codec != "exponent":
         raise Refused("version", f"the codec {codec!r} is unknown here; upgrade intellect-node")
-    width = _WIDTHS[dtype]
-    if len(old) != size or size % width:
+    if len(old) != size:
         raise Refused("bad-patch", "the patch does not fit its source")
-    planes = _expand(patch, size // width * (4 + width))
-    count, rest = divmod(len(planes), 4 + width)
-    changed = np.cumsum(_from_planes(planes[: 4 * count], 4), dtype=np.int64)
-    if rest or (count and changed[-1] >= size // width):
-        raise Refused("bad-patch", "the patch reaches past its shard")
-    zigzag = _from_planes(planes[4 * count :], width)
-    values = np.frombuffer(old, f"<u{width}").copy()
-    values[changed] += (zigzag >> 1) ^ -(zigzag & 1)
-    return values.tobytes()
+    from node.transfer import exponent_codec
+
+    return exponent_codec.decode(patch, old, dtype)
 
 
-def _planes(values: NDArray[np.integer]) -> bytes:
-    return values.view(np.uint8).reshape(-1, values.itemsize).T.tobytes()
+def pack(data: bytes, dtype: Dtype) -> bytes:
+    """Each plane after its length, as uint32. A plane of full length is not compressed."""
+    width = _width(len(data), dtype)
+    compressor = zstandard.ZstdCompressor(compression_params=_WEIGHTS_ZSTD if width > 1 else None)
+    parts = []
+    for column in np.frombuffer(data, np.uint8).reshape(-1, width).T:
+        plane = column.tobytes()
+        sample = plane[len(plane) // 2 :][:_SAMPLE_SIZE] if len(plane) > _SAMPLE_SIZE else plane
+        if len(compressor.compress(sample)) < 0.97 * len(sample):
+            plane = min(plane, compressor.compress(plane), key=len)
+        parts += [len(plane).to_bytes(4, "little"), plane]
+    return b"".join(parts)
 
 
-def _from_planes(data: bytes, width: int) -> NDArray[np.unsignedinteger]:
-    return np.frombuffer(data, np.uint8).reshape(width, -1).T.copy().view(f"<u{width}")[:, 0]
+def unpack(packed: bytes, size: int, dtype: Dtype) -> Bytes:
+    width = _width(size, dtype)
+    result, rest = bytearray(size), memoryview(packed)
+    for column in np.frombuffer(result, np.uint8).reshape(-1, width).T:
+        end = 4 + int.from_bytes(rest[:4], "little")
+        if end > len(rest):
+            raise Refused("bad-patch", "the packed shard is cut short")
+        plane, rest = rest[4:end], rest[end:]
+        whole = plane if len(plane) == len(column) else _expand(plane, len(column))
+        column[:] = np.frombuffer(whole, np.uint8)
+    return result
 
 
-def _expand(data: bytes, limit: int) -> bytes:
+def packs_well(data: bytes, dtype: Dtype) -> bool:
+    """Judged from a sample, in microseconds."""
+    start = max(0, len(data) // 2 - _SAMPLE_SIZE) // 4 * 4
+    sample = data[start : start + 2 * _SAMPLE_SIZE]
+    return len(pack(sample, dtype)) < 0.95 * len(sample)
+
+
+def _width(size: int, dtype: Dtype) -> int:
+    return 1 if size % _WIDTHS[dtype] else _WIDTHS[dtype]
+
+
+def _expand(data: memoryview, size: int) -> bytes:
     try:
-        if not 0 <= zstandard.frame_content_size(data) <= limit:
-            raise Refused("oversized", f"compressed data expands past its {limit} bytes")
-        return zstandard.decompress(data)
+        if (stated := zstandard.frame_content_size(data)) != size:
+            reason = "bad-patch" if 0 <= stated < size else "oversized"
+            raise Refused(reason, f"compressed data does not expand to its stated {size} bytes")
+        return zstandard.decompress(data)  # It stops with an error at the size in the frame.
     except zstandard.ZstdError as error:
         raise Refused("bad-patch", str(error)) from error

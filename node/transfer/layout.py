@@ -25,7 +25,7 @@ class Cut:
 
 def shard_size_for(total: int) -> int:
     """Small shards spread through a swarm soonest; about 4,096 keep the manifest small."""
-    return min(32 * MiB, max(2 * MiB, 1 << (total // 4096).bit_length()))
+    return min(16 * MiB, max(2 * MiB, 1 << (total // 4096).bit_length()))
 
 
 def cut_file(path: Path, shard_size: int) -> list[Cut]:

@@ -1,4 +1,8 @@
-"""The peers of one run that this node knows, and which of them are worth asking."""
+"""The peers of one run that this node knows, and which of them are worth asking.
+
+As in SHARDCAST, a peer is expected to give its success rate x its bandwidth. Both are moving
+averages that start from a probe, and both heal, so that a peer with a bad spell is tried again.
+"""
 
 import random
 import time
@@ -7,9 +11,14 @@ from dataclasses import dataclass
 
 from node.protocol.envelope import Signed
 from node.protocol.peer import NodeRecord, Role
+from node.transfer.blocklist import Blocklist
 
 MAX_PEERS = 256
 _MAX_DROPPED = 4096
+_AVERAGING, _HEALING = 0.3, 0.01
+_ASSUMED_BANDWIDTH = 1e6
+# Anything smaller measures the round trip, and would make a fast peer look slow.
+_LEAST_TIMED_SIZE = 32_000
 
 
 @dataclass
@@ -17,6 +26,8 @@ class Peer:
     record: Signed[NodeRecord]
     failures: int = 0
     rests_until: float = 0.0
+    success: float = 1.0
+    bandwidth: float | None = None
 
     @property
     def key(self) -> str:
@@ -25,11 +36,17 @@ class Peer:
 
 class Peers:
     def __init__(
-        self, own_key: str, run_id: str, owner: str, clock: Callable[[], float] = time.monotonic
+        self,
+        own_key: str,
+        run_id: str,
+        owner: str,
+        blocklist: Blocklist,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._own_key = own_key
         self._run_id = run_id
         self._owner = owner
+        self._blocklist = blocklist
         self._clock = clock
         self._peers: dict[str, Peer] = {}
         self._dropped: dict[str, None] = {}
@@ -44,6 +61,8 @@ class Peers:
         """Whether the record was news."""
         key, known = record.signer, self._peers.get(record.signer)
         if key == self._own_key or key in self._dropped:
+            return False
+        if key in self._blocklist.keys or any(map(self._blocklist.has_address, record.body.hosts)):
             return False
         if self._run_id not in record.body.runs:
             return False
@@ -70,6 +89,9 @@ class Peers:
         random.shuffle(peers)
         return peers
 
+    def any_answers(self) -> bool:
+        return any(not peer.failures for peer in self._peers.values())
+
     def towards_owner(self) -> list[Peer]:
         """Relays, which spare the owner, and then the owner."""
         return self.ready("relay") + self.owner()
@@ -80,7 +102,27 @@ class Peers:
     def succeeded(self, peer: Peer) -> None:
         peer.failures, peer.rests_until = 0, 0.0
 
+    def delivered(self, peer: Peer, size: int, seconds: float) -> None:
+        """Note a piece or a probe that came whole."""
+        if size < _LEAST_TIMED_SIZE:
+            return
+        rate = size / max(seconds, 1e-6)
+        before = peer.bandwidth or rate
+        peer.bandwidth = before + _AVERAGING * (rate - before)
+        peer.success += _AVERAGING * (1 - peer.success)
+        for other in self._peers.values():
+            other.success = min(1.0, other.success + _HEALING)
+            if other.bandwidth is not None and other.bandwidth < peer.bandwidth:
+                other.bandwidth += _HEALING * (peer.bandwidth - other.bandwidth)
+
+    def speed(self, key: str) -> float:
+        """The bytes a second to expect. Always positive."""
+        if (peer := self._peers.get(key)) is None:
+            return 1.0
+        return max(1.0, peer.success * (peer.bandwidth or _ASSUMED_BANDWIDTH))
+
     def failed(self, peer: Peer) -> None:
+        peer.success *= 1 - _AVERAGING
         if peer.rests_until <= self._clock():  # Requests that fail together count once.
             peer.rests_until = self._clock() + 2 ** min(peer.failures, 5)
             peer.failures += 1

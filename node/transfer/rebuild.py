@@ -1,16 +1,23 @@
-"""Builds a checkpoint from an ancestor and the deltas between them, one shard at a time."""
+"""Builds a checkpoint from an ancestor and the deltas between them, a few shards at a time."""
 
+import asyncio
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+from node.concurrency import map_in_threads
 from node.errors import Refused
 from node.protocol.envelope import Signed
-from node.protocol.fields import short
+from node.protocol.fields import Bytes, MiB, short
 from node.protocol.manifest import Manifest, Shard
 from node.transfer.codecs import apply_patch
 from node.transfer.store import Store
 
+_CACHE_SIZE = 128 * MiB
 
-def rebuild(store: Store, chain: list[Signed[Manifest]]) -> None:
+
+async def rebuild(
+    store: Store, chain: Sequence[Signed[Manifest]], progress: Callable[[int, int], None]
+) -> None:
     """Make the last of `chain` a model. The first is one, and the store has the others' deltas."""
     target = chain[-1]
     steps = [
@@ -23,9 +30,12 @@ def rebuild(store: Store, chain: list[Signed[Manifest]]) -> None:
             raise Refused("bad-patch", f"the delta needs {short(digest)}, which its parent lacks")
         return data
 
-    read_delta = lru_cache(len(chain))(read)  # Patches lie in the order of their shards.
+    largest = max((blob.size for each in chain for blob in each.body.delta), default=1)
+    read_delta = lru_cache(min(2 * len(chain), _CACHE_SIZE // largest + 1))(
+        read
+    )  # Patches lie in the order of their shards.
 
-    def make(wanted: Shard) -> bytes:
+    def make(wanted: Shard) -> int:
         digest: str | None = wanted.digest
         patches = []
         for manifest, shards in steps:
@@ -34,12 +44,17 @@ def rebuild(store: Store, chain: list[Signed[Manifest]]) -> None:
             if (shard := shards.get(digest)) and (patch := shard.patch):
                 patches.append((shard, patch, manifest.delta[patch.blob].digest))
                 digest = patch.source
-        data = read(digest) if digest else b""
+        data: Bytes = read(digest) if digest else b""
         for shard, patch, blob in reversed(patches):
             encoded = read_delta(blob)[patch.offset : patch.offset + patch.size]
             data = apply_patch(patch.codec, encoded, data, shard.size, shard.dtype)
-        return data
+        if len(data) != wanted.size:
+            raise Refused("bad-patch", f"shard {short(wanted.digest)} has the wrong size")
+        store.write(target.digest, wanted.digest, data)
+        return wanted.size
 
-    for shard in store.begin(target):
-        store.write(target.digest, shard.digest, make(shard))
-    store.finish(target.digest)
+    missing = await asyncio.to_thread(store.begin, target)
+    done, total = 0, sum(shard.size for shard in missing)
+    async for size in map_in_threads(make, missing):
+        progress(done := done + size, total)
+    await asyncio.to_thread(store.finish, target.digest)

@@ -1,126 +1,188 @@
-"""The HTTPS routes that a node serves, all under /v1/runs/{run}/.
-
-GET  head?after=N    the head, as soon as its sequence number is above N
-GET  blobs/{digest}  a manifest, shard, delta or task page
-POST peers           the caller's node record, for some of this node's peers'
-POST calls           a parcel for the owner, answered by the owner's (owner and relays)
-GET  calls           the waiting calls (relays; only the owner may ask)
-POST calls/{number}  the reply to one of them (likewise)
-"""
+"""The HTTPS routes that a node serves. `docs/transfer.md` lists them."""
 
 import asyncio
-import base64
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from node.dht.addresses import Endpoint
-from node.errors import Refused, Unavailable
-from node.protocol.envelope import verify
-from node.protocol.fields import MiB, encode
-from node.protocol.peer import NodeRecord, Pass
+from node.errors import Busy, Refused, Unavailable
+from node.protocol.fields import Blob, MiB, encode
+from node.protocol.manifest import Part, Shard
+from node.protocol.peer import NodeRecord
 from node.protocol.pool import MAX_PARCEL_SIZE
+from node.transfer import codecs
+from node.transfer.blocklist import Blocklist
+from node.transfer.download import PROBE_SIZE
+from node.transfer.guard import Guard, check_invite, network_of
+from node.transfer.store import Store
 from node.transfer.swarm import MAX_RECORDS_EXCHANGED, Swarm
 from node.transfer.switchboard import POLL_SECONDS, Switchboard
 from node.transfer.tls import new_certificate
+from node.transfer.uploads import Uploads
 
 _BODY_SECONDS = 1200.0
-_MAX_INCOMING_SIZE = 512 * MiB
-_MAX_OPEN_BLOBS = 64
+_WRITE_SECONDS = 60.0
+_MAX_INCOMING_SIZE = 256 * MiB
+_STATUSES = {"oversized": 413, "rate-limit": 429, "blocked": 403, "not-invited": 403}
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """A request that the guard has let in."""
+
+    request: web.Request
+    swarm: Swarm
+    key: str
+
+    def number(self, name: str, default: int) -> int:
+        try:
+            return int(self.request.query[name]) if name in self.request.query else default
+        except ValueError:
+            raise Refused("malformed", f"{name!r} is not a number") from None
+
+    @property
+    def part(self) -> tuple[str, Part]:
+        return self.request.match_info["digest"], cast(Part, self.request.match_info["part"])
+
+
+_View = Callable[[_Visit], Awaitable[web.StreamResponse]]
 
 
 class Server:
     """Answers 404 until it is given a `swarm`, and to calls until it is given an `answer`."""
 
-    def __init__(self, port: int, certificate: str) -> None:
+    def __init__(self, port: int, certificate: str, uploads: Uploads, blocklist: Blocklist) -> None:
         self.port = port
         self.certificate = certificate
+        self.uploads = uploads
         self.swarm: Swarm | None = None
         self.answer: Callable[[bytes], Awaitable[bytes]] | None = None
         self.switchboard: Switchboard | None = None
+        self._guard = Guard(certificate, blocklist)
         self._incoming = 0
-        self._open_blobs = asyncio.Semaphore(_MAX_OPEN_BLOBS)
 
     def routes(self) -> list[web.RouteDef]:
-        run = "/v1/runs/{run}"
+        run, digest = "/v1/runs/{run}", "{digest:[0-9a-f]{64}}"
+        part, number = f"{run}/checkpoints/{digest}/{{part:shards|delta}}", "{number:[0-9]{1,18}}"
         return [
-            web.get(run + "/head", self._head),
-            web.get(run + "/blobs/{digest:[0-9a-f]{64}}", self._blob),
-            web.post(run + "/peers", self._peers),
-            web.post(run + "/calls", self._call),
-            web.get(run + "/calls", self._collect),
-            web.post(run + "/calls/{number:[0-9]{1,18}}", self._reply),
+            web.get(f"{run}/head", self._guarded(self._head, public=True)),
+            web.post(f"{run}/peers", self._guarded(self._peers, public=True)),
+            web.post(f"{run}/calls", self._guarded(self._call, public=True)),
+            web.get(f"{run}/calls", self._guarded(self._collect)),
+            web.post(f"{run}/calls/{number}", self._guarded(self._reply)),
+            web.get(f"{run}/probe", self._guarded(self._probe)),
+            web.get(f"{run}/blobs/{digest}", self._guarded(self._blob)),
+            web.get(part, self._guarded(self._offer)),
+            web.get(f"{part}/{number}", self._guarded(self._piece)),
         ]
 
-    async def _head(self, request: web.Request) -> web.StreamResponse:
-        swarm = self._swarm(request)
-        try:
-            after = int(request.query.get("after", -1))
-        except ValueError:
-            raise Refused("malformed", "'after' is not a number") from None
-        if await swarm.head_after(after, POLL_SECONDS) and swarm.signed_head:
+    def _guarded(self, view: _View, public: bool = False) -> Handler:
+        """`public` routes are those that a node needs in order to become a member."""
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            swarm, headers = self.swarm, request.headers
+            if swarm is None or request.match_info["run"] != swarm.id:
+                raise web.HTTPNotFound
+            banned = swarm.head.banned if swarm.signed_head and not public else ()
+            authorization = headers.get("Authorization", "")
+            key = self._guard.admit(request.remote or "", authorization, swarm.owner, banned)
+            if swarm.run.body.members_only and not public and key != swarm.owner:
+                check_invite(headers.get("Invite", ""), key, swarm.id, swarm.owner)
+            return await view(_Visit(request, swarm, key))
+
+        return handle
+
+    async def _head(self, visit: _Visit) -> web.StreamResponse:
+        swarm, after = visit.swarm, visit.number("after", -1)
+        await swarm.head_after(after, POLL_SECONDS if "after" in visit.request.query else 0)
+        if swarm.signed_head and swarm.sequence > after:
             return web.Response(body=swarm.signed_head.raw)
         return web.Response(status=204)
 
-    async def _blob(self, request: web.Request) -> web.StreamResponse:
-        store, digest = self._swarm(request).store, request.match_info["digest"]
-        async with self._open_blobs:
-            if not store.has(digest) or not (data := await asyncio.to_thread(store.get, digest)):
-                raise web.HTTPNotFound
-            response = web.StreamResponse()
-            response.content_length = len(data)
-            await response.prepare(request)
-            # Through TLS, 1 MiB writes are several times faster than aiohttp's file response.
-            for start in range(0, len(data), MiB):
-                await asyncio.wait_for(response.write(memoryview(data)[start : start + MiB]), 60)
-            return response
-
-    async def _peers(self, request: web.Request) -> web.StreamResponse:
-        swarm = self._swarm(request)
-        if record := await self._body(request, NodeRecord.LIMIT):
-            swarm.offer_peer(record)
-        best = swarm.peers.owner() + swarm.peers.ready("relay")[:8] + swarm.peers.ready()
+    async def _peers(self, visit: _Visit) -> web.StreamResponse:
+        peers = visit.swarm.peers
+        if record := await self._body(visit.request, NodeRecord.LIMIT):
+            visit.swarm.offer_peer(record)
+        best = peers.owner() + peers.ready("relay")[:8] + peers.ready()
         records = dict.fromkeys(peer.record.raw for peer in best if not peer.failures)
         return web.Response(body=encode(list(records)[:MAX_RECORDS_EXCHANGED]))
 
-    async def _call(self, request: web.Request) -> web.StreamResponse:
-        self._swarm(request)
+    async def _probe(self, visit: _Visit) -> web.StreamResponse:
+        return await self._send(visit, bytes(PROBE_SIZE))
+
+    async def _blob(self, visit: _Visit) -> web.StreamResponse:
+        store, digest = visit.swarm.store, visit.request.match_info["digest"]
+        if (size := store.blob_size(digest)) is None:
+            raise web.HTTPNotFound
+        with self.uploads.slot(visit.key, network_of(visit.request.remote or ""), size):
+            return await self._send(visit, await asyncio.to_thread(store.get, digest))
+
+    async def _offer(self, visit: _Visit) -> web.StreamResponse:
+        """A bit for each piece that is here, as soon as there are not `count` of them."""
+        swarm, count = visit.swarm, visit.number("count", -1)
+
+        def here() -> int:
+            return swarm.store.which(swarm.catalog.pieces(*visit.part))
+
+        await swarm.arrivals.until(lambda: here().bit_count() != count, POLL_SECONDS)
+        pieces = here()
+        return web.Response(body=pieces.to_bytes(max(1, (pieces.bit_length() + 7) // 8), "little"))
+
+    async def _piece(self, visit: _Visit) -> web.StreamResponse:
+        swarm, number = visit.swarm, int(visit.request.match_info["number"])
+        pieces = swarm.catalog.pieces(*visit.part)
+        if number >= len(pieces) or not swarm.store.has(pieces[number].digest):
+            raise web.HTTPNotFound
+        swarm.catalog.hold(*visit.part)
+        piece, packed = pieces[number], "packed" in visit.request.query
+        with self.uploads.slot(visit.key, network_of(visit.request.remote or ""), piece.size):
+            if seeding := swarm.seeding(*visit.part):
+                seeding.take(number, passes_on=visit.key in swarm.peers)
+            return await self._send(
+                visit, await asyncio.to_thread(_load, swarm.store, piece, packed)
+            )
+
+    async def _call(self, visit: _Visit) -> web.StreamResponse:
         if self.answer is None:
             raise web.HTTPNotFound
-        return web.Response(body=await self.answer(await self._body(request, MAX_PARCEL_SIZE)))
+        parcel = await self._body(visit.request, MAX_PARCEL_SIZE)
+        return await self._send(visit, await self.answer(parcel))
 
-    async def _collect(self, request: web.Request) -> web.StreamResponse:
-        return web.Response(body=encode(await self._for_owner(request).collect()))
+    async def _collect(self, visit: _Visit) -> web.StreamResponse:
+        return await self._send(visit, encode(await self._for_owner(visit).collect()))
 
-    async def _reply(self, request: web.Request) -> web.StreamResponse:
-        switchboard = self._for_owner(request)
-        parcel = await self._body(request, MAX_PARCEL_SIZE)
-        switchboard.reply(int(request.match_info["number"]), parcel)
+    async def _reply(self, visit: _Visit) -> web.StreamResponse:
+        switchboard, number = self._for_owner(visit), int(visit.request.match_info["number"])
+        switchboard.reply(number, await self._body(visit.request, MAX_PARCEL_SIZE))
         return web.Response(status=204)
 
-    def _swarm(self, request: web.Request) -> Swarm:
-        if self.swarm is None or request.match_info["run"] != self.swarm.id:
-            raise web.HTTPNotFound
-        return self.swarm
-
-    def _for_owner(self, request: web.Request) -> Switchboard:
-        owner = self._swarm(request).owner
+    def _for_owner(self, visit: _Visit) -> Switchboard:
         if self.switchboard is None:
             raise web.HTTPNotFound
-        try:
-            raw = base64.b64decode(request.headers.get("Authorization", "").removeprefix("Pass "))
-        except ValueError:
-            raise Refused("malformed", "the Authorization header is not a pass") from None
-        if verify(raw, Pass, signer=owner).body.certificate != self.certificate:
-            raise Refused("forged", "the pass is for another server")
+        if visit.key != visit.swarm.owner:
+            raise Refused("wrong-signer", "only the run's owner may collect or answer calls")
         return self.switchboard
+
+    async def _send(self, visit: _Visit, data: bytes | None) -> web.StreamResponse:
+        if data is None:
+            raise web.HTTPNotFound
+        response = web.StreamResponse()
+        response.content_length = len(data)
+        await response.prepare(visit.request)
+        async for chunk in self.uploads.paced(data):
+            async with asyncio.timeout(_WRITE_SECONDS):
+                await response.write(chunk)
+        return response
 
     async def _body(self, request: web.Request, limit: int) -> bytes:
         if (request.content_length or 0) > limit:
@@ -135,10 +197,17 @@ class Server:
                     if size > limit:
                         raise Refused("oversized", f"a body of more than {limit} bytes")
                     if self._incoming > _MAX_INCOMING_SIZE:
-                        raise Unavailable("this node is receiving too much at once")
+                        raise Busy("this node is receiving too much at once")
         finally:
             self._incoming -= size
         return b"".join(chunks)
+
+
+def _load(store: Store, piece: Blob, packed: bool) -> bytes | None:
+    data = store.get(piece.digest)
+    if data and packed and isinstance(piece, Shard) and codecs.packs_well(data, piece.dtype):
+        return min(data, codecs.pack(data, piece.dtype), key=len)
+    return data
 
 
 @web.middleware
@@ -146,10 +215,12 @@ async def _name_the_cause(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except Refused as refusal:
-        log.info("refused a request from %s: %s", request.remote, refusal)
-        return web.Response(status=413 if refusal.reason == "oversized" else 400, text=str(refusal))
+        # A flood must not become a flood of the log.
+        level = logging.DEBUG if refusal.reason in ("rate-limit", "blocked") else logging.INFO
+        log.log(level, "refused a request from %s: %s", request.remote, refusal)
+        return web.Response(status=_STATUSES.get(refusal.reason, 400), text=str(refusal))
     except Unavailable as error:
-        return web.Response(status=503, text=str(error))
+        return web.Response(status=409 if isinstance(error, Busy) else 503, text=str(error))
     except (ConnectionError, TimeoutError):
         if request.transport:
             request.transport.abort()
@@ -157,10 +228,12 @@ async def _name_the_cause(request: web.Request, handler: Handler) -> web.StreamR
 
 
 @asynccontextmanager
-async def open_server(endpoint: Endpoint, home: Path) -> AsyncIterator[Server]:
+async def open_server(
+    endpoint: Endpoint, home: Path, uploads: Uploads, blocklist: Blocklist
+) -> AsyncIterator[Server]:
     with endpoint.bind() as socket:
         context, certificate = new_certificate(home)
-        server = Server(socket.getsockname()[1], certificate)
+        server = Server(socket.getsockname()[1], certificate, uploads, blocklist)
         app = web.Application(middlewares=[_name_the_cause])
         app.add_routes(server.routes())
         # aiohttp would log a traceback for every malformed request.

@@ -2,70 +2,97 @@
 
     blobs/<digest>       manifests, deltas and task pages
     models/<manifest>/   a checkpoint whose every file has been checked
-    drafts/<manifest>/   a checkpoint on its way
+    drafts/<manifest>/   a checkpoint on its way, in sparse files
 
 A shard is served straight from the model or draft that holds it, so nothing is stored twice.
-Everything here can be fetched again, so nothing is synced: it is checked on opening instead.
+Nothing is synced: all is checked against its digest on opening, which also resumes each draft.
 """
 
-import hashlib
+import errno
 import shutil
 import threading
 import uuid
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from node.errors import Refused
-from node.files import write_atomically
+from node.errors import NoRoom, Refused
+from node.files import hash_file, write_atomically
 from node.protocol.envelope import Signed, kind_of, verify
-from node.protocol.fields import Blob, digest_of
+from node.protocol.fields import Blob, Bytes, MiB, digest_of
 from node.protocol.manifest import Manifest, Shard
+
+# Room is made for this much more, so that a manifest or a task page never finds the store full.
+_HEADROOM = 32 * MiB
 
 
 @dataclass
 class _Copy:
-    """A model or draft. `places` says where each shard belongs, and `present` which are there."""
+    """A model or draft. `places` says where each shard belongs, and `missing` which are absent."""
 
     manifest: Manifest
     folder: Path
-    places: dict[str, list[tuple[str, int, Shard]]] = field(default_factory=dict)
-    present: set[str] = field(default_factory=set)
     whole: bool = False
+    places: dict[str, list[tuple[str, int, Shard]]] = field(default_factory=dict)
+    missing: dict[str, Shard] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for place in self.manifest.shards():
             self.places.setdefault(place[2].digest, []).append(place)
+            if not self.whole:
+                self.missing[place[2].digest] = place[2]
+
+    def has(self, digest: str) -> bool:
+        return digest in self.places and digest not in self.missing
+
+    @property
+    def lacking(self) -> int:
+        return sum(shard.size * len(self.places[d]) for d, shard in self.missing.items())
 
 
 class Store:
-    """Safe to call from several threads."""
+    """With the stores beside it, it holds at most `limit` bytes. Safe to call from any thread."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, limit: int | None = None) -> None:
         self.root = root
-        self._lock = threading.Lock()
+        self._limit = limit
+        beside = (path for path in root.parent.rglob("*") if not path.is_relative_to(root))
+        self._beside = sum(p.stat().st_size for p in beside if p.is_file()) if limit else 0
+        self._lock = threading.RLock()
         self._copies: dict[str, _Copy] = {}
-        self._blobs: set[str] = set()
+        self._blobs: dict[str, int] = {}
         for name in ("blobs", "models", "drafts"):
             (root / name).mkdir(parents=True, exist_ok=True)
         for path in (root / "blobs").iterdir():
-            if _hash_file(path) == path.name:
-                self._blobs.add(path.name)
+            if hash_file(path) == path.name:
+                self._blobs[path.name] = path.stat().st_size
             else:
                 path.unlink()
+        manifests = {manifest.digest: manifest.body for manifest in self.manifests()}
         for folder in [*(root / "drafts").iterdir(), *(root / "models").iterdir()]:
-            self._recover(folder)
+            if folder.name in manifests and folder.name not in self._copies:
+                self._copies[folder.name] = _Copy(manifests[folder.name], folder)
+                self.audit(folder.name)
+            else:
+                shutil.rmtree(folder)
 
     def has(self, digest: str) -> bool:
         with self._lock:
-            return digest in self._blobs or any(digest in c.present for c in self._copies.values())
+            return digest in self._blobs or any(copy.has(digest) for copy in self._copies.values())
+
+    def which(self, pieces: Sequence[Blob]) -> int:
+        """A bit for each of these that is here."""
+        return sum(1 << number for number, piece in enumerate(pieces) if self.has(piece.digest))
+
+    def blob_size(self, digest: str) -> int | None:
+        return self._blobs.get(digest)
 
     def get(self, digest: str) -> bytes | None:
         with self._lock:  # Opened under the lock, a file stays readable when it is pruned.
             if digest in self._blobs:
                 file, offset, size = (self.root / "blobs" / digest).open("rb"), 0, -1
-            elif copy := next((c for c in self._copies.values() if digest in c.present), None):
+            elif copy := next((copy for copy in self._copies.values() if copy.has(digest)), None):
                 name, offset, shard = copy.places[digest][0]
                 file, size = (copy.folder / name).open("rb"), shard.size
             else:
@@ -74,64 +101,15 @@ class Store:
             file.seek(offset)
             return file.read(size)
 
-    def put(self, data: bytes) -> Blob:
+    def put(self, data: Bytes) -> Blob:
         blob = Blob.of(data)
-        write_atomically(self.root / "blobs" / blob.digest, data, durable=False)
-        with self._lock:
-            self._blobs.add(blob.digest)
-        return blob
-
-    def models(self) -> dict[str, Manifest]:
-        with self._lock:
-            return {digest: copy.manifest for digest, copy in self._copies.items() if copy.whole}
-
-    def folder(self, manifest: str) -> Path:
-        return self.root / "models" / manifest
-
-    def begin(self, manifest: Signed[Manifest]) -> list[Shard]:
-        """Start or resume a draft. Returns the shards that it lacks."""
-        if manifest.digest not in self._copies:
-            self.put(manifest.raw)
-            copy = _Copy(manifest.body, self.root / "drafts" / manifest.digest)
-            copy.folder.mkdir(exist_ok=True)
-            for file in manifest.body.files:
-                with (copy.folder / file.name).open("ab") as opened:
-                    opened.truncate(file.size)
+        if blob.digest not in self._blobs:
+            self.check_room(blob.size, headroom=False)
+            with self._writing():
+                write_atomically(self.root / "blobs" / blob.digest, data, durable=False)
             with self._lock:
-                self._copies[manifest.digest] = copy
-        copy = self._copies[manifest.digest]
-        return [
-            places[0][2] for digest, places in copy.places.items() if digest not in copy.present
-        ]
-
-    def write(self, manifest: str, digest: str, data: bytes) -> None:
-        """Put a shard that matches its digest wherever the draft needs it."""
-        copy = self._copies[manifest]
-        for name, offset, _ in copy.places[digest]:
-            with (copy.folder / name).open("r+b") as file:
-                file.seek(offset)
-                file.write(data)
-        with self._lock:
-            copy.present.add(digest)
-
-    def finish(self, manifest: str) -> None:
-        """Check each file of a draft, and only then let it pass for a model."""
-        copy = self._copies[manifest]
-        for file in copy.manifest.files:
-            if _hash_file(copy.folder / file.name) != file.sha256:
-                self.delete(self.retire([manifest]))
-                raise Refused("wrong-file", f"{file.name} does not have the published SHA-256")
-        self._promote(manifest, copy)
-
-    def adopt(self, manifest: Signed[Manifest], folder: Path) -> None:
-        """Move in the folder from which this manifest was just made."""
-        self.put(manifest.raw)
-        self._promote(manifest.digest, _Copy(manifest.body, folder))
-
-    def copies(self) -> set[str]:
-        """The manifests of the models and drafts."""
-        with self._lock:
-            return set(self._copies)
+                self._blobs[blob.digest] = blob.size
+        return blob
 
     def manifests(self) -> list[Signed[Manifest]]:
         """Every manifest among the blobs."""
@@ -142,6 +120,78 @@ class Store:
                     found.append(verify(self.get(digest) or b"", Manifest, run=None))
         return found
 
+    def models(self) -> list[str]:
+        with self._lock:
+            return [digest for digest, copy in self._copies.items() if copy.whole]
+
+    def lacking(self) -> dict[str, int]:
+        """For each model and draft, the bytes that it lacks."""
+        with self._lock:
+            return {digest: copy.lacking for digest, copy in self._copies.items()}
+
+    def folder(self, manifest: str) -> Path:
+        return self.root / "models" / manifest
+
+    def begin(self, manifest: Signed[Manifest]) -> list[Shard]:
+        """Start or resume a draft. Returns the shards that it lacks."""
+        if manifest.digest not in self._copies:
+            self.put(manifest.raw)
+            copy = _Copy(manifest.body, self.root / "drafts" / manifest.digest)
+            self._lay_out(copy)
+            with self._lock:
+                self._copies[manifest.digest] = copy
+        return list(self._copies[manifest.digest].missing.values())
+
+    def fill_from_others(self, manifest: str) -> list[Shard]:
+        """Copy into a draft the shards that other versions share. Returns those still lacking."""
+        missing = self._copies[manifest].missing
+        for digest in list(missing):
+            if (data := self.get(digest)) and digest_of(data) == digest:
+                self.write(manifest, digest, data)
+        return list(missing.values())
+
+    def write(self, manifest: str, digest: str, data: Bytes) -> None:
+        """Put a shard wherever the draft needs it."""
+        copy = self._copies[manifest]
+        for name, offset, _ in copy.places[digest]:
+            with self._writing(), (copy.folder / name).open("r+b") as file:
+                file.seek(offset)
+                file.write(data)
+        with self._lock:
+            copy.missing.pop(digest, None)
+
+    def finish(self, manifest: str) -> None:
+        """Check each file of a draft, and only then let it pass for a model."""
+        copy = self._copies[manifest]
+        for file in copy.manifest.files:
+            if hash_file(copy.folder / file.name) != file.sha256:
+                self.delete(self.retire([manifest]))
+                raise Refused("wrong-file", f"{file.name} does not have the published SHA-256")
+        self._move(manifest, copy, whole=True)
+
+    def adopt(self, manifest: Signed[Manifest], folder: Path) -> None:
+        """Move in the folder from which this manifest was just made."""
+        self.put(manifest.raw)
+        self.delete(self.retire({manifest.digest} & self._copies.keys()))
+        self._move(manifest.digest, _Copy(manifest.body, folder, whole=True), whole=True)
+
+    def audit(self, manifest: str) -> None:
+        """Check a copy against the disk. A damaged model becomes a draft of its good shards."""
+        copy, files = self._copies[manifest], self._copies[manifest].manifest.files
+        with suppress(FileNotFoundError):
+            if copy.folder == self.folder(manifest) and all(
+                hash_file(copy.folder / file.name) == file.sha256 for file in files
+            ):
+                copy.missing, copy.whole = {}, True
+                return
+        copy = _Copy(copy.manifest, copy.folder)
+        self._move(manifest, copy, whole=False)
+        self._lay_out(copy)
+        for digest, places in copy.places.items():
+            if all(digest_of(_read(copy.folder / n, at, s.size)) == digest for n, at, s in places):
+                with self._lock:
+                    del copy.missing[digest]
+
     def retire(self, copies: Collection[str]) -> list[Path]:
         """Take models or drafts out of use at once. Returns the folders to `delete` at leisure."""
         with self._lock:
@@ -151,42 +201,60 @@ class Store:
             ]
 
     def delete(self, folders: Collection[Path], blobs: Collection[str] = ()) -> None:
-        with self._lock:
-            self._blobs.difference_update(blobs)
         for digest in blobs:
+            with self._lock:
+                self._blobs.pop(digest, None)
             (self.root / "blobs" / digest).unlink(missing_ok=True)
         for folder in folders:
             shutil.rmtree(folder)
 
-    def _promote(self, manifest: str, copy: _Copy) -> None:
+    def check_room(self, size: int, without: Collection[str] = (), headroom: bool = True) -> None:
+        """Raises `NoRoom` unless `size` more bytes would fit once these copies were gone."""
         with self._lock:
-            copy.folder = copy.folder.rename(self.folder(manifest))
-            copy.present, copy.whole = set(copy.places), True
+            sizes = {d: copy.manifest.size - copy.lacking for d, copy in self._copies.items()}
+            used = self._beside + sum(self._blobs.values()) + sum(sizes.values())
+        size -= sum(sizes[digest] for digest in without)
+        spare = min(_HEADROOM, (self._limit or 0) // 50) if headroom else 0
+        if self._limit is not None and used + size + spare > self._limit:
+            raise NoRoom(
+                f"{(used + size + spare) / 1e9:.3g} GB are needed in {self.root.parent}, "
+                f"and --max-disk allows {self._limit / 1e9:.3g}"
+            )
+        if size > (free := shutil.disk_usage(self.root).free):
+            raise NoRoom(
+                f"the disk of {self.root} is too full: {size / 1e9:.3g} GB more are needed, "
+                f"and {free / 1e9:.3g} are free"
+            )
+
+    def _lay_out(self, copy: _Copy) -> None:
+        with self._writing():
+            copy.folder.mkdir(exist_ok=True)
+            for file in copy.manifest.files:
+                path = copy.folder / file.name
+                if path.exists() and path.stat().st_nlink > 1:
+                    path.unlink()  # Its other name is the user's, and so are the changes to it.
+                with path.open("ab") as opened:
+                    opened.truncate(file.size)
+
+    def _move(self, manifest: str, copy: _Copy, whole: bool) -> None:
+        with self._lock:
+            copy.folder = copy.folder.rename(
+                self.root / ("models" if whole else "drafts") / manifest
+            )
+            copy.whole = whole
             self._copies[manifest] = copy
 
-    def _recover(self, folder: Path) -> None:
-        """Keep the good shards of what an earlier process left."""
-        raw = self.get(folder.name)
-        if raw is None or folder.name in self._copies:
-            shutil.rmtree(folder)
-            return
-        folder = folder.rename(self.root / "drafts" / folder.name)
-        manifest = verify(raw, Manifest, run=None)
-        self.begin(manifest)
-        copy = self._copies[manifest.digest]
-        for digest, places in copy.places.items():
-            if all(digest_of(_read(folder / n, at, s.size)) == digest for n, at, s in places):
-                copy.present.add(digest)
-        if len(copy.present) == len(copy.places):
-            self._promote(manifest.digest, copy)
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise NoRoom(f"the disk of {self.root} is full ({error.strerror})") from error
 
 
 def _read(path: Path, offset: int, size: int) -> bytes:
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(size)
-
-
-def _hash_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -5,34 +5,61 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from node.concurrency import Changes
-from node.errors import Refused, Unavailable
+from node.concurrency import Changes, task_group
+from node.errors import Busy, Refused, Unavailable, UserError
+from node.files import write_atomically
 from node.protocol.envelope import Signed, verify
 from node.protocol.fields import KiB, decode, digest_of, short
+from node.protocol.manifest import Manifest, Part
 from node.protocol.peer import NodeRecord
-from node.protocol.run import Head, Run
+from node.protocol.run import Head, Model, Recipe, Run
+from node.transfer.blocklist import Blocklist
+from node.transfer.catalog import Catalog
 from node.transfer.client import Client
 from node.transfer.peers import Peer, Peers
 from node.transfer.store import Store
 from node.transfer.switchboard import POLL_SECONDS
+from node.transfer.uploads import Seeding
 
 MAX_RECORDS_EXCHANGED = 32
 _EXCHANGE_SECONDS = 30.0
+_HEDGE_SECONDS = 1.0
+_MAX_SEEDINGS = 16
 
 log = logging.getLogger(__name__)
 
 
 class Swarm:
-    def __init__(self, run: Signed[Run], own_key: str, client: Client, store: Store) -> None:
+    def __init__(
+        self, run: Signed[Run], own_key: str, client: Client, store: Store, blocklist: Blocklist
+    ) -> None:
         self.run = run
         self.id = run.digest
         self.owner = run.signer
         self.store = store
-        self.peers = Peers(own_key, self.id, self.owner)
+        self.is_owner = own_key == self.owner
+        self.catalog = Catalog(store.manifests())
+        self.peers = Peers(own_key, self.id, self.owner, blocklist)
         self.signed_head: Signed[Head] | None = None
         #: Notified of a new head or peer.
         self.changes = Changes()
-        self._client = client
+        #: Notified of new pieces in the store.
+        self.arrivals = Changes()
+        self.client = client
+        self._manifest_lock = asyncio.Lock()
+        self._seedings: dict[tuple[str, Part], Seeding] = {}
+        self._seeking = False
+        # A peer must not get to replay an older head just because this node has restarted.
+        self._floor = 0
+        with suppress(OSError, Refused):
+            stored = (store.root / "head").read_bytes()
+            self._floor = verify(stored, Head, self.id, self.owner).body.sequence
+
+    @property
+    def recipe(self) -> Recipe:
+        if self.run.body.recipe is None:
+            raise UserError(f"run {short(self.id)} only publishes checkpoints; relay or fetch it")
+        return self.run.body.recipe
 
     @property
     def head(self) -> Head:
@@ -47,8 +74,11 @@ class Swarm:
     def offer_head(self, raw: bytes) -> bool:
         """Take the head if it is the owner's and newer. Returns whether it was newer."""
         head = verify(raw, Head, self.id, self.owner)
-        if head.body.sequence <= self.sequence:
+        if head.body.sequence <= self.sequence or head.body.sequence < self._floor:
             return False
+        if not self.signed_head or self.head.newest != head.body.newest:
+            with suppress(OSError):
+                write_atomically(self.store.root / "head", raw, durable=False)
         self.signed_head = head
         self.changes.notify()
         return True
@@ -65,7 +95,9 @@ class Swarm:
     ) -> bytes | None:
         """`Client.request` under this run, keeping note of how the peer behaves."""
         try:
-            answer = await self._client.request(peer, f"runs/{self.id}/{path}", limit, body, wait)
+            answer = await self.client.request(peer, f"runs/{self.id}/{path}", limit, body, wait)
+        except Busy:
+            raise
         except Unavailable:
             self.peers.failed(peer)
             raise
@@ -79,45 +111,98 @@ class Swarm:
         self.peers.drop(peer)
         return Unavailable(f"peer {short(peer.key)}: {refusal}")
 
-    async def download(self, digest: str, limit: int) -> bytes:
-        """The bytes with this digest, from whichever peer has them."""
-        cause = "no peer has it"
-        for peer in self.peers.ready():
-            try:
-                data = await self.ask(peer, f"blobs/{digest}", limit)
-            except Unavailable as error:
-                cause = str(error)
-                continue
-            if data is not None:
-                if await asyncio.to_thread(digest_of, data) == digest:
-                    return data
-                wrong = Refused("wrong-shard", f"what it sent is not {short(digest)}")
-                cause = str(self.drop(peer, wrong))
-        raise Unavailable(f"cannot get {short(digest)}: {cause}")
-
     async def blob(self, digest: str, limit: int) -> bytes:
-        """From the store, or downloaded into it and served from then on."""
+        """A manifest or task page: from the store, or downloaded into it and served on."""
         data = await asyncio.to_thread(self.store.get, digest)
         if data is None:
-            data = await self.download(digest, limit)
+            data = await self._download(digest, limit)
             await asyncio.to_thread(self.store.put, data)
         return data
+
+    async def manifest(self, digest: str) -> Signed[Manifest]:
+        async with self._manifest_lock:
+            if digest not in self.catalog.manifests:
+                raw = await self._download(digest, Manifest.LIMIT)
+                manifest = verify(raw, Manifest, self.id, self.owner)
+                if recipe := self.run.body.recipe:
+                    _check_pins(manifest.body, recipe.model)
+                await asyncio.to_thread(self.store.put, raw)
+                self.catalog.manifests[digest] = manifest
+        return self.catalog.manifests[digest]
+
+    def seeding(self, digest: str, part: Part) -> Seeding | None:
+        """The owner's note of what it has sent of this part; None on every other node."""
+        if self.is_owner and (digest, part) not in self._seedings:
+            self._seedings[digest, part] = Seeding(len(self.catalog.pieces(digest, part)))
+            if len(self._seedings) > _MAX_SEEDINGS:
+                del self._seedings[next(iter(self._seedings))]
+        return self._seedings.get((digest, part))
+
+    async def _download(self, digest: str, limit: int) -> bytes:
+        """Ask one peer after another. A slow one is not waited for, but may still win."""
+        found: list[bytes] = []
+        causes, answers = ["no peer has it"], Changes()
+
+        async def ask(peer: Peer) -> None:
+            try:
+                data = await self.ask(peer, f"blobs/{digest}", limit)
+                if data is not None:
+                    if digest_of(data) != digest:
+                        wrong = Refused("wrong-shard", f"what it sent is not {short(digest)}")
+                        raise self.drop(peer, wrong)
+                    found.append(data)
+            except Unavailable as error:
+                causes.append(str(error))
+            answers.notify()
+
+        anyone = self.peers.ready()
+        order = {p.key: p for p in anyone[:2] + self.peers.towards_owner()[-4:] + anyone[2:12]}
+        async with task_group() as group:
+            tasks = []
+            for peer in order.values():
+                tasks.append(group.create_task(ask(peer)))
+                await answers.next(_HEDGE_SECONDS)
+                if found:
+                    break
+            while not found and (pending := [task for task in tasks if not task.done()]):
+                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for task in tasks:
+                task.cancel()
+        if not found:
+            raise Unavailable(f"cannot get {short(digest)}: {causes[-1]}")
+        return found[0]
 
     async def follow_head(self, candidates: Callable[[], list[Peer]]) -> None:
         """Long-poll the first candidate, choosing again after every answer."""
         while True:
             while not (peers := candidates()):
                 await self.changes.until(candidates, 1.0)
-            peer, asked = peers[0], self.sequence
-            with suppress(Unavailable):
-                raw = await self.ask(peer, f"head?after={asked}", Head.LIMIT, wait=POLL_SECONDS)
-                try:
-                    if raw:
-                        self.offer_head(raw)
-                except Refused as refusal:
-                    self.drop(peer, refusal)
+            asked = self.sequence
+            await self._ask_head(peers[0], f"head?after={asked}", POLL_SECONDS)
             if self.sequence == asked:
                 await self.head_after(asked, 0.5)  # A peer that never holds us must not spin us.
+
+    async def canvass(self) -> None:
+        """Ask several peers for their head at once, since any one of them may be behind."""
+        peers = self.peers.towards_owner()[-4:] + self.peers.ready()[:4]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(3.0):
+                await asyncio.gather(*(self._ask_head(peer, "head", 0) for peer in peers))
+
+    async def _ask_head(self, peer: Peer, path: str, wait: float) -> None:
+        try:
+            if raw := await self.ask(peer, path, Head.LIMIT, wait=wait):
+                self.offer_head(raw)
+        except Refused as refusal:
+            self.drop(peer, refusal)
+        except Unavailable as error:
+            log.debug("no head: %s", error)
+
+    def seek_peers(self) -> None:
+        """Have `exchange_peers` go round again soon."""
+        if not self._seeking:
+            self._seeking = True
+            self.changes.notify()
 
     async def exchange_peers(self, own: Signed[NodeRecord] | None) -> None:
         """Swap node records with the owner, relays and a few others, now and again."""
@@ -127,12 +212,16 @@ class Swarm:
             return [peer for peer in self.peers.towards_owner()[-4:] if peer.key not in met]
 
         await self.changes.until(lambda: len(self.peers))
+        pause = 0.25
         while True:
-            chosen = {peer.key: peer for peer in strangers() + self.peers.ready()[:3]}
+            upstream = self.peers.towards_owner()[:1]
+            chosen = {peer.key: peer for peer in strangers() + upstream + self.peers.ready()[:3]}
             met = {key for key in met if key in self.peers} | set(chosen)
+            known, self._seeking = len(self.peers), False
             await asyncio.gather(*(self._exchange(peer, own) for peer in chosen.values()))
-            await asyncio.sleep(1.0)
-            await self.changes.until(strangers, _EXCHANGE_SECONDS)
+            pause = 0.5 if len(self.peers) > known else min(2 * pause, _EXCHANGE_SECONDS)
+            await self.changes.until(strangers, pause)
+            await self.changes.until(lambda: self._seeking or strangers(), _EXCHANGE_SECONDS)
 
     async def _exchange(self, peer: Peer, own: Signed[NodeRecord] | None) -> None:
         limit = MAX_RECORDS_EXCHANGED * NodeRecord.LIMIT + KiB
@@ -143,3 +232,9 @@ class Swarm:
                     self.offer_peer(raw)
             except Refused as refusal:
                 self.drop(peer, refusal)
+
+
+def _check_pins(manifest: Manifest, model: Model) -> None:
+    hashes = {file.name: file.sha256 for file in manifest.files}
+    if (hashes.get("config.json"), hashes.get("tokenizer.json")) != (model.config, model.tokenizer):
+        raise Refused("wrong-model", "the manifest's config or tokenizer is not the run's")

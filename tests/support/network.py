@@ -4,19 +4,23 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from node.dht.addresses import Endpoint
+from node.home import Home
 from node.protocol.envelope import Key, Signed
-from node.protocol.fields import Blob, digest_of
+from node.protocol.fields import Blob
 from node.protocol.peer import Hardware, NodeRecord
 from node.protocol.run import Head, Model, Policy, Recipe, Run, Sampling, Source
+from node.transfer.blocklist import Blocklist
+from node.transfer.checkpoints import Checkpoints
 from node.transfer.client import open_client
 from node.transfer.server import Server, open_server
 from node.transfer.store import Store
 from node.transfer.swarm import Swarm
-from trainer.coordinator import THRESHOLDS
+from node.transfer.uploads import Uploads
+from tests.support.weights import read_files, write_files
+from trainer.publisher import Publisher
 
-CONFIG, TOKENIZER = b'{"model_type": "llama"}', b"{}"
 RECIPE = Recipe(
-    Model("test", digest_of(CONFIG), digest_of(TOKENIZER), 1, 8),
+    Model("test", "0" * 64, "0" * 64, 1, 8),
     "fp32",
     Sampling(2, 1, 1.0),
     (Source("number", 1, 1, Blob.of(b"index")),),
@@ -29,7 +33,7 @@ def node_record(sequence=1, port=1, certificate="0" * 64, roles=(), runs=()):
 
 def head_record(sequence, newest=None, base=None):
     newest = newest or Policy(0, "0" * 64)
-    return Head(sequence, "running", newest, base or newest, (), THRESHOLDS["fp32"])
+    return Head(sequence, "running", newest, base or newest)
 
 
 @dataclass
@@ -38,11 +42,30 @@ class Node:
     server: Server
     swarm: Swarm
     record: Signed
+    checkpoints: Checkpoints
 
     def meets(self, *others):
         for other in others:
             self.swarm.offer_peer(other.record.raw)
+            if other.swarm.signed_head:
+                self.swarm.offer_head(other.swarm.signed_head.raw)
         return self
+
+    async def publish(self, files, step):
+        """The owner publishes a checkpoint of these names and contents."""
+        folder = write_files(self.swarm.store.root.parent / "next", files)
+        manifest = await self.publisher.add(folder, step)
+        self.publisher.announce()
+        await self.keep_up()
+        return manifest
+
+    async def keep_up(self):
+        async with self.checkpoints.use(self.swarm.head.base.manifest):
+            await self.checkpoints.prune()
+
+    async def get(self, manifest):
+        async with self.checkpoints.use(manifest.digest) as folder:
+            return read_files(folder)
 
     def peer(self, other):
         (found,) = [peer for peer in self.swarm.peers.ready() if peer.key == other.key.public]
@@ -54,23 +77,30 @@ class Loopback:
         self.folder = folder
         self.key = Key()
         self._stack = stack
-        self.define(RECIPE)
+        self.define(None)
 
-    def define(self, recipe):
-        self.run = self.key.sign(Run("test", "0" * 64, recipe))
+    def define(self, recipe, members_only=False):
+        self.run = self.key.sign(Run("test", "0" * 64, recipe, members_only))
 
-    async def owner(self):
-        return await self.node("trainer", key=self.key)
+    async def owner(self, **options):
+        home = self._stack.enter_context(Home(self.folder / "owner"))
+        home.key = self.key
+        node = await self.node("trainer", key=self.key, **options)
+        node.publisher = Publisher(node.swarm, home, node.checkpoints)
+        return node
 
-    async def node(self, role="inference", key=None):
-        key = key or Key()
+    async def node(self, role="inference", key=None, rate=None, disk=None, block=()):
+        """With the key of an earlier node, this is that node after a restart."""
+        key, uploads, blocklist = key or Key(), Uploads(rate), Blocklist(block)
         home = self.folder / key.public[:8]
         home.mkdir(exist_ok=True)
-        server = await self._stack.enter_async_context(open_server(Endpoint("127.0.0.1", 0), home))
-        client = await self._stack.enter_async_context(open_client(key))
-        server.swarm = Swarm(self.run, key.public, client, Store(home / "store"))
+        enter = self._stack.enter_async_context
+        server = await enter(open_server(Endpoint("127.0.0.1", 0), home, uploads, blocklist))
+        client = await enter(open_client(key, uploads))
+        swarm = Swarm(self.run, key.public, client, Store(home / "store", disk), blocklist)
+        server.swarm = swarm
         record = node_record(1, server.port, server.certificate, (role,), (self.run.digest,))
-        return Node(key, server, server.swarm, key.sign(record))
+        return Node(key, server, swarm, key.sign(record), Checkpoints(swarm, spare=1))
 
     def sign(self, body):
         return self.key.sign(body, self.run.digest)

@@ -7,11 +7,11 @@ import pytest
 from node.errors import Refused
 
 
-def wait_for(condition, seconds=90):
+def wait_for(condition, seconds=90, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

@@ -17,11 +17,10 @@ from node.roles.relay import Relay
 from node.status import Status
 from tests.support.tiny import tiny_config
 from tests.support.waiting import refused
+from tests.support.weights import read_files
 from trainer.coordinator import Coordinator
 from trainer.intake import Intake
 from trainer.relays import attend_relays
-
-MANIFEST = "ab" * 32
 
 
 @pytest.fixture
@@ -29,8 +28,9 @@ async def owner(loopback, tiny):
     loopback.define(tiny.recipe)
     owner = await loopback.owner()
     intake = Intake(tiny_config(), ["number"], [], time.monotonic)
-    owner.coordinator = Coordinator(owner.swarm, owner.key, intake, print)
-    owner.coordinator.announce(Policy(0, MANIFEST))
+    owner.coordinator = Coordinator(owner.swarm, owner.key, intake, owner.publisher, print)
+    manifest = await owner.publish(read_files(tiny.folder), 0)
+    owner.coordinator.announce(Policy(0, manifest.digest))
     owner.server.answer = owner.coordinator.answer
     return owner
 
@@ -44,7 +44,9 @@ async def admitted(node, owner):
 
 
 async def submit(member, parquet):
-    submission = member.sign(Submission(0, MANIFEST, 0, 2, digest_of(parquet)))
+    submission = member.sign(
+        Submission(0, member.swarm.head.newest.manifest, 0, 2, digest_of(parquet))
+    )
     return (await member.call(submission, Receipt, file=parquet)).need(Receipt).body.outcome
 
 

@@ -1,0 +1,108 @@
+"""The manifests that a node knows, who is using which, and what may therefore go. No I/O."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from node.protocol.envelope import Signed
+from node.protocol.fields import Blob
+from node.protocol.manifest import Manifest, Part
+from node.protocol.run import Policy
+
+#: A stranger's hold lapses this long after its last request ...
+HOLD_SECONDS = 120.0
+# ... and, however it is renewed, this long after the version has ceased to be the base.
+_LONGEST_HOLD_SECONDS = 12 * 3600.0
+_MAX_HELD_COPIES = 2
+# The base moves after this many versions, and deltas are kept for as many before it. Every move
+# costs each node one rebuild, and every version since costs a newcomer one delta.
+_SPAN = 16
+
+
+@dataclass
+class _Hold:
+    last_used: float = 0.0
+    last_used_whole: float = float("-inf")
+    overdue_since: float | None = None
+
+
+class Catalog:
+    def __init__(
+        self, manifests: Iterable[Signed[Manifest]], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.manifests = {manifest.digest: manifest for manifest in manifests}
+        #: How many tasks of this node are using each version.
+        self.in_use: Counter[str] = Counter()
+        self._clock = clock
+        self._holds: dict[str, _Hold] = {}
+        self._pieces: dict[tuple[str, Part], Sequence[Blob]] = {}
+
+    def pieces(self, digest: str, part: Part) -> Sequence[Blob]:
+        if (digest, part) not in self._pieces:
+            if digest not in self.manifests:
+                return ()
+            self._pieces[digest, part] = self.manifests[digest].body.pieces(part)
+        return self._pieces[digest, part]
+
+    def hold(self, digest: str, part: Part) -> None:
+        """A peer is downloading this version, and will want the deltas after it."""
+        hold = self._holds.setdefault(digest, _Hold())
+        hold.last_used = self._clock()
+        if part == "shards":
+            hold.last_used_whole = hold.last_used
+
+    def held_copies(self, base: Policy, models: Collection[str]) -> list[str]:
+        """Models that peers are still downloading; the oldest, as they are nearest the end."""
+        since = self._clock() - HOLD_SECONDS
+        held = [
+            d for d in self._held(base) if d in models and self._holds[d].last_used_whole > since
+        ]
+        return held[:_MAX_HELD_COPIES]
+
+    def expire(self, base: Policy, copies: Collection[str], grace: bool = True) -> set[str]:
+        """Forget the versions that nobody can need. Returns the digests of their blobs."""
+        needed = [*self.in_use, *(self._held(base) if grace else ())]
+        steps = [self.manifests[each].body.step for each in needed if each in self.manifests]
+        floor = min([base.step, *steps])
+        older = [each for each in self.manifests.values() if each.body.step < base.step]
+        older.sort(key=lambda each: -each.body.step)
+        spare = _within_span([each.body for each in older]) if grace else 0
+        gone = [e for e in older[spare:] if e.body.step < floor and e.digest not in copies]
+        for manifest in gone:
+            del self.manifests[manifest.digest]
+            self._holds.pop(manifest.digest, None)
+            self._pieces = {k: v for k, v in self._pieces.items() if k[0] != manifest.digest}
+        kept = {blob.digest for each in self.manifests.values() for blob in each.body.delta}
+        deltas = {blob.digest for each in gone for blob in each.body.delta}
+        return deltas - kept | {manifest.digest for manifest in gone}
+
+    def _held(self, base: Policy) -> list[str]:
+        now, held = self._clock(), []
+        for digest, hold in self._holds.items():
+            if digest == base.manifest:
+                hold.overdue_since = None
+            else:
+                hold.overdue_since = now if hold.overdue_since is None else hold.overdue_since
+                lapsed = now - hold.overdue_since > _LONGEST_HOLD_SECONDS
+                if not lapsed and now - hold.last_used < HOLD_SECONDS:
+                    held.append(digest)
+        return sorted(held, key=lambda digest: self.manifests[digest].body.step)
+
+
+def next_base(versions: Sequence[Manifest], keep: int) -> int:
+    """Which of `versions`, from the base to the newest, is the base from now on.
+
+    The last `keep` versions always stay at or after it.
+    """
+    passed = versions[1 : max(1, len(versions) - keep + 1)]
+    return len(passed) if len(passed) == _SPAN or _within_span(passed) < len(passed) else 0
+
+
+def _within_span(versions: Sequence[Manifest]) -> int:
+    """How many of the first versions have deltas that are together small beside a checkpoint."""
+    size = 0
+    for count, version in enumerate(versions[:_SPAN]):
+        if (size := size + version.delta_size) > version.size // 2:
+            return count
+    return min(len(versions), _SPAN)

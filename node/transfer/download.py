@@ -1,0 +1,169 @@
+"""Fetches one part of a checkpoint from several peers at once, as `Schedule` directs."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Sequence
+
+from node.concurrency import Changes, task_group
+from node.errors import Busy, Refused, Unavailable
+from node.protocol.envelope import Signed
+from node.protocol.fields import Blob, Bytes, KiB, MiB, digest_of, short
+from node.protocol.manifest import Manifest, Part, Shard
+from node.transfer.codecs import unpack
+from node.transfer.peers import Peer
+from node.transfer.schedule import Schedule
+from node.transfer.swarm import Swarm
+from node.transfer.switchboard import POLL_SECONDS
+
+PROBE_SIZE = 64 * KiB
+MAX_NEIGHBOURS = 16
+# Below this it is not worth probing peers or looking for more.
+_LARGE = 32 * MiB
+# On a faster link, packing and unpacking a shard takes longer than the bytes that it saves.
+_PACK_BELOW_RATE = 40 * MiB
+_TICK_SECONDS = 0.1
+#: With nothing received and nothing under way for this long, the download gives up.
+PATIENCE_SECONDS = 10.0
+
+#: Called with the bytes that are here, and the bytes in all.
+Progress = Callable[[int, int], None]
+
+
+class Download:
+    """Each piece is checked on arrival, stored, and served on from that moment."""
+
+    def __init__(
+        self, swarm: Swarm, manifest: Signed[Manifest], part: Part, missing: Sequence[Blob]
+    ) -> None:
+        self._swarm = swarm
+        self._manifest = manifest
+        self._path = f"checkpoints/{manifest.digest}/{part}"
+        self._pieces = manifest.body.pieces(part)
+        lacking = {piece.digest for piece in missing}
+        wanted = sum(1 << n for n, piece in enumerate(self._pieces) if piece.digest in lacking)
+        sizes = [piece.size for piece in self._pieces]
+        self._schedule = Schedule(sizes, wanted, swarm.peers.speed, random.Random())
+        self._total, self._left = sum(sizes), sum(piece.size for piece in missing)
+        self._neighbours: dict[str, tuple[Peer, asyncio.Task[None]]] = {}
+        self._requests: dict[tuple[str, int], asyncio.Task[None]] = {}
+        self._changes = Changes()
+        self._last_progress = self._last_rotation = time.monotonic()
+        self._cause = "no peer has offered them"
+
+    async def run(self, progress: Progress) -> None:
+        schedule = self._schedule
+        async with task_group() as group:
+            while self._left:
+                now = time.monotonic()
+                if not self._requests and now - self._last_progress > PATIENCE_SECONDS:
+                    count, step = schedule.missing.bit_count(), self._manifest.body.step
+                    raise Unavailable(f"{count} pieces of step {step} are missing: {self._cause}")
+                self._find_neighbours(group, now)
+                while choice := schedule.next(now):
+                    peer = self._neighbours[choice[0]][0]
+                    self._requests[choice] = group.create_task(self._fetch(peer, choice[1]))
+                progress(self._total - self._left, self._total)
+                await self._changes.next(_TICK_SECONDS)
+            for _, watcher in self._neighbours.values():
+                watcher.cancel()
+        progress(self._total, self._total)
+
+    def _find_neighbours(self, group: asyncio.TaskGroup, now: float) -> None:
+        peers = self._swarm.peers
+        if len(self._neighbours) == MAX_NEIGHBOURS and now - self._last_rotation > 2.0:
+            self._last_rotation = now
+            idle = [key for key in self._neighbours if not self._schedule.is_useful(key)]
+            for key in idle[: len(idle) // 2]:
+                self._part_with(key)
+        if room := MAX_NEIGHBOURS - len(self._neighbours):
+            # A few of those that have everything first, so that a crowd of newcomers is not alone.
+            sources = peers.owner() + peers.ready("relay")[:3]
+            fresh = {p.key: p for p in sources + peers.ready() if p.key not in self._neighbours}
+            for peer in list(fresh.values())[:room]:
+                self._neighbours[peer.key] = (peer, group.create_task(self._watch(peer)))
+            if self._left > _LARGE and len(fresh) < room:
+                self._swarm.seek_peers()
+
+    def _part_with(self, key: str) -> None:
+        self._schedule.forget(key)
+        if neighbour := self._neighbours.pop(key, None):
+            neighbour[1].cancel()
+
+    async def _watch(self, peer: Peer) -> None:
+        """Long-poll for what the peer has, until it has everything."""
+        swarm, count, size = self._swarm, 0, (len(self._pieces) + 7) // 8
+        try:
+            if self._left > _LARGE and peer.bandwidth is None:
+                started = time.monotonic()
+                probe = await swarm.ask(peer, "probe", PROBE_SIZE)
+                swarm.peers.delivered(peer, len(probe or b""), time.monotonic() - started)
+            while count < len(self._pieces):
+                started = time.monotonic()
+                path = f"{self._path}?count={count}"
+                if answer := await swarm.ask(peer, path, size, wait=POLL_SECONDS):
+                    has = int.from_bytes(answer, "little")
+                    count = has.bit_count()
+                    self._schedule.offer(peer.key, has)
+                    self._changes.notify()
+                # While it has enough to keep us busy, news of more can wait.
+                pause = 0.5 if self._schedule.is_useful(peer.key) and self._left > _LARGE else 0.05
+                await asyncio.sleep(pause - (time.monotonic() - started))
+        except Unavailable as error:
+            self._cause = str(error)
+            self._part_with(peer.key)
+
+    async def _fetch(self, peer: Peer, number: int) -> None:
+        swarm, piece, started = self._swarm, self._pieces[number], time.monotonic()
+        packed = isinstance(piece, Shard) and (peer.bandwidth or 0) < _PACK_BELOW_RATE
+        try:
+            path = f"{self._path}/{number}{'?packed=1' if packed else ''}"
+            answer = await swarm.ask(peer, path, piece.size)
+            if answer is None:
+                swarm.peers.failed(peer)
+                raise Unavailable(f"peer {short(peer.key)} lacks a piece that it offered")
+            seconds = time.monotonic() - started
+            try:
+                data = await asyncio.to_thread(_check, answer, piece)
+            except Refused as refusal:
+                raise swarm.drop(peer, refusal) from refusal
+            swarm.peers.delivered(peer, len(answer), seconds)
+            await self._keep(peer, number, data)
+        except Busy:
+            self._schedule.deferred(peer.key, number, time.monotonic())
+            self._cause = "the peers that have them are busy"
+        except Unavailable as error:
+            self._cause = str(error)
+            self._schedule.failed(peer.key, number)
+            self._part_with(peer.key)
+        finally:
+            self._requests.pop((peer.key, number), None)
+            self._changes.notify()
+
+    async def _keep(self, peer: Peer, number: int, data: Bytes) -> None:
+        store, piece = self._swarm.store, self._pieces[number]
+        for key in self._schedule.received(number):
+            if key != peer.key:
+                self._requests.pop((key, number)).cancel()  # It lost the race for a last piece.
+        if isinstance(piece, Shard):
+            await asyncio.to_thread(store.write, self._manifest.digest, piece.digest, data)
+        else:
+            await asyncio.to_thread(store.put, data)
+        self._left -= piece.size
+        self._last_progress = time.monotonic()
+        self._swarm.arrivals.notify()
+
+
+def _check(answer: bytes, piece: Blob) -> Bytes:
+    """An answer that is shorter than the shard is the shard packed."""
+    data: Bytes = answer
+    if isinstance(piece, Shard) and len(answer) < piece.size:
+        try:
+            data = unpack(answer, piece.size, piece.dtype)
+        except Refused as refusal:
+            if refusal.reason == "oversized":
+                raise
+            raise Refused("wrong-shard", refusal.detail) from refusal
+    if digest_of(data) != piece.digest:
+        raise Refused("wrong-shard", f"what it sent is not {short(piece.digest)}")
+    return data

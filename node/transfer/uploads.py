@@ -1,0 +1,90 @@
+"""What a node gives of its uplink, and to whom."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+
+from node.errors import Busy
+from node.protocol.fields import KiB, MiB
+
+# Pieces on their way out are held in memory.
+_MAX_OPEN_SIZE = 128 * MiB
+# Under a cap, take on no more than can be sent in this time, or peers would give up waiting.
+_MAX_OPEN_SECONDS = 8.0
+_MAX_OPEN_A_KEY, _MAX_OPEN_AN_ADDRESS = 4, 32
+# An origin turns repeats away only while first copies are being taken at least this often.
+_FRESH_SECONDS = 2.0
+
+
+class Uploads:
+    """`rate` caps the bytes a second of everything large that this node sends."""
+
+    def __init__(self, rate: float | None) -> None:
+        self.sent = 0
+        # Through TLS, 1 MiB writes are several times faster than aiohttp's file response.
+        self._chunk_size = 1 * MiB if rate is None else int(min(1 * MiB, max(4 * KiB, rate / 20)))
+        self._rate = rate
+        self._room = min(_MAX_OPEN_SIZE, (rate or _MAX_OPEN_SIZE) * _MAX_OPEN_SECONDS)
+        self._free_at = 0.0
+        self._last_closed = -math.inf
+        self._open_size = 0
+        self._open: Counter[str] = Counter()
+
+    async def paced(self, data: bytes) -> AsyncIterator[memoryview]:
+        """The data in chunks, each when its turn has come."""
+        for offset in range(0, len(data), self._chunk_size):
+            chunk = memoryview(data)[offset : offset + self._chunk_size]
+            if self._rate is not None:
+                now = time.monotonic()
+                start = max(now, self._free_at)
+                self._free_at = start + len(chunk) / self._rate
+                await asyncio.sleep(start - now)
+            self.sent += len(chunk)
+            yield chunk
+
+    @contextmanager
+    def slot(self, key: str, address: str, size: int) -> Iterator[None]:
+        if self._open[key] >= _MAX_OPEN_A_KEY or self._open[address] >= _MAX_OPEN_AN_ADDRESS:
+            raise Busy("too many of your requests are open")
+        if self._open_size and self._open_size + size > self._room:
+            raise Busy("the uplink is full")
+        self._open_size += size
+        self._open.update((key, address))
+        try:
+            yield
+        finally:
+            self._open_size -= size
+            self._open -= Counter((key, address))
+            self._last_closed = time.monotonic()
+
+    async def until_quiet(self, quiet: float, longest: float) -> None:
+        """Before leaving: wait until nobody has taken a piece for `quiet` seconds."""
+        deadline = time.monotonic() + longest
+        while (now := time.monotonic()) < deadline:
+            if not self._open and now - self._last_closed >= quiet:
+                return
+            await asyncio.sleep(0.05)
+
+
+class Seeding:
+    """Has an origin send each piece once before any twice, for as long as that keeps it busy.
+
+    Downloaders choose the rarest piece, but cannot see what others are in the middle of taking.
+    """
+
+    def __init__(self, pieces: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._unsent = set(range(pieces))
+        self._clock = clock
+        self._last_fresh = 0.0
+
+    def take(self, piece: int, passes_on: bool) -> None:
+        """Raises `Busy` for a repeat. A piece counts as sent only to a peer that serves."""
+        if piece not in self._unsent:
+            if self._unsent and self._clock() - self._last_fresh < _FRESH_SECONDS:
+                raise Busy("another peer has this piece; ask for one that none has")
+        elif passes_on:
+            self._unsent.remove(piece)
+            self._last_fresh = self._clock()

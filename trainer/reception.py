@@ -1,0 +1,66 @@
+"""The owner's end of every call, and its answer to heartbeats. See `node.protocol.pool`."""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+from node.errors import Refused
+from node.protocol.envelope import Key, Record, kind_of, verify
+from node.protocol.fields import digest_of, encode, short
+from node.protocol.pool import Heartbeat, Parcel, Refusal, Standing, open_parcel
+from node.transfer.swarm import Swarm
+from trainer.pool import Pool
+
+#: Takes a call's unverified record, and its files.
+Handler = Callable[[bytes, tuple[bytes, ...]], Awaitable[Parcel]]
+
+log = logging.getLogger(__name__)
+
+
+class Reception:
+    """`filled_by` gives a key's filled slots, and `on_arrival` hears of new and returning keys."""
+
+    def __init__(
+        self,
+        swarm: Swarm,
+        key: Key,
+        pool: Pool,
+        filled_by: Callable[[str], dict[int, int]] = lambda _: {},
+        on_arrival: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.handlers: dict[str, Handler] = {Heartbeat.KIND: self._heartbeat}
+        self._swarm = swarm
+        self._key = key
+        self._pool = pool
+        self._filled_by = filled_by
+        self._on_arrival = on_arrival
+
+    async def answer(self, data: bytes) -> bytes:
+        """Whatever a stranger sends gets a signed reply, if only a refusal."""
+        raw = data
+        try:
+            parcel = open_parcel(data)
+            raw = parcel.records[0] if parcel.records else b""
+            if (kind := kind_of(raw)) not in self.handlers:
+                raise Refused("wrong-kind", f"this run takes no {kind[:32]!r} calls")
+            reply = await self.handlers[kind](raw, parcel.files)
+        except Refused as refusal:
+            log.info("refused a call: %s", refusal)
+            reply = self.reply(Refusal(digest_of(raw), refusal.reason, refusal.detail[:400]))
+        return encode(reply)
+
+    def reply(self, *bodies: Record, files: tuple[bytes, ...] = ()) -> Parcel:
+        return Parcel(tuple(self._key.sign(body, self._swarm.id).raw for body in bodies), files)
+
+    async def _heartbeat(self, raw: bytes, _: object) -> Parcel:
+        heartbeat = verify(raw, Heartbeat, self._swarm.id)
+        key = heartbeat.signer
+        was_here = key in self._pool.members and self._pool.is_alive(key)
+        member = self._pool.hear(heartbeat)
+        if not was_here:
+            roles = ", ".join(heartbeat.body.roles) or "fetching"
+            log.info("invited %s (key %s) for %s", heartbeat.body.name, short(key), roles)
+            self._on_arrival()
+        receipts, filled = tuple(member.receipts.values()), self._filled_by(key)
+        standing = Standing(heartbeat.digest, member.totals, filled, receipts, member.slashed)
+        head = (self._swarm.signed_head.raw,) if self._swarm.signed_head else ()
+        return Parcel(self.reply(member.invite, standing).records + head)
