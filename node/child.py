@@ -62,6 +62,11 @@ class Child(Generic[T]):
             self._kill()
             self._connection.close()
 
+    def restart(self) -> None:
+        """End the process. The next call starts another."""
+        with self._lock:
+            self._kill()
+
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:

@@ -23,9 +23,11 @@ from node.command import (
     run_app,
     run_until_stopped,
 )
+from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.home import default_home, is_in_use
 from node.joining import BlockOption, HttpsPortOption, MaxDiskOption, MaxUploadOption, joining_from
+from node.proof_cli import EngineOption, TensorParallelOption, calibrate, engine_from, verify
 from node.protocol.fields import short
 from node.protocol.peer import Role
 from node.status import Status, read_status
@@ -48,6 +50,8 @@ def start(
         str | None, typer.Option(metavar="ID", help="Needed if several runs are on offer.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="What the run's owner calls this node.")] = None,
+    engine: EngineOption = "auto",
+    tensor_parallel: TensorParallelOption = 1,
     home: HomeOption = None,
     bootstrap: BootstrapOption = None,
     listen: ListenOption = None,
@@ -63,6 +67,8 @@ def start(
         raise UserError("--name takes 1 to 64 printable characters")
     if role in (RoleChoice.inference, RoleChoice.validator):
         require_compute(f"the {role} role")
+    generates = role in (RoleChoice.auto, RoleChoice.inference)
+    choice = engine_from(engine, tensor_parallel) if generates else EngineChoice()
     home = home or default_home("node")
     with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
         joining.require_bootstrap()
@@ -76,7 +82,8 @@ def start(
             fields = {"address": status.address, "key": key} | ({"run": run_id} if run_id else {})
             emit(as_json, f"Ready at {status.address} with the key {key}", **fields)
 
-        run_until_stopped(run_daemon(joining, Settings(chosen, run_id, context.obj), status, ready))
+        settings = Settings(chosen, run_id, choice, context.obj)
+        run_until_stopped(run_daemon(joining, settings, status, ready))
         if status.slashed:
             fail(f"the run's owner slashed this node: {status.slashed}", 1)
 
@@ -148,6 +155,10 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
     ]
     for label, text in rows:
         print(f"{label:<10}{printable(text)}".rstrip())
+
+
+app.command()(verify)
+app.command()(calibrate)
 
 
 def main(compute: str = "node.compute:Compute") -> None:

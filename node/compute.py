@@ -3,50 +3,65 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
+from transformers import PreTrainedModel
 
-from node.engines.interface import Request
+from node.engines.choice import EngineChoice
+from node.engines.interface import Engine, Request
 from node.engines.torch_engine import TorchEngine
 from node.errors import Refused
 from node.proof import checks
 from node.proof.rollouts import Completion, Group, read_groups, write_groups
-from node.protocol.pool import Finding
+from node.proof.thresholds import judge
+from node.protocol.pool import MAX_WITNESSES, Finding
 from node.protocol.run import Recipe, Sampling, Thresholds
-from node.protocol.tasks import Assignment
+from node.protocol.tasks import Assignment, Check
 from node.rewards.grading import Grader
 
 
 class Compute:
-    """Keeps one policy loaded. Every call names the folder of the policy that it is about."""
+    """Keeps one policy loaded. Every call names the folder of the policy that it is about.
 
-    engine: TorchEngine
+    Validation always runs on torch, whichever engine generates.
+    """
+
     tokenizer: Tokenizer
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, choice: EngineChoice | None = None) -> None:
         self.recipe = recipe
+        self._choice = choice or EngineChoice()
         self._grader = Grader()
-        self._loaded: Path | None = None
-
-    def load(self, folder: Path) -> None:
-        if self._loaded is None:
-            self.engine = TorchEngine(folder, self.recipe.precision)
-            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        elif self._loaded != folder:
-            self._loaded = None  # A swap that fails half way leaves the weights of neither.
-            self.engine.load(folder)
-        self._loaded = folder
+        self._engines: dict[str, Engine] = {}
+        self._loaded: dict[str, Path] = {}
 
     def warm_up(self) -> None:
         """Returns once the libraries are imported."""
 
+    def engine(self, folder: Path, name: str | None = None) -> Engine:
+        name = name or self._choice.name
+        if name not in self._engines:
+            self._engines[name] = self._start(folder, name)
+            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        elif self._loaded.pop(name, None) != folder:  # A failed swap leaves neither's weights.
+            self._engines[name].load(folder)
+        self._loaded[name] = folder
+        return self._engines[name]
+
+    def model(self, folder: Path) -> PreTrainedModel:
+        engine = self.engine(folder, "torch")
+        assert isinstance(engine, TorchEngine)
+        return engine.model
+
     def roll_out(self, folder: Path, assignments: list[Assignment]) -> bytes:
         """A Parquet file with a graded group for each assignment."""
-        self.load(folder)
-        return write_groups(self.make_groups(assignments, self.recipe.sampling))
+        return write_groups(self.make_groups(folder, assignments, self.recipe.sampling))
 
-    def make_groups(self, assignments: list[Assignment], sampling: Sampling) -> list[Group]:
+    def make_groups(
+        self, folder: Path, assignments: list[Assignment], sampling: Sampling
+    ) -> list[Group]:
         requests = [Request(each.task.prompt, each.seeds) for each in assignments]
-        generated = self.engine.generate(requests, sampling)
+        generated = self.engine(folder).generate(requests, sampling)
         return [self.graded(*pair) for pair in zip(assignments, generated, strict=True)]
 
     def graded(self, assignment: Assignment, completions: Sequence[Completion]) -> Group:
@@ -54,40 +69,66 @@ class Compute:
         return Group(assignment.slot, assignment.task.prompt, tuple(completions), rewards)
 
     def accuracy(self, folder: Path, assignments: list[Assignment], greedy: Sampling) -> float:
-        self.load(folder)
-        groups = self.make_groups(assignments, greedy)
+        groups = self.make_groups(folder, assignments, greedy)
         return sum(group.rewards[0] for group in groups) / len(groups)
 
     def validate(
-        self, folder: Path, work: list[tuple[list[Assignment], bytes]], thresholds: Thresholds
+        self, folder: Path, work: list[Check], thresholds: Thresholds
     ) -> list[list[Finding]]:
-        """For each submission's assignments and Parquet file, a finding for each group."""
-        self.load(folder)
-        findings: dict[tuple[int, int], Finding] = {}
-        claims: dict[tuple[int, int], checks.Claim] = {}
-        for number, (assignments, parquet) in enumerate(work):
-            slots = range(assignments[0].slot, assignments[-1].slot + 1)
+        """For each file, a finding for each of its groups."""
+        claims: list[checks.Claim] = []
+        unread: dict[int, Finding] = {}
+        for number, check in enumerate(work):
+            slots = [assignment.slot for assignment in check.assignments]
             try:
-                groups = read_groups(parquet, slots, self.recipe)
+                groups = read_groups(check.parquet, slots, self.recipe, check.has_proofs)
+                claims += zip(check.assignments, groups, strict=True)
             except Refused as refusal:
-                unread = Finding("inconclusive", refusal.reason, refusal.detail[:400])
-                findings |= {(number, slot): unread for slot in slots}
-                continue
-            for assignment, group in zip(assignments, groups, strict=True):
-                if failure := checks.check_form(assignment, group, self.recipe.sampling):
-                    findings[number, group.slot] = failure
-                else:
-                    claims[number, group.slot] = (assignment, group)
+                unread[number] = Finding("inconclusive", refusal.reason, refusal.detail[:400])
+        findings = iter(self.judge(folder, claims, thresholds, self.recipe.sampling))
+        return [
+            [unread.get(number) or next(findings) for _ in check.assignments]
+            for number, check in enumerate(work)
+        ]
 
-        temperature = self.recipe.sampling.temperature
-        measured = checks.measure(self.engine.model, list(claims.values()), temperature)
-        for (place, (assignment, group)), figures in zip(claims.items(), measured, strict=True):
-            finding = checks.judge(figures, thresholds)
-            if finding.judgement != "fraud":
-                regraded = self._grade(assignment, group.completions)
-                finding = checks.check_rewards(group, regraded) or finding
-            findings[place] = finding
-        return [[findings[n, each.slot] for each in item[0]] for n, item in enumerate(work)]
+    def self_test(self, folder: Path, own: Check, thresholds: Thresholds) -> list[Finding]:
+        return self.validate(folder, [own], thresholds)[0]
+
+    def judge(
+        self,
+        folder: Path,
+        claims: Sequence[checks.Claim],
+        thresholds: Thresholds,
+        sampling: Sampling,
+    ) -> list[Finding]:
+        """The cheap checks come first, and only the groups that pass them are prefilled."""
+        model = self.model(folder)
+        failures = [checks.check_form(*claim, sampling) for claim in claims]
+        sound = [claim for claim, failure in zip(claims, failures, strict=True) if not failure]
+        measurements = iter(checks.measure(model, sound, sampling.temperature))
+        return [
+            failure or self._conclude(*claim, next(measurements), thresholds, sampling)
+            for claim, failure in zip(claims, failures, strict=True)
+        ]
+
+    def _conclude(
+        self,
+        assignment: Assignment,
+        group: Group,
+        measured: checks.Measurement,
+        thresholds: Thresholds,
+        sampling: Sampling,
+    ) -> Finding:
+        numeric = judge(measured.figures, group.token_count, thresholds)
+        finding = numeric
+        if numeric.judgement != "fraud":
+            rewards = checks.check_rewards(group, self._grade(assignment, group.completions))
+            found = [numeric, rewards, checks.check_endings(group, measured, sampling)]
+            # A marginal figure must not hide behind a lesser doubt: it counts against the key.
+            ranks = {"fraud": 0, "inconclusive": 1, "accepted": 2}
+            finding = min(filter(None, found), key=lambda each: ranks[each.judgement])
+        witnesses = tuple(witness for _, witness in sorted(measured.witnesses.items()))
+        return replace(finding, figures=numeric.figures, witnesses=witnesses[:MAX_WITNESSES])
 
     def _grade(
         self, assignment: Assignment, completions: Sequence[Completion]
@@ -98,3 +139,11 @@ class Compute:
             for text in set(texts)
         }
         return [rewards[text] for text in texts]
+
+    def _start(self, folder: Path, name: str) -> Engine:
+        if name == "torch":
+            return TorchEngine(folder, self.recipe.precision)
+        from node.engines.vllm_engine import VllmEngine
+
+        longest = self.recipe.longest_prompt + self.recipe.sampling.max_tokens
+        return VllmEngine(folder, self.recipe.precision, longest, self._choice.tensor_parallel)

@@ -12,6 +12,7 @@ from node.child import Child
 from node.command import has_compute
 from node.concurrency import background
 from node.discovery import find_run
+from node.engines.choice import EngineChoice
 from node.hardware import detect_hardware
 from node.joining import Joining
 from node.network import Network, open_network
@@ -43,6 +44,7 @@ class Settings:
 
     role: Role | None
     run_id: str | None
+    engine: EngineChoice
     compute: str
 
 
@@ -66,7 +68,7 @@ async def run_daemon(
         swarm = await network.open_swarm(run)
         member = Membership(swarm, home.key, home.next_sequence, (role,), status)
         async with network.serve(swarm, (role,)):
-            async with background(_work(network, member, role, settings.compute)):
+            async with background(_work(network, member, role, settings)):
                 await _until_over(swarm, status)
             if status.slashed:
                 status.doing(f"slashed: {status.slashed}")
@@ -78,7 +80,7 @@ async def run_daemon(
     shutil.rmtree(swarm.store.root, ignore_errors=True)
 
 
-async def _work(network: Network, member: Membership, role: Role, factory: str) -> None:
+async def _work(network: Network, member: Membership, role: Role, settings: Settings) -> None:
     swarm = member.swarm
     checkpoints = Checkpoints(swarm, _SPARE_POLICIES, log_progress())
     if role == "relay":
@@ -87,7 +89,7 @@ async def _work(network: Network, member: Membership, role: Role, factory: str) 
         async with background(checkpoints.keep_up(), member.keep_beating()):
             await relay.run(member)
         return
-    child: Child[Compute] = Child(factory, swarm.recipe, nice=_NICE)
+    child: Child[Compute] = Child(settings.compute, swarm.recipe, settings.engine, nice=_NICE)
     with child:
         if swarm.run.body.members_only:
             await member.beat()
@@ -96,9 +98,11 @@ async def _work(network: Network, member: Membership, role: Role, factory: str) 
             member.status.doing("starting the engine")
             await asyncio.to_thread(child.remote.warm_up)
             await member.beat()
-            worker = Inference if role == "inference" else Validator
             async with background(member.keep_beating()):
-                await worker(member, checkpoints, child.remote).run()
+                if role == "inference":
+                    await Inference(member, checkpoints, child, settings.engine).run()
+                else:
+                    await Validator(member, checkpoints, child.remote).run()
 
 
 async def _until_over(swarm: Swarm, status: Status) -> None:

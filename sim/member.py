@@ -1,12 +1,10 @@
-"""`python -m sim.member PACKAGE BEHAVIOUR ARGUMENT...`: a daemon that ends with the simulator."""
+"""`python -m sim.member PACKAGE COMPUTE ARGUMENT...`: a daemon that ends with the simulator."""
 
 import importlib
 import os
 import signal
 import sys
 import threading
-
-from sim.scenario import BEHAVIOURS
 
 
 def _stop_with_parent() -> None:
@@ -15,7 +13,7 @@ def _stop_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    package, behaviour = sys.argv.pop(1), sys.argv.pop(1)
+    package, compute = sys.argv.pop(1), sys.argv.pop(1)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     main = importlib.import_module(f"{package}.cli").main
-    main(BEHAVIOURS[behaviour]) if package == "node" else main()
+    main(compute) if package == "node" else main()

@@ -16,6 +16,7 @@ import psutil
 from node.child import ChildFailed
 from node.errors import UserError
 from node.protocol.fields import MiB
+from sim.confessions import HOME_VARIABLE
 
 _GRACE_SECONDS = 8.0
 
@@ -48,19 +49,17 @@ class Processes:
         self._folder = folder
         self._environment = {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
 
-    async def start(
-        self, name: str, package: str, *arguments: str, behaviour: str = "honest"
-    ) -> Daemon:
+    async def start(self, name: str, package: str, *arguments: str, compute: str = "") -> Daemon:
         home, log = self._folder / "homes" / name, self._folder / "logs" / f"{name}.log"
         log.parent.mkdir(exist_ok=True)
         with log.open("wb") as errors:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "sim.member", package, behaviour, *arguments),
+                *(sys.executable, "-P", "-m", "sim.member", package, compute, *arguments),
                 *("--home", home, "--listen", "/ip4/127.0.0.1/tcp/0", "--json"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=errors,
-                env=self._environment,
+                env=self._environment | {HOME_VARIABLE: str(home)},
                 limit=16 * MiB,
                 start_new_session=True,  # One group holds the daemon and all its children.
             )

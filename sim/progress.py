@@ -1,10 +1,13 @@
 """What is known of a simulated run so far, and the report that it ends in."""
 
+import json
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from node.status import Status
+from sim.confessions import Confession
 from sim.scenario import Scenario
 
 _COUNTS = ("accepted", "rejected", "trained_on", "credit")
@@ -17,7 +20,8 @@ class Progress:
     run: str | None = None
     steps: list[dict[str, Any]] = field(default_factory=list)
     accuracy: dict[int, float] = field(default_factory=dict)
-    slashed: dict[str, str] = field(default_factory=dict)
+    slashed: dict[str, dict[str, str]] = field(default_factory=dict)
+    confessions: dict[str, list[Confession]] = field(default_factory=dict)
     statuses: dict[str, Status] = field(default_factory=dict)
     peak_memory: int = 0
     ending: dict[str, Any] = field(default_factory=dict)
@@ -34,16 +38,20 @@ class Progress:
             case "evaluation":
                 self.accuracy[event["step"]] = event["accuracy"]
             case "slashed":
-                self.slashed[event["name"]] = event["reason"]
+                self.slashed[event["name"]] = event
             case "finished":
                 self.ending = event
 
     def report(self) -> dict[str, Any]:
         members = {member["name"]: member for member in self.ending["nodes"]}
         specs = {spec.name: spec for spec in self.scenario.nodes}
-        nodes = []
+        nodes, trained = [], self._trained()
         for name in specs | members:
             spec, member = specs.get(name), members.get(name, {})
+            slash, confessions = self.slashed.get(name, {}), self.confessions.get(name, [])
+            forged = {(member.get("key"), *group) for each in confessions for group in each}
+            # A worker may have made one more, which the owner no longer took.
+            sent = confessions[: member.get("submissions") or None]
             nodes.append(
                 {
                     "name": name,
@@ -51,7 +59,10 @@ class Progress:
                     "behaviour": spec.behaviour if spec else "honest",
                     **{count: member.get(count, 0) for count in _COUNTS},
                     "slashed": name in self.slashed,
-                    "reason": self.slashed.get(name),
+                    "reason": slash.get("reason"),
+                    "evidence": slash.get("evidence"),
+                    "forgeries": sum(map(bool, sent)),
+                    "forged_trained_on": len(forged & trained),
                 }
             )
         return {
@@ -68,3 +79,8 @@ class Progress:
             "nodes": nodes,
             "history": self.steps,
         }
+
+    def _trained(self) -> set[tuple[str, int, int]]:
+        path = Path(self.ending["model"]).with_name("trained.jsonl")
+        lines = path.read_text().splitlines() if path.exists() else []
+        return {tuple(group) for line in lines for group in json.loads(line)["groups"]}

@@ -10,7 +10,22 @@ from node.errors import UserError
 from trainer.config import Config, Table, config_from, convert, read_toml
 
 # Each behaviour's class takes the place of the honest one in the node's compute process.
-BEHAVIOURS = {"honest": "node.compute:Compute", "planted-answer": "sim.cheats:PlantedAnswer"}
+BEHAVIOURS = {
+    "honest": "node.compute:Compute",
+    "another-model": "sim.cheats:AnotherModel",
+    "quantised-weights": "sim.cheats:QuantisedWeights",
+    "old-weights": "sim.cheats:OldWeights",
+    "altered-prompt": "sim.cheats:AlteredPrompt",
+    "chosen-prompts": "sim.cheats:ChosenPrompts",
+    "planted-answer": "sim.cheats:PlantedAnswer",
+    "best-of-n": "sim.cheats:BestOfN",
+    "wrong-temperature": "sim.cheats:WrongTemperature",
+    "early-stop": "sim.cheats:EarlyStop",
+    "inflated-reward": "sim.cheats:InflatedReward",
+    "copied-submission": "sim.cheats:CopiedSubmission",
+    "blind-approval": "sim.false_validators:BlindApproval",
+    "false-accusation": "sim.false_validators:FalseAccusation",
+}
 _BUILT_IN = Path(__file__).parent / "scenarios"
 _RESERVED = {"bootstrap", "trainer"}
 
@@ -30,6 +45,13 @@ class _File(Table, frozen=True):
 class Scenario:
     config: Config
     nodes: tuple[NodeSpec, ...]
+
+    def compute_of(self, node: NodeSpec) -> str:
+        if node.behaviour == "honest" and any(
+            each.behaviour == "copied-submission" for each in self.nodes
+        ):
+            return "sim.cheats:Overheard"
+        return BEHAVIOURS[node.behaviour]
 
 
 def load_scenario(name: str, **overrides: int | None) -> Scenario:

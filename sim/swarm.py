@@ -12,6 +12,7 @@ import tomli_w
 from node.concurrency import background
 from node.files import write_atomically
 from node.status import read_status
+from sim.confessions import take_confessions
 from sim.display import Display
 from sim.processes import Processes, memory_in_use, open_processes
 from sim.progress import Progress
@@ -38,7 +39,7 @@ async def simulate(progress: Progress, folder: Path, display: Display) -> None:
             for spec in scenario.nodes:
                 options = ("--role", spec.role, "--name", spec.name, *joining)
                 await processes.start(
-                    spec.name, "node", "start", *options, behaviour=spec.behaviour
+                    spec.name, "node", "start", *options, compute=scenario.compute_of(spec)
                 )
 
             ready = await trainer.read()
@@ -51,6 +52,8 @@ async def simulate(progress: Progress, folder: Path, display: Display) -> None:
             if await trainer.process.wait():
                 raise trainer.failure()
     finally:
+        for spec in scenario.nodes:
+            progress.confessions[spec.name] = take_confessions(folder / "homes" / spec.name)
         if progress.run:  # Gigabytes of checkpoints, which nobody will ask for again.
             for store in folder.glob(f"homes/*/runs/{progress.run}"):
                 shutil.rmtree(store, ignore_errors=True)

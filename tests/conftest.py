@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,8 @@ from tests.support.network import open_loopback
 from tests.support.tiny import Tiny
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# So that a child process can run a factory from `tests.support`.
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 

@@ -8,6 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from statistics import fmean
 
 from node.errors import Refused
 from node.proof.rollouts import Group
@@ -19,9 +20,10 @@ _LEAST_SIGNAL = 0.05
 
 @dataclass(frozen=True)
 class Ready:
-    """An accepted group with signal, the key that made it, and the step it was made for."""
+    """An accepted group with signal, who made and who checked it, and the step it was made for."""
 
     key: str
+    validator: str
     step: int
     group: Group
 
@@ -35,6 +37,8 @@ class Batches:
         self._steps = steps
         self._ready: list[Ready] = []
         self._filtered: Counter[int] = Counter()
+        #: The mean reward of each group that was accepted since the last batch, and its signal.
+        self.seen: list[tuple[float, bool]] = []
 
     def policy_for(self, step: int) -> int:
         return max(0, step - self._rules.async_level)
@@ -43,17 +47,18 @@ class Batches:
         """Whether groups made for this step are too old for every batch to come."""
         return not self._may_train(step, max(step, self.step))
 
-    def add(self, key: str, step: int, group: Group) -> None:
+    def add(self, key: str, validator: str, step: int, group: Group) -> None:
         """Take in an accepted group. The online filter drops it if it has no signal."""
+        self.seen.append((fmean(group.rewards), group.has_signal))
         weight = 1 / (2 * self._rules.groups_per_step + 1)
         self.signal_share += weight * (group.has_signal - self.signal_share)
         if not group.has_signal:
             self._filtered[step] += 1
         elif not self.is_stale(step):
-            self._ready.append(Ready(key, step, group))
+            self._ready.append(Ready(key, validator, step, group))
 
     def discard(self, key: str) -> None:
-        self._ready = [ready for ready in self._ready if ready.key != key]
+        self._ready = [ready for ready in self._ready if key not in (ready.key, ready.validator)]
 
     @property
     def is_full(self) -> bool:

@@ -1,6 +1,7 @@
 """A run's TOML file. `docs/training.md` describes every key."""
 
 import difflib
+import operator
 import os
 import re
 import tomllib
@@ -9,14 +10,17 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, field
+from msgspec.structs import astuple
 
 from node.errors import UserError
 from node.protocol.fields import PublicKey
+from node.protocol.run import Thresholds
 
 _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
 _Natural = Annotated[int, Meta(ge=0, le=1 << 62)]
 _Rate = Annotated[float, Meta(gt=0, le=1e6)]
-BUILT_IN_TASKS = ("lookup", "tiny")
+_Share = Annotated[float, Meta(ge=0, le=1)]
+BUILT_IN_TASKS = ("lookup", "tiny", "tiny-long")
 TINY_MODEL = "tiny"
 
 
@@ -63,6 +67,17 @@ class PoolConfig(Table, frozen=True):
     own_validator: bool = True
     invited: tuple[PublicKey, ...] = ()
     members_only: bool = False
+    start_with: _Natural = 0
+
+
+class VerificationConfig(Table, frozen=True):
+    spot_check_rate: _Share = 0.1
+    audit_rate: _Share = 0.1
+    proven_after: _Natural = 32
+    train_on_volunteers: bool = False
+    eos_floor: _Share = 0.0
+    thresholds: Thresholds | None = None
+    keep_checkpoints: _Natural = 3
 
 
 class Config(Table, frozen=True, kw_only=True):
@@ -76,6 +91,7 @@ class Config(Table, frozen=True, kw_only=True):
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
     pool: PoolConfig = field(default_factory=PoolConfig)
+    verification: VerificationConfig = field(default_factory=VerificationConfig)
 
 
 def load_config(path: Path) -> Config:
@@ -85,7 +101,7 @@ def load_config(path: Path) -> Config:
 def config_from(table: dict[str, Any], path: Path) -> Config:
     """Paths in the table are taken from the folder of the file at `path`, where they exist."""
     config = convert(table, Config, path)
-    training = config.training
+    training, thresholds = config.training, config.verification.thresholds
     contradictions = {
         "training.delta must be above 1 + training.epsilon": training.delta <= 1 + training.epsilon,
         "training.max_staleness must be at least training.async_level": (
@@ -93,6 +109,10 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
         ),
         "training.optimizer_steps must divide training.groups_per_step": (
             training.groups_per_step % training.updates
+        ),
+        "no figure in verification.thresholds.noise may be above that in gross": (
+            thresholds
+            and any(map(operator.gt, astuple(thresholds.noise), astuple(thresholds.gross)))
         ),
         "pool.own_validator = false needs a key in pool.validators": (
             not config.pool.own_validator and not config.pool.validators
@@ -139,6 +159,9 @@ def convert(table: dict[str, Any], shape: type[T], path: Path) -> T:
 
 
 def _check_keys(value: object, shape: msgspec.inspect.Type, path: Path, prefix: str) -> None:
+    if isinstance(shape, msgspec.inspect.UnionType):
+        for choice in shape.types:
+            _check_keys(value, choice, path, prefix)
     if isinstance(shape, msgspec.inspect.VarTupleType) and isinstance(value, list):
         for item in value:
             _check_keys(item, shape.item_type, path, prefix)

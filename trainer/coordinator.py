@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from node.concurrency import Changes
 from node.errors import Refused
-from node.proof.rollouts import Group, read_groups
-from node.protocol.envelope import Key, verify
+from node.proof.rollouts import read_groups, write_groups
+from node.protocol.envelope import Key, Signed, verify
 from node.protocol.fields import digest_of
 from node.protocol.pool import (
     Entry,
@@ -17,18 +17,16 @@ from node.protocol.pool import (
     Submission,
     Verdict,
 )
-from node.protocol.run import MAX_BANNED, Policy, Precision, Thresholds, Tolerances
+from node.protocol.run import MAX_BANNED, Policy
 from node.transfer.swarm import Swarm
 from node.transfer.switchboard import POLL_SECONDS
+from trainer.batches import Ready
 from trainer.intake import Intake
-from trainer.pool import Member
+from trainer.jobs import Case, Report
 from trainer.publisher import Publisher
 from trainer.reception import Reception
+from trainer.review import Slash
 
-THRESHOLDS: dict[Precision, Thresholds] = {
-    "fp32": Thresholds(noise=Tolerances(8, 0.25, 0.01), gross=Tolerances(38, 10, 1.0)),
-    "bf16": Thresholds(noise=Tolerances(24, 6, 1.0), gross=Tolerances(64, 24, 5.0)),
-}
 # Heads are signed at most this often, however many events there are.
 _HEAD_SECONDS = 0.01
 
@@ -42,11 +40,13 @@ class Coordinator:
         key: Key,
         intake: Intake,
         publisher: Publisher,
-        on_slash: Callable[[Member], None],
+        on_slash: Callable[[Slash], None],
     ) -> None:
         self._swarm = swarm
         self._publisher = publisher
-        self._thresholds = THRESHOLDS[swarm.recipe.precision]
+        self._key = key
+        self._thresholds = intake.review.thresholds
+        self._handed_out: dict[str, tuple[Signed[Job], list[Case]]] = {}
         self._intake = intake
         self._on_slash = on_slash
         self._changes = Changes()
@@ -61,7 +61,7 @@ class Coordinator:
         }
         self.answer = self._reception.answer
 
-    async def next_batch(self) -> tuple[list[Group], dict[str, float]] | None:
+    async def next_batch(self) -> tuple[list[Ready], dict[str, float]] | None:
         """Waits for the current step's batch. None if too few groups have signal to fill it."""
         intake = self._intake
         self._learner_idle = True
@@ -92,51 +92,66 @@ class Coordinator:
             seen = self._events
             self._sign_head()
             await asyncio.sleep(_HEAD_SECONDS)
-            # Members also die, which is no event.
-            await self._changes.until(lambda: self._events > seen, 5.0)  # noqa: B023
+            if not await self._changes.until(lambda: self._events > seen, 1.0):  # noqa: B023
+                self._changes.notify()  # Members die and deadlines pass, which are no events.
 
     async def _submission(self, raw: bytes, files: tuple[bytes, ...]) -> Parcel:
         submission = verify(raw, Submission, self._swarm.id)
         if not (receipt := self._intake.screen(submission)):
             if len(files) != 1 or digest_of(files[0]) != submission.body.parquet:
                 raise Refused("damaged", "the Parquet file is not the one that was signed")
-            recipe = self._swarm.recipe
+            recipe, key = self._swarm.recipe, submission.signer
             groups = await asyncio.to_thread(read_groups, files[0], submission.body.slots, recipe)
+            await self._changes.until(lambda: self._intake.has_room_for(key), POLL_SECONDS)
             receipt = self._intake.receive(submission, files[0], groups)
             self._changed()
         return self._reception.reply(receipt)
 
     async def _job_request(self, raw: bytes, _: object) -> Parcel:
         request, jobs = verify(raw, JobRequest, self._swarm.id), self._intake.jobs
-        key, member = request.signer, self._certified(request.signer)
+        key, member = request.signer, self._intake.pool.in_good_standing(request.signer)
         if request.body.sequence <= member.last_request:
             raise Refused("replayed", "this request for a job was made before")
         member.last_request = request.body.sequence
         jobs.release(key)  # It would not ask if it were still at work.
+        self._handed_out.pop(key, None)
+        jobs.idle.add(key)
         self._changed()
-        await self._changes.until(lambda: jobs.available(key), POLL_SECONDS)
-        if member.last_request != request.body.sequence or not (taken := jobs.assign(key)):
+        try:
+            await self._changes.until(lambda: member.slashed or jobs.available(key), POLL_SECONDS)
+        finally:
+            if member.last_request == request.body.sequence:
+                jobs.idle.discard(key)
+            self._changed()
+        if member.last_request != request.body.sequence or not (cases := jobs.assign(key)):
             return Parcel()
-        members = self._intake.pool.members
-        entries = tuple(Entry(w.submission.raw, members[w.submission.signer].invite) for w in taken)
-        job = Job(request.digest, taken[0].submission.body.manifest, self._thresholds, entries)
-        return self._reception.reply(job, files=tuple(waiting.parquet for waiting in taken))
+        has_proofs, members = member.invite.certified, self._intake.pool.members
+        files = await asyncio.to_thread(tuple, (_file_of(case, has_proofs) for case in cases))
+        entries = tuple(
+            Entry(
+                members[case.author].invite,
+                case.step,
+                tuple(group.slot for group in case.groups),
+                digest_of(file),
+            )
+            for case, file in zip(cases, files, strict=True)
+        )
+        body = Job(request.digest, cases[0].manifest, self._thresholds, has_proofs, entries)
+        self._handed_out[key] = (job := self._key.sign(body, self._swarm.id), cases)
+        return Parcel((job.raw,), files)
 
     async def _verdict(self, raw: bytes, _: object) -> Parcel:
         verdict = verify(raw, Verdict, self._swarm.id)
-        self._certified(verdict.signer)
-        self._changed()
-        for digest, findings in verdict.body.findings.items():
-            waiting = self._intake.jobs.held_by(verdict.signer, digest)
-            if waiting and (slashed := self._intake.settle(waiting, findings)):
-                self._on_slash(slashed)
+        self._intake.pool.in_good_standing(key := verdict.signer)
+        job, cases = self._handed_out.get(key, (None, []))
+        if job and job.digest == verdict.body.job:
+            del self._handed_out[key]
+            self._changed()
+            for case, findings in zip(cases, verdict.body.findings, strict=False):
+                if case.holder == key:
+                    for slash in self._intake.review.settle(case, Report(job, verdict, findings)):
+                        self._on_slash(slash)
         return Parcel()
-
-    def _certified(self, key: str) -> Member:
-        member = self._intake.pool.in_good_standing(key)
-        if not member.invite.certified:
-            raise Refused("not-certified", "the owner has not listed this key in pool.validators")
-        return member
 
     def _sign_head(self) -> None:
         running = self._ending is None
@@ -151,3 +166,7 @@ class Coordinator:
     def _changed(self) -> None:
         self._events += 1
         self._changes.notify()
+
+
+def _file_of(case: Case, has_proofs: bool) -> bytes:
+    return write_groups([each if has_proofs else each.without_proofs() for each in case.groups])

@@ -27,6 +27,7 @@ from trainer.config import Config
 from trainer.coordinator import Coordinator
 from trainer.evaluation import Evaluation
 from trainer.events import Events
+from trainer.evidence import Archive
 from trainer.intake import Intake
 from trainer.publisher import Publisher
 from trainer.relays import attend_relays
@@ -78,11 +79,13 @@ async def _train(
     events = Events(as_json, results / "metrics.jsonl")
     validator_key = home.load_key("validator-key")
     certified = {*config.pool.validators, validator_key.public}
-    intake = Intake(config, [tasks.reward], certified, time.monotonic)
+    intake = Intake(config, swarm.recipe, certified, time.monotonic)
     checkpoints = Checkpoints(swarm, _SPARE_POLICIES)
     # Whatever a worker or validator may still need must stay available.
     publisher = Publisher(swarm, home, checkpoints, keep=config.training.max_staleness + 2)
-    coordinator = Coordinator(swarm, home.key, intake, publisher, events.slashed)
+    keep = config.verification.keep_checkpoints
+    archive = Archive(results / "evidence", keep, swarm, home.key, intake, checkpoints, events)
+    coordinator = Coordinator(swarm, home.key, intake, publisher, archive.slashes.put_nowait)
     evaluation = Evaluation(tasks, checkpoints, compute, events)
     scratch = home.path / "scratch"
     training = Training(
@@ -96,6 +99,7 @@ async def _train(
     work: list[Coroutine[Any, Any, None]] = [
         coordinator.keep_head_current(),
         checkpoints.keep_up(),
+        archive.run(),
         attend_relays(swarm, coordinator.answer),
     ]
     if config.pool.own_validator:
@@ -104,6 +108,7 @@ async def _train(
         reason = "the trainer stopped"
         try:
             reason = await training.run()
+            await archive.slashes.join()
         finally:
             coordinator.finish(reason)
             newest, model = swarm.head.newest, results / "model"
@@ -124,7 +129,8 @@ async def _define_run(network: Network, config: Config, learner: "Learner", task
         first += len(page.tasks)
     blobs.append(encode(Index(tuple(pages))))
     source = Source(tasks.reward, weight=first, count=first, index=Blob.of(blobs[-1]))
-    recipe = Recipe(*await asyncio.to_thread(learner.describe), tasks.sampling, (source,))
+    longest = max(len(task.prompt) for task in (*tasks.training, *tasks.held_out))
+    recipe = Recipe(*await asyncio.to_thread(learner.describe), tasks.sampling, (source,), longest)
     run = Run(config.name, secrets.token_hex(32), recipe, config.pool.members_only)
     swarm = await network.open_swarm(network.home.key.sign(run))
     for blob in blobs:

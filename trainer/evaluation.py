@@ -24,7 +24,7 @@ class Evaluation:
         self, tasks: Tasks, checkpoints: Checkpoints, compute: "Compute", events: Events
     ) -> None:
         self.is_busy = False
-        self._assignments = [Assignment(0, task, tasks.reward, (0,)) for task in tasks.held_out]
+        self._assignments = [Assignment(0, 0, task, tasks.reward, (0,)) for task in tasks.held_out]
         self._greedy = replace(tasks.sampling, temperature=0.0)
         self._checkpoints = checkpoints
         self._compute = compute

@@ -1,12 +1,14 @@
 """What the trainer tells its owner: lines on standard output, and `metrics.jsonl`."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from node.command import emit
 from node.protocol.fields import short
+from trainer.batches import Ready
 from trainer.pool import Member, Pool
 
 
@@ -28,14 +30,21 @@ class Events:
         )
         self._record(text, event="step", step=step, **figures)
 
+    def trained(self, step: int, batch: Sequence[Ready]) -> None:
+        """Which groups made this step's policy, in `trained.jsonl`."""
+        groups = [(ready.key, ready.step, ready.group.slot) for ready in batch]
+        with self._metrics.with_name("trained.jsonl").open("a") as file:
+            file.write(json.dumps({"version": 1, "step": step, "groups": groups}) + "\n")
+
     def evaluation(self, step: int, accuracy: float) -> None:
         text = f"step {step}: held-out accuracy {accuracy:.3f}"
         self._record(text, event="evaluation", step=step, accuracy=accuracy)
 
-    def slashed(self, member: Member) -> None:
+    def slashed(self, member: Member, evidence: Path) -> None:
         name, key = member.heartbeat.name, member.invite.key
-        text = f"slashed {name} (key {short(key)}): {member.slashed}"
-        self._record(text, event="slashed", name=name, key=key, reason=member.slashed)
+        text = f"slashed {name} (key {short(key)}): {member.slashed}. Evidence: {evidence}"
+        fields = {"name": name, "key": key, "reason": member.slashed, "evidence": str(evidence)}
+        self._record(text, event="slashed", **fields)
 
     def finished(self, steps: int, reason: str, model: Path, pool: Pool) -> None:
         nodes = [
@@ -44,6 +53,7 @@ class Events:
                 "name": member.heartbeat.name,
                 "roles": member.heartbeat.roles,
                 "slashed": member.slashed,
+                "submissions": member.submissions,
                 **msgspec.structs.asdict(member.totals),
             }
             for key, member in pool.members.items()

@@ -1,34 +1,49 @@
-"""The way of a submission: from its arrival, through a verdict, into a batch. No I/O."""
+"""The way of a submission: from its arrival, through `trainer.review`, into a batch. No I/O."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from statistics import fmean
 
 from node.errors import Refused
 from node.proof.rollouts import Group
+from node.proof.thresholds import PROFILES
 from node.protocol.envelope import Signed
-from node.protocol.pool import Finding, Outcome, Receipt, Submission
-from node.protocol.run import Opening, Policy
-from trainer.batches import Batches, Slots
+from node.protocol.pool import Receipt, Submission
+from node.protocol.run import Opening, Policy, Recipe
+from trainer.batches import Batches, Ready, Slots
 from trainer.config import Config
-from trainer.jobs import Jobs, Waiting
-from trainer.pool import Member, Pool
+from trainer.jobs import Arrival, Jobs
+from trainer.pool import Pool
+from trainer.review import Review
+
+# Submissions of one key that may await a verdict. A cheat gets no further before it is caught.
+_PENDING_IF_NEW, _PENDING_IF_PROVEN = 2, 4
 
 
 class Intake:
     def __init__(
         self,
         config: Config,
-        rewards: Collection[str],
+        recipe: Recipe,
         certified: Collection[str],
         clock: Callable[[], float],
     ) -> None:
+        rewards = list(dict.fromkeys(source.reward for source in recipe.sources))
         self.pool = Pool(rewards, certified, config.pool.invited, clock)
-        self.jobs = Jobs(self.pool.is_alive, clock)
+        self.jobs = Jobs(self.pool, clock)
         self.batches = Batches(config.training, config.steps)
         self.slots = Slots()
+        rules = config.verification
+        thresholds = rules.thresholds or PROFILES[recipe.precision]
+        parts = (self.pool, self.jobs, self.batches)
+        self.review = Review(rules, thresholds, recipe.model.width, *parts)
         #: Every published policy, by step.
         self.policies: list[Policy] = []
         self._backlog_limit = max(64, 20 * config.training.groups_per_step)
-        self._seen: list[tuple[float, bool]] = []
+        self._quorum = config.pool.start_with
+
+    def has_room_for(self, key: str) -> bool:
+        proven = self.review.is_proven(self.pool.members[key])
+        return len(self.jobs.arrivals(key)) < (_PENDING_IF_PROVEN if proven else _PENDING_IF_NEW)
 
     def screen(self, submission: Signed[Submission]) -> Receipt | None:
         """The receipt of a submission that need not be read. Raises if it may not be made."""
@@ -37,7 +52,9 @@ class Intake:
         if receipt := member.receipts.get(submission.digest):
             return receipt
         if self.batches.is_stale(body.step):
-            return self._reject(submission, "stale", "its policy is too far behind")
+            member.counts.update(rejected=body.groups)
+            reason = "its policy is too far behind"
+            return member.note(Receipt(submission.digest, body.step, "stale", reason))
         if self.slots.is_duplicate(key, body.step, body.slots):
             reason = f"slot {body.first_slot} of step {body.step} is already filled"
             return Receipt(submission.digest, body.step, "duplicate", reason)
@@ -52,42 +69,24 @@ class Intake:
         if receipt := self.screen(submission):
             return receipt
         key, body = submission.signer, submission.body
-        self.jobs.add(Waiting(submission, parquet, groups))
+        if not self.has_room_for(key):
+            raise Refused("busy", "this key's earlier submissions still await a verdict")
+        self.jobs.check_room(len(parquet))
         self.slots.fill(key, body.step, body.slots)
-        return self.pool.members[key].note(Receipt(submission.digest, body.step, "pending"))
-
-    def settle(self, waiting: Waiting, findings: Sequence[Finding]) -> Member | None:
-        """Act on a certified validator's findings. Returns the author if it was slashed."""
-        submission, step = waiting.submission, waiting.submission.body.step
-        member = self.pool.members[submission.signer]
-        if len(findings) != len(waiting.groups):
-            raise Refused("malformed", "a verdict needs one finding for each group")
-        self.jobs.remove(waiting)
-        for finding in findings:
-            if finding.judgement == "fraud":
-                self._reject(submission, "fraud", _reason(finding))
-                self._slash(member, _reason(finding))
-                return member
-        for group, finding in zip(waiting.groups, findings, strict=True):
-            if finding.judgement == "accepted":
-                member.counts.update(accepted=1, credit=group.token_count)
-                self.batches.add(submission.signer, step, group)
-                self._seen.append((sum(group.rewards) / len(group.rewards), group.has_signal))
-            else:
-                member.counts.update(rejected=1)
-        doubt = next((each for each in findings if each.judgement != "accepted"), None)
-        outcome: Outcome = "inconclusive" if doubt else "accepted"
-        member.note(Receipt(submission.digest, step, outcome, _reason(doubt) if doubt else ""))
-        return None
+        self.pool.members[key].submissions += 1
+        self.review.open(Arrival(submission, parquet), groups)
+        return self.pool.members[key].receipts[submission.digest]
 
     def openings(self, learner_idle: bool) -> tuple[Opening, ...]:
         """Open slots as needed, and list the steps that are short."""
         batches = self.batches
-        pending = [w.submission.body.step for w in self.jobs for g in w.groups if g.has_signal]
+        if len(self.pool.members) < self._quorum:
+            return ()
+        pending = [case.step for case in self.jobs for group in case.groups if group.has_signal]
         shortfall = batches.shortfall(len(self.policies) - 1, pending)
         shortfall = {step: n for step, n in shortfall.items() if not batches.has_run_dry(step)}
         # With the validators far behind, more slots would only make more groups go stale.
-        if sum(len(waiting.groups) for waiting in self.jobs) < self._backlog_limit:
+        if sum(len(case.groups) for case in self.jobs) < self._backlog_limit:
             awaited = batches.step if learner_idle else None
             self.slots.open(shortfall, self.pool.workers(), batches.signal_share, awaited)
         return tuple(Opening(s, self._policy_for(s), self.slots.allowed[s]) for s in shortfall)
@@ -96,16 +95,18 @@ class Intake:
     def has_run_dry(self) -> bool:
         """Whether the current step has used up its groups without filling its batch."""
         step = self.batches.step
-        waiting = any(each.submission.body.step <= step for each in self.jobs)
+        waiting = any(case.step <= step for case in self.jobs)
         return self.batches.has_run_dry(step) and not self.batches.is_full and not waiting
 
     @property
     def recent_reward(self) -> float:
         """The mean over the groups that were accepted since the last batch."""
-        return sum(reward for reward, _ in self._seen) / max(1, len(self._seen))
+        return fmean([reward for reward, _ in self.batches.seen] or [0.0])
 
     def obstacle(self) -> str:
         """What the current step's batch is waiting for."""
+        if (missing := self._quorum - len(self.pool.members)) > 0:
+            return f"is waiting for {missing} more members, as pool.start_with asks"
         if waiting := sum(len(each.groups) for each in self.jobs):
             return f"is waiting for a certified validator to check {waiting} groups"
         if not (workers := len(self.pool.workers())):
@@ -115,44 +116,24 @@ class Intake:
             return "is waiting for its policy to be published"
         return f"is waiting for {lacking} more groups with signal from {workers} inference nodes"
 
-    def take_batch(self) -> tuple[list[Group], dict[str, float]]:
+    def take_batch(self) -> tuple[list[Ready], dict[str, float]]:
         """The full batch, and figures on it and on all that was accepted since the last one."""
         step, batch = self.batches.step, self.batches.take()
         for ready in batch:
             self.pool.members[ready.key].counts.update(trained_on=1)
         for old in [each for each in self.slots.allowed if self.batches.is_stale(each)]:
             self.slots.forget(old)
-        for waiting in self.jobs:
-            if self.batches.is_stale(waiting.submission.body.step):
-                self.jobs.remove(waiting)
-                self._reject(waiting.submission, "stale", "no validator reached it in time")
-        groups = [ready.group for ready in batch]
-        seen = self._seen or [(sum(each.rewards) / len(each.rewards), True) for each in groups]
-        self._seen = []
-        lag = sum(step - self.batches.policy_for(ready.step) for ready in batch)
-        return groups, {
-            "reward": sum(reward for reward, _ in seen) / len(seen),
-            "filtered": sum(not signal for _, signal in seen) / len(seen),
-            "staleness": lag / len(batch),
+        for case in self.jobs:
+            if self.batches.is_stale(case.step):
+                self.jobs.remove(case)
+                self.review.drop(case, "stale", "no validator reached it in time")
+        seen = self.batches.seen or [(fmean(ready.group.rewards), True) for ready in batch]
+        self.batches.seen = []
+        return batch, {
+            "reward": fmean(reward for reward, _ in seen),
+            "filtered": fmean(not signal for _, signal in seen),
+            "staleness": fmean(step - self.batches.policy_for(ready.step) for ready in batch),
         }
 
     def _policy_for(self, step: int) -> Policy:
         return self.policies[self.batches.policy_for(step)]
-
-    def _slash(self, member: Member, reason: str) -> None:
-        member.slashed = reason
-        self.pool.banned.append(member.invite.key)
-        self.batches.discard(member.invite.key)
-        for waiting in self.jobs:
-            if waiting.submission.signer == member.invite.key:
-                self.jobs.remove(waiting)
-                self._reject(waiting.submission, "inconclusive", "its author was slashed")
-
-    def _reject(self, submission: Signed[Submission], outcome: Outcome, reason: str) -> Receipt:
-        member = self.pool.members[submission.signer]
-        member.counts.update(rejected=submission.body.groups)
-        return member.note(Receipt(submission.digest, submission.body.step, outcome, reason))
-
-
-def _reason(finding: Finding) -> str:
-    return f"{finding.check}: {finding.detail}"[:300]

@@ -41,6 +41,7 @@ class Learner:
             tokenizer=digest_of((self._description / "tokenizer.json").read_bytes()),
             parameters=self.model.num_parameters(),
             vocabulary=self.model.config.vocab_size,
+            width=self.model.config.hidden_size,
         )
         return model, self._precision
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from node.errors import Refused
 from node.protocol.envelope import Signed
 from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Invite, Receipt, Totals
+from trainer.trust import Trust
 
 MAX_MEMBERS = 20_000
 _DEAD_SECONDS = 3 * HEARTBEAT_SECONDS
@@ -22,6 +23,8 @@ class Member:
     last_request: int = -1
     counts: Counter[str] = field(default_factory=Counter)
     receipts: dict[str, Receipt] = field(default_factory=dict)
+    trust: Trust = field(default_factory=Trust)
+    submissions: int = 0
     slashed: str | None = None
 
     @property

@@ -9,6 +9,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PRESETS: dict[str, dict[str, float]] = {
     "lookup": {"steps": 13, "held": 100, "size": 16, "tokens": 4, "groups": 6, "rate": 3e-5},
     "tiny": {"steps": 50, "held": 100, "size": 8, "tokens": 1, "groups": 16, "rate": 1e-3},
+    "tiny-long": {"steps": 16, "held": 100, "size": 8, "tokens": 40, "groups": 16, "rate": 4e-4},
     "file": {"steps": 2, "held": 0, "size": 16, "tokens": 64, "groups": 2, "rate": 1e-5},
 }
 
@@ -64,7 +65,9 @@ members_only = false
 
 
 def render_config(name: str, model: str | None, source: str) -> str:
-    model = model or (TINY_MODEL if source == "tiny" else DEFAULT_MODEL)
+    model = model or (
+        TINY_MODEL if source.startswith("tiny") and source in _PRESETS else DEFAULT_MODEL
+    )
     texts = {"name": name, "model": model, "source": source}
     quoted = {key: json.dumps(text, ensure_ascii=False) for key, text in texts.items()}
     return _TEMPLATE.format(**quoted, **_PRESETS.get(source, _PRESETS["file"]))

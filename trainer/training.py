@@ -51,7 +51,8 @@ class Training:
                     reason = self.coordinator.why_no_batch()
                     break
                 batch, figures = taken
-                figures |= await asyncio.to_thread(self.learner.train, batch)
+                figures |= await asyncio.to_thread(self.learner.train, [r.group for r in batch])
+                self.events.trained(step + 1, batch)
                 folder = await self._save(step + 1)
                 if publishing:
                     await publishing

@@ -58,16 +58,25 @@ def check_architecture(settings: dict[str, Any]) -> None:
         raise UserError("models with sliding-window attention are not supported")
 
 
-def build_model(folder: Path, precision: Precision) -> PreTrainedModel:
-    """The model of a checkpoint, on the best device, with its weights loaded."""
-    settings = json.loads((folder / "config.json").read_bytes())
+def safe_settings(folder: Path) -> dict[str, Any]:
+    try:
+        settings = dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"cannot read {folder / 'config.json'}: {error}") from error
     check_architecture(settings)
-    safe = {
+    return {
         name: value
         for name, value in settings.items()
         if not name.startswith("_") and not any(word in name for word in _UNSAFE)
     }
-    with best_device(), no_init_weights():
+
+
+def build_model(
+    folder: Path, precision: Precision, device: torch.device | None = None
+) -> PreTrainedModel:
+    """The model of a checkpoint, by default on the best device, with its weights loaded."""
+    safe = safe_settings(folder)
+    with device or best_device(), no_init_weights():
         model: PreTrainedModel = cast(Any, AutoModelForCausalLM).from_config(
             AutoConfig.for_model(**safe), dtype=DTYPES[precision], attn_implementation=ATTENTION
         )
@@ -77,14 +86,18 @@ def build_model(folder: Path, precision: Precision) -> PreTrainedModel:
 
 
 @torch.no_grad()
-def load_weights(model: torch.nn.Module, folder: Path) -> None:
+def load_weights(model: PreTrainedModel, folder: Path) -> None:
     """Overwrite every parameter in place, one tensor at a time."""
     waiting = dict(model.named_parameters())
     for path in sorted(folder.glob("*.safetensors")):
         try:
             with safe_open(path, "pt") as file:
-                for name in waiting.keys() & file.keys():
-                    stored, parameter = file.get_tensor(name), waiting.pop(name)
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    # GPT-2's files name the tensors of the base model.
+                    name = key if key in waiting else f"{model.base_model_prefix}.{key}"
+                    if (parameter := waiting.pop(name, None)) is None:
+                        continue
+                    stored = file.get_tensor(key)
                     if stored.shape != parameter.shape:
                         raise UserError(f"{name} in {path} does not have the shape in config.json")
                     parameter.copy_(stored)

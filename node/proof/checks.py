@@ -6,12 +6,14 @@
     sampling     each token is the one that the sample's seed draws
     reward       each reward is the grader's
 
+`node.proof.rollouts` has checked the schema, the bounds and that groups are whole before these.
 `toploc` and `sampling` share one prefill. Neither is enough alone: anyone can prefill a planted
 answer and prove it, and a close copy of the policy draws mostly the same tokens.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 
 import torch
 from transformers import PreTrainedModel
@@ -19,25 +21,39 @@ from transformers import PreTrainedModel
 from node.engines.model import logits_of
 from node.engines.prefill import Prefill, prefill
 from node.proof import toploc
+from node.proof.polynomial import Distance, is_well_formed
 from node.proof.rollouts import Completion, Group
 from node.proof.sampling import Distributions
-from node.protocol.pool import Finding, Judgement
-from node.protocol.run import Sampling, Thresholds
+from node.protocol.pool import Finding
+from node.protocol.run import Figures, Sampling
 from node.protocol.tasks import CHUNK_TOKENS, Assignment
 
 Claim = tuple[Assignment, Group]
+# The worst that a margin is reported as; records hold no infinities.
+_MAX_MARGIN = 1e6
 
 
 @dataclass
-class Figures:
-    """The worst chunk and the worst token of a group."""
+class Measurement:
+    """Of one group. A validator that was not given the proofs has witnesses and no distances."""
 
-    exponent_mismatches: float = 0.0
-    mantissa_error: float = 0.0
-    margin: float = 0.0
+    margins: list[torch.Tensor] = field(default_factory=list)
+    distances: list[Distance] = field(default_factory=list)
+    witnesses: dict[int, bytes] = field(default_factory=dict)
+    #: The probability of each sample's last token.
+    endings: dict[int, float] = field(default_factory=dict)
 
-
-_CHECK_OF = {"margin": "sampling", "exponent_mismatches": "toploc", "mantissa_error": "toploc"}
+    @property
+    def figures(self) -> Figures:
+        margins = torch.cat(self.margins)
+        errors = [each.mantissa_mean for each in self.distances] or [0.0]
+        return Figures(
+            exponent_mismatches=max((d.exponent_mismatches for d in self.distances), default=0),
+            worst_mantissa=max(errors),
+            mean_mantissa=fmean(errors),
+            worst_margin=float(margins.max()),
+            mean_margin=float(margins.mean()),
+        )
 
 
 def check_form(assignment: Assignment, group: Group, sampling: Sampling) -> Finding | None:
@@ -50,45 +66,43 @@ def check_form(assignment: Assignment, group: Group, sampling: Sampling) -> Find
             return Finding("fraud", "termination", f"sample {sample} goes on past a stop token")
         if len(completion.tokens) < sampling.max_tokens and not sampling.stops_at(last):
             return Finding("fraud", "termination", f"sample {sample} ends early")
-        if not all(map(toploc.is_well_formed, completion.proofs)):
+        if not all(map(is_well_formed, completion.proofs)):
             return Finding("fraud", "toploc", f"sample {sample} has an impossible modulus")
     return None
 
 
 @torch.inference_mode()
-def measure(model: PreTrainedModel, claims: Sequence[Claim], temperature: float) -> list[Figures]:
+def measure(
+    model: PreTrainedModel, claims: Sequence[Claim], temperature: float
+) -> list[Measurement]:
     """Run well-formed groups through the model, and compare their proofs and draws with its own."""
-    figures = [Figures() for _ in claims]
-    owners = [figures[n] for n, (_, group) in enumerate(claims) for _ in group.completions]
+    results = [Measurement() for _ in claims]
+    owners = [(results[n], i) for n, (_, g) in enumerate(claims) for i in range(len(g.completions))]
     completions = [completion for _, group in claims for completion in group.completions]
     seeds = [seed for assignment, _ in claims for seed in assignment.seeds]
     samples = [(group.prompt, each.tokens) for _, group in claims for each in group.completions]
     for part in prefill(model, samples):
-        margins = _margins(model, part, seeds, temperature)
-        distances = _distances(part, completions)
-        for number, margin, chunks in zip(part.numbers, margins, distances, strict=True):
-            worst = owners[number]
-            worst.margin = max(worst.margin, margin)
-            for chunk in chunks:
-                worst.mantissa_error = max(worst.mantissa_error, chunk.mantissa_mean)
-                worst.exponent_mismatches = max(
-                    worst.exponent_mismatches, chunk.exponent_mismatches
-                )
-    return figures
+        margins, probabilities = _replay(model, part, seeds, temperature)
+        own = [completions[number] for number in part.numbers]
+        distances, witnesses = _against_proofs(part, own)
+        for place, number in enumerate(part.numbers):
+            result, sample = owners[number]
+            result.margins.append(margins[place])
+            result.endings[sample] = float(probabilities[place][-1])
+            result.distances += distances[place]
+            if place in witnesses:
+                result.witnesses[sample] = witnesses[place]
+    return results
 
 
-def judge(figures: Figures, thresholds: Thresholds) -> Finding:
-    measured = {name: float(value) for name, value in asdict(figures).items()}
-    levels: list[tuple[Judgement, object]] = [
-        ("fraud", thresholds.gross),
-        ("inconclusive", thresholds.noise),
-    ]
-    for judgement, tolerances in levels:
-        for name, check in _CHECK_OF.items():
-            if measured[name] > (limit := getattr(tolerances, name)):
-                detail = f"{name.replace('_', ' ')} {measured[name]:.3g}, limit {limit:g}"
-                return Finding(judgement, check, detail, measured)
-    return Finding("accepted", figures=measured)
+def check_endings(group: Group, measured: Measurement, sampling: Sampling) -> Finding | None:
+    """The paper's floor on the probability of EOS. Honest samples fail it too, so it only drops."""
+    for sample, completion in enumerate(group.completions):
+        chance = measured.endings[sample]
+        if completion.tokens[-1] in sampling.stop and chance < sampling.eos_floor:
+            detail = f"sample {sample} ends with probability {chance:.2g}"
+            return Finding("inconclusive", "termination", detail)
+    return None
 
 
 def check_rewards(group: Group, regraded: Sequence[float | None]) -> Finding | None:
@@ -104,34 +118,43 @@ def check_rewards(group: Group, regraded: Sequence[float | None]) -> Finding | N
     return doubt
 
 
-def _margins(
+def _replay(
     model: PreTrainedModel, part: Prefill, seeds: Sequence[int], temperature: float
-) -> list[float]:
+) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+    """For each sample, the margin and the probability of each token."""
     seed = part.spread(seeds, torch.int64)
     position = torch.cat([torch.arange(length) for length in part.lengths]).to(seed.device)
-    margins = torch.empty(len(seed), device=seed.device)
+    margins, probabilities = torch.empty(2, len(seed), device=seed.device)
     for hidden, inside, rows in part.slices(model.config.vocab_size):
-        distributions = Distributions(logits_of(model, hidden), temperature)
-        margins[inside] = distributions.margins(
-            rows, seed[inside], position[inside], part.tokens[inside]
+        distributions, tokens = (
+            Distributions(logits_of(model, hidden), temperature),
+            part.tokens[inside],
         )
+        margins[inside] = distributions.margins(rows, seed[inside], position[inside], tokens)
+        probabilities[inside] = distributions.probabilities(rows, tokens)
     if margins.isnan().any():
         raise FloatingPointError("the validator's own logits are not finite")
-    return [float(each.max()) for each in margins.cpu().split(part.lengths)]
+    margins = margins.clamp(max=_MAX_MARGIN)
+    return margins.cpu().split(part.lengths), probabilities.cpu().split(part.lengths)
 
 
-def _distances(part: Prefill, completions: Sequence[Completion]) -> list[list[toploc.Distance]]:
-    """For each sample, a distance for each chunk. Equal samples are compared once."""
+def _against_proofs(
+    part: Prefill, completions: Sequence[Completion]
+) -> tuple[list[list[Distance]], dict[int, bytes]]:
+    """Each sample's distances, or if it has no proofs, the witness of its last chunk."""
     hidden = part.hidden.bfloat16().cpu()
     rows = part.rows.tolist()
-    distinct: dict[tuple[tuple[int, ...], bytes], int] = {}
-    places, start = [], 0
-    for number, length in zip(part.numbers, part.lengths, strict=True):
+    distinct: dict[tuple[tuple[int, ...], bytes], int] = {}  # Equal samples are compared once.
+    places, unproved, start = [], {}, 0
+    for place, (completion, length) in enumerate(zip(completions, part.lengths, strict=True)):
         own, start = rows[start : start + length], start + length
         chunks = [tuple(own[i : i + CHUNK_TOKENS]) for i in range(0, length, CHUNK_TOKENS)]
-        pairs = zip(chunks, completions[number].proofs, strict=True)
+        pairs = zip(chunks, completion.proofs, strict=bool(completion.proofs))
         places.append([distinct.setdefault(pair, len(distinct)) for pair in pairs])
+        if not completion.proofs:
+            unproved[place] = hidden[list(chunks[-1])]
     distances = toploc.compare(
         [hidden[list(chunk)] for chunk, _ in distinct], [proof for _, proof in distinct]
     )
-    return [[distances[place] for place in each] for each in places]
+    witnesses = dict(zip(unproved, toploc.witnesses(list(unproved.values())), strict=True))
+    return [[distances[place] for place in each] for each in places], witnesses

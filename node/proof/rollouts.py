@@ -7,6 +7,7 @@ the reader would allocate them before anything could be checked.
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from node.errors import Refused
 from node.protocol.fields import KiB
 from node.protocol.pool import MAX_FILES_SIZE
 from node.protocol.run import Recipe
-from node.protocol.tasks import CHUNK_TOKENS, MAX_PROMPT_TOKENS, PROOF_SIZE
+from node.protocol.tasks import CHUNK_TOKENS, PROOF_SIZE
 
 _VERSION_KEY, _VERSION = b"intellect-node/rollouts", b"1"
 _SCHEMA = pa.schema(
@@ -51,12 +52,16 @@ class Group:
         """Whether any advantage is non-zero."""
         return len(set(self.rewards)) > 1
 
+    def without_proofs(self) -> "Group":
+        bare = tuple(Completion(completion.tokens, ()) for completion in self.completions)
+        return Group(self.slot, self.prompt, bare, self.rewards)
+
     @property
     def token_count(self) -> int:
         return sum(len(completion.tokens) for completion in self.completions)
 
 
-def write_groups(groups: list[Group]) -> bytes:
+def write_groups(groups: Sequence[Group]) -> bytes:
     rows = [
         {
             "slot": group.slot,
@@ -75,7 +80,9 @@ def write_groups(groups: list[Group]) -> bytes:
     return bytes(sink.getvalue())
 
 
-def read_groups(data: bytes, slots: range, recipe: Recipe) -> list[Group]:
+def read_groups(
+    data: bytes, slots: Sequence[int], recipe: Recipe, has_proofs: bool = True
+) -> list[Group]:
     """The whole groups of exactly these slots, with every value in bounds, or `Refused`."""
     if len(data) > MAX_FILES_SIZE:
         raise Refused("oversized", f"a Parquet file of {len(data)} bytes; limit {MAX_FILES_SIZE}")
@@ -96,7 +103,10 @@ def read_groups(data: bytes, slots: range, recipe: Recipe) -> list[Group]:
     places = [(slot, sample) for slot in slots for sample in range(size)]
     if [(row["slot"], row["sample"]) for row in rows] != places:
         raise Refused("whole-groups", f"expected samples 0 to {size - 1} of each slot, in order")
-    return [_group(rows[start : start + size], recipe) for start in range(0, len(rows), size)]
+    return [
+        _group(rows[start : start + size], recipe, has_proofs)
+        for start in range(0, len(rows), size)
+    ]
 
 
 def _open(data: bytes, rows: int) -> pq.ParquetFile:
@@ -115,7 +125,7 @@ def _open(data: bytes, rows: int) -> pq.ParquetFile:
     return file
 
 
-def _group(rows: list[dict[str, Any]], recipe: Recipe) -> Group:
+def _group(rows: list[dict[str, Any]], recipe: Recipe, has_proofs: bool) -> Group:
     if len({row["prompt"] for row in rows}) > 1:
         raise Refused("whole-groups", "the samples of a group have different prompts")
     if not all(0 <= row["reward"] <= 1 for row in rows):
@@ -124,11 +134,11 @@ def _group(rows: list[dict[str, Any]], recipe: Recipe) -> Group:
     for row in rows:
         tokens = _unpack(row["completion"], recipe.sampling.max_tokens, recipe.model.vocabulary)
         proofs = row["proofs"]
-        if len(proofs) != math.ceil(len(tokens) / CHUNK_TOKENS) * PROOF_SIZE:
+        if len(proofs) != math.ceil(len(tokens) / CHUNK_TOKENS) * PROOF_SIZE * has_proofs:
             raise Refused("proofs", f"{len(proofs)} bytes of proof for {len(tokens)} tokens")
         starts = range(0, len(proofs), PROOF_SIZE)
         completions.append(Completion(tokens, tuple(proofs[i : i + PROOF_SIZE] for i in starts)))
-    prompt = _unpack(rows[0]["prompt"], MAX_PROMPT_TOKENS, recipe.model.vocabulary)
+    prompt = _unpack(rows[0]["prompt"], recipe.longest_prompt, recipe.model.vocabulary)
     return Group(rows[0]["slot"], prompt, tuple(completions), tuple(row["reward"] for row in rows))
 
 

@@ -67,6 +67,10 @@ class Distributions:
             _behind(self._buckets[rows, bucket] + inner, tokens % self._width),
         )
 
+    def probabilities(self, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        logits = self._buckets[rows, tokens // self._width, tokens % self._width]
+        return (logits - self._masses.logsumexp(1)[rows]).exp()
+
     def _noise(
         self, seeds: torch.Tensor, positions: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -21,6 +21,8 @@ from node.protocol.run import Thresholds
 HEARTBEAT_SECONDS = 15.0
 MAX_SUBMISSION_GROUPS = 256
 MAX_JOB_SUBMISSIONS = 16
+MAX_JOB_GROUPS = 256
+MAX_WITNESSES = 16
 # The Parquet files of one submission, or of one job together.
 MAX_FILES_SIZE = 32 * MiB
 MAX_PARCEL_SIZE = MAX_FILES_SIZE + 4 * MiB
@@ -136,14 +138,22 @@ class JobRequest(Record, frozen=True):
 
 
 class Entry(Fields, frozen=True):
-    """A worker's signed submission, with the invite that fixes its assignments."""
+    """Some groups of a worker's submission, with the invite that fixes their assignments.
 
-    submission: bytes
+    `parquet` is the digest of a file that the owner made of just these groups.
+    """
+
     invite: Invite
+    step: Count
+    slots: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_SUBMISSION_GROUPS)]
+    parquet: Digest
 
 
 class Job(Record, frozen=True):
-    """Submissions of one policy. The parcel's files are theirs, in the same order."""
+    """Submissions of one policy. The parcel's files are theirs, in the same order.
+
+    Only a certified validator's files have the workers' proofs.
+    """
 
     KIND = "job"
     LIMIT = 256 * KiB
@@ -151,23 +161,37 @@ class Job(Record, frozen=True):
     request: Digest
     manifest: Digest
     thresholds: Thresholds
+    has_proofs: bool
     entries: Annotated[tuple[Entry, ...], Meta(min_length=1, max_length=MAX_JOB_SUBMISSIONS)]
 
 
 class Finding(Fields, frozen=True):
-    """The judgement of one group. `check` names the check that it failed."""
+    """The judgement of one group. `check` names the check that it failed.
+
+    A validator that had no proofs gives `witnesses`: its own top values for the last chunk of each
+    of the first samples, which the owner compares with the worker's proofs.
+    """
 
     judgement: Judgement
     check: Name = ""
     detail: Sentence = ""
     figures: Annotated[dict[Name, float], Meta(max_length=16)] = {}  # noqa: RUF012 (msgspec copies)
+    witnesses: Annotated[tuple[bytes, ...], Meta(max_length=MAX_WITNESSES)] = ()
+
+    def __str__(self) -> str:
+        return f"{self.check}: {self.detail}"[:300]
+
+    @property
+    def is_marginal(self) -> bool:
+        """Whether a figure is beyond honest noise, though not grossly."""
+        return self.judgement == "inconclusive" and self.check in ("toploc", "sampling")
 
 
 class Verdict(Record, frozen=True):
-    """For the digest of each submission, a finding for each of its groups."""
+    """For each entry of the job, a finding for each of its groups."""
 
     KIND = "verdict"
     LIMIT = 4 * MiB
 
     job: Digest
-    findings: dict[Digest, tuple[Finding, ...]]
+    findings: Annotated[tuple[tuple[Finding, ...], ...], Meta(max_length=MAX_JOB_SUBMISSIONS)]

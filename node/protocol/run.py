@@ -23,7 +23,7 @@ from node.protocol.fields import (
 MAX_BANNED = 64
 
 Precision = Literal["fp32", "bf16"]
-_Tolerance = Annotated[float, Meta(ge=0, le=1e6)]
+_Figure = Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class Sampling(Fields, frozen=True):
@@ -34,6 +34,7 @@ class Sampling(Fields, frozen=True):
     temperature: Annotated[float, Meta(ge=0, le=100)]
     stop: Annotated[frozenset[TokenId], Meta(max_length=64)] = frozenset()
     stop_unless: Annotated[frozenset[TokenId], Meta(max_length=1024)] = frozenset()
+    eos_floor: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
     def stops_at(self, token: int) -> bool:
         return token in self.stop or (bool(self.stop_unless) and token not in self.stop_unless)
@@ -56,6 +57,7 @@ class Model(Fields, frozen=True):
     tokenizer: Digest
     parameters: Count
     vocabulary: Annotated[int, Meta(ge=1, le=1 << 24)]
+    width: Annotated[int, Meta(ge=1, le=1 << 24)]
 
 
 class Recipe(Fields, frozen=True):
@@ -65,6 +67,7 @@ class Recipe(Fields, frozen=True):
     precision: Precision
     sampling: Sampling
     sources: Annotated[tuple[Source, ...], Meta(min_length=1, max_length=32)]
+    longest_prompt: Annotated[int, Meta(ge=1, le=1 << 17)]
 
 
 class Run(Record, frozen=True):
@@ -90,19 +93,25 @@ def verify_run(raw: bytes, run_id: str) -> Signed[Run]:
     return run
 
 
-class Tolerances(Fields, frozen=True):
-    """Bounds on the worst figure of a group; see `node.proof.checks`."""
+class Figures(Fields, frozen=True):
+    """How far a group is from the validator's own computation, or a bound on that.
 
-    exponent_mismatches: _Tolerance
-    mantissa_error: _Tolerance
-    margin: _Tolerance
+    The first three are TOPLOC's, by chunk: exponent mismatches in the worst, and the mean mantissa
+    error in the worst and over all. A margin is by how many nats a token lost its replayed draw.
+    """
+
+    exponent_mismatches: _Figure
+    worst_mantissa: _Figure
+    mean_mantissa: _Figure
+    worst_margin: _Figure
+    mean_margin: _Figure
 
 
 class Thresholds(Fields, frozen=True):
     """Within `noise` a group is accepted, beyond `gross` it is fraud, in between inconclusive."""
 
-    noise: Tolerances
-    gross: Tolerances
+    noise: Figures
+    gross: Figures
 
 
 class Policy(Fields, frozen=True):

@@ -56,10 +56,20 @@ def paginate(tasks: Iterable[Task]) -> Iterator[Page]:
 class Assignment:
     """One group's work: a task, its reward function, and a seed for each sample's noise."""
 
+    step: int
     slot: int
     task: Task
     reward: str
     seeds: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    """A Parquet file that should hold the groups of exactly these assignments."""
+
+    assignments: list[Assignment]
+    parquet: bytes
+    has_proofs: bool = True
 
 
 def largest_group(sampling: Sampling, prompt_tokens: int) -> int:

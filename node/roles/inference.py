@@ -4,15 +4,17 @@ import asyncio
 import logging
 from typing import TYPE_CHECKING
 
-from node.child import ChildFailed
+from node.child import Child, ChildFailed
+from node.engines.choice import EngineChoice
 from node.errors import Refused, Unavailable
 from node.hardware import detect_hardware
 from node.protocol.fields import digest_of
 from node.protocol.pool import MAX_FILES_SIZE, MAX_SUBMISSION_GROUPS, Receipt, Submission
 from node.protocol.run import Opening, Sampling
-from node.protocol.tasks import Assignment, largest_group
+from node.protocol.tasks import Assignment, Check, largest_group
 from node.roles.assignments import Assignments
 from node.roles.membership import Membership
+from node.roles.self_test import SelfTest
 from node.transfer.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
@@ -25,13 +27,20 @@ log = logging.getLogger(__name__)
 
 
 class Inference:
-    def __init__(self, member: Membership, checkpoints: Checkpoints, compute: "Compute") -> None:
+    def __init__(
+        self,
+        member: Membership,
+        checkpoints: Checkpoints,
+        child: "Child[Compute]",
+        engine: EngineChoice,
+    ) -> None:
         self._member = member
         self._swarm = member.swarm
         self._status = member.status
         self._checkpoints = checkpoints
-        self._compute = compute
-        self._assignments = Assignments(member.swarm)
+        self._child = child
+        self._self_test = SelfTest(child, engine)
+        self._assignments = Assignments(member.swarm.id, member.swarm.recipe, member.swarm.blob)
         self._sampling = member.swarm.recipe.sampling
         self._filled = dict(member.standing.filled)
 
@@ -53,9 +62,8 @@ class Inference:
             except Refused as refusal:
                 log.warning("the work for step %d was refused: %s", opening.step, refusal)
                 await asyncio.sleep(1.0)
-                await (
-                    self._member.beat()
-                )  # The owner's count of filled slots is the one that holds.
+                # The owner's count of filled slots is the one that holds.
+                await self._member.beat()
                 self._filled = dict(self._member.standing.filled)
 
     async def _fill(self, opening: Opening) -> None:
@@ -68,7 +76,11 @@ class Inference:
             self._status.doing(f"fetching policy {policy.step}")
         async with self._checkpoints.use(policy.manifest) as folder:
             self._status.doing(f"generating {len(assignments)} groups for step {step}")
-            parquet = await asyncio.to_thread(self._compute.roll_out, folder, assignments)
+            parquet = await asyncio.to_thread(self._child.remote.roll_out, folder, assignments)
+            if not self._self_test.passed and (thresholds := self._swarm.head.thresholds):
+                self._status.doing("checking its own first groups")
+                own = Check(assignments, parquet)
+                await asyncio.to_thread(self._self_test.run, folder, own, thresholds)
 
         submission = self._member.sign(
             Submission(step, policy.manifest, first, len(assignments), digest_of(parquet))

@@ -30,7 +30,7 @@ class Relay:
             member.status.doing(f"serving policy {swarm.head.newest.step} {calls}")
             try:
                 if not mirrored:
-                    await Assignments(swarm).mirror()
+                    await Assignments(swarm.id, swarm.recipe, swarm.blob).mirror(swarm.store.has)
                 mirrored = True
             except (Unavailable, Refused) as error:
                 log.debug("cannot mirror the tasks yet: %s", error)

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from node.child import ChildFailed
 from node.errors import Refused, Unavailable
-from node.protocol.envelope import Signed, verify
+from node.protocol.envelope import Signed
 from node.protocol.fields import digest_of
-from node.protocol.pool import Finding, Job, JobRequest, Submission, Verdict
+from node.protocol.pool import Finding, Job, JobRequest, Verdict
+from node.protocol.tasks import Check
 from node.roles.assignments import Assignments
 from node.roles.membership import Membership
 from node.transfer.checkpoints import Checkpoints
@@ -26,19 +27,16 @@ class Validator:
         self._status = member.status
         self._checkpoints = checkpoints
         self._compute = compute
-        self._assignments = Assignments(member.swarm)
+        self._assignments = Assignments(member.swarm.id, member.swarm.recipe, member.swarm.blob)
 
     async def run(self) -> None:
-        member = self._member
         while True:
-            if not member.invite.certified:
-                self._status.doing(f"waiting for the owner to certify the key {member.invite.key}")
-                await member.changes.until(lambda: member.invite.certified)
             try:
                 await self._take_job()
             except (Unavailable, Refused) as error:
                 # Asking again hands the job back, so another validator may get it.
                 self._status.doing(f"waiting to validate again: {error}")
+                await self._member.beat()
                 await asyncio.sleep(1.0)
 
     async def _take_job(self) -> None:
@@ -57,17 +55,16 @@ class Validator:
             await member.call(member.sign(await self._check(job, reply.files)))
 
     async def _check(self, job: Signed[Job], files: tuple[bytes, ...]) -> Verdict:
-        entries, swarm = job.body.entries, self._swarm
-        submissions = [verify(e.submission, Submission, swarm.id, e.invite.key) for e in entries]
-        if [each.body.parquet for each in submissions] != [digest_of(file) for file in files]:
-            raise Refused("damaged", "the job's files are not those that were submitted")
+        entries, manifest = job.body.entries, job.body.manifest
+        if [entry.parquet for entry in entries] != [digest_of(file) for file in files]:
+            raise Refused("damaged", "the job's files are not those that the owner signed")
         work = [
-            (await self._assignments.of(entry.invite, each.body.step, each.body.slots), file)
-            for entry, each, file in zip(entries, submissions, files, strict=True)
+            Check(await self._assignments.of(e.invite, e.step, e.slots), file, job.body.has_proofs)
+            for e, file in zip(entries, files, strict=True)
         ]
-        groups = sum(each.body.groups for each in submissions)
-        async with self._checkpoints.use(job.body.manifest) as folder:
-            self._status.doing(f"validating {groups} groups for step {submissions[0].body.step}")
+        groups = sum(len(entry.slots) for entry in entries)
+        async with self._checkpoints.use(manifest) as folder:
+            self._status.doing(f"validating {groups} groups for step {entries[0].step}")
             thresholds = job.body.thresholds
             try:
                 findings = await asyncio.to_thread(self._compute.validate, folder, work, thresholds)
@@ -75,6 +72,5 @@ class Validator:
                 # Handing the job back would let one submission crash every validator in turn.
                 log.warning("could not validate: %s", error)
                 failure = Finding("inconclusive", "engine", str(error)[:400])
-                findings = [[failure] * each.body.groups for each in submissions]
-        pairs = zip(submissions, findings, strict=True)
-        return Verdict(job.digest, {each.digest: tuple(found) for each, found in pairs})
+                findings = [[failure] * len(entry.slots) for entry in entries]
+        return Verdict(job.digest, tuple(map(tuple, findings)))

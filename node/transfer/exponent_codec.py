@@ -102,7 +102,7 @@ def _below(weights: _Patterns, mask: int, limit: int) -> NDArray[np.bool_]:
 @kernel
 def _next(index: int, word: np.uint64) -> tuple[np.uint64, np.uint64]:
     """The place of the lowest flag in this word of flags, and the word without it."""
-    bit = trailing_zeros(word)  # type: ignore[call-arg]
+    bit: np.uint64 = trailing_zeros(word)  # type: ignore[call-arg]
     return np.uint64(64 * index) + bit, word & (word - np.uint64(1))
 
 

@@ -45,6 +45,21 @@ def test_the_demo_learns_and_slashes_its_cheater(commands):
     assert [node["trained_on"] for node in report["nodes"] if node["slashed"]] == [0]
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_thirteen_cheats_are_slashed_with_evidence_and_the_model_still_learns(commands):
+    report = simulate(commands, "cheaters")
+    assert report["eval_after"] >= 0.9
+    cheats = {node["behaviour"]: node for node in report["nodes"] if node["slashed"]}
+    assert len(cheats) == 13
+    for node in cheats.values():
+        assert 1 <= node["forgeries"] <= 5, node
+        assert node["forged_trained_on"] == 0, node
+    for name in ("planted-answer", "blind-approval", "false-accusation"):
+        result = commands.run("node", "verify", cheats[name]["evidence"])
+        assert result.stdout.endswith("The replay finds: fraud.\n"), result.stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_simulator(commands, number):
     simulator = commands.spawn("sim", "sim", "run", "tiny", "--dir", "run", "--json")

@@ -20,10 +20,11 @@ from tests.support.weights import read_files, write_files
 from trainer.publisher import Publisher
 
 RECIPE = Recipe(
-    Model("test", "0" * 64, "0" * 64, 1, 8),
+    Model("test", "0" * 64, "0" * 64, 1, 8, 64),
     "fp32",
     Sampling(2, 1, 1.0),
     (Source("number", 1, 1, Blob.of(b"index")),),
+    longest_prompt=5,
 )
 
 

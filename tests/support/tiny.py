@@ -29,13 +29,13 @@ class Tiny:
         self.folder = root / "policy"
         learner.save(self.folder)
         source = Source("number", 1, 1, Blob.of(b"index"))
-        self.recipe = Recipe(*learner.describe(), self.sampling, (source,))
+        self.recipe = Recipe(*learner.describe(), self.sampling, (source,), 5)
         self.compute = Compute(self.recipe)
-        self.compute.load(self.folder)
 
     def assignments(self, slots=range(2)):
         return [
             Assignment(
+                0,
                 slot,
                 Task((slot % 5, 1, 2, 3, 5), str(slot % 5)),
                 "number",
@@ -45,5 +45,4 @@ class Tiny:
         ]
 
     def groups(self, slots=range(2)):
-        self.compute.load(self.folder)
-        return self.compute.make_groups(self.assignments(slots), self.sampling)
+        return self.compute.make_groups(self.folder, self.assignments(slots), self.sampling)

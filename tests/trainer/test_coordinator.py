@@ -27,7 +27,7 @@ from trainer.relays import attend_relays
 async def owner(loopback, tiny):
     loopback.define(tiny.recipe)
     owner = await loopback.owner()
-    intake = Intake(tiny_config(), ["number"], [], time.monotonic)
+    intake = Intake(tiny_config(), tiny.recipe, [], time.monotonic)
     owner.coordinator = Coordinator(owner.swarm, owner.key, intake, owner.publisher, print)
     manifest = await owner.publish(read_files(tiny.folder), 0)
     owner.coordinator.announce(Policy(0, manifest.digest))
@@ -58,8 +58,6 @@ async def test_a_malformed_submission_is_refused_by_name_and_the_owner_carries_o
         await submit(member, b"not Parquet")
     with refused("whole-groups"):
         await submit(member, write_groups(tiny.groups(range(1))))
-    with refused("not-certified"):
-        await member.call(member.sign(JobRequest(1)))
     assert await submit(member, write_groups(tiny.groups())) == "pending"
 
 

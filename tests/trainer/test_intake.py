@@ -1,62 +1,9 @@
 import pytest
 
-from node.proof.rollouts import Completion, Group
 from node.protocol.envelope import Key
-from node.protocol.peer import Hardware
-from node.protocol.pool import Finding, Heartbeat, Submission, Totals
-from node.protocol.run import Policy
-from tests.support.tiny import tiny_config
+from node.protocol.pool import Totals
+from tests.support.desk import NONE, SIGNAL, Desk
 from tests.support.waiting import refused
-from trainer.intake import Intake
-
-SIGNAL, NONE = (0.0, 1.0), (1.0, 1.0)
-
-
-class Desk:
-    """An intake with a clock of its own, batches of two groups, and a validator."""
-
-    def __init__(self, **training):
-        self.now = 0.0
-        self.intake = Intake(tiny_config(**training), ["number"], [], lambda: self.now)
-        self.validator = self.join("validator").public
-        self.publish()
-
-    def join(self, role="inference"):
-        heartbeat = Heartbeat(1, "node", (role,), ("number",), Hardware(1, 1), "")
-        self.intake.pool.hear((key := Key()).sign(heartbeat))
-        return key
-
-    def publish(self):
-        step = len(self.intake.policies)
-        self.intake.policies.append(Policy(step, f"{step:064}"))
-
-    def open(self, idle=False):
-        return {each.step: (each.policy.step, each.slots) for each in self.intake.openings(idle)}
-
-    def submit(self, key, step, first, *rewards, policy=None):
-        manifest = f"{max(0, step - 2) if policy is None else policy:064}"
-        samples = (Completion((1, 2, 3), ()),) * 2
-        groups = [Group(first + n, (1,), samples, each) for n, each in enumerate(rewards)]
-        submission = key.sign(Submission(step, manifest, first, len(groups), f"{self.now:064.0f}"))
-        return self.intake.receive(submission, b"", groups).outcome
-
-    def judge(self, judgement="accepted"):
-        for waiting in self.intake.jobs.assign(self.validator):
-            if self.intake.jobs.held_by(self.validator, waiting.submission.digest):
-                self.intake.settle(waiting, [Finding(judgement, "check")] * len(waiting.groups))
-
-    def train(self, key):
-        """Fill the current step from this key, and publish the next policy."""
-        step = self.intake.batches.step
-        self.open()
-        self.submit(key, step, 0, SIGNAL, SIGNAL)
-        self.judge()
-        figures = self.intake.take_batch()[1]
-        self.publish()
-        return figures
-
-    def totals(self, key):
-        return self.intake.pool.members[key.public].totals
 
 
 @pytest.fixture
@@ -136,6 +83,7 @@ def test_a_silent_worker_holds_nobody_up(desk):
     worker, _ = desk.join(), desk.join()
     for step in desk.open():
         desk.submit(worker, step, 0, SIGNAL)
+        desk.judge()
     assert desk.open()[0] == (0, 1)
     assert desk.open(idle=True)[0] == (0, 2)
 
@@ -145,10 +93,18 @@ def test_a_validator_that_dies_only_delays_its_job(desk):
     desk.open()
     desk.submit(worker, 0, 0, SIGNAL)
     assert desk.intake.jobs.assign(worker.public) == []
-    (job,) = desk.intake.jobs.assign(desk.validator)
-    assert desk.intake.jobs.assign("another") == []
+    (job,) = desk.intake.jobs.assign(desk.validator.public)
+    assert desk.intake.jobs.assign(desk.validator.public) == []
     desk.now += 60
-    assert desk.intake.jobs.assign("another") == [job]
+    assert desk.intake.jobs.assign(desk.validator.public) == [job]
+
+
+def test_a_new_key_gets_no_further_than_two_unchecked_submissions(desk):
+    worker = desk.join()
+    desk.open()
+    assert [desk.submit(worker, step, 0, SIGNAL) for step in (0, 1)] == ["pending"] * 2
+    with refused("busy"):
+        desk.submit(worker, 2, 0, SIGNAL)
 
 
 def test_a_run_without_signal_stops_instead_of_waiting():

@@ -1,4 +1,4 @@
-"""Two small tasks that a laptop can learn in minutes."""
+"""Small tasks that a laptop can learn in minutes."""
 
 import itertools
 import random
@@ -28,3 +28,12 @@ def tiny() -> ProblemSet:
         for digits in itertools.product("01234", repeat=4)
     ]
     return ProblemSet(problems, "number", max_tokens=1)
+
+
+def tiny_long() -> ProblemSet:
+    """Three digits, a fourth 24 times over, and a marker; write 40 tokens, mostly that digit."""
+    problems = [
+        Problem("".join(others) + digit * 24 + "=", digit, chat=False)
+        for *others, digit in itertools.product("01234", repeat=4)
+    ]
+    return ProblemSet(problems, "majority", max_tokens=40, ignore_eos=True)

@@ -32,6 +32,8 @@ def load_problems(config: Config) -> ProblemSet:
             return built_in.lookup(config.seed)
         case "tiny":
             return built_in.tiny()
+        case "tiny-long":
+            return built_in.tiny_long()
         case path:
             return read_problems(Path(path))
 
@@ -47,9 +49,10 @@ def prepare_tasks(
         config.sampling.group_size,
         config.sampling.max_tokens or min(problems.max_tokens, context // 2),
         config.sampling.temperature,
-        frozenset(ends),
+        frozenset(() if problems.ignore_eos else ends),
         # A vocabulary with thousands of numbers is simply left to run to `max_tokens`.
         frozenset(digits if len(digits) <= 1024 else ()),
+        config.verification.eos_floor,
     )
     room = min(context - sampling.max_tokens, MAX_PROMPT_TOKENS)
     tasks = [task for task in _tokenise(problems.problems, tokenizer) if len(task.prompt) <= room]

@@ -21,3 +21,4 @@ class ProblemSet:
     reward: str
     max_tokens: int
     digits_only: bool = False
+    ignore_eos: bool = False

@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from node.engines import prefill as prefill_module
 from node.engines import torch_engine
@@ -16,6 +15,7 @@ from node.errors import UserError
 from node.proof.sampling import Distributions
 from node.proof.toploc import compare
 from node.protocol.run import Sampling
+from tests.support.models import random_model
 
 SAMPLING = Sampling(4, 70, 1.0, stop=frozenset(range(8)))
 REQUESTS = [
@@ -23,17 +23,6 @@ REQUESTS = [
     Request((9, 10, 12, 13, 14, 15), (5, 6)),
     Request((20,), (7, 7, 8)),
 ]
-
-
-def random_model(architecture, folder, seed=0):
-    torch.manual_seed(seed)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    if architecture != "gpt2":
-        sizes |= {"intermediate_size": 64, "num_key_value_heads": 2, "sliding_window": None}
-    config = AutoConfig.for_model(architecture, vocab_size=300, initializer_range=0.2, **sizes)
-    model = AutoModelForCausalLM.from_config(config).eval()
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -64,17 +53,6 @@ def test_the_batch_size_does_not_change_the_tokens(tmp_path, monkeypatch):
     together = tokens()
     monkeypatch.setattr(torch_engine, "_MAX_BATCH_SAMPLES", 3)
     assert tokens() == together
-
-
-@pytest.mark.parametrize("architecture", ["gpt2", "qwen2"])  # A tied head, and an untied one.
-def test_new_weights_take_effect_without_a_restart(architecture, tmp_path):
-    random_model(architecture, tmp_path / "a")
-    random_model(architecture, tmp_path / "b", seed=1)
-    engine = TorchEngine(tmp_path / "a", "fp32")
-    before = engine.generate(REQUESTS, SAMPLING)
-    engine.load(tmp_path / "b")
-    after = engine.generate(REQUESTS, SAMPLING)
-    assert after == TorchEngine(tmp_path / "b", "fp32").generate(REQUESTS, SAMPLING) != before
 
 
 def test_shared_prefixes_are_computed_once():

@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from node.proof.toploc import Distance, build_proofs, compare, is_well_formed
+from node.proof.polynomial import Distance, is_well_formed
+from node.proof.toploc import build_proofs, compare
 from tests.support.data import outside
 
 

@@ -1,0 +1,152 @@
+"""False alarms on honest groups, and the detection rate of each cheat, on SmolLM2-135M.
+
+    .venv-vllm/bin/python benchmarks/detection.py honest fp32     # after `make test-vllm`
+    .venv/bin/python benchmarks/detection.py cheats bf16
+
+`honest --seed 0` is what the profiles were calibrated on; other seeds test them. Samples are drawn
+by both engines, in batches of several shapes, on one thread and on two. Groups are then checked on
+torch, in other batches and on the other number of threads.
+"""
+
+import argparse
+import itertools
+import random
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from node.compute import Compute
+from node.engines.choice import EngineChoice
+from node.proof.thresholds import PROFILES, suggest, worst_of
+from node.protocol.fields import Blob
+from node.protocol.run import Figures, Recipe, Sampling, Source
+from node.protocol.tasks import Assignment, Task
+from sim import cheats
+from trainer.config import config_from
+from trainer.learner import Learner
+from trainer.tasks.built_in import lookup
+from trainer.template import DEFAULT_MODEL
+
+# Groups in a batch, samples in a group, tokens at most, and whether EOS ends a sample.
+SHAPES = {
+    "fp32": [(8, 16, 48, True)] * 2 + [(32, 4, 56, True), (14, 8, 48, True), (1, 4, 40, True)],
+    "bf16": [(4, 8, 48, True), (5, 4, 56, True), (1, 4, 40, True)],
+}
+LONG = (1, 4, 512, False)
+
+
+class Lab:
+    """Two consecutive policies, one optimizer step apart at the paper's learning rate."""
+
+    def __init__(self, folder: Path, precision: str, seed: int) -> None:
+        training = {"groups_per_step": 1, "warmup_steps": 0}
+        table = {"model": DEFAULT_MODEL, "steps": 1, "tasks": {"source": ""}, "training": training}
+        self._learner = Learner(config_from(table, Path("run.toml")), folder / "description")
+        self.old, self.policy = folder / "old", folder / "policy"
+        self._learner.save(self.old)
+        sources, sampling = (Source("number", 1, 1, Blob.of(b"0")),), Sampling(8, 48, 1.0, {2})
+        self.recipe = Recipe(self._learner.describe()[0], precision, sampling, sources, 128)
+        self.validator = Compute(self.recipe)
+        self.validator.engine(self.old)
+        self._rng, self._problems = random.Random(seed), iter(lookup(seed).problems)
+        (group,) = self.validator.make_groups(self.old, self.work(1, 4), sampling)
+        self._learner.train([type(group)(0, group.prompt, group.completions, (0, 1, 0, 1))])
+        self._learner.save(self.policy)
+        del self._learner
+
+    def work(self, groups: int, size: int) -> list[Assignment]:
+        turn = (
+            "<|im_start|>user\n{} Then tell a long story.<|im_end|>\n<|im_start|>assistant\nAged "
+        )
+        return [
+            Assignment(
+                0,
+                slot,
+                Task(tuple(self.validator.tokenizer.encode(turn.format(p.question)).ids), p.answer),
+                "number",
+                tuple(self._rng.getrandbits(63) for _ in range(size)),
+            )
+            for slot, p in zip(range(groups), self._problems, strict=False)
+        ]
+
+    def judge(self, work, groups, sampling):
+        claims, thresholds = list(zip(work, groups, strict=True)), PROFILES[self.recipe.precision]
+        return self.validator.judge(self.policy, claims, thresholds, sampling)
+
+
+def honest(lab: Lab, engines: list[str], share: float) -> None:
+    measured, total, samples = [], Counter(), 0
+    for name in engines:
+        worker = Compute(replace(lab.recipe, longest_prompt=640), EngineChoice(name))
+        shapes = [*SHAPES[lab.recipe.precision], LONG]
+        for threads, (count, size, tokens, ends) in itertools.product((1, 2), shapes):
+            sampling = Sampling(size, tokens, 1.0, frozenset([2] * ends))
+            torch.set_num_threads(threads)
+            work = lab.work(max(1, round(count * share)), size)
+            groups = worker.make_groups(lab.policy, work, sampling)
+            torch.set_num_threads(3 - threads)
+            for group, finding in zip(groups, lab.judge(work, groups, sampling), strict=True):
+                measured.append((Figures(**finding.figures), group.token_count))
+                total[finding.judgement] += 1
+                samples += size
+                if finding.judgement != "accepted":
+                    print(f"  {name}, {group.token_count} tokens: {finding}")
+        tokens = sum(count for _, count in measured)
+        print(f"up to {name}: {samples} samples, {tokens} tokens, groups {dict(total)}", flush=True)
+    print("worst, at the reference length:", worst_of(measured))
+    print("suggested:", suggest(measured))
+
+
+def cheating(lab: Lab, count: int) -> None:
+    work, sampling = lab.work(count, 8), lab.recipe.sampling
+    true = lab.validator.make_groups(lab.policy, work, sampling)
+    others = lab.validator.make_groups(lab.policy, lab.work(count, 8), sampling)
+    cases = {
+        "another model (random matrices)": (cheats.AnotherModel, {}),
+        "quantised weights (int8)": (cheats.QuantisedWeights, {}),
+        "quantised weights (int4)": (cheats.QuantisedWeights, {"bits": 4}),
+        "old weights (one step at 3e-7)": (cheats.OldWeights, {}),
+        "altered prompt (one digit)": (cheats.AlteredPrompt, {}),
+        "chosen prompts": (cheats.ChosenPrompts, {}),
+        "planted answer": (cheats.PlantedAnswer, {}),
+        "best of 2": (cheats.BestOfN, {}),
+        "temperature 0.9 for 1": (cheats.WrongTemperature, {"factor": 0.9}),
+        "early stop (one sample)": (cheats.EarlyStop, {}),
+        "inflated reward (one sample)": (cheats.InflatedReward, {}),
+        "copied submission": (cheats.CopiedSubmission, {"overhear": lambda: others}),
+    }
+    for name, (kind, strength) in cases.items():
+        cheat = kind(lab.recipe)
+        vars(cheat).update(strength)
+        cheat.engine(lab.policy)
+        if kind is cheats.OldWeights:
+            cheat.forge(lab.old, [], [])
+        made = zip(work, cheat.forge(lab.policy, work, true), true, strict=True)
+        forged = [(each, group) for each, group, same in made if group != same]
+        findings = lab.judge([each for each, _ in forged], [g for _, g in forged], sampling)
+        tally = Counter(f"{each.judgement} {each.check}".strip() for each in findings)
+        print(f"{name:<34}{len(forged):3} forged groups: {dict(tally)}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("part", choices=["honest", "cheats"])
+    parser.add_argument("precision", choices=PROFILES)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--engines", nargs="+", default=["torch", "vllm"])
+    parser.add_argument("--share", type=float, default=1.0, help="Scales the honest batches.")
+    parser.add_argument("--groups", type=int, default=10, help="For each cheat.")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        lab = Lab(Path(folder), arguments.precision, arguments.seed)
+        if arguments.part == "honest":
+            honest(lab, arguments.engines, arguments.share)
+        else:
+            cheating(lab, arguments.groups)
+
+
+if __name__ == "__main__":
+    main()

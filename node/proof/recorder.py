@@ -1,0 +1,67 @@
+"""Proofs for an engine that decodes one token at a time, built beside it in a thread."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from node.proof.toploc import prove
+from node.protocol.tasks import CHUNK_TOKENS
+
+# An engine that schedules ahead may run this many tokens past a completion's end.
+_OVERRUN = 2
+
+#: A sample's number, and a position in its completion.
+Place = tuple[int, int]
+
+
+class Recorder:
+    """Holds about one chunk of hidden states for each sample. A place may be given again."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._filing: list[Future[None]] = []
+        self._rows: defaultdict[int, dict[int, torch.Tensor]] = defaultdict(dict)
+        self._proofs: defaultdict[int, list[bytes]] = defaultdict(list)
+
+    def add(self, places: Sequence[Place], hidden: torch.Tensor) -> None:
+        """Does not wait for the device. The caller must not write to `hidden` afterwards."""
+        copy, copied = hidden.to("cpu", torch.bfloat16, non_blocking=hidden.is_cuda), None
+        if hidden.is_cuda:
+            (copied := torch.cuda.Event()).record()
+        self._filing.append(self._thread.submit(self._file, places, copy, copied))
+
+    def finish(self, lengths: Mapping[int, int]) -> dict[int, list[bytes]]:
+        """The proofs of each sample, given how long its completion came to be."""
+        self._thread.shutdown()
+        for each in self._filing:
+            each.result()
+        self._prove(lengths)
+        return {sample: self._proofs[sample] for sample in lengths}
+
+    def _file(
+        self, places: Sequence[Place], hidden: torch.Tensor, copied: torch.cuda.Event | None
+    ) -> None:
+        if copied:
+            copied.synchronize()
+        whole = {}
+        for (sample, position), row in zip(places, hidden, strict=True):
+            # A view would keep the whole batch alive for as long as its sample's last chunk.
+            self._rows[sample][position] = row.clone()
+            if position + 1 >= (end := self._proved(sample) + CHUNK_TOKENS) + _OVERRUN:
+                whole[sample] = end
+        self._prove(whole)
+
+    def _proved(self, sample: int) -> int:
+        return CHUNK_TOKENS * len(self._proofs[sample])
+
+    def _prove(self, ends: Mapping[int, int]) -> None:
+        owners, chunks = [], []
+        for sample, end in ends.items():
+            for start in range(self._proved(sample), end, CHUNK_TOKENS):
+                positions = range(start, min(end, start + CHUNK_TOKENS))
+                owners.append(sample)
+                chunks.append(torch.stack([self._rows[sample].pop(each) for each in positions]))
+        for sample, proof in zip(owners, prove(chunks), strict=True):
+            self._proofs[sample].append(proof)

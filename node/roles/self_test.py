@@ -1,0 +1,49 @@
+"""A worker checks its first groups as a validator would, so that a bad engine costs no slash."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from node.child import Child
+from node.engines.choice import EngineChoice
+from node.errors import GaveUp
+from node.protocol.run import Thresholds
+from node.protocol.tasks import Check
+
+if TYPE_CHECKING:
+    from node.compute import Compute
+
+# One marginal group can be chance. This many in a row, without an accepted one, are not.
+_MARGINAL_LIMIT = 3
+
+log = logging.getLogger(__name__)
+
+
+class SelfTest:
+    def __init__(self, child: "Child[Compute]", engine: EngineChoice) -> None:
+        self.passed = False
+        self._child = child
+        self._engine = engine
+        self._marginal = 0
+
+    def run(self, folder: Path, own: Check, thresholds: Thresholds) -> None:
+        """Raises `GaveUp` if this machine's work would fail."""
+        if self._engine.tensor_parallel > 1:
+            log.warning("no self-test: it needs the whole model on one device")
+            self.passed = True
+            return
+        # vLLM claims nearly all of the GPU, and gives it back only by ending.
+        make_room = self._child.restart if self._engine.name == "vllm" else lambda: None
+        make_room()
+        findings = self._child.remote.self_test(folder, own, thresholds)
+        make_room()
+        failures = [each for each in findings if each.judgement == "fraud" or each.is_marginal]
+        self._marginal += len(failures)
+        self.passed = 2 * len(failures) <= len(findings)
+        fraud = [each for each in failures if each.judgement == "fraud"]
+        if fraud or (not self.passed and self._marginal >= _MARGINAL_LIMIT):
+            worst = (fraud or failures)[0]
+            raise GaveUp(
+                f"declining the work: this machine's own groups fail the run's checks ({worst}). "
+                "Try another --engine, or show the owner what 'intellect-node calibrate' prints"
+            )

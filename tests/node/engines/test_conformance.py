@@ -1,0 +1,111 @@
+"""What every engine must do. `make test-vllm` runs the same tests on real vLLM."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from node.child import Child
+from node.engines.interface import Request
+from node.engines.model import build_model
+from node.proof.checks import check_form, measure
+from node.proof.rollouts import Group
+from node.proof.thresholds import PROFILES, judge
+from node.protocol.run import Sampling
+from node.protocol.tasks import Assignment, Task
+from tests.support.models import random_model
+
+SAMPLING = Sampling(4, 70, 1.0, stop=frozenset(range(8)))
+REQUESTS = [
+    Request((9, 10, 11), (1, 2, 3, 4)),
+    Request(tuple(range(10, 290)), (5, 6, (1 << 63) - 1)),
+    Request((20,), (7, 7, 8)),
+]
+VLLM = "node.engines.vllm_engine:VllmEngine"
+ENGINES = {
+    "torch": ("node.engines.torch_engine:TorchEngine", "llama", True, ()),
+    "torch-untied": ("node.engines.torch_engine:TorchEngine", "qwen2", False, ()),
+    "vllm": (VLLM, "llama", True, (640,)),
+    # Too small a budget for one prompt, and too few blocks for one batch.
+    "vllm-cramped": ("tests.support.cramped_vllm:start", "qwen2", False, (640,)),
+}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(n, marks=[pytest.mark.vllm] * ("vllm" in n)) for n in ENGINES],
+)
+def started(request, tmp_path_factory):
+    factory, architecture, tied, more = ENGINES[request.param]
+    first, second = (tmp_path_factory.mktemp("model") for _ in range(2))
+    for seed, folder in enumerate((first, second)):
+        model = random_model(architecture, folder, seed, width=128, tie_word_embeddings=tied)
+        model.bfloat16().save_pretrained(folder)
+    with Child(factory, first, "fp32", *more) as child:
+        yield SimpleNamespace(engine=child.remote, first=first, second=second)
+
+
+@pytest.fixture
+def rig(started):
+    started.engine.load(started.first)
+    return started
+
+
+def judgements(folder, results, sampling=SAMPLING):
+    claims = [
+        (Assignment(0, 0, Task(r.prompt, ""), "", r.seeds), Group(0, r.prompt, tuple(done), ()))
+        for r, done in zip(REQUESTS, results, strict=True)
+    ]
+    assert [check_form(*claim, sampling) for claim in claims] == [None] * 3
+    measured = measure(build_model(folder, "fp32"), claims, sampling.temperature)
+    return {
+        judge(each.figures, group.token_count, PROFILES["fp32"]).judgement
+        for each, (_, group) in zip(measured, claims, strict=True)
+    }
+
+
+def tokens(results):
+    return [[each.tokens for each in group] for group in results]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"temperature": 0.6},
+        {"stop": frozenset(), "max_tokens": 200},
+        {"stop": frozenset(), "max_tokens": 32},
+        {"stop": frozenset(), "max_tokens": 33},
+        {"stop_unless": frozenset(range(250))},
+        {"max_tokens": 1},
+    ],
+)
+def test_a_validator_accepts_what_the_engine_makes(rig, change):
+    sampling = replace(SAMPLING, **change)
+    results = rig.engine.generate(REQUESTS, sampling)
+    assert judgements(rig.first, results, sampling) == {"accepted"}
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch(rig):
+    together = tokens(rig.engine.generate(REQUESTS, SAMPLING))
+    assert [tokens(rig.engine.generate([each], SAMPLING))[0] for each in REQUESTS] == together
+    assert together[2][0] == together[2][1] != together[2][2]
+
+
+def test_temperature_zero_is_greedy(rig):
+    from transformers import AutoModelForCausalLM
+
+    greedy = replace(SAMPLING, temperature=0, stop=frozenset(), max_tokens=8)
+    drawn = tokens(rig.engine.generate(REQUESTS[:1], greedy))[0][0]
+    reference = AutoModelForCausalLM.from_pretrained(rig.first, dtype=torch.float32)
+    logits = reference(torch.tensor([REQUESTS[0].prompt + drawn])).logits[0, 2:-1]
+    assert tuple(logits.argmax(1).tolist()) == drawn
+
+
+def test_new_weights_take_effect_without_a_restart(rig):
+    rig.engine.generate(REQUESTS, SAMPLING)
+    rig.engine.load(rig.second)
+    results = rig.engine.generate(REQUESTS, SAMPLING)
+    assert judgements(rig.second, results) == {"accepted"}
+    assert judgements(rig.first, results) == {"fraud"}

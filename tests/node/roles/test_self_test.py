@@ -1,0 +1,22 @@
+import pytest
+
+from node.child import Child
+from node.engines.choice import EngineChoice
+from node.errors import GaveUp
+from node.proof.thresholds import PROFILES
+from node.protocol.tasks import Check
+from node.roles.self_test import SelfTest
+from sim.cheats import QuantisedWeights
+
+
+def test_a_node_declines_if_its_own_groups_would_fail(tiny):
+    work = tiny.assignments()
+    with Child("node.compute:Compute", tiny.recipe) as child:
+        test = SelfTest(child, EngineChoice())
+        lossy = Check(work, QuantisedWeights(tiny.recipe).roll_out(tiny.folder, work))
+        with pytest.raises(GaveUp, match=r"declining the work.*toploc: "):
+            test.run(tiny.folder, lossy, PROFILES["fp32"])
+        test.run(
+            tiny.folder, Check(work, child.remote.roll_out(tiny.folder, work)), PROFILES["fp32"]
+        )
+        assert test.passed

@@ -1,0 +1,75 @@
+"""An intake with a clock of its own, batches of two groups, and a certified validator."""
+
+from msgspec.structs import replace
+
+from node.proof.rollouts import Completion, Group
+from node.protocol.envelope import Key
+from node.protocol.peer import Hardware
+from node.protocol.pool import Finding, Heartbeat, Submission, Verdict
+from node.protocol.run import Policy
+from tests.support.network import RECIPE
+from tests.support.tiny import tiny_config
+from trainer.config import VerificationConfig
+from trainer.intake import Intake
+from trainer.jobs import Report
+
+SIGNAL, NONE = (0.0, 1.0), (1.0, 1.0)
+
+
+class Desk:
+    def __init__(self, rules=None, **training):
+        self.now = 0.0
+        self.validator, self.verdicts = Key(), 0
+        config = replace(tiny_config(**training), verification=VerificationConfig(**rules or {}))
+        self.intake = Intake(config, RECIPE, [self.validator.public], lambda: self.now)
+        self.join("validator", self.validator)
+        self.publish()
+
+    def join(self, role="inference", key=None):
+        heartbeat = Heartbeat(1, "node", (role,), ("number",), Hardware(1, 1), "")
+        self.intake.pool.hear((key := key or Key()).sign(heartbeat))
+        return key
+
+    def member(self, key):
+        return self.intake.pool.members[key.public]
+
+    def publish(self):
+        step = len(self.intake.policies)
+        self.intake.policies.append(Policy(step, f"{step:064}"))
+
+    def open(self, idle=False):
+        return {each.step: (each.policy.step, each.slots) for each in self.intake.openings(idle)}
+
+    def submit(self, key, step, first, *rewards, policy=None):
+        samples = (Completion((1, 2, 3), ()),) * 2
+        groups = [Group(first + n, (1,), samples, each) for n, each in enumerate(rewards)]
+        return self.hand_in(key, step, groups, policy)
+
+    def hand_in(self, key, step, groups, policy=None):
+        manifest = f"{max(0, step - 2) if policy is None else policy:064}"
+        body = Submission(step, manifest, groups[0].slot, len(groups), f"{self.now:064.0f}")
+        return self.intake.receive(key.sign(body), b"", groups).outcome
+
+    def judge(self, judgement="accepted", check="sampling", by=None, find=None):
+        """Take one job, and return the keys that its verdict gets slashed."""
+        by, slashed = by or self.validator, []
+        self.verdicts += 1
+        verdict = by.sign(Verdict(f"{self.verdicts:064}", ()))
+        for case in self.intake.jobs.assign(by.public):
+            if case.holder == by.public:
+                findings = tuple(map(find or (lambda _: Finding(judgement, check)), case.groups))
+                slashed += self.intake.review.settle(case, Report(None, verdict, findings))
+        return [each.member.invite.key for each in slashed]
+
+    def train(self, key):
+        """Fill the current step from this key, and publish the next policy."""
+        step = self.intake.batches.step
+        self.open()
+        self.submit(key, step, 0, SIGNAL, SIGNAL)
+        self.judge()
+        figures = self.intake.take_batch()[1]
+        self.publish()
+        return figures
+
+    def totals(self, key):
+        return self.member(key).totals
