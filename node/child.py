@@ -3,6 +3,7 @@
 Calls are pickled over a private socket pair. Nothing that a peer sent is ever unpickled.
 """
 
+import gc
 import os
 import pkgutil
 import signal
@@ -134,7 +135,7 @@ def _serve(connection: Connection) -> None:
             if target is None:
                 factory, arguments, nice = request
                 os.nice(nice)
-                target, result = pkgutil.resolve_name(factory)(*arguments), None
+                target, result = _load(factory)(*arguments), None
             else:
                 method, arguments = request
                 result = getattr(target, method)(*arguments)
@@ -145,6 +146,16 @@ def _serve(connection: Connection) -> None:
             traceback.print_exc()
             reply = (ChildFailed(f"{type(error).__name__}: {error}"), None)
         connection.send(reply)
+
+
+def _load(factory: str) -> Any:
+    # Importing torch makes a million lasting objects, which the collector would walk many times.
+    gc.disable()
+    try:
+        return pkgutil.resolve_name(factory)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _exit_with_parent() -> None:
