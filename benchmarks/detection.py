@@ -4,8 +4,8 @@
     .venv/bin/python benchmarks/detection.py cheats bf16
 
 `honest --seed 0` is what the profiles were calibrated on; other seeds test them. Samples are drawn
-by both engines, in batches of several shapes, on one thread and on two. Groups are then checked on
-torch, in other batches and on the other number of threads.
+by both engines in batches of several shapes, and checked on torch in other batches. The torch engine
+draws on one thread and is checked on two, and the reverse; vLLM fixes the process at two.
 """
 
 import argparse
@@ -27,12 +27,13 @@ from node.protocol.tasks import Assignment, Task
 from sim import cheats
 from trainer.config import config_from
 from trainer.learner import Learner
+from trainer.models import Base
 from trainer.tasks.built_in import lookup
 from trainer.template import DEFAULT_MODEL
 
 # Groups in a batch, samples in a group, tokens at most, and whether EOS ends a sample.
 SHAPES = {
-    "fp32": [(8, 16, 48, True)] * 2 + [(32, 4, 56, True), (14, 8, 48, True), (1, 4, 40, True)],
+    "fp32": [(8, 16, 48, True)] * 2 + [(32, 4, 56, True), (16, 8, 48, True), (1, 4, 40, True)],
     "bf16": [(4, 8, 48, True), (5, 4, 56, True), (1, 4, 40, True)],
 }
 LONG = (1, 4, 512, False)
@@ -42,19 +43,27 @@ class Lab:
     """Two consecutive policies, one optimizer step apart at the paper's learning rate."""
 
     def __init__(self, folder: Path, precision: str, seed: int) -> None:
-        training = {"groups_per_step": 1, "warmup_steps": 0}
-        table = {"model": DEFAULT_MODEL, "steps": 1, "tasks": {"source": ""}, "training": training}
+        training = {"groups_per_step": 1, "warmup_steps": 0, "kl_coefficient": 0}
+        table = {
+            "model": DEFAULT_MODEL,
+            "steps": 1,
+            "tasks": {"source": "lookup"},
+            "training": training,
+        }
+        model = Base(DEFAULT_MODEL).describe(folder / "description")
         self._learner = Learner(config_from(table, Path("run.toml")), folder / "description")
         self.old, self.policy = folder / "old", folder / "policy"
-        self._learner.save(self.old)
+        self._learner.publish(self.old)
+        self._learner.flush()
         sources, sampling = (Source("number", 1, 1, Blob.of(b"0")),), Sampling(8, 48, 1.0, {2})
-        self.recipe = Recipe(self._learner.describe()[0], precision, sampling, sources, 128)
+        self.recipe = Recipe(model, precision, sampling, sources, 128)
         self.validator = Compute(self.recipe)
         self.validator.engine(self.old)
         self._rng, self._problems = random.Random(seed), iter(lookup(seed).problems)
         (group,) = self.validator.make_groups(self.old, self.work(1, 4), sampling)
         self._learner.train([type(group)(0, group.prompt, group.completions, (0, 1, 0, 1))])
-        self._learner.save(self.policy)
+        self._learner.publish(self.policy)
+        self._learner.flush()
         del self._learner
 
     def work(self, groups: int, size: int) -> list[Assignment]:

@@ -19,10 +19,10 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM
 
-from node.calibration import find_model
 from node.compute import Compute
 from node.engines import torch_engine
 from node.engines.interface import Request
+from node.engines.model import find_model
 from node.proof.rollouts import write_groups
 from node.proof.thresholds import PROFILES
 from node.protocol.fields import Blob
@@ -30,9 +30,9 @@ from node.protocol.run import Model, Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Check, Task
 from trainer.template import DEFAULT_MODEL
 
-SAMPLING = Sampling(1, 64, 1.0)
+SAMPLING = Sampling(1, 32, 1.0)
 RNG = random.Random(0)
-REQUESTS = [Request(tuple(RNG.choices(range(100, 40000), k=16)), (n,)) for n in range(32)]
+REQUESTS = [Request(tuple(RNG.choices(range(100, 40000), k=8)), (n,)) for n in range(32)]
 PROMPTS = [list(request.prompt) for request in REQUESTS]
 # Student's t at 97.5%, by degrees of freedom. A count between two entries takes the lower.
 T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 15: 2.13, 30: 2.04}
@@ -63,7 +63,7 @@ def torch_pair(folder: Path) -> Pair:
 def transformers_pair(folder: Path) -> Pair:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     prompts = torch.tensor(PROMPTS)
-    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 64, "eos_token_id": None}
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 32, "eos_token_id": None}
     return torch_pair(folder)[0], lambda: model.generate(
         prompts, attention_mask=torch.ones_like(prompts), **options
     )
@@ -75,7 +75,7 @@ def vllm_pair(folder: Path) -> Pair:
     engine = VllmEngine(folder, "fp32", 256)
     from vllm import SamplingParams
 
-    parameters = SamplingParams(max_tokens=64, ignore_eos=True, detokenize=False)
+    parameters = SamplingParams(max_tokens=32, ignore_eos=True, detokenize=False)
     prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
     return (
         lambda: engine.generate(REQUESTS, SAMPLING),
@@ -97,7 +97,7 @@ def validation_pair(folder: Path) -> Pair:
     @torch.inference_mode()
     def bare():
         for batch in tokens.split(8):
-            model(batch, use_cache=False, logits_to_keep=64)
+            model(batch, use_cache=False, logits_to_keep=32)
 
     return lambda: compute.validate(folder, [check], PROFILES["fp32"]), bare
 
@@ -127,7 +127,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="+", choices=pairs)
-    parser.add_argument("--pairs", type=int, default=6)
+    parser.add_argument("--pairs", type=int, default=10)
     arguments = parser.parse_args()
     for name in arguments.names:
         compare(name, pairs[name](find_model(DEFAULT_MODEL)), arguments.pairs)

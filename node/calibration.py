@@ -1,15 +1,13 @@
 """`intellect-node calibrate`: how far a machine's honest groups are from a validator's prefill."""
 
 import random
-from pathlib import Path
 
-import huggingface_hub
 import torch
 from tokenizers import Tokenizer
 
 from node.compute import Compute
 from node.engines.choice import EngineChoice
-from node.engines.model import build_model, safe_settings
+from node.engines.model import build_model, find_model, safe_settings
 from node.errors import UserError
 from node.proof.checks import Claim, measure
 from node.protocol.fields import Blob
@@ -24,19 +22,6 @@ _OPENINGS = (
     "In the year {}, a ship with {} people aboard set out to",
     "Explain why {} and {} may or may not have a common factor.",
 )
-
-
-def find_model(name: str) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    try:
-        wanted = ["*.json", "*.safetensors"]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"the model {name!r} is not a folder, and Hugging Face did not give it ({cause})"
-        ) from error
 
 
 class Calibration:

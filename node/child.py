@@ -37,15 +37,22 @@ class ChildFailed(Exception):
 class Child(Generic[T]):
     """Runs `factory(*arguments)`, where `factory` is `"module:name"`, in a new interpreter.
 
-    The methods of `remote` block, and run one at a time. The child ends when its parent does.
+    The methods of `remote` block, and run one at a time. The child ends when its parent does. One
+    whose state cannot be made again from its arguments needs `restarts=False`.
     """
 
     def __init__(
-        self, factory: str, *arguments: object, timeout: float | None = None, nice: int = 0
+        self,
+        factory: str,
+        *arguments: object,
+        timeout: float | None = None,
+        nice: int = 0,
+        restarts: bool = True,
     ) -> None:
         self.remote = cast(T, _Proxy(self._call))
         self._setup = (factory, arguments, nice)
         self._timeout = timeout
+        self._restarts = restarts
         self._lock = threading.Lock()
         self._closed = False
         self._start()
@@ -62,6 +69,10 @@ class Child(Generic[T]):
         with self._lock:
             self._kill()
             self._connection.close()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
     def restart(self) -> None:
         """End the process. The next call starts another."""
@@ -91,7 +102,7 @@ class Child(Generic[T]):
         with self._lock:
             if self._closed:
                 raise ChildFailed("the compute process was stopped")
-            if self._process.poll() is not None:
+            if self._restarts and not self.is_running:
                 self._kill()
                 self._connection.close()
                 self._start()
@@ -167,7 +178,9 @@ if __name__ == "__main__":
     # Under its own name, so that the parent can unpickle `ChildFailed`.
     from node import child
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    # These reach a whole process group, and the parent may need the child in order to stop well.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         child._serve(Connection(int(sys.argv[1])))

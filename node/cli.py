@@ -23,6 +23,7 @@ from node.command import (
     run_app,
     run_until_stopped,
 )
+from node.doctor import doctor
 from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.home import default_home, is_in_use
@@ -30,6 +31,7 @@ from node.joining import BlockOption, HttpsPortOption, MaxDiskOption, MaxUploadO
 from node.proof_cli import EngineOption, TensorParallelOption, calibrate, engine_from, verify
 from node.protocol.fields import short
 from node.protocol.peer import Role
+from node.rewards.abilities import AllowCodeOption, PluginOption, abilities_from
 from node.status import Status, read_status
 
 app = new_app("Lend this machine to a reinforcement-learning run.")
@@ -52,6 +54,8 @@ def start(
     name: Annotated[str | None, typer.Option(help="What the run's owner calls this node.")] = None,
     engine: EngineOption = "auto",
     tensor_parallel: TensorParallelOption = 1,
+    allow_code: AllowCodeOption = False,
+    plugin: PluginOption = None,
     home: HomeOption = None,
     bootstrap: BootstrapOption = None,
     listen: ListenOption = None,
@@ -69,6 +73,7 @@ def start(
         require_compute(f"the {role} role")
     generates = role in (RoleChoice.auto, RoleChoice.inference)
     choice = engine_from(engine, tensor_parallel) if generates else EngineChoice()
+    abilities = abilities_from(allow_code, plugin)
     home = home or default_home("node")
     with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
         joining.require_bootstrap()
@@ -82,7 +87,7 @@ def start(
             fields = {"address": status.address, "key": key} | ({"run": run_id} if run_id else {})
             emit(as_json, f"Ready at {status.address} with the key {key}", **fields)
 
-        settings = Settings(chosen, run_id, choice, context.obj)
+        settings = Settings(chosen, run_id, choice, abilities, context.obj)
         run_until_stopped(run_daemon(joining, settings, status, ready))
         if status.slashed:
             fail(f"the run's owner slashed this node: {status.slashed}", 1)
@@ -157,6 +162,7 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
         print(f"{label:<10}{printable(text)}".rstrip())
 
 
+app.command()(doctor)
 app.command()(verify)
 app.command()(calibrate)
 

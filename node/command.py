@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import json
 import logging
+import os
 import re
 import signal
 import sys
@@ -114,6 +115,8 @@ def run_app(app: typer.Typer, **context: Any) -> None:
         logging.getLogger(package).setLevel(logging.INFO)
     try:
         app(**context)
+    except BrokenPipeError:  # As in `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except Exception as error:
         if mistake := _find(error, UserError):
             fail(str(mistake), 2)

@@ -17,7 +17,8 @@ from node.proof.thresholds import judge
 from node.protocol.pool import MAX_WITNESSES, Finding
 from node.protocol.run import Recipe, Sampling, Thresholds
 from node.protocol.tasks import Assignment, Check
-from node.rewards.grading import Grader
+from node.rewards.abilities import Abilities
+from node.rewards.grading import Grader, is_repeatable
 
 
 class Compute:
@@ -28,10 +29,12 @@ class Compute:
 
     tokenizer: Tokenizer
 
-    def __init__(self, recipe: Recipe, choice: EngineChoice | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, choice: EngineChoice | None = None, abilities: Abilities | None = None
+    ) -> None:
         self.recipe = recipe
         self._choice = choice or EngineChoice()
-        self._grader = Grader()
+        self._grader = Grader(abilities)
         self._engines: dict[str, Engine] = {}
         self._loaded: dict[str, Path] = {}
 
@@ -122,23 +125,26 @@ class Compute:
         numeric = judge(measured.figures, group.token_count, thresholds)
         finding = numeric
         if numeric.judgement != "fraud":
-            rewards = checks.check_rewards(group, self._grade(assignment, group.completions))
+            regraded = self._grade(assignment, group.completions)
+            rewards = checks.check_rewards(group, regraded, is_repeatable(assignment.reward))
             found = [numeric, rewards, checks.check_endings(group, measured, sampling)]
             # A marginal figure must not hide behind a lesser doubt: it counts against the key.
             ranks = {"fraud": 0, "inconclusive": 1, "accepted": 2}
-            finding = min(filter(None, found), key=lambda each: ranks[each.judgement])
+            finding = min(
+                filter(None, found), key=lambda f: (ranks[f.judgement], not f.is_marginal)
+            )
         witnesses = tuple(witness for _, witness in sorted(measured.witnesses.items()))
         return replace(finding, figures=numeric.figures, witnesses=witnesses[:MAX_WITNESSES])
 
     def _grade(
         self, assignment: Assignment, completions: Sequence[Completion]
     ) -> list[float | None]:
-        texts = [self.tokenizer.decode(list(completion.tokens)) for completion in completions]
-        rewards = {
-            text: self._grader.grade(assignment.reward, text, assignment.task.answer)
-            for text in set(texts)
-        }
-        return [rewards[text] for text in texts]
+        tokens = [list(completion.tokens) for completion in completions]
+        texts = [self.tokenizer.decode(each) for each in tokens]
+        # Some templates open the thinking in the prompt. If it never ends, there is no answer.
+        if self.tokenizer.decode(list(assignment.task.prompt[-8:])).rstrip().endswith("<think>"):
+            texts = [f"<think>{text}" for text in texts]
+        return self._grader.grade(assignment.reward, texts, assignment.task.answer, tokens)
 
     def _start(self, folder: Path, name: str) -> Engine:
         if name == "torch":

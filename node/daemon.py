@@ -13,11 +13,14 @@ from node.command import has_compute
 from node.concurrency import background
 from node.discovery import find_run
 from node.engines.choice import EngineChoice
+from node.errors import UserError
 from node.hardware import detect_hardware
 from node.joining import Joining
 from node.network import Network, open_network
 from node.progress_bar import log_progress
 from node.protocol.peer import Role
+from node.protocol.run import Recipe
+from node.rewards.abilities import Abilities
 from node.roles.choice import choose_role
 from node.roles.inference import Inference
 from node.roles.membership import Membership
@@ -45,28 +48,35 @@ class Settings:
     role: Role | None
     run_id: str | None
     engine: EngineChoice
+    abilities: Abilities
     compute: str
 
 
 async def run_daemon(
     joining: Joining, settings: Settings, status: Status, ready: Callable[[], None]
 ) -> None:
-    home = joining.home
+    home, abilities = joining.home, settings.abilities
     async with open_network(joining) as network, background(status.keep_written(home.path)):
         status.address = network.dht.address
         ready()
         log.info("this node serves other peers, so they will see its address")
         await network.dht.join_patiently(joining.bootstraps, status.doing)
         run = await find_run(network.dht, network.client, settings.run_id, status.doing)
+        if run.body.recipe and settings.role != "relay":
+            _check_abilities(abilities, run.body.recipe, needed=settings.role is not None)
         role, why = settings.role, "as asked"
         if role is None:
-            role, why = choose_role(run.body.recipe, detect_hardware(), has_compute())
+            role, why = choose_role(
+                run.body.recipe, detect_hardware(), has_compute(), abilities.rewards
+            )
         log.info("joining run %s (%s) for %s: %s", run.digest, run.body.name, role, why)
         status.doing("joining the run")
         status.run, status.run_name, status.roles = run.digest, run.body.name, (role,)
 
         swarm = await network.open_swarm(run)
-        member = Membership(swarm, home.key, home.next_sequence, (role,), status)
+        member = Membership(
+            swarm, home.key, home.next_sequence, (role,), status, rewards=abilities.rewards
+        )
         async with network.serve(swarm, (role,)):
             async with background(_work(network, member, role, settings)):
                 await _until_over(swarm, status)
@@ -80,6 +90,15 @@ async def run_daemon(
     shutil.rmtree(swarm.store.root, ignore_errors=True)
 
 
+def _check_abilities(abilities: Abilities, recipe: Recipe, needed: bool) -> None:
+    lacks = [abilities.lacks(source) for source in recipe.sources]
+    advice = "; ".join(dict.fromkeys(filter(None, lacks)))
+    if needed and all(lacks):
+        raise UserError(f"this node can grade none of the run's tasks: {advice}")
+    if advice:
+        log.warning("this node is not given some of the run's tasks: %s", advice)
+
+
 async def _work(network: Network, member: Membership, role: Role, settings: Settings) -> None:
     swarm = member.swarm
     checkpoints = Checkpoints(swarm, _SPARE_POLICIES, log_progress())
@@ -89,7 +108,9 @@ async def _work(network: Network, member: Membership, role: Role, settings: Sett
         async with background(checkpoints.keep_up(), member.keep_beating()):
             await relay.run(member)
         return
-    child: Child[Compute] = Child(settings.compute, swarm.recipe, settings.engine, nice=_NICE)
+    child: Child[Compute] = Child(
+        settings.compute, swarm.recipe, settings.engine, settings.abilities, nice=_NICE
+    )
     with child:
         if swarm.run.body.members_only:
             await member.beat()

@@ -102,6 +102,8 @@ async def _verify(evidence: Evidence) -> Exhibit:
     named = (charge.submission, body.manifest, body.parquet)
     if recipe is None or named != (submission.digest, manifest.digest, digest_of(evidence.parquet)):
         raise Refused("damaged", "its parts do not belong together")
+    if body.rewards != charge.invite.rewards:
+        raise Refused("damaged", "the submission was drawn with another invite")
     pages = {digest_of(blob): blob for blob in evidence.tasks}
 
     async def fetch(digest: str, _: int) -> bytes:

@@ -4,14 +4,24 @@ import hashlib
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 
 def write_atomically(
     path: Path, data: bytes | bytearray, *, mode: int = 0o644, durable: bool = True
 ) -> None:
-    """Replace `path` in one step.
+    with writing_atomically(path, mode=mode, durable=durable) as file:
+        file.write(data)
+
+
+@contextmanager
+def writing_atomically(
+    path: Path, *, mode: int = 0o644, durable: bool = True
+) -> Iterator[BinaryIO]:
+    """Replace `path` in one step, if the block ends well.
 
     With `durable=False` the file survives a killed process but perhaps not a power cut, which
     suits whatever is checked against its hash on reading, or is rewritten every second.
@@ -19,7 +29,7 @@ def write_atomically(
     descriptor, scratch = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".tmp")
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(descriptor)
@@ -28,6 +38,12 @@ def write_atomically(
     except BaseException:
         Path(scratch).unlink(missing_ok=True)
         raise
+
+
+def drop_cut_line(path: Path) -> None:
+    """Before appending to a file of lines: the one that a kill cut short would spoil the next."""
+    if path.exists():
+        os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
 
 
 def hash_file(path: Path) -> str:

@@ -1,6 +1,7 @@
 """A daemon's two planes, libp2p for discovery and HTTPS for the rest, and how it enters a run."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -107,14 +108,23 @@ class Network:
             if wanted and (record := await self.dht.get(entries.node_key(key))):
                 swarm.offer_peer(record)
 
+        def is_lost() -> bool:
+            return not swarm.peers.any_answers() or not (
+                swarm.is_owner or swarm.owner in swarm.peers
+            )
+
+        pause = 1.0
         while True:
             await look_up(swarm.owner)
             for key in await self.dht.providers(entries.run_topic(swarm.id)):
                 await look_up(key)
             if head := await self.dht.get(entries.head_key(swarm.id, swarm.owner)):
                 swarm.offer_head(head)
-            alone = not swarm.peers.ready() and not swarm.is_owner
-            await asyncio.sleep(2.0 if alone else _DISCOVER_SECONDS)
+            pause = min(1.25 * pause, _DISCOVER_SECONDS) if is_lost() else 1.0
+            await asyncio.sleep(pause)
+            deadline = time.monotonic() + _DISCOVER_SECONDS
+            while not is_lost() and time.monotonic() < deadline:
+                await asyncio.sleep(1.0)
 
 
 @asynccontextmanager

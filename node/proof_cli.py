@@ -12,8 +12,10 @@ import typer
 from node.child import Child
 from node.command import JsonOption, emit, require_compute
 from node.engines.choice import EngineChoice, choose_engine, installed_vllm
+from node.errors import UserError
 from node.hardware import detect_hardware
 from node.protocol.run import Precision
+from node.rewards.abilities import AllowCodeOption, PluginOption, abilities_from
 
 if TYPE_CHECKING:
     from node.calibration import Calibration
@@ -38,6 +40,8 @@ def verify(
         Path | None,
         typer.Option(metavar="DIR", help="The checkpoint. Default: the one kept beside FILE."),
     ] = None,
+    allow_code: AllowCodeOption = False,
+    plugin: PluginOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Replay the evidence of a slash. Exits with 1 if the accused's work passes the checks."""
@@ -47,7 +51,11 @@ def verify(
     exhibit = asyncio.run(open_evidence(path))
     charge, folder = exhibit.charge, model or path.parent / exhibit.manifest.digest
     exhibit.check_model(folder)
-    child: Child[Compute] = Child("node.compute:Compute", exhibit.recipe)
+    abilities, used = abilities_from(allow_code, plugin), exhibit.check.assignments
+    for source in exhibit.recipe.sources:
+        if (lack := abilities.lacks(source)) and any(a.reward == source.reward for a in used):
+            raise UserError(f"cannot regrade this evidence: {lack}")
+    child: Child[Compute] = Child("node.compute:Compute", exhibit.recipe, None, abilities)
     with child:
         (replayed,) = child.remote.validate(folder, [exhibit.check], charge.thresholds)
     findings = exhibit.of_the_accused(replayed)

@@ -48,7 +48,7 @@ class Cheat(Compute):
         """A group of any tokens, with true rewards and the valid proofs of a true prefill."""
         tokens, completions = [tuple(each) for each in samples], {}
         for part in prefill(self.model(folder), [(assignment.task.prompt, t) for t in tokens]):
-            for n, rows in zip(part.numbers, part.rows.split(part.lengths), strict=True):
+            for n, rows in zip(part.pack.numbers, part.rows.split(part.pack.lengths), strict=True):
                 completions[n] = Completion(tokens[n], tuple(build_proofs(part.hidden[rows])))
         return self.graded(assignment, [completions[n] for n in range(len(tokens))])
 

@@ -57,6 +57,10 @@ class Display:
                 self._say(f"step {event['step']}: held-out accuracy {event['accuracy']:.2f}")
             case "slashed":
                 self._say(f"{event['name']} is slashed: {event['reason']}")
+            case "resumed":
+                self._say(f"the trainer was killed, and has resumed at step {event['step']}")
+            case "warning":
+                self._say(f"step {event['step']}: {event['warning']}")
             case "step" if not self._live:
                 self._say(f"step {event['step']}: reward {event['reward']:.2f}")
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -35,6 +36,10 @@ class Daemon:
         await self.process.wait()
         raise self.failure()
 
+    async def crash(self) -> None:
+        os.killpg(self.process.pid, signal.SIGKILL)
+        await self.process.wait()
+
     def failure(self) -> Exception:
         code = self.process.returncode
         last = (self.log.read_text(errors="replace").splitlines() or [""])[-1]
@@ -49,17 +54,32 @@ class Processes:
         self._folder = folder
         self._environment = {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
 
-    async def start(self, name: str, package: str, *arguments: str, compute: str = "") -> Daemon:
+    async def start(
+        self, name: str, package: str, *arguments: str, compute: str = "", ranks: int = 1
+    ) -> Daemon:
         home, log = self._folder / "homes" / name, self._folder / "logs" / f"{name}.log"
         log.parent.mkdir(exist_ok=True)
-        with log.open("wb") as errors:
+        launcher, environment = list[str](), self._environment | {HOME_VARIABLE: str(home)}
+        if ranks > 1:
+            launcher, settings = torchrun(ranks, Path(tempfile.mkdtemp(dir=log.parent.parent)))
+            environment |= settings
+        with log.open("ab" if name in self.daemons else "wb") as errors:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "sim.member", package, compute, *arguments),
+                *(
+                    sys.executable,
+                    "-P",
+                    *launcher,
+                    "-m",
+                    "sim.member",
+                    package,
+                    compute,
+                    *arguments,
+                ),
                 *("--home", home, "--listen", "/ip4/127.0.0.1/tcp/0", "--json"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=errors,
-                env=self._environment | {HOME_VARIABLE: str(home)},
+                env=environment,
                 limit=16 * MiB,
                 start_new_session=True,  # One group holds the daemon and all its children.
             )
@@ -88,6 +108,19 @@ async def open_processes(folder: Path, threads: int) -> AsyncIterator[Processes]
         yield processes
     finally:
         await processes.stop()
+
+
+def torchrun(ranks: int, folder: Path) -> tuple[list[str], dict[str, str]]:
+    """Python's arguments and environment for ranks that meet in `folder`, and only on loopback."""
+    arguments = [
+        *("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"),
+    ]
+    return arguments, {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "INTELLECT_INIT_METHOD": f"file://{folder}/ranks",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
 
 
 def memory_in_use() -> int:

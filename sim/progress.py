@@ -1,7 +1,7 @@
 """What is known of a simulated run so far, and the report that it ends in."""
 
-import json
 import time
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from node.status import Status
 from sim.confessions import Confession
 from sim.scenario import Scenario
+from trainer.ledger import Ledger
 
 _COUNTS = ("accepted", "rejected", "trained_on", "credit")
 
@@ -23,6 +24,7 @@ class Progress:
     slashed: dict[str, dict[str, str]] = field(default_factory=dict)
     confessions: dict[str, list[Confession]] = field(default_factory=dict)
     statuses: dict[str, Status] = field(default_factory=dict)
+    resumed_at: list[int] = field(default_factory=list)
     peak_memory: int = 0
     ending: dict[str, Any] = field(default_factory=dict)
 
@@ -39,6 +41,9 @@ class Progress:
                 self.accuracy[event["step"]] = event["accuracy"]
             case "slashed":
                 self.slashed[event["name"]] = event
+            case "resumed":
+                self.resumed_at.append(event["step"])
+                self.steps = [each for each in self.steps if each["step"] <= event["step"]]
             case "finished":
                 self.ending = event
 
@@ -58,6 +63,7 @@ class Progress:
                     "role": member["roles"][0] if member else specs[name].role,
                     "behaviour": spec.behaviour if spec else "honest",
                     **{count: member.get(count, 0) for count in _COUNTS},
+                    "rewards": member.get("rewards", []),
                     "slashed": name in self.slashed,
                     "reason": slash.get("reason"),
                     "evidence": slash.get("evidence"),
@@ -73,6 +79,7 @@ class Progress:
             "ended_because": self.ending["reason"],
             "seconds": round(self.seconds, 1),
             "peak_memory": self.peak_memory,
+            "resumed_at": self.resumed_at,
             "eval_before": self.accuracy.get(0),
             "eval_after": self.accuracy.get(self.ending["steps"]),
             "final_model": self.ending["model"],
@@ -81,6 +88,5 @@ class Progress:
         }
 
     def _trained(self) -> set[tuple[str, int, int]]:
-        path = Path(self.ending["model"]).with_name("trained.jsonl")
-        lines = path.read_text().splitlines() if path.exists() else []
-        return {tuple(group) for line in lines for group in json.loads(line)["groups"]}
+        with closing(Ledger(Path(self.ending["model"]).with_name("ledger.sqlite"))) as ledger:
+            return set(ledger.trained())

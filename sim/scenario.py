@@ -34,17 +34,26 @@ class NodeSpec(Table, frozen=True):
     name: Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
     role: Literal["auto", "inference", "validator", "relay"] = "inference"
     behaviour: str = "honest"
+    allow_code: bool = False
 
 
 class _File(Table, frozen=True):
     nodes: tuple[NodeSpec, ...]
     run: dict[str, Any]
+    ranks: Annotated[int, Meta(ge=1, le=64)] = 1
+    plugins: tuple[str, ...] = ()
+    crashes: Annotated[int, Meta(ge=0, le=100)] = 0
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """The trainer runs on `ranks` processes, and is killed and started again `crashes` times."""
+
     config: Config
     nodes: tuple[NodeSpec, ...]
+    ranks: int
+    crashes: int
+    plugins: tuple[str, ...]
 
     def compute_of(self, node: NodeSpec) -> str:
         if node.behaviour == "honest" and any(
@@ -71,5 +80,10 @@ def load_scenario(name: str, **overrides: int | None) -> Scenario:
             raise UserError(f"{path}: unknown behaviour {node.behaviour!r}; known: {known}")
     if not any(n.role in ("auto", "inference") and n.behaviour == "honest" for n in file.nodes):
         raise UserError(f"{path}: the run needs at least one honest inference node")
+    if file.crashes and file.ranks > 1:
+        raise UserError(f"{path}: crashes needs ranks = 1")
     changes = {key: value for key, value in overrides.items() if value is not None}
-    return Scenario(config_from(file.run | changes, path), file.nodes)
+    plugins = tuple(str(path.parent.absolute() / each) for each in file.plugins)
+    return Scenario(
+        config_from(file.run | changes, path), file.nodes, file.ranks, file.crashes, plugins
+    )

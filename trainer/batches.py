@@ -12,6 +12,7 @@ from statistics import fmean
 
 from node.errors import Refused
 from node.proof.rollouts import Group
+from node.protocol.pool import Invite
 from trainer.config import TrainingConfig
 
 # The share of groups with signal is a moving average over about two batches, and at least this.
@@ -22,16 +23,22 @@ _LEAST_SIGNAL = 0.05
 class Ready:
     """An accepted group with signal, who made and who checked it, and the step it was made for."""
 
-    key: str
+    invite: Invite
     validator: str
     step: int
     group: Group
 
+    @property
+    def key(self) -> str:
+        return self.invite.key
+
 
 class Batches:
-    def __init__(self, rules: TrainingConfig, steps: int) -> None:
+    """A run that resumes at step `first` has no policy before that one."""
+
+    def __init__(self, rules: TrainingConfig, steps: int, first: int = 0) -> None:
         #: The step whose batch is taken next.
-        self.step = 0
+        self.step = self._first = first
         self.signal_share = 1.0
         self._rules = rules
         self._steps = steps
@@ -41,21 +48,25 @@ class Batches:
         self.seen: list[tuple[float, bool]] = []
 
     def policy_for(self, step: int) -> int:
-        return max(0, step - self._rules.async_level)
+        return max(self._first, step - self._rules.async_level)
 
     def is_stale(self, step: int) -> bool:
         """Whether groups made for this step are too old for every batch to come."""
-        return not self._may_train(step, max(step, self.step))
+        return step < self._first or not self._may_train(step, max(step, self.step))
 
-    def add(self, key: str, validator: str, step: int, group: Group) -> None:
-        """Take in an accepted group. The online filter drops it if it has no signal."""
+    def wants(self, group: Group) -> bool:
+        """The online filter. It goes by task rewards: length penalties nearly always differ."""
+        return group.has_signal or not self._rules.online_filter
+
+    def add(self, invite: Invite, validator: str, step: int, group: Group) -> None:
+        """Take in an accepted group."""
         self.seen.append((fmean(group.rewards), group.has_signal))
         weight = 1 / (2 * self._rules.groups_per_step + 1)
-        self.signal_share += weight * (group.has_signal - self.signal_share)
-        if not group.has_signal:
+        self.signal_share += weight * (self.wants(group) - self.signal_share)
+        if not self.wants(group):
             self._filtered[step] += 1
         elif not self.is_stale(step):
-            self._ready.append(Ready(key, validator, step, group))
+            self._ready.append(Ready(invite, validator, step, group))
 
     def discard(self, key: str) -> None:
         self._ready = [ready for ready in self._ready if key not in (ready.key, ready.validator)]
@@ -101,10 +112,12 @@ class Slots:
 
     def __init__(self) -> None:
         self.allowed: Counter[int] = Counter()
+        #: By step and key, the counts that the ledger has yet to write.
+        self.edited: dict[tuple[int, str], int] = {}
         self._filled: defaultdict[int, Counter[str]] = defaultdict(Counter)
 
-    def filled_by(self, key: str) -> dict[int, int]:
-        return {step: keys[key] for step, keys in self._filled.items() if key in keys}
+    def filled_by(self, key: str, steps: range) -> dict[int, int]:
+        return {s: keys[key] for s, keys in self._filled.items() if key in keys and s in steps}
 
     def is_duplicate(self, key: str, step: int, slots: range) -> bool:
         return step in self._filled and slots.start < self._filled[step][key]
@@ -117,7 +130,7 @@ class Slots:
             raise Refused("gap", f"slot {expected} of step {step} must arrive before later ones")
 
     def fill(self, key: str, step: int, slots: range) -> None:
-        self._filled[step][key] = slots.stop
+        self._filled[step][key] = self.edited[step, key] = slots.stop
 
     def forget(self, step: int) -> None:
         del self.allowed[step]

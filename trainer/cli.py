@@ -1,5 +1,8 @@
 """`intellect-trainer`. The heavy libraries are imported late, so that `--help` is quick."""
 
+import importlib.util
+import os
+import pkgutil
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +24,11 @@ from node.errors import UserError
 from node.files import write_atomically
 from node.home import default_home
 from node.joining import BlockOption, HttpsPortOption, MaxDiskOption, MaxUploadOption, joining_from
+from node.rewards.abilities import AllowCodeOption, PluginOption, abilities_from
 from trainer.config import BUILT_IN_TASKS, load_config
+from trainer.model_cli import evaluate, export, filter_tasks
+from trainer.task_cli import grade, tasks
+from trainer.tasks.rows import SUFFIXES
 from trainer.template import DEFAULT_MODEL, render_config
 
 app = new_app("Own a run: train with GRPO on the swarm's rollouts, and publish each policy.")
@@ -33,22 +40,23 @@ def init(
     model: Annotated[
         str | None, typer.Option(help=f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}")
     ] = None,
-    tasks: Annotated[str, typer.Option(help="lookup, tiny, or a JSONL file.")] = "lookup",
+    source: Annotated[
+        str, typer.Option("--tasks", help="lookup, tiny, a file, or a Hugging Face data set.")
+    ] = "lookup",
     as_json: JsonOption = False,
 ) -> None:
     """Write a commented config for a run that a laptop can train."""
     if path.exists():
         raise UserError(f"{path} exists already; name another file, or move this one away")
-    name = tasks
-    if tasks not in BUILT_IN_TASKS:
-        file = Path(tasks).expanduser().resolve()
-        if not file.is_file():
-            raise UserError(f"the task file {tasks} does not exist")
-        name, tasks = file.stem[:64], str(file)
+    name = Path(source).stem[:64] or "run"
+    if source not in BUILT_IN_TASKS and (file := Path(source).expanduser()).exists():
+        source = str(file.resolve())
+    elif source.lower().endswith(SUFFIXES):
+        raise UserError(f"the task file {source} does not exist")
     if model and Path(model).expanduser().is_dir():
         model = str(Path(model).expanduser().resolve())
     try:
-        write_atomically(path, render_config(name, model, tasks).encode())
+        write_atomically(path, render_config(name, model, source).encode())
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
     emit(as_json, f"Wrote {path}. Next: intellect-trainer start {path}", config=str(path))
@@ -57,6 +65,11 @@ def init(
 @app.command()
 def start(
     path: Annotated[Path, typer.Argument(metavar="RUN.toml")],
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Begin a new run even if this config has one.")
+    ] = False,
+    allow_code: AllowCodeOption = False,
+    plugin: PluginOption = None,
     home: HomeOption = None,
     bootstrap: BootstrapOption = None,
     listen: ListenOption = None,
@@ -66,14 +79,19 @@ def start(
     block: BlockOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Announce a run, and train until it ends."""
-    config = load_config(path)
+    """Announce a run, or resume it, and train until it ends. Under torchrun, shard the model."""
     require_compute("the trainer")
+    if os.environ.get("RANK", "0") != "0":
+        # By name, so that the daemon can be shown never to import torch.
+        pkgutil.resolve_name("trainer.ranks:follow")()
+    config, abilities = load_config(path), abilities_from(allow_code, plugin)
+    if config.metrics.wandb != "off" and not importlib.util.find_spec("wandb"):
+        raise UserError("metrics.wandb needs the 'wandb' extra: install intellect-node[wandb]")
     home = home or default_home("trainer")
     with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
         from trainer.daemon import run_trainer
 
-        run_until_stopped(run_trainer(joining, config, as_json))
+        run_until_stopped(run_trainer(joining, config, abilities, fresh, as_json))
 
 
 @app.command()
@@ -101,6 +119,13 @@ def publish(
         from trainer.publish import run_publisher
 
         run_until_stopped(run_publisher(joining, folder, invited, as_json))
+
+
+app.command()(tasks)
+app.command()(grade)
+app.command("filter")(filter_tasks)
+app.command("eval")(evaluate)
+app.command()(export)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, field
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from node.errors import UserError
 from node.protocol.fields import PublicKey
@@ -19,6 +19,7 @@ from node.protocol.run import Thresholds
 _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
 _Natural = Annotated[int, Meta(ge=0, le=1 << 62)]
 _Rate = Annotated[float, Meta(gt=0, le=1e6)]
+_Weight = Annotated[float, Meta(ge=0, le=1e6)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 BUILT_IN_TASKS = ("lookup", "tiny", "tiny-long")
 TINY_MODEL = "tiny"
@@ -28,9 +29,25 @@ class Table(msgspec.Struct, frozen=True, kw_only=True):
     """A TOML table in which an unknown key is an error."""
 
 
-class TasksConfig(Table, frozen=True):
-    source: str
+class SourceConfig(Table, frozen=True):
+    source: str = ""
+    weight: _Rate | None = None
+    split: str = "train"
+    subset: str | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    reward: str | None = None
+
+
+class TasksConfig(SourceConfig, frozen=True):
+    """One source is given by these keys, and several under `mix`."""
+
+    mix: Annotated[tuple[SourceConfig, ...], Meta(max_length=16)] = ()
     held_out: _Natural = 100
+
+    @property
+    def sources(self) -> tuple[SourceConfig, ...]:
+        return self.mix or (self,)
 
 
 class SamplingConfig(Table, frozen=True):
@@ -50,6 +67,12 @@ class TrainingConfig(Table, frozen=True):
     async_level: Annotated[int, Meta(ge=0, le=4)] = 2
     max_staleness: Annotated[int, Meta(ge=0, le=16)] = 4
     max_filtered_groups: _Positive | None = None
+    online_filter: bool = True
+    kl_coefficient: _Weight = 0.001
+    entropy_coefficient: _Weight = 1e-4
+    micro_batch_tokens: _Positive = 8192
+    activation_checkpointing: bool = True
+    save_every: _Natural = 10
 
     @property
     def updates(self) -> int:
@@ -60,6 +83,19 @@ class TrainingConfig(Table, frozen=True):
     @property
     def filtered_limit(self) -> int:
         return self.max_filtered_groups or max(200, 20 * self.groups_per_step)
+
+
+class LengthConfig(Table, frozen=True):
+    targets: Annotated[tuple[Annotated[int, Meta(ge=1, le=1 << 17)], ...], Meta(max_length=16)] = ()
+    alpha: _Weight = 0.0003
+    sentence: Annotated[str, Meta(max_length=120)] = (
+        " Think for {target} tokens before giving a response."
+    )
+
+
+class MetricsConfig(Table, frozen=True):
+    wandb: Literal["off", "offline", "online"] = "off"
+    wandb_project: str = "intellect-node"
 
 
 class PoolConfig(Table, frozen=True):
@@ -90,6 +126,8 @@ class Config(Table, frozen=True, kw_only=True):
     tasks: TasksConfig
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
+    length: LengthConfig = field(default_factory=LengthConfig)
+    metrics: MetricsConfig = field(default_factory=MetricsConfig)
     pool: PoolConfig = field(default_factory=PoolConfig)
     verification: VerificationConfig = field(default_factory=VerificationConfig)
 
@@ -102,7 +140,14 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
     """Paths in the table are taken from the folder of the file at `path`, where they exist."""
     config = convert(table, Config, path)
     training, thresholds = config.training, config.verification.thresholds
+    sources = config.tasks.sources
     contradictions = {
+        "give either tasks.source, or a source in each [[tasks.mix]]": (
+            (config.tasks.mix and config.tasks.source) or not all(s.source for s in sources)
+        ),
+        "give a weight in every [[tasks.mix]], or in none": (
+            len({each.weight is None for each in sources}) > 1
+        ),
         "training.delta must be above 1 + training.epsilon": training.delta <= 1 + training.epsilon,
         "training.max_staleness must be at least training.async_level": (
             training.max_staleness < training.async_level
@@ -110,6 +155,7 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
         "training.optimizer_steps must divide training.groups_per_step": (
             training.groups_per_step % training.updates
         ),
+        "length.sentence must hold {target}": "{target}" not in config.length.sentence,
         "no figure in verification.thresholds.noise may be above that in gross": (
             thresholds
             and any(map(operator.gt, astuple(thresholds.noise), astuple(thresholds.gross)))
@@ -126,10 +172,10 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
         beside = path.parent / Path(name).expanduser()
         return str(beside.absolute()) if name not in built_in and os.path.exists(beside) else name
 
-    tasks = msgspec.structs.replace(
-        config.tasks, source=locate(config.tasks.source, BUILT_IN_TASKS)
-    )
-    return msgspec.structs.replace(config, model=locate(config.model, (TINY_MODEL,)), tasks=tasks)
+    mix = tuple(replace(s, source=locate(s.source, BUILT_IN_TASKS)) for s in config.tasks.mix)
+    source = config.tasks.source and locate(config.tasks.source, BUILT_IN_TASKS)
+    tasks = replace(config.tasks, source=source, mix=mix)
+    return replace(config, model=locate(config.model, (TINY_MODEL,)), tasks=tasks)
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from node.transfer.switchboard import POLL_SECONDS
 from trainer.batches import Ready
 from trainer.intake import Intake
 from trainer.jobs import Case, Report
+from trainer.ledger import Ledger
 from trainer.publisher import Publisher
 from trainer.reception import Reception
 from trainer.review import Slash
@@ -40,11 +41,13 @@ class Coordinator:
         key: Key,
         intake: Intake,
         publisher: Publisher,
+        ledger: Ledger,
         on_slash: Callable[[Slash], None],
     ) -> None:
         self._swarm = swarm
         self._publisher = publisher
         self._key = key
+        self._ledger = ledger
         self._thresholds = intake.review.thresholds
         self._handed_out: dict[str, tuple[Signed[Job], list[Case]]] = {}
         self._intake = intake
@@ -53,13 +56,17 @@ class Coordinator:
         self._events = 0
         self._learner_idle = False
         self._ending: str | None = None
-        self._reception = Reception(swarm, key, intake.pool, intake.slots.filled_by, self._changed)
+        self._reception = Reception(swarm, key, intake.pool, intake.filled_by, self._changed)
         self._reception.handlers |= {
             Submission.KIND: self._submission,
             JobRequest.KIND: self._job_request,
             Verdict.KIND: self._verdict,
         }
-        self.answer = self._reception.answer
+
+    async def answer(self, data: bytes) -> bytes:
+        reply = await self._reception.answer(data)
+        self._ledger.record(self._intake.pool, self._intake.slots)
+        return reply
 
     async def next_batch(self) -> tuple[list[Ready], dict[str, float]] | None:
         """Waits for the current step's batch. None if too few groups have signal to fill it."""
@@ -80,7 +87,7 @@ class Coordinator:
         return f"too few groups for step {step} had signal: the model solves {solved} of its tasks"
 
     def announce(self, policy: Policy) -> None:
-        self._intake.policies.append(policy)
+        self._intake.policies[policy.step] = policy
         self._sign_head()
 
     def finish(self, note: str) -> None:
@@ -125,11 +132,11 @@ class Coordinator:
             self._changed()
         if member.last_request != request.body.sequence or not (cases := jobs.assign(key)):
             return Parcel()
-        has_proofs, members = member.invite.certified, self._intake.pool.members
+        has_proofs = member.invite.certified
         files = await asyncio.to_thread(tuple, (_file_of(case, has_proofs) for case in cases))
         entries = tuple(
             Entry(
-                members[case.author].invite,
+                case.arrival.invite,
                 case.step,
                 tuple(group.slot for group in case.groups),
                 digest_of(file),

@@ -1,27 +1,26 @@
-"""`intellect-trainer start`: define the run, put its parts together, and see it to its end."""
+"""`intellect-trainer start`: define or resume the run, join its parts, and see it to its end."""
 
 import asyncio
 import logging
-import secrets
 import shutil
 import time
-from collections.abc import Coroutine
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from node.child import Child
+from node.child import Child, ChildFailed
 from node.concurrency import background
 from node.files import export_folder
 from node.joining import Joining
 from node.network import Network, open_network
 from node.protocol.envelope import Key
-from node.protocol.fields import Blob, encode, short
-from node.protocol.run import Recipe, Run, Source
-from node.protocol.tasks import Index, paginate
+from node.rewards.abilities import Abilities
 from node.roles.membership import Membership
 from node.roles.validator import Validator
 from node.status import Status
 from node.transfer.checkpoints import Checkpoints
+from node.transfer.store import Store
 from node.transfer.swarm import Swarm
 from trainer.config import Config
 from trainer.coordinator import Coordinator
@@ -29,14 +28,17 @@ from trainer.evaluation import Evaluation
 from trainer.events import Events
 from trainer.evidence import Archive
 from trainer.intake import Intake
+from trainer.ledger import Ledger
+from trainer.policies import Policies
 from trainer.publisher import Publisher
 from trainer.relays import attend_relays
-from trainer.tasks.prepare import Tasks, load_problems
+from trainer.results import Results, open_results
 from trainer.training import Training
 
 if TYPE_CHECKING:
     from node.compute import Compute
-    from trainer.learner import Learner
+    from trainer.leader import Leader
+    from trainer.tracker import Tracker
 
 OWN_VALIDATOR = "own-validator"
 # Kept whole beside the base: the newest policy, and those that the validator is still checking.
@@ -45,56 +47,68 @@ _SPARE_POLICIES = 3
 log = logging.getLogger(__name__)
 
 
-async def run_trainer(joining: Joining, config: Config, as_json: bool) -> None:
-    scratch = joining.home.path / "scratch"
+async def run_trainer(
+    joining: Joining, config: Config, abilities: Abilities, fresh: bool, as_json: bool
+) -> None:
+    home, scratch = joining.home, joining.home.path / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     async with AsyncExitStack() as stack:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         network = await stack.enter_async_context(open_network(joining))
-        problems = await asyncio.to_thread(load_problems, config)
         log.info("loading %s", config.model)
-        learner: Learner = stack.enter_context(
-            Child("trainer.learner:Learner", config, scratch / "description")
+        learner: Child[Leader] = Child("trainer.leader:Leader", config, abilities, restarts=False)
+        stack.enter_context(learner)
+        description, pages = scratch / "description", scratch / "pages"
+        recipe, tasks = await asyncio.to_thread(learner.remote.prepare, description, pages)
+        for line in tasks.summary():
+            log.info("%s", line)
+
+        results = open_results(home, config, recipe, description, fresh)
+        swarm = await network.open_swarm(results.run)
+        await asyncio.to_thread(_take_pages, pages, swarm.store)
+        compute: Compute = stack.enter_context(
+            Child("node.compute:Compute", swarm.recipe, None, abilities)
         ).remote
-        tasks = await asyncio.to_thread(learner.tokenise, problems)
-        swarm = await _define_run(network, config, learner, tasks)
-        compute: Compute = stack.enter_context(Child("node.compute:Compute", swarm.recipe)).remote
-        await _train(network, swarm, config, tasks, learner, compute, as_json)
+        ledger = stack.enter_context(closing(Ledger(results.ledger)))
+        saved = results.state(ledger.progress.saved) if ledger.progress.saved else None
+        await asyncio.to_thread(learner.remote.start, results.description, saved)
+
+        checkpoints = Checkpoints(swarm, _SPARE_POLICIES)
+        # Whatever a worker or validator may still need must stay available.
+        publisher = Publisher(swarm, home, checkpoints, keep=config.training.max_staleness + 2)
+        policies = Policies(swarm, learner, checkpoints, publisher, ledger, scratch)
+        events = Events(as_json, results.folder / "metrics.jsonl")
+        if config.metrics.wandb != "off":
+            await stack.enter_async_context(_tracking(config, results, events))
+        evaluation = Evaluation(tasks, checkpoints, compute, events)
+        await _train(network, config, results, policies, compute, evaluation, events)
     shutil.rmtree(swarm.store.root, ignore_errors=True)
 
 
 async def _train(
     network: Network,
-    swarm: Swarm,
     config: Config,
-    tasks: Tasks,
-    learner: "Learner",
+    results: Results,
+    policies: Policies,
     compute: "Compute",
-    as_json: bool,
+    evaluation: Evaluation,
+    events: Events,
 ) -> None:
-    home = network.home
-    results = home.path / "results" / short(swarm.id)
-    results.mkdir(parents=True)
-    events = Events(as_json, results / "metrics.jsonl")
-    validator_key = home.load_key("validator-key")
+    swarm, checkpoints, ledger = policies.swarm, policies.checkpoints, policies.ledger
+    key, validator_key = network.home.key, network.home.load_key("validator-key")
     certified = {*config.pool.validators, validator_key.public}
-    intake = Intake(config, swarm.recipe, certified, time.monotonic)
-    checkpoints = Checkpoints(swarm, _SPARE_POLICIES)
-    # Whatever a worker or validator may still need must stay available.
-    publisher = Publisher(swarm, home, checkpoints, keep=config.training.max_staleness + 2)
+    intake = Intake(config, swarm.recipe, certified, time.monotonic, ledger.progress.saved)
+    ledger.restore(intake.pool, intake.slots)
     keep = config.verification.keep_checkpoints
-    archive = Archive(results / "evidence", keep, swarm, home.key, intake, checkpoints, events)
-    coordinator = Coordinator(swarm, home.key, intake, publisher, archive.slashes.put_nowait)
-    evaluation = Evaluation(tasks, checkpoints, compute, events)
-    scratch = home.path / "scratch"
-    training = Training(
-        config, swarm, learner, coordinator, checkpoints, publisher, evaluation, events, scratch
-    )
-    await training.publish_first()
+    archive = Archive(results.folder / "evidence", keep, swarm, key, intake, checkpoints, events)
+    on_slash = archive.slashes.put_nowait
+    coordinator = Coordinator(swarm, key, intake, policies.publisher, ledger, on_slash)
+    training = Training(config, results, policies, coordinator, intake.pool, evaluation, events)
+    coordinator.announce(await policies.first())
 
     network.server.answer = coordinator.answer
-    events.ready(network.dht.address, swarm.id)
+    events.ready(network.dht.address, swarm.id, ledger.progress.saved)
     await network.dht.join_patiently(network.joining.bootstraps, log.info)
     work: list[Coroutine[Any, Any, None]] = [
         coordinator.keep_head_current(),
@@ -105,37 +119,45 @@ async def _train(
     if config.pool.own_validator:
         work.append(_validate(network, swarm, validator_key, coordinator, checkpoints, compute))
     async with network.serve(swarm, ("trainer",)), background(*work):
-        reason = "the trainer stopped"
-        try:
-            reason = await training.run()
-            await archive.slashes.join()
-        finally:
-            coordinator.finish(reason)
-            newest, model = swarm.head.newest, results / "model"
-            await asyncio.to_thread(export_folder, swarm.store.folder(newest.manifest), model)
-            events.finished(newest.step, reason, model, intake.pool)
-            async with background(network.announce_head(swarm)):
-                await network.linger()
+        reason = await training.run()
+        await archive.slashes.join()
+        newest, model = swarm.head.newest, results.folder / "model"
+        async with checkpoints.use(newest.manifest) as folder:
+            await asyncio.to_thread(export_folder, folder, model)
+        coordinator.finish(reason)
+        events.finished(newest.step, reason, model, intake.pool)
+        async with background(network.announce_head(swarm)):
+            await network.linger()
 
 
-async def _define_run(network: Network, config: Config, learner: "Learner", tasks: Tasks) -> Swarm:
-    log.info("%d tasks to train on, %d held out", len(tasks.training), len(tasks.held_out))
-    if tasks.too_long:
-        log.warning("left out %d tasks whose prompts are too long for the model", tasks.too_long)
-    blobs, pages, first = [], [], 0
-    for page in paginate(tasks.training):
-        blobs.append(encode(page))
-        pages.append((first, Blob.of(blobs[-1])))
-        first += len(page.tasks)
-    blobs.append(encode(Index(tuple(pages))))
-    source = Source(tasks.reward, weight=first, count=first, index=Blob.of(blobs[-1]))
-    longest = max(len(task.prompt) for task in (*tasks.training, *tasks.held_out))
-    recipe = Recipe(*await asyncio.to_thread(learner.describe), tasks.sampling, (source,), longest)
-    run = Run(config.name, secrets.token_hex(32), recipe, config.pool.members_only)
-    swarm = await network.open_swarm(network.home.key.sign(run))
-    for blob in blobs:
-        swarm.store.put(blob)
-    return swarm
+def _take_pages(folder: Path, store: Store) -> None:
+    for path in folder.iterdir():
+        store.put(path.read_bytes())
+        path.unlink()
+
+
+@asynccontextmanager
+async def _tracking(config: Config, results: Results, events: Events) -> AsyncIterator[None]:
+    """Metrics go to W&B from a queue, so that neither its delay nor its failure stops the run."""
+    queue: asyncio.Queue[dict[str, float]] = asyncio.Queue()
+    events.track = queue.put_nowait
+    arguments = (config.metrics, config.name, results.run.digest, results.folder)
+    child: Child[Tracker] = Child("trainer.tracker:Tracker", *arguments, timeout=60)
+
+    async def send() -> None:
+        while True:
+            try:
+                await asyncio.to_thread(child.remote.log, await queue.get())
+            except ChildFailed as error:
+                log.warning("cannot log to W&B: %s", error)
+            queue.task_done()
+
+    with child:
+        async with background(send()):
+            yield
+            with suppress(ChildFailed, TimeoutError):
+                await asyncio.wait_for(queue.join(), 60)
+                await asyncio.to_thread(child.remote.finish)
 
 
 async def _validate(
@@ -150,7 +172,8 @@ async def _validate(
     status = Status(key.public, OWN_VALIDATOR)
     logging.getLogger("node.status").setLevel(logging.WARNING)
     sequence = network.home.next_sequence
-    member = Membership(swarm, key, sequence, ("validator",), status, coordinator.answer)
+    rewards = tuple(dict.fromkeys(source.reward for source in swarm.recipe.sources))
+    member = Membership(swarm, key, sequence, ("validator",), status, coordinator.answer, rewards)
     await member.beat()
     async with background(member.keep_beating()):
         await Validator(member, checkpoints, compute).run()

@@ -11,7 +11,7 @@ from node.protocol.run import Policy
 from node.protocol.tasks import Assignment
 from node.transfer.checkpoints import Checkpoints
 from trainer.events import Events
-from trainer.tasks.prepare import Tasks
+from trainer.tasks.prepared import Tasks
 
 if TYPE_CHECKING:
     from node.compute import Compute
@@ -24,7 +24,9 @@ class Evaluation:
         self, tasks: Tasks, checkpoints: Checkpoints, compute: "Compute", events: Events
     ) -> None:
         self.is_busy = False
-        self._assignments = [Assignment(0, 0, task, tasks.reward, (0,)) for task in tasks.held_out]
+        self._assignments = [
+            Assignment(0, 0, task, reward, (0,)) for reward, task in tasks.held_out
+        ]
         self._greedy = replace(tasks.sampling, temperature=0.0)
         self._checkpoints = checkpoints
         self._compute = compute

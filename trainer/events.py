@@ -1,14 +1,15 @@
 """What the trainer tells its owner: lines on standard output, and `metrics.jsonl`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 from node.command import emit
+from node.files import drop_cut_line
 from node.protocol.fields import short
-from trainer.batches import Ready
+from trainer.collapse import CollapseWatch
 from trainer.pool import Member, Pool
 
 
@@ -16,29 +17,38 @@ class Events:
     """With --json each is one object, and all but the first have an `event` field."""
 
     def __init__(self, as_json: bool, metrics: Path) -> None:
+        #: Also gets the figures of each step and evaluation.
+        self.track: Callable[[dict[str, float]], object] = lambda _: None
         self._as_json = as_json
         self._metrics = metrics
+        self._watch = CollapseWatch()
+        drop_cut_line(metrics)
 
-    def ready(self, address: str, run_id: str) -> None:
-        emit(self._as_json, f"Ready. Run {run_id} at {address}", address=address, run=run_id)
+    def ready(self, address: str, run_id: str, step: int) -> None:
+        text = f"Ready. Run {run_id} at {address}" + (f", resumed at step {step}" if step else "")
+        emit(self._as_json, text, address=address, run=run_id, step=step)
 
     def step(self, step: int, figures: dict[str, float]) -> None:
-        text = (
-            f"step {step}: reward {figures['reward']:.3f}, {figures['filtered']:.0%} filtered, "
-            f"mean |advantage| {figures['advantage']:.2f}, gradient norm {figures['grad_norm']:.3g}"
-            f", delta {figures['delta_bytes'] / 1e6:.2f} MB, {figures['seconds']:.1f} s"
-        )
+        text = f"step {step}: reward {figures['reward']:.3f}, {figures['filtered']:.0%} filtered, "
+        if "grad_norm" in figures:
+            text += f"mean |advantage| {figures['advantage']:.2f}, "
+            text += f"gradient norm {figures['grad_norm']:.3g}, "
+        text += f"delta {figures['delta_bytes'] / 1e6:.2f} MB, {figures['seconds']:.1f} s"
         self._record(text, event="step", step=step, **figures)
+        self.track({"step": step, **figures})
+        warnings = [f"a sign of collapse: {each}" for each in self._watch.see(figures)]
+        if skipped := figures["skipped"]:
+            warnings.append(f"skipped {skipped:g} updates whose loss or gradient was not finite")
+        for warning in warnings:
+            self._record(f"step {step}: {warning}", event="warning", step=step, warning=warning)
 
-    def trained(self, step: int, batch: Sequence[Ready]) -> None:
-        """Which groups made this step's policy, in `trained.jsonl`."""
-        groups = [(ready.key, ready.step, ready.group.slot) for ready in batch]
-        with self._metrics.with_name("trained.jsonl").open("a") as file:
-            file.write(json.dumps({"version": 1, "step": step, "groups": groups}) + "\n")
+    def saved(self, step: int) -> None:
+        self._record(f"step {step}: saved", event="saved", step=step)
 
     def evaluation(self, step: int, accuracy: float) -> None:
         text = f"step {step}: held-out accuracy {accuracy:.3f}"
         self._record(text, event="evaluation", step=step, accuracy=accuracy)
+        self.track({"step": step, "accuracy": accuracy})
 
     def slashed(self, member: Member, evidence: Path) -> None:
         name, key = member.heartbeat.name, member.invite.key
@@ -52,6 +62,7 @@ class Events:
                 "key": key,
                 "name": member.heartbeat.name,
                 "roles": member.heartbeat.roles,
+                "rewards": member.invite.rewards,
                 "slashed": member.slashed,
                 "submissions": member.submissions,
                 **msgspec.structs.asdict(member.totals),

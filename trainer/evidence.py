@@ -57,7 +57,7 @@ class Archive:
     async def _gather(self, slash: Slash) -> Evidence:
         swarm, submission, report = self._swarm, slash.arrival.submission, slash.report
         manifest = await swarm.manifest(submission.body.manifest)
-        invite = self._intake.pool.members[submission.signer].invite
+        invite = slash.arrival.invite
         pages: dict[str, bytes] = {}
 
         async def fetch(digest: str, size: int) -> bytes:

@@ -26,18 +26,19 @@ class Intake:
         recipe: Recipe,
         certified: Collection[str],
         clock: Callable[[], float],
+        first_step: int = 0,
     ) -> None:
         rewards = list(dict.fromkeys(source.reward for source in recipe.sources))
         self.pool = Pool(rewards, certified, config.pool.invited, clock)
         self.jobs = Jobs(self.pool, clock)
-        self.batches = Batches(config.training, config.steps)
+        self.batches = Batches(config.training, config.steps, first_step)
         self.slots = Slots()
         rules = config.verification
         thresholds = rules.thresholds or PROFILES[recipe.precision]
         parts = (self.pool, self.jobs, self.batches)
         self.review = Review(rules, thresholds, recipe.model.width, *parts)
         #: Every published policy, by step.
-        self.policies: list[Policy] = []
+        self.policies: dict[int, Policy] = {}
         self._backlog_limit = max(64, 20 * config.training.groups_per_step)
         self._quorum = config.pool.start_with
 
@@ -52,15 +53,16 @@ class Intake:
         if receipt := member.receipts.get(submission.digest):
             return receipt
         if self.batches.is_stale(body.step):
-            member.counts.update(rejected=body.groups)
-            reason = "its policy is too far behind"
-            return member.note(Receipt(submission.digest, body.step, "stale", reason))
+            return self._stale(submission, "its policy is too far behind")
         if self.slots.is_duplicate(key, body.step, body.slots):
             reason = f"slot {body.first_slot} of step {body.step} is already filled"
             return Receipt(submission.digest, body.step, "duplicate", reason)
+        policy = self.policies.get(self.batches.policy_for(body.step))
+        if policy is None or body.manifest != policy.manifest:
+            return self._stale(submission, f"that is not the policy for step {body.step} now")
+        if body.rewards != member.invite.rewards:
+            return self._stale(submission, "it was drawn with an earlier invite")
         self.slots.check(key, body.step, body.slots)
-        if body.manifest != self._policy_for(body.step).manifest:
-            raise Refused("wrong-policy", f"that is not the manifest for step {body.step}")
         return None
 
     def receive(
@@ -73,8 +75,8 @@ class Intake:
             raise Refused("busy", "this key's earlier submissions still await a verdict")
         self.jobs.check_room(len(parquet))
         self.slots.fill(key, body.step, body.slots)
-        self.pool.members[key].submissions += 1
-        self.review.open(Arrival(submission, parquet), groups)
+        self.pool.edit(key).submissions += 1
+        self.review.open(Arrival(submission, self.pool.members[key].invite, parquet), groups)
         return self.pool.members[key].receipts[submission.digest]
 
     def openings(self, learner_idle: bool) -> tuple[Opening, ...]:
@@ -82,8 +84,8 @@ class Intake:
         batches = self.batches
         if len(self.pool.members) < self._quorum:
             return ()
-        pending = [case.step for case in self.jobs for group in case.groups if group.has_signal]
-        shortfall = batches.shortfall(len(self.policies) - 1, pending)
+        pending = [case.step for case in self.jobs for g in case.groups if batches.wants(g)]
+        shortfall = batches.shortfall(max(self.policies), pending)
         shortfall = {step: n for step, n in shortfall.items() if not batches.has_run_dry(step)}
         # With the validators far behind, more slots would only make more groups go stale.
         if sum(len(case.groups) for case in self.jobs) < self._backlog_limit:
@@ -111,7 +113,7 @@ class Intake:
             return f"is waiting for a certified validator to check {waiting} groups"
         if not (workers := len(self.pool.workers())):
             return "is waiting for an inference node to join"
-        lacking = self.batches.shortfall(len(self.policies) - 1, ()).get(self.batches.step)
+        lacking = self.batches.shortfall(max(self.policies), ()).get(self.batches.step)
         if lacking is None:
             return "is waiting for its policy to be published"
         return f"is waiting for {lacking} more groups with signal from {workers} inference nodes"
@@ -119,8 +121,6 @@ class Intake:
     def take_batch(self) -> tuple[list[Ready], dict[str, float]]:
         """The full batch, and figures on it and on all that was accepted since the last one."""
         step, batch = self.batches.step, self.batches.take()
-        for ready in batch:
-            self.pool.members[ready.key].counts.update(trained_on=1)
         for old in [each for each in self.slots.allowed if self.batches.is_stale(each)]:
             self.slots.forget(old)
         for case in self.jobs:
@@ -134,6 +134,14 @@ class Intake:
             "filtered": fmean(not signal for _, signal in seen),
             "staleness": fmean(step - self.batches.policy_for(ready.step) for ready in batch),
         }
+
+    def filled_by(self, key: str) -> dict[int, int]:
+        return self.slots.filled_by(key, range(self.batches.step - 32, self.batches.step + 32))
+
+    def _stale(self, submission: Signed[Submission], reason: str) -> Receipt:
+        member = self.pool.edit(submission.signer)
+        member.count(rejected=submission.body.groups)
+        return member.note(Receipt(submission.digest, submission.body.step, "stale", reason))
 
     def _policy_for(self, step: int) -> Policy:
         return self.policies[self.batches.policy_for(step)]

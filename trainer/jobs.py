@@ -34,6 +34,7 @@ class Arrival:
     """A submission whose outcome is open. `doubt` is why one of its groups was dropped."""
 
     submission: Signed[Submission]
+    invite: Invite
     parquet: bytes
     doubt: str = ""
 
@@ -140,7 +141,7 @@ class Jobs:
         return holder is None or not self._pool.is_alive(holder) or self._clock() > case.deadline
 
     def _may(self, validator: Invite, case: Case) -> bool:
-        author = self._pool.members[case.author].invite
+        author = case.arrival.invite
         return (
             validator.key != author.key
             and (validator.certified or case.for_volunteers)

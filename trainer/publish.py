@@ -18,13 +18,12 @@ from node.files import write_atomically
 from node.home import read_json
 from node.joining import Joining
 from node.network import Network, open_network
-from node.protocol.envelope import Signed, verify
+from node.protocol.envelope import verify
 from node.protocol.fields import GiB, digest_of
-from node.protocol.manifest import FILE_NAME, Manifest
+from node.protocol.manifest import FILE_NAME
 from node.protocol.run import Run
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.layout import cut_file
-from node.transfer.swarm import Swarm
 from trainer.pool import Pool
 from trainer.publisher import Publisher
 from trainer.reception import Reception
@@ -64,7 +63,7 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
     swarm = await network.open_swarm(verify(state.run, Run))
     checkpoints = Checkpoints(swarm, spare=1)
     publisher = Publisher(swarm, home, checkpoints)
-    _resume(state, swarm, publisher)
+    _resume(state, publisher)
 
     reception = Reception(swarm, home.key, Pool((), (), invited, time.monotonic))
     network.server.answer = reception.answer
@@ -89,18 +88,11 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
                 emit(as_json, text, event="published", step=step, **sizes)
 
 
-def _resume(state: _State, swarm: Swarm, publisher: Publisher) -> None:
-    known, store = swarm.catalog.manifests, swarm.store
-    versions: list[Signed[Manifest]] = [known[each] for each in state.versions if each in known]
+def _resume(state: _State, publisher: Publisher) -> None:
     if not state.versions:
         publisher.epoch = state.epoch
-    elif (
-        len(versions) == len(state.versions)
-        and versions[-1].digest in store.models()
-        and all(store.has(blob.digest) for each in versions[1:] for blob in each.body.delta)
-    ):
-        publisher.epoch, publisher.versions = state.epoch, versions
-        publisher.announce()
+    elif publisher.resume(state.versions):
+        publisher.epoch = state.epoch
         log.info("carrying on after step %d; earlier steps are not published again", state.step)
     else:
         log.warning("the stored checkpoints are damaged; starting afresh from step %d", state.step)

@@ -33,15 +33,35 @@ class Publisher:
         self._checkpoints = checkpoints
         self._keep = max(keep, KEPT_VERSIONS)
 
-    async def add(self, folder: Path, step: int) -> Signed[Manifest]:
-        """Sign this folder as the newest version, and move it into the store."""
+    def resume(self, digests: Sequence[str]) -> bool:
+        """Carry on from these versions, if the store can still make each of them."""
+        known, store = self._swarm.catalog.manifests, self._swarm.store
+        digest: str | None = digests[-1] if digests else None
+        at_base = False
+        while digest in known:
+            at_base |= digest == digests[0]
+            if at_base and digest in store.models():
+                self.versions = [known[each] for each in digests]
+                self.announce()
+                return True
+            if not all(store.has(blob.digest) for blob in known[digest].body.delta):
+                break
+            digest = known[digest].body.parent
+        return False
+
+    async def add(self, folder: Path, step: int, keep: int = 0) -> Signed[Manifest]:
+        """Sign this folder as the newest version, and move it into the store.
+
+        `keep` asks for more versions than usual to stay available.
+        """
         parent = self.versions[-1] if self.versions else None
         async with self._checkpoints.use(parent.digest) if parent else nullcontext():
             body = await describe(self._swarm.store, folder, self.epoch, step, parent)
         manifest = self._home.key.sign(body, self._swarm.id)
         await self._checkpoints.adopt(manifest, folder)
         versions = [*self.versions, manifest]
-        self.versions = versions[next_base([each.body for each in versions], self._keep) :]
+        base = next_base([each.body for each in versions], max(keep, self._keep))
+        self.versions = versions[base:]
         return manifest
 
     def announce(self, **fields: Any) -> None:

@@ -39,6 +39,7 @@ async def attend_relays(swarm: Swarm, answer: Answer) -> None:
 async def _collect(swarm: Swarm, relay: Peer, answer: Answer) -> None:
     """Until the relay fails."""
     open_calls: dict[asyncio.Task[None], int] = {}
+    path = "calls?anew=1"
 
     async def reply(number: int, parcel: bytes) -> None:
         with suppress(Unavailable):
@@ -49,7 +50,8 @@ async def _collect(swarm: Swarm, relay: Peer, answer: Answer) -> None:
             while len(open_calls) > MAX_CALLS_AT_ONCE or sum(open_calls.values()) > _MAX_OPEN_SIZE:
                 await asyncio.wait(list(open_calls), return_when=asyncio.FIRST_COMPLETED)
             try:
-                raw = await swarm.ask(relay, "calls", MAX_PARCEL_SIZE + 8 * KiB, wait=POLL_SECONDS)
+                raw = await swarm.ask(relay, path, MAX_PARCEL_SIZE + 8 * KiB, wait=POLL_SECONDS)
+                path = "calls"
                 calls = decode(raw, Calls)[:MAX_CALLS_AT_ONCE] if raw else []
             except Refused as refusal:
                 swarm.drop(relay, refusal)

@@ -56,11 +56,11 @@ class Review:
         return member.trust.passed >= self._rules.proven_after
 
     def open(self, arrival: Arrival, groups: Sequence[Group]) -> None:
-        author = self._pool.members[arrival.submission.signer]
+        author = self._pool.edit(arrival.submission.signer)
         rate = self._rules.spot_check_rate if self.is_proven(author) else 1.0
         cases = {volunteers: Case(arrival, [], volunteers) for volunteers in (False, True)}
         for group in groups:
-            if group.has_signal:
+            if self._batches.wants(group):
                 cases[self._rules.train_on_volunteers].groups.append(group)
             elif self._lot() < rate:
                 cases[True].groups.append(group)
@@ -74,7 +74,7 @@ class Review:
     def settle(self, case: Case, report: Report) -> list[Slash]:
         if len(report.findings) != len(case.groups):
             raise Refused("malformed", "a verdict needs one finding for each group")
-        validator = self._pool.members[report.verdict.signer]
+        validator = self._pool.edit(report.verdict.signer)
         certified = validator.invite.certified
         if not certified and not self._stands(case, report, validator):
             case.holder, case.report = None, report
@@ -82,7 +82,7 @@ class Review:
         self._jobs.remove(case)
         self._credit(validator, case.groups)
         slashes = self._audit(case, case.report, report.findings) if case.report else []
-        author = self._pool.members[case.author]
+        author = self._pool.edit(case.author)
         if certified and (reason := _weigh(author, report.findings, lambda f: f.is_marginal)):
             self.drop(case, "fraud", reason)
             return [*slashes, self._slash(author, reason, case.arrival, None)]
@@ -90,15 +90,15 @@ class Review:
             if finding.judgement == "accepted":
                 self._accept(case.arrival, group, validator.invite.key)
             else:
-                author.counts.update(rejected=1)
+                author.count(rejected=1)
                 case.arrival.doubt = str(finding)
         self._conclude(case.arrival)
         return slashes
 
     def drop(self, case: Case, outcome: Outcome, reason: str) -> None:
         """Reject a case that is out of the queue. A receipt for fraud is never overwritten."""
-        submission, author = case.arrival.submission, self._pool.members[case.author]
-        author.counts.update(rejected=len(case.groups))
+        submission, author = case.arrival.submission, self._pool.edit(case.author)
+        author.count(rejected=len(case.groups))
         known = author.receipts.get(submission.digest)
         if not known or known.outcome != "fraud":
             author.note(Receipt(submission.digest, case.step, outcome, reason))
@@ -114,14 +114,14 @@ class Review:
         )
 
     def _audit(self, case: Case, report: Report, certified: Sequence[Finding]) -> list[Slash]:
-        volunteer = self._pool.members[report.verdict.signer]
+        volunteer = self._pool.edit(report.verdict.signer)
         if volunteer.slashed:
             return []
         audited = []
         for group, claimed, found in zip(case.groups, report.findings, certified, strict=True):
             result = audit(group, claimed, found, self._width, self.thresholds)
             if result.judgement != "accepted":
-                volunteer.counts.update(rejected=1)
+                volunteer.count(rejected=1)
                 audited.append(result)
             elif claimed.judgement == found.judgement != "inconclusive":
                 self._credit(volunteer, [group])
@@ -132,11 +132,11 @@ class Review:
 
     def _accept(self, arrival: Arrival, group: Group, validator: str) -> None:
         submission = arrival.submission
-        self._credit(self._pool.members[submission.signer], [group])
-        self._batches.add(submission.signer, validator, submission.body.step, group)
+        self._credit(self._pool.edit(submission.signer), [group])
+        self._batches.add(arrival.invite, validator, submission.body.step, group)
 
     def _credit(self, member: Member, groups: Sequence[Group]) -> None:
-        member.counts.update(accepted=len(groups), credit=sum(each.token_count for each in groups))
+        member.count(accepted=len(groups), credit=sum(each.token_count for each in groups))
 
     def _conclude(self, arrival: Arrival) -> None:
         submission = arrival.submission
@@ -144,7 +144,7 @@ class Review:
         if arrival in self._jobs.arrivals(submission.signer):
             outcome = "pending"
         receipt = Receipt(submission.digest, submission.body.step, outcome, arrival.doubt)
-        self._pool.members[submission.signer].note(receipt)
+        self._pool.edit(submission.signer).note(receipt)
 
     def _slash(self, member: Member, reason: str, arrival: Arrival, report: Report | None) -> Slash:
         key = member.invite.key

@@ -1,89 +1,152 @@
 """The training loop. A step is trained while the last is published and the next are generated."""
 
 import asyncio
+import logging
 import time
+from collections import Counter
+from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
+from statistics import fmean
+from typing import Any, TypeVar
 
+from node.child import ChildFailed
 from node.concurrency import task_group
-from node.protocol.run import Policy
-from node.transfer.checkpoints import Checkpoints
-from node.transfer.swarm import Swarm
+from node.errors import GaveUp
+from node.proof.rollouts import Group
+from node.protocol.tasks import Draw
+from trainer.batches import Ready
 from trainer.config import Config
 from trainer.coordinator import Coordinator
 from trainer.evaluation import Evaluation
 from trainer.events import Events
-from trainer.publisher import Publisher
+from trainer.length import with_length_penalty
+from trainer.policies import Policies
+from trainer.pool import Pool
+from trainer.results import Results
 
-if TYPE_CHECKING:
-    from trainer.learner import Learner
+# After this many steps in a row with no finite update, more batches will not help.
+_MAX_SKIPPED_STEPS = 3
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class Training:
     config: Config
-    swarm: Swarm
-    learner: "Learner"
+    results: Results
+    policies: Policies
     coordinator: Coordinator
-    checkpoints: Checkpoints
-    publisher: Publisher
+    pool: Pool
     evaluation: Evaluation
     events: Events
-    scratch: Path
 
     def __post_init__(self) -> None:
-        self._last_published = time.monotonic()
-
-    async def publish_first(self) -> None:
-        await self._publish(await self._save(0), 0)
+        self._swarm, self._ledger = self.policies.swarm, self.policies.ledger
+        self._learner = self.policies.learner.remote
+        self._step = self._ledger.progress.saved
+        self._skipped = 0
+        self._learning: asyncio.Task[Any] | None = None
 
     async def run(self) -> str:
-        """Train to the end, and say why it ended."""
-        config = self.config
-        reason = f"all {config.steps} steps are done"
-        self._last_published = time.monotonic()
+        """Train to the end, and say why it ended. If it is cancelled, it saves first."""
+        try:
+            reason = await self._train()
+            await self._uncut(self._commit())
+        except asyncio.CancelledError:
+            log.info("saving before it stops; the same command resumes")
+            with suppress(ChildFailed):
+                if self._learning:
+                    await self._learning
+                await self._commit()
+            raise
+        await self.evaluation.of(self._swarm.head.newest)
+        return reason
+
+    async def _train(self) -> str:
         async with task_group() as group:
             self._evaluate_beside(group)
             publishing: asyncio.Task[None] | None = None
-            for step in range(config.steps):
+            started = time.monotonic()
+            while self._step < self.config.steps:
+                asked = time.monotonic()
                 if (taken := await self.coordinator.next_batch()) is None:
-                    reason = self.coordinator.why_no_batch()
-                    break
-                batch, figures = taken
-                figures |= await asyncio.to_thread(self.learner.train, [r.group for r in batch])
-                self.events.trained(step + 1, batch)
-                folder = await self._save(step + 1)
+                    return self.coordinator.why_no_batch()
+                idle = time.monotonic() - asked
+                figures = taken[1] | await self._uncut(self._learn(taken[0]))
                 if publishing:
                     await publishing
-                publishing = group.create_task(self._complete(group, folder, step + 1, figures))
-        await self.evaluation.of(self.swarm.head.newest)
-        return reason
+                seconds = time.monotonic() - started
+                started += seconds
+                blocked = seconds - idle - figures.pop("compute_seconds") - figures["save_seconds"]
+                figures |= {
+                    "seconds": seconds,
+                    "idle": idle / seconds,
+                    "blocked": blocked / seconds,
+                }
+                publishing = group.create_task(self._publish(group, self._step, figures))
+        return f"all {self._step} steps are done"
 
-    async def _complete(
-        self, group: asyncio.TaskGroup, folder: Path, step: int, figures: dict[str, float]
+    async def _uncut(self, work: Coroutine[Any, Any, T]) -> T:
+        """Half a step cannot be saved, so a stop lets the learner end what it is doing."""
+        self._learning = task = asyncio.create_task(work)
+        return await asyncio.shield(task)
+
+    async def _learn(self, batch: list[Ready]) -> dict[str, float]:
+        groups = await asyncio.to_thread(list, map(self._with_totals, batch))
+        folder = await self.policies.folder_for(self._step + 1)
+        figures = await asyncio.to_thread(self._learner.step, groups, folder)
+        self._step += 1
+        self._ledger.consume(self._step, batch)
+        for ready in batch:
+            self.pool.edit(ready.key).count(trained_on=1)
+        self._skipped = 0 if "loss" in figures else self._skipped + 1
+        if self._skipped == _MAX_SKIPPED_STEPS:
+            raise GaveUp(
+                f"the loss has not been finite for {self._skipped} steps; the same command resumes "
+                f"at step {self._ledger.progress.saved}, perhaps with a lower learning rate"
+            )
+        before = time.monotonic()
+        if self.config.training.save_every and self._step % self.config.training.save_every == 0:
+            await self._commit()
+        kinds = Counter(
+            self._draw(each).task(self._swarm.recipe.sources)[0].reward for each in batch
+        )
+        figures |= {f"groups/{reward}": count for reward, count in kinds.items()}
+        pairs = zip(batch, groups, strict=True)
+        penalty = fmean(fmean(ready.group.rewards) - fmean(g.rewards) for ready, g in pairs)
+        return figures | {"length_penalty": penalty, "save_seconds": time.monotonic() - before}
+
+    def _draw(self, ready: Ready) -> Draw:
+        return Draw(self._swarm.id, ready.invite, ready.step, ready.group.slot)
+
+    def _with_totals(self, ready: Ready) -> Group:
+        target = self._draw(ready).target(self._swarm.recipe.targets)
+        return with_length_penalty(ready.group, target, self.config.length.alpha)
+
+    async def _commit(self) -> None:
+        """The state counts only once the ledger names it, and the last one stays until then."""
+        if (step := self._step) > (last := self._ledger.progress.saved):
+            await asyncio.to_thread(self.results.drop_states_but, last)
+            await asyncio.to_thread(self._learner.save, self.results.state(step))
+            await asyncio.to_thread(self.results.sync_state, step)
+            self._ledger.advance(saved=step)
+            self.events.saved(step)
+            await asyncio.to_thread(self.results.drop_states_but, step)
+
+    async def _publish(
+        self, group: asyncio.TaskGroup, step: int, figures: dict[str, float]
     ) -> None:
-        started = self._last_published
-        size = await self._publish(folder, step)
+        policy, size = await self.policies.publish(step)
+        self.coordinator.announce(policy)
         self.events.step(
-            step, figures | {"delta_bytes": size, "seconds": self._last_published - started}
+            step, figures | {"delta_bytes": size, "epoch": self._ledger.progress.epoch}
         )
         if self.config.evaluate_every and step % self.config.evaluate_every == 0:
             self._evaluate_beside(group)
 
     def _evaluate_beside(self, group: asyncio.TaskGroup) -> None:
         if not self.evaluation.is_busy:  # One that is slower than training must not pile up.
-            group.create_task(self.evaluation.of(self.swarm.head.newest))
-
-    async def _save(self, step: int) -> Path:
-        folder = self.scratch / f"step-{step}"
-        await self.checkpoints.make_room(2 * self.swarm.recipe.model.parameters)
-        await asyncio.to_thread(self.learner.save, folder)
-        return folder
-
-    async def _publish(self, folder: Path, step: int) -> int:
-        """Returns the size of the delta."""
-        manifest = await self.publisher.add(folder, step)
-        self.coordinator.announce(Policy(step, manifest.digest))
-        self._last_published = time.monotonic()
-        return manifest.body.delta_size
+            group.create_task(self.evaluation.of(self._swarm.head.newest))

@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from node.engines.model import Attention
-from node.engines.tree import grow_trees
+from node.engines.tree import TREE_TOKENS, grow_trees, pack_trees, paths_in, run_trees
 
 # The samples' part of the cache grows by this many tokens, and then sheds the finished samples.
 _GROWTH = 32
@@ -32,11 +32,11 @@ class Cache:
         self.first = torch.empty(
             len(prompts), model.config.hidden_size, dtype=model.dtype, device=device
         )
-        for tree in grow_trees(prompts):
+        for trees in pack_trees(grow_trees(prompts), TREE_TOKENS):
             layers: list[tuple[torch.Tensor, torch.Tensor]] = []
-            hidden = tree.run(model, layers)
-            numbers = list(tree.paths)
-            padded = [path + path[-1:] * (longest - len(path)) for path in tree.paths.values()]
+            hidden = run_trees(model, trees, layers)
+            numbers = list(paths := paths_in(trees))
+            padded = [path + path[-1:] * (longest - len(path)) for path in paths.values()]
             nodes = torch.tensor(padded, device=device)
             self.first[numbers] = hidden[nodes[:, -1]]
             for layer, pair in enumerate(layers):

@@ -5,11 +5,12 @@ decoder's cache and training, with no mask or cache of the library's own.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
@@ -71,24 +72,47 @@ def safe_settings(folder: Path) -> dict[str, Any]:
     }
 
 
+def find_model(name: str) -> Path:
+    """The folder of this name, or else the Hugging Face model, downloaded."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    try:
+        wanted = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"cannot load the model {name!r}: it is not a folder, "
+            f"and Hugging Face did not give it ({cause})"
+        ) from error
+
+
+def empty_model(folder: Path, precision: Precision, device: torch.device) -> PreTrainedModel:
+    """On a CPU, weights that have not been written to take no memory."""
+    config = AutoConfig.for_model(**safe_settings(folder))
+    with device, no_init_weights():
+        model: PreTrainedModel = cast(Any, AutoModelForCausalLM).from_config(
+            config, dtype=DTYPES[precision], attn_implementation=ATTENTION
+        )
+    model.tie_weights()
+    # Never in training mode: dropout would make the trainer's policy differ from the workers'.
+    model.train(False)
+    return model
+
+
 def build_model(
     folder: Path, precision: Precision, device: torch.device | None = None
 ) -> PreTrainedModel:
     """The model of a checkpoint, by default on the best device, with its weights loaded."""
-    safe = safe_settings(folder)
-    with device or best_device(), no_init_weights():
-        model: PreTrainedModel = cast(Any, AutoModelForCausalLM).from_config(
-            AutoConfig.for_model(**safe), dtype=DTYPES[precision], attn_implementation=ATTENTION
-        )
-    model.tie_weights()
-    load_weights(model.requires_grad_(False).train(False), folder)
+    model = empty_model(folder, precision, device or best_device()).requires_grad_(False)
+    load_weights(model, folder)
     return model
 
 
 @torch.no_grad()
-def load_weights(model: PreTrainedModel, folder: Path) -> None:
-    """Overwrite every parameter in place, one tensor at a time."""
-    waiting = dict(model.named_parameters())
+def load_weights(model: PreTrainedModel, folder: Path, names: Container[str] | None = None) -> None:
+    """Overwrite these parameters in place, or all, one tensor at a time."""
+    waiting = {n: each for n, each in model.named_parameters() if names is None or n in names}
     for path in sorted(folder.glob("*.safetensors")):
         try:
             with safe_open(path, "pt") as file:

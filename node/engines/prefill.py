@@ -8,10 +8,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from node.engines.model import logits_of
-from node.engines.tree import TREE_TOKENS, grow_trees
+from node.engines.tree import TREE_TOKENS, Tree, grow_trees, pack_trees, paths_in, run_trees
 
 # Logits are made this many at a time, so that memory does not grow as length x vocabulary.
-_SLICE_LOGITS = 1 << 25
+# On a CPU, a slice of 32 MiB or more would get fresh pages from the kernel every time.
+_SLICE_LOGITS, _GPU_SLICE_LOGITS = 1 << 22, 1 << 26
+_GPU_PACK_TOKENS = 8192
 
 Sample = tuple[tuple[int, ...], tuple[int, ...]]  # prompt, completion
 
@@ -23,55 +25,71 @@ class Prefill:
     Token i was predicted from `hidden[rows[i]]`. Samples share rows for as long as they agree.
     """
 
-    numbers: list[int]
-    lengths: list[int]
+    pack: "Pack"
     tokens: torch.Tensor
     rows: torch.Tensor
     hidden: torch.Tensor
 
-    def spread(self, values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
-        """A value for each token, from a value for each sample of the whole call."""
-        each = torch.tensor([values[number] for number in self.numbers], dtype=dtype)
-        return each.repeat_interleave(torch.tensor(self.lengths)).to(self.tokens.device)
-
     def slices(self, vocabulary: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
         """Some hidden states, the indices of the tokens they predict, and those tokens' rows."""
-        size = max(1, _SLICE_LOGITS // vocabulary)
+        size = max(1, (_SLICE_LOGITS if self.hidden.is_cpu else _GPU_SLICE_LOGITS) // vocabulary)
         for index, hidden in enumerate(self.hidden.split(size)):
             inside = (self.rows // size == index).nonzero()[:, 0]
             yield hidden, inside, self.rows[inside] % size
 
-    def log_probabilities(self, model: PreTrainedModel, temperature: float) -> torch.Tensor:
-        """Of each token. The backward pass makes large slices again, so as not to keep them."""
+    def scores(self, model: PreTrainedModel, temperature: float) -> torch.Tensor:
+        """`[2, tokens]`: each token's log-probability, and the entropy of what it was drawn from.
+
+        The backward pass makes large slices again, so as not to keep them.
+        """
 
         def pick(hidden: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-            logits = logits_of(model, hidden).float() / temperature
-            return logits.log_softmax(1)[rows, tokens]
+            logs = (logits_of(model, hidden).float() / temperature).log_softmax(1)
+            return torch.stack((logs[rows, tokens], -(logs.exp() * logs).sum(1)[rows]))
 
         slices = list(self.slices(model.config.vocab_size))
-        result = torch.empty(len(self.tokens), device=self.tokens.device)
+        result = torch.empty(2, len(self.tokens), device=self.tokens.device)
         for hidden, inside, rows in slices:
             arguments = (hidden, rows, self.tokens[inside])
             if len(slices) > 1 and hidden.requires_grad:
-                result[inside] = checkpoint(pick, *arguments, use_reentrant=False)
+                result[:, inside] = checkpoint(pick, *arguments, use_reentrant=False)
             else:
-                result[inside] = pick(*arguments)
+                result[:, inside] = pick(*arguments)
         return result
 
 
-def prefill(
-    model: PreTrainedModel, samples: Sequence[Sample], limit: int = TREE_TOKENS
-) -> Iterator[Prefill]:
+class Pack:
+    """The samples of one forward pass, under their `numbers` in the whole call."""
+
+    def __init__(self, trees: list[Tree], samples: Sequence[Sample]) -> None:
+        self._trees = trees
+        paths = paths_in(trees)
+        self.numbers = list(paths)
+        self.lengths = [len(samples[number][1]) for number in self.numbers]
+        self._tokens = [token for number in self.numbers for token in samples[number][1]]
+        self._nodes = [node for n, path in paths.items() for node in path[len(samples[n][0]) - 1 :]]
+
+    def spread(
+        self, values: Sequence[float], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """A value for each completion token, from a value for each sample of the whole call."""
+        each = torch.tensor([values[number] for number in self.numbers], dtype=dtype)
+        return each.repeat_interleave(torch.tensor(self.lengths)).to(device)
+
+    def run(self, model: PreTrainedModel) -> Prefill:
+        needed, rows = torch.tensor(self._nodes, device=model.device).unique(return_inverse=True)
+        tokens = torch.tensor(self._tokens, device=model.device)
+        return Prefill(self, tokens, rows, run_trees(model, self._trees)[needed])
+
+
+def pack(samples: Sequence[Sample], tokens: int, tree_tokens: int = TREE_TOKENS) -> Iterator[Pack]:
     # The last token predicts nothing that is needed.
-    for tree in grow_trees([prompt + completion[:-1] for prompt, completion in samples], limit):
-        numbers = list(tree.paths)
-        completions = [samples[number][1] for number in numbers]
-        nodes = [node for n in numbers for node in tree.paths[n][len(samples[n][0]) - 1 :]]
-        needed, rows = torch.tensor(nodes, device=model.device).unique(return_inverse=True)
-        yield Prefill(
-            numbers,
-            [len(completion) for completion in completions],
-            torch.tensor([token for each in completions for token in each], device=model.device),
-            rows,
-            tree.run(model)[needed],
-        )
+    sequences = [prompt + completion[:-1] for prompt, completion in samples]
+    for trees in pack_trees(grow_trees(sequences, min(tokens, tree_tokens)), tokens):
+        yield Pack(trees, samples)
+
+
+def prefill(model: PreTrainedModel, samples: Sequence[Sample]) -> Iterator[Prefill]:
+    """For a model that is not being trained. A CPU gains nothing from packs beyond one tree."""
+    tokens = TREE_TOKENS if model.device.type == "cpu" else _GPU_PACK_TOKENS
+    return (each.run(model) for each in pack(samples, tokens))

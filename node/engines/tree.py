@@ -1,6 +1,11 @@
-"""Prefix trees: many sequences in one forward pass, with each shared prefix computed once."""
+"""Prefix trees: many sequences in one forward pass, with each shared prefix computed once.
 
-from collections.abc import Iterator, Sequence
+Several trees may be packed into one pass. Attention then runs on each tree by itself.
+"""
+
+import importlib.util
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -11,6 +16,10 @@ from node.engines.model import hidden_states
 # A tree's mask is dense, so its attention costs the square of this. A longer sequence gets a tree
 # to itself, and that needs no mask.
 TREE_TOKENS = 1024
+# A token through the layers costs about as much as this many more entries of the mask.
+_TOKEN_COST = 1024
+_SMALL_TREE = 128
+_HAS_FLASH = importlib.util.find_spec("flash_attn") is not None
 
 
 class Tree:
@@ -24,14 +33,16 @@ class Tree:
         self._children: dict[tuple[int, int], int] = {}
 
     def add(self, number: int, sequence: Sequence[int], limit: int) -> bool:
-        """Add a sequence, unless that would grow a tree that is in use past `limit` nodes."""
+        """Add a sequence, unless it shares too little, or would grow the tree past `limit`."""
         path, node = [], -1
         for token in sequence:
             if (child := self._children.get((node, token))) is None:
                 break
             path.append(node := child)
         new = len(sequence) - len(path)
-        if new and self.tokens and len(self.tokens) + new > limit:
+        size = len(self.tokens) + new
+        worth_it = size <= _SMALL_TREE or len(path) * _TOKEN_COST >= new * len(self.tokens)
+        if new and self.tokens and (size > limit or not worth_it):
             return False
         for position in range(len(path), len(sequence)):
             self._parents.append(node)
@@ -42,29 +53,13 @@ class Tree:
         self.paths[number] = path
         return True
 
-    def run(
-        self, model: PreTrainedModel, keep: list[tuple[torch.Tensor, torch.Tensor]] | None = None
-    ) -> torch.Tensor:
-        """Every node's final hidden state. Each layer's keys and values are appended to `keep`."""
-        mask = self._mask(model.device)
+    @property
+    def has_branches(self) -> bool:
+        return self.positions[-1] != len(self.tokens) - 1
 
-        def attention(
-            _: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
-        ) -> torch.Tensor:
-            if keep is not None:
-                keep.append((key[0], value[0]))
-            # Not `enable_gqa`: with a mask, or in fp32, CUDA then falls back to a quadratic kernel.
-            repeats = query.shape[1] // key.shape[1]
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-            return scaled_dot_product_attention(
-                query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale
-            )
-
-        return hidden_states(model, self.tokens, self.positions, attention)
-
-    def _mask(self, device: torch.device) -> torch.Tensor | None:
+    def mask(self, device: torch.device) -> torch.Tensor | None:
         """Lets each node see its ancestors and itself. None if the tree has no branch."""
-        if self.positions[-1] == len(self.tokens) - 1:
+        if not self.has_branches:
             return None
         mask = torch.eye(len(self.tokens), dtype=torch.bool)
         rows = mask.numpy()
@@ -84,3 +79,68 @@ def grow_trees(sequences: Sequence[Sequence[int]], limit: int = TREE_TOKENS) -> 
             tree.add(number, sequences[number], limit)
     if tree.paths:
         yield tree
+
+
+def pack_trees(trees: Iterable[Tree], limit: int) -> Iterator[list[Tree]]:
+    """Packs of at most `limit` nodes, in order. A larger tree is a pack by itself."""
+    pack: list[Tree] = []
+    for tree in trees:
+        if pack and sum(len(each.tokens) for each in (*pack, tree)) > limit:
+            yield pack
+            pack = []
+        pack.append(tree)
+    if pack:
+        yield pack
+
+
+def paths_in(trees: Sequence[Tree]) -> dict[int, list[int]]:
+    """For each sequence's number, its rows in the output of `run_trees`."""
+    starts = accumulate((len(tree.tokens) for tree in trees), initial=0)
+    return {
+        number: [start + node for node in path]
+        for start, tree in zip(starts, trees, strict=False)
+        for number, path in tree.paths.items()
+    }
+
+
+def run_trees(
+    model: PreTrainedModel,
+    trees: Sequence[Tree],
+    keep: list[tuple[torch.Tensor, torch.Tensor]] | None = None,
+) -> torch.Tensor:
+    """Every node's final hidden state. Each layer's keys and values are appended to `keep`."""
+    sizes, masks = [len(tree.tokens) for tree in trees], [tree.mask(model.device) for tree in trees]
+    flash = _HAS_FLASH and model.device.type == "cuda" and all(mask is None for mask in masks)
+
+    def attention(
+        _: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        if keep is not None:
+            keep.append((key[0], value[0]))
+        if flash and value.dtype == torch.bfloat16:
+            return _flash_attention(query, key, value, sizes, scale)
+        # Not `enable_gqa`: with a mask, or in fp32, CUDA then falls back to a quadratic kernel.
+        repeats = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        parts = zip(*(each.split(sizes, 2) for each in (query, key, value)), masks, strict=True)
+        outputs = [
+            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+            for q, k, v, mask in parts
+        ]
+        return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
+
+    tokens = [token for tree in trees for token in tree.tokens]
+    return hidden_states(model, tokens, [p for tree in trees for p in tree.positions], attention)
+
+
+def _flash_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sizes: list[int], scale: float
+) -> torch.Tensor:
+    from flash_attn import flash_attn_varlen_func
+
+    ends = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=query.device)
+    inputs = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    output: torch.Tensor = flash_attn_varlen_func(
+        *inputs, ends, ends, max(sizes), max(sizes), softmax_scale=scale, causal=True
+    )
+    return output.transpose(0, 1)[None]

@@ -20,7 +20,7 @@ _REQUIRED = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_V2_MODEL_RUNNER": 
 _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
 _CPU_DEFAULTS = {
@@ -49,12 +49,12 @@ class VllmEngine:
         # vLLM is never shown a stranger's config, which could name other code to run.
         settings = safe_settings(folder)
         settings["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[settings["model_type"]]]
-        self._config = tempfile.TemporaryDirectory(prefix="intellect-vllm-")
-        Path(self._config.name, "config.json").write_text(json.dumps(settings))
+        config = tempfile.TemporaryDirectory(prefix="intellect-vllm-")
+        Path(config.name, "config.json").write_text(json.dumps(settings))
         self._vocabulary: int = settings["vocab_size"]
         self.llm = LLM(
             str(folder),
-            hf_config_path=self._config.name,
+            hf_config_path=config.name,
             dtype=DTYPES[precision],
             load_format="safetensors",
             generation_config="vllm",
@@ -66,6 +66,7 @@ class VllmEngine:
             use_tqdm_on_load=False,
             **options,
         )
+        config.cleanup()
         self.llm.collective_rpc("intellect_install")
 
     def load(self, folder: Path) -> None:

@@ -11,6 +11,7 @@
 answer and prove it, and a close copy of the policy draws mostly the same tokens.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -83,9 +84,9 @@ def measure(
     samples = [(group.prompt, each.tokens) for _, group in claims for each in group.completions]
     for part in prefill(model, samples):
         margins, probabilities = _replay(model, part, seeds, temperature)
-        own = [completions[number] for number in part.numbers]
+        own = [completions[number] for number in part.pack.numbers]
         distances, witnesses = _against_proofs(part, own)
-        for place, number in enumerate(part.numbers):
+        for place, number in enumerate(part.pack.numbers):
             result, sample = owners[number]
             result.margins.append(margins[place])
             result.endings[sample] = float(probabilities[place][-1])
@@ -105,15 +106,22 @@ def check_endings(group: Group, measured: Measurement, sampling: Sampling) -> Fi
     return None
 
 
-def check_rewards(group: Group, regraded: Sequence[float | None]) -> Finding | None:
-    """None in `regraded` is a time-out. A worker's time-out shows as too low a reward."""
+def check_rewards(
+    group: Group, regraded: Sequence[float | None], repeatable: bool = True
+) -> Finding | None:
+    """None in `regraded` is a time-out. A worker's time-out shows as a reward of 0.
+
+    Where honest graders may differ, too high a reward is marginal, under the name `regrading`.
+    """
     doubt = None
     for sample, (claimed, own) in enumerate(zip(group.rewards, regraded, strict=True)):
-        if claimed != (own or 0.0):
+        if not math.isclose(claimed, own or 0.0, rel_tol=1e-6, abs_tol=1e-9):
             found = "a time-out" if own is None else f"{own:g}"
             detail = f"sample {sample} claims {claimed:g}, regrading gives {found}"
-            if own is not None and claimed > own:
-                return Finding("fraud", "reward", detail)
+            if own is not None and claimed > own and claimed:
+                if repeatable:
+                    return Finding("fraud", "reward", detail)
+                return Finding("inconclusive", "regrading", detail)
             doubt = Finding("inconclusive", "reward", detail)
     return doubt
 
@@ -122,8 +130,8 @@ def _replay(
     model: PreTrainedModel, part: Prefill, seeds: Sequence[int], temperature: float
 ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
     """For each sample, the margin and the probability of each token."""
-    seed = part.spread(seeds, torch.int64)
-    position = torch.cat([torch.arange(length) for length in part.lengths]).to(seed.device)
+    seed = part.pack.spread(seeds, torch.int64, model.device)
+    position = torch.cat([torch.arange(length) for length in part.pack.lengths]).to(seed.device)
     margins, probabilities = torch.empty(2, len(seed), device=seed.device)
     for hidden, inside, rows in part.slices(model.config.vocab_size):
         distributions, tokens = (
@@ -135,7 +143,7 @@ def _replay(
     if margins.isnan().any():
         raise FloatingPointError("the validator's own logits are not finite")
     margins = margins.clamp(max=_MAX_MARGIN)
-    return margins.cpu().split(part.lengths), probabilities.cpu().split(part.lengths)
+    return margins.cpu().split(part.pack.lengths), probabilities.cpu().split(part.pack.lengths)
 
 
 def _against_proofs(
@@ -146,7 +154,7 @@ def _against_proofs(
     rows = part.rows.tolist()
     distinct: dict[tuple[tuple[int, ...], bytes], int] = {}  # Equal samples are compared once.
     places, unproved, start = [], {}, 0
-    for place, (completion, length) in enumerate(zip(completions, part.lengths, strict=True)):
+    for place, (completion, length) in enumerate(zip(completions, part.pack.lengths, strict=True)):
         own, start = rows[start : start + length], start + length
         chunks = [tuple(own[i : i + CHUNK_TOKENS]) for i in range(0, length, CHUNK_TOKENS)]
         pairs = zip(chunks, completion.proofs, strict=bool(completion.proofs))

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from node.errors import Refused
 from node.protocol.fields import KiB
 from node.protocol.pool import MAX_FILES_SIZE
-from node.protocol.run import Recipe
+from node.protocol.run import MAX_REWARD, Recipe
 from node.protocol.tasks import CHUNK_TOKENS, PROOF_SIZE
 
 _VERSION_KEY, _VERSION = b"intellect-node/rollouts", b"1"
@@ -128,8 +128,10 @@ def _open(data: bytes, rows: int) -> pq.ParquetFile:
 def _group(rows: list[dict[str, Any]], recipe: Recipe, has_proofs: bool) -> Group:
     if len({row["prompt"] for row in rows}) > 1:
         raise Refused("whole-groups", "the samples of a group have different prompts")
-    if not all(0 <= row["reward"] <= 1 for row in rows):
-        raise Refused("bounds", "a reward is not between 0 and 1")
+    has_plugins = any("@" in source.reward for source in recipe.sources)
+    low, high = (-MAX_REWARD, MAX_REWARD) if has_plugins else (0, 1)
+    if not all(low <= row["reward"] <= high for row in rows):
+        raise Refused("bounds", f"a reward is not between {low:g} and {high:g}")
     completions = []
     for row in rows:
         tokens = _unpack(row["completion"], recipe.sampling.max_tokens, recipe.model.vocabulary)

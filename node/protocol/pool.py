@@ -73,16 +73,20 @@ class Invite(Record, frozen=True):
 
 
 class Submission(Record, frozen=True):
-    """Commits to a Parquet file of whole groups, for the slots from `first_slot` on."""
+    """Commits to a Parquet file of whole groups, for the slots from `first_slot` on.
+
+    `rewards` are those of the invite that the slots were drawn with.
+    """
 
     KIND = "submission"
-    LIMIT = 1 * KiB
+    LIMIT = 8 * KiB
 
     step: Count
     manifest: Digest
     first_slot: Count
     groups: Annotated[int, Meta(ge=1, le=MAX_SUBMISSION_GROUPS)]
     parquet: Digest
+    rewards: _Rewards
 
     @property
     def slots(self) -> range:
@@ -183,8 +187,12 @@ class Finding(Fields, frozen=True):
 
     @property
     def is_marginal(self) -> bool:
-        """Whether a figure is beyond honest noise, though not grossly."""
-        return self.judgement == "inconclusive" and self.check in ("toploc", "sampling")
+        """Whether it is rare for an honest key, though possible, and so counts against the key."""
+        return self.judgement == "inconclusive" and self.check in (
+            "toploc",
+            "sampling",
+            "regrading",
+        )
 
 
 class Verdict(Record, frozen=True):

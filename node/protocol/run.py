@@ -22,6 +22,9 @@ from node.protocol.fields import (
 #: A head names only the keys that were banned last.
 MAX_BANNED = 64
 
+#: A plug-in's rewards lie within this of 0. The built-in ones are 0 or 1.
+MAX_REWARD = 1e6
+
 Precision = Literal["fp32", "bf16"]
 _Figure = Annotated[float, Meta(ge=0, le=1e6)]
 
@@ -47,6 +50,15 @@ class Source(Fields, frozen=True):
     weight: Annotated[int, Meta(ge=1, le=1 << 32)]
     count: Annotated[int, Meta(ge=1, le=1 << 32)]
     index: Blob
+    #: The package that has the reward function, if it is a plug-in from one.
+    package: Name = ""
+
+
+class Target(Fields, frozen=True):
+    """A length to aim for, and the sentence that asks for it."""
+
+    tokens: Annotated[int, Meta(ge=1, le=1 << 17)]
+    sentence: Annotated[tuple[TokenId, ...], Meta(max_length=64)]
 
 
 class Model(Fields, frozen=True):
@@ -68,6 +80,7 @@ class Recipe(Fields, frozen=True):
     sampling: Sampling
     sources: Annotated[tuple[Source, ...], Meta(min_length=1, max_length=32)]
     longest_prompt: Annotated[int, Meta(ge=1, le=1 << 17)]
+    targets: Annotated[tuple[Target, ...], Meta(max_length=16)] = ()
 
 
 class Run(Record, frozen=True):

@@ -1,7 +1,7 @@
 """Tasks as nodes get them, and which of them falls to whom."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -10,19 +10,28 @@ from msgspec import Meta
 from node.errors import Refused
 from node.protocol.fields import Blob, Count, Fields, KiB, TokenId
 from node.protocol.pool import Invite
-from node.protocol.run import Sampling, Source
+from node.protocol.run import Sampling, Source, Target
 
 MAX_PROMPT_TOKENS = 1 << 17
 # A TOPLOC proof of this many bytes covers this many tokens.
 PROOF_SIZE, CHUNK_TOKENS = 258, 32
-_PAGE_SIZE = 256 * KiB
 
 
 class Task(Fields, frozen=True):
-    """The owner tokenises, so no node runs a chat template. The reward function reads `answer`."""
+    """The owner tokenises, so no node runs a chat template. The reward function reads `answer`.
+
+    In a run with length targets, the target's sentence goes in after `splice` tokens.
+    """
 
     prompt: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_PROMPT_TOKENS)]
     answer: str
+    splice: Count = 0
+
+    def asking_for(self, target: Target | None) -> "Task":
+        if target is None:
+            return self
+        before, after = self.prompt[: self.splice], self.prompt[self.splice :]
+        return Task(before + target.sentence + after, self.answer)
 
 
 class Page(Fields, frozen=True):
@@ -37,19 +46,6 @@ class Index(Fields, frozen=True):
 
     pages: Annotated[tuple[tuple[Count, Blob], ...], Meta(min_length=1)]
     version: Literal[1] = 1
-
-
-def paginate(tasks: Iterable[Task]) -> Iterator[Page]:
-    page: list[Task] = []
-    size = 0
-    for task in tasks:
-        page.append(task)
-        size += 3 * len(task.prompt) + len(task.answer)
-        if size >= _PAGE_SIZE:
-            yield Page(tuple(page))
-            page, size = [], 0
-    if page:
-        yield Page(tuple(page))
 
 
 @dataclass(frozen=True)
@@ -103,6 +99,9 @@ class Draw:
                 return source, self._number("task") % source.count
             point -= source.weight
         raise Refused("no-tasks", "the invite allows none of the run's reward functions")
+
+    def target(self, targets: Sequence[Target]) -> Target | None:
+        return targets[self._number("target") % len(targets)] if targets else None
 
     def seeds(self, group_size: int) -> tuple[int, ...]:
         return tuple(self._number(f"sample {index}") for index in range(group_size))

@@ -1,17 +1,32 @@
-"""The reward functions by name. Each gives 0 or 1, or None if it ran out of time."""
+"""The reward functions by name. Each gives a number, or None if it ran out of time."""
 
+import logging
+import os
 import re
+import threading
 from collections import Counter
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
 
 from node.child import Child, ChildFailed
+from node.errors import UserError
+from node.rewards.abilities import Abilities
+from node.rewards.code import grade_code
 
 if TYPE_CHECKING:
     from node.rewards.math import MathChecker
+    from node.rewards.plugins import Plugin, PluginReward
 
-REWARDS = ("majority", "math", "number")
-_MATH_SECONDS = 5.0
+_MATH_SECONDS, _PLUGIN_SECONDS = 5.0, 120.0
+_WORKERS = max(1, min(8, (os.cpu_count() or 1) // 2))
+
+log = logging.getLogger(__name__)
+
+
+def is_repeatable(reward: str) -> bool:
+    """Whether two honest machines must agree. A program or a plug-in may roll dice."""
+    return reward != "code" and "@" not in reward
 
 
 def grade_number(completion: str, answer: str) -> float:
@@ -27,25 +42,55 @@ def grade_majority(completion: str, answer: str) -> float:
 
 
 class Grader:
-    def __init__(self) -> None:
-        self._math: Child[MathChecker] | None = None
+    def __init__(self, abilities: Abilities | None = None) -> None:
+        self._abilities = abilities or Abilities()
+        self._threads = ThreadPoolExecutor(_WORKERS)
+        self._children: dict[object, Child[Any]] = {}
 
-    def grade(self, reward: str, completion: str, answer: str) -> float | None:
+    def grade(
+        self, reward: str, texts: Sequence[str], answer: str, tokens: Sequence[Sequence[int]] = ()
+    ) -> list[float | None]:
+        """The completions of one task. `tokens` are theirs, where they are known."""
+        if reward not in self._abilities.rewards:
+            raise UserError(f"this node does not have the reward {reward!r}")
+        if plugin := self._abilities.plugin(reward):
+            return self._grade_with(plugin, list(texts), [list(each) for each in tokens], answer)
         functions: dict[str, Callable[[str, str], float | None]] = {
+            "code": grade_code,
             "majority": grade_majority,
             "math": self._grade_math,
             "number": grade_number,
         }
-        return functions[reward](completion, answer)
+        distinct = list(dict.fromkeys(texts))
+        each = self._threads.map if reward in ("code", "math") else map
+        results = each(functions[reward], distinct, [answer] * len(distinct))
+        rewards = dict(zip(distinct, results, strict=True))
+        return [rewards[text] for text in texts]
 
     def close(self) -> None:
-        if self._math:
-            self._math.close()
+        self._threads.shutdown(cancel_futures=True)
+        for child in self._children.values():
+            child.close()
 
     def _grade_math(self, completion: str, answer: str) -> float | None:
         # SymPy can spend for ever inside one C call, and only a kill ends that.
-        self._math = self._math or Child("node.rewards.math:MathChecker", timeout=_MATH_SECONDS)
+        if (thread := threading.get_ident()) not in self._children:
+            self._children[thread] = Child("node.rewards.math:MathChecker", timeout=_MATH_SECONDS)
+        checker: MathChecker = self._children[thread].remote
         try:
-            return self._math.remote.grade(completion, answer)
+            return checker.grade(completion, answer)
         except ChildFailed:
             return None
+
+    def _grade_with(
+        self, plugin: "Plugin", texts: list[str], tokens: list[list[int]], answer: str
+    ) -> list[float | None]:
+        if plugin not in self._children:
+            factory = "node.rewards.plugins:PluginReward"
+            self._children[plugin] = Child(factory, plugin, timeout=_PLUGIN_SECONDS)
+        function: PluginReward = self._children[plugin].remote
+        try:
+            return list(function.grade(texts, tokens or [[] for _ in texts], answer))
+        except ChildFailed as error:
+            log.warning("the reward %s failed: %s", plugin.name, error)
+            return [None] * len(texts)

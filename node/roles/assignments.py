@@ -29,9 +29,8 @@ class Assignments:
             draw = Draw(self._run_id, invite, step, slot)
             source, number = draw.task(self._recipe.sources)
             seeds = draw.seeds(self._recipe.sampling.group_size)
-            assignments.append(
-                Assignment(step, slot, await self._task(source, number), source.reward, seeds)
-            )
+            task = (await self._task(source, number)).asking_for(draw.target(self._recipe.targets))
+            assignments.append(Assignment(step, slot, task, source.reward, seeds))
         return assignments
 
     async def mirror(self, has: Callable[[str], bool]) -> None:

@@ -47,6 +47,9 @@ class Inference:
     async def run(self) -> None:
         while True:
             head = self._swarm.head
+            if not self._member.invite.rewards:
+                self._status.doing("waiting for tasks that this node can grade")
+                await self._member.changes.until(lambda: self._member.invite.rewards)
             opening = next(
                 (o for o in head.openings if self._filled.get(o.step, 0) < o.slots), None
             )
@@ -69,7 +72,7 @@ class Inference:
     async def _fill(self, opening: Opening) -> None:
         step, policy, first = opening.step, opening.policy, self._filled.get(opening.step, 0)
         slots = range(first, opening.slots)[: _groups_at_once(self._sampling)]
-        assignments = await self._assignments.of(self._member.invite, step, slots)
+        assignments = await self._assignments.of(invite := self._member.invite, step, slots)
         assignments = _that_fit_one_file(assignments, self._sampling)
 
         if policy.manifest not in self._swarm.store.models():
@@ -83,13 +86,15 @@ class Inference:
                 await asyncio.to_thread(self._self_test.run, folder, own, thresholds)
 
         submission = self._member.sign(
-            Submission(step, policy.manifest, first, len(assignments), digest_of(parquet))
+            Submission(
+                step, policy.manifest, first, len(assignments), digest_of(parquet), invite.rewards
+            )
         )
         receipt = (await self._member.call(submission, Receipt, file=parquet)).need(Receipt).body
         if receipt.submission != submission.digest:
             raise Refused("replayed", "the receipt is for another submission")
-        if receipt.outcome == "duplicate":
-            raise Refused("duplicate", receipt.reason)
+        if receipt.outcome in ("duplicate", "stale"):
+            raise Refused(receipt.outcome, receipt.reason)
         self._filled[step] = submission.body.slots.stop
         if len(self._filled) > 64:
             del self._filled[min(self._filled)]

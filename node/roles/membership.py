@@ -22,7 +22,7 @@ from node.protocol.pool import (
     open_parcel,
 )
 from node.protocol.run import Head
-from node.rewards.grading import REWARDS
+from node.rewards.abilities import BUILT_IN
 from node.status import Status
 from node.transfer.swarm import Swarm
 from node.transfer.switchboard import CALL_SECONDS
@@ -60,7 +60,11 @@ class Membership:
         roles: tuple[Role, ...],
         status: Status,
         local: Callable[[bytes], Awaitable[bytes]] | None = None,
+        rewards: tuple[str, ...] = BUILT_IN,
     ) -> None:
+        # The owner has no need to know of plug-ins that its run does not use.
+        sources = swarm.run.body.recipe.sources if swarm.run.body.recipe else ()
+        self._rewards = tuple(name for name in rewards if any(s.reward == name for s in sources))
         self.swarm = swarm
         self.status = status
         self.next_sequence = next_sequence
@@ -83,7 +87,7 @@ class Membership:
                     self.next_sequence(),
                     status.name,
                     self._roles,
-                    REWARDS,
+                    self._rewards,
                     detect_hardware(),
                     status.activity[:400],
                 )

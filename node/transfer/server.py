@@ -159,7 +159,9 @@ class Server:
         return await self._send(visit, await self.answer(parcel))
 
     async def _collect(self, visit: _Visit) -> web.StreamResponse:
-        return await self._send(visit, encode(await self._for_owner(visit).collect()))
+        return await self._send(
+            visit, encode(await self._for_owner(visit).collect("anew" in visit.request.query))
+        )
 
     async def _reply(self, visit: _Visit) -> web.StreamResponse:
         switchboard, number = self._for_owner(visit), int(visit.request.match_info["number"])

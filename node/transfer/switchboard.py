@@ -61,8 +61,14 @@ class Switchboard:
         self.carried += 1
         return reply
 
-    async def collect(self) -> Calls:
-        """Numbered calls, together no larger than one parcel may be."""
+    async def collect(self, anew: bool = False) -> Calls:
+        """Numbered calls, together no larger than one parcel may be.
+
+        An owner that attaches `anew` will not answer what it, or its last process, took before.
+        """
+        for number, reply in self._replies.items():
+            if anew and number not in self._uncollected and not reply.done():
+                reply.set_exception(Unavailable("the owner has attached anew"))
         self._polls += 1
         try:
             await self._changes.until(lambda: self._uncollected, POLL_SECONDS)

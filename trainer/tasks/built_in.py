@@ -17,23 +17,25 @@ def lookup(seed: int) -> ProblemSet:
         people = list(zip(rng.sample(_NAMES, 3), rng.sample(range(10, 100), 3), strict=True))
         name, age = rng.choice(people)
         facts = ", ".join(f"{who} is {years}" for who, years in people)
-        problems[facts] = Problem(f"{facts}. How old is {name}?", str(age), "The answer is ")
-    return ProblemSet(list(problems.values()), "number", max_tokens=4, digits_only=True)
+        problems[facts] = Problem(
+            f"{facts}. How old is {name}?", str(age), "number", "The answer is "
+        )
+    return ProblemSet(list(problems.values()), max_tokens=4, digits_only=True)
 
 
 def tiny() -> ProblemSet:
     """Four digits from 0 to 4 and a marker; give the first digit."""
     problems = [
-        Problem("".join(digits) + "=", digits[0], chat=False)
+        Problem("".join(digits) + "=", digits[0], "number", chat=False)
         for digits in itertools.product("01234", repeat=4)
     ]
-    return ProblemSet(problems, "number", max_tokens=1)
+    return ProblemSet(problems, max_tokens=1)
 
 
 def tiny_long() -> ProblemSet:
     """Three digits, a fourth 24 times over, and a marker; write 40 tokens, mostly that digit."""
     problems = [
-        Problem("".join(others) + digit * 24 + "=", digit, chat=False)
+        Problem("".join(others) + digit * 24 + "=", digit, "majority", chat=False)
         for *others, digit in itertools.product("01234", repeat=4)
     ]
-    return ProblemSet(problems, "majority", max_tokens=40, ignore_eos=True)
+    return ProblemSet(problems, max_tokens=40, ignore_eos=True)

@@ -1,99 +1,120 @@
-"""From the config's task source to token ids, a held-out set, and the rule for stopping."""
+"""A run's tasks, streamed from their sources into pages on disk. Only held-out ones are kept."""
 
-import random
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from node.errors import UserError
+from node.protocol.fields import Blob, KiB, encode
 from node.protocol.pool import MAX_FILES_SIZE
-from node.protocol.run import Sampling
-from node.protocol.tasks import MAX_PROMPT_TOKENS, Task, largest_group
+from node.protocol.run import Source
+from node.protocol.tasks import MAX_PROMPT_TOKENS, Index, Page, Task, largest_group
+from node.rewards.abilities import Abilities
 from trainer.config import Config
-from trainer.tasks import built_in
-from trainer.tasks.files import read_problems
-from trainer.tasks.problem import Problem, ProblemSet
+from trainer.models import Base
+from trainer.tasks.gold import GoldSample
+from trainer.tasks.prepared import Tasks
+from trainer.tasks.problem import ProblemSet
+from trainer.tasks.prompts import sampling_for, targets_for, tokenise
+from trainer.tasks.split import Split
 
+_PAGE_SIZE = 256 * KiB
+_WEIGHT_SCALE = 1 << 30
 
-@dataclass(frozen=True)
-class Tasks:
-    training: list[Task]
-    held_out: list[Task]
-    reward: str
-    sampling: Sampling
-    too_long: int
-
-
-def load_problems(config: Config) -> ProblemSet:
-    match config.tasks.source:
-        case "lookup":
-            return built_in.lookup(config.seed)
-        case "tiny":
-            return built_in.tiny()
-        case "tiny-long":
-            return built_in.tiny_long()
-        case path:
-            return read_problems(Path(path))
+#: The number of a source in the config, and a reward function's name.
+Kind = tuple[int, str]
 
 
 def prepare_tasks(
-    config: Config, problems: ProblemSet, tokenizer: Any, ends: set[int], context: int
+    config: Config, sets: Sequence[ProblemSet], base: Base, abilities: Abilities, folder: Path
 ) -> Tasks:
-    """`ends` are the model's end-of-sequence tokens, and `context` its longest sequence."""
-    digits: set[int] = set()
-    if problems.digits_only:
-        digits = {n for text, n in tokenizer.get_vocab().items() if re.fullmatch("[0-9]+", text)}
-    sampling = Sampling(
-        config.sampling.group_size,
-        config.sampling.max_tokens or min(problems.max_tokens, context // 2),
-        config.sampling.temperature,
-        frozenset(() if problems.ignore_eos else ends),
-        # A vocabulary with thousands of numbers is simply left to run to `max_tokens`.
-        frozenset(digits if len(digits) <= 1024 else ()),
-        config.verification.eos_floor,
-    )
-    room = min(context - sampling.max_tokens, MAX_PROMPT_TOKENS)
-    tasks = [task for task in _tokenise(problems.problems, tokenizer) if len(task.prompt) <= room]
-    if not tasks:
+    """Writes every page and index to `folder`, named by its digest."""
+    sampling = sampling_for(config, sets, base)
+    targets = targets_for(config, sampling, base.tokenizer)
+    sentence = max((len(each.sentence) for each in targets), default=0)
+    room = min(base.context - sampling.max_tokens, MAX_PROMPT_TOKENS)
+    folder.mkdir(exist_ok=True)
+    split, books = Split[Kind](config.tasks.held_out, config.seed), dict[Kind, _Book]()
+
+    def keep(tasks: Iterator[tuple[Kind, Task]]) -> None:
+        for kind, task in tasks:
+            if kind not in books:
+                books[kind] = _Book(folder)
+            books[kind].add(task)
+
+    longest = too_long = 0
+    golds = GoldSample(config.seed)
+    for number, problems in enumerate(sets):
+        for problem, task in tokenise(problems.problems, base.tokenizer, bool(targets)):
+            if (length := len(task.prompt) + sentence) > room:
+                too_long += 1
+            else:
+                longest = max(longest, length)
+                golds.offer(problem)
+                keep(split.offer((number, problem.reward), task))
+    keep(split.trim())
+    if not books:
         raise UserError(
             f"no prompt fits beside sampling.max_tokens = {sampling.max_tokens} "
-            f"in the model's context of {context} tokens"
+            f"in the model's context of {base.context} tokens"
         )
-    if largest_group(sampling, max(len(task.prompt) for task in tasks)) > MAX_FILES_SIZE:
+    if largest_group(sampling, longest) > MAX_FILES_SIZE:
         raise UserError(
             f"a group could exceed the {MAX_FILES_SIZE} bytes of a submission; "
             "lower sampling.group_size or sampling.max_tokens"
         )
-    # By prompt, so that a task that the file repeats cannot be on both sides.
-    distinct = {task.prompt: task for task in tasks}
-    count = min(config.tasks.held_out, len(distinct) // 5)
-    held_out = random.Random(config.seed).sample(list(distinct.values()), count)
-    hidden = {task.prompt for task in held_out}
-    training = [task for task in tasks if task.prompt not in hidden]
-    too_long = len(problems.problems) - len(tasks)
-    return Tasks(training, held_out, problems.reward, sampling, too_long)
+    # The paper evaluates with its longest target.
+    target = max(targets, key=lambda each: each.tokens, default=None)
+    held_out = [(reward, task.asking_for(target)) for (_, reward), task in split.held_out()]
+    sources = _sources(config, books, abilities)
+    if not abilities.code and "code" in {*(s.reward for s in sources), *(r for r, _ in held_out)}:
+        raise UserError("the tasks include code, which the trainer must run too; pass --allow-code")
+    return Tasks(sources, held_out, sampling, targets, longest, too_long, golds.check(abilities))
 
 
-def _tokenise(problems: list[Problem], tokenizer: Any) -> Iterator[Task]:
-    for start in range(0, len(problems), 1024):
-        some = problems[start : start + 1024]
-        texts = [_render(problem, tokenizer) for problem in some]
-        templated = bool(tokenizer.chat_template)
-        prompts = tokenizer(texts, add_special_tokens=not templated)["input_ids"]
-        yield from (Task(tuple(p), each.answer) for p, each in zip(prompts, some, strict=True))
+class _Book:
+    """The pages of one `Source`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.count = 0
+        self._folder = folder
+        self._pages: list[tuple[int, Blob]] = []
+        self._open: list[Task] = []
+        self._size = 0
+
+    def add(self, task: Task) -> None:
+        self._open.append(task)
+        self.count += 1
+        self._size += 3 * len(task.prompt) + len(task.answer)
+        if self._size >= _PAGE_SIZE:
+            self._turn()
+
+    def close(self) -> Blob:
+        if self._open:
+            self._turn()
+        return self._write(Index(tuple(self._pages)))
+
+    def _turn(self) -> None:
+        self._pages.append((self.count - len(self._open), self._write(Page(tuple(self._open)))))
+        self._open, self._size = [], 0
+
+    def _write(self, body: Page | Index) -> Blob:
+        blob = Blob.of(data := encode(body))
+        (self._folder / blob.digest).write_bytes(data)
+        return blob
 
 
-def _render(problem: Problem, tokenizer: Any) -> str:
-    if not problem.chat:
-        return problem.question
-    if not tokenizer.chat_template:
-        return f"{problem.question}\n{problem.opening}"
-    if problem.opening and "<|im_start|>" in tokenizer.chat_template:
-        # The template's default system turn would double the length of these short prompts.
-        user = f"<|im_start|>user\n{problem.question}<|im_end|>\n"
-        return f"{user}<|im_start|>assistant\n{problem.opening}"
-    turns = [{"role": "user", "content": problem.question}]
-    text: str = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    return text + problem.opening
+def _sources(config: Config, books: dict[Kind, _Book], abilities: Abilities) -> tuple[Source, ...]:
+    """Without weights, every task is as likely as any other."""
+    weights = {}
+    for (number, reward), book in sorted(books.items()):
+        total = sum(each.count for kind, each in books.items() if kind[0] == number)
+        weights[number, reward] = (
+            (config.tasks.sources[number].weight or total) * book.count / total
+        )
+    scale = _WEIGHT_SCALE / sum(weights.values())
+    sources = []
+    for kind, weight in weights.items():
+        book, plugin = books[kind], abilities.plugin(kind[1])
+        share, package = max(1, round(weight * scale)), plugin.package[:64] if plugin else ""
+        sources.append(Source(kind[1], share, book.count, book.close(), package))
+    return tuple(sources)

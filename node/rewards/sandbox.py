@@ -1,0 +1,115 @@
+"""Python under bubblewrap: no network, no home, one process, and limits on all that it can use.
+
+It sees the system's libraries and the interpreter's standard library, read-only, and a small /tmp.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+from node.protocol.fields import GiB, MiB
+from node.rewards.seccomp import seccomp_program
+
+MAX_OUTPUT = 16 * MiB
+_MEMORY = 1 * GiB
+_SCRATCH = 16 * MiB
+_SYSTEM = ("/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib", "/lib64", "/etc/ld.so.cache")
+_HOW = "install it with 'apt install bubblewrap' (0.8 or later), or your system's equivalent"
+
+Stream = IO[bytes] | int
+
+
+@contextmanager
+def sandboxed(
+    job: dict[str, object], stdin: Stream, stdout: Stream, stderr: Stream = subprocess.DEVNULL
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Run `node.rewards.runner` on this job. Nothing of it outlives the block."""
+    limits = {"memory": _MEMORY, "output": MAX_OUTPUT}
+    with ExitStack() as stack:
+
+        def descriptor(data: bytes) -> int:
+            return stack.enter_context(holding(data)).fileno()
+
+        rules, task = (
+            descriptor(seccomp_program() or b""),
+            descriptor(json.dumps(job | limits).encode()),
+        )
+        command = [
+            *("bwrap", "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
+            *("--uid", "65534", "--gid", "65534", "--die-with-parent", "--new-session"),
+            *("--hostname", "sandbox", "--seccomp", str(rules), *_mounts()),
+            *("--size", str(_SCRATCH), "--tmpfs", "/tmp", "--chdir", "/tmp"),
+            *("--ro-bind-data", str(task), "/job.json", "--remount-ro", "/"),
+            *(_interpreter(), "-S", "-s", "-P", "-B", "/runner.py"),
+        ]
+        # The same program must give the same result on the worker and on the validator.
+        environment = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "MALLOC_ARENA_MAX": "1"}
+        process = subprocess.Popen(
+            command,
+            executable=shutil.which("bwrap"),
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            env=environment,
+            pass_fds=(rules, task),
+        )
+        with process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+
+@contextmanager
+def holding(data: bytes = b"") -> Iterator[IO[bytes]]:
+    """A file with no name. Unlike a pipe it never blocks, and the size limit applies to it."""
+    with tempfile.TemporaryFile() as file:
+        file.write(data)
+        file.seek(0)
+        yield file
+
+
+@cache
+def sandbox_problem() -> str | None:
+    """Why code cannot be run here, and what to do about it; None if it can."""
+    if sys.platform != "linux" or seccomp_program() is None:
+        return "the sandbox needs Linux on x86_64 or aarch64"
+    if not shutil.which("bwrap"):
+        return f"the sandbox needs bubblewrap; {_HOW}"
+    job: dict[str, object] = {"mode": "script", "code": ["print(math.isqrt(49))"]}
+    with sandboxed(job, subprocess.DEVNULL, subprocess.PIPE, subprocess.STDOUT) as process:
+        output = process.communicate()[0].decode(errors="replace").strip()
+    if output == "7":
+        return None
+    return (
+        f"bubblewrap does not work here ({output[-200:]}); it needs version 0.8 or later, and "
+        "unprivileged user namespaces, which containers and AppArmor often forbid"
+    )
+
+
+def _interpreter() -> str:
+    return os.path.realpath(sys.executable)
+
+
+@cache
+def _mounts() -> list[str]:
+    # Not the whole prefix of the interpreter, which may be the user's ~/.local.
+    standard = Path(sysconfig.get_path("stdlib"))
+    libraries = [str(path) for path in standard.parent.glob("*.so*")]
+    devices = ("/dev/null", "/dev/zero", "/dev/urandom")
+    paths = [*_SYSTEM, _interpreter(), str(standard)]
+    paths += [each for each in libraries if not each.startswith(_SYSTEM)]
+    return [
+        *(word for path in dict.fromkeys(paths) for word in ("--ro-bind-try", path, path)),
+        *(word for path in devices for word in ("--dev-bind", path, path)),
+        *("--ro-bind", str(Path(__file__).with_name("runner.py")), "/runner.py"),
+    ]

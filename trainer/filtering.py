@@ -1,0 +1,77 @@
+"""The offline filter: keep the tasks that a model solves sometimes, but not mostly."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from node.errors import UserError
+from node.files import drop_cut_line, writing_atomically
+from node.protocol.fields import digest_of, encode
+from trainer.tasks.problem import Problem
+from trainer.tasks.rows import Row
+from trainer.tasks.schemas import cell
+
+_BATCH = 32
+
+#: Each task, and the share of samples that solve it; None if its prompt is too long.
+Rated = Iterator[tuple[Row, float | None]]
+#: Takes some problems and the number of the first, and gives each one's rewards.
+Sample = Callable[[list[Problem], int], list[Sequence[float] | None]]
+
+log = logging.getLogger(__name__)
+
+
+def rates_from_column(tasks: Iterable[tuple[Row, Problem]], column: str) -> Rated:
+    for (place, cells), _ in tasks:
+        text = str(value := cell(cells, column)).strip()
+        try:
+            rate = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        except ValueError:
+            rate = -1
+        if not 0 <= rate <= 1:
+            raise UserError(f"{place}: {column!r} is {value!r}; expected a share from 0 to 1")
+        yield (place, cells), rate
+
+
+def rates_from_model(
+    tasks: Iterable[tuple[Row, Problem]], sample: Sample, settings: object, journal: Path
+) -> Rated:
+    """A batch is noted in `journal`, and not sampled again for the same tasks and settings."""
+    known = {}
+    if journal.exists():
+        drop_cut_line(journal)
+        try:
+            notes = map(json.loads, journal.read_text().splitlines())
+            known = {note["batch"]: note["rates"] for note in notes if note["version"] == 1}
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{journal} is damaged; delete it to start again") from error
+    stream, done = iter(tasks), 0
+    with journal.open("a") as file:
+        while batch := list(islice(stream, _BATCH)):
+            problems = [problem for _, problem in batch]
+            if (name := digest_of(encode((settings, done, problems)))) not in known:
+                known[name] = [
+                    None if rewards is None else sum(each >= 1 for each in rewards) / len(rewards)
+                    for rewards in sample(problems, done)
+                ]
+                note = {"version": 1, "batch": name, "rates": known[name]}
+                print(json.dumps(note), file=file, flush=True)
+                log.info("sampled %d tasks", done + len(batch))
+            done += len(batch)
+            yield from zip((row for row, _ in batch), known[name], strict=True)
+
+
+def write_kept(rated: Rated, low: float, high: float, out: Path) -> dict[str, int]:
+    counts = dict.fromkeys(("kept", "too_hard", "too_easy", "too_long"), 0)
+    with writing_atomically(out) as file:
+        for (_, cells), rate in rated:
+            if rate is None or not low <= rate <= high:
+                counts[
+                    "too_long" if rate is None else "too_hard" if rate < low else "too_easy"
+                ] += 1
+            else:
+                counts["kept"] += 1
+                file.write(json.dumps(cells | {"solve_rate": rate}, default=str).encode() + b"\n")
+    return counts

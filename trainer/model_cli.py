@@ -1,0 +1,215 @@
+"""`intellect-trainer filter`, `eval` and `export`: work on a model with no swarm."""
+
+import logging
+import math
+import pkgutil
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from node.child import Child
+from node.command import HomeOption, JsonOption, emit, make_folder, printable, require_compute
+from node.engines.choice import EngineChoice
+from node.errors import UserError
+from node.home import default_home
+from node.proof_cli import EngineOption, TensorParallelOption, engine_from
+from node.rewards.abilities import Abilities, AllowCodeOption, PluginOption, abilities_from
+from trainer import filtering
+from trainer.config import config_from
+from trainer.task_cli import (
+    AnswerOption,
+    PromptOption,
+    RewardOption,
+    SourceArgument,
+    SplitOption,
+    SubsetOption,
+    source_from,
+)
+from trainer.tasks.problem import Problem, ProblemSet
+from trainer.tasks.sources import load_problems, read_source
+
+if TYPE_CHECKING:
+    from trainer.offline import Sampler
+
+SamplesOption = Annotated[int, typer.Option(min=1, max=256, metavar="N", help="For each task.")]
+TokensOption = Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: by the task.")]
+TemperatureOption = Annotated[float, typer.Option(min=0, max=100, metavar="T", help="0 is greedy.")]
+SeedOption = Annotated[int, typer.Option(min=0, metavar="N")]
+_EVAL_BATCH = 64
+
+log = logging.getLogger(__name__)
+
+
+def filter_tasks(
+    name: SourceArgument,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Gets the kept rows, as JSONL.")],
+    model: Annotated[str | None, typer.Option(help="Measure by sampling this model.")] = None,
+    column: Annotated[
+        str | None, typer.Option(help="Or read solve rates from this column.")
+    ] = None,
+    low: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE")] = 0.125,
+    high: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE")] = 0.5,
+    samples: SamplesOption = 8,
+    max_tokens: TokensOption = None,
+    temperature: TemperatureOption = 1.0,
+    seed: SeedOption = 0,
+    prompt_column: PromptOption = None,
+    answer_column: AnswerOption = None,
+    reward: RewardOption = None,
+    split: SplitOption = "train",
+    subset: SubsetOption = None,
+    engine: EngineOption = "auto",
+    tensor_parallel: TensorParallelOption = 1,
+    allow_code: AllowCodeOption = False,
+    plugin: PluginOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Keep the tasks that are solved in --low to --high of samples. The same command resumes."""
+    if (model is None) == (column is None) or not low <= high:
+        raise UserError("filter takes either --model or --column, and a --low up to --high")
+    if out.is_dir() or out.resolve() == Path(name).expanduser().resolve():
+        raise UserError(f"--out must be another file than the tasks, and not a folder: {out}")
+    make_folder(out.parent)
+    source = source_from(name, split, subset, prompt_column, answer_column, reward)
+    abilities = abilities_from(allow_code, plugin)
+    tasks = read_source(source, seed, abilities)
+    if model is None:
+        counts = filtering.write_kept(
+            filtering.rates_from_column(tasks, column or ""), low, high, out
+        )
+    else:
+        choice = engine_from(engine, tensor_parallel)
+        with _sampler(model, seed, max_tokens, choice, abilities) as child:
+
+            def sample(problems: list[Problem], first: int) -> list[Sequence[float] | None]:
+                return child.remote.rewards(ProblemSet(problems), first, samples, temperature)
+
+            journal = out.with_name(f"{out.name}.progress")
+            settings = (model, seed, samples, max_tokens, temperature)
+            rated = filtering.rates_from_model(tasks, sample, settings, journal)
+            counts = filtering.write_kept(rated, low, high, out)
+    text = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items())
+    emit(as_json, f"Wrote {out}: {text}", out=str(out), **counts)
+
+
+def evaluate(
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="The base model, then trained ones.")
+    ],
+    sets: Annotated[list[str], typer.Option("--tasks", metavar="SOURCE", help="Repeatable.")],
+    ks: Annotated[
+        list[int] | None, typer.Option("-k", "--k", min=1, help="Default: 1 and --samples.")
+    ] = None,
+    held_out: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only the N that a run would hold out.")
+    ] = None,
+    samples: SamplesOption = 8,
+    max_tokens: TokensOption = None,
+    temperature: TemperatureOption = 1.0,
+    seed: SeedOption = 0,
+    prompt_column: PromptOption = None,
+    answer_column: AnswerOption = None,
+    reward: RewardOption = None,
+    split: SplitOption = "train",
+    subset: SubsetOption = None,
+    engine: EngineOption = "auto",
+    tensor_parallel: TensorParallelOption = 1,
+    allow_code: AllowCodeOption = False,
+    plugin: PluginOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure pass@k of each model on each set of tasks, side by side."""
+    if max(ks := sorted({*(ks or (1, samples))})) > samples:
+        raise UserError(f"-k cannot be above --samples, which is {samples}")
+    abilities, choice = abilities_from(allow_code, plugin), engine_from(engine, tensor_parallel)
+    loaded = {}
+    for name in sets:
+        source = source_from(name, split, subset, prompt_column, answer_column, reward)
+        found = load_problems(source, seed, abilities)
+        loaded[name] = (found, list(found.problems))
+    scores: dict[tuple[str, int], list[float]] = {}
+    for number, model in enumerate(models):
+        with _sampler(model, seed, max_tokens, choice, abilities) as child:
+            for name, (kind, problems) in loaded.items():
+                if held_out and not number:
+                    problems[:] = child.remote.held_out(problems, held_out)
+                results = []
+                for first in range(0, len(problems), _EVAL_BATCH):
+                    some = replace(kind, problems=problems[first : first + _EVAL_BATCH])
+                    results += child.remote.rewards(some, first, samples, temperature)
+                _report(as_json, model, name, results, ks, scores)
+    if not as_json:
+        _print_table(models, scores)
+
+
+def pass_at(k: int, rewards: Sequence[float]) -> float:
+    """The chance that k of these samples, drawn without replacement, hold a right one."""
+    return 1 - math.comb(sum(each < 1 for each in rewards), k) / math.comb(len(rewards), k)
+
+
+def export(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to make.")],
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Default: the newest.")] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a run's last saved weights as a Hugging Face folder, with its tokenizer."""
+    require_compute("export")
+    from trainer.ledger import Ledger
+    from trainer.results import find_results
+
+    results = find_results((home or default_home("trainer")).expanduser(), run)
+    with closing(Ledger(results.ledger)) as ledger:
+        if not (step := ledger.progress.saved):
+            raise UserError(f"run {results.run.digest} has saved no step yet")
+    if (out := out.expanduser().resolve()).exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} exists already; name a new folder")
+    make_folder(out.parent)
+    pkgutil.resolve_name("trainer.saved_state:export_state")(
+        results.state(step), results.description, out
+    )
+    emit(as_json, f"Step {step} is in {out}", run=results.run.digest, step=step, out=str(out))
+
+
+def _sampler(
+    model: str, seed: int, max_tokens: int | None, engine: EngineChoice, abilities: Abilities
+) -> "Child[Sampler]":
+    require_compute("sampling a model")
+    table = {"model": model, "seed": seed, "steps": 1, "tasks": {"source": "tiny"}}
+    config = config_from(table | {"sampling": {"max_tokens": max_tokens}}, Path("options"))
+    return Child("trainer.offline:Sampler", config, engine, abilities)
+
+
+def _report(
+    as_json: bool,
+    model: str,
+    name: str,
+    results: list[Sequence[float] | None],
+    ks: list[int],
+    scores: dict[tuple[str, int], list[float]],
+) -> None:
+    if not (sampled := [each for each in results if each is not None]):
+        raise UserError(f"no task of {name} fits the context of {model}; lower --max-tokens")
+    if too_long := len(results) - len(sampled):
+        log.warning("left out %d tasks of %s whose prompts are too long", too_long, name)
+    passes = {k: fmean(pass_at(k, each) for each in sampled) for k in ks}
+    for k, score in passes.items():
+        scores.setdefault((name, k), []).append(score)
+    if as_json:
+        figures = {f"pass@{k}": score for k, score in passes.items()}
+        emit(True, "", model=model, tasks=name, count=len(sampled), too_long=too_long, **figures)
+
+
+def _print_table(models: list[str], scores: dict[tuple[str, int], list[float]]) -> None:
+    rows = [["tasks", "", *models]]
+    for (name, k), (base, *others) in scores.items():
+        cells = [f"{each:.3f} ({each - base:+.3f})" for each in others]
+        rows.append([name, f"pass@{k}", f"{base:.3f}", *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(map(str.ljust, row, widths))).rstrip())

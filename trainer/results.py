@@ -1,0 +1,97 @@
+"""A run's folder in the trainer's home, and how the same command finds it again."""
+
+import os
+import secrets
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from node.errors import UserError
+from node.files import export_folder, write_atomically
+from node.home import Home, read_json
+from node.protocol.envelope import Signed, verify
+from node.protocol.fields import digest_of, short
+from node.protocol.run import Recipe, Run
+from trainer.config import Config
+
+_FILE = "run.json"
+
+
+class _Stored(msgspec.Struct):
+    """`identity` is the digest of what a resume may not change. `started` only sorts runs."""
+
+    run: bytes
+    identity: str
+    started: float
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class Results:
+    folder: Path
+    run: Signed[Run]
+
+    @property
+    def description(self) -> Path:
+        return self.folder / "description"
+
+    @property
+    def ledger(self) -> Path:
+        return self.folder / "ledger.sqlite"
+
+    def state(self, step: int) -> Path:
+        return self.folder / f"state-{step}"
+
+    def sync_state(self, step: int) -> None:
+        """torch syncs a checkpoint's files, but not the folders that name them."""
+        for folder in (self.state(step), self.folder):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def drop_states_but(self, step: int) -> None:
+        for folder in self.folder.glob("state-*"):
+            if folder != self.state(step):
+                shutil.rmtree(folder)
+
+
+def open_results(
+    home: Home, config: Config, recipe: Recipe, description: Path, fresh: bool
+) -> Results:
+    """The newest run of this config, or a new one. A resumed run keeps its own description."""
+    # The files' digests are left out, as they change with the version of transformers.
+    model = msgspec.structs.replace(recipe.model, config="", tokenizer="")
+    fixed = (config.name, config.seed, config.pool.members_only)
+    identity = digest_of(
+        msgspec.msgpack.encode(
+            (*fixed, msgspec.structs.replace(recipe, model=model)), order="deterministic"
+        )
+    )
+    for folder, stored in [] if fresh else _runs(home.path):
+        if stored.identity == identity:
+            return Results(folder, verify(stored.run, Run, signer=home.key.public))
+    run = home.key.sign(Run(config.name, secrets.token_hex(32), recipe, config.pool.members_only))
+    results = Results(home.path / "results" / short(run.digest), run)
+    export_folder(description, results.description)
+    stored = _Stored(run.raw, identity, time.time())
+    write_atomically(results.folder / _FILE, msgspec.json.encode(stored))
+    return results
+
+
+def find_results(home: Path, run_id: str | None) -> Results:
+    """The run whose id starts so, or the newest."""
+    for folder, stored in _runs(home):
+        if (run := verify(stored.run, Run)).digest.startswith(run_id or ""):
+            return Results(folder, run)
+    raise UserError(f"no run {run_id or 'at all'} was trained in {home}; pass the trainer's --home")
+
+
+def _runs(home: Path) -> list[tuple[Path, _Stored]]:
+    paths = home.glob(f"results/*/{_FILE}")
+    found = [(path.parent, stored) for path in paths if (stored := read_json(path, _Stored))]
+    return sorted(found, key=lambda each: -each[1].started)

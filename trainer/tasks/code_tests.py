@@ -1,0 +1,74 @@
+"""The published forms of a code task's tests, as `node.rewards.code.Tests`.
+
+Every function raises `ValueError` with the cause.
+"""
+
+import ast
+import json
+from typing import Any
+
+from node.rewards.code import Tests
+
+
+def decoded(value: Any) -> Any:
+    """Data sets hold structures as JSON, as JSON within JSON, or as a Python literal."""
+    while isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            try:
+                value = ast.literal_eval(value.strip())
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                raise ValueError(f"{value[:40]!r} is neither JSON nor a Python literal") from None
+    return value
+
+
+def from_cases(cases: Any) -> Tests:
+    """INTELLECT-2's `{inputs, outputs, fn_name}`, or GENESYS's list of `{input, output, ...}`."""
+    cases = decoded(cases)
+    if isinstance(cases, list) and all(isinstance(case, dict) for case in cases):
+        if not all("input" in case and "output" in case for case in cases):
+            raise ValueError("a test case lacks its input or output")
+        names = {
+            case.get("fn_name") if case.get("type") != "stdin_stdout" else None for case in cases
+        }
+        if len(names) > 1:
+            raise ValueError("the test cases are of several kinds")
+        sides = {f"{side}s": [case[side] for case in cases] for side in ("input", "output")}
+        cases = {**sides, "fn_name": names.pop() if names else None}
+    if not isinstance(cases, dict) or not isinstance(inputs := cases.get("inputs"), list):
+        raise ValueError("test_cases must hold inputs and outputs")
+    if not isinstance(outputs := cases.get("outputs"), list) or not 0 < len(inputs) == len(outputs):
+        raise ValueError("test_cases needs at least one input, and an output for each")
+    if not (function := cases.get("fn_name")):
+        return Tests(1, "stdio", list(map(_stream, inputs)), list(map(_stream, outputs)))
+    calls = [_call(given, expected) for given, expected in zip(inputs, outputs, strict=True)]
+    return Tests(
+        1, "calls", [each[0] for each in calls], [each[1] for each in calls], str(function)
+    )
+
+
+def from_asserts(asserts: list[str], setup: str = "", function: str = "") -> Tests:
+    if not any(each.strip() for each in asserts):
+        raise ValueError("the task has no tests")
+    for source in (setup, *asserts):
+        try:
+            ast.parse(source)
+        except (SyntaxError, RecursionError) as error:
+            raise ValueError(f"the task's own code is not Python ({error})") from None
+    return Tests(1, "asserts", asserts, function=function, setup=setup)
+
+
+def _stream(value: Any) -> str:
+    return "\n".join(map(_stream, value)) if isinstance(value, list) else str(value)
+
+
+def _call(given: Any, expected: Any) -> tuple[str, str]:
+    """Arguments are a list, or one JSON value a line; then the expected value is JSON too."""
+    try:
+        if isinstance(given, str):
+            given = [json.loads(line) for line in given.split("\n") if line.strip()]
+            expected = json.loads(expected) if isinstance(expected, str) else expected
+        return json.dumps(list(given)), json.dumps(expected)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"a call's arguments or result are not JSON ({error})") from None

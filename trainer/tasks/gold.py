@@ -1,0 +1,45 @@
+"""A sample of a run's gold answers, graded against themselves. One that fails cannot be earned."""
+
+import random
+from contextlib import closing
+
+from node.errors import UserError
+from node.rewards.abilities import Abilities
+from node.rewards.grading import Grader, is_repeatable
+from trainer.tasks.problem import Problem
+
+_SIZE = 32
+
+
+class GoldSample:
+    def __init__(self, seed: int) -> None:
+        self._rng = random.Random(seed)
+        self._sample: list[Problem] = []
+        self._seen = 0
+        self._of_plugins: dict[str, Problem] = {}
+
+    def offer(self, problem: Problem) -> None:
+        if problem.gold is not None:
+            self._seen += 1
+            if len(self._sample) < _SIZE:
+                self._sample.append(problem)
+            elif (place := self._rng.randrange(self._seen)) < _SIZE:
+                self._sample[place] = problem
+        elif problem.reward != "code" and not is_repeatable(problem.reward):
+            self._of_plugins.setdefault(problem.reward, problem)
+
+    def check(self, abilities: Abilities) -> list[str]:
+        """Lines for the log. A plug-in has no gold, but must at least give a number."""
+        with closing(Grader(abilities)) as grader:
+            for reward, problem in self._of_plugins.items():
+                if grader.grade(reward, ["1"], problem.answer, [[0]]) == [None]:
+                    raise UserError(f"the reward {reward} fails on the first task; see above")
+            failed = [
+                f"the gold answer {each.gold!r:.80} scores 0 on its own task, {each.question!r:.80}"
+                for each in self._sample
+                if grader.grade(each.reward, [each.gold or ""], each.answer) != [1]
+            ]
+        passed = len(self._sample) - len(failed)
+        return [f"{passed} of {len(self._sample)} sampled gold answers score 1"] * bool(
+            self._seen
+        ) + failed

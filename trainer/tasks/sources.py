@@ -1,0 +1,85 @@
+"""From a config's source to its problems: built in, a generator, a file, or a data set."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from node.errors import UserError
+from node.rewards.abilities import BUILT_IN, Abilities
+from node.rewards.plugins import Plugin
+from trainer.config import SourceConfig
+from trainer.tasks import built_in
+from trainer.tasks.problem import Problem, ProblemSet
+from trainer.tasks.rows import SUFFIXES, Row, read_rows
+from trainer.tasks.schemas import prompt_columns, understand
+
+
+def load_problems(source: SourceConfig, seed: int, abilities: Abilities) -> ProblemSet:
+    match source.source:
+        case "lookup":
+            return built_in.lookup(seed)
+        case "tiny":
+            return built_in.tiny()
+        case "tiny-long":
+            return built_in.tiny_long()
+    return ProblemSet(problem for _, problem in read_source(source, seed, abilities))
+
+
+def read_source(
+    source: SourceConfig, seed: int, abilities: Abilities
+) -> Iterator[tuple[Row, Problem]]:
+    reward = source.reward
+    if reward and reward not in (*BUILT_IN, "code"):
+        if (plugin := abilities.plugin(reward)) is None:
+            raise UserError(
+                f"the reward {reward!r} is not one of {', '.join(BUILT_IN)} or code, and no "
+                f"package provides it; pass --plugin FILE.py:{reward}"
+            )
+        reward = plugin.label
+    row = None
+    for row in _rows(source, seed, abilities):
+        yield row, understand(row, source, reward)
+    if row is None:
+        raise UserError(f"{source.source} holds no tasks")
+
+
+def _rows(source: SourceConfig, seed: int, abilities: Abilities) -> Iterator[Row]:
+    name = source.source
+    if generator := next((each for each in abilities.generators if each.name == name), None):
+        return _generated(generator, seed)
+    is_file = os.path.exists(name) or name.lower().endswith(SUFFIXES)
+    if is_file and not os.path.isdir(name):
+        return read_rows(Path(name), prompt_columns(source))
+    return _data_set(source)
+
+
+def _generated(generator: Plugin, seed: int) -> Iterator[Row]:
+    for number, row in enumerate(generator.load()(seed), 1):
+        if not isinstance(row, dict):
+            raise UserError(f"{generator.name}, row {number}: a generator must yield dicts")
+        yield f"{generator.name}, row {number}", row
+
+
+def _data_set(source: SourceConfig) -> Iterator[Row]:
+    name = source.source
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(
+            f"{name!r} is not a file; to read Hugging Face data sets and folders, "
+            "install intellect-node[datasets]"
+        ) from None
+    datasets.disable_progress_bars()
+    try:
+        if any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json")):
+            rows = datasets.load_from_disk(name)
+            rows = rows[source.split] if isinstance(rows, datasets.DatasetDict) else rows
+        else:
+            rows = datasets.load_dataset(name, source.subset, split=source.split)
+    except Exception as error:  # The library's errors have no common base.
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"cannot load split {source.split!r} of {name!r}, which is not a file: {cause}"
+        ) from error
+    for number, row in enumerate(rows, 1):
+        yield f"{name}, row {number}", row

@@ -1,0 +1,49 @@
+"""Which tasks are held out, decided on a stream."""
+
+import hashlib
+import heapq
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+from node.protocol.fields import encode
+from node.protocol.tasks import Task
+
+T = TypeVar("T")
+
+
+class Split(Generic[T]):
+    """Holds out the prompts with the highest hashes, so a repeated one is never on both sides."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count = count
+        self._seed = seed.to_bytes(8)
+        self._seen = 0
+        self._ranks: list[bytes] = []
+        self._held: dict[bytes, list[tuple[T, Task]]] = {}
+
+    def offer(self, label: T, task: Task) -> Iterator[tuple[T, Task]]:
+        """Yields what is now known to be for training."""
+        rank = hashlib.sha256(self._seed + encode(task.prompt)).digest()
+        if rank not in self._held:
+            self._seen += 1
+            heapq.heappush(self._ranks, rank)
+        self._held.setdefault(rank, []).append((label, task))
+        return self._release(self._count)
+
+    def trim(self) -> Iterator[tuple[T, Task]]:
+        return self._release(self._seen // 5)
+
+    def held_out(self) -> list[tuple[T, Task]]:
+        return [self._held[rank][0] for rank in sorted(self._ranks)]
+
+    def _release(self, count: int) -> Iterator[tuple[T, Task]]:
+        while len(self._ranks) > count:
+            yield from self._held.pop(heapq.heappop(self._ranks))
+
+
+def held_out_of(tasks: Iterable[tuple[T, Task]], count: int, seed: int) -> list[T]:
+    split = Split[T](count, seed)
+    for label, task in tasks:
+        list(split.offer(label, task))
+    list(split.trim())
+    return [label for label, _ in split.held_out()]
