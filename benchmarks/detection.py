@@ -4,8 +4,8 @@
     .venv/bin/python benchmarks/detection.py cheats bf16
 
 `honest --seed 0` is what the profiles were calibrated on; other seeds test them. Samples are drawn
-by both engines in batches of several shapes, and checked on torch in other batches. The torch engine
-draws on one thread and is checked on two, and the reverse; vLLM fixes the process at two.
+by both engines in batches of several shapes, and checked on torch in other batches. The torch
+engine draws on one thread and is checked on two, and the reverse; vLLM fixes the process at two.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """The daemon's learner process: it prepares the run, and is rank 0 of the training."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class Leader:
     def prepare(self, description: Path, pages: Path) -> tuple[Recipe, Tasks]:
         """Writes the two folders. All that is wrong with a config shows by the end of this."""
         config = self._config
+        os.environ["TOKENIZERS_PARALLELISM"] = "true"
         sets = [
             load_problems(source, config.seed, self._abilities) for source in config.tasks.sources
         ]

@@ -102,6 +102,7 @@ def _tiny_model() -> PreTrainedModel:
         num_key_value_heads=2,
         max_position_embeddings=8192,
         eos_token_id=_TINY_VOCABULARY.index("<eos>"),
+        architectures=["Qwen2ForCausalLM"],
     )
     model = cast(Any, AutoModelForCausalLM).from_config(config)
     return cast(PreTrainedModel, model)

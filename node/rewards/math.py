@@ -26,9 +26,9 @@ _HEDGE = re.compile(
 
 class MathChecker:
     def __init__(self) -> None:
-        # SymPy's parser ends in `eval`. math-verify gets one that does not, and every other way
-        # to it is shut, in this process alone.
-        math_verify.parser.parse_expr = _arithmetic
+        # SymPy's parser ends in `eval`, and even `Number("1")` goes through it. This process gets
+        # one that does not, and any other way there is shut.
+        math_verify.parser.parse_expr = sympy_parser.parse_expr = _arithmetic
         sympy_parser.eval_expr = _refuse
         # Its own time-outs are off, which it warns of: they score 0 in silence. The caller kills.
         logging.getLogger("math_verify").setLevel(logging.CRITICAL)
@@ -65,11 +65,15 @@ def _boxed(value: str) -> Any:
     return parse(value, parsing_timeout=None)
 
 
-def _arithmetic(text: str, evaluate: bool = False) -> Any:
+def _arithmetic(text: str, evaluate: bool = True, **_: object) -> Any:
     def build(node: ast.expr) -> Any:
         match node:
-            case ast.Constant(value=int() | float() as number):
-                return sympy.Number(repr(number))
+            case ast.Constant(value=int() as number):
+                return sympy.Integer(number)
+            case ast.Constant(value=float()):
+                return sympy.Float(ast.get_source_segment(text.strip(), node))
+            case ast.Name(id=name):
+                return sympy.Symbol(name)
             case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign):
                 return -build(node.operand) if isinstance(sign, ast.USub) else build(node.operand)
             case ast.BinOp(op=ast.Add() | ast.Sub() as sign):

@@ -32,7 +32,9 @@ def accuse(loopback, tiny, tmp_path):
         run = loopback.run
         work = await Assignments(run.digest, run.body.recipe, owner.swarm.blob).of(invite, 0, [0])
         parquet = compute.roll_out(tiny.folder, work)
-        sent = worker.sign(Submission(0, manifest.digest, 0, 1, digest_of(parquet)), run.digest)
+        sent = worker.sign(
+            Submission(0, manifest.digest, 0, 1, digest_of(parquet), ("number",)), run.digest
+        )
         charge = loopback.sign(Charge(worker.public, "x", sent.digest, invite, PROFILES["fp32"]))
         evidence = Evidence(run.raw, charge.raw, manifest.raw, sent.raw, parquet, (page, index))
         (tmp_path / "slash").write_bytes(encode(replace(evidence, **changes)))

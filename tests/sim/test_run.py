@@ -9,7 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.errors import UserError
 from sim.scenario import load_scenario
+from tests.support.sandbox import needs_sandbox
 from tests.support.waiting import has_ended, wait_for
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def simulate(commands, *arguments):
@@ -58,6 +61,38 @@ def test_thirteen_cheats_are_slashed_with_evidence_and_the_model_still_learns(co
     for name in ("planted-answer", "blind-approval", "false-accusation"):
         result = commands.run("node", "verify", cheats[name]["evidence"])
         assert result.stdout.endswith("The replay finds: fraud.\n"), result.stderr
+
+
+@pytest.mark.slow
+def test_two_fsdp_ranks_learn(commands):
+    assert simulate(commands, "sharded")["eval_after"] >= 0.9
+
+
+@pytest.mark.slow
+def test_a_trainer_that_is_killed_three_times_learns_and_counts_no_group_twice(commands):
+    report = simulate(commands, "crash")
+    assert report["eval_after"] >= 0.9
+    assert len(report["resumed_at"]) == 3
+    assert sum(node["trained_on"] for node in report["nodes"]) == 16 * report["steps"]
+
+
+@pytest.mark.slow
+def test_the_example_plugin_trains(commands):
+    report = simulate(commands, EXAMPLES / "plugin" / "scenario.toml")
+    assert report["eval_after"] > max(0.6, report["eval_before"])
+
+
+@pytest.mark.slow
+@needs_sandbox
+@pytest.mark.timeout(1200)
+def test_math_and_code_train_together_and_code_goes_only_where_it_is_allowed(commands):
+    report = simulate(commands, EXAMPLES / "mix" / "scenario.toml")
+    nodes = {node["name"]: node for node in report["nodes"]}
+    assert (nodes["coder"]["rewards"], nodes["careful"]["rewards"]) == (["math", "code"], ["math"])
+    assert nodes["careful"]["accepted"] > 0
+    for kind in ("groups/math", "groups/code"):
+        assert sum(step.get(kind, 0) for step in report["history"]) > 0
+    assert all(step["delta_bytes"] > 10_000 for step in report["history"])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -35,7 +35,7 @@ class Desk:
 
     def publish(self):
         step = len(self.intake.policies)
-        self.intake.policies.append(Policy(step, f"{step:064}"))
+        self.intake.policies[step] = Policy(step, f"{step:064}")
 
     def open(self, idle=False):
         return {each.step: (each.policy.step, each.slots) for each in self.intake.openings(idle)}
@@ -46,8 +46,10 @@ class Desk:
         return self.hand_in(key, step, groups, policy)
 
     def hand_in(self, key, step, groups, policy=None):
-        manifest = f"{max(0, step - 2) if policy is None else policy:064}"
-        body = Submission(step, manifest, groups[0].slot, len(groups), f"{self.now:064.0f}")
+        manifest = f"{self.intake.batches.policy_for(step) if policy is None else policy:064}"
+        body = Submission(
+            step, manifest, groups[0].slot, len(groups), f"{self.now:064.0f}", ("number",)
+        )
         return self.intake.receive(key.sign(body), b"", groups).outcome
 
     def judge(self, judgement="accepted", check="sampling", by=None, find=None):
@@ -67,7 +69,7 @@ class Desk:
         self.open()
         self.submit(key, step, 0, SIGNAL, SIGNAL)
         self.judge()
-        figures = self.intake.take_batch()[1]
+        self.batch, figures = self.intake.take_batch()
         self.publish()
         return figures
 

@@ -18,18 +18,25 @@ def tiny_config(steps=10, **training):
     return config_from(table, Path("run.toml"))
 
 
+def write(learner, folder):
+    learner.publish(folder)
+    learner.flush()
+    return folder
+
+
 class Tiny:
     sampling = Sampling(group_size=8, max_tokens=40, temperature=1.0, stop=frozenset([6]))
 
     def __init__(self, root):
         from node.compute import Compute
         from trainer.learner import Learner
+        from trainer.models import Base
 
-        learner = Learner(tiny_config(), root / "description")
-        self.folder = root / "policy"
-        learner.save(self.folder)
+        self.description = root / "description"
+        model = Base("tiny").describe(self.description)
+        self.folder = write(Learner(tiny_config(), self.description), root / "policy")
         source = Source("number", 1, 1, Blob.of(b"index"))
-        self.recipe = Recipe(*learner.describe(), self.sampling, (source,), 5)
+        self.recipe = Recipe(model, "fp32", self.sampling, (source,), 5)
         self.compute = Compute(self.recipe)
 
     def assignments(self, slots=range(2)):

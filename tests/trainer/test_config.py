@@ -1,9 +1,13 @@
+from pathlib import Path
+
+import msgspec
 import pytest
 
 from node.errors import UserError
-from trainer.config import load_config
+from trainer.config import Config, Table, load_config
 from trainer.template import render_config
 
+ROOT = Path(__file__).parents[2]
 GOOD = 'model = "tiny"\nsteps = 1\n[tasks]\nsource = "tiny"\n'
 
 
@@ -22,6 +26,9 @@ GOOD = 'model = "tiny"\nsteps = 1\n[tasks]\nsource = "tiny"\n'
         (GOOD + "[training]\nmax_staleness = 1", "max_staleness must be at least"),
         (GOOD + "[training]\noptimizer_steps = 7", "must divide"),
         (GOOD + "[pool]\nown_validator = false", "needs a key in pool.validators"),
+        (GOOD + "[[tasks.mix]]\nsource = 'a'", "either tasks.source, or a source in each"),
+        (GOOD + "[length]\nsentence = 'Think.'", "length.sentence must hold"),
+        (GOOD + "[verification.thresholds]\nnose = 1", "'verification.thresholds.nose'"),
         (GOOD + "steps = = 2", r"not valid TOML.*line 5"),
     ],
 )
@@ -42,3 +49,29 @@ def test_paths_start_from_the_configs_folder(tmp_path):
     (tmp_path / "tasks.jsonl").touch()
     (tmp_path / "run.toml").write_text(GOOD.replace('source = "tiny"', 'source = "tasks.jsonl"'))
     assert load_config(tmp_path / "run.toml").tasks.source == str(tmp_path / "tasks.jsonl")
+
+
+@pytest.mark.parametrize("name", ["target-short", "target-long", "one-gpu", "laptop"])
+def test_the_examples_load_and_the_papers_have_its_values(name):
+    config = load_config(ROOT / "examples" / f"{name}.toml")
+    assert config.name == name
+    assert max(config.length.targets, default=0) <= config.sampling.max_tokens
+    if name.startswith("target"):
+        rules = config.training
+        assert (rules.epsilon, rules.delta, rules.max_grad_norm) == (0.2, 4, 0.1)
+        assert (rules.kl_coefficient, rules.entropy_coefficient) == (0.001, 1e-4)
+        assert (rules.learning_rate, rules.warmup_steps, rules.async_level) == (3e-7, 25, 2)
+        assert rules.groups_per_step * config.sampling.group_size / rules.updates == 512
+        assert config.length.targets[-1] == (4000 if name == "target-short" else 10000)
+
+
+def test_the_manual_has_every_key():
+    def keys(shape, prefix=""):
+        for field in msgspec.structs.fields(shape):
+            if isinstance(field.type, type) and issubclass(field.type, Table):
+                yield from keys(field.type, f"{field.name}.")
+            else:
+                yield prefix + field.name
+
+    manual = (ROOT / "docs" / "config.md").read_text()
+    assert [key for key in keys(Config) if f"`{key}`" not in manual] == []

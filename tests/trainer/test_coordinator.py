@@ -1,5 +1,6 @@
 """Members call the owner over HTTPS, directly and through a relay."""
 
+import asyncio
 import itertools
 import time
 
@@ -15,11 +16,13 @@ from node.protocol.run import Policy
 from node.roles.membership import Membership
 from node.roles.relay import Relay
 from node.status import Status
+from node.transfer.switchboard import Switchboard
 from tests.support.tiny import tiny_config
-from tests.support.waiting import refused
+from tests.support.waiting import eventually, refused
 from tests.support.weights import read_files
 from trainer.coordinator import Coordinator
 from trainer.intake import Intake
+from trainer.ledger import Ledger
 from trainer.relays import attend_relays
 
 
@@ -27,8 +30,9 @@ from trainer.relays import attend_relays
 async def owner(loopback, tiny):
     loopback.define(tiny.recipe)
     owner = await loopback.owner()
+    ledger = Ledger(loopback.folder / "ledger")
     intake = Intake(tiny_config(), tiny.recipe, [], time.monotonic)
-    owner.coordinator = Coordinator(owner.swarm, owner.key, intake, owner.publisher, print)
+    owner.coordinator = Coordinator(owner.swarm, owner.key, intake, owner.publisher, ledger, print)
     manifest = await owner.publish(read_files(tiny.folder), 0)
     owner.coordinator.announce(Policy(0, manifest.digest))
     owner.server.answer = owner.coordinator.answer
@@ -45,7 +49,7 @@ async def admitted(node, owner):
 
 async def submit(member, parquet):
     submission = member.sign(
-        Submission(0, member.swarm.head.newest.manifest, 0, 2, digest_of(parquet))
+        Submission(0, member.swarm.head.newest.manifest, 0, 2, digest_of(parquet), ("number",))
     )
     return (await member.call(submission, Receipt, file=parquet)).need(Receipt).body.outcome
 
@@ -103,3 +107,15 @@ async def test_only_the_owner_may_collect_a_relays_calls(loopback):
     stranger = (await loopback.node()).meets(relay)
     with pytest.raises(Unavailable, match="wrong-signer"):
         await stranger.swarm.ask(stranger.peer(relay), "calls", 1000)
+
+
+async def test_a_call_that_a_dead_owner_took_fails_once_the_owner_is_back():
+    switchboard = Switchboard()
+    async with asyncio.TaskGroup() as group:
+        collecting = group.create_task(switchboard.collect())
+        await eventually(lambda: switchboard.attached)
+        call = asyncio.create_task(switchboard.call(b"call"))
+        assert await collecting == [(0, b"call")]
+    async with background(switchboard.collect(anew=True)):
+        with pytest.raises(Unavailable, match="attached anew"):
+            await call

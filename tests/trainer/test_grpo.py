@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from trainer.grpo import advantages, token_losses
+from trainer.config import TrainingConfig
+from trainer.grpo import advantages, token_terms
 
 
 def test_advantages_are_standardised_within_the_group():
@@ -26,8 +27,13 @@ def test_advantages_are_standardised_within_the_group():
 )
 def test_every_clipping_branch(ratio, advantage, objective, has_gradient):
     new = torch.tensor([math.log(ratio) - 3], requires_grad=True)
-    loss, clipped = token_losses(new, torch.tensor([-3.0]), torch.tensor([advantage]), 0.2, 4.0)
-    loss.backward()
-    assert loss.item() == pytest.approx(-objective)
-    assert new.grad.item() == pytest.approx(-objective if has_gradient else 0)
-    assert clipped.item() is not has_gradient
+    old, reference, entropy = torch.tensor([[-3.0], [-2.5], [0.7]])
+    terms = token_terms(new, old, reference, entropy, torch.tensor([advantage]), TrainingConfig())
+    terms.loss.backward()
+    odds = math.exp(0.5) / ratio  # Of the reference to the policy.
+    kl = odds - math.log(odds) - 1
+    assert terms.loss.item() == pytest.approx(-objective + 0.001 * kl - 1e-4 * 0.7, abs=2e-6)
+    assert new.grad.item() == pytest.approx(
+        -objective * has_gradient + 0.001 * (1 - odds), abs=2e-6
+    )
+    assert terms.clipped.item() is not has_gradient

@@ -42,7 +42,7 @@ def test_a_late_group_trains_until_it_is_too_stale(desk):
     desk.judge()
     assert desk.intake.take_batch()[1]["staleness"] == 4
     assert desk.submit(slow, 1, 0, SIGNAL) == "stale"
-    assert desk.totals(slow) == Totals(accepted=2, rejected=1, trained_on=2, credit=12)
+    assert desk.totals(slow) == Totals(accepted=2, rejected=1, credit=12)
 
 
 def test_slots_are_filled_once_and_in_order(desk):
@@ -52,10 +52,6 @@ def test_slots_are_filled_once_and_in_order(desk):
         desk.submit(worker, 0, 1, SIGNAL)
     with refused("not-open"):
         desk.submit(worker, 0, 0, SIGNAL, SIGNAL, SIGNAL)
-    with refused("not-open"):
-        desk.submit(worker, 7, 0, SIGNAL)
-    with refused("wrong-policy"):
-        desk.submit(worker, 0, 0, SIGNAL, policy=5)
     with refused("not-invited"):
         desk.submit(Key(), 0, 0, SIGNAL)
     assert [desk.submit(worker, 0, 0, SIGNAL) for _ in range(2)] == ["pending"] * 2
@@ -63,6 +59,30 @@ def test_slots_are_filled_once_and_in_order(desk):
     assert desk.submit(worker, 0, 0, SIGNAL) == "duplicate"
     desk.judge()
     assert desk.totals(worker) == Totals(accepted=1, credit=6)
+
+
+def test_work_on_an_orphaned_or_unpublished_policy_is_stale(desk):
+    worker = desk.join()
+    desk.open()
+    assert desk.submit(worker, 0, 0, SIGNAL, policy=5) == "stale"
+    assert desk.submit(worker, 7, 0, SIGNAL) == "stale"
+    assert desk.submit(worker, 0, 0, SIGNAL) == "pending"
+
+
+def test_without_the_online_filter_every_group_is_checked_and_trains():
+    desk = Desk({"proven_after": 0, "spot_check_rate": 0}, online_filter=False)
+    worker = desk.join()
+    desk.open()
+    assert desk.submit(worker, 0, 0, NONE, NONE) == "pending"
+    desk.judge()
+    assert desk.intake.batches.is_full
+
+
+@pytest.mark.parametrize("level", range(5))
+def test_any_async_level_sets_the_staleness(level):
+    desk = Desk(async_level=level)
+    worker = desk.join()
+    assert [desk.train(worker)["staleness"] for _ in range(6)] == [min(n, level) for n in range(6)]
 
 
 def test_fraud_throws_out_all_of_that_keys_waiting_groups(desk):

@@ -8,7 +8,7 @@ from node.engines import prefill as prefill_module
 from node.engines import torch_engine
 from node.engines.interface import Request
 from node.engines.model import ARCHITECTURES, build_model
-from node.engines.prefill import prefill
+from node.engines.prefill import pack
 from node.engines.torch_engine import TorchEngine
 from node.engines.tree import grow_trees
 from node.errors import UserError
@@ -61,16 +61,16 @@ def test_shared_prefixes_are_computed_once():
     assert [len(each.tokens) for each in grow_trees([(1,) * 9, (2, 3), (2, 4)], 4)] == [9, 3]
 
 
-@pytest.mark.parametrize("limit", [1, 1024])
-def test_a_tree_gives_the_log_probabilities_and_gradients_of_separate_sequences(
-    limit, tmp_path, monkeypatch
+@pytest.mark.parametrize("limits", [(1, 1), (1024, 1024), (1024, 1), (1024, 4)])
+def test_a_pack_gives_the_log_probabilities_and_gradients_of_separate_sequences(
+    limits, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(prefill_module, "_SLICE_LOGITS", 600)
     reference = random_model("qwen2", tmp_path)
     model = build_model(tmp_path, "fp32").requires_grad_()
     samples = [((1, 2), (3, 4, 5)), ((1, 2), (3, 6)), ((1, 7, 8), (9,)), ((1, 2), (3, 6))]
-    for part in prefill(model, samples, limit):
-        ours = part.log_probabilities(model, 0.5)
+    for part in pack(samples, *limits):
+        ours = part.run(model).scores(model, 0.5)[0]
         ours.sum().backward()
         for number, own in zip(part.numbers, ours.split(part.lengths), strict=True):
             prompt, completion = samples[number]

@@ -112,3 +112,10 @@ def test_a_short_group_gets_more_room_for_its_means_and_a_long_one_for_its_worst
 def test_suggested_thresholds_pass_what_was_measured():
     honest = [(Figures(20, 5, 2, 1.2, 0.004), 64), (Figures(3, 9, 3, 0.1, 0.001), 5000)]
     assert [judge(*each, suggest(honest)).judgement for each in honest] == ["accepted"] * 2
+
+
+def test_too_high_a_reward_for_a_program_is_marginal_since_it_may_roll_dice(tiny):
+    group = replace(tiny.groups()[0], rewards=(1.0, 0.0))
+    assert check_rewards(group, [0.0, 0.0], repeatable=False).is_marginal
+    assert not check_rewards(group, [None, 0.0], repeatable=False).is_marginal
+    assert not check_rewards(group, [1.0, -1.0], repeatable=False).is_marginal

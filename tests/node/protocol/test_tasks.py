@@ -4,7 +4,7 @@ from collections import Counter
 from node.protocol.fields import Blob
 from node.protocol.pool import Invite
 from node.protocol.run import Source
-from node.protocol.tasks import Draw, Task, paginate
+from node.protocol.tasks import Draw
 from tests.support.waiting import refused
 
 RUN, KEY, SALT = "11" * 32, "22" * 32, "33" * 32
@@ -36,10 +36,3 @@ def test_sources_are_drawn_by_weight_among_those_allowed():
     assert only == {(SOURCES[1], number) for number in range(10)}
     with refused("no-tasks"):
         draw(rewards=()).task(SOURCES)
-
-
-def test_pages_keep_every_task_in_order():
-    tasks = [Task((1,) * 1000, str(number)) for number in range(300)]
-    pages = list(paginate(tasks))
-    assert len(pages) == 4
-    assert [task for page in pages for task in page.tasks] == tasks

@@ -1,0 +1,120 @@
+"""A training step's memory by sequence length, and the share of it that is spent blocked.
+
+    .venv/bin/python benchmarks/learner_step.py memory
+    .venv/bin/python benchmarks/learner_step.py blocked
+
+`memory` takes a process for each length, and reports peak RSS above the idle learner, which holds
+its weights, reference and moments. Its model is SmolLM2-135M cut to 4 layers, with the whole
+vocabulary, so that logits would dominate if they were kept. A group has two samples.
+
+`blocked` runs the trainer's own loop, learner process and publisher on SmolLM2-135M, with every
+batch already waiting.
+"""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+
+from node.proof.rollouts import Completion, Group
+from trainer.config import config_from
+from trainer.template import DEFAULT_MODEL
+
+RNG = random.Random(0)
+
+
+def group(length: int, samples: int = 2, slot: int = 0) -> Group:
+    completions = [
+        Completion(tuple(RNG.choices(range(49152), k=length - 8)), ()) for _ in range(samples)
+    ]
+    return Group(slot, (1,) * 8, tuple(completions), (0.0, 1.0) * (samples // 2))
+
+
+def config_for(model: str, **training):
+    rules = {"groups_per_step": 1, "learning_rate": 1e-6, "save_every": 0} | training
+    table = {"model": model, "steps": 6, "tasks": {"source": "lookup"}, "training": rules}
+    return config_from(table, Path("run.toml"))
+
+
+def peak_above_idle(folder: str, length: int) -> float:
+    from trainer.learner import Learner
+
+    def megabytes(name: str) -> float:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(name)) / 1000
+
+    learner = Learner(config_for(folder, micro_batch_tokens=length), Path())
+    learner.train([group(16)])
+    idle = megabytes("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    learner.train([group(length)])
+    return megabytes("VmHWM") - idle
+
+
+def memory(scratch: Path) -> None:
+    from node.engines.model import find_model
+
+    shutil.copytree(find_model(DEFAULT_MODEL), folder := scratch / "model")
+    settings = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 4}
+    (folder / "config.json").write_text(json.dumps(settings))
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # So that freed memory leaves the RSS.
+    for length in (512, 2048, 5120):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            peak = pool.apply(peak_above_idle, (str(folder), length))
+        print(
+            f"{length:5} tokens: {peak:5.0f} MB, {1000 * peak / length:4.0f} kB a token", flush=True
+        )
+
+
+async def blocked(scratch: Path) -> None:
+    from node.child import Child
+    from node.home import Home
+    from node.protocol.pool import Invite
+    from node.rewards.abilities import Abilities
+    from node.transfer.blocklist import Blocklist
+    from node.transfer.checkpoints import Checkpoints
+    from node.transfer.store import Store
+    from node.transfer.swarm import Swarm
+    from trainer.batches import Ready
+    from trainer.events import Events
+    from trainer.ledger import Ledger
+    from trainer.policies import Policies
+    from trainer.publisher import Publisher
+    from trainer.results import open_results
+    from trainer.training import Training
+
+    config, slots = config_for(DEFAULT_MODEL), iter(range(1000))
+    invite = Invite("0" * 64, "0" * 64, ("number",), False)
+
+    async def next_batch():
+        return [Ready(invite, "", 0, group(64, 8, next(slots)))], {"reward": 0.5, "filtered": 0.0}
+
+    with Home(scratch) as home, Child("trainer.leader:Leader", config, Abilities()) as learner:
+        recipe, _ = learner.remote.prepare(scratch / "about", scratch / "pages")
+        results = open_results(home, config, recipe, scratch / "about", fresh=True)
+        learner.remote.start(results.description, None)
+        swarm = Swarm(results.run, home.key.public, None, Store(scratch / "store"), Blocklist())
+        publisher = Publisher(swarm, home, checkpoints := Checkpoints(swarm, spare=1))
+        policies = Policies(swarm, learner, checkpoints, publisher, Ledger(results.ledger), scratch)
+        await policies.first()
+        publisher.announce()
+        waiting = SimpleNamespace(next_batch=next_batch, announce=lambda _: publisher.announce())
+        pool = SimpleNamespace(edit=lambda _: SimpleNamespace(count=lambda **_: None))
+        no_evaluation = SimpleNamespace(is_busy=True, of=lambda _: asyncio.sleep(0))
+        events, steps = Events(False, scratch / "metrics"), []
+        events.track = steps.append
+        await Training(config, results, policies, waiting, pool, no_evaluation, events).run()
+    shares = [step["blocked"] + step["idle"] for step in steps]
+    print(f"blocked: {fmean(shares):.1%} of a step on average, {max(shares):.1%} at most")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        memory(Path(scratch)) if sys.argv[1] == "memory" else asyncio.run(blocked(Path(scratch)))

@@ -1,0 +1,54 @@
+import json
+from contextlib import closing
+
+import pytest
+
+from node.errors import UserError
+from node.protocol.fields import Blob
+from node.protocol.run import Source
+from node.rewards.abilities import Abilities, abilities_from
+from node.rewards.grading import Grader
+
+FUNCTIONS = """
+def chat(prompts, completions, completion_ids, level, trainer_state, **kwargs):
+    return [len(p) + len(c[0]["content"]) + sum(i) + n
+            for p, c, i, n in zip(prompts, completions, completion_ids, level)]
+async def narrow(completions):
+    return [None, -2]
+def broken(completions, **kwargs):
+    return [float("nan")] * 2
+"""
+ROW = json.dumps({"prompt": [{"role": "user", "content": "q"}], "level": 100})
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("chat", [112, 123]), ("narrow", [0, -2]), ("broken", [None, None])]
+)
+def test_a_trl_reward_function_works_unchanged(tmp_path, name, expected):
+    (tmp_path / "mine.py").write_text(FUNCTIONS)
+    abilities = abilities_from(False, [f"{tmp_path}/mine.py:{name}"])
+    with closing(Grader(abilities)) as grader:
+        assert grader.grade(abilities.rewards[-1], ["a", "bc"], ROW, [[10], [20]]) == expected
+
+
+def test_an_installed_package_is_found_with_its_version(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(FUNCTIONS)
+    (info := tmp_path / "mine-1.2.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: mine\nVersion: 1.2\n")
+    (info / "entry_points.txt").write_text("[intellect_node.rewards]\nshort = mine:narrow\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with closing(Grader(abilities_from(False, []))) as grader:
+        assert grader.grade("short@1.2", ["a", "b"], ROW) == [0, -2]
+
+
+def test_a_node_that_lacks_a_reward_says_what_to_do():
+    def advice(reward, package=""):
+        return Abilities().lacks(Source(reward, 1, 1, Blob.of(b"x"), package))
+
+    assert advice("math") is None
+    assert "--allow-code" in advice("code")
+    assert "install mine==1.2" in advice("short@1.2", "mine")
+    assert "--plugin FILE:short" in advice("short@abc")
+    with pytest.raises(UserError, match="does not have the reward 'code'"):
+        Grader().grade("code", ["print(1)"], "{}")

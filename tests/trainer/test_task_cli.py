@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from tests.support.data import outside
+from tests.support.sandbox import needs_sandbox
+
+
+def rewards(commands, path, column, *options):
+    result = commands.run("trainer", "grade", path, "--completions", column, *options)
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line)["reward"] for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize(
+    "model", ["6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification"]
+)
+def test_grade_agrees_with_openais_gsm8k_labels(commands, model):
+    path = outside("gsm8k-solutions.jsonl")
+    labels = [json.loads(line)[model]["is_correct"] for line in path.read_text().splitlines()]
+    assert rewards(commands, path, f"{model}.solution") == labels
+
+
+def test_math_500_solutions_earn_their_own_answers_and_not_others(commands):
+    rows = json.loads(outside("math500.json").read_text())
+    assert sum(rewards(commands, outside("math500.json"), "solution")) >= 0.99 * len(rows)
+    shifted = [row | {"answer": rows[n - 1]["answer"]} for n, row in enumerate(rows)]
+    (commands.folder / "shifted.json").write_text(json.dumps(shifted))
+    assert sum(rewards(commands, "shifted.json", "solution")) <= 0.01 * len(rows)
+
+
+@needs_sandbox
+def test_every_humaneval_reference_solution_passes(commands):
+    assert rewards(commands, outside("humaneval.jsonl.gz"), "canonical_solution") == [1] * 60
+
+
+def test_a_missing_column_is_not_an_empty_completion(commands):
+    (commands.folder / "a.csv").write_text("question,answer,output\nq,1,\n")
+    assert rewards(commands, "a.csv", "Output") == [0]
+    assert "line 2: no column 'outptu'" in commands.mistake(
+        "trainer", "grade", "a.csv", "--completions", "outptu"
+    )
