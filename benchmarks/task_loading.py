@@ -68,9 +68,7 @@ def main(folder: Path) -> None:
             base.tokenizer.backend_tokenizer.encode_batch_fast(prompts)
     bare = time.perf_counter() - start
     size = path.stat().st_size / 1e6
-    print(
-        f"{size:.0f} MB in {ours:.1f} s, {ours / bare:.2f} x the peer; RSS {peak / 1000:.0f} MB"
-    )
+    print(f"{size:.0f} MB in {ours:.1f} s, {ours / bare:.2f} x the peer; RSS {peak / 1000:.0f} MB")
     recipe = Recipe(base.describe(folder / "about"), "fp32", tasks.sampling, tasks.sources, 1)
     held = asyncio.run(held_by_a_node(recipe, folder / "pages"))
     print(f"a node that works on 256 slots holds at most {held:.0f} MB of them")

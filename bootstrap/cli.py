@@ -1,6 +1,9 @@
 """`intellect-bootstrap`."""
 
 import logging
+from typing import Annotated
+
+import typer
 
 from node.command import (
     BootstrapOption,
@@ -12,8 +15,9 @@ from node.command import (
     run_app,
     run_until_stopped,
 )
-from node.dht.addresses import Endpoint, check_bootstraps, choose_endpoint
+from node.dht.addresses import Endpoint, check_announce, check_bootstraps, choose_endpoint
 from node.home import Home, default_home
+from node.joining import AnnounceOption, MonitorOption, check_monitor
 
 DEFAULT_PORT = 4600
 
@@ -26,23 +30,38 @@ def start(
     home: HomeOption = None,
     listen: ListenOption = None,
     bootstrap: BootstrapOption = None,
+    announce: AnnounceOption = None,
+    monitor: MonitorOption = "127.0.0.1:0",
+    max_connections: Annotated[
+        int, typer.Option(min=10, metavar="N", help="Near this, some are closed to make room.")
+    ] = 900,
     as_json: JsonOption = False,
 ) -> None:
     """Run a DHT entry point, and print the address that others pass as --bootstrap."""
-    given = check_bootstraps(bootstrap or [])
+    given, watched = check_bootstraps(bootstrap or []), check_monitor(monitor)
+    outside = check_announce(announce) if announce else None
     with Home(home or default_home("bootstrap")) as opened:
         peers = opened.bootstraps(given)
         endpoint = choose_endpoint(listen, peers, DEFAULT_PORT)
-        run_until_stopped(_serve(opened, endpoint, peers, as_json))
 
+        async def serve() -> None:
+            from node.dht.client import open_dht
+            from node.monitor import open_monitor
 
-async def _serve(home: Home, endpoint: Endpoint, peers: list[str], as_json: bool) -> None:
-    from node.dht.client import open_dht
+            async with (
+                open_dht(opened.key, endpoint, None, max_connections) as dht,
+                open_monitor(watched) as health,
+            ):
+                own = [Endpoint(host, dht.port) for host in endpoint.hosts()]
+                await dht.serve([outside] if outside else own)
+                health.sources.append(lambda: dht.figures)
+                text = f"Ready. Join with --bootstrap {dht.address}"
+                emit(as_json, text, address=dht.address, monitor=health.url)
+                if not await dht.join(peers, opened.peers) and peers:
+                    log.info("no other bootstrap answers yet; serving, and trying them again")
+                await dht.stay_joined(peers, opened.remember_peers)
 
-    async with open_dht(home.key, endpoint) as dht:
-        emit(as_json, f"Ready. Join with --bootstrap {dht.address}", address=dht.address)
-        await dht.join_patiently(peers, log.info)
-        await dht.stay_joined(peers)
+        run_until_stopped(serve())
 
 
 def main() -> None:

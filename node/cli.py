@@ -9,10 +9,8 @@ import msgspec
 import typer
 
 from node.command import (
-    BootstrapOption,
     HomeOption,
     JsonOption,
-    ListenOption,
     check_hex,
     emit,
     fail,
@@ -23,11 +21,12 @@ from node.command import (
     run_app,
     run_until_stopped,
 )
-from node.doctor import doctor
+from node.doctor import doctor, runs
 from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.home import default_home, is_in_use
-from node.joining import BlockOption, HttpsPortOption, MaxDiskOption, MaxUploadOption, joining_from
+from node.joining import JoinOptions, joins
+from node.ledger_cli import ledger_command
 from node.proof_cli import EngineOption, TensorParallelOption, calibrate, engine_from, verify
 from node.protocol.fields import short
 from node.protocol.peer import Role
@@ -45,9 +44,13 @@ class RoleChoice(enum.StrEnum):
 
 
 @app.command()
+@joins
 def start(
+    options: JoinOptions,
     context: typer.Context,
-    role: Annotated[RoleChoice, typer.Option(help="auto chooses by hardware.")] = RoleChoice.auto,
+    role: Annotated[
+        RoleChoice, typer.Option(help="auto goes by the machine and the run.")
+    ] = RoleChoice.auto,
     run: Annotated[
         str | None, typer.Option(metavar="ID", help="Needed if several runs are on offer.")
     ] = None,
@@ -56,13 +59,9 @@ def start(
     tensor_parallel: TensorParallelOption = 1,
     allow_code: AllowCodeOption = False,
     plugin: PluginOption = None,
-    home: HomeOption = None,
-    bootstrap: BootstrapOption = None,
-    listen: ListenOption = None,
-    https_port: HttpsPortOption = 0,
-    max_upload: MaxUploadOption = None,
-    max_disk: MaxDiskOption = None,
-    block: BlockOption = None,
+    share_log: Annotated[
+        bool, typer.Option("--share-log", help="Let the run's owner read this node's recent log.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Join a run and work for it until it ends."""
@@ -74,8 +73,7 @@ def start(
     generates = role in (RoleChoice.auto, RoleChoice.inference)
     choice = engine_from(engine, tensor_parallel) if generates else EngineChoice()
     abilities = abilities_from(allow_code, plugin)
-    home = home or default_home("node")
-    with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
+    with options.open("node") as joining:
         joining.require_bootstrap()
         from node.daemon import Settings, run_daemon
 
@@ -84,17 +82,21 @@ def start(
         chosen = None if role == RoleChoice.auto else cast(Role, role.value)
 
         def ready() -> None:
-            fields = {"address": status.address, "key": key} | ({"run": run_id} if run_id else {})
+            fields = {"address": status.address, "key": key, "monitor": status.monitor} | (
+                {"run": run_id} if run_id else {}
+            )
             emit(as_json, f"Ready at {status.address} with the key {key}", **fields)
 
-        settings = Settings(chosen, run_id, choice, abilities, context.obj)
+        settings = Settings(chosen, run_id, choice, abilities, share_log, context.obj)
         run_until_stopped(run_daemon(joining, settings, status, ready))
         if status.slashed:
             fail(f"the run's owner slashed this node: {status.slashed}", 1)
 
 
 @app.command()
+@joins
 def fetch(
+    options: JoinOptions,
     run: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to make.")],
     step: Annotated[
@@ -104,24 +106,17 @@ def fetch(
         int,
         typer.Option(min=1, metavar="SECONDS", help="Give up after this long with no progress."),
     ] = 300,
-    home: HomeOption = None,
-    bootstrap: BootstrapOption = None,
-    listen: ListenOption = None,
-    https_port: HttpsPortOption = 0,
-    max_upload: MaxUploadOption = None,
-    max_disk: MaxDiskOption = None,
-    block: BlockOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Bring a checkpoint from peers as a Hugging Face folder. The next one costs only a delta."""
     run_id, out = check_hex(run, "run id"), out.expanduser().resolve()
-    home = home or default_home("fetch")
+    home = options.home_of("fetch")
     if out.exists() and not out.is_dir():
         raise UserError(f"--out takes a folder, and {out} is a file")
     if home.expanduser().resolve().is_relative_to(out) or out == Path.cwd():
         raise UserError(f"--out is replaced whole, so it cannot be {out}; name a folder of its own")
     make_folder(out.parent)
-    with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
+    with options.open("fetch") as joining:
         joining.require_bootstrap()
         from node.fetch import Fetch
         from node.progress_bar import progress_bar
@@ -149,20 +144,22 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
     rows = [
         ("node", f"{found.name}, key {found.key}"),
         ("state", f"{found.activity} ({age:.0f} s)" if running else f"stopped; {found.activity}"),
-        ("address", found.address),
+        ("address", "none: outbound only" if found.reachable is False else found.address),
         ("run", f"{found.run_name} {found.run}".strip() if found.run else "none yet"),
-        ("role", ", ".join(found.roles) or "not chosen yet"),
+        ("role", f"{', '.join(found.roles)} ({found.why})" if found.roles else "not chosen yet"),
         ("policy", "unknown" if found.step is None else str(found.step)),
         ("peers", str(found.peers)),
         ("groups", f"{totals.accepted} accepted, {totals.rejected} rejected"),
         ("credit", f"{totals.credit} tokens"),
-        *((f"step {each.step}", f"{each.outcome} {each.reason}") for each in found.receipts[-5:]),
+        *((f"step {each.step}", f"{each.outcome} {each.reason}") for each in found.receipts),
     ]
     for label, text in rows:
         print(f"{label:<10}{printable(text)}".rstrip())
 
 
+app.command()(runs)
 app.command()(doctor)
+app.command()(ledger_command("node"))
 app.command()(verify)
 app.command()(calibrate)
 

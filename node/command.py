@@ -6,10 +6,12 @@ import json
 import logging
 import os
 import re
+import resource
 import signal
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +22,8 @@ import typer
 from node import __version__
 from node.child import ChildFailed
 from node.errors import GaveUp, UserError
+
+RECENT_LOG = deque[str](maxlen=200)
 
 HomeOption = Annotated[
     Path | None,
@@ -54,6 +58,13 @@ def printable(text: str) -> str:
 def emit(as_json: bool, text: str, **fields: object) -> None:
     """Print one result, for a program or for a person."""
     print(json.dumps(fields) if as_json else printable(text), flush=True)
+
+
+def print_table(rows: list[list[str]]) -> None:
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def check_hex(text: str, what: str) -> str:
@@ -104,12 +115,16 @@ class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # `sys.stderr` is looked up each time, since a progress bar stands in for it.
         with suppress(OSError):
-            print(time.strftime("%H:%M:%S"), printable(record.getMessage()), file=sys.stderr)
+            RECENT_LOG.append(f"{time.strftime('%H:%M:%S')} {printable(record.getMessage())}")
+            print(RECENT_LOG[-1], file=sys.stderr)
             if record.exc_info:
                 traceback.print_exception(*record.exc_info)
 
 
 def run_app(app: typer.Typer, **context: Any) -> None:
+    with suppress(ValueError, OSError):  # A trainer holds a connection for each member.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
     logging.basicConfig(level=logging.WARNING, handlers=[_Log()])
     for package in ("node", "trainer", "bootstrap", "sim"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -14,6 +14,7 @@ from node.protocol.run import Head, Run, verify_run
 from node.transfer.client import Client
 from node.transfer.peers import Peer
 
+_ASK_SECONDS = 12.0
 _RETRY_SECONDS = 1.0
 _SLOWEST_RETRY_SECONDS = 15.0
 
@@ -32,16 +33,25 @@ async def runs_on_offer(dht: Dht, client: Client) -> list[tuple[Signed[Run], Hea
                         found.append((run, verify(head, Head, run_id, run.signer).body))
         return found
 
-    offers = await asyncio.gather(*map(runs_of, await dht.providers(entries.RUNS_TOPIC)))
+    async def in_time(key: str) -> list[tuple[Signed[Run], Head]]:
+        with suppress(TimeoutError):  # One frozen provider must not hide the others' runs.
+            return await asyncio.wait_for(runs_of(key), _ASK_SECONDS)
+        return []
+
+    offers = await asyncio.gather(*map(in_time, await dht.providers(entries.RUNS_TOPIC)))
     oldest_first = sorted((each for some in offers for each in some), key=lambda o: o[1].sequence)
     newest = {run.digest: (run, head) for run, head in oldest_first}
     return [(run, head) for run, head in newest.values() if head.state != "finished"]
 
 
 async def find_run(
-    dht: Dht, client: Client, run_id: str | None, waiting: Callable[[str], None]
+    dht: Dht,
+    client: Client,
+    run_id: str | None,
+    waiting: Callable[[str], None],
+    last: str | None = None,
 ) -> Signed[Run]:
-    """The run with this id, or else the only one on offer. Waits until there is one."""
+    """The run with this id, or else the `last` one joined or the only one on offer."""
     pause = _RETRY_SECONDS
     while True:
         if run_id:
@@ -50,12 +60,16 @@ async def find_run(
             waiting(f"waiting for run {short(run_id)} to be announced")
         else:
             runs = [run for run, _ in await runs_on_offer(dht, client)]
+            runs = [run for run in runs if run.digest == last] or runs
             if len(runs) > 1:
                 names = "; ".join(f"{run.digest} ({run.body.name})" for run in runs)
                 raise UserError(f"several runs are on offer; choose one with --run: {names}")
             if runs:
                 return runs[0]
-            waiting("waiting for a run to be announced")
+            alone = not dht.figures["dht_peers"]
+            waiting(
+                f"waiting for {'a bootstrap: none answers' if alone else 'a run to be announced'}"
+            )
         await asyncio.sleep(pause)
         pause = min(1.05 * pause, _SLOWEST_RETRY_SECONDS)
 

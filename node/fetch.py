@@ -43,7 +43,7 @@ class Fetch:
 
     async def run(self, joining: Joining) -> None:
         async with open_network(joining) as network:
-            await network.dht.join_patiently(joining.bootstraps, self._waiting)
+            await network.join(self._waiting)
             run = await find_run(network.dht, network.client, self.run_id, self._waiting)
             swarm = await network.open_swarm(run)
             await asyncio.to_thread(_check_replaceable, self.out, swarm)

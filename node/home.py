@@ -27,6 +27,8 @@ class _KeyFile(msgspec.Struct):
 class _Memory(msgspec.Struct):
     starts: int = 0
     bootstraps: list[str] = []
+    peers: list[str] = []
+    run: str | None = None
     version: int = 1
 
 
@@ -47,6 +49,10 @@ def read_json(path: Path, shape: type[S], version: int = 1) -> S | None:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is damaged ({error}); restore it or move it away") from error
+
+
+def remembered_bootstraps(home: Path) -> list[str]:
+    return (read_json(home.expanduser() / "home.json", _Memory) or _Memory()).bootstraps
 
 
 def is_in_use(home: Path) -> bool:
@@ -105,9 +111,28 @@ class Home:
     def bootstraps(self, given: list[str]) -> list[str]:
         """The addresses given, which are remembered from now on, or else the remembered ones."""
         if given and given != self._memory.bootstraps:
-            self._memory.bootstraps = given
+            self._memory.bootstraps, self._memory.peers = given, []
             self._save()
         return self._memory.bootstraps
+
+    @property
+    def peers(self) -> list[str]:
+        """Of the DHT, to rejoin through when no bootstrap answers."""
+        return self._memory.peers
+
+    @property
+    def run(self) -> str | None:
+        """The run that was joined last."""
+        return self._memory.run
+
+    def remember_peers(self, peers: list[str]) -> None:
+        if peers and set(peers) != set(self._memory.peers):
+            self._memory.peers = peers
+            self._save()
+
+    def remember_run(self, run_id: str) -> None:
+        self._memory.run = run_id
+        self._save()
 
     def _take_lock(self) -> None:
         for _ in range(5):

@@ -1,19 +1,22 @@
 """A daemon's two planes, libp2p for discovery and HTTPS for the rest, and how it enters a run."""
 
 import asyncio
+import logging
+import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from node import __version__
 from node.concurrency import background
 from node.dht import entries
-from node.dht.addresses import Endpoint
+from node.dht.addresses import Endpoint, Scope, is_public
 from node.dht.client import Dht, open_dht
 from node.hardware import detect_hardware
 from node.home import Home
 from node.joining import Joining
+from node.monitor import Monitor, open_monitor
 from node.protocol.envelope import Signed
 from node.protocol.peer import NodeRecord, Role
 from node.protocol.run import Run
@@ -26,14 +29,52 @@ from node.transfer.uploads import Uploads
 _DISCOVER_SECONDS = 30.0
 _REANNOUNCE_SECONDS = 120.0
 _FAREWELL_SECONDS, _LONGEST_FAREWELL_SECONDS = 1.5, 600.0
+_ENOUGH_PEERS = 6
+
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Network:
+    """`hosts` are where peers can reach this node; none if they cannot, or before `join`."""
+
     joining: Joining
     dht: Dht
     server: Server
     client: Client
+    monitor: Monitor
+    hosts: tuple[str, ...] = ()
+
+    async def join(self, waiting: Callable[[str], None]) -> None:
+        """Enter the DHT, and find out whether to serve."""
+        joining, dht = self.joining, self.dht
+        await dht.join_patiently(joining.bootstraps, waiting, self.home.peers)
+        self.hosts, why = await self._reach()
+        if self.hosts:
+            port = joining.announce.port if joining.announce else dht.port
+            await dht.serve([Endpoint(host, port) for host in self.hosts])
+            await dht.explore()
+            log.info("serving peers, who will see the address %s (%s)", self.hosts[0], why)
+        else:
+            log.info("outbound only, and not advertised: %s", why)
+        self.home.remember_peers(dht.known)
+
+    async def _reach(self) -> tuple[tuple[str, ...], str]:
+        joining = self.joining
+        if joining.outbound_only or joining.announce:
+            return (joining.announce.host,) if joining.announce else (), "as asked"
+        own = joining.endpoint.hosts()
+        if (answer := await self.dht.dial_back(self.server.port, self.server.certificate)) is None:
+            return own, "no peer could test it"
+        reached, seen = answer
+        if not reached:
+            return (
+                (),
+                f"a peer could not dial back to {seen}, ports {self.dht.port}, {self.server.port}",
+            )
+        # Strangers have no use for the addresses of a home network.
+        hosts = (seen, *filter(is_public, own)) if is_public(seen) else (*own, seen)
+        return tuple(dict.fromkeys(hosts))[:8], "a peer has dialled back"
 
     @property
     def home(self) -> Home:
@@ -54,21 +95,11 @@ class Network:
     @asynccontextmanager
     async def serve(self, swarm: Swarm, roles: tuple[Role, ...]) -> AsyncIterator[None]:
         """Serve the run, announce that, and stay in touch with its peers and its head."""
-        record = self.home.key.sign(
-            NodeRecord(
-                sequence=self.home.next_sequence(),
-                hosts=self.joining.endpoint.hosts(),
-                port=self.server.port,
-                certificate=self.server.certificate,
-                roles=roles,
-                runs=(swarm.id,),
-                hardware=detect_hardware(),
-                version=__version__,
-            )
-        )
+        record = self.home.key.sign(self._record(swarm, roles)) if self.hosts else None
         self.server.swarm = swarm
         work = [self._discover(swarm), swarm.exchange_peers(record)]
-        if roles:  # A node with none is only passing through, and would clog the DHT's lists.
+        # A node with no role is only passing through, and would clog the DHT's lists.
+        if swarm.is_owner or (record and roles):
             work.append(self._announce(swarm, record))
         if swarm.is_owner:
             work.append(self._announce_heads(swarm))
@@ -78,14 +109,34 @@ class Network:
         async with background(*work):
             yield
 
-    async def _announce(self, swarm: Swarm, record: Signed[NodeRecord]) -> None:
+    async def announce_head(self, swarm: Swarm) -> None:
+        if swarm.signed_head:
+            await self.dht.put(entries.head_key(swarm.id, swarm.owner), swarm.signed_head.raw)
+
+    def _record(self, swarm: Swarm, roles: tuple[Role, ...]) -> NodeRecord:
+        return NodeRecord(
+            sequence=self.home.next_sequence(),
+            hosts=self.hosts,
+            port=self.server.port,
+            certificate=self.server.certificate,
+            roles=roles,
+            runs=(swarm.id,),
+            hardware=detect_hardware(),
+            version=__version__,
+        )
+
+    async def _announce(self, swarm: Swarm, record: Signed[NodeRecord] | None) -> None:
         while True:
-            await self.dht.put(entries.node_key(record.signer), record.raw)
             await self.dht.put(entries.run_key(swarm.id), swarm.run.raw)
-            await self.dht.provide(entries.run_topic(swarm.id))
-            # The list of runs has only 20 places, so workers leave them to those who stay.
-            if {"trainer", "relay"} & set(record.body.roles):
-                await self.dht.provide(entries.RUNS_TOPIC)
+            if record:
+                await self.dht.put(entries.node_key(record.signer), record.raw)
+                if "relay" in record.body.roles:
+                    await self.dht.provide(entries.relay_topic(swarm.id))
+                else:
+                    await self.dht.provide(entries.run_topic(swarm.id))
+                # The list of runs has only 20 places, so workers leave them to those who stay.
+                if {"trainer", "relay"} & set(record.body.roles):
+                    await self.dht.provide(entries.RUNS_TOPIC)
             await asyncio.sleep(_REANNOUNCE_SECONDS)
 
     async def _announce_heads(self, swarm: Swarm) -> None:
@@ -96,28 +147,29 @@ class Network:
             await asyncio.sleep(_DISCOVER_SECONDS)
             await swarm.head_after(sequence, _REANNOUNCE_SECONDS)
 
-    async def announce_head(self, swarm: Swarm) -> None:
-        if swarm.signed_head:
-            await self.dht.put(entries.head_key(swarm.id, swarm.owner), swarm.signed_head.raw)
-
     async def _discover(self, swarm: Swarm) -> None:
         """The DHT is the fallback for peers and heads, so a slow one never delays a step."""
+        peers = swarm.peers
 
-        async def look_up(key: str) -> None:
-            wanted = key != self.home.key.public and key not in swarm.peers
-            if wanted and (record := await self.dht.get(entries.node_key(key))):
-                swarm.offer_peer(record)
+        async def look_up(keys: list[str]) -> None:
+            wanted = [key for key in keys if key != self.home.key.public and key not in peers]
+            chosen = random.sample(wanted, min(len(wanted), _ENOUGH_PEERS))
+            for record in await asyncio.gather(
+                *(self.dht.get(entries.node_key(k)) for k in chosen)
+            ):
+                if record:
+                    swarm.offer_peer(record)
 
         def is_lost() -> bool:
-            return not swarm.peers.any_answers() or not (
-                swarm.is_owner or swarm.owner in swarm.peers
-            )
+            upstream = peers.ready() if swarm.is_owner else peers.towards_owner()
+            return all(peer.failures for peer in upstream)
 
         pause = 1.0
         while True:
-            await look_up(swarm.owner)
-            for key in await self.dht.providers(entries.run_topic(swarm.id)):
-                await look_up(key)
+            await look_up([swarm.owner])
+            await look_up(await self.dht.providers(entries.relay_topic(swarm.id)))
+            if len(peers.ready()) < _ENOUGH_PEERS and (self.hosts or not swarm.is_owner):
+                await look_up(await self.dht.providers(entries.run_topic(swarm.id)))
             if head := await self.dht.get(entries.head_key(swarm.id, swarm.owner)):
                 swarm.offer_head(head)
             pause = min(1.25 * pause, _DISCOVER_SECONDS) if is_lost() else 1.0
@@ -130,11 +182,15 @@ class Network:
 @asynccontextmanager
 async def open_network(joining: Joining) -> AsyncIterator[Network]:
     home, endpoint, uploads = joining.home, joining.endpoint, Uploads(joining.max_upload)
-    https = Endpoint(endpoint.host, joining.https_port)
+    https, scope = Endpoint(endpoint.host, joining.https_port), Scope()
     async with (
         open_server(https, home.path, uploads, joining.blocklist) as server,
-        open_dht(home.key, endpoint) as dht,
-        open_client(home.key, uploads) as client,
-        background(dht.stay_joined(joining.bootstraps)),
+        open_monitor(joining.monitor) as monitor,
+        open_dht(home.key, endpoint, scope) as dht,
+        open_client(home.key, uploads, scope) as client,
+        background(dht.stay_joined(joining.bootstraps, home.remember_peers)),
     ):
-        yield Network(joining, dht, server, client)
+        monitor.sources.append(
+            lambda: dht.figures | {"sent_bytes": uploads.sent, "received_bytes": client.received}
+        )
+        yield Network(joining, dht, server, client, monitor)

@@ -6,11 +6,13 @@ import time
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import asdict
 
 from node.files import write_atomically
 from node.home import read_json
 from node.protocol.pool import Receipt, Totals
 
+CUT_OFF = "waiting for the owner"
 _FILE = "status.json"
 _WRITE_SECONDS = 0.5
 
@@ -31,7 +33,17 @@ class Status(msgspec.Struct):
     totals: Totals = Totals()
     receipts: tuple[Receipt, ...] = ()
     slashed: str | None = None
+    why: str = ""
+    reachable: bool | None = None
+    monitor: str = ""
     version: int = 1
+
+    def figures(self) -> dict[str, float]:
+        return asdict(self.totals) | {"peers": self.peers, "policy": self.step or 0}
+
+    def trouble(self) -> str | None:
+        stuck = (CUT_OFF, "waiting for a bootstrap", "waiting to", "slashed")
+        return self.activity if self.activity.startswith(stuck) else None
 
     def doing(self, activity: str) -> None:
         if activity != self.activity:

@@ -122,7 +122,8 @@ class ChosenPrompts(Cheat):
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
         self._first = self._first or work[0]
         chosen = [replace(each, task=self._first.task) for each in work]
-        return self.make_groups(folder, chosen, self.recipe.sampling)
+        groups = zip(self.make_groups(folder, chosen, self.recipe.sampling), honest, strict=True)
+        return [true if made.prompt == true.prompt else made for made, true in groups]
 
 
 class PlantedAnswer(Cheat):

@@ -53,6 +53,9 @@ class Display:
         match event.get("event"):
             case None:
                 self._say(f"run {event['run']} is announced")
+                self._say(f"dashboard: {event['dashboard']}")
+            case "staged":
+                self._say(event["what"])
             case "evaluation":
                 self._say(f"step {event['step']}: held-out accuracy {event['accuracy']:.2f}")
             case "slashed":

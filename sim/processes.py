@@ -37,8 +37,13 @@ class Daemon:
         raise self.failure()
 
     async def crash(self) -> None:
-        os.killpg(self.process.pid, signal.SIGKILL)
+        self.send(signal.SIGKILL)
         await self.process.wait()
+
+    def send(self, number: int) -> None:
+        """To the daemon and all its children."""
+        if self.process.returncode is None:
+            os.killpg(self.process.pid, number)
 
     def failure(self) -> Exception:
         code = self.process.returncode
@@ -55,7 +60,13 @@ class Processes:
         self._environment = {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
 
     async def start(
-        self, name: str, package: str, *arguments: str, compute: str = "", ranks: int = 1
+        self,
+        name: str,
+        package: str,
+        *arguments: str,
+        compute: str = "",
+        ranks: int = 1,
+        port: int = 0,
     ) -> Daemon:
         home, log = self._folder / "homes" / name, self._folder / "logs" / f"{name}.log"
         log.parent.mkdir(exist_ok=True)
@@ -75,7 +86,7 @@ class Processes:
                     compute,
                     *arguments,
                 ),
-                *("--home", home, "--listen", "/ip4/127.0.0.1/tcp/0", "--json"),
+                *("--home", home, "--listen", f"/ip4/127.0.0.1/tcp/{port}", "--json"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=errors,
@@ -92,6 +103,7 @@ class Processes:
         for process in running:
             with suppress(ProcessLookupError):
                 process.terminate()
+                os.killpg(process.pid, signal.SIGCONT)  # It may have been frozen.
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*(p.wait() for p in running)), _GRACE_SECONDS)
         for process in running:

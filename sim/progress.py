@@ -19,6 +19,7 @@ class Progress:
     scenario: Scenario
     started: float = field(default_factory=time.monotonic)
     run: str | None = None
+    dashboard: str = ""
     steps: list[dict[str, Any]] = field(default_factory=list)
     accuracy: dict[int, float] = field(default_factory=dict)
     slashed: dict[str, dict[str, str]] = field(default_factory=dict)

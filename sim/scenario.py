@@ -1,5 +1,6 @@
 """A scenario: a run's config, and the nodes to start for it."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -35,6 +36,17 @@ class NodeSpec(Table, frozen=True):
     role: Literal["auto", "inference", "validator", "relay"] = "inference"
     behaviour: str = "honest"
     allow_code: bool = False
+    outbound_only: bool = False
+    max_upload: Annotated[float, Meta(ge=1)] | None = None
+    joins_at: Annotated[int, Meta(ge=0)] = 0
+
+
+class Fault(Table, frozen=True):
+    """`node` is a node's name, or `bootstrap` for every bootstrap."""
+
+    step: Annotated[int, Meta(ge=0)]
+    action: Literal["kill", "restart", "freeze", "thaw"]
+    node: str
 
 
 class _File(Table, frozen=True):
@@ -42,6 +54,8 @@ class _File(Table, frozen=True):
     run: dict[str, Any]
     ranks: Annotated[int, Meta(ge=1, le=64)] = 1
     plugins: tuple[str, ...] = ()
+    bootstraps: Annotated[int, Meta(ge=1, le=8)] = 1
+    faults: tuple[Fault, ...] = ()
     crashes: Annotated[int, Meta(ge=0, le=100)] = 0
 
 
@@ -54,6 +68,8 @@ class Scenario:
     ranks: int
     crashes: int
     plugins: tuple[str, ...]
+    bootstraps: int
+    faults: tuple[Fault, ...]
 
     def compute_of(self, node: NodeSpec) -> str:
         if node.behaviour == "honest" and any(
@@ -72,7 +88,7 @@ def load_scenario(name: str, **overrides: int | None) -> Scenario:
     file = convert(read_toml(path), _File, path)
     taken = set(_RESERVED)
     for node in file.nodes:
-        if node.name in taken:
+        if node.name in taken or node.name.startswith("bootstrap-"):
             raise UserError(f"{path}: the node name {node.name!r} is taken")
         taken.add(node.name)
         if node.behaviour not in BEHAVIOURS:
@@ -80,10 +96,22 @@ def load_scenario(name: str, **overrides: int | None) -> Scenario:
             raise UserError(f"{path}: unknown behaviour {node.behaviour!r}; known: {known}")
     if not any(n.role in ("auto", "inference") and n.behaviour == "honest" for n in file.nodes):
         raise UserError(f"{path}: the run needs at least one honest inference node")
+    starts = {"bootstrap": 0} | {node.name: node.joins_at for node in file.nodes}
+    for fault in file.faults:
+        if starts.get(fault.node, math.inf) > fault.step:
+            raise UserError(
+                f"{path}: a fault names {fault.node!r}, not started by step {fault.step}"
+            )
     if file.crashes and file.ranks > 1:
         raise UserError(f"{path}: crashes needs ranks = 1")
     changes = {key: value for key, value in overrides.items() if value is not None}
     plugins = tuple(str(path.parent.absolute() / each) for each in file.plugins)
     return Scenario(
-        config_from(file.run | changes, path), file.nodes, file.ranks, file.crashes, plugins
+        config_from(file.run | changes, path),
+        file.nodes,
+        file.ranks,
+        file.crashes,
+        plugins,
+        file.bootstraps,
+        file.faults,
     )

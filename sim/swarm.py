@@ -6,7 +6,6 @@ import os
 import random
 import shutil
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,10 @@ from node.files import write_atomically
 from node.status import read_status
 from sim.confessions import take_confessions
 from sim.display import Display
-from sim.processes import Daemon, Processes, memory_in_use, open_processes
+from sim.processes import Processes, memory_in_use, open_processes
 from sim.progress import Progress
 from sim.scenario import Scenario
+from sim.stage import Stage
 
 _WATCH_SECONDS = 0.5
 _MEMORY_SECONDS = 2.0
@@ -28,47 +28,16 @@ _MEMORY_SECONDS = 2.0
 
 async def simulate(progress: Progress, folder: Path, display: Display) -> None:
     scenario = progress.scenario
-    plugins = [f"--plugin={each}" for each in scenario.plugins]
     config = folder / "simulated-run.toml"
     table = _without_none(msgspec.to_builtins(scenario.config))
     write_atomically(config, tomli_w.dumps(table).encode())
     # More threads than cores would spend their time waiting for each other.
     busy = 2 + sum(spec.role != "relay" for spec in scenario.nodes)
     try:
-        async with (
-            open_processes(folder, max(1, (os.cpu_count() or 1) // busy)) as processes,
-            background(_watch(processes, progress, display), _weigh(progress)),
-        ):
-            bootstrap = await processes.start("bootstrap", "bootstrap", "start")
-            joining = ("--bootstrap", (await bootstrap.read())["address"])
-            code = ["--allow-code"] * any(spec.allow_code for spec in scenario.nodes)
-            command = ("trainer", "start", str(config), *code, *joining, *plugins)
-            start = partial(processes.start, "trainer", *command)
-            trainer = await start("--fresh", ranks=scenario.ranks)
-            for spec in scenario.nodes:
-                options = ("--role", spec.role, "--name", spec.name, *joining, *plugins)
-                options += ("--allow-code",) * spec.allow_code
-                await processes.start(
-                    spec.name, "node", "start", *options, compute=scenario.compute_of(spec)
-                )
-
-            ready = await trainer.read()
-            progress.run = ready["run"]
-            display.show(ready | {"address": joining[1]})
-            for step, delay in _crashes(scenario):
-                await _follow(trainer, progress, display, until=step)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(_follow(trainer, progress, display), delay)
-                if progress.ending:
-                    break
-                await trainer.crash()
-                trainer = await start()
-                resumed = {"event": "resumed", "step": (await trainer.read())["step"]}
-                progress.note(resumed)
-                display.show(resumed)
-            await _follow(trainer, progress, display)
-            if await trainer.process.wait():
-                raise trainer.failure()
+        async with open_processes(folder, max(1, (os.cpu_count() or 1) // busy)) as processes:
+            stage = Stage(progress, processes, config)
+            async with background(_watch(processes, stage, progress, display), _weigh(progress)):
+                await _direct(stage, progress, display)
     finally:
         for spec in scenario.nodes:
             progress.confessions[spec.name] = take_confessions(folder / "homes" / spec.name)
@@ -77,29 +46,50 @@ async def simulate(progress: Progress, folder: Path, display: Display) -> None:
                 shutil.rmtree(store, ignore_errors=True)
 
 
+async def _direct(stage: Stage, progress: Progress, display: Display) -> None:
+    async def follow(until: float = math.inf) -> None:
+        while not progress.ending and len(progress.steps) < until:
+            progress.note(event := await trainer.read())
+            display.show(event)
+            for deed in await asyncio.shield(stage.reach(len(progress.steps))):
+                display.show({"event": "staged", "what": deed})
+
+    await stage.start_bootstraps()
+    trainer = await stage.start_trainer("--fresh")
+    await stage.reach(0)
+    ready = await trainer.read()
+    progress.run, progress.dashboard = ready["run"], ready["dashboard"]
+    display.show(ready | {"address": stage.bootstraps["bootstrap"]})
+    for step, delay in _crashes(progress.scenario):
+        await follow(until=step)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(follow(), delay)
+        if progress.ending:
+            break
+        await trainer.crash()
+        trainer = await stage.start_trainer()
+        progress.note(resumed := {"event": "resumed", "step": (await trainer.read())["step"]})
+        display.show(resumed)
+    await follow()
+    if await trainer.process.wait():
+        raise trainer.failure()
+
+
 def _crashes(scenario: Scenario) -> list[tuple[int, float]]:
     """After which step to kill the trainer, and how many seconds later, to hit any phase."""
     rng, steps = random.Random(scenario.config.seed), max(1, scenario.config.steps * 3 // 4)
     return sorted((rng.randint(1, steps), rng.random()) for _ in range(scenario.crashes))
 
 
-async def _follow(
-    trainer: Daemon, progress: Progress, display: Display, until: float = math.inf
-) -> None:
-    while not progress.ending and len(progress.steps) < until:
-        event = await trainer.read()
-        progress.note(event)
-        display.show(event)
-
-
-async def _watch(processes: Processes, progress: Progress, display: Display) -> None:
+async def _watch(processes: Processes, stage: Stage, progress: Progress, display: Display) -> None:
     """Keep the display current, and give up if the run can no longer end."""
     while True:
         for spec in progress.scenario.nodes:
             if daemon := processes.daemons.get(spec.name):
                 if status := read_status(daemon.home):
                     progress.statuses[spec.name] = status
-                if daemon.process.returncode and spec.behaviour == "honest":
+                expected = spec.behaviour != "honest" or spec.name in stage.down
+                if daemon.process.returncode and not expected:
                     raise daemon.failure()
         display.refresh()
         await asyncio.sleep(_WATCH_SECONDS)

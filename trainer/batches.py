@@ -6,7 +6,7 @@ Groups beyond a full batch, and late ones, move on to later steps until they are
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -78,11 +78,18 @@ class Batches:
     def has_run_dry(self, step: int) -> bool:
         return self._filtered[step] >= self._rules.filtered_limit
 
-    def take(self) -> list[Ready]:
-        """The full batch of the current step, oldest groups first."""
-        self._ready.sort(key=lambda ready: ready.step)
+    def take(self, is_proven: Callable[[str], bool], unproven_share: float) -> list[Ready]:
+        """The full batch of the current step, oldest groups first.
+
+        Unproven keys get more than their share of it only if no proven key's group is waiting.
+        """
         size = self._rules.groups_per_step
-        batch, rest = self._ready[:size], self._ready[size:]
+        usable = sorted((r for r in self._ready if r.step <= self.step), key=lambda r: r.step)
+        unproven = [ready for ready in usable if not is_proven(ready.key)]
+        beyond = set(map(id, unproven[math.ceil(unproven_share * size) :]))
+        batch = sorted(usable, key=lambda ready: id(ready) in beyond)[:size]
+        taken = set(map(id, batch))
+        rest = [ready for ready in self._ready if id(ready) not in taken]
         del self._filtered[self.step]
         self.step += 1
         self._ready = [ready for ready in rest if not self.is_stale(ready.step)]

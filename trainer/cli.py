@@ -9,10 +9,7 @@ from typing import Annotated
 import typer
 
 from node.command import (
-    BootstrapOption,
-    HomeOption,
     JsonOption,
-    ListenOption,
     check_hex,
     emit,
     new_app,
@@ -22,10 +19,11 @@ from node.command import (
 )
 from node.errors import UserError
 from node.files import write_atomically
-from node.home import default_home
-from node.joining import BlockOption, HttpsPortOption, MaxDiskOption, MaxUploadOption, joining_from
+from node.joining import JoinOptions, joins
+from node.ledger_cli import ledger_command
 from node.rewards.abilities import AllowCodeOption, PluginOption, abilities_from
 from trainer.config import BUILT_IN_TASKS, load_config
+from trainer.control_cli import add_commands
 from trainer.model_cli import evaluate, export, filter_tasks
 from trainer.task_cli import grade, tasks
 from trainer.tasks.rows import SUFFIXES
@@ -63,20 +61,15 @@ def init(
 
 
 @app.command()
+@joins
 def start(
+    options: JoinOptions,
     path: Annotated[Path, typer.Argument(metavar="RUN.toml")],
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Begin a new run even if this config has one.")
     ] = False,
     allow_code: AllowCodeOption = False,
     plugin: PluginOption = None,
-    home: HomeOption = None,
-    bootstrap: BootstrapOption = None,
-    listen: ListenOption = None,
-    https_port: HttpsPortOption = 0,
-    max_upload: MaxUploadOption = None,
-    max_disk: MaxDiskOption = None,
-    block: BlockOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Announce a run, or resume it, and train until it ends. Under torchrun, shard the model."""
@@ -87,35 +80,28 @@ def start(
     config, abilities = load_config(path), abilities_from(allow_code, plugin)
     if config.metrics.wandb != "off" and not importlib.util.find_spec("wandb"):
         raise UserError("metrics.wandb needs the 'wandb' extra: install intellect-node[wandb]")
-    home = home or default_home("trainer")
-    with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
+    with options.open("trainer") as joining:
         from trainer.daemon import run_trainer
 
         run_until_stopped(run_trainer(joining, config, abilities, fresh, as_json))
 
 
 @app.command()
+@joins
 def publish(
+    options: JoinOptions,
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     invite: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY", help="Serve only the nodes with these keys. Repeatable."),
     ] = None,
-    home: HomeOption = None,
-    bootstrap: BootstrapOption = None,
-    listen: ListenOption = None,
-    https_port: HttpsPortOption = 0,
-    max_upload: MaxUploadOption = None,
-    max_disk: MaxDiskOption = None,
-    block: BlockOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Sign and serve each DIR/step_N/ model folder once it holds a file named 'stable'."""
     invited = [check_hex(key, "key") for key in invite or []]
     if not (folder := folder.expanduser().resolve()).is_dir():
         raise UserError(f"{folder} is not a folder")
-    home = home or default_home("publisher")
-    with joining_from(home, bootstrap, listen, https_port, max_upload, max_disk, block) as joining:
+    with options.open("publisher") as joining:
         from trainer.publish import run_publisher
 
         run_until_stopped(run_publisher(joining, folder, invited, as_json))
@@ -126,6 +112,8 @@ app.command()(grade)
 app.command("filter")(filter_tasks)
 app.command("eval")(evaluate)
 app.command()(export)
+app.command()(ledger_command("trainer"))
+add_commands(app)
 
 
 def main() -> None:

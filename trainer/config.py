@@ -13,7 +13,8 @@ from msgspec import Meta, field
 from msgspec.structs import astuple, replace
 
 from node.errors import UserError
-from node.protocol.fields import PublicKey
+from node.protocol.fields import GiB, PublicKey
+from node.protocol.peer import Hardware
 from node.protocol.run import Thresholds
 
 _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
@@ -104,6 +105,16 @@ class PoolConfig(Table, frozen=True):
     invited: tuple[PublicKey, ...] = ()
     members_only: bool = False
     start_with: _Natural = 0
+    relays: tuple[PublicKey, ...] = ()
+    min_memory_gib: _Weight = 0.0
+    min_gpu_memory_gib: _Weight = 0.0
+    max_per_subnet: _Positive = 64
+    max_unproven_share: _Share = 0.25
+
+    @property
+    def needs(self) -> Hardware | None:
+        memory, gpu_memory = int(self.min_memory_gib * GiB), int(self.min_gpu_memory_gib * GiB)
+        return Hardware(0, memory, "", gpu_memory) if memory or gpu_memory else None
 
 
 class VerificationConfig(Table, frozen=True):

@@ -8,7 +8,7 @@ from node.concurrency import Changes
 from node.errors import Refused
 from node.proof.rollouts import read_groups, write_groups
 from node.protocol.envelope import Key, Signed, verify
-from node.protocol.fields import digest_of
+from node.protocol.fields import digest_of, short
 from node.protocol.pool import (
     Entry,
     Job,
@@ -17,10 +17,11 @@ from node.protocol.pool import (
     Submission,
     Verdict,
 )
-from node.protocol.run import MAX_BANNED, Policy
+from node.protocol.run import MAX_BANNED, MAX_CALLED, Policy
 from node.transfer.swarm import Swarm
 from node.transfer.switchboard import POLL_SECONDS
 from trainer.batches import Ready
+from trainer.chain import Chain
 from trainer.intake import Intake
 from trainer.jobs import Case, Report
 from trainer.ledger import Ledger
@@ -30,6 +31,7 @@ from trainer.review import Slash
 
 # Heads are signed at most this often, however many events there are.
 _HEAD_SECONDS = 0.01
+_ENOUGH_RELAYS = 2
 
 log = logging.getLogger(__name__)
 
@@ -56,32 +58,54 @@ class Coordinator:
         self._events = 0
         self._learner_idle = False
         self._ending: str | None = None
-        self._reception = Reception(swarm, key, intake.pool, intake.filled_by, self._changed)
-        self._reception.handlers |= {
+        self._chain = Chain(swarm, key, ledger, intake.pool)
+        self.is_paused = self.is_stopping = False
+        self.count_relays: Callable[[], int] = lambda: 0
+        self.reception = Reception(swarm, key, intake.pool, intake.filled_by, self.changed)
+        self.reception.handlers |= {
             Submission.KIND: self._submission,
             JobRequest.KIND: self._job_request,
             Verdict.KIND: self._verdict,
         }
 
-    async def answer(self, data: bytes) -> bytes:
-        reply = await self._reception.answer(data)
-        self._ledger.record(self._intake.pool, self._intake.slots)
+    async def answer(self, data: bytes, subnet: str = "") -> bytes:
+        reply = await self.reception.answer(data, subnet)
+        self.record()
         return reply
 
+    def record(self) -> None:
+        self._ledger.record(self._intake.pool, self._intake.slots)
+
     async def next_batch(self) -> tuple[list[Ready], dict[str, float]] | None:
-        """Waits for the current step's batch. None if too few groups have signal to fill it."""
+        """Waits for the current step's batch. None if the run is stopped, or has run dry."""
         intake = self._intake
         self._learner_idle = True
-        self._changed()
-        while not await self._changes.until(
-            lambda: intake.batches.is_full or intake.has_run_dry, 30.0
-        ):
-            log.info("step %d %s", intake.batches.step, intake.obstacle())
+        self.changed()
+
+        def is_settled() -> bool:
+            decided = intake.batches.is_full or intake.has_run_dry
+            return self.is_stopping or (decided and not self.is_paused)
+
+        while not await self._changes.until(is_settled, 30.0):
+            log.info("%s", self.activity)
         self._learner_idle = False
-        self._changed()
-        return intake.take_batch() if intake.batches.is_full else None
+        self.changed()
+        return intake.take_batch() if intake.batches.is_full and not self.is_stopping else None
+
+    @property
+    def activity(self) -> str:
+        step = self._intake.batches.step
+        if self._ending is not None or self.is_paused:
+            return self._ending or f"paused before step {step}"
+        return (
+            f"step {step} {self._intake.obstacle()}"
+            if self._learner_idle
+            else f"training step {step - 1}"
+        )
 
     def why_no_batch(self) -> str:
+        if self.is_stopping:
+            return "the owner stopped the run"
         solved = "nearly all" if self._intake.recent_reward > 0.5 else "nearly none"
         step = self._intake.batches.step
         return f"too few groups for step {step} had signal: the model solves {solved} of its tasks"
@@ -92,11 +116,14 @@ class Coordinator:
 
     def finish(self, note: str) -> None:
         self._ending = note
+        self._intake.close()
+        self._chain.seal(self._intake.batches.step, force=True)
         self._sign_head()
 
     async def keep_head_current(self) -> None:
         while True:
             seen = self._events
+            self._chain.seal(self._intake.batches.step)
             self._sign_head()
             await asyncio.sleep(_HEAD_SECONDS)
             if not await self._changes.until(lambda: self._events > seen, 1.0):  # noqa: B023
@@ -111,8 +138,8 @@ class Coordinator:
             groups = await asyncio.to_thread(read_groups, files[0], submission.body.slots, recipe)
             await self._changes.until(lambda: self._intake.has_room_for(key), POLL_SECONDS)
             receipt = self._intake.receive(submission, files[0], groups)
-            self._changed()
-        return self._reception.reply(receipt)
+            self.changed()
+        return self.reception.reply(receipt)
 
     async def _job_request(self, raw: bytes, _: object) -> Parcel:
         request, jobs = verify(raw, JobRequest, self._swarm.id), self._intake.jobs
@@ -123,13 +150,13 @@ class Coordinator:
         jobs.release(key)  # It would not ask if it were still at work.
         self._handed_out.pop(key, None)
         jobs.idle.add(key)
-        self._changed()
+        self.changed()
         try:
             await self._changes.until(lambda: member.slashed or jobs.available(key), POLL_SECONDS)
         finally:
             if member.last_request == request.body.sequence:
                 jobs.idle.discard(key)
-            self._changed()
+            self.changed()
         if member.last_request != request.body.sequence or not (cases := jobs.assign(key)):
             return Parcel()
         has_proofs = member.invite.certified
@@ -153,7 +180,7 @@ class Coordinator:
         job, cases = self._handed_out.get(key, (None, []))
         if job and job.digest == verdict.body.job:
             del self._handed_out[key]
-            self._changed()
+            self.changed()
             for case, findings in zip(cases, verdict.body.findings, strict=False):
                 if case.holder == key:
                     for slash in self._intake.review.settle(case, Report(job, verdict, findings)):
@@ -161,16 +188,19 @@ class Coordinator:
         return Parcel()
 
     def _sign_head(self) -> None:
-        running = self._ending is None
+        running = self._ending is None and not self.is_paused
         self._publisher.announce(
-            state="running" if running else "finished",
+            state="running" if running else "paused" if self._ending is None else "finished",
             openings=self._intake.openings(self._learner_idle) if running else (),
+            wanted=self._intake.wanted() + ("relay",) * (self.count_relays() < _ENOUGH_RELAYS),
+            ledger=self._chain.tip,
+            called=tuple(map(short, self.reception.orders))[:MAX_CALLED],
             thresholds=self._thresholds,
             banned=tuple(self._intake.pool.banned[-MAX_BANNED:]),
             note=self._ending or "",
         )
 
-    def _changed(self) -> None:
+    def changed(self) -> None:
         self._events += 1
         self._changes.notify()
 

@@ -13,6 +13,7 @@ from node.child import Child, ChildFailed
 from node.concurrency import background
 from node.files import export_folder
 from node.joining import Joining
+from node.ledger_copy import LedgerCopy
 from node.network import Network, open_network
 from node.protocol.envelope import Key
 from node.rewards.abilities import Abilities
@@ -23,6 +24,7 @@ from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
 from node.transfer.swarm import Swarm
 from trainer.config import Config
+from trainer.control import Control, open_control
 from trainer.coordinator import Coordinator
 from trainer.evaluation import Evaluation
 from trainer.events import Events
@@ -31,9 +33,10 @@ from trainer.intake import Intake
 from trainer.ledger import Ledger
 from trainer.policies import Policies
 from trainer.publisher import Publisher
-from trainer.relays import attend_relays
+from trainer.relays import join_as_owner
 from trainer.results import Results, open_results
 from trainer.training import Training
+from trainer.views import describe_member
 
 if TYPE_CHECKING:
     from node.compute import Compute
@@ -108,26 +111,32 @@ async def _train(
     coordinator.announce(await policies.first())
 
     network.server.answer = coordinator.answer
-    events.ready(network.dht.address, swarm.id, ledger.progress.saved)
-    await network.dht.join_patiently(network.joining.bootstraps, log.info)
-    work: list[Coroutine[Any, Any, None]] = [
-        coordinator.keep_head_current(),
-        checkpoints.keep_up(),
-        archive.run(),
-        attend_relays(swarm, coordinator.answer),
-    ]
-    if config.pool.own_validator:
-        work.append(_validate(network, swarm, validator_key, coordinator, checkpoints, compute))
-    async with network.serve(swarm, ("trainer",)), background(*work):
-        reason = await training.run()
-        await archive.slashes.join()
-        newest, model = swarm.head.newest, results.folder / "model"
-        async with checkpoints.use(newest.manifest) as folder:
-            await asyncio.to_thread(export_folder, folder, model)
-        coordinator.finish(reason)
-        events.finished(newest.step, reason, model, intake.pool)
-        async with background(network.announce_head(swarm)):
-            await network.linger()
+    control, copy = Control(swarm.id, coordinator, intake), LedgerCopy(network.home.path, swarm)
+    async with open_control(network.home.path, control):
+        events.ready(network.dht.address, swarm.id, ledger.progress.saved, network.monitor.url)
+        relays = await join_as_owner(network, swarm, intake.pool, coordinator.answer)
+        coordinator.count_relays = lambda: len(relays.attached)
+        work: list[Coroutine[Any, Any, None]] = [
+            coordinator.keep_head_current(),
+            checkpoints.keep_up(),
+            archive.run(),
+            relays.attend(),
+            copy.follow(),
+        ]
+        if config.pool.own_validator:
+            work.append(_validate(network, swarm, validator_key, coordinator, checkpoints, compute))
+        async with network.serve(swarm, ("trainer",)), background(*work):
+            reason = await training.run()
+            await archive.slashes.join()
+            newest, model = swarm.head.newest, results.folder / "model"
+            async with checkpoints.use(newest.manifest) as folder:
+                await asyncio.to_thread(export_folder, folder, model)
+            coordinator.finish(reason)
+            await copy.catch_up()
+            nodes = [describe_member(intake, each) for each in intake.pool.members]
+            events.finished(newest.step, reason, model, nodes)
+            async with background(network.announce_head(swarm)):
+                await network.linger()
 
 
 def _take_pages(folder: Path, store: Store) -> None:

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-
-import msgspec
+from typing import Any
 
 from node.command import emit
 from node.files import drop_cut_line
 from node.protocol.fields import short
 from trainer.collapse import CollapseWatch
-from trainer.pool import Member, Pool
+from trainer.pool import Member
 
 
 class Events:
@@ -24,9 +23,10 @@ class Events:
         self._watch = CollapseWatch()
         drop_cut_line(metrics)
 
-    def ready(self, address: str, run_id: str, step: int) -> None:
+    def ready(self, address: str, run_id: str, step: int, url: str) -> None:
         text = f"Ready. Run {run_id} at {address}" + (f", resumed at step {step}" if step else "")
-        emit(self._as_json, text, address=address, run=run_id, step=step)
+        fields = {"address": address, "run": run_id, "step": step, "monitor": url, "dashboard": url}
+        emit(self._as_json, f"{text}. Dashboard: {url}", **fields)
 
     def step(self, step: int, figures: dict[str, float]) -> None:
         text = f"step {step}: reward {figures['reward']:.3f}, {figures['filtered']:.0%} filtered, "
@@ -56,19 +56,7 @@ class Events:
         fields = {"name": name, "key": key, "reason": member.slashed, "evidence": str(evidence)}
         self._record(text, event="slashed", **fields)
 
-    def finished(self, steps: int, reason: str, model: Path, pool: Pool) -> None:
-        nodes = [
-            {
-                "key": key,
-                "name": member.heartbeat.name,
-                "roles": member.heartbeat.roles,
-                "rewards": member.invite.rewards,
-                "slashed": member.slashed,
-                "submissions": member.submissions,
-                **msgspec.structs.asdict(member.totals),
-            }
-            for key, member in pool.members.items()
-        ]
+    def finished(self, steps: int, reason: str, model: Path, nodes: list[dict[str, Any]]) -> None:
         text = f"Finished: {reason}. The model is in {model}"
         self._record(
             text, event="finished", steps=steps, reason=reason, model=str(model), nodes=nodes

@@ -7,6 +7,7 @@ from node.errors import Refused
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES
 from node.protocol.envelope import Signed
+from node.protocol.peer import Role
 from node.protocol.pool import Receipt, Submission
 from node.protocol.run import Opening, Policy, Recipe
 from trainer.batches import Batches, Ready, Slots
@@ -29,7 +30,7 @@ class Intake:
         first_step: int = 0,
     ) -> None:
         rewards = list(dict.fromkeys(source.reward for source in recipe.sources))
-        self.pool = Pool(rewards, certified, config.pool.invited, clock)
+        self.pool = Pool(rewards, certified, config.pool, clock)
         self.jobs = Jobs(self.pool, clock)
         self.batches = Batches(config.training, config.steps, first_step)
         self.slots = Slots()
@@ -40,10 +41,12 @@ class Intake:
         #: Every published policy, by step.
         self.policies: dict[int, Policy] = {}
         self._backlog_limit = max(64, 20 * config.training.groups_per_step)
+        self.is_closed = False
+        self._groups_per_step = config.training.groups_per_step
         self._quorum = config.pool.start_with
 
     def has_room_for(self, key: str) -> bool:
-        proven = self.review.is_proven(self.pool.members[key])
+        proven = self._is_proven(key)
         return len(self.jobs.arrivals(key)) < (_PENDING_IF_PROVEN if proven else _PENDING_IF_NEW)
 
     def screen(self, submission: Signed[Submission]) -> Receipt | None:
@@ -52,6 +55,8 @@ class Intake:
         member = self.pool.in_good_standing(key)
         if receipt := member.receipts.get(submission.digest):
             return receipt
+        if self.is_closed:
+            return Receipt(submission.digest, body.step, "stale", "the run has ended")
         if self.batches.is_stale(body.step):
             return self._stale(submission, "its policy is too far behind")
         if self.slots.is_duplicate(key, body.step, body.slots):
@@ -120,7 +125,10 @@ class Intake:
 
     def take_batch(self) -> tuple[list[Ready], dict[str, float]]:
         """The full batch, and figures on it and on all that was accepted since the last one."""
-        step, batch = self.batches.step, self.batches.take()
+        step, batch = (
+            self.batches.step,
+            self.batches.take(self._is_proven, self.pool.rules.max_unproven_share),
+        )
         for old in [each for each in self.slots.allowed if self.batches.is_stale(each)]:
             self.slots.forget(old)
         for case in self.jobs:
@@ -137,6 +145,22 @@ class Intake:
 
     def filled_by(self, key: str) -> dict[int, int]:
         return self.slots.filled_by(key, range(self.batches.step - 32, self.batches.step + 32))
+
+    def wanted(self) -> tuple[Role, ...]:
+        """Volunteer validators are wanted while a batch's worth of groups is waiting for them."""
+        waiting = sum(len(case.groups) for case in self.jobs if case.for_volunteers)
+        short = waiting > max(16, self._groups_per_step) and len(self.pool.workers()) > 2
+        return ("validator",) if short else ("inference",)
+
+    def close(self) -> None:
+        """The run is over, so what is still waiting will never be checked."""
+        self.is_closed = True
+        for case in self.jobs:
+            self.jobs.remove(case)
+            self.review.drop(case, "stale", "the run ended first")
+
+    def _is_proven(self, key: str) -> bool:
+        return self.review.is_proven(self.pool.members[key])
 
     def _stale(self, submission: Signed[Submission], reason: str) -> Receipt:
         member = self.pool.edit(submission.signer)

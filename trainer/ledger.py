@@ -1,4 +1,4 @@
-"""What must outlive the trainer, in SQLite: members, filled slots, consumed groups, the commit.
+"""What must outlive the trainer, in SQLite: members, slots, public entries, and the commit.
 
 Members and slots are written before the reply that tells of them, and are never taken back. So no
 credit is lost, and no slot is filled twice. The commit names the saved weights and optimizer, and
@@ -24,6 +24,7 @@ CREATE TABLE members (key TEXT PRIMARY KEY, member BLOB NOT NULL);
 CREATE TABLE slots (step INTEGER, key TEXT, filled INTEGER NOT NULL, PRIMARY KEY (step, key));
 CREATE TABLE trained (key TEXT, made_for INTEGER, slot INTEGER, step INTEGER NOT NULL,
                       PRIMARY KEY (key, made_for, slot));
+CREATE TABLE entries (number INTEGER PRIMARY KEY, entry BLOB NOT NULL);
 CREATE TABLE progress (only INTEGER PRIMARY KEY CHECK (only = 0), progress BLOB NOT NULL);
 PRAGMA user_version = {_VERSION};
 COMMIT;
@@ -85,6 +86,17 @@ class Ledger:
                 self._db.executemany("REPLACE INTO slots VALUES (?, ?, ?)", filled)
             pool.edited.clear()
             slots.edited.clear()
+
+    def append(self, number: int, entry: bytes, pool: Pool) -> None:
+        """A public entry, with the members that it tells of. Two of one number would be a fork."""
+        members = [(key, encode(pool.members[key])) for key in pool.edited]
+        with self._writing(durable=True):
+            self._db.execute("INSERT INTO entries VALUES (?, ?)", (number, entry))
+            self._db.executemany("REPLACE INTO members VALUES (?, ?)", members)
+        pool.edited.clear()
+
+    def entries(self) -> Iterator[bytes]:
+        return (entry for (entry,) in self._db.execute("SELECT entry FROM entries ORDER BY number"))
 
     def consume(self, step: int, batch: Iterable[Ready]) -> None:
         """These groups made the policy of this step. The primary key refuses a second use."""

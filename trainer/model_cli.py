@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from node.child import Child
-from node.command import HomeOption, JsonOption, emit, make_folder, printable, require_compute
+from node.command import HomeOption, JsonOption, emit, make_folder, print_table, require_compute
 from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.home import default_home
@@ -210,6 +210,4 @@ def _print_table(models: list[str], scores: dict[tuple[str, int], list[float]]) 
     for (name, k), (base, *others) in scores.items():
         cells = [f"{each:.3f} ({each - base:+.3f})" for each in others]
         rows.append([name, f"pass@{k}", f"{base:.3f}", *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(printable("  ".join(map(str.ljust, row, widths))).rstrip())
+    print_table(rows)

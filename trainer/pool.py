@@ -1,6 +1,7 @@
 """The run's members: who was invited, who is alive, and what each has earned. No I/O."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from node.errors import Refused
 from node.protocol.envelope import Signed
 from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Invite, Receipt, Totals
+from trainer.config import PoolConfig
 from trainer.trust import Trust
 
 MAX_MEMBERS = 20_000
@@ -25,6 +27,7 @@ class Member:
     invite: Invite
     heartbeat: Heartbeat
     last_seen: float
+    subnet: str = ""
     last_request: int = -1
     counts: dict[str, int] = field(default_factory=dict)
     receipts: dict[str, Receipt] = field(default_factory=dict)
@@ -32,6 +35,11 @@ class Member:
     submissions: int = 0
     reinvited: int = 0
     slashed: str | None = None
+    #: The digest of the submission for which it was slashed.
+    evidence: str | None = None
+    certified_by_order: bool = False
+    #: What the public ledger says of it so far.
+    sealed: dict[str, int] = field(default_factory=dict)
 
     @property
     def totals(self) -> Totals:
@@ -49,13 +57,13 @@ class Member:
 
 
 class Pool:
-    """A key is invited at its first heartbeat: any key, unless `invited` lists some."""
+    """A key is invited at its first heartbeat: any key, unless the rules list some."""
 
     def __init__(
         self,
         rewards: Collection[str],
         certified: Collection[str],
-        invited: Collection[str],
+        rules: PoolConfig,
         clock: Callable[[], float],
     ) -> None:
         self.members: dict[str, Member] = {}
@@ -65,22 +73,36 @@ class Pool:
         #: The slashed keys, oldest first.
         self.banned: list[str] = []
         self._certified = certified
-        self._invited = invited
+        self.rules = rules
         self._clock = clock
+        self._admitted: Counter[str] = Counter()
 
-    def hear(self, heartbeat: Signed[Heartbeat]) -> Member:
+    def hear(self, heartbeat: Signed[Heartbeat], subnet: str = "") -> Member:
         key, body = heartbeat.signer, heartbeat.body
         self._check_invited(key)
+        lack = body.hardware.lacks(self.rules.needs)
+        if {"inference", "validator"} & set(body.roles) and lack and key not in self._certified:
+            raise Refused("hardware", lack)
         rewards = tuple(name for name in self._rewards if name in body.rewards)
         if (member := self.members.get(key)) is None:
             if len(self.members) >= MAX_MEMBERS:
                 raise Refused("pool-full", f"the pool has its limit of {MAX_MEMBERS} members")
+            if subnet and self._admitted[subnet] >= self.rules.max_per_subnet:
+                raise Refused(
+                    "subnet-full", f"{subnet} has had its {self._admitted[subnet]} admissions"
+                )
+            self._admitted[subnet] += 1
             invite = Invite(key, secrets.token_hex(32), rewards, key in self._certified)
-            member = self.members[key] = Member(invite, body, self._clock())
+            member = self.members[key] = Member(invite, body, self._clock(), subnet)
             self.edited.add(key)
-        elif body.sequence < member.heartbeat.sequence:
-            raise Refused("replayed", "a newer heartbeat of this key has arrived")
-        elif body.sequence > member.heartbeat.sequence:
+        elif body.sequence < member.heartbeat.sequence and self.is_alive(key):
+            # Once that one is dead, a home that was restored from a backup gets back in.
+            raise Refused(
+                "replayed", "a newer heartbeat of this key has arrived; is it running twice?"
+            )
+        elif body.sequence != member.heartbeat.sequence:
+            if body.sequence < member.heartbeat.sequence:
+                member.last_request = body.sequence
             if rewards != member.invite.rewards:
                 if member.reinvited == _MAX_REINVITES:
                     raise Refused("changed", "this key has changed its reward functions too often")
@@ -97,7 +119,10 @@ class Pool:
     def take_back(self, member: Member) -> None:
         """After a restart. The submissions that were waiting then are gone."""
         key = member.invite.key
-        member.invite = replace(member.invite, certified=key in self._certified)
+        member.invite = replace(
+            member.invite, certified=key in self._certified or member.certified_by_order
+        )
+        self._admitted[member.subnet] += 1
         member.last_seen = self._clock()
         for receipt in [each for each in member.receipts.values() if each.outcome == "pending"]:
             member.note(replace(receipt, outcome="stale", reason="the trainer was restarted"))
@@ -127,5 +152,5 @@ class Pool:
         ]
 
     def _check_invited(self, key: str) -> None:
-        if self._invited and key not in self._invited and key not in self._certified:
+        if self.rules.invited and key not in (*self.rules.invited, *self._certified):
             raise Refused("not-invited", f"ask the run's owner to invite the key {key}")

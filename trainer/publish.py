@@ -24,10 +24,11 @@ from node.protocol.manifest import FILE_NAME
 from node.protocol.run import Run
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.layout import cut_file
+from trainer.config import PoolConfig
 from trainer.pool import Pool
 from trainer.publisher import Publisher
 from trainer.reception import Reception
-from trainer.relays import attend_relays
+from trainer.relays import join_as_owner
 
 _MARKER = "stable"
 _SCAN_SECONDS = 0.2
@@ -65,14 +66,21 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
     publisher = Publisher(swarm, home, checkpoints)
     _resume(state, publisher)
 
-    reception = Reception(swarm, home.key, Pool((), (), invited, time.monotonic))
+    pool = Pool((), (), PoolConfig(invited=tuple(invited)), time.monotonic)
+    reception = Reception(swarm, home.key, pool)
     network.server.answer = reception.answer
     address = network.dht.address
-    emit(as_json, f"Ready. Run {swarm.id} at {address}", address=address, run=swarm.id)
-    await network.dht.join_patiently(network.joining.bootstraps, log.info)
+    emit(
+        as_json,
+        f"Ready. Run {swarm.id} at {address}",
+        address=address,
+        run=swarm.id,
+        monitor=network.monitor.url,
+    )
+    relays = await join_as_owner(network, swarm, pool, reception.answer)
     async with (
         network.serve(swarm, ("trainer",)),
-        background(checkpoints.keep_up(), attend_relays(swarm, reception.answer)),
+        background(checkpoints.keep_up(), relays.attend()),
     ):
         while True:
             step, source = await _next_step(folder, state.step)

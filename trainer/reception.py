@@ -27,20 +27,24 @@ class Reception:
         filled_by: Callable[[str], dict[int, int]] = lambda _: {},
         on_arrival: Callable[[], None] = lambda: None,
     ) -> None:
-        self.handlers: dict[str, Handler] = {Heartbeat.KIND: self._heartbeat}
+        self.handlers: dict[str, Handler] = {}
+        #: By key, what its next heartbeat is told to do.
+        self.orders: dict[str, set[str]] = {}
         self._swarm = swarm
         self._key = key
         self._pool = pool
         self._filled_by = filled_by
         self._on_arrival = on_arrival
 
-    async def answer(self, data: bytes) -> bytes:
+    async def answer(self, data: bytes, subnet: str = "") -> bytes:
         """Whatever a stranger sends gets a signed reply, if only a refusal."""
         raw = data
         try:
             parcel = open_parcel(data)
             raw = parcel.records[0] if parcel.records else b""
-            if (kind := kind_of(raw)) not in self.handlers:
+            if (kind := kind_of(raw)) == Heartbeat.KIND:
+                return encode(self._heartbeat(raw, subnet))
+            if kind not in self.handlers:
                 raise Refused("wrong-kind", f"this run takes no {kind[:32]!r} calls")
             reply = await self.handlers[kind](raw, parcel.files)
         except Refused as refusal:
@@ -51,16 +55,22 @@ class Reception:
     def reply(self, *bodies: Record, files: tuple[bytes, ...] = ()) -> Parcel:
         return Parcel(tuple(self._key.sign(body, self._swarm.id).raw for body in bodies), files)
 
-    async def _heartbeat(self, raw: bytes, _: object) -> Parcel:
+    def _heartbeat(self, raw: bytes, subnet: str) -> Parcel:
         heartbeat = verify(raw, Heartbeat, self._swarm.id)
-        key = heartbeat.signer
-        was_here = key in self._pool.members and self._pool.is_alive(key)
-        member = self._pool.hear(heartbeat)
+        key, roles = heartbeat.signer, heartbeat.body.roles
+        known = self._pool.members.get(key)
+        was_here = known and self._pool.is_alive(key) and known.heartbeat.roles == roles
+        is_replay = known and heartbeat.body.sequence <= known.heartbeat.sequence
+        member = self._pool.hear(heartbeat, subnet)
         if not was_here:
-            roles = ", ".join(heartbeat.body.roles) or "fetching"
-            log.info("invited %s (key %s) for %s", heartbeat.body.name, short(key), roles)
+            doing = ", ".join(roles) or "fetching"
+            log.info("invited %s (key %s) for %s", heartbeat.body.name, short(key), doing)
+        orders = () if is_replay else tuple(self.orders.pop(key, ()))
+        if orders or not was_here:
             self._on_arrival()
         receipts, filled = tuple(member.receipts.values()), self._filled_by(key)
-        standing = Standing(heartbeat.digest, member.totals, filled, receipts, member.slashed)
+        standing = Standing(
+            heartbeat.digest, member.totals, filled, receipts, member.slashed, orders
+        )
         head = (self._swarm.signed_head.raw,) if self._swarm.signed_head else ()
         return Parcel(self.reply(member.invite, standing).records + head)

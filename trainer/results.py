@@ -66,7 +66,7 @@ def open_results(
     """The newest run of this config, or a new one. A resumed run keeps its own description."""
     # The files' digests are left out, as they change with the version of transformers.
     model = msgspec.structs.replace(recipe.model, config="", tokenizer="")
-    fixed = (config.name, config.seed, config.pool.members_only)
+    fixed = (config.name, config.seed, config.pool.members_only, config.pool.needs)
     identity = digest_of(
         msgspec.msgpack.encode(
             (*fixed, msgspec.structs.replace(recipe, model=model)), order="deterministic"
@@ -75,7 +75,9 @@ def open_results(
     for folder, stored in [] if fresh else _runs(home.path):
         if stored.identity == identity:
             return Results(folder, verify(stored.run, Run, signer=home.key.public))
-    run = home.key.sign(Run(config.name, secrets.token_hex(32), recipe, config.pool.members_only))
+    run = home.key.sign(
+        Run(config.name, secrets.token_hex(32), recipe, config.pool.members_only, config.pool.needs)
+    )
     results = Results(home.path / "results" / short(run.digest), run)
     export_folder(description, results.description)
     stored = _Stored(run.raw, identity, time.time())

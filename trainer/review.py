@@ -147,8 +147,12 @@ class Review:
         self._pool.edit(submission.signer).note(receipt)
 
     def _slash(self, member: Member, reason: str, arrival: Arrival, report: Report | None) -> Slash:
-        key = member.invite.key
-        member.slashed = reason
+        member.evidence = arrival.submission.digest
+        self.ban(member.invite.key, reason)
+        return Slash(member, arrival, report)
+
+    def ban(self, key: str, reason: str) -> None:
+        self._pool.edit(key).slashed = reason
         self._pool.banned.append(key)
         self._batches.discard(key)
         self._jobs.release(key)
@@ -156,7 +160,6 @@ class Review:
             if case.author == key:
                 self._jobs.remove(case)
                 self.drop(case, "inconclusive", "its author was slashed")
-        return Slash(member, arrival, report)
 
 
 def _weigh(

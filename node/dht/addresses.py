@@ -13,6 +13,12 @@ from multiaddr.exceptions import Error as MultiaddrError
 from node.errors import UserError
 
 _LISTEN = re.compile(r"/ip[46]/([^/]+)/tcp/(\d+)")
+_ANNOUNCE = re.compile(r"/(?:ip[46]|dns[46]?)/([0-9A-Za-z.:-]{1,253})/tcp/([1-9]\d*)")
+# Those for documentation count as public, so that tests can stand for the internet with them.
+_EXAMPLES = [
+    ipaddress.ip_network(each)
+    for each in ("192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24", "2001:db8::/32")
+]
 _BOOTSTRAP = re.compile(r"/(?:ip[46]|dns[46]?)/([^/]+)/tcp/[1-9]\d*/p2p/[^/]+")
 
 
@@ -22,7 +28,8 @@ class Endpoint:
     port: int
 
     def __str__(self) -> str:
-        return f"/ip{6 if ':' in self.host else 4}/{self.host}/tcp/{self.port}"
+        kind = "ip6" if ":" in self.host else "ip4" if self.host[-1].isdigit() else "dns"
+        return f"/{kind}/{self.host}/tcp/{self.port}"
 
     def bind(self) -> socket.socket:
         """A listening socket that shares its port with nobody."""
@@ -49,8 +56,35 @@ class Endpoint:
             if each.family == (socket.AF_INET if own.version == 4 else socket.AF_INET6)
         }
         usable = [each for each in found if not each.is_link_local]
-        usable.sort(key=lambda each: (each.is_loopback, not each.is_global, each.packed))
+        usable.sort(key=lambda each: (each.is_loopback, not is_public(str(each)), each.packed))
         return tuple(map(str, usable[:8]))
+
+
+def is_public(ip: str) -> bool:
+    address = ipaddress.ip_address(ip.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    return (address.is_global and not address.is_multicast) or any(address in n for n in _EXAMPLES)
+
+
+class Scope:
+    """Once a node has dealt with a public peer, it dials no private address that a peer names.
+
+    Any such address may have come from a stranger, who could aim it at the volunteer's own network.
+    """
+
+    def __init__(self) -> None:
+        self.is_public = False
+
+    def met(self, ip: str) -> None:
+        self.is_public |= is_public(ip)
+
+    def allows(self, ip: str) -> bool:
+        return not self.is_public or is_public(ip)
+
+
+def check_announce(text: str) -> Endpoint:
+    match = _match(_ANNOUNCE, text, "--announce", "/dns/node.example.org/tcp/4600")
+    return Endpoint(match[1], int(match[2]))
 
 
 def check_bootstraps(addresses: list[str]) -> list[str]:
@@ -63,9 +97,12 @@ def choose_endpoint(listen: str | None, bootstraps: list[str], port: int = 0) ->
     if listen is not None:
         match = _match(_LISTEN, listen, "--listen", "/ip4/0.0.0.0/tcp/4600")
         return Endpoint(match[1], int(match[2]))
+    if bootstraps and all(each.startswith("/ip6/::1/") for each in bootstraps):
+        return Endpoint("::1", port)
     if bootstraps and all(each.startswith("/ip4/127.") for each in bootstraps):
         return Endpoint("127.0.0.1", port)
-    return Endpoint("0.0.0.0", port)
+    only_ip6 = bootstraps and all(each.startswith(("/ip6/", "/dns6/")) for each in bootstraps)
+    return Endpoint("::" if only_ip6 else "0.0.0.0", port)
 
 
 def _match(pattern: re.Pattern[str], text: str, flag: str, example: str) -> re.Match[str]:

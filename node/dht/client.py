@@ -3,20 +3,23 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
 import trio
 
-from node.dht.addresses import Endpoint
+from node.dht.addresses import Endpoint, Scope
+from node.dht.dial_back import ask_dial_back, offer_dial_backs
 from node.dht.libp2p_host import Host, open_host
+from node.dht.lookups import Lookups
 from node.protocol.envelope import Key
 
 T = TypeVar("T")
 
-_LOOKUP_SECONDS = 8.0
+MAX_CONNECTIONS = 300
+_MAX_REMEMBERED = 32
 _CALL_SECONDS = 20.0
 _REJOIN_SECONDS = 60.0
 
@@ -27,44 +30,93 @@ class Dht:
     """Calls never raise for a peer's sake: they return what was learned in time."""
 
     def __init__(self, host: Host, nursery: trio.Nursery, endpoint: Endpoint) -> None:
+        self.port = host.port
+        #: The peers that it knew when it last joined or looked around.
+        self.known: list[str] = []
         self._host = host
+        self._lookups = Lookups(host, nursery)
         self._nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
-        #: What others pass as --bootstrap.
-        self.address = f"{Endpoint(endpoint.hosts()[0], host.port)}/p2p/{host.peer_id}"
+        self._endpoint = Endpoint(endpoint.hosts()[0], host.port)
 
-    async def join(self, bootstraps: list[str]) -> bool:
-        """Whether any bootstrap answered."""
-        reached = await asyncio.gather(*(self._call(self._host.connect, b) for b in bootstraps))
-        if any(reached):
-            await self._call(self._host.explore)
-        return any(reached)
+    @property
+    def address(self) -> str:
+        """What others pass as --bootstrap."""
+        return f"{self._endpoint}/p2p/{self._host.peer_id}"
 
-    async def join_patiently(self, bootstraps: list[str], waiting: Callable[[str], None]) -> None:
+    @property
+    def figures(self) -> dict[str, float]:
+        records = len(self._host.kademlia.value_store.store)
+        peers = self._host.kademlia.routing_table.size()
+        return {
+            "dht_peers": peers,
+            "dht_records": records,
+            "dht_connections": self._host.connections,
+        }
+
+    def keep_to_bootstraps(self) -> None:
+        """So that no other peer of the DHT sees this node's address."""
+        self._host.gate.bootstraps_only = True
+
+    async def serve(self, endpoints: list[Endpoint]) -> None:
+        """Become a server of the DHT, at these addresses."""
+
+        async def begin() -> None:
+            self._host.serve(endpoints)
+            offer_dial_backs(self._host)
+
+        self._endpoint = endpoints[0]
+        await self._call(begin)
+
+    async def join(self, bootstraps: Sequence[str], remembered: Sequence[str] = ()) -> bool:
+        """Whether any bootstrap answered, or failing that, any peer that was known before."""
+        for addresses, given in ((bootstraps, True), ([*{*remembered, *self.known}], False)):
+            greetings = [self._call(self._lookups.greet, each, given) for each in addresses]
+            if any(await asyncio.gather(*greetings)):
+                await self.explore()
+                return True
+        return False
+
+    async def explore(self) -> None:
+        await self._call(self._lookups.explore)
+        self.known = (await self._call(self._lookups.known) or self.known)[:_MAX_REMEMBERED]
+
+    async def join_patiently(
+        self, bootstraps: list[str], waiting: Callable[[str], None], remembered: Sequence[str] = ()
+    ) -> None:
         pause = 1.0
-        while bootstraps and not await self.join(bootstraps):
+        while bootstraps and not await self.join(bootstraps, remembered):
             waiting(f"waiting for a bootstrap: no answer from {', '.join(bootstraps)}")
             await asyncio.sleep(pause)
             pause = min(2 * pause, 15.0)
 
-    async def stay_joined(self, bootstraps: list[str]) -> None:
+    async def stay_joined(
+        self, bootstraps: list[str], remember: Callable[[list[str]], None] = lambda _: None
+    ) -> None:
         """Keep dialling, so that a bootstrap that was restarted learns of this node again."""
+        pause = 5.0
         while True:
-            await asyncio.sleep(_REJOIN_SECONDS)
-            await self.join(bootstraps)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _REJOIN_SECONDS)
+            if not await self.join(bootstraps):
+                await self.explore()
+            remember(self.known)
+
+    async def dial_back(self, https_port: int, certificate: str) -> tuple[bool, str] | None:
+        return await self._call(ask_dial_back, self._host, https_port, certificate)
 
     async def put(self, key: str, record: bytes) -> None:
-        await self._call(self._host.put, key, record)
+        await self._call(self._lookups.put, key, record)
 
     async def get(self, key: str) -> bytes | None:
         """A record that has passed `node.dht.entries.sequence_of`."""
-        return await self._call(self._host.get, key, _LOOKUP_SECONDS)
+        return await self._call(self._lookups.get, key)
 
     async def provide(self, topic: str) -> None:
-        await self._call(self._host.provide, topic)
+        await self._call(self._lookups.provide, topic)
 
     async def providers(self, topic: str) -> list[str]:
-        return await self._call(self._host.providers, topic, _LOOKUP_SECONDS) or []
+        return await self._call(self._lookups.providers, topic) or []
 
     async def _call(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T | None:
         future: Future[T | None] = Future()
@@ -88,13 +140,18 @@ class Dht:
 
 
 @asynccontextmanager
-async def open_dht(key: Key, endpoint: Endpoint) -> AsyncIterator[Dht]:
+async def open_dht(
+    key: Key, endpoint: Endpoint, scope: Scope | None = None, max_connections: int = MAX_CONNECTIONS
+) -> AsyncIterator[Dht]:
     """Run libp2p under trio in a thread of its own."""
     started: Future[Dht] = Future()
     started.set_running_or_notify_cancel()
 
     async def serve() -> None:
-        async with open_host(key, endpoint) as host, trio.open_nursery() as nursery:
+        async with (
+            open_host(key, endpoint, scope or Scope(), max_connections) as host,
+            trio.open_nursery() as nursery,
+        ):
             started.set_result(Dht(host, nursery, endpoint))
             await trio.sleep_forever()
 

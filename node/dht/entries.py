@@ -15,6 +15,10 @@ def run_topic(run_id: str) -> str:
     return f"/{NAMESPACE}/peers/{run_id}"
 
 
+def relay_topic(run_id: str) -> str:
+    return f"/{NAMESPACE}/relays/{run_id}"
+
+
 def node_key(public_key: str) -> str:
     return f"/{NAMESPACE}/node/{public_key}"
 

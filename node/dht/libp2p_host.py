@@ -1,143 +1,221 @@
-"""py-libp2p 0.8.1, set up safely. Every workaround for it is here, each with a test.
+"""py-libp2p 0.8.1, set up safely. Its workarounds are here and in `node.dht.stores`.
 
+The library answers Kademlia requests and keeps the routing table. Its own lookups wait for every
+dead peer and stop at a local copy, so `node.dht.lookups` sends the requests through `Host.ask`.
 Everything in this module runs under trio: the library crashes under asyncio.
 """
 
 import logging
-from collections.abc import AsyncIterator
+import socket
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
 
 import trio
 from libp2p import new_host
-from libp2p.abc import IHost
 from libp2p.crypto import ed25519, x25519
 from libp2p.custom_types import TProtocol
 from libp2p.kad_dht import common, kad_dht, peer_routing, provider_store, routing_table, value_store
 from libp2p.kad_dht.kad_dht import DHTMode, KadDHT
+from libp2p.kad_dht.pb.kademlia_pb2 import Message
+from libp2p.network.config import ConnectionConfig
 from libp2p.peer.id import ID
-from libp2p.peer.peerinfo import info_from_p2p_addr
-from libp2p.records.validator import NamespacedValidator, Validator
+from libp2p.peer.peerinfo import PeerInfo
+from libp2p.peer.peerstore import env_to_send_in_RPC
+from libp2p.records.validator import NamespacedValidator
 from libp2p.security.noise import transport as noise
-from libp2p.tools.anyio_service import background_trio_service
+from libp2p.transport.tcp.tcp import TCP
+from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 from multiaddr import Multiaddr
 
-from node.dht.addresses import Endpoint
-from node.dht.entries import NAMESPACE, sequence_of
-from node.errors import Refused, UserError
+from node.dht.addresses import Endpoint, Scope
+from node.dht.entries import NAMESPACE
+from node.dht.stores import Records, bound_stores
+from node.errors import UserError
 from node.protocol.envelope import Key
+from node.protocol.fields import KiB
 
 # Our own id keeps this DHT from merging with IPFS's. Peers with different ids never meet.
 PROTOCOL = TProtocol("/intellect/kad/1.0.0")
-# A peer id of an Ed25519 key is this prefix and the key itself.
-_ED25519_ID = bytes.fromhex("002408011220")
-
-log = logging.getLogger(__name__)
+MAX_MESSAGE_SIZE = 128 * KiB
+_DIAL_SECONDS, _STREAM_SECONDS = 3.0, 10.0
+_MAX_ADDRESSES = 3
+_MAX_STREAMS, _MAX_STREAMS_A_PEER = 256, 16
 
 # `protocol_prefix=` does not change the id on the wire, which each of these has its own copy of.
 for _module in (common, kad_dht, peer_routing, provider_store, routing_table, value_store):
     vars(_module)["PROTOCOL_ID"] = PROTOCOL
+vars(kad_dht)["MAX_DHT_MESSAGE_SIZE"] = MAX_MESSAGE_SIZE
 # It logs a dead peer, which is routine, as an error with a traceback.
 logging.getLogger("libp2p").setLevel(logging.CRITICAL)
 
+_given_by_user = ContextVar("given_by_user", default=False)
 
-class _Records(Validator):
-    def validate(self, key: str, value: bytes) -> None:
-        try:
-            sequence_of(key, value)
-        except Refused as refusal:
-            log.info("refused a DHT record: %s", refusal)
-            raise
 
-    def select(self, key: str, values: list[bytes]) -> int:
-        # On a tie the last wins, so that storing a record again renews it.
-        return max(range(len(values)), key=lambda index: (sequence_of(key, values[index]), index))
+class _GatedTcp(TCP):
+    """Every dial ends here, after DNS: the library's own pings too."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__()
+        self.scope = scope
+        self.bootstraps_only = False
+
+    async def _dial_resolved(self, maddr: Multiaddr, *more: Any, **named: Any) -> Any:
+        ip = str(maddr).split("/")[2]
+        if not _given_by_user.get() and (self.bootstraps_only or not self.scope.allows(ip)):
+            raise ConnectionError(f"{ip} is not to be dialled")
+        connection = await super()._dial_resolved(maddr, *more, **named)
+        self.scope.met(ip)
+        return connection
 
 
 class Host:
-    def __init__(self, host: IHost, kademlia: KadDHT, port: int) -> None:
-        self._host = host
-        self._kademlia = kademlia
+    """It is only a client of the DHT until `serve` is called."""
+
+    def __init__(self, host: Any, gate: _GatedTcp, announced: list[Multiaddr], port: int) -> None:
+        self.libp2p = host
+        self.gate = gate
         self.port = port
         self.peer_id = str(host.get_id())
+        #: The bootstraps, which are dialled wherever they are.
+        self.entries: dict[ID, PeerInfo] = {}
+        self.kademlia = KadDHT(
+            host,
+            DHTMode.SERVER,
+            validator=NamespacedValidator({NAMESPACE: Records()}, strict_validation=True),
+            validator_changed=True,  # Or it would store anyone's IPNS records too.
+            strict_validation=True,
+        )
+        bound_stores(self.kademlia)
+        # The library's twelve places could all be held by one silent peer.
+        self.kademlia._inbound_limiter.total_tokens = _MAX_STREAMS
+        host.remove_stream_handler(PROTOCOL)
+        self._announced = announced
+        self._streams: Counter[ID] = Counter()
 
-    async def connect(self, address: str) -> bool:
-        peer = info_from_p2p_addr(Multiaddr(address))
-        # After one failed dial the library would refuse to try that peer for a minute.
-        self._host.get_network().unblock_peer(peer.peer_id)  # type: ignore[attr-defined]
-        await self._host.connect(peer)
-        await self._kademlia.routing_table.add_peer(peer, skip_server_mode_check=True)
-        return True
+    @property
+    def addresses(self) -> list[Multiaddr]:
+        return list(self._announced)
 
-    async def explore(self) -> None:
-        await self._kademlia.peer_routing.find_closest_peers_network(self._host.get_id().to_bytes())
+    @property
+    def connections(self) -> int:
+        return len(self.libp2p.get_network().get_connections())
 
-    async def put(self, key: str, value: bytes) -> None:
-        await self._kademlia.put_value(key, value)
+    def serve(self, endpoints: Sequence[Endpoint]) -> None:
+        self._announced[:] = [Multiaddr(str(each)) for each in endpoints]
+        self.libp2p.set_stream_handler(PROTOCOL, self._handle)
 
-    async def get(self, key: str, seconds: float) -> bytes | None:
-        """The newest record seen in time. Left alone, the library answers from its own copy."""
-        store, name = self._kademlia.value_store, key.encode()
-        own = store.get(name)
-        store.remove(name)
+    @asynccontextmanager
+    async def stream(self, peer: PeerInfo, protocol: TProtocol) -> AsyncIterator[Any]:
+        await self._connect(peer)
+        stream = await self.libp2p.new_stream(peer.peer_id, [protocol])
         try:
-            with trio.move_on_after(seconds):
-                await self._kademlia.get_value(key, quorum=3)
+            yield stream
         finally:
-            found = store.get(name)
-            if own and (not found or sequence_of(key, own.value) > sequence_of(key, found.value)):
-                store.put_record(name, found := own)
-        return bytes(found.value) if found else None
+            with (
+                trio.CancelScope(deadline=trio.current_time() + 1, shield=True),
+                suppress(Exception),
+            ):
+                await stream.close()
 
-    async def provide(self, topic: str) -> None:
-        await self._kademlia.provider_store.provide(topic.encode())
+    async def ask(self, peer: PeerInfo, request: Message) -> Message:
+        if self._announced:  # This is how the peer learns where to find us.
+            request.senderRecord = env_to_send_in_RPC(self.libp2p)[0]
+        async with self.stream(peer, PROTOCOL) as stream:
+            await stream.write(encode_varint_prefixed(request.SerializeToString()))
+            if request.type == Message.MessageType.ADD_PROVIDER:
+                with trio.move_on_after(0.5), suppress(Exception):  # Go and JS send no answer.
+                    await stream.read(1)
+                return Message()
+            answer: Message = Message.FromString(
+                await read_varint_prefixed_bytes_limited(stream, MAX_MESSAGE_SIZE)
+            )
+            return answer
 
-    async def providers(self, topic: str, seconds: float) -> list[str]:
-        """Public keys. Here too the library's own list would end the search."""
-        store, name = self._kademlia.provider_store, topic.encode()
-        own = store.providers.pop(name, {})
-        try:
-            with trio.move_on_after(seconds):
-                await store.find_providers(name)
-        finally:
-            found = store.providers.pop(name, {})
-            store.providers[name] = own | store.providers.get(name, {})
-            for peer, record in found.items():
-                if len(store.providers[name]) < common.BUCKET_SIZE:
-                    store.providers[name].setdefault(peer, record)
-        ids = [ID.from_base58(peer).to_bytes() for peer in found | own]
-        return [each[-32:].hex() for each in ids if each[:-32] == _ED25519_ID]
+    async def hang_up(self, peer: ID) -> None:
+        """A frozen peer's connection looks open, and would be used again after its restart."""
+        with trio.move_on_after(2), suppress(Exception):
+            await self.libp2p.get_network().close_peer(peer)
+
+    async def _connect(self, peer: PeerInfo) -> None:
+        # The library would try only the first address that it ever stored, retry it for seconds,
+        # and then refuse to dial that peer for a minute.
+        network = self.libp2p.get_network()
+        if any(not each.is_closed for each in network.get_connections(peer.peer_id)):
+            return
+        _given_by_user.set(peer.peer_id in self.entries)
+        for address in self.entries.get(peer.peer_id, peer).addrs[:_MAX_ADDRESSES]:
+            with trio.move_on_after(_DIAL_SECONDS * _MAX_ADDRESSES), suppress(Exception):
+                for resolved in await _resolve(address):
+                    with trio.move_on_after(_DIAL_SECONDS), suppress(Exception):
+                        await network.dial_addr(resolved, peer.peer_id)
+                        network.unblock_peer(peer.peer_id)
+                        self.libp2p.get_peerstore().add_addrs(peer.peer_id, [resolved], 3600)
+                        return
+        raise ConnectionError(f"cannot reach {peer.peer_id}")
+
+    async def _handle(self, stream: Any) -> None:
+        peer = stream.muxed_conn.peer_id
+        self._streams[peer] += 1
+        # An exception that escapes a stream handler kills the host.
+        with trio.move_on_after(_STREAM_SECONDS), suppress(Exception):
+            if self._streams[peer] <= _MAX_STREAMS_A_PEER:
+                await self.kademlia.handle_stream(stream)
+                # It adds a peer before it has read the request, which holds the addresses.
+                if record := self.libp2p.get_peerstore().get_peer_record(peer):
+                    await self.note(PeerInfo(peer, record.record().addrs))
+        self._streams -= Counter([peer])
+        with trio.move_on_after(1), suppress(Exception):
+            await stream.close()
+
+    async def note(self, peer: PeerInfo) -> None:
+        """A peer that is known to serve, at these addresses."""
+        table = self.kademlia.routing_table
+        if (known := table.get_peer_info(peer.peer_id)) and known.addrs != peer.addrs:
+            table.remove_peer(peer.peer_id)
+        if peer.addrs:
+            await table.add_peer(peer, skip_server_mode_check=True)
+
+
+async def _resolve(address: Multiaddr) -> list[Multiaddr]:
+    """With the system's resolver. The library's does not read /etc/hosts."""
+    _, kind, name, transport, port, *rest = str(address).split("/")
+    if transport != "tcp" or rest[:1] not in ([], ["p2p"]):
+        return []
+    family = {"4": socket.AF_INET, "6": socket.AF_INET6}.get(kind[-1], socket.AF_UNSPEC)
+    found = await trio.socket.getaddrinfo(name, port, family, socket.SOCK_STREAM)
+    return [Multiaddr(str(Endpoint(str(each[4][0]), int(port)))) for each in found[:_MAX_ADDRESSES]]
 
 
 @asynccontextmanager
-async def open_host(key: Key, endpoint: Endpoint) -> AsyncIterator[Host]:
+async def open_host(
+    key: Key, endpoint: Endpoint, scope: Scope, max_connections: int
+) -> AsyncIterator[Host]:
     # The library binds with SO_REUSEPORT, and would silently share a port with another daemon.
     with endpoint.bind() as probe:
         endpoint = Endpoint(endpoint.host, probe.getsockname()[1])
     pair = ed25519.create_new_key_pair(key.seed)
     handshake = noise.Transport(pair, noise_privkey=x25519.create_new_key_pair().private_key)
+    gate, announced = _GatedTcp(scope), list[Multiaddr]()
     host = new_host(
         key_pair=pair,
         sec_opt={noise.PROTOCOL_ID: handshake},  # The default also accepts plaintext peers.
-        announce_addrs=[Multiaddr(str(Endpoint(h, endpoint.port))) for h in endpoint.hosts()],
+        transports=[gate],
+        addrs_factory=lambda _: list(announced),
         disable_identify_address_discovery=True,
         enable_mDNS=False,
         enable_upnp=False,
+        connection_config=ConnectionConfig(
+            max_connections=max_connections,
+            high_watermark=max_connections * 9 // 10,
+            low_watermark=max_connections * 3 // 4,
+            min_connections=0,
+            auto_connect_interval=1e9,  # It would dial everyone that it has heard of.
+        ),
     )
     async with host.run([Multiaddr(str(endpoint))]):
         if not host.get_transport_addrs():
             raise UserError(f"cannot listen on {endpoint}")
-        kademlia = KadDHT(
-            host,
-            DHTMode.SERVER,
-            validator=NamespacedValidator({NAMESPACE: _Records()}, strict_validation=True),
-            validator_changed=True,  # Or it would store anyone's IPNS records too.
-            strict_validation=True,
-        )
-
-        async def handle(stream: object) -> None:
-            with suppress(Exception):  # One that escapes a stream handler kills the host.
-                await kademlia.handle_stream(stream)  # type: ignore[arg-type]
-
-        host.set_stream_handler(PROTOCOL, handle)
-        async with background_trio_service(kademlia):
-            yield Host(host, kademlia, endpoint.port)
+        yield Host(host, gate, announced, endpoint.port)

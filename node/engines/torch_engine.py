@@ -1,5 +1,6 @@
 """Batched generation in plain torch. Samples that agree so far are computed once."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,6 +48,7 @@ class _Branch:
 class TorchEngine:
     def __init__(self, folder: Path, precision: Precision) -> None:
         self.model = build_model(folder, precision)
+        self._most = _MAX_BATCH_SAMPLES
 
     def load(self, folder: Path) -> None:
         load_weights(self.model, folder)
@@ -54,8 +56,18 @@ class TorchEngine:
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         finished: list[Completion] = []
-        for batch in _batches(requests, self._samples_that_fit(requests, sampling)):
-            finished += self._decode(batch, sampling)
+        limit = min(self._most, self._samples_that_fit(requests, sampling))
+        waiting = deque(_batches(requests, limit))
+        while waiting:
+            size = sum(len(request.seeds) for request in waiting[0])
+            try:
+                finished += self._decode(waiting[0], sampling)
+                waiting.popleft()
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+                self._most = size // 2
+                waiting = deque(_batches([each for batch in waiting for each in batch], self._most))
         completions = iter(finished)
         return [[next(completions) for _ in request.seeds] for request in requests]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from node.protocol.envelope import Record
-from node.protocol.fields import Count, Digest, Fields, KiB, Name
+from node.protocol.fields import Count, Digest, Fields, GiB, KiB, Name
 
 Role = Literal["inference", "validator", "relay", "trainer"]
 Roles = Annotated[tuple[Role, ...], Meta(max_length=4)]
@@ -18,6 +18,15 @@ class Hardware(Fields, frozen=True):
     memory: Count
     gpu: Name = ""
     gpu_memory: Count = 0
+
+    def lacks(self, needs: "Hardware | None") -> str | None:
+        for name in ("memory", "gpu_memory"):
+            if needs and (has := getattr(self, name)) < (least := getattr(needs, name)):
+                kind = "GPU memory" if name == "gpu_memory" else name
+                return (
+                    f"the run needs {least / GiB:.0f} GiB of {kind}, and this has {has / GiB:.0f}"
+                )
+        return None
 
 
 class NodeRecord(Record, frozen=True):

@@ -3,7 +3,7 @@
     Heartbeat             -> Invite, Standing, Head
     Submission + Parquet  -> Receipt
     JobRequest            -> Job + Parquet files, or nothing
-    Verdict               -> nothing
+    Verdict, Log          -> nothing
 
 Any of them may get a `Refusal` instead. All are safe to repeat.
 """
@@ -23,6 +23,7 @@ MAX_SUBMISSION_GROUPS = 256
 MAX_JOB_SUBMISSIONS = 16
 MAX_JOB_GROUPS = 256
 MAX_WITNESSES = 16
+MAX_LOG_LINES = 200
 # The Parquet files of one submission, or of one job together.
 MAX_FILES_SIZE = 32 * MiB
 MAX_PARCEL_SIZE = MAX_FILES_SIZE + 4 * MiB
@@ -58,6 +59,7 @@ class Heartbeat(Record, frozen=True):
     rewards: _Rewards
     hardware: Hardware
     activity: Sentence
+    metrics: Annotated[dict[Name, Count], Meta(max_length=16)] = {}  # noqa: RUF012 (msgspec copies)
 
 
 class Invite(Record, frozen=True):
@@ -113,7 +115,10 @@ class Totals(Fields, frozen=True):
 
 
 class Standing(Record, frozen=True):
-    """A member as the owner sees it. `filled` gives, for each step, the slots that have arrived."""
+    """A member as the owner sees it. `filled` gives, for each step, the slots that have arrived.
+
+    An order is a name: `restart` or `send-log`. It answers one heartbeat, so cannot be replayed.
+    """
 
     KIND = "standing"
     LIMIT = 32 * KiB
@@ -123,6 +128,17 @@ class Standing(Record, frozen=True):
     filled: dict[Count, Count]
     receipts: tuple[Receipt, ...]
     slashed: Sentence | None
+    orders: Annotated[tuple[Name, ...], Meta(max_length=4)] = ()
+
+
+class Log(Record, frozen=True):
+    """Answers the order to send the log. `lines` is None if the node's user has not allowed it."""
+
+    KIND = "log"
+    LIMIT = 512 * KiB
+
+    heartbeat: Count
+    lines: Annotated[tuple[Sentence, ...], Meta(max_length=MAX_LOG_LINES)] | None
 
 
 class Refusal(Record, frozen=True):

@@ -18,9 +18,11 @@ from node.protocol.fields import (
     TokenId,
     short,
 )
+from node.protocol.peer import Hardware, Roles
 
 #: A head names only the keys that were banned last.
 MAX_BANNED = 64
+MAX_CALLED = 16
 
 #: A plug-in's rewards lie within this of 0. The built-in ones are 0 or 1.
 MAX_REWARD = 1e6
@@ -97,6 +99,8 @@ class Run(Record, frozen=True):
     nonce: Digest
     recipe: Recipe | None
     members_only: bool = False
+    #: The least that a node must have in order to generate or validate.
+    needs: Hardware | None = None
 
 
 def verify_run(raw: bytes, run_id: str) -> Signed[Run]:
@@ -143,16 +147,23 @@ class Opening(Fields, frozen=True):
 
 
 class Head(Record, frozen=True):
-    """The run as it stands. `base` is the policy that peers keep whole for newcomers."""
+    """The run as it stands. `base` is the policy that peers keep whole for newcomers.
+
+    `wanted` are the roles that it is short of, and `ledger` the newest entry. A node whose key
+    opens with one of `called` has an order waiting.
+    """
 
     KIND = "head"
     LIMIT = 8 * KiB
 
     sequence: Count
-    state: Literal["running", "finished"]
+    state: Literal["running", "paused", "finished"]
     newest: Policy
     base: Policy
     openings: Annotated[tuple[Opening, ...], Meta(max_length=16)] = ()
     thresholds: Thresholds | None = None
     banned: Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_BANNED)] = ()
     note: Sentence = ""
+    wanted: Roles = ()
+    ledger: Digest | None = None
+    called: Annotated[tuple[Name, ...], Meta(max_length=MAX_CALLED)] = ()

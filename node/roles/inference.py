@@ -43,8 +43,10 @@ class Inference:
         self._assignments = Assignments(member.swarm.id, member.swarm.recipe, member.swarm.blob)
         self._sampling = member.swarm.recipe.sampling
         self._filled = dict(member.standing.filled)
+        self._at_once = self._tried = _groups_at_once(self._sampling)
 
     async def run(self) -> None:
+        await self._swarm.head_after(-1)
         while True:
             head = self._swarm.head
             if not self._member.invite.rewards:
@@ -54,12 +56,15 @@ class Inference:
                 (o for o in head.openings if self._filled.get(o.step, 0) < o.slots), None
             )
             if opening is None:
-                self._status.doing(f"waiting for open slots, at policy {head.newest.step}")
+                what = "the run to be resumed" if head.state == "paused" else "open slots"
+                self._status.doing(f"waiting for {what}, at policy {head.newest.step}")
                 await self._swarm.head_after(head.sequence)
                 continue
             try:
                 await self._fill(opening)
             except (Unavailable, ChildFailed) as error:
+                if isinstance(error, ChildFailed):  # Most often, the kernel found it too large.
+                    self._at_once = max(1, self._tried // 2)
                 self._status.doing(f"waiting to try step {opening.step} again: {error}")
                 await asyncio.sleep(1.0)
             except Refused as refusal:
@@ -71,9 +76,10 @@ class Inference:
 
     async def _fill(self, opening: Opening) -> None:
         step, policy, first = opening.step, opening.policy, self._filled.get(opening.step, 0)
-        slots = range(first, opening.slots)[: _groups_at_once(self._sampling)]
+        slots = range(first, opening.slots)[: self._at_once]
         assignments = await self._assignments.of(invite := self._member.invite, step, slots)
         assignments = _that_fit_one_file(assignments, self._sampling)
+        self._tried = len(assignments)
 
         if policy.manifest not in self._swarm.store.models():
             self._status.doing(f"fetching policy {policy.step}")
@@ -90,6 +96,7 @@ class Inference:
                 step, policy.manifest, first, len(assignments), digest_of(parquet), invite.rewards
             )
         )
+        self._status.doing(f"waiting for the receipt of {len(assignments)} groups for step {step}")
         receipt = (await self._member.call(submission, Receipt, file=parquet)).need(Receipt).body
         if receipt.submission != submission.digest:
             raise Refused("replayed", "the receipt is for another submission")

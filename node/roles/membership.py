@@ -1,21 +1,25 @@
 """A node's dealings with the owner of its run: being invited, and making calls."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from node.command import RECENT_LOG
 from node.concurrency import Changes
 from node.errors import Refused, Unavailable
 from node.hardware import detect_hardware
 from node.protocol.envelope import Key, R, Record, Signed, kind_of, verify
-from node.protocol.fields import encode
+from node.protocol.fields import MiB, encode
 from node.protocol.peer import Role
 from node.protocol.pool import (
     HEARTBEAT_SECONDS,
     MAX_PARCEL_SIZE,
     Heartbeat,
     Invite,
+    Log,
     Parcel,
     Refusal,
     Standing,
@@ -23,11 +27,9 @@ from node.protocol.pool import (
 )
 from node.protocol.run import Head
 from node.rewards.abilities import BUILT_IN
-from node.status import Status
+from node.status import CUT_OFF, Status
 from node.transfer.swarm import Swarm
-from node.transfer.switchboard import CALL_SECONDS
-
-_CUT_OFF = "waiting for the owner"
+from node.transfer.switchboard import CALL_SECONDS, POLL_SECONDS
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ class Membership:
         #: Notified of each new standing.
         self.changes = Changes()
         self._key = key
-        self._roles = roles
+        self.roles = roles
+        self.shares_log = False
+        self.must_restart = False
         self._local = local
         self._carrier = ""
 
@@ -86,10 +90,16 @@ class Membership:
                 Heartbeat(
                     self.next_sequence(),
                     status.name,
-                    self._roles,
+                    self.roles,
                     self._rewards,
                     detect_hardware(),
                     status.activity[:400],
+                    {
+                        "policy": status.step or 0,
+                        "peers": status.peers,
+                        "received_bytes": self.swarm.client.received,
+                        "seconds_at_it": max(0, int(time.time() - status.since)),
+                    },
                 )
             )
             try:
@@ -110,10 +120,21 @@ class Membership:
         status.totals, status.receipts = standing.totals, standing.receipts
         status.slashed = standing.slashed
         self.changes.notify()
+        self.must_restart |= "restart" in standing.orders
+        if "send-log" in standing.orders:
+            lines = tuple(line[:400] for line in RECENT_LOG) if self.shares_log else None
+            with suppress(Refused):
+                await self.call(self.sign(Log(heartbeat.body.sequence, lines)))
 
     async def keep_beating(self) -> None:
+        swarm, key = self.swarm, self._key.public
+
+        def is_called() -> bool:
+            return bool(swarm.signed_head) and key.startswith(swarm.head.called)
+
         while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await asyncio.sleep(1.0)
+            await swarm.changes.until(is_called, HEARTBEAT_SECONDS - 1.0)
             await self.beat()
 
     async def call(
@@ -131,11 +152,13 @@ class Membership:
     async def _carry(self, parcel: bytes, read: Callable[[bytes], Reply]) -> Reply:
         swarm, before = self.swarm, self.status.activity
         cause = "no relay or owner is known"
+        # A relay needs time to pass a large call on. A small call gives up on it sooner.
+        wait = CALL_SECONDS if len(parcel) > MiB else POLL_SECONDS
         while True:
             carriers = swarm.peers.towards_owner()
             for peer in sorted(carriers, key=lambda peer: peer.key != self._carrier):
                 try:
-                    answer = await swarm.ask(peer, "calls", MAX_PARCEL_SIZE, parcel, CALL_SECONDS)
+                    answer = await swarm.ask(peer, "calls", MAX_PARCEL_SIZE, parcel, wait)
                     if answer is None:
                         raise Unavailable("it carries no calls for this run")
                     reply = read(answer)
@@ -145,10 +168,10 @@ class Membership:
                     cause = str(error)
                 else:
                     self._carrier = "" if peer.key == swarm.owner else peer.key
-                    if self.status.activity.startswith(_CUT_OFF):
+                    if self.status.activity.startswith(CUT_OFF):
                         self.status.doing(before)
                     return reply
-            self.status.doing(f"{_CUT_OFF}: {cause}")
+            self.status.doing(f"{CUT_OFF}: {cause}")
             await asyncio.sleep(0.5)
 
     def _read(self, call: str, kinds: dict[str, type[Record]], answer: bytes) -> Reply:

@@ -17,17 +17,19 @@ log = logging.getLogger(__name__)
 
 class Relay:
     def __init__(self, server: Server) -> None:
-        self._switchboard = server.switchboard = Switchboard()
+        self._switchboard = server.switchboard = server.switchboard or Switchboard()
         server.answer = self._switchboard.call
 
-    async def run(self, member: Membership) -> None:
+    async def run(self, member: Membership, leads: bool) -> None:
+        """The status is that of the role that `leads`."""
         swarm = member.swarm
         mirrored = swarm.run.body.recipe is None
-        member.status.doing("waiting for the run's first checkpoint")
+        doing = member.status.doing if leads else lambda _: None
+        doing("waiting for the run's first checkpoint")
         await swarm.head_after(-1)
         while True:
             calls = "and carrying calls" if self._switchboard.attached else "(no calls: no owner)"
-            member.status.doing(f"serving policy {swarm.head.newest.step} {calls}")
+            doing(f"serving policy {swarm.head.newest.step} {calls}")
             try:
                 if not mirrored:
                     await Assignments(swarm.id, swarm.recipe, swarm.blob).mirror(swarm.store.has)

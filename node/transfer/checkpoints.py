@@ -12,10 +12,12 @@ from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
+from node.child import Child, ChildFailed
 from node.errors import NoRoom, Refused, Unavailable
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob
 from node.protocol.manifest import Manifest, Part
+from node.transfer.codecs import Patcher
 from node.transfer.download import Download
 from node.transfer.rebuild import rebuild
 from node.transfer.swarm import Swarm
@@ -36,6 +38,9 @@ class Checkpoints:
         self._catalog = swarm.catalog
         self._spare = spare
         self._report = report
+        #: Whether to rebuild in a child, which ends when idle: slower, but 100 MB smaller at rest.
+        self.is_frugal = False
+        self._patching: Child[Patcher] | None = None
         self._recent = dict.fromkeys(self._store.models())
         # Held while copies are made or dropped, and while deltas are fetched.
         self._copying, self._fetching = asyncio.Lock(), asyncio.Lock()
@@ -90,7 +95,13 @@ class Checkpoints:
             except (Unavailable, Refused) as error:
                 log.info("cannot keep up with step %d yet: %s", head.newest.step, error)
                 pause = 2.0
-            await swarm.changes.until(lambda: swarm.head.newest != head.newest, pause)  # noqa: B023
+            if not await swarm.changes.until(lambda: swarm.head.newest != head.newest, pause):  # noqa: B023
+                self.rest()
+
+    def rest(self) -> None:
+        if self._patching and not self._copying.locked():
+            self._patching.close()
+            self._patching = None
 
     async def prune(self, keep_base: bool = True) -> None:
         async with self._copying:
@@ -142,8 +153,8 @@ class Checkpoints:
             await self._fetch_deltas(way.chain[1:], copying=True)
             try:
                 report = partial(self._report, f"rebuilding step {target.body.step}")
-                await rebuild(self._store, way.chain, report)
-            except Refused as refusal:
+                await rebuild(self._store, way.chain, report, self._patcher())
+            except (Refused, ChildFailed) as refusal:
                 # The deltas were checked on arrival. Perhaps the disk has damaged their source.
                 await asyncio.to_thread(self._store.audit, root.digest)
                 raise Unavailable(f"cannot rebuild step {target.body.step}: {refusal}") from refusal
@@ -166,6 +177,11 @@ class Checkpoints:
             what = "step" if part == "shards" else "the delta to step"
             report = partial(self._report, f"fetching {what} {manifest.body.step}")
             await Download(self._swarm, manifest, part, missing).run(report)
+
+    def _patcher(self) -> Patcher:
+        if self.is_frugal and not self._patching:
+            self._patching = Child("node.transfer.codecs:Patcher")
+        return self._patching.remote if self._patching else Patcher()
 
     def _missing(self, blobs: Sequence[Blob]) -> list[Blob]:
         return [blob for blob in dict.fromkeys(blobs) if not self._store.has(blob.digest)]

@@ -1,13 +1,17 @@
 """HTTPS requests to peers: pinned, bounded in size and in time."""
 
+import asyncio
 import base64
+import ipaddress
+import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
 import aiohttp
 
+from node.dht.addresses import Scope
 from node.errors import Busy, Refused, Unavailable
 from node.protocol.envelope import Key
 from node.protocol.fields import KiB, short
@@ -17,6 +21,8 @@ from node.transfer.uploads import Uploads
 
 _CONNECT_SECONDS = 5.0
 _SILENCE_SECONDS = 20.0
+# Longer than between two heartbeats, which would otherwise each cost a TLS handshake.
+_KEEP_SECONDS = 30.0
 # A peer that trickles bytes is given up on, like one that sends none.
 _SLOWEST_RATE = 32 * KiB
 
@@ -31,11 +37,14 @@ class _Line:
 
 
 class Client:
-    def __init__(self, key: Key, session: aiohttp.ClientSession, uploads: Uploads) -> None:
+    def __init__(
+        self, key: Key, session: aiohttp.ClientSession, uploads: Uploads, scope: Scope
+    ) -> None:
         #: Shown to servers, for runs that are served to members only.
         self.invite: bytes | None = None
         self.received = 0
         self._uploads = uploads
+        self.scope = scope
         self._key = key
         self._session = session
         self._line = lru_cache(2 * MAX_PEERS)(self._new_line)
@@ -61,9 +70,9 @@ class Client:
             headers["Invite"] = base64.b64encode(self.invite).decode()
         if body:
             headers["Content-Length"] = str(len(body))
-        cause = ""
-        for host in list(line.hosts):
-            authority = f"[{host}]" if ":" in host else host
+        cause = "it has no address that may be dialled from here"
+        async for host, ip in self._addresses(line.hosts):
+            authority = f"[{ip}]" if ":" in ip else ip
             try:
                 async with self._session.request(
                     "GET" if body is None else "POST",
@@ -75,6 +84,7 @@ class Client:
                     allow_redirects=False,
                 ) as response:
                     line.hosts.sort(key=host.__ne__)
+                    self.scope.met(ip)
                     answer = await _read(response, limit)
                     self.received += len(answer or b"")
                     return answer
@@ -87,10 +97,27 @@ class Client:
                 break
         raise Unavailable(f"peer {short(peer.key)}: {cause}")
 
+    async def _addresses(self, hosts: list[str]) -> AsyncIterator[tuple[str, str]]:
+        """Names are resolved here, so that what is judged is what is dialled."""
+        for host in list(hosts):
+            try:
+                ips = [str(ipaddress.ip_address(host))]
+            except ValueError:
+                ips = await _resolve(host)
+            for ip in filter(self.scope.allows, ips):
+                yield host, ip
+
     def _new_line(self, record: NodeRecord) -> _Line:
         token = base64.b64encode(self._key.sign(Pass(record.certificate)).raw).decode()
         pin = aiohttp.Fingerprint(bytes.fromhex(record.certificate))
         return _Line(list(record.hosts), pin, {"Authorization": f"Pass {token}"})
+
+
+async def _resolve(name: str) -> list[str]:
+    with suppress(OSError, UnicodeError):
+        found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        return [str(each[4][0]) for each in found[:4]]
+    return []
 
 
 async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes | None:
@@ -110,12 +137,14 @@ async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes | None:
 
 
 @asynccontextmanager
-async def open_client(key: Key, uploads: Uploads) -> AsyncIterator[Client]:
+async def open_client(
+    key: Key, uploads: Uploads, scope: Scope | None = None
+) -> AsyncIterator[Client]:
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
         read_bufsize=1024 * KiB,
         skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
     ) as session:
-        yield Client(key, session, uploads)
+        yield Client(key, session, uploads, scope or Scope())

@@ -42,6 +42,12 @@ def apply_patch(codec: str, patch: bytes, old: Bytes, size: int, dtype: Dtype) -
     return exponent_codec.decode(patch, old, dtype)
 
 
+class Patcher:
+    """So that `apply_patch` can be given a process of its own, whose end frees numba's memory."""
+
+    apply = staticmethod(apply_patch)
+
+
 def pack(data: bytes, dtype: Dtype) -> bytes:
     """Each plane after its length, as uint32. A plane of full length is not compressed."""
     width = _width(len(data), dtype)

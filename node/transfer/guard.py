@@ -64,6 +64,13 @@ def network_of(address: str) -> str:
     return str(ipaddress.ip_network((address, 64), False)) if ":" in address else address
 
 
+def subnet_of(address: str | None) -> str:
+    """The /24 or /48, by which admissions are counted. Empty for loopback, which has no limit."""
+    if not address or ipaddress.ip_address(address).is_loopback:
+        return ""
+    return str(ipaddress.ip_network((address, 48 if ":" in address else 24), False))
+
+
 @lru_cache(4096)
 def check_invite(header: str, key: str, run_id: str, owner: str) -> None:
     if not header or verify(_decode(header), Invite, run_id, owner).body.key != key:

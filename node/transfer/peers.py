@@ -6,11 +6,11 @@ averages that start from a probe, and both heal, so that a peer with a bad spell
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from node.protocol.envelope import Signed
-from node.protocol.peer import NodeRecord, Role
+from node.protocol.peer import Hardware, NodeRecord, Role
 from node.transfer.blocklist import Blocklist
 
 MAX_PEERS = 256
@@ -28,6 +28,8 @@ class Peer:
     rests_until: float = 0.0
     success: float = 1.0
     bandwidth: float | None = None
+    #: For an owner that has no address: takes a request's path and body in place of HTTPS.
+    tunnel: Callable[[str, bytes | None], Awaitable[bytes | None]] | None = None
 
     @property
     def key(self) -> str:
@@ -43,6 +45,8 @@ class Peers:
         blocklist: Blocklist,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        #: An owner that hides deals with its relays alone.
+        self.accepts: Callable[[Signed[NodeRecord]], bool] = lambda _: True
         self._own_key = own_key
         self._run_id = run_id
         self._owner = owner
@@ -64,7 +68,7 @@ class Peers:
             return False
         if key in self._blocklist.keys or any(map(self._blocklist.has_address, record.body.hosts)):
             return False
-        if self._run_id not in record.body.runs:
+        if self._run_id not in record.body.runs or not self.accepts(record):
             return False
         if known and known.record.body.sequence >= record.body.sequence:
             return False
@@ -77,6 +81,15 @@ class Peers:
             del self._peers[worst.key]
         self._peers[key] = Peer(record)
         return True
+
+    def tunnel_to_owner(
+        self, tunnel: Callable[[str, bytes | None], Awaitable[bytes | None]]
+    ) -> None:
+        """The record is a blank, which is never passed on, and which any real one replaces."""
+        blank = NodeRecord(-1, (), 0, "", ("trainer",), (self._run_id,), Hardware(0, 0), "")
+        self._peers[self._owner] = Peer(
+            Signed(b"", self._run_id, self._owner, blank), tunnel=tunnel
+        )
 
     def ready(self, role: Role | None = None) -> list[Peer]:
         """In random order, the peers that are not resting after a failure."""

@@ -9,14 +9,17 @@ from node.errors import Refused
 from node.protocol.envelope import Signed
 from node.protocol.fields import Bytes, MiB, short
 from node.protocol.manifest import Manifest, Shard
-from node.transfer.codecs import apply_patch
+from node.transfer.codecs import Patcher
 from node.transfer.store import Store
 
 _CACHE_SIZE = 128 * MiB
 
 
 async def rebuild(
-    store: Store, chain: Sequence[Signed[Manifest]], progress: Callable[[int, int], None]
+    store: Store,
+    chain: Sequence[Signed[Manifest]],
+    progress: Callable[[int, int], None],
+    patcher: Patcher,
 ) -> None:
     """Make the last of `chain` a model. The first is one, and the store has the others' deltas."""
     target = chain[-1]
@@ -31,9 +34,8 @@ async def rebuild(
         return data
 
     largest = max((blob.size for each in chain for blob in each.body.delta), default=1)
-    read_delta = lru_cache(min(2 * len(chain), _CACHE_SIZE // largest + 1))(
-        read
-    )  # Patches lie in the order of their shards.
+    # Patches lie in the order of their shards.
+    read_delta = lru_cache(min(2 * len(chain), _CACHE_SIZE // largest + 1))(read)
 
     def make(wanted: Shard) -> int:
         digest: str | None = wanted.digest
@@ -47,7 +49,7 @@ async def rebuild(
         data: Bytes = read(digest) if digest else b""
         for shard, patch, blob in reversed(patches):
             encoded = read_delta(blob)[patch.offset : patch.offset + patch.size]
-            data = apply_patch(patch.codec, encoded, data, shard.size, shard.dtype)
+            data = patcher.apply(patch.codec, encoded, data, shard.size, shard.dtype)
         if len(data) != wanted.size:
             raise Refused("bad-patch", f"shard {short(wanted.digest)} has the wrong size")
         store.write(target.digest, wanted.digest, data)

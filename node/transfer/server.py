@@ -6,31 +6,29 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from node.dht.addresses import Endpoint
+from node.dht.addresses import Endpoint, is_public
 from node.errors import Busy, Refused, Unavailable
-from node.protocol.fields import Blob, MiB, encode
-from node.protocol.manifest import Part, Shard
+from node.protocol.fields import MiB, encode
 from node.protocol.peer import NodeRecord
 from node.protocol.pool import MAX_PARCEL_SIZE
-from node.transfer import codecs
 from node.transfer.blocklist import Blocklist
-from node.transfer.download import PROBE_SIZE
-from node.transfer.guard import Guard, check_invite, network_of
-from node.transfer.store import Store
+from node.transfer.guard import Guard, check_invite, network_of, subnet_of
+from node.transfer.stock import look_up
 from node.transfer.swarm import MAX_RECORDS_EXCHANGED, Swarm
-from node.transfer.switchboard import POLL_SECONDS, Switchboard
+from node.transfer.switchboard import Answer, Switchboard
 from node.transfer.tls import new_certificate
 from node.transfer.uploads import Uploads
 
 _BODY_SECONDS = 1200.0
 _WRITE_SECONDS = 60.0
 _MAX_INCOMING_SIZE = 256 * MiB
+# Heads and bitmaps do not queue behind shards for the upload cap.
+_UNPACED_SIZE = 2048
 _STATUSES = {"oversized": 413, "rate-limit": 429, "blocked": 403, "not-invited": 403}
 
 log = logging.getLogger(__name__)
@@ -44,16 +42,6 @@ class _Visit:
     swarm: Swarm
     key: str
 
-    def number(self, name: str, default: int) -> int:
-        try:
-            return int(self.request.query[name]) if name in self.request.query else default
-        except ValueError:
-            raise Refused("malformed", f"{name!r} is not a number") from None
-
-    @property
-    def part(self) -> tuple[str, Part]:
-        return self.request.match_info["digest"], cast(Part, self.request.match_info["part"])
-
 
 _View = Callable[[_Visit], Awaitable[web.StreamResponse]]
 
@@ -66,24 +54,20 @@ class Server:
         self.certificate = certificate
         self.uploads = uploads
         self.swarm: Swarm | None = None
-        self.answer: Callable[[bytes], Awaitable[bytes]] | None = None
+        self.answer: Answer | None = None
         self.switchboard: Switchboard | None = None
         self._guard = Guard(certificate, blocklist)
         self._incoming = 0
 
     def routes(self) -> list[web.RouteDef]:
-        run, digest = "/v1/runs/{run}", "{digest:[0-9a-f]{64}}"
-        part, number = f"{run}/checkpoints/{digest}/{{part:shards|delta}}", "{number:[0-9]{1,18}}"
+        run, number = "/v1/runs/{run}", "{number:[0-9]{1,18}}"
         return [
-            web.get(f"{run}/head", self._guarded(self._head, public=True)),
+            web.get(f"{run}/head", self._guarded(self._get, public=True)),
             web.post(f"{run}/peers", self._guarded(self._peers, public=True)),
             web.post(f"{run}/calls", self._guarded(self._call, public=True)),
             web.get(f"{run}/calls", self._guarded(self._collect)),
             web.post(f"{run}/calls/{number}", self._guarded(self._reply)),
-            web.get(f"{run}/probe", self._guarded(self._probe)),
-            web.get(f"{run}/blobs/{digest}", self._guarded(self._blob)),
-            web.get(part, self._guarded(self._offer)),
-            web.get(f"{part}/{number}", self._guarded(self._piece)),
+            web.get(f"{run}/{{rest:.+}}", self._guarded(self._get)),
         ]
 
     def _guarded(self, view: _View, public: bool = False) -> Handler:
@@ -102,66 +86,40 @@ class Server:
 
         return handle
 
-    async def _head(self, visit: _Visit) -> web.StreamResponse:
-        swarm, after = visit.swarm, visit.number("after", -1)
-        await swarm.head_after(after, POLL_SECONDS if "after" in visit.request.query else 0)
-        if swarm.signed_head and swarm.sequence > after:
-            return web.Response(body=swarm.signed_head.raw)
-        return web.Response(status=204)
+    async def _get(self, visit: _Visit) -> web.StreamResponse:
+        request = visit.request
+        target, address = request.raw_path.split("/", 4)[4], network_of(request.remote or "")
+        async with look_up(visit.swarm, self.uploads, target, visit.key, address) as data:
+            if data is None and target.startswith("head"):
+                return web.Response(status=204)
+            return await self._send(visit, data)
 
     async def _peers(self, visit: _Visit) -> web.StreamResponse:
         peers = visit.swarm.peers
-        if record := await self._body(visit.request, NodeRecord.LIMIT):
+        record = await self._body(visit.request, NodeRecord.LIMIT)
+        # A node that still dials private addresses must not be told any by a public peer.
+        if record and (
+            visit.swarm.client.scope.is_public or not is_public(visit.request.remote or "::1")
+        ):
             visit.swarm.offer_peer(record)
         best = peers.owner() + peers.ready("relay")[:8] + peers.ready()
-        records = dict.fromkeys(peer.record.raw for peer in best if not peer.failures)
+        records = dict.fromkeys(
+            peer.record.raw for peer in best if not peer.failures and not peer.tunnel
+        )
         return web.Response(body=encode(list(records)[:MAX_RECORDS_EXCHANGED]))
-
-    async def _probe(self, visit: _Visit) -> web.StreamResponse:
-        return await self._send(visit, bytes(PROBE_SIZE))
-
-    async def _blob(self, visit: _Visit) -> web.StreamResponse:
-        store, digest = visit.swarm.store, visit.request.match_info["digest"]
-        if (size := store.blob_size(digest)) is None:
-            raise web.HTTPNotFound
-        with self.uploads.slot(visit.key, network_of(visit.request.remote or ""), size):
-            return await self._send(visit, await asyncio.to_thread(store.get, digest))
-
-    async def _offer(self, visit: _Visit) -> web.StreamResponse:
-        """A bit for each piece that is here, as soon as there are not `count` of them."""
-        swarm, count = visit.swarm, visit.number("count", -1)
-
-        def here() -> int:
-            return swarm.store.which(swarm.catalog.pieces(*visit.part))
-
-        await swarm.arrivals.until(lambda: here().bit_count() != count, POLL_SECONDS)
-        pieces = here()
-        return web.Response(body=pieces.to_bytes(max(1, (pieces.bit_length() + 7) // 8), "little"))
-
-    async def _piece(self, visit: _Visit) -> web.StreamResponse:
-        swarm, number = visit.swarm, int(visit.request.match_info["number"])
-        pieces = swarm.catalog.pieces(*visit.part)
-        if number >= len(pieces) or not swarm.store.has(pieces[number].digest):
-            raise web.HTTPNotFound
-        swarm.catalog.hold(*visit.part)
-        piece, packed = pieces[number], "packed" in visit.request.query
-        with self.uploads.slot(visit.key, network_of(visit.request.remote or ""), piece.size):
-            if seeding := swarm.seeding(*visit.part):
-                seeding.take(number, passes_on=visit.key in swarm.peers)
-            return await self._send(
-                visit, await asyncio.to_thread(_load, swarm.store, piece, packed)
-            )
 
     async def _call(self, visit: _Visit) -> web.StreamResponse:
         if self.answer is None:
             raise web.HTTPNotFound
         parcel = await self._body(visit.request, MAX_PARCEL_SIZE)
-        return await self._send(visit, await self.answer(parcel))
+        return await self._send(visit, await self.answer(parcel, subnet_of(visit.request.remote)))
 
     async def _collect(self, visit: _Visit) -> web.StreamResponse:
-        return await self._send(
-            visit, encode(await self._for_owner(visit).collect("anew" in visit.request.query))
-        )
+        switchboard, swarm, query = self._for_owner(visit), visit.swarm, visit.request.query
+        if "hidden" in query and "anew" in query:
+            swarm.peers.tunnel_to_owner(switchboard.tunnel)
+            swarm.changes.notify()
+        return await self._send(visit, encode(await switchboard.collect("anew" in query)))
 
     async def _reply(self, visit: _Visit) -> web.StreamResponse:
         switchboard, number = self._for_owner(visit), int(visit.request.match_info["number"])
@@ -181,6 +139,9 @@ class Server:
         response = web.StreamResponse()
         response.content_length = len(data)
         await response.prepare(visit.request)
+        if len(data) <= _UNPACED_SIZE:
+            await response.write(data)
+            return response
         async for chunk in self.uploads.paced(data):
             async with asyncio.timeout(_WRITE_SECONDS):
                 await response.write(chunk)
@@ -203,13 +164,6 @@ class Server:
         finally:
             self._incoming -= size
         return b"".join(chunks)
-
-
-def _load(store: Store, piece: Blob, packed: bool) -> bytes | None:
-    data = store.get(piece.digest)
-    if data and packed and isinstance(piece, Shard) and codecs.packs_well(data, piece.dtype):
-        return min(data, codecs.pack(data, piece.dtype), key=len)
-    return data
 
 
 @web.middleware

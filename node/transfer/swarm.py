@@ -95,7 +95,12 @@ class Swarm:
     ) -> bytes | None:
         """`Client.request` under this run, keeping note of how the peer behaves."""
         try:
-            answer = await self.client.request(peer, f"runs/{self.id}/{path}", limit, body, wait)
+            if peer.tunnel:
+                answer = await peer.tunnel(path, body)
+            else:
+                answer = await self.client.request(
+                    peer, f"runs/{self.id}/{path}", limit, body, wait
+                )
         except Busy:
             raise
         except Unavailable:

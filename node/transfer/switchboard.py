@@ -7,10 +7,11 @@ a call that is lost is simply made again. Both ends sign, so the relay can delay
 import asyncio
 import itertools
 import time
+from collections.abc import Awaitable, Callable
 
 from node.concurrency import Changes
-from node.errors import Unavailable
-from node.protocol.fields import MiB
+from node.errors import Busy, Unavailable
+from node.protocol.fields import MiB, Name
 from node.protocol.pool import MAX_PARCEL_SIZE
 
 #: The longest that any request is held open.
@@ -22,13 +23,20 @@ _MAX_WAITING_SIZE = 256 * MiB
 # An owner that is attached polls again at once; this allows for a slow link.
 _ABSENT_SECONDS = 5.0
 
-Calls = list[tuple[int, bytes]]
+#: In place of a caller's subnet: the relay's own GET, for an owner that it cannot dial.
+TUNNEL = "tunnel"
+#: What a tunnelled answer opens with.
+FOUND, ABSENT, BUSY = b"+", b"-", b"!"
+
+#: Each call's number, its parcel, and its caller's subnet.
+Calls = list[tuple[int, bytes, Name]]
+Answer = Callable[[bytes, str], Awaitable[bytes]]
 
 
 class Switchboard:
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._uncollected: dict[int, bytes] = {}
+        self._uncollected: dict[int, tuple[bytes, str]] = {}
         self._replies: dict[int, asyncio.Future[bytes]] = {}
         self._size = 0
         self._changes = Changes()
@@ -40,13 +48,13 @@ class Switchboard:
     def attached(self) -> bool:
         return self._polls > 0 or time.monotonic() - self._last_poll < _ABSENT_SECONDS
 
-    async def call(self, parcel: bytes) -> bytes:
+    async def call(self, parcel: bytes, subnet: str = "") -> bytes:
         if not self.attached:
             raise Unavailable("the owner is not attached to this relay")
         if len(self._replies) >= _MAX_WAITING_CALLS or self._size + len(parcel) > _MAX_WAITING_SIZE:
             raise Unavailable("this relay is full")
         number = next(self._numbers)
-        self._uncollected[number] = parcel
+        self._uncollected[number] = parcel, subnet
         self._replies[number] = asyncio.get_running_loop().create_future()
         self._size += len(parcel)
         self._changes.notify()
@@ -60,6 +68,15 @@ class Switchboard:
             self._size -= len(parcel)
         self.carried += 1
         return reply
+
+    async def tunnel(self, path: str, body: bytes | None) -> bytes | None:
+        """One of this relay's own requests to the owner."""
+        if body is not None:
+            return await self.call(body) if path == "calls" else None
+        answer = await self.call(path.encode(), TUNNEL)
+        if answer[:1] == BUSY:
+            raise Busy(answer[1:400].decode(errors="replace"))
+        return answer[1:] if answer[:1] == FOUND else None
 
     async def collect(self, anew: bool = False) -> Calls:
         """Numbered calls, together no larger than one parcel may be.
@@ -77,9 +94,9 @@ class Switchboard:
             self._last_poll = time.monotonic()
         calls, size = [], 0
         for number in list(itertools.islice(self._uncollected, MAX_CALLS_AT_ONCE)):
-            if (size := size + len(self._uncollected[number])) > MAX_PARCEL_SIZE:
+            if (size := size + len(self._uncollected[number][0])) > MAX_PARCEL_SIZE:
                 break
-            calls.append((number, self._uncollected.pop(number)))
+            calls.append((number, *self._uncollected.pop(number)))
         return calls
 
     def reply(self, number: int, parcel: bytes) -> None:

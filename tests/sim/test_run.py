@@ -77,6 +77,17 @@ def test_a_trainer_that_is_killed_three_times_learns_and_counts_no_group_twice(c
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_swarm_on_auto_survives_churn(commands):
+    report = simulate(commands, "churn")
+    assert report["eval_after"] >= 0.9
+    trained = {node["name"] for node in report["nodes"] if node["trained_on"]}
+    assert trained >= {"late", "new-1", "new-2", "node-6"}
+    log = (commands.folder / "run" / "logs" / "node-4.log").read_text()
+    assert log.count("joining run") == 2
+
+
+@pytest.mark.slow
 def test_the_example_plugin_trains(commands):
     report = simulate(commands, EXAMPLES / "plugin" / "scenario.toml")
     assert report["eval_after"] > max(0.6, report["eval_before"])

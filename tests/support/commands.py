@@ -26,10 +26,10 @@ class Commands:
         (message,) = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
         return message
 
-    def spawn(self, name, command, *arguments):
+    def spawn(self, name, command, *arguments, before=()):
         with (self.folder / f"{name}.log").open("w") as log:
             process = subprocess.Popen(
-                _line(command, arguments),
+                [*before, *_line(command, arguments)],
                 cwd=self.folder,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -38,10 +38,10 @@ class Commands:
         self._started.append(process)
         return process
 
-    def start(self, home, command, *arguments):
-        """A daemon on loopback, and its ready line."""
-        options = ("--home", home, "--listen", LOOPBACK, "--json")
-        process = self.spawn(home, command, *arguments, *options)
+    def start(self, home, command, *arguments, listen=LOOPBACK, before=()):
+        """A daemon, by default on loopback, and its ready line."""
+        options = ("--home", home, "--listen", listen, "--json")
+        process = self.spawn(home, command, *arguments, *options, before=before)
         line = process.stdout.readline()
         assert line, self.log(home)
         return process, json.loads(line)
@@ -51,6 +51,11 @@ class Commands:
 
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
+
+    def json(self, command, *arguments):
+        result = self.run(command, *arguments, "--json")
+        assert result.returncode == 0, result.stderr
+        return [json.loads(line) for line in result.stdout.splitlines()]
 
     def status(self, home):
         result = self.run("node", "status", "--home", home, "--json")

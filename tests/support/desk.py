@@ -9,7 +9,7 @@ from node.protocol.pool import Finding, Heartbeat, Submission, Verdict
 from node.protocol.run import Policy
 from tests.support.network import RECIPE
 from tests.support.tiny import tiny_config
-from trainer.config import VerificationConfig
+from trainer.config import PoolConfig, VerificationConfig
 from trainer.intake import Intake
 from trainer.jobs import Report
 
@@ -17,17 +17,18 @@ SIGNAL, NONE = (0.0, 1.0), (1.0, 1.0)
 
 
 class Desk:
-    def __init__(self, rules=None, **training):
+    def __init__(self, rules=None, pool=None, **training):
         self.now = 0.0
         self.validator, self.verdicts = Key(), 0
         config = replace(tiny_config(**training), verification=VerificationConfig(**rules or {}))
+        config = replace(config, pool=PoolConfig(**pool or {}))
         self.intake = Intake(config, RECIPE, [self.validator.public], lambda: self.now)
         self.join("validator", self.validator)
         self.publish()
 
-    def join(self, role="inference", key=None):
-        heartbeat = Heartbeat(1, "node", (role,), ("number",), Hardware(1, 1), "")
-        self.intake.pool.hear((key := key or Key()).sign(heartbeat))
+    def join(self, role="inference", key=None, subnet="", sequence=1, rewards=("number",)):
+        heartbeat = Heartbeat(sequence, "node", (role,), rewards, Hardware(1, 1), "")
+        self.intake.pool.hear((key := key or Key()).sign(heartbeat), subnet)
         return key
 
     def member(self, key):

@@ -23,7 +23,7 @@ from tests.support.weights import read_files
 from trainer.coordinator import Coordinator
 from trainer.intake import Intake
 from trainer.ledger import Ledger
-from trainer.relays import attend_relays
+from trainer.relays import Relays
 
 
 @pytest.fixture
@@ -81,7 +81,8 @@ async def test_a_forged_call_gets_a_signed_refusal(loopback, owner):
 async def test_a_worker_that_knows_only_a_relay_gets_the_owners_receipt(loopback, owner, tiny):
     relay = await loopback.node("relay")
     Relay(relay.server)
-    async with background(attend_relays(owner.meets(relay).swarm, owner.coordinator.answer)):
+    relays = Relays(owner.meets(relay).swarm, owner.coordinator.answer, owner.server.uploads)
+    async with background(relays.attend()):
         member = await admitted((await loopback.node()).meets(relay), owner)
         assert await submit(member, write_groups(tiny.groups())) == "pending"
 
@@ -89,7 +90,7 @@ async def test_a_worker_that_knows_only_a_relay_gets_the_owners_receipt(loopback
 async def test_a_relay_that_damages_a_submission_is_dropped_and_the_worker_is_not_blamed(
     loopback, owner, tiny
 ):
-    async def damage(data):
+    async def damage(data, _):
         parcel = open_parcel(data)
         files = tuple(file[:-1] for file in parcel.files)
         return await owner.coordinator.answer(encode(Parcel(parcel.records, files)))
@@ -115,7 +116,22 @@ async def test_a_call_that_a_dead_owner_took_fails_once_the_owner_is_back():
         collecting = group.create_task(switchboard.collect())
         await eventually(lambda: switchboard.attached)
         call = asyncio.create_task(switchboard.call(b"call"))
-        assert await collecting == [(0, b"call")]
+        assert await collecting == [(0, b"call", "")]
     async with background(switchboard.collect(anew=True)):
         with pytest.raises(Unavailable, match="attached anew"):
             await call
+
+
+async def test_a_relay_gets_checkpoints_from_an_owner_that_it_cannot_dial(loopback, owner, tiny):
+    relay, worker = await loopback.node("relay"), await loopback.node()
+    Relay(relay.server)
+    relays = Relays(owner.swarm, owner.coordinator.answer, owner.server.uploads, hidden=True)
+    owner.meets(relay, worker).server.swarm = None
+    assert worker.key.public not in owner.swarm.peers
+    async with background(relays.attend(), relay.swarm.follow_head(relay.swarm.peers.owner)):
+        await relay.swarm.head_after(-1)
+        (manifest,) = owner.publisher.versions
+        assert await relay.get(manifest) == read_files(tiny.folder)
+        assert await worker.meets(relay).get(manifest) == read_files(tiny.folder)
+        await worker.swarm._exchange(worker.peer(relay), None)
+        assert worker.swarm.peers.owner() == []

@@ -1,5 +1,6 @@
 import asyncio
-from contextlib import AsyncExitStack
+import threading
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 import trio
@@ -9,15 +10,23 @@ from libp2p.peer.peerinfo import info_from_p2p_addr
 from libp2p.security.insecure.transport import PLAINTEXT_PROTOCOL_ID, InsecureTransport
 from multiaddr import Multiaddr
 
-from node.dht import entries
-from node.dht.addresses import Endpoint, check_bootstraps, choose_endpoint
+from node.dht import entries, stores
+from node.dht.addresses import Endpoint, Scope, check_bootstraps, choose_endpoint
 from node.dht.client import open_dht
+from node.dht.libp2p_host import PROTOCOL
 from node.errors import UserError
 from node.protocol.envelope import Key
 from tests.support.network import head_record, node_record
-from tests.support.waiting import refused
+from tests.support.waiting import eventually, refused
 
 ANY_PORT = Endpoint("127.0.0.1", 0)
+
+
+@asynccontextmanager
+async def serving(key, endpoint):
+    async with open_dht(key, endpoint) as dht:
+        await dht.serve([Endpoint(endpoint.host, dht.port)])
+        yield dht
 
 
 @pytest.fixture
@@ -25,7 +34,7 @@ async def swarm():
     """Keys, and their nodes, each of which was told of the first node only."""
     keys = [Key() for _ in range(4)]
     async with AsyncExitStack() as stack:
-        nodes = [await stack.enter_async_context(open_dht(key, ANY_PORT)) for key in keys]
+        nodes = [await stack.enter_async_context(serving(key, ANY_PORT)) for key in keys]
         for node in nodes[1:]:
             assert await node.join([nodes[0].address])
         yield keys, nodes
@@ -36,7 +45,7 @@ async def test_the_newest_record_wins_over_a_nodes_own_copy(swarm):
     name = entries.node_key(keys[1].public)
     old, new = (keys[1].sign(node_record(sequence)).raw for sequence in (1, 2))
     await nodes[1].put(name, new)
-    async with open_dht(Key(), ANY_PORT) as late:
+    async with serving(Key(), ANY_PORT) as late:
         await late.put(name, old)
         await late.join([nodes[0].address])
         await late.put(name, old)
@@ -47,9 +56,9 @@ async def test_the_newest_record_wins_over_a_nodes_own_copy(swarm):
 async def test_peers_refuse_a_record_that_its_sender_did_not_check(swarm):
     keys, nodes = swarm
     name = entries.node_key(keys[1].public)
-    forger = nodes[3]._host._kademlia
+    forger = nodes[3]._host.kademlia
     forged = keys[3].sign(node_record(9)).raw
-    victim = nodes[0]._host._host.get_id()
+    victim = nodes[0]._host.libp2p.get_id()
     for key, value in [(name, forged), (name, bytes(5000)), ("/ipns/x", b"x"), ("plain", b"x")]:
         send = forger.value_store._store_at_peer
         assert await nodes[3]._call(send, victim, key.encode(), value) is False
@@ -61,14 +70,14 @@ async def test_peers_refuse_a_record_that_its_sender_did_not_check(swarm):
 async def test_providers_beyond_a_nodes_own_list_are_found(swarm):
     keys, nodes = swarm
     await nodes[1].provide("topic")
-    async with open_dht(late_key := Key(), ANY_PORT) as late:
+    async with serving(late_key := Key(), ANY_PORT) as late:
         await late.join([nodes[0].address])
         await late.provide("topic")
         assert set(await late.providers("topic")) == {keys[1].public, late_key.public}
 
 
 async def test_it_speaks_its_own_protocol_and_not_that_of_ipfs(swarm):
-    protocols = swarm[1][0]._host._host.get_mux().get_protocols()
+    protocols = swarm[1][0]._host.libp2p.get_mux().get_protocols()
     assert [each for each in protocols if each and "kad" in each] == ["/intellect/kad/1.0.0"]
 
 
@@ -85,7 +94,7 @@ async def test_a_plaintext_peer_is_turned_away(swarm):
 
 async def test_a_failing_stream_handler_does_not_kill_the_host(swarm):
     keys, nodes = swarm
-    kademlia = nodes[0]._host._kademlia
+    kademlia = nodes[0]._host.kademlia
 
     async def fail(stream):
         await stream.reset()
@@ -94,24 +103,24 @@ async def test_a_failing_stream_handler_does_not_kill_the_host(swarm):
     working, kademlia.handle_stream = kademlia.handle_stream, fail
     await nodes[1].get(entries.node_key(keys[1].public))
     kademlia.handle_stream = working
-    async with open_dht(Key(), ANY_PORT) as late:
+    async with serving(Key(), ANY_PORT) as late:
         assert await late.join([nodes[0].address])
 
 
 async def test_a_bootstrap_that_comes_up_late_is_reached_at_once():
     key = Key()
-    async with open_dht(key, ANY_PORT) as first:
+    async with serving(key, ANY_PORT) as first:
         address = first.address
-    async with open_dht(Key(), ANY_PORT) as node:
+    async with serving(Key(), ANY_PORT) as node:
         assert not await node.join([address])
-        async with open_dht(key, Endpoint("127.0.0.1", int(address.split("/")[4]))):
+        async with serving(key, Endpoint("127.0.0.1", int(address.split("/")[4]))):
             assert await node.join([address])
 
 
 async def test_a_port_is_not_shared_with_another_daemon(swarm):
     taken = Endpoint("127.0.0.1", int(swarm[1][0].address.split("/")[4]))
     with pytest.raises(UserError, match="already in use"):
-        async with open_dht(Key(), taken):
+        async with serving(Key(), taken):
             pass
 
 
@@ -143,3 +152,85 @@ def test_a_swarm_on_loopback_stays_on_loopback():
     assert choose_endpoint("/ip6/::1/tcp/7", []) == Endpoint("::1", 7)
     with pytest.raises(UserError, match="bad --listen address"):
         choose_endpoint("/ip4/127.0.0.1/tcp/70000", [])
+
+
+async def test_a_node_that_does_not_serve_can_look_up_and_is_never_advertised(swarm):
+    keys, nodes = swarm
+    await nodes[1].put(
+        name := entries.node_key(keys[1].public), record := keys[1].sign(node_record()).raw
+    )
+    async with open_dht(Key(), ANY_PORT) as client:
+        assert await client.join([nodes[0].address])
+        assert await client.get(name) == record
+        assert [node.figures["dht_peers"] for node in nodes] == [3] * 4
+
+
+async def test_a_frozen_peer_is_not_waited_for(swarm):
+    keys, nodes = swarm
+    await nodes[1].put(
+        name := entries.node_key(keys[1].public), record := keys[1].sign(node_record()).raw
+    )
+    thawed = threading.Event()
+    nodes[3]._token.run_sync_soon(thawed.wait)
+    try:
+        assert await nodes[2].get(name) == record
+        assert nodes[2].figures["dht_peers"] == 3  # So the request to it has not timed out yet.
+    finally:
+        thawed.set()
+
+
+async def test_a_restart_rejoins_through_remembered_peers(swarm):
+    async with serving(Key(), ANY_PORT) as gone:
+        await gone.join([swarm[1][0].address])
+    async with serving(Key(), ANY_PORT) as node:
+        assert not await node.join([gone.address])
+        assert await node.join([gone.address], remembered=gone.known)
+
+
+async def test_records_and_providers_are_bounded_and_the_stalest_give_way(swarm, monkeypatch):
+    monkeypatch.setattr(stores, "MAX_RECORDS", 2)
+    monkeypatch.setattr(stores, "BUCKET_SIZE", 2)
+    keys, nodes = swarm
+    for key, node in zip(keys[1:], nodes[1:], strict=True):
+        await node.put(entries.node_key(key.public), key.sign(node_record()).raw)
+        await node.provide("topic")
+    assert nodes[0].figures["dht_records"] == 2
+    assert await nodes[0].get(entries.node_key(keys[1].public)) is None
+    assert set(await nodes[0].providers("topic")) == {keys[2].public, keys[3].public}
+
+
+async def test_one_peers_flood_of_silent_streams_shuts_nobody_else_out(swarm):
+    _, nodes = swarm
+    flooder, victim = nodes[3]._host.libp2p, nodes[0]._host.libp2p.get_id()
+    for _ in range(60):
+        await nodes[3]._call(flooder.new_stream, victim, [PROTOCOL])
+    async with open_dht(Key(), ANY_PORT) as late:
+        assert await late.join([nodes[0].address])
+
+
+async def test_a_node_that_has_met_the_public_dials_only_its_own_private_bootstrap(swarm):
+    (scope := Scope()).met("203.0.113.7")
+    assert not any(
+        map(scope.allows, ["10.0.0.1", "127.0.0.1", "169.254.1.1", "::ffff:10.0.0.1", "fd00::1"])
+    )
+    async with open_dht(Key(), ANY_PORT, scope) as node:
+        assert await node.join([swarm[1][0].address])
+        assert node.figures["dht_connections"] == 1
+
+
+async def test_a_dial_back_must_find_the_askers_own_certificate(swarm, loopback):
+    server, node = (await loopback.node()).server, swarm[1][1]
+    assert await node.dial_back(server.port, server.certificate) == (True, "127.0.0.1")
+    assert await node.dial_back(server.port, "0" * 64) == (False, "127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    ("listen", "named"), [("127.0.0.1", "/dns4/localhost"), ("::1", "/ip6/::1")]
+)
+async def test_names_and_ipv6_work(listen, named):
+    async with (
+        serving(Key(), Endpoint(listen, 0)) as first,
+        serving(Key(), Endpoint(listen, 0)) as node,
+    ):
+        assert await node.join([f"{named}/tcp/{first.address.split('/tcp/')[1]}"])
+        await eventually(lambda: first.figures["dht_peers"] == 1)

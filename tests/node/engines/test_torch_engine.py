@@ -93,3 +93,20 @@ def test_a_strangers_config_cannot_name_code_to_run(tiny, tmp_path):
     (folder / "config.json").write_text(json.dumps(settings | {"model_type": "bert"}))
     with pytest.raises(UserError, match="'bert' is not one of"):
         build_model(folder, "fp32")
+
+
+def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch):
+    random_model("llama", tmp_path)
+    engine, sizes = TorchEngine(tmp_path, "fp32"), []
+    expected, decode = engine.generate(REQUESTS, SAMPLING), engine._decode
+
+    def cramped(batch, sampling):
+        sizes.append(sum(len(request.seeds) for request in batch))
+        if sizes[-1] > 3:
+            raise torch.OutOfMemoryError
+        return decode(batch, sampling)
+
+    monkeypatch.setattr(engine, "_decode", cramped)
+    for ours, theirs in zip(engine.generate(REQUESTS, SAMPLING), expected, strict=True):
+        assert [each.tokens for each in ours] == [each.tokens for each in theirs]
+    assert sizes[:3] == [9, 4, 2]

@@ -1,6 +1,7 @@
 import base64
 
 import pytest
+from msgspec.structs import replace
 
 from node.errors import Busy, Unavailable, UserError
 from node.protocol.envelope import Key
@@ -9,6 +10,7 @@ from node.protocol.pool import Invite
 from node.transfer import uploads
 from node.transfer.blocklist import Blocklist
 from node.transfer.guard import ADDRESS_RATE, KEY_RATE, Guard
+from node.transfer.peers import Peer
 from node.transfer.uploads import Uploads
 from tests.support.waiting import refused
 from tests.support.weights import checkpoint
@@ -129,3 +131,15 @@ def test_one_key_cannot_take_the_whole_uplink():
         pass
     with capped.slot("other", "b", 2 << 20), pytest.raises(Busy, match="uplink is full"):
         capped.slot("third", "c", 2 << 20).__enter__()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "2130706433"])
+async def test_a_private_address_is_dialled_only_by_a_node_that_has_met_no_public_peer(
+    loopback, host
+):
+    node, other = await loopback.node(), await loopback.node()
+    peer = Peer(other.key.sign(replace(other.record.body, hosts=(host,))))
+    assert await node.swarm.ask(peer, "probe", 1 << 16)
+    node.swarm.client.scope.met("203.0.113.7")
+    with pytest.raises(Unavailable, match="no address that may be dialled"):
+        await node.swarm.ask(peer, "probe", 1 << 16)

@@ -1,0 +1,58 @@
+"""Memory, file descriptors and disk of each daemon over a long run, and a relay at rest.
+
+    .venv/bin/python benchmarks/soak.py [MINUTES]
+
+The run trains for 15 s of every minute and is paused for the rest, when each daemon is measured with
+its children. The first quarter is the warm-up; the table compares the second with the last.
+"""
+
+import subprocess
+import sys
+import time
+from statistics import fmean
+
+import psutil
+from loopback import Run, open_run
+
+
+def weigh(run: Run, name: str) -> tuple[float, ...]:
+    family = [run.daemons[name], *run.daemons[name].children(recursive=True)]
+    disk = subprocess.run(["du", "-sb", run.folder / name], capture_output=True, text=True).stdout
+    memory = sum(each.memory_info().rss for each in family)
+    return memory / 1e6, sum(map(psutil.Process.num_fds, family)), int(disk.split()[0]) / 1e6
+
+
+def main(minutes: int) -> None:
+    with open_run() as (run, _):
+        run.start("relay", "node", "--role", "relay")
+        run.start("worker", "node", "--role", "auto")
+        samples = {name: [] for name in run.daemons}
+        for _ in range(minutes):
+            end = time.monotonic() + 60
+            run.command("trainer", "resume", "--home", "trainer")
+            time.sleep(15)
+            run.command("trainer", "pause", "--home", "trainer")
+            time.sleep(max(0, end - time.monotonic()))
+            for name, each in samples.items():
+                each.append(weigh(run, name))
+        steps = (run.folder / "trainer.out").read_text().count('"event": "step"')
+        print(f"{steps} steps in {minutes} minutes")
+        quarter = minutes // 4
+        for name, each in samples.items():
+            early, late = (
+                map(fmean, zip(*p, strict=True))
+                for p in (each[quarter : 2 * quarter], each[-quarter:])
+            )
+            units = ("MB of RSS", "descriptors", "MB of disk")
+            print(
+                f"{name:<10}",
+                *(f"{a:.1f} -> {b:.1f} {u};" for a, b, u in zip(early, late, units, strict=True)),
+            )
+        for arguments in (("--help",), ("status", "--home", "relay")):
+            start = time.monotonic()
+            run.command("node", *arguments)
+            print(f"intellect-node {arguments[0]}: {time.monotonic() - start:.2f} s")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 20)

@@ -1,0 +1,87 @@
+"""Starts a scenario's daemons, each at its step, and brings its faults on them."""
+
+import signal
+from pathlib import Path
+
+from sim.processes import Daemon, Processes
+from sim.progress import Progress
+from sim.scenario import Fault, NodeSpec
+
+
+class Stage:
+    def __init__(self, progress: Progress, processes: Processes, config: Path) -> None:
+        #: The nodes that a fault has killed or frozen.
+        self.down: set[str] = set()
+        self.bootstraps: dict[str, str] = {}
+        self._progress = progress
+        self._scenario = scenario = progress.scenario
+        self._processes = processes
+        self._config = config
+        self._plugins = [f"--plugin={each}" for each in scenario.plugins]
+        cues: list[tuple[int, NodeSpec | Fault]] = [
+            (each.joins_at, each) for each in scenario.nodes
+        ]
+        self._cues = sorted([*cues, *((f.step, f) for f in scenario.faults)], key=lambda c: c[0])
+
+    async def start_bootstraps(self) -> None:
+        for number in range(self._scenario.bootstraps):
+            name = f"bootstrap-{number + 1}" if number else "bootstrap"
+            port = int(self.bootstraps[name].split("/")[4]) if name in self.bootstraps else 0
+            daemon = await self._processes.start(
+                name, "bootstrap", "start", *self._joining(), port=port
+            )
+            self.bootstraps[name] = (await daemon.read())["address"]
+
+    async def start_trainer(self, *options: str) -> Daemon:
+        code = ["--allow-code"] * any(spec.allow_code for spec in self._scenario.nodes)
+        # A dashboard that is open in a browser carries on after a crash.
+        monitor = [f"--monitor={self._progress.dashboard[7:]}"] * bool(self._progress.dashboard)
+        arguments = ("start", str(self._config), *options, *code, *monitor, *self._plugins)
+        return await self._processes.start(
+            "trainer", "trainer", *arguments, *self._joining(), ranks=self._scenario.ranks
+        )
+
+    async def reach(self, step: int) -> list[str]:
+        """Do all that is due by this step, and say what that was."""
+        done = []
+        while self._cues and self._cues[0][0] <= step:
+            match cue := self._cues.pop(0)[1]:
+                case NodeSpec():
+                    await self._start_node(cue, is_new=True)
+                    done += [f"{cue.name} is started"] * bool(cue.joins_at)
+                case Fault():
+                    await self._inflict(cue)
+                    done.append(f"fault: {cue.action} {cue.node}")
+        return done
+
+    async def _inflict(self, fault: Fault) -> None:
+        names = list(self.bootstraps) if fault.node == "bootstrap" else [fault.node]
+        self.down.add(fault.node)
+        for daemon in (self._processes.daemons[name] for name in names):
+            if fault.action in ("kill", "restart"):
+                await daemon.crash()
+            else:
+                daemon.send(signal.SIGSTOP if fault.action == "freeze" else signal.SIGCONT)
+        if fault.action == "restart" and fault.node == "bootstrap":
+            await self.start_bootstraps()
+        elif fault.action == "restart":
+            (spec,) = (each for each in self._scenario.nodes if each.name == fault.node)
+            await self._start_node(spec, is_new=False)
+        if fault.action in ("restart", "thaw"):
+            self.down.remove(fault.node)
+
+    async def _start_node(self, spec: NodeSpec, is_new: bool) -> None:
+        options = ["--role", spec.role, f"--name={spec.name}", "--share-log", *self._plugins]
+        options += ["--allow-code"] * spec.allow_code + ["--outbound-only"] * spec.outbound_only
+        options += [f"--max-upload={spec.max_upload}"] * bool(spec.max_upload)
+        if is_new:  # One that is restarted has only what its home remembers.
+            options += self._joining()
+        if is_new and "bootstrap" in self.down:  # Any node that serves is an entry to the DHT.
+            statuses = self._progress.statuses.items()
+            live = [s.address for name, s in statuses if s.reachable and name not in self.down]
+            options += [f"--bootstrap={each}" for each in live[-2:]]
+        compute = self._scenario.compute_of(spec)
+        await self._processes.start(spec.name, "node", "start", *options, compute=compute)
+
+    def _joining(self) -> list[str]:
+        return [f"--bootstrap={address}" for address in self.bootstraps.values()]

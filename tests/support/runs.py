@@ -1,0 +1,20 @@
+import threading
+
+# It learns so slowly that it never runs out of signal.
+ENDLESS = """
+name = "endless"
+model = "tiny"
+steps = 100000
+tasks = { source = "tiny", held_out = 20 }
+sampling = { group_size = 8, max_tokens = 1 }
+training = { groups_per_step = 4, learning_rate = 1e-6 }
+"""
+
+
+def drain(process):
+    """The lines that a daemon prints, in a list that grows."""
+    lines = []
+    threading.Thread(
+        target=lambda: [lines.append(each) for each in process.stdout], daemon=True
+    ).start()
+    return lines
