@@ -3,9 +3,9 @@
     make install EXTRAS=compute,dev,bench
     .venv/bin/python benchmarks/dht_churn.py
 
-Twenty records are each stored twice. Then 15 nodes go, the bootstrap among them: ten close, and five
-freeze, which for UDP is the same. Random survivors make 200 lookups, one at a time. All nodes share
-one process.
+Twenty records are each stored twice. Then 15 nodes go, the bootstrap among them: ten close and
+five freeze, which for UDP is the same. Random survivors make 200 lookups, one at a time. All nodes
+share one process.
 """
 
 import asyncio

@@ -2,8 +2,8 @@
 
     .venv/bin/python benchmarks/heartbeats.py
 
-Each member has its own key and TLS connection, straight to the trainer, with no relay. After a round
-in which all are admitted, two rounds are measured. The peer is the same trainer with no members.
+Each member has its own key and TLS connection, straight to the trainer, with no relay. All are
+admitted in one round, and the next two are measured. The peer is the same trainer with no members.
 """
 
 import asyncio

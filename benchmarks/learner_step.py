@@ -83,6 +83,7 @@ async def blocked(scratch: Path) -> None:
     from node.transfer.store import Store
     from node.transfer.swarm import Swarm
     from trainer.batches import Ready
+    from trainer.dashboard.timeline import Timeline
     from trainer.events import Events
     from trainer.ledger import Ledger
     from trainer.policies import Policies
@@ -106,6 +107,7 @@ async def blocked(scratch: Path) -> None:
         await policies.first()
         publisher.announce()
         waiting = SimpleNamespace(next_batch=next_batch, announce=lambda _: publisher.announce())
+        waiting.timeline = Timeline()
         pool = SimpleNamespace(edit=lambda _: SimpleNamespace(count=lambda **_: None))
         no_evaluation = SimpleNamespace(is_busy=True, of=lambda _: asyncio.sleep(0))
         events, steps = Events(False, scratch / "metrics"), []

@@ -2,8 +2,8 @@
 
     .venv/bin/python benchmarks/soak.py [MINUTES]
 
-The run trains for 15 s of every minute and is paused for the rest, when each daemon is measured with
-its children. The first quarter is the warm-up; the table compares the second with the last.
+The run trains for 15 s of every minute and is paused for the rest, when each daemon is measured
+with its children. The first quarter is the warm-up; the table compares the second with the last.
 """
 
 import subprocess

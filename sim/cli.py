@@ -1,7 +1,9 @@
 """`intellect-sim`."""
 
 import json
+import math
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +11,11 @@ import typer
 
 from node.command import (
     JsonOption,
+    emit,
     fail,
     make_folder,
     new_app,
+    print_table,
     require_compute,
     run_app,
     run_until_stopped,
@@ -23,6 +27,11 @@ from sim.scenario import load_scenario
 
 app = new_app("Run a whole swarm on this machine, with the production code.")
 
+ReportOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write the outcome here, as JSON.")
+]
+ShareOption = Annotated[float, typer.Option(min=0, max=1, metavar="SHARE", help="Of the nodes.")]
+
 
 @app.command()
 def run(
@@ -33,9 +42,7 @@ def run(
         Path | None,
         typer.Option("--dir", metavar="DIR", help="For homes, logs and the trained model."),
     ] = None,
-    report: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the outcome here, as JSON.")
-    ] = None,
+    report: ReportOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Start a bootstrap, a trainer and nodes as real processes on loopback, and train."""
@@ -48,10 +55,7 @@ def run(
     folder = make_folder(folder or Path(tempfile.mkdtemp(prefix="intellect-sim-")))
     if is_in_use(folder / "homes" / "trainer"):
         raise UserError(f"{folder} is in use by another simulation; pass another --dir")
-    if report:
-        make_folder(report.parent)
-        if report.is_dir():
-            raise UserError(f"--report takes a file, and {report} is a folder")
+    _check_report(report)
 
     with Display(progress, as_json) as display:
         finished = run_until_stopped(simulate(progress, folder, display))
@@ -61,6 +65,66 @@ def run(
     if report:
         write_atomically(report, json.dumps(outcome, indent=2).encode())
     display.summarise(outcome)
+
+
+@app.command()
+def scale(
+    nodes: Annotated[int, typer.Option(min=1, max=100_000, metavar="N")] = 1000,
+    gigabytes: Annotated[
+        float, typer.Option(min=0.001, max=1e4, metavar="GB", help="Of the update.")
+    ] = 62,
+    step_minutes: Annotated[
+        float, typer.Option(min=0.001, metavar="N", help="Of a training step.")
+    ] = 22,
+    megabits: Annotated[
+        float | None,
+        typer.Option(min=1, max=1e6, metavar="MBIT", help="Every link. Default: a mix."),
+    ] = None,
+    round_trip: Annotated[
+        float, typer.Option(min=0, max=5000, metavar="MS", help="The mean.")
+    ] = 80,
+    outbound_only: ShareOption = 0.8,
+    churn: ShareOption = 0.05,
+    liars: ShareOption = 0.02,
+    shards: Annotated[int, typer.Option(min=1, max=8192, metavar="N")] = 256,
+    seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0,
+    report: ReportOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Forecast how long an update takes to reach every node, on a virtual clock."""
+    from sim.scale.forecast import Plan, forecast
+
+    shares = (outbound_only, churn, liars)
+    if any(map(math.isnan, (gigabytes, step_minutes, megabits or 0, round_trip, *shares))):
+        raise UserError("an option is not a number")
+    _check_report(report)
+    plan = Plan(nodes, gigabytes * 1e9, shards, megabits, round_trip / 1000, seed, *shares)
+    figures = forecast(plan)
+    # Generating takes one step, and the update must have arrived before that begins.
+    level = 1 + math.ceil(figures["seconds"] / 60 / step_minutes)
+    outcome = {"version": 1, **asdict(plan), **figures, "async_level": level}
+    if report:
+        write_atomically(report, json.dumps(outcome, indent=2).encode())
+    if as_json:
+        emit(True, "", **outcome)
+        return
+    print(f"Simulated: {gigabytes:g} GB to {nodes} nodes, until the last has it")
+    labels = {
+        "seconds": "this swarm",
+        "floor_seconds": "bandwidth floor",
+        "relay_tree_seconds": "relay tree, at best",
+        "origin_alone_seconds": "origin alone",
+    }
+    print_table([[label, f"{figures[name] / 60:,.1f} min"] for name, label in labels.items()])
+    beyond = "; the trainer allows 4, so it would wait" if level > 4 else ""
+    print(f"With steps of {step_minutes:g} min, that needs async level {level}{beyond}.")
+
+
+def _check_report(report: Path | None) -> None:
+    if report:
+        make_folder(report.parent)
+        if report.is_dir():
+            raise UserError(f"--report takes a file, and {report} is a folder")
 
 
 def main() -> None:

@@ -80,6 +80,7 @@ class Display:
         print(f"{report['steps']} steps in {report['seconds']:.0f} s: {report['ended_because']}.")
         if None not in (report["eval_before"], report["eval_after"]):
             print(f"Held-out accuracy: {report['eval_before']:.2f} -> {report['eval_after']:.2f}")
+        print(f"Dashboard, saved: {printable(report['dashboard'])}")
         print(f"Trained model: {printable(report['final_model'])}")
 
     def _say(self, text: str) -> None:
@@ -107,7 +108,7 @@ class Display:
         training = f"on step {len(rewards)}" if progress.run else f"loading {config.model}"
         for row in [("trainer", "trainer", training), *self._activities()]:
             table.add_row(*map(_text, row), style="red" if row[0] in progress.slashed else None)
-        return Group(Text(), Text(headline, style="bold"), table)
+        return Group(Text(), Text(headline, style="bold"), Text(progress.dashboard), table)
 
 
 def _table(*columns: str) -> Table:

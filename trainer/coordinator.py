@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
 
 from node.concurrency import Changes
 from node.errors import Refused
-from node.proof.rollouts import read_groups, write_groups
+from node.proof.rollouts import Group, read_groups, write_groups
 from node.protocol.envelope import Key, Signed, verify
 from node.protocol.fields import digest_of, short
 from node.protocol.pool import (
@@ -22,6 +23,7 @@ from node.transfer.swarm import Swarm
 from node.transfer.switchboard import POLL_SECONDS
 from trainer.batches import Ready
 from trainer.chain import Chain
+from trainer.dashboard.timeline import Timeline
 from trainer.intake import Intake
 from trainer.jobs import Case, Report
 from trainer.ledger import Ledger
@@ -59,6 +61,9 @@ class Coordinator:
         self._learner_idle = False
         self._ending: str | None = None
         self._chain = Chain(swarm, key, ledger, intake.pool)
+        self.timeline = Timeline()
+        #: A group from each of the last batches, the newest first.
+        self.samples = deque[Group](maxlen=3)
         self.is_paused = self.is_stopping = False
         self.count_relays: Callable[[], int] = lambda: 0
         self.reception = Reception(swarm, key, intake.pool, intake.filled_by, self.changed)
@@ -90,7 +95,11 @@ class Coordinator:
             log.info("%s", self.activity)
         self._learner_idle = False
         self.changed()
-        return intake.take_batch() if intake.batches.is_full and not self.is_stopping else None
+        if self.is_stopping or not intake.batches.is_full:
+            return None
+        batch, figures = intake.take_batch()
+        self.samples.appendleft(batch[0].group)
+        return batch, figures
 
     @property
     def activity(self) -> str:
@@ -138,6 +147,7 @@ class Coordinator:
             groups = await asyncio.to_thread(read_groups, files[0], submission.body.slots, recipe)
             await self._changes.until(lambda: self._intake.has_room_for(key), POLL_SECONDS)
             receipt = self._intake.receive(submission, files[0], groups)
+            self.timeline.extend("generation", submission.body.step)
             self.changed()
         return self.reception.reply(receipt)
 
@@ -159,6 +169,8 @@ class Coordinator:
             self.changed()
         if member.last_request != request.body.sequence or not (cases := jobs.assign(key)):
             return Parcel()
+        for case in cases:
+            self.timeline.begin("validation", case.step)
         has_proofs = member.invite.certified
         files = await asyncio.to_thread(tuple, (_file_of(case, has_proofs) for case in cases))
         entries = tuple(
@@ -183,15 +195,19 @@ class Coordinator:
             self.changed()
             for case, findings in zip(cases, verdict.body.findings, strict=False):
                 if case.holder == key:
+                    self.timeline.extend("validation", case.step)
                     for slash in self._intake.review.settle(case, Report(job, verdict, findings)):
                         self._on_slash(slash)
         return Parcel()
 
     def _sign_head(self) -> None:
         running = self._ending is None and not self.is_paused
+        openings = self._intake.openings(self._learner_idle) if running else ()
+        for opening in (each for each in openings if each.slots):
+            self.timeline.begin("generation", opening.step)
         self._publisher.announce(
             state="running" if running else "paused" if self._ending is None else "finished",
-            openings=self._intake.openings(self._learner_idle) if running else (),
+            openings=openings,
             wanted=self._intake.wanted() + ("relay",) * (self.count_relays() < _ENOUGH_RELAYS),
             ledger=self._chain.tip,
             called=tuple(map(short, self.reception.orders))[:MAX_CALLED],

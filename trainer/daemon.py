@@ -26,6 +26,7 @@ from node.transfer.swarm import Swarm
 from trainer.config import Config
 from trainer.control import Control, open_control
 from trainer.coordinator import Coordinator
+from trainer.dashboard.board import Board
 from trainer.evaluation import Evaluation
 from trainer.events import Events
 from trainer.evidence import Archive
@@ -81,7 +82,7 @@ async def run_trainer(
         # Whatever a worker or validator may still need must stay available.
         publisher = Publisher(swarm, home, checkpoints, keep=config.training.max_staleness + 2)
         policies = Policies(swarm, learner, checkpoints, publisher, ledger, scratch)
-        events = Events(as_json, results.folder / "metrics.jsonl")
+        events = Events(as_json, results.folder / "metrics.jsonl", ledger.progress.saved)
         if config.metrics.wandb != "off":
             await stack.enter_async_context(_tracking(config, results, events))
         evaluation = Evaluation(tasks, checkpoints, compute, events)
@@ -111,6 +112,8 @@ async def _train(
     coordinator.announce(await policies.first())
 
     network.server.answer = coordinator.answer
+    board = Board(config.steps, swarm, coordinator, intake, events, results.description)
+    board.show_on(network.monitor)
     control, copy = Control(swarm.id, coordinator, intake), LedgerCopy(network.home.path, swarm)
     async with open_control(network.home.path, control):
         events.ready(network.dht.address, swarm.id, ledger.progress.saved, network.monitor.url)
@@ -133,6 +136,7 @@ async def _train(
                 await asyncio.to_thread(export_folder, folder, model)
             coordinator.finish(reason)
             await copy.catch_up()
+            board.save(results.folder / "dashboard.html")
             nodes = [describe_member(intake, each) for each in intake.pool.members]
             events.finished(newest.step, reason, model, nodes)
             async with background(network.announce_head(swarm)):

@@ -1,7 +1,10 @@
 """What the trainer tells its owner: lines on standard output, and `metrics.jsonl`."""
 
 import json
+import math
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +14,27 @@ from node.protocol.fields import short
 from trainer.collapse import CollapseWatch
 from trainer.pool import Member
 
+_MAX_HISTORY = 10_000
+
 
 class Events:
     """With --json each is one object, and all but the first have an `event` field."""
 
-    def __init__(self, as_json: bool, metrics: Path) -> None:
+    def __init__(self, as_json: bool, metrics: Path, first_step: int = 0) -> None:
         #: Also gets the figures of each step and evaluation.
         self.track: Callable[[dict[str, float]], object] = lambda _: None
         self._as_json = as_json
         self._metrics = metrics
         self._watch = CollapseWatch()
+        #: By step, for the weights that survive.
+        self.history: dict[int, dict[str, float]] = {}
+        self.accuracy: dict[int, float] = {}
+        self.warnings = deque[str](maxlen=3)
         drop_cut_line(metrics)
+        for line in metrics.read_text().splitlines() if metrics.exists() else ():
+            with suppress(ValueError):
+                if (event := json.loads(line)).get("step", math.inf) <= first_step:
+                    self._remember(event)
 
     def ready(self, address: str, run_id: str, step: int, url: str) -> None:
         text = f"Ready. Run {run_id} at {address}" + (f", resumed at step {step}" if step else "")
@@ -65,4 +78,18 @@ class Events:
     def _record(self, text: str, **fields: object) -> None:
         with self._metrics.open("a") as file:
             file.write(json.dumps({"version": 1, **fields}) + "\n")
+        self._remember(fields)
         emit(self._as_json, text, **fields)
+
+    def _remember(self, event: dict[str, Any]) -> None:
+        match event["event"]:
+            case "step":
+                self.history[event["step"]] = {
+                    k: event[k] for k in event.keys() - {"event", "version"}
+                }
+                if len(self.history) > _MAX_HISTORY:
+                    del self.history[next(iter(self.history))]
+            case "evaluation":
+                self.accuracy[event["step"]] = event["accuracy"]
+            case "warning":
+                self.warnings.append(f"step {event['step']}: {event['warning']}")

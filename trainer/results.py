@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from node.errors import UserError
 from node.files import export_folder, write_atomically
 from node.home import Home, read_json
 from node.protocol.envelope import Signed, verify
-from node.protocol.fields import digest_of, short
+from node.protocol.fields import short
 from node.protocol.run import Recipe, Run
 from trainer.config import Config
 
@@ -21,10 +22,10 @@ _FILE = "run.json"
 
 
 class _Stored(msgspec.Struct):
-    """`identity` is the digest of what a resume may not change. `started` only sorts runs."""
+    """`started` only sorts runs."""
 
     run: bytes
-    identity: str
+    seed: int
     started: float
     version: int = 1
 
@@ -64,23 +65,21 @@ def open_results(
     home: Home, config: Config, recipe: Recipe, description: Path, fresh: bool
 ) -> Results:
     """The newest run of this config, or a new one. A resumed run keeps its own description."""
-    # The files' digests are left out, as they change with the version of transformers.
-    model = msgspec.structs.replace(recipe.model, config="", tokenizer="")
-    fixed = (config.name, config.seed, config.pool.members_only, config.pool.needs)
-    identity = digest_of(
-        msgspec.msgpack.encode(
-            (*fixed, msgspec.structs.replace(recipe, model=model)), order="deterministic"
-        )
+    body = Run(
+        config.name, secrets.token_hex(32), recipe, config.pool.members_only, config.pool.needs
     )
     for folder, stored in [] if fresh else _runs(home.path):
-        if stored.identity == identity:
-            return Results(folder, verify(stored.run, Run, signer=home.key.public))
-    run = home.key.sign(
-        Run(config.name, secrets.token_hex(32), recipe, config.pool.members_only, config.pool.needs)
-    )
+        run = verify(stored.run, Run)
+        if (run.signer, stored.seed, _essence(run.body)) == (
+            home.key.public,
+            config.seed,
+            _essence(body),
+        ):
+            return Results(folder, run)
+    run = home.key.sign(body)
     results = Results(home.path / "results" / short(run.digest), run)
     export_folder(description, results.description)
-    stored = _Stored(run.raw, identity, time.time())
+    stored = _Stored(run.raw, config.seed, time.time())
     write_atomically(results.folder / _FILE, msgspec.json.encode(stored))
     return results
 
@@ -91,6 +90,14 @@ def find_results(home: Path, run_id: str | None) -> Results:
         if (run := verify(stored.run, Run)).digest.startswith(run_id or ""):
             return Results(folder, run)
     raise UserError(f"no run {run_id or 'at all'} was trained in {home}; pass the trainer's --home")
+
+
+def _essence(run: Run) -> Run:
+    """What a resume may not change. The model's small files vary with the transformers version."""
+    recipe = run.recipe and replace(
+        run.recipe, model=replace(run.recipe.model, config="", tokenizer="")
+    )
+    return replace(run, nonce="", recipe=recipe)
 
 
 def _runs(home: Path) -> list[tuple[Path, _Stored]]:

@@ -97,7 +97,10 @@ class Training:
     async def _learn(self, batch: list[Ready]) -> dict[str, float]:
         groups = await asyncio.to_thread(list, map(self._with_totals, batch))
         folder = await self.policies.folder_for(self._step + 1)
+        self.coordinator.timeline.begin("training", self._step)
         figures = await asyncio.to_thread(self._learner.step, groups, folder)
+        self.coordinator.timeline.extend("training", self._step)
+        self.coordinator.timeline.begin("broadcast", self._step)
         self._step += 1
         self._ledger.consume(self._step, batch)
         for ready in batch:
@@ -141,6 +144,7 @@ class Training:
     ) -> None:
         policy, size = await self.policies.publish(step)
         self.coordinator.announce(policy)
+        self.coordinator.timeline.extend("broadcast", step - 1)
         self.events.step(
             step, figures | {"delta_bytes": size, "epoch": self._ledger.progress.epoch}
         )

@@ -94,12 +94,7 @@ class Membership:
                     self._rewards,
                     detect_hardware(),
                     status.activity[:400],
-                    {
-                        "policy": status.step or 0,
-                        "peers": status.peers,
-                        "received_bytes": self.swarm.client.received,
-                        "seconds_at_it": max(0, int(time.time() - status.since)),
-                    },
+                    self._metrics(),
                 )
             )
             try:
@@ -148,6 +143,15 @@ class Membership:
         if refusal := reply.get(Refusal):
             raise Refused(refusal.body.reason, refusal.body.detail)
         return reply
+
+    def _metrics(self) -> dict[str, int]:
+        metrics = {
+            "policy": self.swarm.newest_held(),
+            "peers": self.status.peers,
+            "received_bytes": self.swarm.client.received,
+            "seconds_at_it": max(0, int(time.time() - self.status.since)),
+        }
+        return {name: value for name, value in metrics.items() if value is not None}
 
     async def _carry(self, parcel: bytes, read: Callable[[bytes], Reply]) -> Reply:
         swarm, before = self.swarm, self.status.activity

@@ -52,6 +52,9 @@ class Catalog:
         if part == "shards":
             hold.last_used_whole = hold.last_used
 
+    def last_asked(self, digest: str) -> float | None:
+        return self._holds[digest].last_used if digest in self._holds else None
+
     def held_copies(self, base: Policy, models: Collection[str]) -> list[str]:
         """Models that peers are still downloading; the oldest, as they are nearest the end."""
         since = self._clock() - HOLD_SECONDS

@@ -11,13 +11,13 @@ from node.protocol.envelope import Signed
 from node.protocol.fields import Blob, Bytes, KiB, MiB, digest_of, short
 from node.protocol.manifest import Manifest, Part, Shard
 from node.transfer.codecs import unpack
+from node.transfer.neighbours import MAX_NEIGHBOURS, Neighbours
 from node.transfer.peers import Peer
 from node.transfer.schedule import Schedule
 from node.transfer.swarm import Swarm
 from node.transfer.switchboard import POLL_SECONDS
 
 PROBE_SIZE = 64 * KiB
-MAX_NEIGHBOURS = 16
 # Below this it is not worth probing peers or looking for more.
 _LARGE = 32 * MiB
 # On a faster link, packing and unpacking a shard takes longer than the bytes that it saves.
@@ -48,7 +48,8 @@ class Download:
         self._neighbours: dict[str, tuple[Peer, asyncio.Task[None]]] = {}
         self._requests: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._changes = Changes()
-        self._last_progress = self._last_rotation = time.monotonic()
+        self._last_progress = time.monotonic()
+        self._choice = Neighbours(swarm.peers, self._schedule, self._last_progress)
         self._cause = "no peer has offered them"
 
     async def run(self, progress: Progress) -> None:
@@ -70,20 +71,12 @@ class Download:
         progress(self._total, self._total)
 
     def _find_neighbours(self, group: asyncio.TaskGroup, now: float) -> None:
-        peers = self._swarm.peers
-        if len(self._neighbours) == MAX_NEIGHBOURS and now - self._last_rotation > 2.0:
-            self._last_rotation = now
-            idle = [key for key in self._neighbours if not self._schedule.is_useful(key)]
-            for key in idle[: len(idle) // 2]:
-                self._part_with(key)
-        if room := MAX_NEIGHBOURS - len(self._neighbours):
-            # A few of those that have everything first, so that a crowd of newcomers is not alone.
-            sources = peers.owner() + peers.ready("relay")[:3]
-            fresh = {p.key: p for p in sources + peers.ready() if p.key not in self._neighbours}
-            for peer in list(fresh.values())[:room]:
-                self._neighbours[peer.key] = (peer, group.create_task(self._watch(peer)))
-            if self._left > _LARGE and len(fresh) < room:
-                self._swarm.seek_peers()
+        for key in self._choice.to_drop(self._neighbours, now):
+            self._part_with(key)
+        for peer in self._choice.to_add(self._neighbours):
+            self._neighbours[peer.key] = (peer, group.create_task(self._watch(peer)))
+        if self._left > _LARGE and len(self._neighbours) < MAX_NEIGHBOURS:
+            self._swarm.seek_peers()
 
     def _part_with(self, key: str) -> None:
         self._schedule.forget(key)

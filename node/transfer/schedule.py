@@ -5,7 +5,6 @@ thousands of pieces.
 """
 
 import random
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 MAX_REQUESTS = 8
@@ -42,14 +41,18 @@ class Schedule:
     def is_useful(self, peer: str) -> bool:
         return bool(self._offers.get(peer, 0) & self.missing)
 
+    @property
+    def is_full(self) -> bool:
+        return len(self.requests) >= MAX_REQUESTS
+
     def next(self, now: float) -> tuple[str, int] | None:
         """A peer, drawn in proportion to its speed, and the rarest piece that it can give."""
-        self._deferred = {pair: until for pair, until in self._deferred.items() if until > now}
-        if len(self.requests) >= MAX_REQUESTS:
+        if self.is_full:
             return None
-        load = Counter(peer for peer, _ in self.requests)
-        load.update({peer for peer, _ in self._deferred})  # A busy peer is asked less.
-        offers = {p: has for p, has in self._offers.items() if load[p] < _MAX_REQUESTS_A_PEER}
+        self._deferred = {pair: until for pair, until in self._deferred.items() if until > now}
+        # A busy peer is asked less.
+        load = [peer for peer, _ in self.requests] + [*{peer for peer, _ in self._deferred}]
+        offers = {p: has for p, has in self._offers.items() if load.count(p) < _MAX_REQUESTS_A_PEER}
         for peer, piece in (*self.requests, *self._deferred):
             if peer in offers:
                 offers[peer] &= ~(1 << piece)

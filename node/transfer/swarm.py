@@ -71,6 +71,16 @@ class Swarm:
     def sequence(self) -> int:
         return self.signed_head.body.sequence if self.signed_head else -1
 
+    def newest_held(self) -> int | None:
+        """The newest step that is here, whole or as a delta."""
+        whole = self.store.models()
+        steps = [
+            each.body.step
+            for digest, each in self.catalog.manifests.items()
+            if digest in whole or (whole and all(self.store.has(b.digest) for b in each.body.delta))
+        ]
+        return max(steps, default=None)
+
     def offer_head(self, raw: bytes) -> bool:
         """Take the head if it is the owner's and newer. Returns whether it was newer."""
         head = verify(raw, Head, self.id, self.owner)

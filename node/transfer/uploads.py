@@ -11,7 +11,7 @@ from node.errors import Busy
 from node.protocol.fields import KiB, MiB
 
 # Pieces on their way out are held in memory.
-_MAX_OPEN_SIZE = 128 * MiB
+MAX_OPEN_SIZE = 128 * MiB
 # Under a cap, take on no more than can be sent in this time, or peers would give up waiting.
 _MAX_OPEN_SECONDS = 8.0
 _MAX_OPEN_A_KEY, _MAX_OPEN_AN_ADDRESS = 4, 32
@@ -27,7 +27,7 @@ class Uploads:
         # Through TLS, 1 MiB writes are several times faster than aiohttp's file response.
         self._chunk_size = 1 * MiB if rate is None else int(min(1 * MiB, max(4 * KiB, rate / 20)))
         self._rate = rate
-        self._room = min(_MAX_OPEN_SIZE, (rate or _MAX_OPEN_SIZE) * _MAX_OPEN_SECONDS)
+        self._room = min(MAX_OPEN_SIZE, (rate or MAX_OPEN_SIZE) * _MAX_OPEN_SECONDS)
         self._free_at = 0.0
         self._last_closed = -math.inf
         self._open_size = 0

@@ -9,13 +9,18 @@ LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 
 
 class Commands:
-    def __init__(self, folder):
+    def __init__(self, folder, programs=None):
         self.folder = folder
+        self._programs = programs or Path(sys.executable).parent
         self._started = []
 
     def run(self, command, *arguments):
         return subprocess.run(
-            _line(command, arguments), cwd=self.folder, capture_output=True, text=True, timeout=1100
+            self._line(command, arguments),
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            timeout=1100,
         )
 
     def mistake(self, command, *arguments):
@@ -29,7 +34,7 @@ class Commands:
     def spawn(self, name, command, *arguments, before=()):
         with (self.folder / f"{name}.log").open("w") as log:
             process = subprocess.Popen(
-                [*before, *_line(command, arguments)],
+                [*before, *self._line(command, arguments)],
                 cwd=self.folder,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -72,6 +77,5 @@ class Commands:
                 process.wait()
             process.stdout.close()
 
-
-def _line(command, arguments):
-    return [Path(sys.executable).parent / f"intellect-{command}", *map(str, arguments)]
+    def _line(self, command, arguments):
+        return [self._programs / f"intellect-{command}", *map(str, arguments)]

@@ -1,0 +1,26 @@
+# BOOTSTRAP=/ip4/.../p2p/... docker compose -f deploy/compose.yaml up node
+# The node starts no containers, so it needs no Docker socket.
+services:
+  node:
+    build: { context: .., dockerfile: deploy/Dockerfile, args: { EXTRAS: compute } }
+    command: intellect-node start --role auto --home /data/node --bootstrap ${BOOTSTRAP:-}
+    volumes: [node:/data]
+    # Dial-back then finds the machine's own ports. Without it the node is outbound only.
+    network_mode: host
+    # gpus: all
+    init: true
+    cap_drop: [ALL]
+    restart: unless-stopped
+
+  bootstrap:
+    build: { context: .., dockerfile: deploy/Dockerfile }
+    command: intellect-bootstrap start --home /data/bootstrap --listen /ip4/0.0.0.0/tcp/4600
+    volumes: [bootstrap:/data]
+    network_mode: host
+    init: true
+    cap_drop: [ALL]
+    restart: unless-stopped
+
+volumes:
+  node:
+  bootstrap:

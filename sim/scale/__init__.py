@@ -1,0 +1,1 @@
+"""A broadcast on a virtual clock, by the production code that chooses shards and peers."""

@@ -1,0 +1,136 @@
+"""One machine of the virtual swarm: `node.transfer.download` and its server, without the I/O."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from node.errors import Busy
+from node.protocol.envelope import Signed
+from node.protocol.fields import MiB
+from node.protocol.peer import Hardware, NodeRecord
+from node.transfer.blocklist import Blocklist
+from node.transfer.neighbours import Neighbours
+from node.transfer.peers import Peer, Peers
+from node.transfer.schedule import Schedule
+from node.transfer.uploads import MAX_OPEN_SIZE, Seeding
+from sim.scale.links import Clock, Uplink
+
+SHARD_SIZE = 2 * MiB
+ORIGIN = "origin"
+# How often a download with nothing to ask for looks at its neighbours again.
+_POLL_SECONDS = 0.25
+
+
+@dataclass
+class World:
+    clock: Clock
+    shards: int
+    rng: random.Random
+    hosts: dict[str, "Host"]
+    on_end: Callable[["Host"], None]
+
+
+class Host:
+    """Rates are in bytes a second. `latency` is its share of a round trip."""
+
+    def __init__(self, world: World, key: str, up: float, down: float, latency: float) -> None:
+        self.key = key
+        self.down = down
+        self.latency = latency
+        self.uplink = Uplink(world.clock, up)
+        self.serves, self.lies, self.is_gone = True, False, False
+        self.has = (1 << world.shards) - 1 if key == ORIGIN else 0
+        self.record = Signed(b"", "", key, NodeRecord(0, (), 0, "", (), ("",), Hardware(0, 0), ""))
+        self._world, self._clock = world, world.clock
+        self._seeding = Seeding(world.shards, lambda: world.clock.now) if key == ORIGIN else None
+        self._clients: dict[tuple[str, int], Host] = {}
+        self._peers = Peers(key, "", ORIGIN, Blocklist(), lambda: world.clock.now)
+        sizes = [SHARD_SIZE] * world.shards
+        self._schedule = Schedule(sizes, (1 << world.shards) - 1, self._peers.speed, world.rng)
+        self._choice = Neighbours(self._peers, self._schedule, 0.0)
+        self._watched: dict[str, Peer] = {}
+        self._down_free = 0.0
+
+    def start(self, known: list["Host"]) -> None:
+        for host in known:
+            self._peers.add(host.record)
+        self._clock.after(self.latency, self._poll)
+
+    def leave(self) -> None:
+        if self._schedule.missing and not self.is_gone:
+            self._world.on_end(self)
+        self.is_gone = True
+        for name, client in list(self._clients.items()):
+            self._stop_sending(name)
+            client._lose(self.key, name[1])
+
+    def _poll(self) -> None:
+        if self._schedule.missing and not self.is_gone:
+            for key in self._choice.to_drop(self._watched, self._clock.now):
+                self._part_with(key)
+            self._watched |= {peer.key: peer for peer in self._choice.to_add(self._watched)}
+            for key in self._watched:
+                host = self._world.hosts[key]
+                self._schedule.offer(key, (1 << self._world.shards) - 1 if host.lies else host.has)
+            self._ask()
+            self._clock.after(_POLL_SECONDS * (4 if self._schedule.is_full else 1), self._poll)
+
+    def _ask(self) -> None:
+        while not self.is_gone and (choice := self._schedule.next(self._clock.now)):
+            source = self._world.hosts[choice[0]]
+            serve = partial(source._serve, self, self._watched[source.key], choice[1])
+            self._clock.after(self.latency + source.latency, serve)
+
+    def _serve(self, client: "Host", peer: Peer, piece: int) -> None:
+        if (asked := client._schedule.requests.get((self.key, piece))) is None:
+            return
+        if self.is_gone:
+            client._lose(self.key, piece)
+            return
+        try:
+            if (len(self.uplink) + 1) * SHARD_SIZE > MAX_OPEN_SIZE:
+                raise Busy
+            if self._seeding:
+                self._seeding.take(piece, passes_on=client.serves)
+        except Busy:
+            client._schedule.deferred(self.key, piece, self._clock.now)
+            client._ask()
+            return
+
+        def sent() -> None:
+            del self._clients[name]
+            client._down_free = max(client._down_free, asked) + SHARD_SIZE / client.down
+            wait = max(0.0, client._down_free - self._clock.now)
+            self._clock.after(wait, partial(client._receive, peer, piece, asked))
+
+        self._clients[name := (client.key, piece)] = client
+        self.uplink.start(name, SHARD_SIZE, sent)
+
+    def _receive(self, peer: Peer, piece: int, asked: float) -> None:
+        if (peer.key, piece) not in self._schedule.requests or self.is_gone:
+            return
+        if self._world.hosts[peer.key].lies:
+            self._peers.drop(peer)
+            self._lose(peer.key, piece)
+            return
+        self._peers.delivered(peer, SHARD_SIZE, self._clock.now - asked)
+        for key in self._schedule.received(piece):
+            if key != peer.key:
+                self._world.hosts[key]._stop_sending((self.key, piece))
+        self.has |= 1 << piece
+        self._ask() if self._schedule.missing else self._world.on_end(self)
+
+    def _lose(self, key: str, piece: int) -> None:
+        self._schedule.failed(key, piece)
+        if key in self._watched:
+            self._peers.failed(self._watched[key])
+        self._part_with(key)
+
+    def _part_with(self, key: str) -> None:
+        self._schedule.forget(key)
+        self._watched.pop(key, None)
+
+    def _stop_sending(self, name: tuple[str, int]) -> None:
+        if self._clients.pop(name, None):
+            self.uplink.cancel(name)

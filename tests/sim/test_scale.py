@@ -1,0 +1,31 @@
+import json
+
+import pytest
+
+from sim.scale.forecast import Plan, forecast
+from sim.scale.links import Clock, Uplink
+
+
+def test_an_uplink_is_shared_equally():
+    clock, ends = Clock(), {}
+    link = Uplink(clock, rate=10)
+    link.start("a", 100, lambda: ends.update(a=clock.now))
+    clock.after(5, lambda: link.start("b", 100, lambda: ends.update(b=clock.now)))
+    clock.run(until=lambda: False)
+    assert (ends, link.sent) == ({"a": 15, "b": 20}, 200)
+
+
+def test_with_no_peer_that_serves_the_origin_sends_every_copy():
+    result = forecast(Plan(10, 1e9, 32, megabits=100, outbound_only=1, churn=0, liars=0))
+    assert result["floor_seconds"] == result["origin_alone_seconds"] == pytest.approx(800)
+    assert result["origin_copies"] == pytest.approx(10, rel=0.01)
+    assert 800 < result["seconds"] < 900
+
+
+def test_a_swarm_with_churn_and_liars_stays_near_the_floor_and_a_seed_repeats(commands):
+    arguments = ("scale", "--nodes", 100, "--liars", 0.1, "--report", "report.json")
+    (result,) = commands.json("sim", *arguments)
+    assert result == json.loads((commands.folder / "report.json").read_text())
+    assert result["floor_seconds"] < result["seconds"] < 2 * result["floor_seconds"]
+    assert result["seconds"] < result["origin_alone_seconds"]
+    assert commands.json("sim", *arguments) == [result]

@@ -1,0 +1,125 @@
+"""Gathers what the page shows, from the parts of a running trainer."""
+
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from node.files import write_atomically
+from node.monitor import Monitor
+from node.proof.rollouts import Group
+from node.transfer.swarm import Swarm
+from trainer.coordinator import Coordinator
+from trainer.dashboard.page import render_page
+from trainer.events import Events
+from trainer.intake import Intake
+from trainer.views import describe_member
+
+_MAX_POINTS, _MAX_NODES, _MAX_REJECTIONS, _MAX_TEXT = 400, 200, 30, 1500
+_HTML = "text/html; charset=utf-8"
+
+
+@dataclass
+class Board:
+    steps: int
+    swarm: Swarm
+    coordinator: Coordinator
+    intake: Intake
+    events: Events
+    description: Path
+
+    def __post_init__(self) -> None:
+        self._tokenizer = Tokenizer.from_file(str(self.description / "tokenizer.json"))
+
+    def show_on(self, monitor: Monitor) -> None:
+        monitor.pages["/"] = lambda: (_HTML, render_page())
+        monitor.pages["/state"] = lambda: ("application/json", json.dumps(self.state()).encode())
+        monitor.sources.append(self._figures)
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, render_page(self.state()))
+
+    def state(self) -> dict[str, Any]:
+        swarm, history = self.swarm, list(self.events.history.values())
+        nodes = [describe_member(self.intake, key) for key in self.intake.pool.members]
+        nodes.sort(key=lambda node: (node["state"] == "dead", -node["credit"]))
+        size = 2 * swarm.recipe.model.parameters
+        return {
+            "version": 1,
+            "run": swarm.id,
+            "name": swarm.run.body.name,
+            "model": swarm.recipe.model.name,
+            "state": swarm.head.state,
+            "activity": self.coordinator.activity,
+            "step": swarm.head.newest.step,
+            "steps": self.steps,
+            "history": history[:: -(len(history) // _MAX_POINTS + 1)][::-1],
+            "accuracy": sorted(self.events.accuracy.items())[-_MAX_POINTS:],
+            "warnings": list(self.events.warnings),
+            "timeline": self._timeline(),
+            "checkpoint_bytes": size,
+            "saved_bytes": sum(size - each["delta_bytes"] for each in history),
+            "members": len(nodes),
+            "nodes": [node | {"policy": self._policy_of(node)} for node in nodes[:_MAX_NODES]],
+            "rejections": self._rejections(),
+            "samples": [self._sample(group) for group in self.coordinator.samples],
+        }
+
+    def _figures(self) -> dict[str, float]:
+        last = next(reversed(self.events.history.values()), {})
+        pool = self.intake.pool
+        counts = {"members": len(pool.members), "workers": len(pool.workers())}
+        return (
+            {f"step_{name}": last[name] for name in last if name != "step"}
+            | counts
+            | {
+                "policy": self.swarm.head.newest.step,
+                "slashed": len(pool.banned),
+                "waiting_groups": sum(len(case.groups) for case in self.intake.jobs),
+            }
+        )
+
+    def _timeline(self) -> list[tuple[str, int, float, float]]:
+        timeline, now = self.coordinator.timeline, time.monotonic()
+        for step, policy in list(self.intake.policies.items())[-32:]:
+            if asked := self.swarm.catalog.last_asked(policy.manifest):
+                timeline.extend("broadcast", step - 1, asked)
+        return [(*name, start - now, end - now) for name, (start, end) in timeline.spans.items()]
+
+    def _policy_of(self, node: dict[str, Any]) -> int | None:
+        """The newest that it has reported, or has made a submission with."""
+        steps = [self.intake.batches.policy_for(s) for s in self.intake.filled_by(node["key"])]
+        return (
+            max([*steps, node["metrics"].get("policy", -1)])
+            if steps or "policy" in node["metrics"]
+            else None
+        )
+
+    def _rejections(self) -> list[dict[str, Any]]:
+        found: list[dict[str, Any]] = []
+        for key, member in self.intake.pool.members.items():
+            who = {"name": member.heartbeat.name, "key": key}
+            if member.slashed:
+                evidence = f"evidence/{key}.evidence" if member.evidence else None
+                found.append(
+                    who | {"outcome": "slashed", "reason": member.slashed, "evidence": evidence}
+                )
+            else:
+                doubts = [r for r in member.receipts.values() if r.outcome == "inconclusive"]
+                found += [who | {"outcome": r.outcome, "reason": r.reason} for r in doubts]
+        return sorted(found, key=lambda each: each["outcome"] != "slashed")[:_MAX_REJECTIONS]
+
+    def _sample(self, group: Group) -> dict[str, Any]:
+        def text(tokens: tuple[int, ...]) -> str:
+            whole = self._tokenizer.decode(list(tokens), skip_special_tokens=False)
+            half = _MAX_TEXT // 2
+            return str(whole) if len(whole) <= _MAX_TEXT else f"{whole[:half]} […] {whole[-half:]}"
+
+        ranked = sorted(
+            zip(group.rewards, group.completions, strict=True), key=lambda each: each[0]
+        )
+        ends = [{"reward": reward, "text": text(c.tokens)} for reward, c in (ranked[-1], ranked[0])]
+        return {"prompt": text(group.prompt), "completions": ends}

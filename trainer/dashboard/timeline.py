@@ -1,0 +1,24 @@
+"""When each step was being generated, validated, trained and broadcast."""
+
+import time
+from typing import Literal
+
+Phase = Literal["generation", "validation", "training", "broadcast"]
+_MAX_SPANS = 96
+
+
+class Timeline:
+    def __init__(self) -> None:
+        #: By phase and step, its first and last moment on the monotonic clock.
+        self.spans: dict[tuple[Phase, int], tuple[float, float]] = {}
+
+    def begin(self, phase: Phase, step: int) -> None:
+        """Only the first call for a phase and step counts."""
+        now = time.monotonic()
+        self.spans.setdefault((phase, step), (now, now))
+        if len(self.spans) > _MAX_SPANS:
+            del self.spans[next(iter(self.spans))]
+
+    def extend(self, phase: Phase, step: int, until: float | None = None) -> None:
+        if span := self.spans.get((phase, step)):
+            self.spans[phase, step] = (span[0], max(span[1], until or time.monotonic()))
