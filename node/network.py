@@ -12,7 +12,7 @@ from node import __version__
 from node.concurrency import background
 from node.dht import entries
 from node.dht.addresses import Endpoint, Scope, is_public
-from node.dht.client import Dht, open_dht
+from node.dht.client import Dht, now_and_then, open_dht
 from node.hardware import detect_hardware
 from node.home import Home
 from node.joining import Joining
@@ -153,24 +153,23 @@ class Network:
 
         async def look_up(keys: list[str]) -> None:
             wanted = [key for key in keys if key != self.home.key.public and key not in peers]
-            chosen = random.sample(wanted, min(len(wanted), _ENOUGH_PEERS))
-            for record in await asyncio.gather(
-                *(self.dht.get(entries.node_key(k)) for k in chosen)
-            ):
-                if record:
-                    swarm.offer_peer(record)
+            for key in random.sample(wanted, min(len(wanted), _ENOUGH_PEERS)):
+                if key not in peers and (
+                    raw := await self.dht.get(entries.node_key(key), thorough)
+                ):
+                    swarm.offer_peer(raw)
 
         def is_lost() -> bool:
             upstream = peers.ready() if swarm.is_owner else peers.towards_owner()
             return all(peer.failures for peer in upstream)
 
         pause = 1.0
-        while True:
+        for thorough in now_and_then():
             await look_up([swarm.owner])
-            await look_up(await self.dht.providers(entries.relay_topic(swarm.id)))
+            await look_up(await self.dht.providers(entries.relay_topic(swarm.id), thorough))
             if len(peers.ready()) < _ENOUGH_PEERS and (self.hosts or not swarm.is_owner):
-                await look_up(await self.dht.providers(entries.run_topic(swarm.id)))
-            if head := await self.dht.get(entries.head_key(swarm.id, swarm.owner)):
+                await look_up(await self.dht.providers(entries.run_topic(swarm.id), thorough))
+            if head := await self.dht.get(entries.head_key(swarm.id, swarm.owner), thorough):
                 swarm.offer_head(head)
             pause = min(1.25 * pause, _DISCOVER_SECONDS) if is_lost() else 1.0
             await asyncio.sleep(pause)

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -22,8 +23,18 @@ MAX_CONNECTIONS = 300
 _MAX_REMEMBERED = 32
 _CALL_SECONDS = 20.0
 _REJOIN_SECONDS = 60.0
+_THOROUGH_SECONDS = 20.0
 
 log = logging.getLogger(__name__)
+
+
+def now_and_then() -> Iterator[bool]:
+    """For a loop that polls: whether each turn's lookups are to be thorough."""
+    due = 0.0
+    while True:
+        if thorough := time.monotonic() >= due:
+            due = time.monotonic() + _THOROUGH_SECONDS
+        yield thorough
 
 
 class Dht:
@@ -94,7 +105,7 @@ class Dht:
         self, bootstraps: list[str], remember: Callable[[list[str]], None] = lambda _: None
     ) -> None:
         """Keep dialling, so that a bootstrap that was restarted learns of this node again."""
-        pause = 5.0
+        pause = 15.0
         while True:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _REJOIN_SECONDS)
@@ -108,15 +119,18 @@ class Dht:
     async def put(self, key: str, record: bytes) -> None:
         await self._call(self._lookups.put, key, record)
 
-    async def get(self, key: str) -> bytes | None:
-        """A record that has passed `node.dht.entries.sequence_of`."""
-        return await self._call(self._lookups.get, key)
+    async def get(self, key: str, thorough: bool = True) -> bytes | None:
+        """A record that has passed `node.dht.entries.sequence_of`.
+
+        A lookup that is not `thorough` asks only the bootstraps, and is cheap enough to poll with.
+        """
+        return await self._call(self._lookups.get, key, thorough)
 
     async def provide(self, topic: str) -> None:
         await self._call(self._lookups.provide, topic)
 
-    async def providers(self, topic: str) -> list[str]:
-        return await self._call(self._lookups.providers, topic) or []
+    async def providers(self, topic: str, thorough: bool = True) -> list[str]:
+        return await self._call(self._lookups.providers, topic, thorough) or []
 
     async def _call(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T | None:
         future: Future[T | None] = Future()

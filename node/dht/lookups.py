@@ -54,12 +54,14 @@ class Lookups:
         peers = map(self._table.get_peer_info, self._table.get_peer_ids())
         return [f"{_bare(p.addrs[0])}/p2p/{p.peer_id}" for p in peers if p and p.addrs]
 
-    async def get(self, key: str) -> bytes | None:
+    async def get(self, key: str, thorough: bool) -> bytes | None:
         """The valid record with the highest sequence number that any peer gave in time."""
         own = self._host.kademlia.value_store.get(key.encode())
         values = {bytes(own.value)} if own else set()
         request = Message(type=_Type.GET_VALUE, key=key.encode())
-        await self._walk(request, _READ_FROM, lambda answer: values.add(answer.record.value))
+        await self._walk(
+            request, _READ_FROM * thorough, lambda answer: values.add(answer.record.value)
+        )
         valid = []
         for value in values:
             with suppress(Refused):
@@ -81,13 +83,13 @@ class Lookups:
         request = Message(type=_Type.ADD_PROVIDER, key=name, providerPeers=[provider])
         await self._tell(Message(type=_Type.FIND_NODE, key=name), request)
 
-    async def providers(self, topic: str) -> list[str]:
+    async def providers(self, topic: str, thorough: bool) -> list[str]:
         """Public keys."""
         name = _multihash(topic)
         ids = [p.peer_id.to_bytes() for p in self._host.kademlia.provider_store.get_providers(name)]
         await self._walk(
             Message(type=_Type.GET_PROVIDERS, key=name),
-            _READ_FROM,
+            _READ_FROM * thorough,
             lambda answer: ids.extend(each.id for each in answer.providerPeers[:BUCKET_SIZE]),
         )
         keys = [each[-32:].hex() for each in dict.fromkeys(ids) if each[:-32] == _ED25519_ID]

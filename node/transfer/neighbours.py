@@ -16,12 +16,12 @@ class Neighbours:
         self._last_rotation = now
 
     def to_drop(self, watched: Collection[str], now: float) -> list[str]:
-        """Now and then, half of those that have nothing to give make room for others."""
+        """Now and then, half of those with nothing to give make room, or else the slowest two."""
         if len(watched) < MAX_NEIGHBOURS or now - self._last_rotation <= _ROTATION_SECONDS:
             return []
         self._last_rotation = now
         idle = [key for key in watched if not self._schedule.is_useful(key)]
-        return idle[: len(idle) // 2]
+        return idle[: len(idle) // 2] or sorted(watched, key=self._peers.speed)[:2]
 
     def to_add(self, watched: Collection[str]) -> list[Peer]:
         if not (room := MAX_NEIGHBOURS - len(watched)):

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 
 MAX_REQUESTS = 8
 _MAX_REQUESTS_A_PEER = 2
+# A peer is slow if the best neighbour is this many times faster.
+_SLOWER = 4.0
 # At the end, a piece is asked for again once another peer could have sent it this many times over.
 _OVERDUE = 3.0
 _LEAST_OVERDUE_SECONDS = 0.25
@@ -62,9 +64,10 @@ class Schedule:
             choices = {peer: has & wanted for peer, has in offers.items()}
         else:
             choices = {peer: has & self._overdue(peer, now) for peer, has in offers.items()}
-        if not (peers := [peer for peer, pieces in choices.items() if pieces]):
+        peers = [peer for peer, pieces in choices.items() if pieces]
+        if not (speeds := self._fast_enough(peers) if peers else {}):
             return None
-        (peer,) = self._rng.choices(peers, [self._speed(peer) for peer in peers])
+        (peer,) = self._rng.choices(list(speeds), list(speeds.values()))
         piece = self._any_of(self._rarest(choices[peer]))
         self.requests[peer, piece] = now
         return peer, piece
@@ -85,6 +88,14 @@ class Schedule:
     def deferred(self, peer: str, piece: int, now: float) -> None:
         self.requests.pop((peer, piece), None)
         self._deferred[peer, piece] = now + _DEFERRED_SECONDS
+
+    def _fast_enough(self, peers: list[str]) -> dict[str, float]:
+        """Slow peers get one request between them. Left alone, every request ends up at one."""
+        speeds = {p: self._speed(p) for p, has in self._offers.items() if has & self.missing}
+        least = max(speeds.values(), default=0.0) / _SLOWER
+        if not any(speeds.get(peer, 0.0) < least for peer, _ in self.requests):
+            least = 0.0
+        return {peer: speeds[peer] for peer in peers if speeds[peer] >= least}
 
     def _overdue(self, peer: str, now: float) -> int:
         latest: dict[int, float] = {}

@@ -88,3 +88,13 @@ def test_a_peers_speed_is_a_moving_average_that_heals():
     for _ in range(30):
         peers.delivered(second, 100_000, 100)
     assert peers.speed(first.key) == pytest.approx(1300)
+
+
+def test_slow_peers_get_one_request_between_them():
+    schedule = Schedule(
+        [1] * 64, (1 << 64) - 1, lambda p: 100 if p == "fast" else 1, random.Random(0)
+    )
+    for peer in ("fast", "a", "b", "c"):
+        schedule.offer(peer, (1 << 64) - 1)
+    asked = [choice[0] for choice in iter(lambda: schedule.next(0), None)]
+    assert (len(asked), asked.count("fast")) == (3, 2)
