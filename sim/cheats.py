@@ -101,7 +101,7 @@ class AlteredPrompt(Cheat):
     """Changes the last digit of the prompt, and claims to have used the assigned one."""
 
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
-        digits = [self.encode(digit)[0] for digit in "0123456789"]
+        digits = [token for digit in "0123456789" for token in self.encode(digit)]
         altered = []
         for each in work:
             prompt = list(each.task.prompt)
