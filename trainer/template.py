@@ -14,7 +14,7 @@ _PRESETS: dict[str, dict[str, float]] = {
 }
 
 _TEMPLATE = """\
-# Start this run with: intellect-trainer start FILE
+# Start this run with: intellect-trainer start FILE. docs/config.md has every key.
 name = {name}
 # A Hugging Face name, a folder, or "tiny". Relative paths start from this file's folder.
 model = {model}
@@ -26,7 +26,7 @@ precision = "auto"
 evaluate_every = 10
 
 [tasks]
-# "lookup", "tiny", or a JSONL file with "question" and "answer", graded with math-verify.
+# "lookup", "tiny", a file or a data set. 'intellect-trainer tasks FILE' shows how one is read.
 source = {source}
 # Tasks that are never trained on, at most a fifth of all.
 held_out = {held}
@@ -52,6 +52,10 @@ async_level = 2
 max_staleness = 4
 # The run stops when one step has had this many groups with no signal.
 max_filtered_groups = 200
+# The same command resumes from the last save. A stop saves too.
+save_every = 10
+# Saves memory on long samples, at the cost of a second forward pass.
+activation_checkpointing = false
 
 [pool]
 # Keys of the validators that you trust, beside the one that the trainer runs itself.
