@@ -46,12 +46,12 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Start a bootstrap, a trainer and nodes as real processes on loopback, and train."""
+    require_compute("the simulator")
     from sim.display import Display
     from sim.progress import Progress
     from sim.swarm import simulate
 
     progress = Progress(load_scenario(scenario, seed=seed, steps=steps))
-    require_compute("the simulator")
     folder = make_folder(folder or Path(tempfile.mkdtemp(prefix="intellect-sim-")))
     if is_in_use(folder / "homes" / "trainer"):
         raise UserError(f"{folder} is in use by another simulation; pass another --dir")

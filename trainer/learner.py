@@ -124,7 +124,7 @@ class Learner:
         self._optimizer.zero_grad()
         return {
             "loss": loss,
-            "kl": kl,
+            **({"kl": kl} if self._reference else {}),
             "entropy": mean_entropy,
             "grad_norm": norm.item(),
             "clip_ratio": clipped,

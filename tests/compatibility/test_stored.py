@@ -25,11 +25,17 @@ def test_it_resumes_and_serves_the_checkpoints_that_it_had_published(commands, h
     joining = commands.bootstrap()
     _, ready = commands.start("home", "trainer", "start", home / "run.toml", *joining)
     assert (ready["run"], ready["step"]) == (EXPECTED["run"], EXPECTED["step"])
-    credit = {each["key"]: each["credit"] for each in commands.json("trainer", "nodes", "--home", "home")}
+    credit = {
+        each["key"]: each["credit"] for each in commands.json("trainer", "nodes", "--home", "home")
+    }
     assert credit == EXPECTED["credit"]
 
-    (fetched,) = commands.json("node", "fetch", ready["run"], "--out", "fetched", "--home", "f", *joining)
+    (fetched,) = commands.json(
+        "node", "fetch", ready["run"], "--out", "fetched", "--home", "f", *joining
+    )
     assert fetched["manifest"] == EXPECTED["manifest"]
     commands.json("trainer", "export", "--home", "home", "--out", "exported")
-    ours, theirs = (load_file(commands.folder / name / "model.safetensors") for name in ("fetched", "exported"))
+    ours, theirs = (
+        load_file(commands.folder / name / "model.safetensors") for name in ("fetched", "exported")
+    )
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)

@@ -29,13 +29,22 @@ def keys(shape, prefix):
 
 
 def surface():
-    for program, app in {"bootstrap": bootstrap, "node": node, "sim": sim, "trainer": trainer}.items():
+    for program, app in {
+        "bootstrap": bootstrap,
+        "node": node,
+        "sim": sim,
+        "trainer": trainer,
+    }.items():
         for name, command in typer.main.get_command(app).commands.items():
             for each in command.params:
                 flags = each.opts if each.param_type_name == "option" else ["ARGUMENT"]
                 yield from (f"intellect-{program} {name} {flag}" for flag in flags)
     assert Charge in Record.__subclasses__()
-    shapes = {f"record {each.KIND}": each for each in Record.__subclasses__() if each.__module__.startswith("node.")}
+    shapes = {
+        f"record {each.KIND}": each
+        for each in Record.__subclasses__()
+        if each.__module__.startswith("node.")
+    }
     for name, shape in (shapes | {"config": Config, "scenario": _File}).items():
         yield from keys(msgspec.inspect.type_info(shape), f"{name} ")
     for route in Server(0, "", Uploads(None), Blocklist()).routes():

@@ -87,7 +87,9 @@ function timeline(spans, width) {
 }
 
 function spread(state) {
-  const holders = new Map([[state.step, ["trainer"]]]);
+  const holders = new Map(state.history.slice(-5).map((each) => [each.step, []]));
+  const sizes = new Map(state.history.map((each) => [each.step, bytes(each.delta_bytes)]));
+  holders.set(state.step, ["trainer"]);
   for (const node of state.nodes) {
     if (node.state !== "alive" || node.policy === null) continue;
     holders.set(node.policy, [...(holders.get(node.policy) ?? []), node.name]);
@@ -95,7 +97,9 @@ function spread(state) {
   return [...holders].sort((a, b) => b[0] - a[0]).slice(0, 6).map(([policy, names]) => {
     const chips = names.slice(0, 12).map((name) => make("span", { class: "chip" }, name));
     const more = names.length > 12 ? `and ${names.length - 12} more` : "";
-    return make("div", { class: "row" }, `policy ${policy}`, make("div", {}, ...chips, more));
+    const size = make("span", { class: "quiet" }, ` ${sizes.get(policy) ?? ""}`);
+    const label = make("span", {}, `policy ${policy}`, size);
+    return make("div", { class: "row holders" }, label, make("div", {}, ...chips, more));
   });
 }
 
@@ -135,8 +139,8 @@ function draw(state) {
   fill("activity", state.activity);
   const figures = {
     step: `${state.step} / ${state.steps}`,
-    "task reward": brief(last.reward),
-    "held-out accuracy": brief(state.accuracy.at(-1)?.[1]),
+    "task reward": last.reward?.toFixed(2) ?? "–",
+    "held-out accuracy": state.accuracy.at(-1)?.[1].toFixed(2) ?? "–",
     "seconds a step": brief(last.seconds),
     nodes: state.members,
     slashed: state.rejections.filter((each) => each.outcome === "slashed").length,

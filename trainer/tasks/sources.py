@@ -62,6 +62,7 @@ def _generated(generator: Plugin, seed: int) -> Iterator[Row]:
 
 def _data_set(source: SourceConfig) -> Iterator[Row]:
     name = source.source
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # It would report even a folder's load.
     try:
         import datasets
     except ImportError:
