@@ -49,7 +49,8 @@ def surface():
         yield from keys(msgspec.inspect.type_info(shape), f"{name} ")
     for route in Server(0, "", Uploads(None), Blocklist()).routes():
         yield f"route {route.method} {route.path}"
-    yield f"python node.proof.toploc.build_proofs({', '.join(inspect.signature(build_proofs).parameters)})"
+    arguments = ", ".join(inspect.signature(build_proofs).parameters)
+    yield f"python node.proof.toploc.build_proofs({arguments})"
 
 
 def test_nothing_public_has_gone_and_nothing_new_is_unlisted():
