@@ -48,6 +48,8 @@ def main(minutes: int) -> None:
                 f"{name:<10}",
                 *(f"{a:.1f} -> {b:.1f} {u};" for a, b, u in zip(early, late, units, strict=True)),
             )
+        time.sleep(40)  # By then the process that rebuilds checkpoints has ended.
+        print(f"the relay at rest: {weigh(run, 'relay')[0]:.0f} MB")
         for arguments in (("--help",), ("status", "--home", "relay")):
             start = time.monotonic()
             run.command("node", *arguments)

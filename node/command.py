@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.util
+import inspect
 import json
 import logging
 import os
@@ -12,8 +13,9 @@ import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -23,6 +25,7 @@ from node import __version__
 from node.child import ChildFailed
 from node.errors import GaveUp, UserError
 
+Command = Callable[..., None]
 RECENT_LOG = deque[str](maxlen=200)
 
 HomeOption = Annotated[
@@ -88,6 +91,25 @@ def has_compute() -> bool:
 def require_compute(purpose: str) -> None:
     if not has_compute():
         raise UserError(f"{purpose} needs the 'compute' extra: install intellect-node[compute]")
+
+
+def takes(name: str, group: type) -> Callable[[Command], Command]:
+    """Gives a command each field of this dataclass as an option, in place of its `name`."""
+    shared = inspect.signature(group).parameters
+
+    def decorate(command: Command) -> Command:
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+        every = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+
+        @wraps(command)
+        def run(**values: Any) -> None:
+            command(**{name: group(**{field: values.pop(field) for field in shared})}, **values)
+
+        vars(run)["__signature__"] = inspect.Signature(every)
+        run.__annotations__ = {each.name: each.annotation for each in every}
+        return run
+
+    return decorate
 
 
 def new_app(summary: str) -> typer.Typer:

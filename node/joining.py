@@ -1,17 +1,15 @@
 """The options of every command that joins a swarm, checked before anything starts."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from node.command import BootstrapOption, HomeOption, ListenOption
+from node.command import BootstrapOption, HomeOption, ListenOption, takes
 from node.dht.addresses import Endpoint, check_announce, check_bootstraps, choose_endpoint
 from node.errors import UserError
 from node.home import Home, default_home
@@ -122,16 +120,4 @@ def check_monitor(text: str) -> Endpoint:
     return Endpoint(host.strip("[]").replace("localhost", "") or "127.0.0.1", int(port))
 
 
-def joins(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command each field of `JoinOptions` as an option, in place of its `options`."""
-    shared = inspect.signature(JoinOptions).parameters
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
-    every = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
-
-    @wraps(command)
-    def run(**values: Any) -> None:
-        command(options=JoinOptions(**{name: values.pop(name) for name in shared}), **values)
-
-    vars(run)["__signature__"] = inspect.Signature(every)
-    run.__annotations__ = {each.name: each.annotation for each in every}
-    return run
+joins = takes("options", JoinOptions)

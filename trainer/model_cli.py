@@ -5,7 +5,7 @@ import math
 import pkgutil
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
@@ -13,39 +13,60 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from node.child import Child
-from node.command import HomeOption, JsonOption, emit, make_folder, print_table, require_compute
-from node.engines.choice import EngineChoice
+from node.command import (
+    HomeOption,
+    JsonOption,
+    emit,
+    make_folder,
+    print_table,
+    require_compute,
+    takes,
+)
 from node.errors import UserError
 from node.home import default_home
 from node.proof_cli import EngineOption, TensorParallelOption, engine_from
-from node.rewards.abilities import Abilities, AllowCodeOption, PluginOption, abilities_from
+from node.rewards.abilities import Abilities, AllowCodeOption, abilities_from
 from trainer import filtering
 from trainer.config import config_from
-from trainer.task_cli import (
-    AnswerOption,
-    PromptOption,
-    RewardOption,
-    SourceArgument,
-    SplitOption,
-    SubsetOption,
-    source_from,
-)
+from trainer.task_cli import Reading, SourceArgument
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.sources import load_problems, read_source
 
 if TYPE_CHECKING:
     from trainer.offline import Sampler
 
-SamplesOption = Annotated[int, typer.Option(min=1, max=256, metavar="N", help="For each task.")]
-TokensOption = Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: by the task.")]
-TemperatureOption = Annotated[float, typer.Option(min=0, max=100, metavar="T", help="0 is greedy.")]
-SeedOption = Annotated[int, typer.Option(min=0, metavar="N")]
 _EVAL_BATCH = 64
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Drawing:
+    """How to sample a model."""
+
+    samples: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="For each task.")] = 8
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N")] = None
+    temperature: Annotated[
+        float, typer.Option(min=0, max=100, metavar="T", help="0 is greedy.")
+    ] = 1.0
+    seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0
+    engine: EngineOption = "auto"
+    tensor_parallel: TensorParallelOption = 1
+    allow_code: AllowCodeOption = False
+
+    def sampler(self, model: str, abilities: Abilities) -> "Child[Sampler]":
+        require_compute("sampling a model")
+        table = {"model": model, "seed": self.seed, "steps": 1, "tasks": {"source": "tiny"}}
+        config = config_from(table | {"sampling": {"max_tokens": self.max_tokens}}, Path("options"))
+        engine = engine_from(self.engine, self.tensor_parallel)
+        return Child("trainer.offline:Sampler", config, engine, abilities)
+
+
+@takes("reading", Reading)
+@takes("drawing", Drawing)
 def filter_tasks(
+    reading: Reading,
+    drawing: Drawing,
     name: SourceArgument,
     out: Annotated[Path, typer.Option(metavar="FILE", help="Gets the kept rows, as JSONL.")],
     model: Annotated[str | None, typer.Option(help="Measure by sampling this model.")] = None,
@@ -54,19 +75,6 @@ def filter_tasks(
     ] = None,
     low: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE")] = 0.125,
     high: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE")] = 0.5,
-    samples: SamplesOption = 8,
-    max_tokens: TokensOption = None,
-    temperature: TemperatureOption = 1.0,
-    seed: SeedOption = 0,
-    prompt_column: PromptOption = None,
-    answer_column: AnswerOption = None,
-    reward: RewardOption = None,
-    split: SplitOption = "train",
-    subset: SubsetOption = None,
-    engine: EngineOption = "auto",
-    tensor_parallel: TensorParallelOption = 1,
-    allow_code: AllowCodeOption = False,
-    plugin: PluginOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Keep the tasks that are solved in --low to --high of samples. The same command resumes."""
@@ -75,29 +83,40 @@ def filter_tasks(
     if out.is_dir() or out.resolve() == Path(name).expanduser().resolve():
         raise UserError(f"--out must be another file than the tasks, and not a folder: {out}")
     make_folder(out.parent)
-    source = source_from(name, split, subset, prompt_column, answer_column, reward)
-    abilities = abilities_from(allow_code, plugin)
-    tasks = read_source(source, seed, abilities)
+    source = reading.source(name)
+    abilities = abilities_from(drawing.allow_code, reading.plugin)
+    tasks = read_source(source, drawing.seed, abilities)
     if model is None:
         counts = filtering.write_kept(
             filtering.rates_from_column(tasks, column or ""), low, high, out
         )
     else:
-        choice = engine_from(engine, tensor_parallel)
-        with _sampler(model, seed, max_tokens, choice, abilities) as child:
+        with drawing.sampler(model, abilities) as child:
 
             def sample(problems: list[Problem], first: int) -> list[Sequence[float] | None]:
-                return child.remote.rewards(ProblemSet(problems), first, samples, temperature)
+                return child.remote.rewards(
+                    ProblemSet(problems), first, drawing.samples, drawing.temperature
+                )
 
             journal = out.with_name(f"{out.name}.progress")
-            settings = (model, seed, samples, max_tokens, temperature)
+            settings = (
+                model,
+                drawing.seed,
+                drawing.samples,
+                drawing.max_tokens,
+                drawing.temperature,
+            )
             rated = filtering.rates_from_model(tasks, sample, settings, journal)
             counts = filtering.write_kept(rated, low, high, out)
     text = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items())
     emit(as_json, f"Wrote {out}: {text}", out=str(out), **counts)
 
 
+@takes("reading", Reading)
+@takes("drawing", Drawing)
 def evaluate(
+    reading: Reading,
+    drawing: Drawing,
     models: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="The base model, then trained ones.")
     ],
@@ -108,40 +127,29 @@ def evaluate(
     held_out: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Only the N that a run would hold out.")
     ] = None,
-    samples: SamplesOption = 8,
-    max_tokens: TokensOption = None,
-    temperature: TemperatureOption = 1.0,
-    seed: SeedOption = 0,
-    prompt_column: PromptOption = None,
-    answer_column: AnswerOption = None,
-    reward: RewardOption = None,
-    split: SplitOption = "train",
-    subset: SubsetOption = None,
-    engine: EngineOption = "auto",
-    tensor_parallel: TensorParallelOption = 1,
-    allow_code: AllowCodeOption = False,
-    plugin: PluginOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure pass@k of each model on each set of tasks, side by side."""
-    if max(ks := sorted({*(ks or (1, samples))})) > samples:
-        raise UserError(f"-k cannot be above --samples, which is {samples}")
-    abilities, choice = abilities_from(allow_code, plugin), engine_from(engine, tensor_parallel)
+    if max(ks := sorted({*(ks or (1, drawing.samples))})) > drawing.samples:
+        raise UserError(f"-k cannot be above --samples, which is {drawing.samples}")
+    abilities = abilities_from(drawing.allow_code, reading.plugin)
     loaded = {}
     for name in sets:
-        source = source_from(name, split, subset, prompt_column, answer_column, reward)
-        found = load_problems(source, seed, abilities)
+        source = reading.source(name)
+        found = load_problems(source, drawing.seed, abilities)
         loaded[name] = (found, list(found.problems))
     scores: dict[tuple[str, int], list[float]] = {}
     for number, model in enumerate(models):
-        with _sampler(model, seed, max_tokens, choice, abilities) as child:
+        with drawing.sampler(model, abilities) as child:
             for name, (kind, problems) in loaded.items():
                 if held_out and not number:
                     problems[:] = child.remote.held_out(problems, held_out)
                 results = []
                 for first in range(0, len(problems), _EVAL_BATCH):
                     some = replace(kind, problems=problems[first : first + _EVAL_BATCH])
-                    results += child.remote.rewards(some, first, samples, temperature)
+                    results += child.remote.rewards(
+                        some, first, drawing.samples, drawing.temperature
+                    )
                 _report(as_json, model, name, results, ks, scores)
     if not as_json:
         _print_table(models, scores)
@@ -174,15 +182,6 @@ def export(
         results.state(step), results.description, out
     )
     emit(as_json, f"Step {step} is in {out}", run=results.run.digest, step=step, out=str(out))
-
-
-def _sampler(
-    model: str, seed: int, max_tokens: int | None, engine: EngineChoice, abilities: Abilities
-) -> "Child[Sampler]":
-    require_compute("sampling a model")
-    table = {"model": model, "seed": seed, "steps": 1, "tasks": {"source": "tiny"}}
-    config = config_from(table | {"sampling": {"max_tokens": max_tokens}}, Path("options"))
-    return Child("trainer.offline:Sampler", config, engine, abilities)
 
 
 def _report(

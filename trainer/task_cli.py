@@ -3,11 +3,12 @@
 import json
 import os
 from contextlib import closing
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 import typer
 
-from node.command import JsonOption
+from node.command import JsonOption, takes
 from node.errors import UserError
 from node.rewards.abilities import PluginOption, abilities_from
 from node.rewards.answers import ALTERNATIVE
@@ -21,64 +22,45 @@ from trainer.tasks.sources import load_problems, read_source
 SourceArgument = Annotated[
     str, typer.Argument(metavar="FILE", help="A file, a Hugging Face data set, or a generator.")
 ]
-PromptOption = Annotated[str | None, typer.Option(metavar="COLUMN")]
-AnswerOption = Annotated[str | None, typer.Option(metavar="COLUMN")]
-RewardOption = Annotated[str | None, typer.Option(metavar="NAME", help="Default: by the schema.")]
-SplitOption = Annotated[str, typer.Option(metavar="NAME", help="Of a data set.")]
-SubsetOption = Annotated[str | None, typer.Option(metavar="NAME", help="Of a data set.")]
 
 
-def source_from(
-    name: str,
-    split: str,
-    subset: str | None,
-    prompt: str | None,
-    answer: str | None,
-    reward: str | None,
-) -> SourceConfig:
-    return SourceConfig(
-        source=os.path.expanduser(name),
-        split=split,
-        subset=subset,
-        prompt_column=prompt,
-        answer_column=answer,
-        reward=reward,
-    )
+@dataclass(frozen=True)
+class Reading:
+    """How to read a source."""
+
+    prompt_column: Annotated[str | None, typer.Option(metavar="COLUMN")] = None
+    answer_column: Annotated[str | None, typer.Option(metavar="COLUMN")] = None
+    reward: Annotated[str | None, typer.Option(metavar="NAME", help="Default: by schema.")] = None
+    split: Annotated[str, typer.Option(metavar="NAME", help="Of a data set.")] = "train"
+    subset: Annotated[str | None, typer.Option(metavar="NAME", help="Of a data set.")] = None
+    plugin: PluginOption = None
+
+    def source(self, name: str) -> SourceConfig:
+        keys = {key: value for key, value in asdict(self).items() if key != "plugin"}
+        return SourceConfig(source=os.path.expanduser(name), **keys)
 
 
-def tasks(
-    name: SourceArgument,
-    prompt_column: PromptOption = None,
-    answer_column: AnswerOption = None,
-    reward: RewardOption = None,
-    split: SplitOption = "train",
-    subset: SubsetOption = None,
-    plugin: PluginOption = None,
-    _: JsonOption = True,
-) -> None:
+@takes("reading", Reading)
+def tasks(name: SourceArgument, reading: Reading, _: JsonOption = True) -> None:
     """Print the tasks as they were understood, one JSON object a line."""
-    source = source_from(name, split, subset, prompt_column, answer_column, reward)
-    for problem in load_problems(source, 0, abilities_from(False, plugin)).problems:
+    abilities = abilities_from(False, reading.plugin)
+    for problem in load_problems(reading.source(name), 0, abilities).problems:
         print(json.dumps(_understood(problem)))
 
 
+@takes("reading", Reading)
 def grade(
     name: SourceArgument,
     completions: Annotated[str, typer.Option(metavar="COLUMN", help="Holds the text to grade.")],
-    prompt_column: PromptOption = None,
-    answer_column: AnswerOption = None,
-    reward: RewardOption = None,
-    split: SplitOption = "train",
-    subset: SubsetOption = None,
-    plugin: PluginOption = None,
+    reading: Reading,
     allow_code: Annotated[bool, typer.Option("--allow-code", hidden=True)] = False,
     _: JsonOption = True,
 ) -> None:
     """Print each row's reward, one JSON object a line. Code is run in the sandbox."""
-    source = source_from(name, split, subset, prompt_column, answer_column, reward)
-    abilities = abilities_from(allow_code or not sandbox_problem(), plugin)
+    abilities = abilities_from(allow_code or not sandbox_problem(), reading.plugin)
+    rows = read_source(reading.source(name), 0, abilities)
     with closing(Grader(abilities)) as grader:
-        for number, ((place, cells), problem) in enumerate(read_source(source, 0, abilities), 1):
+        for number, ((place, cells), problem) in enumerate(rows, 1):
             if problem.reward == "code" and not abilities.code:
                 raise UserError(f"{place} is a code task, but {sandbox_problem()}")
             text = _completion(cells, completions, place)

@@ -26,6 +26,10 @@ _ANSWERS = (
     "solution",
 )
 _GOLD_CODE = ("canonical_solution", "gold_standard_solution")
+# 1.9E+01, 1 234 and full-width digits, which math-verify would misread. 2e-1 may hold Euler's e.
+_SPREADSHEET_NUMBER = re.compile(
+    r"-?(\d+(\.\d+)?(E[+-]?\d\d?|e[+-]\d\d)|\d{1,3}(\s\d{3})+(\.\d+)?|[\uff10-\uff19]+(\.\d+)?)"
+)
 _TASK_TYPES = {"verifiable_math": "math", "verifiable_code": "code", "prime_rl_code": "code"}
 
 
@@ -142,6 +146,8 @@ def _answer(value: Any, name: str) -> str:
         raise ValueError(
             f"is the comma in {text} a decimal point? Write it with a point, or without"
         )
+    if _SPREADSHEET_NUMBER.fullmatch(text):
+        return format(Decimal("".join(text.split())), "f")
     # Worked solutions: GSM8K's end in "#### 18" or "A: 18", and MATH's have a box.
     if ending := re.search(r"(?:####|\nA:)([^\n]*)\Z", text):
         return _text(ending[1], name)

@@ -212,3 +212,18 @@ def test_any_row_is_a_task_or_a_message(tmp_path_factory, row):
         assert len(problems(path)) == 1
     except UserError as error:
         assert "row 1: " in str(error)  # noqa: PT017 (either outcome is right)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("1.9E+01", "19"),
+        ("5e-01", "0.5"),
+        ("1\xa0234.5", "1234.5"),
+        ("\uff11\uff19", "19"),
+        ("2e-1", "2e-1"),
+        ("007", "007"),
+    ],
+)
+def test_a_number_as_a_spreadsheet_writes_it_is_understood(read, typed, meant):
+    assert read(f"question,answer\nq,{typed}", "a.csv")[0].answer == meant
