@@ -101,9 +101,7 @@ async def _weigh(progress: Progress) -> None:
         await asyncio.sleep(_MEMORY_SECONDS)
 
 
-def _without_none(table: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_none(value) if isinstance(value, dict) else value
-        for key, value in table.items()
-        if value is not None
-    }
+def _without_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_none(each) for key, each in value.items() if each is not None}
+    return list(map(_without_none, value)) if isinstance(value, list | tuple) else value
