@@ -11,6 +11,8 @@ MAX_REQUESTS = 8
 _MAX_REQUESTS_A_PEER = 2
 # A peer is slow if the best neighbour is this many times faster.
 _SLOWER = 4.0
+# With fewer neighbours every uplink is needed, and one lucky probe would idle the rest.
+_CROWD = 14
 # At the end, a piece is asked for again once another peer could have sent it this many times over.
 _OVERDUE = 3.0
 _LEAST_OVERDUE_SECONDS = 0.25
@@ -90,10 +92,10 @@ class Schedule:
         self._deferred[peer, piece] = now + _DEFERRED_SECONDS
 
     def _fast_enough(self, peers: list[str]) -> dict[str, float]:
-        """Slow peers get one request between them. Left alone, every request ends up at one."""
+        """In a crowd, slow peers share one request. Left alone, they would end up with all."""
         speeds = {p: self._speed(p) for p, has in self._offers.items() if has & self.missing}
         least = max(speeds.values(), default=0.0) / _SLOWER
-        if not any(speeds.get(peer, 0.0) < least for peer, _ in self.requests):
+        if len(self._offers) < _CROWD or not any(speeds.get(peer, 0.0) < least for peer, _ in self.requests):
             least = 0.0
         return {peer: speeds[peer] for peer in peers if speeds[peer] >= least}
 

@@ -90,11 +90,11 @@ def test_a_peers_speed_is_a_moving_average_that_heals():
     assert peers.speed(first.key) == pytest.approx(1300)
 
 
-def test_slow_peers_get_one_request_between_them():
+def test_in_a_crowd_slow_peers_get_one_request_between_them():
     schedule = Schedule(
         [1] * 64, (1 << 64) - 1, lambda p: 100 if p == "fast" else 1, random.Random(0)
     )
-    for peer in ("fast", "a", "b", "c"):
+    for peer in ("fast", *"abcdefghijklmno"):
         schedule.offer(peer, (1 << 64) - 1)
     asked = [choice[0] for choice in iter(lambda: schedule.next(0), None)]
     assert (len(asked), asked.count("fast")) == (3, 2)
