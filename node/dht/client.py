@@ -105,10 +105,8 @@ class Dht:
         self, bootstraps: list[str], remember: Callable[[list[str]], None] = lambda _: None
     ) -> None:
         """Keep dialling, so that a bootstrap that was restarted learns of this node again."""
-        pause = 15.0
         while True:
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _REJOIN_SECONDS)
+            await asyncio.sleep(_REJOIN_SECONDS)
             if not await self.join(bootstraps):
                 await self.explore()
             remember(self.known)
