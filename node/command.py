@@ -24,9 +24,10 @@ import typer
 from node import __version__
 from node.child import ChildFailed
 from node.errors import GaveUp, UserError
+from node.protocol.pool import MAX_LOG_LINES
 
 Command = Callable[..., None]
-RECENT_LOG = deque[str](maxlen=200)
+RECENT_LOG = deque[str](maxlen=MAX_LOG_LINES)
 
 HomeOption = Annotated[
     Path | None,

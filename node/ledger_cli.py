@@ -16,9 +16,7 @@ from node.home import default_home
 from node.ledger_copy import read_copy
 from node.protocol.envelope import Signed
 from node.protocol.fields import short
-from node.protocol.ledger import Event, LedgerEntry
-
-_COUNTS = ("accepted", "rejected", "credit")
+from node.protocol.ledger import COUNTS, Event, LedgerEntry
 
 
 def ledger_command(home_name: str) -> Callable[..., None]:
@@ -65,12 +63,12 @@ def _print_totals(entries: Iterable[Signed[LedgerEntry]], as_json: bool) -> None
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     notes: dict[tuple[str, str], str] = {}
     for event in (event for entry in entries for event in entry.body.events):
-        totals[event.key].update({name: getattr(event, name) for name in _COUNTS})
+        totals[event.key].update({name: getattr(event, name) for name in COUNTS})
         notes[event.key, event.kind] = event.note
-    rows = [["key", "name", *_COUNTS, "slashed"]]
+    rows = [["key", "name", *COUNTS, "slashed"]]
     for key, counts in totals.items():
         name, slashed = notes.get((key, "admitted"), ""), notes.get((key, "slashed"))
-        rows.append([short(key), name, *(str(counts[each]) for each in _COUNTS), slashed or ""])
+        rows.append([short(key), name, *(str(counts[each]) for each in COUNTS), slashed or ""])
         if as_json:
             emit(True, "", key=key, name=name, **counts, slashed=slashed)
     if not as_json:

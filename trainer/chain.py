@@ -4,13 +4,12 @@ import time
 from collections.abc import Iterator
 
 from node.protocol.envelope import Key
-from node.protocol.ledger import MAX_EVENTS, Event, LedgerEntry
+from node.protocol.ledger import COUNTS, MAX_EVENTS, Event, LedgerEntry
 from node.transfer.swarm import Swarm
 from trainer.ledger import Ledger
 from trainer.pool import Member, Pool
 
 _SEAL_SECONDS = 30.0
-_COUNTS = ("accepted", "rejected", "credit")
 _MOST_A_MEMBER = 4
 
 
@@ -51,11 +50,11 @@ class Chain:
 def _news(member: Member, alive: bool) -> Iterator[Event]:
     """The events that bring the ledger level with the member, which is marked as sealed."""
     key, before = member.invite.key, member.sealed
-    now = {name: member.counts.get(name, 0) for name in _COUNTS}
+    now = {name: member.counts.get(name, 0) for name in COUNTS}
     member.sealed = now | {"alive": int(alive), "slashed": int(bool(member.slashed))}
     if not before:
         yield Event("admitted", key, note=member.heartbeat.name)
-    if any(added := [now[name] - before.get(name, 0) for name in _COUNTS]):
+    if any(added := [now[name] - before.get(name, 0) for name in COUNTS]):
         yield Event("credited", key, added[0], added[1], added[2])
     if member.slashed and not before.get("slashed"):
         yield Event("slashed", key, note=member.slashed, evidence=member.evidence)

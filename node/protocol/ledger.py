@@ -11,6 +11,8 @@ from node.protocol.fields import Count, Digest, Fields, MiB, PublicKey, Sentence
 from node.protocol.run import Run
 
 MAX_EVENTS = 2048
+#: The fields of an event that add up, in their order.
+COUNTS = ("accepted", "rejected", "credit")
 
 
 class Event(Fields, frozen=True, omit_defaults=True):

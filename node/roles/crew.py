@@ -77,10 +77,8 @@ class Crew:
                 await Validator(member, self._checkpoints, child.remote).run()
 
     async def _warm_child(self) -> "Child[Compute]":
-        status, arguments = (
-            self._member.status,
-            (self._member.swarm.recipe, self._engine, self._abilities),
-        )
+        status = self._member.status
+        arguments = (self._member.swarm.recipe, self._engine, self._abilities)
         child = self._child = self._child or Child(self._factory, *arguments, nice=_NICE)
         status.doing("starting the engine")
         while True:
