@@ -7,7 +7,7 @@ STAMP := .venv/installed-$(EXTRAS)
 UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode \
 	$(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
 
-.PHONY: install demo test test-slow test-vllm lint
+.PHONY: install demo test test-slow test-vllm test-interop lint
 
 install: $(STAMP)
 
@@ -21,7 +21,7 @@ demo: install
 	$(BIN)/intellect-sim run demo $(ARGS)
 
 test: install
-	$(BIN)/pytest -m 'not slow and not vllm' $(ARGS)
+	$(BIN)/pytest -m 'not slow and not vllm and not interop' $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
@@ -35,6 +35,11 @@ test-slow: install
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest -m vllm $(ARGS)
+
+# Beside js-libp2p, which needs Node.js 22 or later.
+test-interop: install
+	cd tests/interop && npm install --loglevel=error --engine-strict --ignore-scripts --no-package-lock --no-audit
+	$(BIN)/pytest -m interop $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
