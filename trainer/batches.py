@@ -43,7 +43,7 @@ class Batches:
         self._rules = rules
         self._steps = steps
         self._ready: list[Ready] = []
-        self._filtered: Counter[int] = Counter()
+        self._filtered: defaultdict[int, Counter[str]] = defaultdict(Counter)
         #: The mean reward of each group that was accepted since the last batch, and its signal.
         self.seen: list[tuple[float, bool]] = []
 
@@ -64,11 +64,14 @@ class Batches:
         weight = 1 / (2 * self._rules.groups_per_step + 1)
         self.signal_share += weight * (self.wants(group) - self.signal_share)
         if not self.wants(group):
-            self._filtered[step] += 1
+            self._filtered[step][invite.key] += 1
         elif not self.is_stale(step):
             self._ready.append(Ready(invite, validator, step, group))
 
     def discard(self, key: str) -> None:
+        """A slashed key's groups neither train, nor count towards ending the run."""
+        for by_key in self._filtered.values():
+            del by_key[key]
         self._ready = [ready for ready in self._ready if key not in (ready.key, ready.validator)]
 
     @property
@@ -76,7 +79,7 @@ class Batches:
         return sum(ready.step <= self.step for ready in self._ready) >= self._rules.groups_per_step
 
     def has_run_dry(self, step: int) -> bool:
-        return self._filtered[step] >= self._rules.filtered_limit
+        return self._filtered[step].total() >= self._rules.filtered_limit
 
     def take(self, is_proven: Callable[[str], bool], unproven_share: float) -> list[Ready]:
         """The full batch of the current step, oldest groups first.
@@ -90,8 +93,9 @@ class Batches:
         batch = sorted(usable, key=lambda ready: id(ready) in beyond)[:size]
         taken = set(map(id, batch))
         rest = [ready for ready in self._ready if id(ready) not in taken]
-        del self._filtered[self.step]
         self.step += 1
+        for past in [step for step in self._filtered if step < self.step]:
+            del self._filtered[past]
         self._ready = [ready for ready in rest if not self.is_stale(ready.step)]
         return batch
 

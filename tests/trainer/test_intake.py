@@ -136,3 +136,14 @@ def test_a_run_without_signal_stops_instead_of_waiting():
     desk.judge()
     assert desk.intake.has_run_dry
     assert 0 not in desk.open()
+
+
+def test_a_cheat_cannot_end_the_run_with_made_up_groups_that_escape_the_spot_check():
+    desk = Desk({"proven_after": 0}, max_filtered_groups=2)
+    cheat = desk.join()
+    desk.intake.slots.allowed[0] = 3
+    desk.intake.review._lot = iter([1, 1, 0]).__next__
+    desk.submit(cheat, 0, 0, NONE, NONE, NONE)
+    assert desk.judge("fraud") == [cheat.public]
+    assert not desk.intake.has_run_dry
+    assert 0 in desk.open()
