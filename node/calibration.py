@@ -10,7 +10,7 @@ from node.engines.choice import EngineChoice
 from node.engines.model import build_model, find_model, safe_settings
 from node.errors import UserError
 from node.proof.checks import Claim, measure
-from node.protocol.fields import Blob
+from node.protocol.fields import MAX_SENTENCE, Blob
 from node.protocol.run import Figures, Model, Precision, Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
 
@@ -35,7 +35,7 @@ class Calibration:
         context = settings.get("max_position_embeddings") or settings.get("n_positions")
         if context and tokens + _LONGEST_PROMPT > context:
             raise UserError(f"--tokens can be at most {context - _LONGEST_PROMPT} for this model")
-        model = Model(name[:400], "", "", 0, settings["vocab_size"], 1)
+        model = Model(name[:MAX_SENTENCE], "", "", 0, settings["vocab_size"], 1)
         sources = (Source("number", 1, 1, Blob("", 1)),)
         sampling = Sampling(_GROUP_SIZE, tokens, 1.0)
         self._recipe = Recipe(model, precision, sampling, sources, _LONGEST_PROMPT)

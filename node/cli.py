@@ -82,9 +82,9 @@ def start(
         chosen = None if role == RoleChoice.auto else cast(Role, role.value)
 
         def ready() -> None:
-            fields = {"address": status.address, "key": key, "monitor": status.monitor} | (
-                {"run": run_id} if run_id else {}
-            )
+            fields = {"address": status.address, "key": key, "monitor": status.monitor}
+            if run_id:
+                fields["run"] = run_id
             emit(as_json, f"Ready at {status.address} with the key {key}", **fields)
 
         settings = Settings(chosen, run_id, choice, abilities, share_log, context.obj)

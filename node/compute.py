@@ -14,6 +14,7 @@ from node.errors import Refused
 from node.proof import checks
 from node.proof.rollouts import Completion, Group, read_groups, write_groups
 from node.proof.thresholds import judge
+from node.protocol.fields import MAX_SENTENCE
 from node.protocol.pool import MAX_WITNESSES, Finding
 from node.protocol.run import Recipe, Sampling, Thresholds
 from node.protocol.tasks import Assignment, Check
@@ -87,7 +88,9 @@ class Compute:
                 groups = read_groups(check.parquet, slots, self.recipe, check.has_proofs)
                 claims += zip(check.assignments, groups, strict=True)
             except Refused as refusal:
-                unread[number] = Finding("inconclusive", refusal.reason, refusal.detail[:400])
+                unread[number] = Finding(
+                    "inconclusive", refusal.reason, refusal.detail[:MAX_SENTENCE]
+                )
         findings = iter(self.judge(folder, claims, thresholds, self.recipe.sampling))
         return [
             [unread.get(number) or next(findings) for _ in check.assignments]

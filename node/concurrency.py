@@ -16,15 +16,18 @@ class Changes:
     """Lets tasks wait for a condition on some state whose owner calls `notify` on each change."""
 
     def __init__(self) -> None:
+        self.count = 0
         self._event = asyncio.Event()
 
     def notify(self) -> None:
+        self.count += 1
         self._event.set()
         self._event = asyncio.Event()
 
-    async def next(self, seconds: float) -> None:
-        event = self._event
-        await self.until(event.is_set, seconds)
+    async def next(self, seconds: float, after: int | None = None) -> bool:
+        """Whether there was a change in time, since now or since `count` was `after`."""
+        seen = self.count if after is None else after
+        return await self.until(lambda: self.count > seen, seconds)
 
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         """Whether the condition came true in time."""

@@ -18,10 +18,10 @@ from node.hardware import detect_hardware
 from node.joining import Joining
 from node.ledger_copy import LedgerCopy
 from node.network import Network, open_network
-from node.protocol.peer import Role
+from node.protocol.peer import Role, Roles
 from node.protocol.run import Run
 from node.rewards.abilities import Abilities
-from node.roles.choice import Chooser, Machine, Roles
+from node.roles.choice import Chooser, Machine
 from node.roles.crew import Crew
 from node.roles.membership import Membership
 from node.status import Status
@@ -84,9 +84,8 @@ async def _work(network: Network, swarm: Swarm, settings: Settings, status: Stat
             await swarm.head_after(-1, _FIRST_HEAD_SECONDS)
         held = sum(path.stat().st_size for path in swarm.store.root.rglob("*") if path.is_file())
         machine = machine_of(network, settings.abilities, settings.engine.tensor_parallel, held)
-        chooser = Chooser(
-            swarm.run.body, machine, _wanted(swarm), random.uniform(*_PATIENCE_SECONDS)
-        )
+        patience = random.uniform(*_PATIENCE_SECONDS)
+        chooser = Chooser(swarm.run.body, machine, _wanted(swarm), patience)
         if not chooser.roles:
             raise UserError(f"this machine can take no role in the run: {chooser.why}")
     member = Membership(
@@ -94,9 +93,8 @@ async def _work(network: Network, swarm: Swarm, settings: Settings, status: Stat
     )
     member.shares_log = settings.shares_log
     ledger = await asyncio.to_thread(LedgerCopy, home.path, swarm)
-    with Crew(
-        network.server, member, settings.compute, settings.engine, settings.abilities
-    ) as crew:
+    crew = Crew(network.server, member, settings.compute, settings.engine, settings.abilities)
+    try:
         while True:
             roles = chooser.roles if chooser else (settings.role or "relay",)
             status.roles = member.roles = roles
@@ -112,6 +110,8 @@ async def _work(network: Network, swarm: Swarm, settings: Settings, status: Stat
                 log.info("restarting the work, as the run's owner has ordered")
                 member.must_restart = False
                 crew.dismiss()
+    finally:
+        crew.dismiss()
 
 
 async def _until_change(member: Membership, chooser: Chooser | None) -> bool:
@@ -121,9 +121,9 @@ async def _until_change(member: Membership, chooser: Chooser | None) -> bool:
         await swarm.head_after(swarm.sequence, 0.5)
         status.peers = len(swarm.peers)
         status.step = swarm.head.newest.step if swarm.signed_head else None
-        if member.must_restart or (
-            chooser and chooser.reconsider(_wanted(swarm), time.monotonic())
-        ):
+        if member.must_restart:
+            return False
+        if chooser and chooser.reconsider(_wanted(swarm), time.monotonic()):
             return False
     return True
 
@@ -154,9 +154,7 @@ def _check_fit(run: Run, settings: Settings, network: Network) -> None:
         return
     if settings.role and (lack := detect_hardware().lacks(run.needs)):
         raise UserError(f"this machine cannot take the {settings.role} role: {lack}")
-    lacks = (
-        [settings.abilities.lacks(source) for source in run.recipe.sources] if run.recipe else []
-    )
+    lacks = [settings.abilities.lacks(source) for source in run.sources]
     advice = "; ".join(dict.fromkeys(filter(None, lacks)))
     if settings.role and lacks and all(lacks):
         raise UserError(f"this node can grade none of the run's tasks: {advice}")

@@ -69,10 +69,10 @@ async def find_run(
                 raise UserError(f"several runs are on offer; choose one with --run: {names}")
             if runs:
                 return runs[0]
-            alone = not dht.figures["dht_peers"]
-            waiting(
-                f"waiting for {'a bootstrap: none answers' if alone else 'a run to be announced'}"
-            )
+            if dht.figures["dht_peers"]:
+                waiting("waiting for a run to be announced")
+            else:
+                waiting("waiting for a bootstrap: none answers")
         await asyncio.sleep(pause)
         pause = min(1.02 * pause, _SLOWEST_RETRY_SECONDS)
 

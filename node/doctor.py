@@ -50,13 +50,8 @@ def doctor(
     """Check this machine, and if a bootstrap is known, its link and its fit to a run."""
 
     def report(name: str, ok: bool, detail: str) -> None:
-        emit(
-            as_json,
-            f"{name:<10}{'ok' if ok else 'no':<4}{detail}",
-            check=name,
-            ok=ok,
-            detail=detail,
-        )
+        text = f"{name:<10}{'ok' if ok else 'no':<4}{detail}"
+        emit(as_json, text, check=name, ok=ok, detail=detail)
 
     run_id = check_hex(run, "run id") if run else None
     hardware, problem = detect_hardware(), sandbox_problem()

@@ -17,6 +17,7 @@ from node.protocol.manifest import Manifest
 from node.roles.membership import Membership
 from node.status import Status
 from node.transfer.checkpoints import Checkpoints, Report
+from node.transfer.news import canvass
 from node.transfer.swarm import Swarm
 
 # After its own download, it serves the peers that are still asking, but not for ever.
@@ -98,7 +99,7 @@ class Fetch:
                 self._waiting(f"waiting for a peer of run {short(swarm.id)} to answer")
             await swarm.head_after(swarm.sequence, 0.5)
         if self.step is None:
-            await swarm.canvass()
+            await canvass(swarm)
             return await swarm.manifest(swarm.head.newest.manifest)
         oldest, *later = await checkpoints.lineage(swarm.head.newest.manifest, wanted)
         if oldest.body.step > wanted and oldest.body.parent:

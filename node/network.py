@@ -21,6 +21,7 @@ from node.protocol.envelope import Signed
 from node.protocol.peer import NodeRecord, Role
 from node.protocol.run import Run
 from node.transfer.client import Client, open_client
+from node.transfer.news import exchange_peers, follow_head
 from node.transfer.server import Server, open_server
 from node.transfer.store import Store
 from node.transfer.swarm import Swarm
@@ -61,17 +62,17 @@ class Network:
 
     async def _reach(self) -> tuple[tuple[str, ...], str]:
         joining = self.joining
-        if joining.outbound_only or joining.announce:
-            return (joining.announce.host,) if joining.announce else (), "as asked"
+        if joining.outbound_only:
+            return (), "as asked"
+        if joining.announce:
+            return (joining.announce.host,), "as asked"
         own = joining.endpoint.hosts()
         if (answer := await self.dht.dial_back(self.server.port, self.server.certificate)) is None:
             return own, "no peer could test it"
         reached, seen = answer
         if not reached:
-            return (
-                (),
-                f"a peer could not dial back to {seen}, ports {self.dht.port}, {self.server.port}",
-            )
+            ports = f"{self.dht.port}, {self.server.port}"
+            return (), f"a peer could not dial back to {seen}, ports {ports}"
         # Strangers have no use for the addresses of a home network.
         hosts = (seen, *filter(is_public, own)) if is_public(seen) else (*own, seen)
         return tuple(dict.fromkeys(hosts))[:8], "a peer has dialled back"
@@ -97,7 +98,7 @@ class Network:
         """Serve the run, announce that, and stay in touch with its peers and its head."""
         record = self.home.key.sign(self._record(swarm, roles)) if self.hosts else None
         self.server.swarm = swarm
-        work = [self._discover(swarm), swarm.exchange_peers(record)]
+        work = [self._discover(swarm), exchange_peers(swarm, record)]
         # A node with no role is only passing through, and would clog the DHT's lists.
         if swarm.is_owner or (record and roles):
             work.append(self._announce(swarm, record))
@@ -105,7 +106,7 @@ class Network:
             work.append(self._announce_heads(swarm))
         else:
             upstream = swarm.peers.owner if "relay" in roles else swarm.peers.towards_owner
-            work += [swarm.follow_head(upstream), swarm.follow_head(swarm.peers.ready)]
+            work += [follow_head(swarm, upstream), follow_head(swarm, swarm.peers.ready)]
         async with background(*work):
             yield
 
@@ -154,9 +155,9 @@ class Network:
         async def look_up(keys: list[str]) -> None:
             wanted = [key for key in keys if key != self.home.key.public and key not in peers]
             for key in random.sample(wanted, min(len(wanted), _ENOUGH_PEERS)):
-                if key not in peers and (
-                    raw := await self.dht.get(entries.node_key(key), thorough)
-                ):
+                if key in peers:
+                    continue  # Another peer has told of it meanwhile.
+                if raw := await self.dht.get(entries.node_key(key), thorough):
                     swarm.offer_peer(raw)
 
         def is_lost() -> bool:

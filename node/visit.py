@@ -44,10 +44,10 @@ async def check_against_run(
     async with open_network(joining) as network:
         try:
             await network.join(_give_up)
-            reach = (
-                f"at {network.hosts[0]}" if network.hosts else "outbound only, which is no obstacle"
-            )
-            report("network", True, f"reachable {reach}" if network.hosts else reach)
+            if network.hosts:
+                report("network", True, f"reachable at {network.hosts[0]}")
+            else:
+                report("network", True, "outbound only, which is no obstacle")
             run = await find_run(network.dht, network.client, run_id, _give_up)
         except GaveUp as error:
             report("run", False, str(error))
@@ -58,10 +58,9 @@ async def check_against_run(
                 report("run", False, f"no peer of {run.body.name} answers")
                 return
             roles, why = choose_roles(run.body, machine_of(network, abilities), swarm.head.wanted)
-            report(
-                "run", bool(roles), f"{run.body.name}: {' and '.join(roles) or 'no role'}; {why}"
-            )
-            for source in run.body.recipe.sources if run.body.recipe else ():
+            names = " and ".join(roles) or "no role"
+            report("run", bool(roles), f"{run.body.name}: {names}; {why}")
+            for source in run.body.sources:
                 if lack := abilities.lacks(source):
                     report("tasks", False, lack)
             try:

@@ -16,4 +16,7 @@ if __name__ == "__main__":
     package, compute = sys.argv.pop(1), sys.argv.pop(1)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     main = importlib.import_module(f"{package}.cli").main
-    main(compute) if package == "node" else main()
+    if package == "node":
+        main(compute)
+    else:
+        main()

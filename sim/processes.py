@@ -18,6 +18,7 @@ from node.child import ChildFailed
 from node.errors import UserError
 from node.protocol.fields import MiB
 from sim.confessions import HOME_VARIABLE
+from trainer.config import INIT_VARIABLE
 
 _GRACE_SECONDS = 8.0
 
@@ -76,16 +77,8 @@ class Processes:
             environment |= settings
         with log.open("ab" if name in self.daemons else "wb") as errors:
             process = await asyncio.create_subprocess_exec(
-                *(
-                    sys.executable,
-                    "-P",
-                    *launcher,
-                    "-m",
-                    "sim.member",
-                    package,
-                    compute,
-                    *arguments,
-                ),
+                *(sys.executable, "-P", *launcher, "-m", "sim.member", package, compute),
+                *arguments,
                 *("--home", home, "--listen", f"/ip4/127.0.0.1/tcp/{port}", "--json"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
@@ -130,7 +123,7 @@ def torchrun(ranks: int, folder: Path) -> tuple[list[str], dict[str, str]]:
     ]
     return arguments, {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "INTELLECT_INIT_METHOD": f"file://{folder}/ranks",
+        INIT_VARIABLE: f"file://{folder}/ranks",
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     }
 

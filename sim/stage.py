@@ -33,10 +33,11 @@ class Stage:
             self.bootstraps[name] = (await daemon.read())["address"]
 
     async def start_trainer(self, *options: str) -> Daemon:
-        code = ["--allow-code"] * any(spec.allow_code for spec in self._scenario.nodes)
-        # A dashboard that is open in a browser carries on after a crash.
-        monitor = [f"--monitor={self._progress.dashboard[7:]}"] * bool(self._progress.dashboard)
-        arguments = ("start", str(self._config), *options, *code, *monitor, *self._plugins)
+        arguments = ["start", str(self._config), *options, *self._plugins]
+        if any(spec.allow_code for spec in self._scenario.nodes):
+            arguments.append("--allow-code")
+        if url := self._progress.dashboard:  # One that is open in a browser outlives a crash.
+            arguments.append(f"--monitor={url.removeprefix('http://')}")
         return await self._processes.start(
             "trainer", "trainer", *arguments, *self._joining(), ranks=self._scenario.ranks
         )
@@ -48,7 +49,8 @@ class Stage:
             match cue := self._cues.pop(0)[1]:
                 case NodeSpec():
                     await self._start_node(cue, is_new=True)
-                    done += [f"{cue.name} is started"] * bool(cue.joins_at)
+                    if cue.joins_at:
+                        done.append(f"{cue.name} is started")
                 case Fault():
                     await self._inflict(cue)
                     done.append(f"fault: {cue.action} {cue.node}")
@@ -72,8 +74,12 @@ class Stage:
 
     async def _start_node(self, spec: NodeSpec, is_new: bool) -> None:
         options = ["--role", spec.role, f"--name={spec.name}", "--share-log", *self._plugins]
-        options += ["--allow-code"] * spec.allow_code + ["--outbound-only"] * spec.outbound_only
-        options += [f"--max-upload={spec.max_upload}"] * bool(spec.max_upload)
+        flags = {
+            "--allow-code": spec.allow_code,
+            "--outbound-only": spec.outbound_only,
+            f"--max-upload={spec.max_upload}": spec.max_upload,
+        }
+        options += [flag for flag, wanted in flags.items() if wanted]
         if is_new:  # One that is restarted has only what its home remembers.
             options += self._joining()
         if is_new and "bootstrap" in self.down:  # Any node that serves is an entry to the DHT.

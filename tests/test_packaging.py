@@ -28,15 +28,8 @@ def test_the_base_install_relays_without_torch_and_the_extra_trains(tmp_path, mo
     uv("build", ROOT, "--out-dir", "dist", cwd=tmp_path)  # The wheel is built from the sdist.
     (wheel,) = tmp_path.glob("dist/*.whl")
     uv("venv", "--python", sys.executable, cwd=tmp_path)
-    install = (
-        "pip",
-        "install",
-        "--python",
-        ".venv",
-        "--compile-bytecode",
-        "--overrides",
-        ROOT / "overrides.txt",
-    )
+    overrides = ("--overrides", ROOT / "overrides.txt")
+    install = ("pip", "install", "--python", ".venv", "--compile-bytecode", *overrides)
     uv(*install, wheel, cwd=tmp_path)
     assert not list(tmp_path.glob(".venv/lib/*/site-packages/torch"))
 

@@ -1,4 +1,4 @@
-"""A run's TOML file. `docs/training.md` describes every key."""
+"""A run's TOML file. `docs/config.md` describes every key."""
 
 import difflib
 import operator
@@ -24,6 +24,8 @@ _Weight = Annotated[float, Meta(ge=0, le=1e6)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 BUILT_IN_TASKS = ("lookup", "tiny", "tiny-long")
 TINY_MODEL = "tiny"
+# Lets ranks meet in a file, which opens no port. torchrun's own store listens on every interface.
+INIT_VARIABLE = "INTELLECT_INIT_METHOD"
 
 
 class Table(msgspec.Struct, frozen=True, kw_only=True):

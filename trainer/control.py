@@ -65,26 +65,24 @@ class Control:
             case _:
                 raise UserError(f"there is no action {action!r}")
         coordinator.record()
-        coordinator.changed()
+        coordinator.changes.notify()
         return {}
 
     def _find(self, node: str | None) -> str:
         members = self._pool.members
-        # Anyone can take a name that looks like another's key, so a match of both is ambiguous.
-        found = [
-            k
-            for k, m in members.items()
-            if node and (k.startswith(node) or m.heartbeat.name == node)
-        ]
+        if not node:
+            raise UserError("name a node")
         if node in members:
-            return str(node)
+            return node
+        # Anyone can take a name that looks like another's key, so a match of both is ambiguous.
+        found = [k for k, m in members.items() if k.startswith(node) or m.heartbeat.name == node]
         if len(found) != 1:
             raise UserError(f"{len(found)} members match {node!r}; give a key from 'nodes --json'")
         return found[0]
 
     def _order(self, key: str, order: str) -> None:
         self._coordinator.reception.orders.setdefault(key, set()).add(order)
-        self._coordinator.changed()
+        self._coordinator.changes.notify()
 
     async def _read_log(self, key: str) -> tuple[str, ...]:
         self._logs[key] = None
@@ -115,15 +113,13 @@ async def open_control(home: Path, control: Control) -> AsyncIterator[None]:
 
     async def handle(request: web.Request) -> web.StreamResponse:
         given = request.headers.get("Authorization", "").encode(errors="replace")
-        if request.method != "POST" or not secrets.compare_digest(
-            given, f"Bearer {token}".encode()
-        ):
+        has_token = secrets.compare_digest(given, f"Bearer {token}".encode())
+        if request.method != "POST" or not has_token:
             raise web.HTTPUnauthorized
         try:
             body = msgspec.json.decode(await request.read() or b"{}", type=_Request)
-            return web.json_response(
-                await control.act(request.path.removeprefix("/v1/"), body.node)
-            )
+            action = request.path.removeprefix("/v1/")
+            return web.json_response(await control.act(action, body.node))
         except (UserError, msgspec.DecodeError) as error:
             return web.Response(status=400, text=str(error))
 

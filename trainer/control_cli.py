@@ -13,6 +13,7 @@ from node.command import HomeOption, JsonOption, emit, print_table
 from node.errors import UserError
 from node.home import default_home, is_in_use, read_json
 from node.protocol.fields import short
+from node.protocol.ledger import COUNTS
 
 CONTROL_FILE = "control.json"
 NodeArgument = Annotated[str, typer.Argument(help="A node's name, its key, or its key's start.")]
@@ -43,17 +44,7 @@ def nodes(home: HomeOption = None, as_json: JsonOption = False) -> None:
         for member in members:
             emit(True, "", **member)
         return
-    columns = [
-        "key",
-        "name",
-        "roles",
-        "state",
-        "trust",
-        "accepted",
-        "rejected",
-        "credit",
-        "activity",
-    ]
+    columns = ["key", "name", "roles", "state", "trust", *COUNTS, "activity"]
     shown = [m | {"key": short(m["key"]), "roles": "+".join(m["roles"])} for m in members]
     print_table([columns, *([str(member[name]) for name in columns] for member in shown)])
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from node.bounded import keep_newest
 from node.command import emit
 from node.files import drop_cut_line
 from node.protocol.fields import short
@@ -87,8 +88,7 @@ class Events:
                 self.history[event["step"]] = {
                     k: event[k] for k in event.keys() - {"event", "version"}
                 }
-                if len(self.history) > _MAX_HISTORY:
-                    del self.history[next(iter(self.history))]
+                keep_newest(self.history, _MAX_HISTORY)
             case "evaluation":
                 self.accuracy[event["step"]] = event["accuracy"]
             case "warning":

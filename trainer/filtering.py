@@ -67,10 +67,10 @@ def write_kept(rated: Rated, low: float, high: float, out: Path) -> dict[str, in
     counts = dict.fromkeys(("kept", "too_hard", "too_easy", "too_long"), 0)
     with writing_atomically(out) as file:
         for (_, cells), rate in rated:
-            if rate is None or not low <= rate <= high:
-                counts[
-                    "too_long" if rate is None else "too_hard" if rate < low else "too_easy"
-                ] += 1
+            if rate is None:
+                counts["too_long"] += 1
+            elif not low <= rate <= high:
+                counts["too_hard" if rate < low else "too_easy"] += 1
             else:
                 counts["kept"] += 1
                 file.write(json.dumps(cells | {"solve_rate": rate}, default=str).encode() + b"\n")

@@ -93,7 +93,7 @@ class Intake:
         shortfall = batches.shortfall(max(self.policies), pending)
         shortfall = {step: n for step, n in shortfall.items() if not batches.has_run_dry(step)}
         # With the validators far behind, more slots would only make more groups go stale.
-        if sum(len(case.groups) for case in self.jobs) < self._backlog_limit:
+        if self.jobs.groups < self._backlog_limit:
             awaited = batches.step if learner_idle else None
             self.slots.open(shortfall, self.pool.workers(), batches.signal_share, awaited)
         return tuple(Opening(s, self._policy_for(s), self.slots.allowed[s]) for s in shortfall)
@@ -114,7 +114,7 @@ class Intake:
         """What the current step's batch is waiting for."""
         if (missing := self._quorum - len(self.pool.members)) > 0:
             return f"is waiting for {missing} more members, as pool.start_with asks"
-        if waiting := sum(len(each.groups) for each in self.jobs):
+        if waiting := self.jobs.groups:
             return f"is waiting for a certified validator to check {waiting} groups"
         if not (workers := len(self.pool.workers())):
             return "is waiting for an inference node to join"
@@ -125,10 +125,8 @@ class Intake:
 
     def take_batch(self) -> tuple[list[Ready], dict[str, float]]:
         """The full batch, and figures on it and on all that was accepted since the last one."""
-        step, batch = (
-            self.batches.step,
-            self.batches.take(self._is_proven, self.pool.rules.max_unproven_share),
-        )
+        step = self.batches.step
+        batch = self.batches.take(self._is_proven, self.pool.rules.max_unproven_share)
         for old in [each for each in self.slots.allowed if self.batches.is_stale(each)]:
             self.slots.forget(old)
         for case in self.jobs:

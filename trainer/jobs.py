@@ -83,6 +83,10 @@ class Jobs:
     def __iter__(self) -> Iterator[Case]:
         return iter(list(self._cases))
 
+    @property
+    def groups(self) -> int:
+        return sum(len(case.groups) for case in self._cases)
+
     def arrivals(self, author: str | None = None) -> set[Arrival]:
         return {case.arrival for case in self._cases if author in (None, case.author)}
 

@@ -39,12 +39,8 @@ class Learner:
         self._rules = config.training
         self._description = description
         self._ranks = ranks = ranks or Ranks()
-        making = (
-            Base(config.model, config.seed),
-            config,
-            choose_precision(config.precision),
-            ranks,
-        )
+        base, precision = Base(config.model, config.seed), choose_precision(config.precision)
+        making = (base, config, precision, ranks)
         self._policy = Scorer(*making, learns=True)
         self._reference = Scorer(*making, learns=False) if self._rules.kl_coefficient else None
         self.weights = dict(self._policy.model.named_parameters())

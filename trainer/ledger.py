@@ -79,21 +79,15 @@ class Ledger:
     def record(self, pool: Pool, slots: Slots) -> None:
         """Write what has been edited."""
         if pool.edited or slots.edited:
-            members = [(key, encode(pool.members[key])) for key in pool.edited]
             filled = [(step, key, count) for (step, key), count in slots.edited.items()]
-            with self._writing(durable=False):
-                self._db.executemany("REPLACE INTO members VALUES (?, ?)", members)
+            with self._writing_members(pool, durable=False):
                 self._db.executemany("REPLACE INTO slots VALUES (?, ?, ?)", filled)
-            pool.edited.clear()
             slots.edited.clear()
 
     def append(self, number: int, entry: bytes, pool: Pool) -> None:
         """A public entry, with the members that it tells of. Two of one number would be a fork."""
-        members = [(key, encode(pool.members[key])) for key in pool.edited]
-        with self._writing(durable=True):
+        with self._writing_members(pool, durable=True):
             self._db.execute("INSERT INTO entries VALUES (?, ?)", (number, entry))
-            self._db.executemany("REPLACE INTO members VALUES (?, ?)", members)
-        pool.edited.clear()
 
     def entries(self) -> Iterator[bytes]:
         return (entry for (entry,) in self._db.execute("SELECT entry FROM entries ORDER BY number"))
@@ -116,6 +110,15 @@ class Ledger:
             # No resume goes back before the commit, so no such slot is ever opened again.
             self._db.execute("DELETE FROM slots WHERE step < ?", (progress.saved,))
         self.progress = progress
+
+    @contextmanager
+    def _writing_members(self, pool: Pool, durable: bool) -> Iterator[None]:
+        """The edited members go into the block's transaction."""
+        members = [(key, encode(pool.members[key])) for key in pool.edited]
+        with self._writing(durable):
+            self._db.executemany("REPLACE INTO members VALUES (?, ?)", members)
+            yield
+        pool.edited.clear()
 
     @contextmanager
     def _writing(self, durable: bool) -> Iterator[None]:

@@ -87,25 +87,17 @@ def filter_tasks(
     abilities = abilities_from(drawing.allow_code, reading.plugin)
     tasks = read_source(source, drawing.seed, abilities)
     if model is None:
-        counts = filtering.write_kept(
-            filtering.rates_from_column(tasks, column or ""), low, high, out
-        )
+        rated = filtering.rates_from_column(tasks, column or "")
+        counts = filtering.write_kept(rated, low, high, out)
     else:
+        samples, temperature = drawing.samples, drawing.temperature
         with drawing.sampler(model, abilities) as child:
 
             def sample(problems: list[Problem], first: int) -> list[Sequence[float] | None]:
-                return child.remote.rewards(
-                    ProblemSet(problems), first, drawing.samples, drawing.temperature
-                )
+                return child.remote.rewards(ProblemSet(problems), first, samples, temperature)
 
             journal = out.with_name(f"{out.name}.progress")
-            settings = (
-                model,
-                drawing.seed,
-                drawing.samples,
-                drawing.max_tokens,
-                drawing.temperature,
-            )
+            settings = (model, drawing.seed, samples, drawing.max_tokens, temperature)
             rated = filtering.rates_from_model(tasks, sample, settings, journal)
             counts = filtering.write_kept(rated, low, high, out)
     text = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items())

@@ -21,6 +21,7 @@ from transformers import (
 from node.engines.model import best_device, empty_model, find_model
 from node.errors import UserError
 from node.files import hash_file
+from node.protocol.fields import MAX_SENTENCE
 from node.protocol.run import Model, Precision
 from trainer.config import TINY_MODEL
 
@@ -72,7 +73,9 @@ class Base:
         self._generation.to_json_file(folder / "generation_config.json")
         return Model(
             # The owner's paths are nobody else's business.
-            name=(Path(self.name).name if Path(self.name).is_absolute() else self.name)[:400],
+            name=(Path(self.name).name if Path(self.name).is_absolute() else self.name)[
+                :MAX_SENTENCE
+            ],
             config=hash_file(folder / "config.json"),
             tokenizer=hash_file(folder / "tokenizer.json"),
             parameters=self.outline.num_parameters(),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from node.bounded import keep_newest
 from node.errors import Refused
 from node.protocol.envelope import Signed
 from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Invite, Receipt, Totals
@@ -51,8 +52,7 @@ class Member:
 
     def note(self, receipt: Receipt) -> Receipt:
         self.receipts[receipt.submission] = receipt
-        if len(self.receipts) > _KEPT_RECEIPTS:
-            del self.receipts[next(iter(self.receipts))]
+        keep_newest(self.receipts, _KEPT_RECEIPTS)
         return receipt
 
 

@@ -70,13 +70,8 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
     reception = Reception(swarm, home.key, pool)
     network.server.answer = reception.answer
     address = network.dht.address
-    emit(
-        as_json,
-        f"Ready. Run {swarm.id} at {address}",
-        address=address,
-        run=swarm.id,
-        monitor=network.monitor.url,
-    )
+    text = f"Ready. Run {swarm.id} at {address}"
+    emit(as_json, text, address=address, run=swarm.id, monitor=network.monitor.url)
     relays = await join_as_owner(network, swarm, pool, reception.answer)
     async with (
         network.serve(swarm, ("trainer",)),
@@ -97,15 +92,12 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
 
 
 def _resume(state: _State, publisher: Publisher) -> None:
-    if not state.versions:
-        publisher.epoch = state.epoch
-    elif publisher.resume(state.versions):
-        publisher.epoch = state.epoch
+    if state.versions and publisher.resume(state.versions):
         log.info("carrying on after step %d; earlier steps are not published again", state.step)
-    else:
+    elif state.versions:
         log.warning("the stored checkpoints are damaged; starting afresh from step %d", state.step)
         state.epoch, state.step, state.versions = state.epoch + 1, state.step - 1, []
-        publisher.epoch = state.epoch
+    publisher.epoch = state.epoch
 
 
 async def _next_step(folder: Path, after: int) -> tuple[int, Path]:

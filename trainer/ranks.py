@@ -12,11 +12,10 @@ import torch
 import torch.distributed as dist
 
 from node.engines.model import best_device
+from trainer.config import INIT_VARIABLE
 
 # The other ranks wait in a broadcast for as long as the swarm takes over a batch.
 _PATIENCE = timedelta(days=365)
-# Lets ranks meet in a file, which opens no port. torchrun's own store listens on every interface.
-INIT_VARIABLE = "INTELLECT_INIT_METHOD"
 
 
 class Ranks:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from node.errors import Refused
 from node.protocol.envelope import Key, Record, kind_of, verify
-from node.protocol.fields import digest_of, encode, short
+from node.protocol.fields import MAX_SENTENCE, digest_of, encode, short
 from node.protocol.pool import Heartbeat, Parcel, Refusal, Standing, open_parcel
 from node.transfer.swarm import Swarm
 from trainer.pool import Pool
@@ -49,11 +49,12 @@ class Reception:
             reply = await self.handlers[kind](raw, parcel.files)
         except Refused as refusal:
             log.info("refused a call: %s", refusal)
-            reply = self.reply(Refusal(digest_of(raw), refusal.reason, refusal.detail[:400]))
+            detail = refusal.detail[:MAX_SENTENCE]
+            reply = Parcel(self._signed(Refusal(digest_of(raw), refusal.reason, detail)))
         return encode(reply)
 
-    def reply(self, *bodies: Record, files: tuple[bytes, ...] = ()) -> Parcel:
-        return Parcel(tuple(self._key.sign(body, self._swarm.id).raw for body in bodies), files)
+    def _signed(self, *bodies: Record) -> tuple[bytes, ...]:
+        return tuple(self._key.sign(body, self._swarm.id).raw for body in bodies)
 
     def _heartbeat(self, raw: bytes, subnet: str) -> Parcel:
         heartbeat = verify(raw, Heartbeat, self._swarm.id)
@@ -73,4 +74,4 @@ class Reception:
             heartbeat.digest, member.totals, filled, receipts, member.slashed, orders
         )
         head = (self._swarm.signed_head.raw,) if self._swarm.signed_head else ()
-        return Parcel(self.reply(member.invite, standing).records + head)
+        return Parcel(self._signed(member.invite, standing) + head)

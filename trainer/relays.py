@@ -73,7 +73,7 @@ class Relays:
     async def _collect(self, relay: Peer) -> None:
         """Until the relay fails."""
         swarm, open_calls = self.swarm, dict[asyncio.Task[None], int]()
-        path = "calls?anew=1" + "&hidden=1" * self.hidden
+        path = "calls?anew=1&hidden=1" if self.hidden else "calls?anew=1"
         async with asyncio.TaskGroup() as group:
             while True:
                 while (
@@ -109,10 +109,9 @@ class Relays:
         target = parcel[:400].decode(errors="replace")
         if not target.startswith("head") and not self.may_download(relay.key):
             return await send(ABSENT)
+        address = f"via {relay.key}"
         try:
-            async with look_up(
-                self.swarm, self.uploads, target, relay.key, f"via {relay.key}"
-            ) as data:
+            async with look_up(self.swarm, self.uploads, target, relay.key, address) as data:
                 return await send(ABSENT if data is None else FOUND + data)
         except (Busy, Refused) as error:
             return await send(BUSY + str(error).encode())

@@ -70,11 +70,8 @@ def open_results(
     )
     for folder, stored in [] if fresh else _runs(home.path):
         run = verify(stored.run, Run)
-        if (run.signer, stored.seed, _essence(run.body)) == (
-            home.key.public,
-            config.seed,
-            _essence(body),
-        ):
+        is_ours = run.signer == home.key.public
+        if is_ours and stored.seed == config.seed and _essence(run.body) == _essence(body):
             return Results(folder, run)
     run = home.key.sign(body)
     results = Results(home.path / "results" / short(run.digest), run)

@@ -8,6 +8,7 @@ is idle. A volunteer's word stands only if it approves, shows its prefill, and e
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from node.errors import Refused
 from node.proof.audit import audit, check_witnesses
@@ -106,12 +107,9 @@ class Review:
     def _stands(self, case: Case, report: Report, volunteer: Member) -> bool:
         if not self.is_proven(volunteer) or self._lot() < self._rules.audit_rate:
             return False
-        return all(
-            finding.judgement == "accepted"
-            and check_witnesses(group, finding, self._width, self.thresholds).judgement
-            == "accepted"
-            for group, finding in zip(case.groups, report.findings, strict=True)
-        )
+        pairs = zip(case.groups, report.findings, strict=True)
+        shown = (check_witnesses(*pair, self._width, self.thresholds) for pair in pairs)
+        return all(each.judgement == "accepted" for each in chain(report.findings, shown))
 
     def _audit(self, case: Case, report: Report, certified: Sequence[Finding]) -> list[Slash]:
         volunteer = self._pool.edit(report.verdict.signer)

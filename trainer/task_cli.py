@@ -10,6 +10,7 @@ import typer
 
 from node.command import JsonOption, takes
 from node.errors import UserError
+from node.protocol.run import is_plugin
 from node.rewards.abilities import PluginOption, abilities_from
 from node.rewards.answers import ALTERNATIVE
 from node.rewards.grading import Grader
@@ -72,10 +73,10 @@ def grade(
 def _understood(problem: Problem) -> dict[str, Any]:
     turns = [{"role": r, "content": c} for r, c in (*problem.history, ("user", problem.question))]
     shown = {"prompt": turns if problem.history else problem.question, "reward": problem.reward}
-    if problem.reward == "code" or "@" in problem.reward:
-        return shown | {
-            "tests" if problem.reward == "code" else "columns": json.loads(problem.answer)
-        }
+    if problem.reward == "code":
+        return shown | {"tests": json.loads(problem.answer)}
+    if is_plugin(problem.reward):
+        return shown | {"columns": json.loads(problem.answer)}
     answers = problem.answer.split(ALTERNATIVE)
     return shown | {"answer": answers if len(answers) > 1 else answers[0]}
 

@@ -145,9 +145,8 @@ class Training:
         policy, size = await self.policies.publish(step)
         self.coordinator.announce(policy)
         self.coordinator.timeline.extend("broadcast", step - 1)
-        self.events.step(
-            step, figures | {"delta_bytes": size, "epoch": self._ledger.progress.epoch}
-        )
+        figures |= {"delta_bytes": size, "epoch": self._ledger.progress.epoch}
+        self.events.step(step, figures)
         if self.config.evaluate_every and step % self.config.evaluate_every == 0:
             self._evaluate_beside(group)
 

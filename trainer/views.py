@@ -10,16 +10,13 @@ from trainer.intake import Intake
 def describe_member(intake: Intake, key: str) -> dict[str, Any]:
     member = intake.pool.members[key]
     beat, alive = member.heartbeat, intake.pool.is_alive(key)
+    earned = "proven" if intake.review.is_proven(member) else "new"
     return {
         "key": key,
         "name": beat.name,
         "roles": beat.roles,
         "state": "slashed" if member.slashed else "alive" if alive else "dead",
-        "trust": "certified"
-        if member.invite.certified
-        else "proven"
-        if intake.review.is_proven(member)
-        else "new",
+        "trust": "certified" if member.invite.certified else earned,
         **asdict(member.totals),
         "submissions": member.submissions,
         "rewards": member.invite.rewards,

@@ -16,6 +16,7 @@ from libp2p.peer.id import ID
 from libp2p.peer.peerinfo import PeerInfo, info_from_p2p_addr
 from multiaddr import Multiaddr
 
+from node.bounded import keep_newest
 from node.dht.entries import sequence_of
 from node.dht.libp2p_host import Host
 from node.errors import Refused
@@ -160,8 +161,7 @@ class Lookups:
             self._table.remove_peer(peer.peer_id)
             self._shunned.pop(peer.peer_id, None)
             self._shunned[peer.peer_id] = trio.current_time() + _SHUN_SECONDS
-            if len(self._shunned) > _MAX_SHUNNED:
-                del self._shunned[next(iter(self._shunned))]
+            keep_newest(self._shunned, _MAX_SHUNNED)
             if waiting.cancelled_caught:
                 await self._host.hang_up(peer.peer_id)
         return None

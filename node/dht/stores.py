@@ -13,6 +13,7 @@ from libp2p.kad_dht.kad_dht import KadDHT
 from libp2p.peer.peerinfo import PeerInfo
 from libp2p.records.validator import Validator
 
+from node.bounded import keep_newest
 from node.dht.entries import sequence_of
 from node.errors import Refused
 
@@ -61,5 +62,4 @@ def bound_stores(kademlia: KadDHT) -> None:
 
 def _make_room(table: dict[Any, Any], key: object, limit: int) -> None:
     table.pop(key, None)
-    if len(table) >= limit:
-        del table[next(iter(table))]
+    keep_newest(table, limit - 1)

@@ -134,10 +134,8 @@ def _replay(
     position = torch.cat([torch.arange(length) for length in part.pack.lengths]).to(seed.device)
     margins, probabilities = torch.empty(2, len(seed), device=seed.device)
     for hidden, inside, rows in part.slices(model.config.vocab_size):
-        distributions, tokens = (
-            Distributions(logits_of(model, hidden), temperature),
-            part.tokens[inside],
-        )
+        distributions = Distributions(logits_of(model, hidden), temperature)
+        tokens = part.tokens[inside]
         margins[inside] = distributions.margins(rows, seed[inside], position[inside], tokens)
         probabilities[inside] = distributions.probabilities(rows, tokens)
     if margins.isnan().any():

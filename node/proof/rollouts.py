@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from node.errors import Refused
 from node.protocol.fields import KiB
 from node.protocol.pool import MAX_FILES_SIZE
-from node.protocol.run import MAX_REWARD, Recipe
+from node.protocol.run import MAX_REWARD, Recipe, is_plugin
 from node.protocol.tasks import CHUNK_TOKENS, PROOF_SIZE
 
 _VERSION_KEY, _VERSION = b"intellect-node/rollouts", b"1"
@@ -128,7 +128,7 @@ def _open(data: bytes, rows: int) -> pq.ParquetFile:
 def _group(rows: list[dict[str, Any]], recipe: Recipe, has_proofs: bool) -> Group:
     if len({row["prompt"] for row in rows}) > 1:
         raise Refused("whole-groups", "the samples of a group have different prompts")
-    has_plugins = any("@" in source.reward for source in recipe.sources)
+    has_plugins = any(is_plugin(source.reward) for source in recipe.sources)
     low, high = (-MAX_REWARD, MAX_REWARD) if has_plugins else (0, 1)
     if not all(low <= row["reward"] <= high for row in rows):
         raise Refused("bounds", f"a reward is not between {low:g} and {high:g}")

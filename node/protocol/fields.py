@@ -17,7 +17,8 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 PublicKey = Digest
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Name = Annotated[str, Meta(max_length=64)]
-Sentence = Annotated[str, Meta(max_length=400)]
+MAX_SENTENCE = 400
+Sentence = Annotated[str, Meta(max_length=MAX_SENTENCE)]
 TokenId = Annotated[int, Meta(ge=0, lt=1 << 24)]
 
 Bytes = bytes | bytearray

@@ -30,6 +30,7 @@ MAX_PARCEL_SIZE = MAX_FILES_SIZE + 4 * MiB
 
 Judgement = Literal["accepted", "inconclusive", "fraud"]
 Outcome = Literal["pending", "accepted", "stale", "duplicate", "inconclusive", "fraud"]
+_MARGINAL_CHECKS = ("toploc", "sampling", "regrading")
 _Rewards = Annotated[tuple[Name, ...], Meta(max_length=64)]
 
 
@@ -204,11 +205,7 @@ class Finding(Fields, frozen=True):
     @property
     def is_marginal(self) -> bool:
         """Whether it is rare for an honest key, though possible, and so counts against the key."""
-        return self.judgement == "inconclusive" and self.check in (
-            "toploc",
-            "sampling",
-            "regrading",
-        )
+        return self.judgement == "inconclusive" and self.check in _MARGINAL_CHECKS
 
 
 class Verdict(Record, frozen=True):

@@ -56,6 +56,11 @@ class Source(Fields, frozen=True):
     package: Name = ""
 
 
+def is_plugin(reward: str) -> bool:
+    """A plug-in goes by `name@version`, and a built-in reward by its name alone."""
+    return "@" in reward
+
+
 class Target(Fields, frozen=True):
     """A length to aim for, and the sentence that asks for it."""
 
@@ -101,6 +106,10 @@ class Run(Record, frozen=True):
     members_only: bool = False
     #: The least that a node must have in order to generate or validate.
     needs: Hardware | None = None
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.recipe.sources if self.recipe else ()
 
 
 def verify_run(raw: bytes, run_id: str) -> Signed[Run]:

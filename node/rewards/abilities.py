@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from node.errors import UserError
-from node.protocol.run import Source
+from node.protocol.run import Source, is_plugin
 from node.rewards.plugins import REWARD_GROUP, TASKS_GROUP, Plugin, find_plugins, how_to_get
 from node.rewards.sandbox import sandbox_problem
 
@@ -31,7 +31,8 @@ class Abilities:
 
     @property
     def rewards(self) -> tuple[str, ...]:
-        return (*BUILT_IN, *["code"] * self.code, *(each.label for each in self.plugins))
+        code = ["code"] if self.code else []
+        return (*BUILT_IN, *code, *(each.label for each in self.plugins))
 
     def plugin(self, name: str) -> Plugin | None:
         """By its name, or by its label."""
@@ -43,7 +44,7 @@ class Abilities:
             return None
         if source.reward == "code":
             return "code tasks need --allow-code"
-        if "@" not in source.reward:
+        if not is_plugin(source.reward):
             return f"the reward {source.reward!r} needs a newer intellect-node"
         return f"the reward {source.reward} is missing: {how_to_get(source.reward, source.package)}"
 

@@ -36,10 +36,9 @@ class Tests(msgspec.Struct, frozen=True, omit_defaults=True):
 def grade_code(completion: str, answer: str) -> float | None:
     """None if it ran out of time."""
     tests, code = msgspec.json.decode(answer, type=Tests), program(after_thinking(completion))
+    passes = {"stdio": _stdio, "calls": _calls, "asserts": _asserts}[tests.form]
     try:
-        return float(
-            {"stdio": _stdio, "calls": _calls, "asserts": _asserts}[tests.form](code, tests)
-        )
+        return float(passes(code, tests))
     except subprocess.TimeoutExpired:
         return None
 
@@ -70,18 +69,17 @@ def _calls(code: str, tests: Tests) -> bool:
 def _asserts(code: str, tests: Tests) -> bool:
     whole = not tests.function or re.search(rf"^def {re.escape(tests.function)}\b", code, re.M)
     sources = [tests.setup, code] if whole else [tests.setup + code]
-    test = {
+    test: dict[str, object] = {
         "mode": "test",
         "setup": [tests.setup],
         "code": tests.inputs,
         "function": tests.function,
     }
-    with sandboxed(
-        {"mode": "serve", "code": sources}, subprocess.PIPE, subprocess.PIPE
-    ) as solution:
+    serve: dict[str, object] = {"mode": "serve", "code": sources}
+    with sandboxed(serve, subprocess.PIPE, subprocess.PIPE) as solution:
         assert solution.stdin
         assert solution.stdout
-        with sandboxed(dict(test), solution.stdout, solution.stdin) as tester:
+        with sandboxed(test, solution.stdout, solution.stdin) as tester:
             return tester.wait(_RUN_SECONDS) == 0
 
 

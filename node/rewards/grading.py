@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from node.child import Child, ChildFailed
 from node.errors import UserError
+from node.protocol.run import is_plugin
 from node.rewards.abilities import Abilities
 from node.rewards.code import grade_code
 
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def is_repeatable(reward: str) -> bool:
     """Whether two honest machines must agree. A program or a plug-in may roll dice."""
-    return reward != "code" and "@" not in reward
+    return reward != "code" and not is_plugin(reward)
 
 
 def grade_number(completion: str, answer: str) -> float:

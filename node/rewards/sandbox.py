@@ -39,10 +39,8 @@ def sandboxed(
         def descriptor(data: bytes) -> int:
             return stack.enter_context(holding(data)).fileno()
 
-        rules, task = (
-            descriptor(seccomp_program() or b""),
-            descriptor(json.dumps(job | limits).encode()),
-        )
+        rules = descriptor(seccomp_program() or b"")
+        task = descriptor(json.dumps(job | limits).encode())
         command = [
             *("bwrap", "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
             *("--uid", "65534", "--gid", "65534", "--die-with-parent", "--new-session"),

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Awaitable, Callable, Iterable
 
+from node.bounded import keep_newest
 from node.errors import Refused
 from node.protocol.fields import decode
 from node.protocol.pool import Invite
@@ -52,8 +53,7 @@ class Assignments:
         page = self._pages.pop(blob.digest, None)
         page = page or decode(await self._fetch(blob.digest, blob.size), Page)
         self._pages[blob.digest] = page
-        if len(self._pages) > _CACHED_PAGES:
-            del self._pages[next(iter(self._pages))]
+        keep_newest(self._pages, _CACHED_PAGES)
         if not 0 <= number - first < len(page.tasks):
             raise Refused("malformed", f"the run's pages lack task {number}")
         return page.tasks[number - first]

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 
 from node.protocol.fields import GiB
-from node.protocol.peer import Hardware, Role
+from node.protocol.peer import Hardware, Roles
 from node.protocol.run import Recipe, Run
 
 # For the libraries, the KV cache and the logits, beside a quarter of the weights' size.
 _OVERHEAD = 1 * GiB
-
-Roles = tuple[Role, ...]
 
 
 @dataclass(frozen=True)
@@ -52,10 +50,8 @@ def why_not_compute(run: Run, machine: Machine) -> str | None:
 def choose_roles(run: Run, machine: Machine, wanted: Roles, now: Roles = ()) -> tuple[Roles, str]:
     """The roles for what the run is short of, and why; none if the machine is of no use to it."""
     if run.recipe and machine.disk < (needed := disk_needed(run.recipe)):
-        return (
-            (),
-            f"checkpoints need {needed / 1e9:.3g} GB of disk, and {machine.disk / 1e9:.3g} is free",
-        )
+        free = machine.disk / 1e9
+        return (), f"checkpoints need {needed / 1e9:.3g} GB of disk, and {free:.3g} is free"
     if obstacle := why_not_compute(run, machine):
         if machine.reachable:
             return ("relay",), obstacle

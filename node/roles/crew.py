@@ -7,8 +7,8 @@ from node.child import Child, ChildFailed
 from node.concurrency import background
 from node.engines.choice import EngineChoice
 from node.progress_bar import log_progress
+from node.protocol.peer import Roles
 from node.rewards.abilities import Abilities
-from node.roles.choice import Roles
 from node.roles.inference import Inference
 from node.roles.membership import Membership
 from node.roles.relay import Relay
@@ -42,12 +42,6 @@ class Crew:
         self._checkpoints = Checkpoints(member.swarm, _SPARE_POLICIES, log_progress())
         self._child: Child[Compute] | None = None
         self._role = ""
-
-    def __enter__(self) -> "Crew":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.dismiss()
 
     def dismiss(self) -> None:
         self._checkpoints.rest()

@@ -4,13 +4,15 @@ import asyncio
 import logging
 from typing import TYPE_CHECKING
 
+from node.bounded import keep_newest
 from node.child import Child, ChildFailed
 from node.engines.choice import EngineChoice
 from node.errors import Refused, Unavailable
 from node.hardware import detect_hardware
+from node.protocol.envelope import Signed
 from node.protocol.fields import digest_of
 from node.protocol.pool import MAX_FILES_SIZE, MAX_SUBMISSION_GROUPS, Receipt, Submission
-from node.protocol.run import Opening, Sampling
+from node.protocol.run import Opening, Policy, Sampling
 from node.protocol.tasks import Assignment, Check, largest_group
 from node.roles.assignments import Assignments
 from node.roles.membership import Membership
@@ -43,7 +45,7 @@ class Inference:
         self._assignments = Assignments(member.swarm.id, member.swarm.recipe, member.swarm.blob)
         self._sampling = member.swarm.recipe.sampling
         self._filled = dict(member.standing.filled)
-        self._at_once = self._tried = _groups_at_once(self._sampling)
+        self._at_once = _groups_at_once(self._sampling)
 
     async def run(self) -> None:
         await self._swarm.head_after(-1)
@@ -52,10 +54,8 @@ class Inference:
             if not self._member.invite.rewards:
                 self._status.doing("waiting for tasks that this node can grade")
                 await self._member.changes.until(lambda: self._member.invite.rewards)
-            opening = next(
-                (o for o in head.openings if self._filled.get(o.step, 0) < o.slots), None
-            )
-            if opening is None:
+            unfilled = (o for o in head.openings if self._filled.get(o.step, 0) < o.slots)
+            if (opening := next(unfilled, None)) is None:
                 what = "the run to be resumed" if head.state == "paused" else "open slots"
                 self._status.doing(f"waiting for {what}, at policy {head.newest.step}")
                 await self._swarm.head_after(head.sequence)
@@ -63,8 +63,6 @@ class Inference:
             try:
                 await self._fill(opening)
             except (Unavailable, ChildFailed) as error:
-                if isinstance(error, ChildFailed):  # Most often, the kernel found it too large.
-                    self._at_once = max(1, self._tried // 2)
                 self._status.doing(f"waiting to try step {opening.step} again: {error}")
                 await asyncio.sleep(1.0)
             except Refused as refusal:
@@ -79,32 +77,39 @@ class Inference:
         slots = range(first, opening.slots)[: self._at_once]
         assignments = await self._assignments.of(invite := self._member.invite, step, slots)
         assignments = _that_fit_one_file(assignments, self._sampling)
-        self._tried = len(assignments)
 
+        parquet = await self._generate(policy, assignments)
+        count, digest = len(assignments), digest_of(parquet)
+        body = Submission(step, policy.manifest, first, count, digest, invite.rewards)
+        await self._submit(self._member.sign(body), parquet)
+
+    async def _generate(self, policy: Policy, assignments: list[Assignment]) -> bytes:
         if policy.manifest not in self._swarm.store.models():
             self._status.doing(f"fetching policy {policy.step}")
+        count, step = len(assignments), assignments[0].step
         async with self._checkpoints.use(policy.manifest) as folder:
-            self._status.doing(f"generating {len(assignments)} groups for step {step}")
-            parquet = await asyncio.to_thread(self._child.remote.roll_out, folder, assignments)
-            if not self._self_test.passed and (thresholds := self._swarm.head.thresholds):
-                self._status.doing("checking its own first groups")
-                own = Check(assignments, parquet)
-                await asyncio.to_thread(self._self_test.run, folder, own, thresholds)
+            self._status.doing(f"generating {count} groups for step {step}")
+            try:
+                parquet = await asyncio.to_thread(self._child.remote.roll_out, folder, assignments)
+                if not self._self_test.passed and (thresholds := self._swarm.head.thresholds):
+                    self._status.doing("checking its own first groups")
+                    own = Check(assignments, parquet)
+                    await asyncio.to_thread(self._self_test.run, folder, own, thresholds)
+            except ChildFailed:  # Most often, the kernel found it too large.
+                self._at_once = max(1, count // 2)
+                raise
+        return parquet
 
-        submission = self._member.sign(
-            Submission(
-                step, policy.manifest, first, len(assignments), digest_of(parquet), invite.rewards
-            )
-        )
-        self._status.doing(f"waiting for the receipt of {len(assignments)} groups for step {step}")
+    async def _submit(self, submission: Signed[Submission], parquet: bytes) -> None:
+        count, step = submission.body.groups, submission.body.step
+        self._status.doing(f"waiting for the receipt of {count} groups for step {step}")
         receipt = (await self._member.call(submission, Receipt, file=parquet)).need(Receipt).body
         if receipt.submission != submission.digest:
             raise Refused("replayed", "the receipt is for another submission")
         if receipt.outcome in ("duplicate", "stale"):
             raise Refused(receipt.outcome, receipt.reason)
         self._filled[step] = submission.body.slots.stop
-        if len(self._filled) > 64:
-            del self._filled[min(self._filled)]
+        keep_newest(self._filled, 64)
 
 
 def _groups_at_once(sampling: Sampling) -> int:

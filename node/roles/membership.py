@@ -12,7 +12,7 @@ from node.concurrency import Changes
 from node.errors import Refused, Unavailable
 from node.hardware import detect_hardware
 from node.protocol.envelope import Key, R, Record, Signed, kind_of, verify
-from node.protocol.fields import MiB, encode
+from node.protocol.fields import MAX_SENTENCE, MiB, encode
 from node.protocol.peer import Role
 from node.protocol.pool import (
     HEARTBEAT_SECONDS,
@@ -65,8 +65,8 @@ class Membership:
         rewards: tuple[str, ...] = BUILT_IN,
     ) -> None:
         # The owner has no need to know of plug-ins that its run does not use.
-        sources = swarm.run.body.recipe.sources if swarm.run.body.recipe else ()
-        self._rewards = tuple(name for name in rewards if any(s.reward == name for s in sources))
+        used = {source.reward for source in swarm.run.body.sources}
+        self._rewards = tuple(name for name in rewards if name in used)
         self.swarm = swarm
         self.status = status
         self.next_sequence = next_sequence
@@ -84,19 +84,9 @@ class Membership:
 
     async def beat(self) -> None:
         """Tell the owner how things are, and learn the invite and standing. Waits until it can."""
+        status = self.status
         while True:
-            status = self.status
-            heartbeat = self.sign(
-                Heartbeat(
-                    self.next_sequence(),
-                    status.name,
-                    self.roles,
-                    self._rewards,
-                    detect_hardware(),
-                    status.activity[:400],
-                    self._metrics(),
-                )
-            )
+            heartbeat = self.sign(self._heartbeat())
             try:
                 reply = await self.call(heartbeat, Invite, Standing, Head)
                 invite, standing = reply.need(Invite).body, reply.need(Standing).body
@@ -117,7 +107,7 @@ class Membership:
         self.changes.notify()
         self.must_restart |= "restart" in standing.orders
         if "send-log" in standing.orders:
-            lines = tuple(line[:400] for line in RECENT_LOG) if self.shares_log else None
+            lines = tuple(line[:MAX_SENTENCE] for line in RECENT_LOG) if self.shares_log else None
             with suppress(Refused):
                 await self.call(self.sign(Log(heartbeat.body.sequence, lines)))
 
@@ -144,14 +134,19 @@ class Membership:
             raise Refused(refusal.body.reason, refusal.body.detail)
         return reply
 
-    def _metrics(self) -> dict[str, int]:
+    def _heartbeat(self) -> Heartbeat:
+        status = self.status
         metrics = {
-            "policy": self.swarm.newest_held(),
-            "peers": self.status.peers,
+            "peers": status.peers,
             "received_bytes": self.swarm.client.received,
-            "seconds_at_it": max(0, int(time.time() - self.status.since)),
+            "seconds_at_it": max(0, int(time.time() - status.since)),
         }
-        return {name: value for name, value in metrics.items() if value is not None}
+        if (policy := self.swarm.newest_held()) is not None:
+            metrics["policy"] = policy
+        sequence, activity = self.next_sequence(), status.activity[:MAX_SENTENCE]
+        return Heartbeat(
+            sequence, status.name, self.roles, self._rewards, detect_hardware(), activity, metrics
+        )
 
     async def _carry(self, parcel: bytes, read: Callable[[bytes], Reply]) -> Reply:
         swarm, before = self.swarm, self.status.activity

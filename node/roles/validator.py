@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from node.child import ChildFailed
 from node.errors import Refused, Unavailable
 from node.protocol.envelope import Signed
-from node.protocol.fields import digest_of
+from node.protocol.fields import MAX_SENTENCE, digest_of
 from node.protocol.pool import Finding, Job, JobRequest, Verdict
 from node.protocol.tasks import Check
 from node.roles.assignments import Assignments
@@ -71,6 +71,6 @@ class Validator:
             except ChildFailed as error:
                 # Handing the job back would let one submission crash every validator in turn.
                 log.warning("could not validate: %s", error)
-                failure = Finding("inconclusive", "engine", str(error)[:400])
+                failure = Finding("inconclusive", "engine", str(error)[:MAX_SENTENCE])
                 findings = [[failure] * len(entry.slots) for entry in entries]
         return Verdict(job.digest, tuple(map(tuple, findings)))

@@ -128,10 +128,9 @@ class Checkpoints:
                 except (Unavailable, NoRoom) as error:
                     errors.append(error)
         if errors and all(isinstance(error, NoRoom) for error in errors):
-            # Room may yet be freed by whatever else is in use.
-            raise (
-                Unavailable(str(errors[0])) if self._catalog.in_use.keys() - {digest} else errors[0]
-            )
+            if self._catalog.in_use.keys() - {digest}:  # Room may yet be freed by these.
+                raise Unavailable(str(errors[0]))
+            raise errors[0]
         cause = next((error for error in errors if isinstance(error, Unavailable)), None)
         raise cause or Unavailable(f"step {lineage[-1].body.step} is older than peers keep")
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from functools import lru_cache
 
+from node.bounded import keep_newest
 from node.errors import Refused
 from node.protocol.envelope import verify
 from node.protocol.peer import Pass
@@ -32,8 +33,7 @@ class RateLimit:
             raise Refused("rate-limit", f"more than {self._rate:g} requests a second")
         self._full_at.pop(caller, None)
         self._full_at[caller] = full_at
-        if len(self._full_at) > _MAX_BUCKETS:
-            del self._full_at[next(iter(self._full_at))]
+        keep_newest(self._full_at, _MAX_BUCKETS)
 
 
 class Guard:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from node.bounded import keep_newest
 from node.protocol.envelope import Signed
 from node.protocol.peer import Hardware, NodeRecord, Role
 from node.transfer.blocklist import Blocklist
@@ -147,5 +148,4 @@ class Peers:
             return
         self._peers.pop(peer.key, None)
         self._dropped[peer.key] = None
-        if len(self._dropped) > _MAX_DROPPED:
-            del self._dropped[next(iter(self._dropped))]
+        keep_newest(self._dropped, _MAX_DROPPED)

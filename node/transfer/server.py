@@ -1,4 +1,4 @@
-"""The HTTPS routes that a node serves. `docs/transfer.md` lists them."""
+"""The HTTPS routes that a node serves. `docs/protocol.md` lists them."""
 
 import asyncio
 import logging
@@ -18,8 +18,9 @@ from node.protocol.peer import NodeRecord
 from node.protocol.pool import MAX_PARCEL_SIZE
 from node.transfer.blocklist import Blocklist
 from node.transfer.guard import Guard, check_invite, network_of, subnet_of
+from node.transfer.news import MAX_RECORDS_EXCHANGED
 from node.transfer.stock import look_up
-from node.transfer.swarm import MAX_RECORDS_EXCHANGED, Swarm
+from node.transfer.swarm import Swarm
 from node.transfer.switchboard import Answer, Switchboard
 from node.transfer.tls import new_certificate
 from node.transfer.uploads import Uploads
@@ -98,9 +99,8 @@ class Server:
         peers = visit.swarm.peers
         record = await self._body(visit.request, NodeRecord.LIMIT)
         # A node that still dials private addresses must not be told any by a public peer.
-        if record and (
-            visit.swarm.client.scope.is_public or not is_public(visit.request.remote or "::1")
-        ):
+        from_outside = is_public(visit.request.remote or "::1")
+        if record and (visit.swarm.client.scope.is_public or not from_outside):
             visit.swarm.offer_peer(record)
         best = peers.owner() + peers.ready("relay")[:8] + peers.ready()
         records = dict.fromkeys(

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 
+from node.bounded import keep_newest
 from node.concurrency import Changes, task_group
 from node.errors import Busy, Refused, Unavailable, UserError
 from node.files import write_atomically
 from node.protocol.envelope import Signed, verify
-from node.protocol.fields import KiB, decode, digest_of, short
+from node.protocol.fields import digest_of, short
 from node.protocol.manifest import Manifest, Part
 from node.protocol.peer import NodeRecord
 from node.protocol.run import Head, Model, Recipe, Run
@@ -18,11 +18,8 @@ from node.transfer.catalog import Catalog
 from node.transfer.client import Client
 from node.transfer.peers import Peer, Peers
 from node.transfer.store import Store
-from node.transfer.switchboard import POLL_SECONDS
 from node.transfer.uploads import Seeding
 
-MAX_RECORDS_EXCHANGED = 32
-_EXCHANGE_SECONDS = 30.0
 _HEDGE_SECONDS = 1.0
 _MAX_SEEDINGS = 16
 
@@ -45,10 +42,11 @@ class Swarm:
         self.changes = Changes()
         #: Notified of new pieces in the store.
         self.arrivals = Changes()
+        #: Whether a download could use more peers than are known.
+        self.wants_peers = False
         self.client = client
         self._manifest_lock = asyncio.Lock()
         self._seedings: dict[tuple[str, Part], Seeding] = {}
-        self._seeking = False
         # A peer must not get to replay an older head just because this node has restarted.
         self._floor = 0
         with suppress(OSError, Refused):
@@ -149,8 +147,7 @@ class Swarm:
         """The owner's note of what it has sent of this part; None on every other node."""
         if self.is_owner and (digest, part) not in self._seedings:
             self._seedings[digest, part] = Seeding(len(self.catalog.pieces(digest, part)))
-            if len(self._seedings) > _MAX_SEEDINGS:
-                del self._seedings[next(iter(self._seedings))]
+            keep_newest(self._seedings, _MAX_SEEDINGS)
         return self._seedings.get((digest, part))
 
     async def _download(self, digest: str, limit: int) -> bytes:
@@ -187,66 +184,10 @@ class Swarm:
             raise Unavailable(f"cannot get {short(digest)}: {causes[-1]}")
         return found[0]
 
-    async def follow_head(self, candidates: Callable[[], list[Peer]]) -> None:
-        """Long-poll the first candidate, choosing again after every answer."""
-        while True:
-            while not (peers := candidates()):
-                await self.changes.until(candidates, 1.0)
-            asked = self.sequence
-            await self._ask_head(peers[0], f"head?after={asked}", POLL_SECONDS)
-            if self.sequence == asked:
-                await self.head_after(asked, 0.5)  # A peer that never holds us must not spin us.
-
-    async def canvass(self) -> None:
-        """Ask several peers for their head at once, since any one of them may be behind."""
-        peers = self.peers.towards_owner()[-4:] + self.peers.ready()[:4]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(3.0):
-                await asyncio.gather(*(self._ask_head(peer, "head", 0) for peer in peers))
-
-    async def _ask_head(self, peer: Peer, path: str, wait: float) -> None:
-        try:
-            if raw := await self.ask(peer, path, Head.LIMIT, wait=wait):
-                self.offer_head(raw)
-        except Refused as refusal:
-            self.drop(peer, refusal)
-        except Unavailable as error:
-            log.debug("no head: %s", error)
-
     def seek_peers(self) -> None:
-        """Have `exchange_peers` go round again soon."""
-        if not self._seeking:
-            self._seeking = True
+        if not self.wants_peers:
+            self.wants_peers = True
             self.changes.notify()
-
-    async def exchange_peers(self, own: Signed[NodeRecord] | None) -> None:
-        """Swap node records with the owner, relays and a few others, now and again."""
-        met: set[str] = set()
-
-        def strangers() -> list[Peer]:
-            return [peer for peer in self.peers.towards_owner()[-4:] if peer.key not in met]
-
-        await self.changes.until(lambda: len(self.peers))
-        pause = 0.25
-        while True:
-            upstream = self.peers.towards_owner()[:1]
-            chosen = {peer.key: peer for peer in strangers() + upstream + self.peers.ready()[:3]}
-            met = {key for key in met if key in self.peers} | set(chosen)
-            known, self._seeking = len(self.peers), False
-            await asyncio.gather(*(self._exchange(peer, own) for peer in chosen.values()))
-            pause = 0.5 if len(self.peers) > known else min(2 * pause, _EXCHANGE_SECONDS)
-            await self.changes.until(strangers, pause)
-            await self.changes.until(lambda: self._seeking or strangers(), _EXCHANGE_SECONDS)
-
-    async def _exchange(self, peer: Peer, own: Signed[NodeRecord] | None) -> None:
-        limit = MAX_RECORDS_EXCHANGED * NodeRecord.LIMIT + KiB
-        with suppress(Unavailable):
-            answer = await self.ask(peer, "peers", limit, own.raw if own else b"")
-            try:
-                for raw in decode(answer, list[bytes])[:MAX_RECORDS_EXCHANGED] if answer else []:
-                    self.offer_peer(raw)
-            except Refused as refusal:
-                self.drop(peer, refusal)
 
 
 def _check_pins(manifest: Manifest, model: Model) -> None:

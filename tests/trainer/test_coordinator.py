@@ -16,6 +16,7 @@ from node.protocol.run import Policy
 from node.roles.membership import Membership
 from node.roles.relay import Relay
 from node.status import Status
+from node.transfer.news import _exchange, follow_head
 from node.transfer.switchboard import Switchboard
 from tests.support.tiny import tiny_config
 from tests.support.waiting import eventually, refused
@@ -128,10 +129,10 @@ async def test_a_relay_gets_checkpoints_from_an_owner_that_it_cannot_dial(loopba
     relays = Relays(owner.swarm, owner.coordinator.answer, owner.server.uploads, hidden=True)
     owner.meets(relay, worker).server.swarm = None
     assert worker.key.public not in owner.swarm.peers
-    async with background(relays.attend(), relay.swarm.follow_head(relay.swarm.peers.owner)):
+    async with background(relays.attend(), follow_head(relay.swarm, relay.swarm.peers.owner)):
         await relay.swarm.head_after(-1)
         (manifest,) = owner.publisher.versions
         assert await relay.get(manifest) == read_files(tiny.folder)
         assert await worker.meets(relay).get(manifest) == read_files(tiny.folder)
-        await worker.swarm._exchange(worker.peer(relay), None)
+        await _exchange(worker.swarm, worker.peer(relay), None)
         assert worker.swarm.peers.owner() == []

@@ -71,16 +71,13 @@ class Board:
     def _figures(self) -> dict[str, float]:
         last = next(reversed(self.events.history.values()), {})
         pool = self.intake.pool
-        counts = {"members": len(pool.members), "workers": len(pool.workers())}
-        return (
-            {f"step_{name}": last[name] for name in last if name != "step"}
-            | counts
-            | {
-                "policy": self.swarm.head.newest.step,
-                "slashed": len(pool.banned),
-                "waiting_groups": sum(len(case.groups) for case in self.intake.jobs),
-            }
-        )
+        return {f"step_{name}": last[name] for name in last if name != "step"} | {
+            "members": len(pool.members),
+            "workers": len(pool.workers()),
+            "policy": self.swarm.head.newest.step,
+            "slashed": len(pool.banned),
+            "waiting_groups": self.intake.jobs.groups,
+        }
 
     def _timeline(self) -> list[tuple[str, int, float, float]]:
         timeline, now = self.coordinator.timeline, time.monotonic()
@@ -92,11 +89,9 @@ class Board:
     def _policy_of(self, node: dict[str, Any]) -> int | None:
         """The newest that it has reported, or has made a submission with."""
         steps = [self.intake.batches.policy_for(s) for s in self.intake.filled_by(node["key"])]
-        return (
-            max([*steps, node["metrics"].get("policy", -1)])
-            if steps or "policy" in node["metrics"]
-            else None
-        )
+        if "policy" in node["metrics"]:
+            steps.append(node["metrics"]["policy"])
+        return max(steps, default=None)
 
     def _rejections(self) -> list[dict[str, Any]]:
         found: list[dict[str, Any]] = []

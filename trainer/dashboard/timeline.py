@@ -3,6 +3,8 @@
 import time
 from typing import Literal
 
+from node.bounded import keep_newest
+
 Phase = Literal["generation", "validation", "training", "broadcast"]
 _MAX_SPANS = 96
 
@@ -16,8 +18,7 @@ class Timeline:
         """Only the first call for a phase and step counts."""
         now = time.monotonic()
         self.spans.setdefault((phase, step), (now, now))
-        if len(self.spans) > _MAX_SPANS:
-            del self.spans[next(iter(self.spans))]
+        keep_newest(self.spans, _MAX_SPANS)
 
     def extend(self, phase: Phase, step: int, until: float | None = None) -> None:
         if span := self.spans.get((phase, step)):

@@ -4,8 +4,9 @@ import random
 from contextlib import closing
 
 from node.errors import UserError
+from node.protocol.run import is_plugin
 from node.rewards.abilities import Abilities
-from node.rewards.grading import Grader, is_repeatable
+from node.rewards.grading import Grader
 from trainer.tasks.problem import Problem
 
 _SIZE = 32
@@ -25,7 +26,7 @@ class GoldSample:
                 self._sample.append(problem)
             elif (place := self._rng.randrange(self._seen)) < _SIZE:
                 self._sample[place] = problem
-        elif problem.reward != "code" and not is_repeatable(problem.reward):
+        elif is_plugin(problem.reward):
             self._of_plugins.setdefault(problem.reward, problem)
 
     def check(self, abilities: Abilities) -> list[str]:
@@ -39,7 +40,6 @@ class GoldSample:
                 for each in self._sample
                 if grader.grade(each.reward, [each.gold or ""], each.answer) != [1]
             ]
-        passed = len(self._sample) - len(failed)
-        return [f"{passed} of {len(self._sample)} sampled gold answers score 1"] * bool(
-            self._seen
-        ) + failed
+        if not (count := len(self._sample)):
+            return []
+        return [f"{count - len(failed)} of {count} sampled gold answers score 1", *failed]

@@ -138,10 +138,8 @@ def _table(
         (number, -len(cells), delimiter, [cell.strip() for cell in cells])
         for number, line in enumerate(top, 1)
         for delimiter in ",;\t|"
-        if any(
-            column_name(c) in prompts for c in (next(csv.reader([line], delimiter=delimiter), []))
-        )
         for cells in csv.reader([line], delimiter=delimiter)
+        if any(column_name(cell) in prompts for cell in cells)
     ]
     if not headers:
         raise UserError(
@@ -169,10 +167,8 @@ def _table(
             )
         if any(cell.strip() for cell in cells):
             kind = DecimalComma if delimiter == ";" else str
-            yield (
-                place,
-                {name: kind(cell) for name, cell in zip(names, cells, strict=False) if name},
-            )
+            pairs = zip(names, cells, strict=False)
+            yield place, {name: kind(cell) for name, cell in pairs if name}
 
 
 def _parquet(path: Path, file: Any) -> Iterator[Row]:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from node.errors import UserError
+from node.protocol.run import is_plugin
 from node.rewards.answers import ALTERNATIVE, boxes
 from node.rewards.code import Tests
 from trainer.config import SourceConfig
@@ -63,7 +64,7 @@ def understand(row: Row, source: SourceConfig, reward: str | None) -> Problem:
 def _problem(cells: dict[str, Any], source: SourceConfig, reward: str | None) -> Problem:
     name = _column(cells, prompt_columns(source), "prompt_column")
     history, question = _prompt(prompt := _messages(cell(cells, name)), name)
-    if reward and "@" in reward:
+    if reward and is_plugin(reward):
         others = {key: value for key, value in cells.items() if column_name(key) != name}
         answer = json.dumps(others | {"prompt": prompt}, default=str)
         return Problem(question, answer, reward, history=history)

@@ -8,6 +8,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from node.errors import Unavailable
+from node.transfer.news import canvass
 from tests.support.network import head_record
 from tests.support.waiting import eventually, refused
 from tests.support.weights import checkpoint
@@ -112,7 +113,7 @@ async def test_a_peer_that_replays_an_old_head_is_outvoted(loopback):
     replayer.swarm.offer_head(loopback.sign(head_record(1)).raw)
     node = (await loopback.node()).meets(replayer, honest)
     honest.swarm.offer_head(loopback.sign(head_record(2)).raw)
-    await node.swarm.canvass()
+    await canvass(node.swarm)
     assert node.swarm.sequence == 2
 
 
