@@ -21,8 +21,11 @@ from node.errors import Refused, Unavailable, UserError
 
 T = TypeVar("T")
 
-# Libraries would otherwise draw progress bars over our output, or phone home.
+# The user's own settings come before these.
 _ENVIRONMENT = {
+    # Threads that spin while they wait are ten times slower once another program takes a core.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # Libraries would otherwise draw progress bars over our output, or phone home.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",

@@ -50,3 +50,14 @@ def test_a_busy_child_ends_when_its_parent_is_killed():
         child = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
     assert wait_for(lambda: has_ended(child))
+
+
+def test_its_threads_sleep_while_they_wait_unless_the_user_wants_otherwise(monkeypatch):
+    def policy():
+        with Child("importlib:import_module", "os") as child:
+            return child.remote.getenv("OMP_WAIT_POLICY")
+
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    assert policy() == "PASSIVE"
+    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
+    assert policy() == "ACTIVE"
