@@ -179,9 +179,12 @@ def run_until_stopped(work: Coroutine[Any, Any, None]) -> bool:
 
     async def main() -> bool:
         task = asyncio.ensure_future(work)
+        is_stopping = False  # Not `task.cancelling()`, which any time-out inside it also sets.
 
         def stop() -> None:
-            if not task.cancelling():  # A second signal must not cut the clean-up short.
+            nonlocal is_stopping
+            if not is_stopping:  # A second signal must not cut the clean-up short.
+                is_stopping = True
                 task.cancel()
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

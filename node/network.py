@@ -89,8 +89,7 @@ class Network:
     async def linger(self) -> None:
         """After a run's end: stay while peers are still learning of it, or downloading."""
         await asyncio.sleep(_FAREWELL_SECONDS)
-        if not ((task := asyncio.current_task()) and task.cancelling()):  # Ctrl-C means now.
-            await self.server.uploads.until_quiet(_FAREWELL_SECONDS, _LONGEST_FAREWELL_SECONDS)
+        await self.server.uploads.until_quiet(_FAREWELL_SECONDS, _LONGEST_FAREWELL_SECONDS)
         self.server.swarm = None
 
     @asynccontextmanager
