@@ -58,7 +58,7 @@ async def _offer(swarm: Swarm, digest: str, part: Part, count: int) -> bytes:
     """A bit for each piece that is here, as soon as there are not `count` of them."""
 
     def here() -> int:
-        return swarm.store.which(swarm.catalog.pieces(digest, part))
+        return swarm.store.which(f"{digest}/{part}", swarm.catalog.pieces(digest, part))
 
     await swarm.arrivals.until(lambda: here().bit_count() != count, POLL_SECONDS)
     pieces = here()

@@ -62,6 +62,7 @@ class Store:
         self._lock = threading.RLock()
         self._copies: dict[str, _Copy] = {}
         self._blobs: dict[str, int] = {}
+        self._bitmaps: dict[str, int] = {}
         for name in ("blobs", "models", "drafts"):
             (root / name).mkdir(parents=True, exist_ok=True)
         for path in (root / "blobs").iterdir():
@@ -81,9 +82,15 @@ class Store:
         with self._lock:
             return digest in self._blobs or any(copy.has(digest) for copy in self._copies.values())
 
-    def which(self, pieces: Sequence[Blob]) -> int:
-        """A bit for each of these that is here."""
-        return sum(1 << number for number, piece in enumerate(pieces) if self.has(piece.digest))
+    def which(self, name: str, pieces: Sequence[Blob]) -> int:
+        """A bit for each of these that is here. `name` stands for this very list.
+
+        Every peer that is downloading asks at every change, so the answer is worked out only once.
+        """
+        with self._lock:
+            if pieces and name not in self._bitmaps:
+                self._bitmaps[name] = sum(self.has(p.digest) << n for n, p in enumerate(pieces))
+            return self._bitmaps.get(name, 0)
 
     def blob_size(self, digest: str) -> int | None:
         return self._blobs.get(digest)
@@ -107,7 +114,7 @@ class Store:
             self.check_room(blob.size, headroom=False)
             with self._writing():
                 write_atomically(self.root / "blobs" / blob.digest, data, durable=False)
-            with self._lock:
+            with self._changing():
                 self._blobs[blob.digest] = blob.size
         return blob
 
@@ -157,7 +164,7 @@ class Store:
             with self._writing(), (copy.folder / name).open("r+b") as file:
                 file.seek(offset)
                 file.write(data)
-        with self._lock:
+        with self._changing():
             copy.missing.pop(digest, None)
 
     def finish(self, manifest: str) -> None:
@@ -182,19 +189,20 @@ class Store:
             if copy.folder == self.folder(manifest) and all(
                 hash_file(copy.folder / file.name) == file.sha256 for file in files
             ):
-                copy.missing, copy.whole = {}, True
+                with self._changing():
+                    copy.missing, copy.whole = {}, True
                 return
         copy = _Copy(copy.manifest, copy.folder)
         self._move(manifest, copy, whole=False)
         self._lay_out(copy)
         for digest, places in copy.places.items():
             if all(digest_of(_read(copy.folder / n, at, s.size)) == digest for n, at, s in places):
-                with self._lock:
+                with self._changing():
                     del copy.missing[digest]
 
     def retire(self, copies: Collection[str]) -> list[Path]:
         """Take models or drafts out of use at once. Returns the folders to `delete` at leisure."""
-        with self._lock:
+        with self._changing():
             return [
                 self._copies.pop(name).folder.rename(self.root / "drafts" / uuid.uuid4().hex)
                 for name in copies
@@ -202,7 +210,7 @@ class Store:
 
     def delete(self, folders: Collection[Path], blobs: Collection[str] = ()) -> None:
         for digest in blobs:
-            with self._lock:
+            with self._changing():
                 self._blobs.pop(digest, None)
             (self.root / "blobs" / digest).unlink(missing_ok=True)
         for folder in folders:
@@ -237,12 +245,19 @@ class Store:
                     opened.truncate(file.size)
 
     def _move(self, manifest: str, copy: _Copy, whole: bool) -> None:
-        with self._lock:
+        with self._changing():
             copy.folder = copy.folder.rename(
                 self.root / ("models" if whole else "drafts") / manifest
             )
             copy.whole = whole
             self._copies[manifest] = copy
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Around whatever alters the answer of `has`."""
+        with self._lock:
+            self._bitmaps.clear()
+            yield
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -231,3 +231,22 @@ async def test_with_no_source_a_download_says_what_it_lacks(loopback, owner, mon
     owner.server.swarm = None
     with pytest.raises(Unavailable, match="3 pieces of step 0 are missing"):
         await node.get(manifest)
+
+
+async def test_what_a_store_offers_follows_each_arrival_loss_and_removal(loopback, owner):
+    manifest = await owner.publish(checkpoint(0), 0)
+    store, pieces = (await loopback.node()).swarm.store, manifest.body.pieces("shards")
+    assert store.which("shards", ()) == 0  # As it is asked before the manifest is known.
+    store.begin(manifest)
+    for number, piece in enumerate(pieces):
+        assert store.which("shards", pieces) == (1 << number) - 1
+        store.write(manifest.digest, piece.digest, owner.swarm.store.get(piece.digest))
+    store.finish(manifest.digest)
+    everything = (1 << len(pieces)) - 1
+    assert store.which("shards", pieces) == everything
+    with (store.folder(manifest.digest) / manifest.body.files[0].name).open("r+b") as file:
+        file.write(b"\xff")
+    store.audit(manifest.digest)
+    assert store.which("shards", pieces) == everything - 1
+    store.retire([manifest.digest])
+    assert store.which("shards", pieces) == 0
