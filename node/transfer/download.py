@@ -139,7 +139,9 @@ class Download:
             if key != peer.key:
                 self._requests.pop((key, number)).cancel()  # It lost the race for a last piece.
         if isinstance(piece, Shard):
-            await asyncio.to_thread(store.write, self._manifest.digest, piece.digest, data)
+            await asyncio.to_thread(
+                store.write, self._manifest.digest, piece.digest, data, lasting=True
+            )
         else:
             await asyncio.to_thread(store.put, data)
         self._left -= piece.size

@@ -9,6 +9,7 @@ Nothing is synced: all is checked against its digest on opening, which also resu
 """
 
 import errno
+import os
 import shutil
 import threading
 import uuid
@@ -157,13 +158,16 @@ class Store:
                 self.write(manifest, digest, data)
         return list(missing.values())
 
-    def write(self, manifest: str, digest: str, data: Bytes) -> None:
-        """Put a shard wherever the draft needs it."""
+    def write(self, manifest: str, digest: str, data: Bytes, lasting: bool = False) -> None:
+        """Put a shard wherever the draft needs it. A `lasting` one starts for the disk at once."""
         copy = self._copies[manifest]
         for name, offset, _ in copy.places[digest]:
             with self._writing(), (copy.folder / name).open("r+b") as file:
                 file.seek(offset)
                 file.write(data)
+                if lasting and hasattr(os, "posix_fadvise"):
+                    # On pages that are not yet on disk, this starts the writing and drops nothing.
+                    os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
         with self._changing():
             copy.missing.pop(digest, None)
 
