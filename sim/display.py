@@ -84,7 +84,11 @@ class Display:
         print(f"Trained model: {printable(report['final_model'])}")
 
     def _say(self, text: str) -> None:
-        self._console.print(_text(f"[{self._progress.seconds:4.0f} s] {text}"), soft_wrap=True)
+        line = f"[{self._progress.seconds:4.0f} s] {text}"
+        if self._live:
+            self._console.print(_text(line), soft_wrap=True)
+        else:  # On a closed pipe, rich would exit from inside the event loop.
+            print(printable(line), flush=True)
 
     def _activities(self) -> list[tuple[str, str, str]]:
         progress, rows = self._progress, []

@@ -1,6 +1,5 @@
 """The built distributions, in a new environment outside the checkout, with no compiler."""
 
-import json
 import os
 import subprocess
 import sys
@@ -13,6 +12,8 @@ from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[1]
 
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
 
 def uv(*arguments, cwd):
     sources = [f"--find-links={each}" for each in os.environ.get("PIP_FIND_LINKS", "").split()]
@@ -21,16 +22,24 @@ def uv(*arguments, cwd):
     subprocess.run(command, cwd=cwd, env=os.environ | {"CC": "false"}, check=True)
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
+def install(*requirements, cwd):
+    uv("venv", "--allow-existing", "--python", sys.executable, cwd=cwd)
+    pins = ("--overrides", ROOT / "overrides.txt", "--constraint", ROOT / "constraints.txt")
+    uv("pip", "install", "--python", ".venv", "--compile-bytecode", *pins, *requirements, cwd=cwd)
+
+
+def check_that_tiny_learns(folder):
+    commands = Commands(folder, folder / ".venv" / "bin")
+    report = commands.json("sim", "run", "tiny", "--dir", "run")[-1]
+    assert report["eval_after"] >= 0.9
+    assert "function draw(" in Path(report["dashboard"]).read_text()
+
+
 def test_the_base_install_relays_without_torch_and_the_extra_trains(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     uv("build", ROOT, "--out-dir", "dist", cwd=tmp_path)  # The wheel is built from the sdist.
     (wheel,) = tmp_path.glob("dist/*.whl")
-    uv("venv", "--python", sys.executable, cwd=tmp_path)
-    overrides = ("--overrides", ROOT / "overrides.txt")
-    install = ("pip", "install", "--python", ".venv", "--compile-bytecode", *overrides)
-    uv(*install, wheel, cwd=tmp_path)
+    install(wheel, cwd=tmp_path)
     assert not list(tmp_path.glob(".venv/lib/*/site-packages/torch"))
 
     commands = Commands(tmp_path, tmp_path / ".venv" / "bin")
@@ -48,8 +57,12 @@ def test_the_base_install_relays_without_torch_and_the_extra_trains(tmp_path, mo
     finally:
         commands.stop()
 
-    uv(*install, "--constraint", ROOT / "constraints.txt", f"{wheel}[compute]", cwd=tmp_path)
-    result = commands.run("sim", "run", "tiny", "--dir", "run", "--json")
-    report = json.loads(result.stdout.splitlines()[-1])
-    assert report["eval_after"] >= 0.9
-    assert "function draw(" in Path(report["dashboard"]).read_text()
+    install(f"{wheel}[compute]", cwd=tmp_path)
+    check_that_tiny_learns(tmp_path)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+def test_an_install_from_a_git_url_trains(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    install(f"intellect-node[compute] @ git+{ROOT.as_uri()}", cwd=tmp_path)
+    check_that_tiny_learns(tmp_path)

@@ -120,6 +120,13 @@ def test_no_process_outlives_the_simulator(commands, number):
         wait_for(lambda: all(map(has_ended, family)))
 
 
+def test_a_reader_that_leaves_ends_the_run_quietly(commands):
+    simulator = commands.spawn("sim", "sim", "run", "tiny", "--dir", "run")
+    simulator.stdout.close()
+    assert simulator.wait() == 0
+    assert commands.log("sim") == ""
+
+
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
