@@ -5,7 +5,6 @@ import importlib.util
 import inspect
 import json
 import logging
-import os
 import re
 import resource
 import signal
@@ -153,8 +152,6 @@ def run_app(app: typer.Typer, **context: Any) -> None:
         logging.getLogger(package).setLevel(logging.INFO)
     try:
         app(**context)
-    except BrokenPipeError:  # As in `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except Exception as error:
         if mistake := _find(error, UserError):
             fail(str(mistake), 2)

@@ -104,8 +104,7 @@ class Display:
         rewards = [step["reward"] for step in progress.steps]
         headline = f"step {len(rewards)}/{config.steps}   {progress.seconds:.0f} s"
         if rewards:
-            curve = "".join(_BARS[min(7, int(8 * reward))] for reward in rewards[-30:])
-            headline += f"   reward {rewards[-1]:.2f} {curve}"
+            headline += f"   reward {rewards[-1]:.2f} {sparkline(rewards[-30:])}"
         if progress.accuracy:
             headline += f"   held-out {progress.accuracy[max(progress.accuracy)]:.2f}"
         table = _table("node", "role", "doing")
@@ -113,6 +112,12 @@ class Display:
         for row in [("trainer", "trainer", training), *self._activities()]:
             table.add_row(*map(_text, row), style="red" if row[0] in progress.slashed else None)
         return Group(Text(), Text(headline, style="bold"), Text(progress.dashboard), table)
+
+
+def sparkline(values: list[float]) -> str:
+    """From 0 to 1, or further for a plug-in's rewards."""
+    low, high = min(0, *values), max(1, *values)
+    return "".join(_BARS[min(7, int(8 * (each - low) / (high - low)))] for each in values)
 
 
 def _table(*columns: str) -> Table:

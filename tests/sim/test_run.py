@@ -123,7 +123,7 @@ def test_no_process_outlives_the_simulator(commands, number):
 def test_a_reader_that_leaves_ends_the_run_quietly(commands):
     simulator = commands.spawn("sim", "sim", "run", "tiny", "--dir", "run")
     simulator.stdout.close()
-    assert simulator.wait() == 0
+    assert simulator.wait() == 1
     assert commands.log("sim") == ""
 
 

@@ -63,6 +63,7 @@ class Board:
             "checkpoint_bytes": size,
             "saved_bytes": sum(size - each["delta_bytes"] for each in history),
             "members": len(nodes),
+            "slashed": len(self.intake.pool.banned),
             "nodes": [node | {"policy": self._policy_of(node)} for node in nodes[:_MAX_NODES]],
             "rejections": self._rejections(),
             "samples": [self._sample(group) for group in self.coordinator.samples],

@@ -143,7 +143,7 @@ function draw(state) {
     "held-out accuracy": state.accuracy.at(-1)?.[1].toFixed(2) ?? "–",
     "seconds a step": brief(last.seconds),
     nodes: state.members,
-    slashed: state.rejections.filter((each) => each.outcome === "slashed").length,
+    slashed: state.slashed,
   };
   fill("figures", ...Object.entries(figures).map(([name, value]) =>
     make("div", {}, make("dt", {}, name), make("dd", {}, value))));
@@ -151,7 +151,8 @@ function draw(state) {
     { label: "reward and accuracy by step", style: "reward", points: curve("reward") },
     { style: "accuracy", points: state.accuracy, dots: true },
   ], width, 200, reach, true));
-  fill("stability", ...Object.entries(STABILITY).map(([name, label]) => make("div", {},
+  const measured = Object.entries(STABILITY).filter(([name]) => name !== "kl" || curve(name).length);
+  fill("stability", ...measured.map(([name, label]) => make("div", {},
     make("p", {}, make("span", { class: "quiet" }, `${label} `), brief(last[name])),
     chart([{ label, style: "hue-3", points: curve(name) }], width / 2 - 8, 78, reach, false))));
   fill("warnings", ...state.warnings.map((text) => make("li", {}, text)));
