@@ -115,9 +115,13 @@ def scale(
         "relay_tree_seconds": "relay tree, at best",
         "origin_alone_seconds": "origin alone",
     }
-    print_table([[label, f"{figures[name] / 60:,.1f} min"] for name, label in labels.items()])
+    print_table([[label, _duration(figures[name])] for name, label in labels.items()])
     beyond = "; the trainer allows 4, so it would wait" if level > 4 else ""
     print(f"With steps of {step_minutes:g} min, that needs async level {level}{beyond}.")
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else f"{seconds / 60:,.1f} min"
 
 
 def _check_report(report: Path | None) -> None:

@@ -119,7 +119,10 @@ class Host:
             if key != peer.key:
                 self._world.hosts[key]._stop_sending((self.key, piece))
         self.has |= 1 << piece
-        self._ask() if self._schedule.missing else self._world.on_end(self)
+        if self._schedule.missing:
+            self._ask()
+        else:
+            self._world.on_end(self)
 
     def _lose(self, key: str, piece: int) -> None:
         self._schedule.failed(key, piece)

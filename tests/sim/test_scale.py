@@ -29,3 +29,9 @@ def test_a_swarm_with_churn_and_liars_stays_near_the_floor_and_a_seed_repeats(co
     assert result["floor_seconds"] < result["seconds"] < 2 * result["floor_seconds"]
     assert result["seconds"] < result["origin_alone_seconds"]
     assert commands.json("sim", *arguments) == [result]
+
+
+@pytest.mark.parametrize(("nodes", "megabits", "measured"), [(4, 400, 14.3), (12, 100, 66.3)])
+def test_it_predicts_the_broadcasts_that_the_manual_reports(nodes, megabits, measured):
+    plan = Plan(nodes, 512 << 20, 256, megabits, 0.001, outbound_only=0, churn=0, liars=0)
+    assert forecast(plan)["seconds"] == pytest.approx(measured, rel=0.2)
