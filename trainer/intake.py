@@ -44,6 +44,7 @@ class Intake:
         self.is_closed = False
         self._groups_per_step = config.training.groups_per_step
         self._quorum = config.pool.start_with
+        self._last_seen: list[tuple[float, bool]] = []
 
     def has_room_for(self, key: str) -> bool:
         proven = self._is_proven(key)
@@ -133,7 +134,8 @@ class Intake:
             if self.batches.is_stale(case.step):
                 self.jobs.remove(case)
                 self.review.drop(case, "stale", "no validator reached it in time")
-        seen = self.batches.seen or [(fmean(ready.group.rewards), True) for ready in batch]
+        # With nothing new, the last figures stand. The batch's own would leave out solved tasks.
+        seen = self._last_seen = self.batches.seen or self._last_seen
         self.batches.seen = []
         return batch, {
             "reward": fmean(reward for reward, _ in seen),

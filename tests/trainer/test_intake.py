@@ -147,3 +147,14 @@ def test_a_cheat_cannot_end_the_run_with_made_up_groups_that_escape_the_spot_che
     assert desk.judge("fraud") == [cheat.public]
     assert not desk.intake.has_run_dry
     assert 0 in desk.open()
+
+
+def test_the_reward_counts_solved_tasks_even_in_a_step_that_surplus_groups_fill():
+    desk = Desk()
+    worker = desk.join()
+    desk.intake.slots.allowed[0] = 8
+    desk.submit(worker, 0, 0, *[SIGNAL, NONE] * 4)
+    desk.judge()
+    for _ in range(2):
+        _, figures = desk.intake.take_batch()
+        assert (figures["reward"], figures["filtered"]) == (0.75, 0.5)

@@ -3,7 +3,9 @@
 
 const SVG_TAGS = new Set(["svg", "line", "polyline", "circle", "rect", "text", "title"]);
 const PHASES = ["generation", "validation", "training", "broadcast"];
-const STABILITY = { grad_norm: "gradient norm", clip_ratio: "clip ratio", entropy: "entropy", kl: "KL" };
+const STABILITY = {
+  grad_norm: "gradient norm", clip_ratio: "clip ratio", entropy: "entropy", kl: "KL", filtered: "groups with no signal",
+};
 
 function make(tag, attributes, ...children) {
   const element = SVG_TAGS.has(tag)
@@ -17,6 +19,7 @@ function make(tag, attributes, ...children) {
 const byId = (id) => document.getElementById(id);
 const quiet = (text) => make("p", { class: "quiet" }, text);
 const tag = (text) => make("span", { class: `tag ${text}` }, text);
+const median = (values) => values.sort((a, b) => a - b)[values.length >> 1];
 const brief = (value) => (value === undefined ? "–" : String(Number(value.toPrecision(3))));
 
 // What has not changed is left alone, so that a selection or a scroll position survives.
@@ -104,13 +107,14 @@ function spread(state) {
 }
 
 function nodeTable(nodes) {
-  const counts = ["accepted", "rejected", "trained_on", "credit"];
+  const counts = ["credit", "accepted", "rejected", "trained_on"];
   const cell = (kind, content, isCount) => make(kind, isCount ? { class: "number" } : {}, content);
-  const head = ["node", "roles", "health", "trust", ...counts, "last seen doing"];
+  const head = ["node", "roles", "health", ...counts, "trust", "last seen doing"];
   const rows = nodes.map((node) => make("tr", {},
     make("td", { title: node.key }, node.name),
-    ...[node.roles.join(" + "), tag(node.state), node.trust].map((each) => cell("td", each)),
+    ...[node.roles.join(" + "), tag(node.state)].map((each) => cell("td", each)),
     ...counts.map((name) => cell("td", node[name].toLocaleString("en"), true)),
+    cell("td", node.trust),
     make("td", { class: "quiet" }, node.activity)));
   const titles = head.map((name) => cell("th", name.replace("_", " "), counts.includes(name)));
   return make("table", {}, make("tr", {}, ...titles), ...rows);
@@ -141,7 +145,7 @@ function draw(state) {
     step: `${state.step} / ${state.steps}`,
     "task reward": last.reward?.toFixed(2) ?? "–",
     "held-out accuracy": state.accuracy.at(-1)?.[1].toFixed(2) ?? "–",
-    "seconds a step": brief(last.seconds),
+    "seconds a step": brief(median(curve("seconds").slice(-10).map(([, seconds]) => seconds))),
     nodes: state.members,
     slashed: state.slashed,
   };
@@ -151,7 +155,7 @@ function draw(state) {
     { label: "reward and accuracy by step", style: "reward", points: curve("reward") },
     { style: "accuracy", points: state.accuracy, dots: true },
   ], width, 200, reach, true));
-  const measured = Object.entries(STABILITY).filter(([name]) => name !== "kl" || curve(name).length);
+  const measured = Object.entries(STABILITY).filter(([name]) => name !== "kl" || curve(name).length).slice(0, 4);
   fill("stability", ...measured.map(([name, label]) => make("div", {},
     make("p", {}, make("span", { class: "quiet" }, `${label} `), brief(last[name])),
     chart([{ label, style: "hue-3", points: curve(name) }], width / 2 - 8, 78, reach, false))));
