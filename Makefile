@@ -21,7 +21,7 @@ demo: install
 	$(BIN)/intellect-sim run demo $(ARGS)
 
 test: install
-	$(BIN)/pytest -m 'not slow and not vllm and not interop' $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 -m 'not slow and not vllm and not interop' $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)

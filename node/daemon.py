@@ -134,7 +134,8 @@ async def _leave(network: Network, member: Membership, ledger: LedgerCopy) -> No
         status.doing(f"slashed: {status.slashed}")
         return
     with suppress(TimeoutError, Unavailable, Refused):  # For the final totals.
-        await asyncio.wait_for(asyncio.gather(member.beat(), ledger.catch_up()), 2.0)
+        async with asyncio.timeout(2.0):
+            await asyncio.gather(member.beat(), ledger.catch_up())
     status.doing(f"the run has finished: {member.swarm.head.note}")
     await network.linger()
 

@@ -37,7 +37,8 @@ async def runs_on_offer(
 
     async def in_time(key: str) -> list[tuple[Signed[Run], Head]]:
         with suppress(TimeoutError):  # One frozen provider must not hide the others' runs.
-            return await asyncio.wait_for(runs_of(key), _ASK_SECONDS)
+            async with asyncio.timeout(_ASK_SECONDS):
+                return await runs_of(key)
         return []
 
     offers = await asyncio.gather(*map(in_time, await dht.providers(entries.RUNS_TOPIC, thorough)))

@@ -114,7 +114,8 @@ class Fetch:
         status = Status(home.key.public, "fetch")
         member = Membership(swarm, home.key, home.next_sequence, (), status)
         try:
-            await asyncio.wait_for(member.beat(), self.patience)
+            async with asyncio.timeout(self.patience):
+                await member.beat()
         except TimeoutError:
             raise GaveUp(f"this run is for members only; {status.activity}") from None
 

@@ -77,7 +77,8 @@ async def _time_link(swarm: Swarm) -> str:
     missing, started, done = swarm.store.begin(base), time.monotonic(), [0]
     with suppress(TimeoutError):
         download = Download(swarm, base, "shards", missing).run(lambda size, _: done.append(size))
-        await asyncio.wait_for(download, _LINK_SECONDS)
+        async with asyncio.timeout(_LINK_SECONDS):
+            await download
     if not (rate := done[-1] / (time.monotonic() - started)):
         raise Unavailable(f"no shard arrived in {_LINK_SECONDS:g} s")
     first, step = base.body.size / rate, newest.body.delta_size / rate

@@ -98,7 +98,8 @@ class Processes:
                 process.terminate()
                 os.killpg(process.pid, signal.SIGCONT)  # It may have been frozen.
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*(p.wait() for p in running)), _GRACE_SECONDS)
+            async with asyncio.timeout(_GRACE_SECONDS):
+                await asyncio.gather(*(p.wait() for p in running))
         for process in running:
             if process.returncode is None:
                 with suppress(ProcessLookupError):

@@ -63,7 +63,8 @@ async def _direct(stage: Stage, progress: Progress, display: Display) -> None:
     for step, delay in _crashes(progress.scenario):
         await follow(until=step)
         with suppress(TimeoutError):
-            await asyncio.wait_for(follow(), delay)
+            async with asyncio.timeout(delay):
+                await follow()
         if progress.ending:
             break
         await trainer.crash()

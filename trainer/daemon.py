@@ -169,7 +169,8 @@ async def _tracking(config: Config, results: Results, events: Events) -> AsyncIt
         async with background(send()):
             yield
             with suppress(ChildFailed, TimeoutError):
-                await asyncio.wait_for(queue.join(), 60)
+                async with asyncio.timeout(60):
+                    await queue.join()
                 await asyncio.to_thread(child.remote.finish)
 
 

@@ -59,7 +59,8 @@ class Switchboard:
         self._size += len(parcel)
         self._changes.notify()
         try:
-            reply = await asyncio.wait_for(self._replies[number], CALL_SECONDS)
+            async with asyncio.timeout(CALL_SECONDS):
+                reply = await self._replies[number]
         except TimeoutError:
             raise Unavailable("the owner did not reply") from None
         finally:
