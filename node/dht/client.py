@@ -22,7 +22,7 @@ T = TypeVar("T")
 MAX_CONNECTIONS = 300
 _MAX_REMEMBERED = 32
 _CALL_SECONDS = 20.0
-_REJOIN_SECONDS = 60.0
+_REJOIN_SECONDS, _REMEMBER_SECONDS = 60.0, 5.0
 _THOROUGH_SECONDS = 20.0
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Dht:
 
     def __init__(self, host: Host, nursery: trio.Nursery, endpoint: Endpoint) -> None:
         self.port = host.port
-        #: The peers that it knew when it last joined or looked around.
+        #: Some of the peers that it knew lately.
         self.known: list[str] = []
         self._host = host
         self._lookups = Lookups(host, nursery)
@@ -90,7 +90,10 @@ class Dht:
 
     async def explore(self) -> None:
         await self._call(self._lookups.explore)
-        self.known = (await self._call(self._lookups.known) or self.known)[:_MAX_REMEMBERED]
+        await self._note_known()
+
+    async def _note_known(self) -> None:
+        self.known = await self._call(self._lookups.known, _MAX_REMEMBERED) or self.known
 
     async def join_patiently(
         self, bootstraps: list[str], waiting: Callable[[str], None], remembered: Sequence[str] = ()
@@ -104,11 +107,18 @@ class Dht:
     async def stay_joined(
         self, bootstraps: list[str], remember: Callable[[list[str]], None] = lambda _: None
     ) -> None:
-        """Keep dialling, so that a bootstrap that was restarted learns of this node again."""
+        """Keep dialling, so that a bootstrap that was restarted learns of this node again.
+
+        Peers are remembered far more often: the first to join knew hardly any when it did.
+        """
+        due = time.monotonic() + _REJOIN_SECONDS
         while True:
-            await asyncio.sleep(_REJOIN_SECONDS)
-            if not await self.join(bootstraps):
-                await self.explore()
+            await asyncio.sleep(_REMEMBER_SECONDS)
+            if time.monotonic() >= due:
+                if not await self.join(bootstraps):
+                    await self.explore()
+                due = time.monotonic() + _REJOIN_SECONDS
+            await self._note_known()
             remember(self.known)
 
     async def dial_back(self, https_port: int, certificate: str) -> tuple[bool, str] | None:

@@ -50,9 +50,9 @@ class Lookups:
     async def explore(self) -> None:
         await self._walk(self._find_self(), BUCKET_SIZE)
 
-    async def known(self) -> list[str]:
+    async def known(self, limit: int) -> list[str]:
         """The addresses of the routing table's peers."""
-        peers = map(self._table.get_peer_info, self._table.get_peer_ids())
+        peers = map(self._table.get_peer_info, self._table.get_peer_ids()[:limit])
         return [f"{_bare(p.addrs[0])}/p2p/{p.peer_id}" for p in peers if p and p.addrs]
 
     async def get(self, key: str, thorough: bool) -> bytes | None:

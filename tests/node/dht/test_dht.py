@@ -10,6 +10,7 @@ from libp2p.peer.peerinfo import info_from_p2p_addr
 from libp2p.security.insecure.transport import PLAINTEXT_PROTOCOL_ID, InsecureTransport
 from multiaddr import Multiaddr
 
+from node.concurrency import background
 from node.dht import entries, stores
 from node.dht.addresses import Endpoint, Scope, check_bootstraps, choose_endpoint
 from node.dht.client import open_dht
@@ -234,3 +235,14 @@ async def test_names_and_ipv6_work(listen, named):
     ):
         assert await node.join([f"{named}/tcp/{first.address.split('/tcp/')[1]}"])
         await eventually(lambda: first.figures["dht_peers"] == 1)
+
+
+async def test_a_node_remembers_peers_that_joined_after_it_without_waiting_to_rejoin(
+    swarm, monkeypatch
+):
+    monkeypatch.setattr("node.dht.client._REMEMBER_SECONDS", 0.05)
+    _, (entry, early, *later) = swarm
+    remembered = set()
+    assert early.known == [entry.address]
+    async with background(early.stay_joined([entry.address], remembered.update)):
+        await eventually(lambda: {each.address for each in later} <= remembered)
