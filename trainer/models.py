@@ -71,11 +71,10 @@ class Base:
         settings |= {"dtype": "bfloat16", "architectures": [type(self.outline).__name__]}
         (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
         self._generation.to_json_file(folder / "generation_config.json")
+        # The owner's paths are nobody else's business.
+        name = Path(self.name).name if Path(self.name).is_absolute() else self.name
         return Model(
-            # The owner's paths are nobody else's business.
-            name=(Path(self.name).name if Path(self.name).is_absolute() else self.name)[
-                :MAX_SENTENCE
-            ],
+            name=name[:MAX_SENTENCE],
             config=hash_file(folder / "config.json"),
             tokenizer=hash_file(folder / "tokenizer.json"),
             parameters=self.outline.num_parameters(),

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from node.errors import Refused, Unavailable
 from node.protocol.envelope import Signed
@@ -58,22 +58,25 @@ async def exchange_peers(swarm: Swarm, own: Signed[NodeRecord] | None) -> None:
 
 
 async def _ask_head(swarm: Swarm, peer: Peer, path: str, wait: float) -> None:
-    try:
+    with _asking(swarm, peer, "head"):
         if raw := await swarm.ask(peer, path, Head.LIMIT, wait=wait):
             swarm.offer_head(raw)
-    except Refused as refusal:
-        swarm.drop(peer, refusal)
-    except Unavailable as error:
-        log.debug("no head: %s", error)
 
 
 async def _exchange(swarm: Swarm, peer: Peer, own: Signed[NodeRecord] | None) -> None:
     limit = MAX_RECORDS_EXCHANGED * NodeRecord.LIMIT + KiB
-    try:
+    with _asking(swarm, peer, "peers"):
         if answer := await swarm.ask(peer, "peers", limit, own.raw if own else b""):
             for raw in decode(answer, list[bytes])[:MAX_RECORDS_EXCHANGED]:
                 swarm.offer_peer(raw)
+
+
+@contextmanager
+def _asking(swarm: Swarm, peer: Peer, what: str) -> Iterator[None]:
+    """A bad record gets the peer dropped. No answer is no matter, as another may have the news."""
+    try:
+        yield
     except Refused as refusal:
         swarm.drop(peer, refusal)
     except Unavailable as error:
-        log.debug("no peers: %s", error)
+        log.debug("no %s: %s", what, error)

@@ -95,8 +95,8 @@ class Schedule:
         """In a crowd, slow peers share one request. Left alone, they would end up with all."""
         speeds = {p: self._speed(p) for p, has in self._offers.items() if has & self.missing}
         least = max(speeds.values(), default=0.0) / _SLOWER
-        slow_is_asked = any(speeds.get(peer, 0.0) < least for peer, _ in self.requests)
-        if len(self._offers) < _CROWD or not slow_is_asked:
+        asked = (speeds.get(peer, 0.0) for peer, _ in self.requests)
+        if len(self._offers) < _CROWD or all(speed >= least for speed in asked):
             least = 0.0
         return {peer: speeds[peer] for peer in peers if speeds[peer] >= least}
 
