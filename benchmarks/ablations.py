@@ -15,7 +15,7 @@ from statistics import fmean, stdev
 import matplotlib.pyplot as plt
 import torch
 
-from node.compute import Compute
+from node.compute.checker import Compute
 from node.protocol.run import Recipe
 from node.protocol.tasks import Assignment
 from trainer.config import config_from

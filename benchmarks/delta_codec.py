@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import zstandard
 
-from node.transfer import codecs
+from node.transfer.codecs import shard as codecs
 from node.transfer.layout import cut_file, shard_size_for
 
 

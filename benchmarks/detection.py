@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from node.compute import Compute
+from node.compute.checker import Compute
 from node.engines.choice import EngineChoice
 from node.proof.thresholds import PROFILES, suggest, worst_of
 from node.protocol.fields import Blob

@@ -19,10 +19,10 @@ from contextlib import AsyncExitStack
 from kademlia.network import Server
 
 from node.dht import entries
-from node.dht.addresses import Endpoint
 from node.dht.client import open_dht
 from node.protocol.envelope import Key
 from node.protocol.peer import Hardware, NodeRecord
+from node.runtime.addresses import Endpoint
 
 NODES, GONE, FROZEN, LOOKUPS = 50, 15, 5, 200
 RNG = random.Random(0)

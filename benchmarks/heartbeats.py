@@ -15,15 +15,15 @@ import psutil
 from loopback import open_run
 
 from node.dht import entries
-from node.dht.addresses import Endpoint
 from node.dht.client import open_dht
+from node.net.client import open_client
+from node.net.peers import Peer
+from node.net.uploads import Uploads
 from node.protocol.envelope import Key, kind_of, verify
 from node.protocol.fields import MiB, encode
 from node.protocol.peer import Hardware, NodeRecord
 from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Parcel, open_parcel
-from node.transfer.client import open_client
-from node.transfer.peers import Peer
-from node.transfer.uploads import Uploads
+from node.runtime.addresses import Endpoint
 
 MEMBERS, ROUNDS = 1000, 3
 

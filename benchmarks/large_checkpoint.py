@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 from lab import open_lab, read, safetensors_header, wait_for
 
-from node.files import hash_file
-from node.transfer.codecs import apply_patch, make_patch
+from node.runtime.files import hash_file
+from node.transfer.codecs.shard import apply_patch, make_patch
 
 BLOCK = 12_500_000
 

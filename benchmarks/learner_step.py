@@ -74,14 +74,14 @@ def memory(scratch: Path) -> None:
 
 
 async def blocked(scratch: Path) -> None:
-    from node.child import Child
-    from node.home import Home
+    from node.net.blocklist import Blocklist
     from node.protocol.pool import Invite
     from node.rewards.abilities import Abilities
-    from node.transfer.blocklist import Blocklist
+    from node.runtime.child import Child
+    from node.runtime.home import Home
+    from node.transfer.blobs import Swarm
     from node.transfer.checkpoints import Checkpoints
     from node.transfer.store import Store
-    from node.transfer.swarm import Swarm
     from trainer.batches import Ready
     from trainer.dashboard.timeline import Timeline
     from trainer.events import Events

@@ -19,7 +19,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM
 
-from node.compute import Compute
+from node.compute.checker import Compute
 from node.engines import torch_engine
 from node.engines.interface import Request
 from node.engines.model import find_model

@@ -16,10 +16,10 @@ import time
 import tracemalloc
 from pathlib import Path
 
+from node.protocol.assignments import Assignments
 from node.protocol.pool import Invite
 from node.protocol.run import Recipe
 from node.rewards.abilities import Abilities
-from node.roles.assignments import Assignments
 from trainer.config import config_from
 from trainer.models import Base
 from trainer.tasks.prepare import prepare_tasks

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from node.command import (
+from node.cli.command import (
     BootstrapOption,
     HomeOption,
     JsonOption,
@@ -15,9 +15,9 @@ from node.command import (
     run_app,
     run_until_stopped,
 )
-from node.dht.addresses import Endpoint, check_announce, check_bootstraps, choose_endpoint
-from node.home import Home, default_home
-from node.joining import AnnounceOption, MonitorOption, check_monitor
+from node.runtime.addresses import Endpoint, check_announce, check_bootstraps, choose_endpoint
+from node.runtime.home import Home, default_home
+from node.settings import AnnounceOption, MonitorOption, check_monitor
 
 DEFAULT_PORT = 4600
 
@@ -46,7 +46,7 @@ def start(
 
         async def serve() -> None:
             from node.dht.client import open_dht
-            from node.monitor import open_monitor
+            from node.runtime.monitor import open_monitor
 
             async with (
                 open_dht(opened.key, endpoint, None, max_connections) as dht,

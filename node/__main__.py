@@ -1,3 +1,3 @@
-from node.cli import main
+from node.cli.app import main
 
 main()

@@ -9,23 +9,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from node.command import has_compute
-from node.concurrency import background
-from node.discovery import find_run
+from node.cli.command import has_compute
+from node.dht.runs import find_run
 from node.engines.choice import EngineChoice
 from node.errors import Refused, Unavailable, UserError
-from node.hardware import detect_hardware
-from node.joining import Joining
-from node.ledger_copy import LedgerCopy
 from node.network import Network, open_network
 from node.protocol.peer import Role, Roles
 from node.protocol.run import Run
 from node.rewards.abilities import Abilities
 from node.roles.choice import Chooser, Machine
-from node.roles.crew import Crew
+from node.roles.ledger_copy import LedgerCopy
 from node.roles.membership import Membership
-from node.status import Status
-from node.transfer.swarm import Swarm
+from node.roles.supervisor import Crew
+from node.runtime.concurrency import background
+from node.runtime.hardware import detect_hardware
+from node.runtime.status import Status
+from node.settings import Joining
+from node.transfer.blobs import Swarm
 
 # The range of seconds for which a run must be short of a role before this node takes it.
 _PATIENCE_SECONDS = (30.0, 300.0)

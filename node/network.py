@@ -9,23 +9,23 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from node import __version__
-from node.concurrency import background
 from node.dht import entries
-from node.dht.addresses import Endpoint, Scope, is_public
 from node.dht.client import Dht, now_and_then, open_dht
-from node.hardware import detect_hardware
-from node.home import Home
-from node.joining import Joining
-from node.monitor import Monitor, open_monitor
+from node.net.client import Client, open_client
+from node.net.peer_exchange import exchange_peers, follow_head
+from node.net.server import Server, open_server
+from node.net.uploads import Uploads
 from node.protocol.envelope import Signed
 from node.protocol.peer import NodeRecord, Role
 from node.protocol.run import Run
-from node.transfer.client import Client, open_client
-from node.transfer.news import exchange_peers, follow_head
-from node.transfer.server import Server, open_server
+from node.runtime.addresses import Endpoint, Scope, is_public
+from node.runtime.concurrency import background
+from node.runtime.hardware import detect_hardware
+from node.runtime.home import Home
+from node.runtime.monitor import Monitor, open_monitor
+from node.settings import Joining
+from node.transfer.blobs import Swarm
 from node.transfer.store import Store
-from node.transfer.swarm import Swarm
-from node.transfer.uploads import Uploads
 
 _DISCOVER_SECONDS = 30.0
 _REANNOUNCE_SECONDS = 120.0

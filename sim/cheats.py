@@ -14,16 +14,16 @@ import msgspec
 import torch
 from msgspec.structs import replace as replace_field
 
-from node.compute import Compute
+from node.compute.checker import Compute
 from node.engines.interface import Request
 from node.engines.prefill import prefill
 from node.engines.torch_engine import TorchEngine
-from node.files import write_atomically
 from node.proof.rollouts import Completion, Group, write_groups
 from node.proof.toploc import build_proofs
 from node.protocol.pool import Finding
 from node.protocol.run import Thresholds
 from node.protocol.tasks import Assignment, Check
+from node.runtime.files import write_atomically
 from sim.confessions import HOME_VARIABLE, confess
 
 

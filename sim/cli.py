@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from node.command import (
+from node.cli.command import (
     JsonOption,
     emit,
     fail,
@@ -21,8 +21,8 @@ from node.command import (
     run_until_stopped,
 )
 from node.errors import UserError
-from node.files import write_atomically
-from node.home import is_in_use
+from node.runtime.files import write_atomically
+from node.runtime.home import is_in_use
 from sim.scenario import load_scenario
 
 app = new_app("Run a whole swarm on this machine, with the production code.")

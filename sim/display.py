@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from node.command import printable
+from node.cli.command import printable
 from sim.progress import Progress
 
 _BARS = "▁▂▃▄▅▆▇█"

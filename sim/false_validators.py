@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from node.compute import Compute
+from node.compute.checker import Compute
 from node.protocol.pool import Finding
 from node.protocol.run import Thresholds
 from node.protocol.tasks import Check

@@ -15,7 +15,7 @@ def _stop_with_parent() -> None:
 if __name__ == "__main__":
     package, compute = sys.argv.pop(1), sys.argv.pop(1)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    main = importlib.import_module(f"{package}.cli").main
+    main = importlib.import_module("bootstrap.cli" if package == "bootstrap" else f"{package}.cli.app").main
     if package == "node":
         main(compute)
     else:

@@ -14,9 +14,9 @@ from typing import Any
 
 import psutil
 
-from node.child import ChildFailed
 from node.errors import UserError
 from node.protocol.fields import MiB
+from node.runtime.child import ChildFailed
 from sim.confessions import HOME_VARIABLE
 from trainer.config import INIT_VARIABLE
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from node.status import Status
+from node.runtime.status import Status
 from sim.confessions import Confession
 from sim.scenario import Scenario
 from trainer.ledger import Ledger

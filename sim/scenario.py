@@ -12,7 +12,7 @@ from trainer.config import Config, Table, config_from, convert, read_toml
 
 # Each behaviour's class takes the place of the honest one in the node's compute process.
 BEHAVIOURS = {
-    "honest": "node.compute:Compute",
+    "honest": "node.compute.checker:Compute",
     "another-model": "sim.cheats:AnotherModel",
     "quantised-weights": "sim.cheats:QuantisedWeights",
     "old-weights": "sim.cheats:OldWeights",

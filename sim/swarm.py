@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 import tomli_w
 
-from node.concurrency import background
-from node.files import write_atomically
-from node.status import read_status
+from node.runtime.concurrency import background
+from node.runtime.files import write_atomically
+from node.runtime.status import read_status
 from sim.confessions import take_confessions
 from sim.display import Display
 from sim.processes import Processes, memory_in_use, open_processes

@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Callable
 
-from node.concurrency import Changes
 from node.errors import Refused
+from node.net.call_queue import POLL_SECONDS
 from node.proof.rollouts import read_groups, write_groups
 from node.protocol.envelope import Key, Signed, verify
 from node.protocol.fields import digest_of
 from node.protocol.pool import Entry, Job, JobRequest, Parcel, Submission, Verdict
-from node.transfer.swarm import Swarm
-from node.transfer.switchboard import POLL_SECONDS
+from node.runtime.concurrency import Changes
+from node.transfer.blobs import Swarm
 from trainer.dashboard.timeline import Timeline
 from trainer.intake import Intake
 from trainer.jobs import Case, Report

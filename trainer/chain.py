@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from node.protocol.envelope import Key
 from node.protocol.ledger import COUNTS, MAX_EVENTS, Event, LedgerEntry
-from node.transfer.swarm import Swarm
+from node.transfer.blobs import Swarm
 from trainer.ledger import Ledger
 from trainer.pool import Member, Pool
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from node.command import (
+from node.cli.command import (
     JsonOption,
     check_hex,
     emit,
@@ -17,11 +17,11 @@ from node.command import (
     run_app,
     run_until_stopped,
 )
+from node.cli.ledger import ledger_command
 from node.errors import UserError
-from node.files import write_atomically
-from node.joining import JoinOptions, joins
-from node.ledger_cli import ledger_command
 from node.rewards.abilities import AllowCodeOption, PluginOption, abilities_from
+from node.runtime.files import write_atomically
+from node.settings import JoinOptions, joins
 from trainer.config import BUILT_IN_TASKS, load_config
 from trainer.control_cli import add_commands
 from trainer.model_cli import evaluate, export, filter_tasks

@@ -14,13 +14,13 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from node.concurrency import Changes
-from node.dht.addresses import Endpoint
 from node.errors import UserError
-from node.files import write_atomically
-from node.monitor import serve_locally
 from node.protocol.envelope import verify
 from node.protocol.pool import HEARTBEAT_SECONDS, Log, Parcel
+from node.runtime.addresses import Endpoint
+from node.runtime.concurrency import Changes
+from node.runtime.files import write_atomically
+from node.runtime.monitor import serve_locally
 from trainer.control_cli import CONTROL_FILE, ControlFile
 from trainer.coordinator import Coordinator
 from trainer.intake import Intake

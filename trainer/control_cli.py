@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from node.command import HomeOption, JsonOption, emit, print_table
+from node.cli.command import HomeOption, JsonOption, emit, print_table
 from node.errors import UserError
-from node.home import default_home, is_in_use, read_json
 from node.protocol.fields import short
 from node.protocol.ledger import COUNTS
+from node.runtime.home import default_home, is_in_use, read_json
 
 CONTROL_FILE = "control.json"
 NodeArgument = Annotated[str, typer.Argument(help="A node's name, its key, or its key's start.")]

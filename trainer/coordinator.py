@@ -5,12 +5,12 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
-from node.concurrency import Changes
 from node.proof.rollouts import Group
 from node.protocol.envelope import Key
 from node.protocol.fields import short
 from node.protocol.run import MAX_BANNED, MAX_CALLED, Policy
-from node.transfer.swarm import Swarm
+from node.runtime.concurrency import Changes
+from node.transfer.blobs import Swarm
 from trainer.batches import Ready
 from trainer.calls import Calls
 from trainer.chain import Chain

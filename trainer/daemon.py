@@ -9,20 +9,20 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from node.child import Child, ChildFailed
-from node.concurrency import background
-from node.files import export_folder
-from node.joining import Joining
-from node.ledger_copy import LedgerCopy
 from node.network import Network, open_network
 from node.protocol.envelope import Key
 from node.rewards.abilities import Abilities
+from node.roles.ledger_copy import LedgerCopy
 from node.roles.membership import Membership
 from node.roles.validator import Validator
-from node.status import Status
+from node.runtime.child import Child, ChildFailed
+from node.runtime.concurrency import background
+from node.runtime.files import export_folder
+from node.runtime.status import Status
+from node.settings import Joining
+from node.transfer.blobs import Swarm
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
-from node.transfer.swarm import Swarm
 from trainer.config import Config
 from trainer.control import Control, open_control
 from trainer.coordinator import Coordinator
@@ -40,7 +40,7 @@ from trainer.training import Training
 from trainer.views import describe_member
 
 if TYPE_CHECKING:
-    from node.compute import Compute
+    from node.compute.checker import Compute
     from trainer.leader import Leader
     from trainer.tracker import Tracker
 
@@ -72,7 +72,7 @@ async def run_trainer(
         swarm = await network.open_swarm(results.run)
         await asyncio.to_thread(_take_pages, pages, swarm.store)
         compute: Compute = stack.enter_context(
-            Child("node.compute:Compute", swarm.recipe, None, abilities)
+            Child("node.compute.checker:Compute", swarm.recipe, None, abilities)
         ).remote
         ledger = stack.enter_context(closing(Ledger(results.ledger)))
         saved = results.state(ledger.progress.saved) if ledger.progress.saved else None
@@ -184,7 +184,7 @@ async def _validate(
 ) -> None:
     """The validator role, as any node runs it, but on the trainer's own copy of each policy."""
     status = Status(key.public, OWN_VALIDATOR)
-    logging.getLogger("node.status").setLevel(logging.WARNING)
+    logging.getLogger("node.runtime.status").setLevel(logging.WARNING)
     sequence = network.home.next_sequence
     rewards = tuple(dict.fromkeys(source.reward for source in swarm.recipe.sources))
     member = Membership(swarm, key, sequence, ("validator",), status, coordinator.answer, rewards)

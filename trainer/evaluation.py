@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from node.child import ChildFailed
 from node.protocol.run import Policy
 from node.protocol.tasks import Assignment
+from node.runtime.child import ChildFailed
 from node.transfer.checkpoints import Checkpoints
 from trainer.events import Events
 from trainer.tasks.prepared import Tasks
 
 if TYPE_CHECKING:
-    from node.compute import Compute
+    from node.compute.checker import Compute
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from node.bounded import keep_newest
-from node.command import emit
-from node.files import drop_cut_line
+from node.cli.command import emit
 from node.protocol.fields import short
+from node.runtime.files import drop_cut_line
 from trainer.collapse import CollapseWatch
 from trainer.pool import Member
 

@@ -1,17 +1,17 @@
-"""Keeps the evidence of each slash, in the form that `node.evidence` replays."""
+"""Keeps the evidence of each slash, in the form that `node.proof.evidence` replays."""
 
 import asyncio
 import logging
 from pathlib import Path
 
 from node.errors import Unavailable
-from node.evidence import Charge, Evidence
-from node.files import export_folder, write_atomically
+from node.proof.evidence import Charge, Evidence
+from node.protocol.assignments import Assignments
 from node.protocol.envelope import Key
 from node.protocol.fields import encode
-from node.roles.assignments import Assignments
+from node.runtime.files import export_folder, write_atomically
+from node.transfer.blobs import Swarm
 from node.transfer.checkpoints import Checkpoints
-from node.transfer.swarm import Swarm
 from trainer.events import Events
 from trainer.intake import Intake
 from trainer.review import Slash

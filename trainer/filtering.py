@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 
 from node.errors import UserError
-from node.files import drop_cut_line, writing_atomically
 from node.protocol.fields import digest_of, encode
+from node.runtime.files import drop_cut_line, writing_atomically
 from trainer.tasks.problem import Problem
 from trainer.tasks.rows import Row
 from trainer.tasks.schemas import cell

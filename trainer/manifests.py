@@ -4,11 +4,11 @@ import asyncio
 import hashlib
 from pathlib import Path
 
-from node.concurrency import map_in_threads
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob, digest_of
 from node.protocol.manifest import File, Manifest, Patch, Shard
-from node.transfer.codecs import make_patch
+from node.runtime.concurrency import map_in_threads
+from node.transfer.codecs.shard import make_patch
 from node.transfer.layout import Cut, cut_file, shard_size_for
 from node.transfer.store import Store
 

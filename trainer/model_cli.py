@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from node.child import Child
-from node.command import (
+from node.cli.command import (
     HomeOption,
     JsonOption,
     emit,
@@ -22,10 +21,11 @@ from node.command import (
     require_compute,
     takes,
 )
+from node.cli.proof import EngineOption, TensorParallelOption, engine_from
 from node.errors import UserError
-from node.home import default_home
-from node.proof_cli import EngineOption, TensorParallelOption, engine_from
 from node.rewards.abilities import Abilities, AllowCodeOption, abilities_from
+from node.runtime.child import Child
+from node.runtime.home import default_home
 from trainer import filtering
 from trainer.config import config_from
 from trainer.task_cli import Reading, SourceArgument

@@ -20,9 +20,9 @@ from transformers import (
 
 from node.engines.model import best_device, empty_model, find_model
 from node.errors import UserError
-from node.files import hash_file
 from node.protocol.fields import MAX_SENTENCE
 from node.protocol.run import Model, Precision
+from node.runtime.files import hash_file
 from trainer.config import TINY_MODEL
 
 _TINY_VOCABULARY = ["0", "1", "2", "3", "4", "=", "<eos>", "<unk>"]

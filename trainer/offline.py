@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
-from node.compute import Compute
+from node.compute.checker import Compute
 from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.protocol.run import Recipe

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from node.child import Child, ChildFailed
 from node.errors import GaveUp
 from node.protocol.run import Policy
+from node.runtime.child import Child, ChildFailed
+from node.transfer.blobs import Swarm
 from node.transfer.checkpoints import Checkpoints
-from node.transfer.swarm import Swarm
 from trainer.ledger import Ledger
 from trainer.publisher import Publisher
 

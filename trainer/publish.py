@@ -11,17 +11,17 @@ from pathlib import Path
 
 import msgspec
 
-from node.command import emit
-from node.concurrency import background
+from node.cli.command import emit
 from node.errors import UserError
-from node.files import write_atomically
-from node.home import read_json
-from node.joining import Joining
 from node.network import Network, open_network
 from node.protocol.envelope import verify
 from node.protocol.fields import GiB, digest_of
 from node.protocol.manifest import FILE_NAME
 from node.protocol.run import Run
+from node.runtime.concurrency import background
+from node.runtime.files import write_atomically
+from node.runtime.home import read_json
+from node.settings import Joining
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.layout import cut_file
 from trainer.config import PoolConfig

@@ -7,13 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from node.home import Home
 from node.protocol.envelope import Signed
 from node.protocol.manifest import Manifest
 from node.protocol.run import Head, Policy
+from node.runtime.home import Home
+from node.transfer.blobs import Swarm
 from node.transfer.catalog import next_base
 from node.transfer.checkpoints import Checkpoints
-from node.transfer.swarm import Swarm
 from trainer.manifests import describe
 
 #: At least this many of the last versions stay available.

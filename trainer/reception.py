@@ -7,7 +7,7 @@ from node.errors import Refused
 from node.protocol.envelope import Key, Record, kind_of, verify
 from node.protocol.fields import MAX_SENTENCE, digest_of, encode, short
 from node.protocol.pool import Heartbeat, Parcel, Refusal, Standing, open_parcel
-from node.transfer.swarm import Swarm
+from node.transfer.blobs import Swarm
 from trainer.pool import Pool
 
 #: Takes a call's unverified record, and its files.

@@ -1,4 +1,4 @@
-"""The owner collects calls from the run's relays; see `node.transfer.switchboard`.
+"""The owner collects calls from the run's relays; see `node.net.call_queue`.
 
 An owner that cannot be dialled also answers its relays' downloads that way.
 """
@@ -10,13 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from node.errors import Busy, Refused, Unavailable
-from node.network import Network
-from node.protocol.fields import KiB, decode
-from node.protocol.pool import MAX_PARCEL_SIZE
-from node.transfer.peers import Peer
-from node.transfer.stock import look_up
-from node.transfer.swarm import Swarm
-from node.transfer.switchboard import (
+from node.net.call_queue import (
     ABSENT,
     BUSY,
     FOUND,
@@ -26,7 +20,13 @@ from node.transfer.switchboard import (
     Answer,
     Calls,
 )
-from node.transfer.uploads import Uploads
+from node.net.peers import Peer
+from node.net.uploads import Uploads
+from node.network import Network
+from node.protocol.fields import KiB, decode
+from node.protocol.pool import MAX_PARCEL_SIZE
+from node.transfer.blobs import Swarm
+from node.transfer.serve import look_up
 from trainer.pool import Pool
 
 _MAX_RELAYS = 16

@@ -11,11 +11,11 @@ import msgspec
 from msgspec.structs import replace
 
 from node.errors import UserError
-from node.files import export_folder, write_atomically
-from node.home import Home, read_json
 from node.protocol.envelope import Signed, verify
 from node.protocol.fields import short
 from node.protocol.run import Recipe, Run
+from node.runtime.files import export_folder, write_atomically
+from node.runtime.home import Home, read_json
 from trainer.config import Config
 
 _FILE = "run.json"

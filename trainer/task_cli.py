@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from node.command import JsonOption, takes
+from node.cli.command import JsonOption, takes
 from node.errors import UserError
 from node.protocol.run import is_plugin
 from node.rewards.abilities import PluginOption, abilities_from

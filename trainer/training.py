@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, TypeVar
 
-from node.child import ChildFailed
-from node.concurrency import task_group
 from node.errors import GaveUp
 from node.proof.rollouts import Group
 from node.protocol.tasks import Draw
+from node.runtime.child import ChildFailed
+from node.runtime.concurrency import task_group
 from trainer.batches import Ready
 from trainer.config import Config
 from trainer.coordinator import Coordinator

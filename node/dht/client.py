@@ -11,11 +11,11 @@ from typing import TypeVar
 
 import trio
 
-from node.dht.addresses import Endpoint, Scope
 from node.dht.dial_back import ask_dial_back, offer_dial_backs
 from node.dht.libp2p_host import Host, open_host
 from node.dht.lookups import Lookups
 from node.protocol.envelope import Key
+from node.runtime.addresses import Endpoint, Scope
 
 T = TypeVar("T")
 

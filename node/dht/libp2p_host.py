@@ -30,12 +30,12 @@ from libp2p.transport.tcp.tcp import TCP
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 from multiaddr import Multiaddr
 
-from node.dht.addresses import Endpoint, Scope
 from node.dht.entries import NAMESPACE
 from node.dht.stores import Records, bound_stores
 from node.errors import UserError
 from node.protocol.envelope import Key
 from node.protocol.fields import KiB
+from node.runtime.addresses import Endpoint, Scope
 
 # Our own id keeps this DHT from merging with IPFS's. Peers with different ids never meet.
 PROTOCOL = TProtocol("/intellect/kad/1.0.0")

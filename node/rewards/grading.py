@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from node.child import Child, ChildFailed
 from node.errors import UserError
 from node.protocol.run import is_plugin
 from node.rewards.abilities import Abilities
 from node.rewards.code import grade_code
+from node.runtime.child import Child, ChildFailed
 
 if TYPE_CHECKING:
     from node.rewards.math import MathChecker

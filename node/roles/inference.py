@@ -5,22 +5,22 @@ import logging
 from typing import TYPE_CHECKING
 
 from node.bounded import keep_newest
-from node.child import Child, ChildFailed
 from node.engines.choice import EngineChoice
 from node.errors import Refused, Unavailable
-from node.hardware import detect_hardware
+from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
 from node.protocol.fields import digest_of
 from node.protocol.pool import MAX_FILES_SIZE, MAX_SUBMISSION_GROUPS, Receipt, Submission
 from node.protocol.run import Opening, Policy, Sampling
 from node.protocol.tasks import Assignment, Check, largest_group
-from node.roles.assignments import Assignments
 from node.roles.membership import Membership
 from node.roles.self_test import SelfTest
+from node.runtime.child import Child, ChildFailed
+from node.runtime.hardware import detect_hardware
 from node.transfer.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
-    from node.compute import Compute
+    from node.compute.checker import Compute
 
 # Completion tokens in one submission: enough to fill a batch, few enough to arrive in time.
 _CPU_TOKENS, _GPU_TOKENS = 1 << 12, 1 << 19

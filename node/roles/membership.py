@@ -7,10 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from node.command import RECENT_LOG
-from node.concurrency import Changes
+from node.cli.command import RECENT_LOG
 from node.errors import Refused, Unavailable
-from node.hardware import detect_hardware
+from node.net.call_queue import CALL_SECONDS, POLL_SECONDS
 from node.protocol.envelope import Key, R, Record, Signed, kind_of, verify
 from node.protocol.fields import MAX_SENTENCE, MiB, encode
 from node.protocol.peer import Role
@@ -27,9 +26,10 @@ from node.protocol.pool import (
 )
 from node.protocol.run import Head
 from node.rewards.abilities import BUILT_IN
-from node.status import CUT_OFF, Status
-from node.transfer.swarm import Swarm
-from node.transfer.switchboard import CALL_SECONDS, POLL_SECONDS
+from node.runtime.concurrency import Changes
+from node.runtime.hardware import detect_hardware
+from node.runtime.status import CUT_OFF, Status
+from node.transfer.blobs import Swarm
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import asyncio
 import logging
 
 from node.errors import Refused, Unavailable
-from node.roles.assignments import Assignments
+from node.net.call_queue import Switchboard
+from node.net.server import Server
+from node.protocol.assignments import Assignments
 from node.roles.membership import Membership
-from node.transfer.server import Server
-from node.transfer.switchboard import Switchboard
 
 log = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from node.child import Child
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
 from node.protocol.run import Thresholds
 from node.protocol.tasks import Check
+from node.runtime.child import Child
 
 if TYPE_CHECKING:
-    from node.compute import Compute
+    from node.compute.checker import Compute
 
 # One marginal group can be chance. This many in a row, without an accepted one, are not.
 _MARGINAL_LIMIT = 3

@@ -4,18 +4,18 @@ import asyncio
 import logging
 from typing import TYPE_CHECKING
 
-from node.child import ChildFailed
 from node.errors import Refused, Unavailable
+from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
 from node.protocol.fields import MAX_SENTENCE, digest_of
 from node.protocol.pool import Finding, Job, JobRequest, Verdict
 from node.protocol.tasks import Check
-from node.roles.assignments import Assignments
 from node.roles.membership import Membership
+from node.runtime.child import ChildFailed
 from node.transfer.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
-    from node.compute import Compute
+    from node.compute.checker import Compute
 
 log = logging.getLogger(__name__)
 

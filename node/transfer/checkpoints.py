@@ -12,16 +12,16 @@ from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-from node.child import Child, ChildFailed
 from node.errors import NoRoom, Refused, Unavailable
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob
 from node.protocol.manifest import Manifest, Part
-from node.transfer.codecs import Patcher
+from node.runtime.child import Child, ChildFailed
+from node.transfer.blobs import Swarm
+from node.transfer.codecs.shard import Patcher
 from node.transfer.download import Download
+from node.transfer.plan import Way, ways_to
 from node.transfer.rebuild import rebuild
-from node.transfer.swarm import Swarm
-from node.transfer.ways import Way, ways_to
 
 _PRUNE_SECONDS = 30.0
 
@@ -179,7 +179,7 @@ class Checkpoints:
 
     def _patcher(self) -> Patcher:
         if self.is_frugal and not self._patching:
-            self._patching = Child("node.transfer.codecs:Patcher")
+            self._patching = Child("node.transfer.codecs.shard:Patcher")
         return self._patching.remote if self._patching else Patcher()
 
     def _missing(self, blobs: Sequence[Blob]) -> list[Blob]:

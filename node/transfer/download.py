@@ -5,17 +5,17 @@ import random
 import time
 from collections.abc import Callable, Sequence
 
-from node.concurrency import Changes, task_group
 from node.errors import Busy, Refused, Unavailable
+from node.net.call_queue import POLL_SECONDS
+from node.net.peers import Peer
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob, Bytes, KiB, MiB, digest_of, short
 from node.protocol.manifest import Manifest, Part, Shard
-from node.transfer.codecs import unpack
+from node.runtime.concurrency import Changes, task_group
+from node.transfer.blobs import Swarm
+from node.transfer.codecs.shard import unpack
 from node.transfer.neighbours import MAX_NEIGHBOURS, Neighbours
-from node.transfer.peers import Peer
 from node.transfer.schedule import Schedule
-from node.transfer.swarm import Swarm
-from node.transfer.switchboard import POLL_SECONDS
 
 PROBE_SIZE = 64 * KiB
 # Below this it is not worth probing peers or looking for more.

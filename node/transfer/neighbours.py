@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from node.transfer.peers import Peer, Peers
+from node.net.peers import Peer, Peers
 from node.transfer.schedule import Schedule
 
 MAX_NEIGHBOURS = 16

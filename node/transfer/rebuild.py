@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from node.concurrency import map_in_threads
 from node.errors import Refused
 from node.protocol.envelope import Signed
 from node.protocol.fields import Bytes, MiB, short
 from node.protocol.manifest import Manifest, Shard
-from node.transfer.codecs import Patcher
+from node.runtime.concurrency import map_in_threads
+from node.transfer.codecs.shard import Patcher
 from node.transfer.store import Store
 
 _CACHE_SIZE = 128 * MiB

@@ -19,10 +19,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from node.errors import NoRoom, Refused
-from node.files import hash_file, write_atomically
 from node.protocol.envelope import Signed, kind_of, verify
 from node.protocol.fields import Blob, Bytes, MiB, digest_of
 from node.protocol.manifest import Manifest, Shard
+from node.runtime.files import hash_file, write_atomically
 
 # Room is made for this much more, so that a manifest or a task page never finds the store full.
 _HEADROOM = 32 * MiB

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from node.errors import Busy
+from node.net.blocklist import Blocklist
+from node.net.peers import Peer, Peers
+from node.net.uploads import MAX_OPEN_SIZE, Seeding
 from node.protocol.envelope import Signed
 from node.protocol.fields import MiB
 from node.protocol.peer import Hardware, NodeRecord
-from node.transfer.blocklist import Blocklist
 from node.transfer.neighbours import Neighbours
-from node.transfer.peers import Peer, Peers
 from node.transfer.schedule import Schedule
-from node.transfer.uploads import MAX_OPEN_SIZE, Seeding
 from sim.scale.links import Clock, Uplink
 
 SHARD_SIZE = 2 * MiB

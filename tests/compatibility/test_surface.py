@@ -7,13 +7,13 @@ import msgspec
 import typer
 
 from bootstrap.cli import app as bootstrap
-from node.cli import app as node
-from node.evidence import Charge
+from node.cli.app import app as node
+from node.net.blocklist import Blocklist
+from node.net.server import Server
+from node.net.uploads import Uploads
+from node.proof.evidence import Charge
 from node.proof.toploc import build_proofs
 from node.protocol.envelope import Record
-from node.transfer.blocklist import Blocklist
-from node.transfer.server import Server
-from node.transfer.uploads import Uploads
 from sim.cli import app as sim
 from sim.scenario import _File
 from trainer.cli import app as trainer

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from node.dht import entries
-from node.dht.addresses import Endpoint
 from node.dht.client import open_dht
 from node.protocol.envelope import Key
+from node.runtime.addresses import Endpoint
 from tests.support.network import node_record
 from tests.support.waiting import wait_for
 from tests.support.weights import checkpoint, read_files, write_files

@@ -3,19 +3,19 @@
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
-from node.dht.addresses import Endpoint
-from node.home import Home
+from node.net.blocklist import Blocklist
+from node.net.client import open_client
+from node.net.server import Server, open_server
+from node.net.uploads import Uploads
 from node.protocol.envelope import Key, Signed
 from node.protocol.fields import Blob
 from node.protocol.peer import Hardware, NodeRecord
 from node.protocol.run import Head, Model, Policy, Recipe, Run, Sampling, Source
-from node.transfer.blocklist import Blocklist
+from node.runtime.addresses import Endpoint
+from node.runtime.home import Home
+from node.transfer.blobs import Swarm
 from node.transfer.checkpoints import Checkpoints
-from node.transfer.client import open_client
-from node.transfer.server import Server, open_server
 from node.transfer.store import Store
-from node.transfer.swarm import Swarm
-from node.transfer.uploads import Uploads
 from tests.support.weights import read_files, write_files
 from trainer.publisher import Publisher
 

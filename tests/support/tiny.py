@@ -28,7 +28,7 @@ class Tiny:
     sampling = Sampling(group_size=8, max_tokens=40, temperature=1.0, stop=frozenset([6]))
 
     def __init__(self, root):
-        from node.compute import Compute
+        from node.compute.checker import Compute
         from trainer.learner import Learner
         from trainer.models import Base
 

@@ -6,8 +6,9 @@ import time
 
 import pytest
 
-from node.concurrency import background
 from node.errors import Unavailable
+from node.net.call_queue import Switchboard
+from node.net.peer_exchange import _exchange, follow_head
 from node.proof.rollouts import write_groups
 from node.protocol.envelope import verify
 from node.protocol.fields import digest_of, encode
@@ -15,9 +16,8 @@ from node.protocol.pool import JobRequest, Parcel, Receipt, Refusal, Submission,
 from node.protocol.run import Policy
 from node.roles.membership import Membership
 from node.roles.relay import Relay
-from node.status import Status
-from node.transfer.news import _exchange, follow_head
-from node.transfer.switchboard import Switchboard
+from node.runtime.concurrency import background
+from node.runtime.status import Status
 from tests.support.tiny import tiny_config
 from tests.support.waiting import eventually, refused
 from tests.support.weights import read_files

@@ -8,10 +8,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from node.files import write_atomically
-from node.monitor import Monitor
 from node.proof.rollouts import Group
-from node.transfer.swarm import Swarm
+from node.runtime.files import write_atomically
+from node.runtime.monitor import Monitor
+from node.transfer.blobs import Swarm
 from trainer.coordinator import Coordinator
 from trainer.dashboard.page import render_page
 from trainer.events import Events

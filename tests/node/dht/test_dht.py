@@ -10,13 +10,13 @@ from libp2p.peer.peerinfo import info_from_p2p_addr
 from libp2p.security.insecure.transport import PLAINTEXT_PROTOCOL_ID, InsecureTransport
 from multiaddr import Multiaddr
 
-from node.concurrency import background
 from node.dht import entries, stores
-from node.dht.addresses import Endpoint, Scope, check_bootstraps, choose_endpoint
 from node.dht.client import open_dht
 from node.dht.libp2p_host import PROTOCOL
 from node.errors import UserError
 from node.protocol.envelope import Key
+from node.runtime.addresses import Endpoint, Scope, check_bootstraps, choose_endpoint
+from node.runtime.concurrency import background
 from tests.support.network import head_record, node_record
 from tests.support.waiting import eventually, refused
 

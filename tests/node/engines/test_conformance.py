@@ -6,7 +6,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from node.child import Child
 from node.engines.interface import Request
 from node.engines.model import build_model
 from node.proof.checks import check_form, measure
@@ -14,6 +13,7 @@ from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
+from node.runtime.child import Child
 from tests.support.models import random_model
 
 SAMPLING = Sampling(4, 70, 1.0, stop=frozenset(range(8)))

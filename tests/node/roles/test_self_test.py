@@ -1,17 +1,17 @@
 import pytest
 
-from node.child import Child
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
 from node.proof.thresholds import PROFILES
 from node.protocol.tasks import Check
 from node.roles.self_test import SelfTest
+from node.runtime.child import Child
 from sim.cheats import QuantisedWeights
 
 
 def test_a_node_declines_if_its_own_groups_would_fail(tiny):
     work = tiny.assignments()
-    with Child("node.compute:Compute", tiny.recipe) as child:
+    with Child("node.compute.checker:Compute", tiny.recipe) as child:
         test = SelfTest(child, EngineChoice())
         lossy = Check(work, QuantisedWeights(tiny.recipe).roll_out(tiny.folder, work))
         with pytest.raises(GaveUp, match=r"declining the work.*toploc: "):

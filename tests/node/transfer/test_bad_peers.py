@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from node.errors import Unavailable
-from node.transfer.news import canvass
+from node.net.peer_exchange import canvass
 from tests.support.network import head_record
 from tests.support.waiting import eventually, refused
 from tests.support.weights import checkpoint

@@ -4,11 +4,11 @@ from collections import Counter
 import pytest
 
 from node.errors import Busy
+from node.net.blocklist import Blocklist
+from node.net.peers import Peers
+from node.net.uploads import Seeding
 from node.protocol.envelope import Key
-from node.transfer.blocklist import Blocklist
-from node.transfer.peers import Peers
 from node.transfer.schedule import MAX_REQUESTS, Schedule
-from node.transfer.uploads import Seeding
 from tests.support.network import node_record
 
 

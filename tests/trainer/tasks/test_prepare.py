@@ -3,12 +3,12 @@ from msgspec.structs import replace
 
 from node.errors import UserError
 from node.proof.rollouts import Completion, Group
+from node.protocol.assignments import Assignments
 from node.protocol.fields import decode
 from node.protocol.pool import Invite
 from node.protocol.run import Recipe, Target
 from node.protocol.tasks import Index, Page
 from node.rewards.abilities import Abilities
-from node.roles.assignments import Assignments
 from tests.support.tiny import tiny_config
 from trainer.config import LengthConfig, SamplingConfig, SourceConfig, TasksConfig
 from trainer.length import with_length_penalty

@@ -1,0 +1,196 @@
+"""What every command has in common: options, output, logs, signals and exit codes."""
+
+import asyncio
+import importlib.util
+import inspect
+import json
+import logging
+import re
+import resource
+import signal
+import sys
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from node import __version__
+from node.errors import GaveUp, UserError
+from node.protocol.pool import MAX_LOG_LINES
+from node.runtime.child import ChildFailed
+
+Command = Callable[..., None]
+RECENT_LOG = deque[str](maxlen=MAX_LOG_LINES)
+
+HomeOption = Annotated[
+    Path | None,
+    typer.Option("--home", metavar="DIR", help="Folder for the key and all other state."),
+]
+BootstrapOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--bootstrap",
+        metavar="MULTIADDR",
+        help="A DHT entry point. Repeatable, and remembered in the home.",
+    ),
+]
+ListenOption = Annotated[
+    str | None,
+    typer.Option(
+        "--listen",
+        metavar="MULTIADDR",
+        help="Where the DHT listens, such as /ip4/0.0.0.0/tcp/4600. Port 0 picks one.",
+    ),
+]
+JsonOption = Annotated[
+    bool, typer.Option("--json", help="Print JSON lines. Logs go to standard error.")
+]
+
+
+def printable(text: str) -> str:
+    """Text that cannot move the cursor, recolour the terminal or forge a line of the log."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def emit(as_json: bool, text: str, **fields: object) -> None:
+    """Print one result, for a program or for a person."""
+    print(json.dumps(fields) if as_json else printable(text), flush=True)
+
+
+def print_table(rows: list[list[str]]) -> None:
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def check_hex(text: str, what: str) -> str:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text.strip()):
+        raise UserError(f"bad {what} {text!r}; expected 64 hex digits")
+    return text.strip().lower()
+
+
+def make_folder(path: Path) -> Path:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot make the folder {path}: {error.strerror}") from error
+    return path.absolute()
+
+
+def has_compute() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("torch", "transformers", "pyarrow"))
+
+
+def require_compute(purpose: str) -> None:
+    if not has_compute():
+        raise UserError(f"{purpose} needs the 'compute' extra: install intellect-node[compute]")
+
+
+def takes(name: str, group: type) -> Callable[[Command], Command]:
+    """Gives a command each field of this dataclass as an option, in place of its `name`."""
+    shared = inspect.signature(group).parameters
+
+    def decorate(command: Command) -> Command:
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+        every = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+
+        @wraps(command)
+        def run(**values: Any) -> None:
+            command(**{name: group(**{field: values.pop(field) for field in shared})}, **values)
+
+        vars(run)["__signature__"] = inspect.Signature(every)
+        run.__annotations__ = {each.name: each.annotation for each in every}
+        return run
+
+    return decorate
+
+
+def new_app(summary: str) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+    def show_version(wanted: bool) -> None:
+        if wanted:
+            print(__version__)
+            raise typer.Exit
+
+    option = typer.Option("--version", callback=show_version, help="Print the version and exit.")
+
+    @app.callback(help=summary)
+    def _(version: Annotated[bool, option] = False) -> None: ...
+
+    return app
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # `sys.stderr` is looked up each time, since a progress bar stands in for it.
+        with suppress(OSError):
+            RECENT_LOG.append(f"{time.strftime('%H:%M:%S')} {printable(record.getMessage())}")
+            print(RECENT_LOG[-1], file=sys.stderr)
+            if record.exc_info:
+                traceback.print_exception(*record.exc_info)
+
+
+def run_app(app: typer.Typer, **context: Any) -> None:
+    with suppress(ValueError, OSError):  # A trainer holds a connection for each member.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
+    logging.basicConfig(level=logging.WARNING, handlers=[_Log()])
+    for package in ("node", "trainer", "bootstrap", "sim"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        app(**context)
+    except Exception as error:
+        if mistake := _find(error, UserError):
+            fail(str(mistake), 2)
+        if failure := _find(error, GaveUp, ChildFailed, OSError):
+            fail(str(failure), 1)
+        raise
+
+
+def fail(message: str, code: int) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(code)
+
+
+def _find(error: BaseException, *kinds: type[Exception]) -> BaseException | None:
+    if isinstance(error, ExceptionGroup):
+        return next((found for each in error.exceptions if (found := _find(each, *kinds))), None)
+    return error if isinstance(error, kinds) else None
+
+
+def run_until_stopped(work: Coroutine[Any, Any, None]) -> bool:
+    """Run `work`, which SIGINT, SIGTERM or SIGHUP cancels. Returns whether it ran to its end."""
+
+    async def main() -> bool:
+        task = asyncio.ensure_future(work)
+        is_stopping = False  # Not `task.cancelling()`, which any time-out inside it also sets.
+
+        def stop() -> None:
+            nonlocal is_stopping
+            if not is_stopping:  # A second signal must not cut the clean-up short.
+                is_stopping = True
+                task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, stop)
+        try:
+            await task
+        except asyncio.CancelledError:
+            return False
+        return True
+
+    return asyncio.run(main())

@@ -1,0 +1,94 @@
+"""`intellect-node runs` and `doctor`: a look at the network and this machine, without joining."""
+
+import asyncio
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from node.cli.command import JsonOption, check_hex, emit, has_compute, print_table
+from node.engines.choice import choose_engine, installed_vllm
+from node.errors import UserError
+from node.protocol.fields import GiB
+from node.rewards.abilities import AllowCodeOption, PluginOption, abilities_from
+from node.rewards.sandbox import sandbox_problem
+from node.runtime.hardware import detect_hardware
+from node.runtime.home import remembered_bootstraps
+from node.settings import Joining, JoinOptions, joins
+
+
+@joins
+def runs(options: JoinOptions, as_json: JsonOption = False) -> None:
+    """List the runs that are announced, and that some peer answers for."""
+    from node.roles.visit import list_runs
+
+    with _visiting(replace(options, outbound_only=True)) as joining:
+        found = asyncio.run(list_runs(joining))
+    if as_json:
+        for each in found:
+            emit(True, "", **each)
+    elif found:
+        print_table([list(found[0]), *([str(value) for value in each.values()] for each in found)])
+    else:
+        print("No run is on offer.")
+
+
+@joins
+def doctor(
+    options: JoinOptions,
+    run: Annotated[
+        str | None, typer.Option(metavar="ID", help="Default: the one on offer.")
+    ] = None,
+    allow_code: AllowCodeOption = False,
+    plugin: PluginOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check this machine, and if a bootstrap is known, its link and its fit to a run."""
+
+    def report(name: str, ok: bool, detail: str) -> None:
+        text = f"{name:<10}{'ok' if ok else 'no':<4}{detail}"
+        emit(as_json, text, check=name, ok=ok, detail=detail)
+
+    run_id = check_hex(run, "run id") if run else None
+    hardware, problem = detect_hardware(), sandbox_problem()
+    abilities = abilities_from(allow_code and not problem, plugin)
+    gpu = f"{hardware.gpu} with {hardware.gpu_memory / GiB:.0f} GiB" if hardware.gpu else "no GPU"
+    report("hardware", True, f"{hardware.cores} cores, {hardware.memory / GiB:.0f} GiB, {gpu}")
+    report("engine", *_engine())
+    report("sandbox", not problem, problem or "works; pass --allow-code to take code tasks")
+    report("rewards", True, ", ".join(abilities.rewards))
+    if not (options.bootstrap or remembered_bootstraps(options.home_of("node"))):
+        report("network", False, "no bootstrap is known; pass --bootstrap to check against a run")
+        return
+    from node.roles.visit import check_against_run
+
+    with _visiting(options) as joining:
+        asyncio.run(check_against_run(joining, run_id, abilities, report))
+
+
+def _engine() -> tuple[bool, str]:
+    if not has_compute():
+        return False, "it can only relay; to generate, install intellect-node[compute]"
+    try:
+        return True, choose_engine("auto", 1, detect_hardware(), installed_vllm()).name
+    except UserError as error:
+        return False, str(error)
+
+
+@contextmanager
+def _visiting(options: JoinOptions) -> Iterator[Joining]:
+    """With a passing key, on the home's disk, so that a daemon may be running there meanwhile."""
+    home = options.home_of("node").expanduser()
+    bootstraps = options.bootstrap or remembered_bootstraps(home)
+    with (
+        tempfile.TemporaryDirectory(
+            prefix=".visit-", dir=home if home.is_dir() else None
+        ) as folder,
+        replace(options, home=Path(folder), bootstrap=bootstraps).open("node") as joining,
+    ):
+        joining.require_bootstrap()
+        yield joining

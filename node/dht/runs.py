@@ -1,0 +1,83 @@
+"""Finding runs in the DHT."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from node.dht import entries
+from node.dht.client import Dht, now_and_then
+from node.errors import Refused, Unavailable, UserError
+from node.net.client import Client
+from node.net.peers import Peer
+from node.protocol.envelope import Signed, verify
+from node.protocol.fields import short
+from node.protocol.peer import NodeRecord
+from node.protocol.run import Head, Run, verify_run
+
+_ASK_SECONDS = 12.0
+_RETRY_SECONDS = 1.0
+_SLOWEST_RETRY_SECONDS = 15.0
+
+
+async def runs_on_offer(
+    dht: Dht, client: Client, thorough: bool = True
+) -> list[tuple[Signed[Run], Head]]:
+    """The announced runs that are not finished, and that some peer answers for right now."""
+
+    async def runs_of(key: str) -> list[tuple[Signed[Run], Head]]:
+        found = []
+        if raw := await dht.get(entries.node_key(key), thorough):
+            peer = Peer(verify(raw, NodeRecord))
+            for run_id in peer.record.body.runs:
+                with suppress(Unavailable, Refused):
+                    head = await client.request(peer, f"runs/{run_id}/head", Head.LIMIT)
+                    if head and (run := await _get_run(dht, run_id, thorough)):
+                        found.append((run, verify(head, Head, run_id, run.signer).body))
+        return found
+
+    async def in_time(key: str) -> list[tuple[Signed[Run], Head]]:
+        with suppress(TimeoutError):  # One frozen provider must not hide the others' runs.
+            async with asyncio.timeout(_ASK_SECONDS):
+                return await runs_of(key)
+        return []
+
+    offers = await asyncio.gather(*map(in_time, await dht.providers(entries.RUNS_TOPIC, thorough)))
+    oldest_first = sorted((each for some in offers for each in some), key=lambda o: o[1].sequence)
+    newest = {run.digest: (run, head) for run, head in oldest_first}
+    return [(run, head) for run, head in newest.values() if head.state != "finished"]
+
+
+async def find_run(
+    dht: Dht,
+    client: Client,
+    run_id: str | None,
+    waiting: Callable[[str], None],
+    last: str | None = None,
+) -> Signed[Run]:
+    """The run with this id, or else the `last` one joined or the only one on offer."""
+    pause, turns = _RETRY_SECONDS, now_and_then()
+    while True:
+        thorough = next(turns)
+        if run_id:
+            if run := await _get_run(dht, run_id, thorough):
+                return run
+            waiting(f"waiting for run {short(run_id)} to be announced")
+        else:
+            runs = [run for run, _ in await runs_on_offer(dht, client, thorough)]
+            runs = [run for run in runs if run.digest == last] or runs
+            if len(runs) > 1:
+                names = "; ".join(f"{run.digest} ({run.body.name})" for run in runs)
+                raise UserError(f"several runs are on offer; choose one with --run: {names}")
+            if runs:
+                return runs[0]
+            if dht.figures["dht_peers"]:
+                waiting("waiting for a run to be announced")
+            else:
+                waiting("waiting for a bootstrap: none answers")
+        await asyncio.sleep(pause)
+        pause = min(1.02 * pause, _SLOWEST_RETRY_SECONDS)
+
+
+async def _get_run(dht: Dht, run_id: str, thorough: bool) -> Signed[Run] | None:
+    raw = await dht.get(entries.run_key(run_id), thorough)
+    return verify_run(raw, run_id) if raw else None

@@ -1,0 +1,151 @@
+"""The peers of one run that this node knows, and which of them are worth asking.
+
+As in SHARDCAST, a peer is expected to give its success rate x its bandwidth. Both are moving
+averages that start from a probe, and both heal, so that a peer with a bad spell is tried again.
+"""
+
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from node.bounded import keep_newest
+from node.net.blocklist import Blocklist
+from node.protocol.envelope import Signed
+from node.protocol.peer import Hardware, NodeRecord, Role
+
+MAX_PEERS = 256
+_MAX_DROPPED = 4096
+_AVERAGING, _HEALING = 0.3, 0.01
+_ASSUMED_BANDWIDTH = 1e6
+# Anything smaller measures the round trip, and would make a fast peer look slow.
+_LEAST_TIMED_SIZE = 32_000
+
+
+@dataclass
+class Peer:
+    record: Signed[NodeRecord]
+    failures: int = 0
+    rests_until: float = 0.0
+    success: float = 1.0
+    bandwidth: float | None = None
+    #: For an owner that has no address: takes a request's path and body in place of HTTPS.
+    tunnel: Callable[[str, bytes | None], Awaitable[bytes | None]] | None = None
+
+    @property
+    def key(self) -> str:
+        return self.record.signer
+
+
+class Peers:
+    def __init__(
+        self,
+        own_key: str,
+        run_id: str,
+        owner: str,
+        blocklist: Blocklist,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        #: An owner that hides deals with its relays alone.
+        self.accepts: Callable[[Signed[NodeRecord]], bool] = lambda _: True
+        self._own_key = own_key
+        self._run_id = run_id
+        self._owner = owner
+        self._blocklist = blocklist
+        self._clock = clock
+        self._peers: dict[str, Peer] = {}
+        self._dropped: dict[str, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._peers)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._peers and not self._peers[key].failures
+
+    def add(self, record: Signed[NodeRecord]) -> bool:
+        """Whether the record was news."""
+        key, known = record.signer, self._peers.get(record.signer)
+        if key == self._own_key or key in self._dropped:
+            return False
+        if key in self._blocklist.keys or any(map(self._blocklist.has_address, record.body.hosts)):
+            return False
+        if self._run_id not in record.body.runs or not self.accepts(record):
+            return False
+        if known and known.record.body.sequence >= record.body.sequence:
+            return False
+        if not known and len(self._peers) >= MAX_PEERS:
+            # A flood of new keys must not push out peers that work.
+            others = (peer for peer in self._peers.values() if peer.key != self._owner)
+            worst = max(others, key=lambda peer: peer.failures)
+            if not worst.failures and key != self._owner:
+                return False
+            del self._peers[worst.key]
+        self._peers[key] = Peer(record)
+        return True
+
+    def tunnel_to_owner(
+        self, tunnel: Callable[[str, bytes | None], Awaitable[bytes | None]]
+    ) -> None:
+        """The record is a blank, which is never passed on, and which any real one replaces."""
+        blank = NodeRecord(-1, (), 0, "", ("trainer",), (self._run_id,), Hardware(0, 0), "")
+        self._peers[self._owner] = Peer(
+            Signed(b"", self._run_id, self._owner, blank), tunnel=tunnel
+        )
+
+    def ready(self, role: Role | None = None) -> list[Peer]:
+        """In random order, the peers that are not resting after a failure."""
+        now = self._clock()
+        peers = [
+            peer
+            for peer in self._peers.values()
+            if peer.rests_until <= now and (role is None or role in peer.record.body.roles)
+        ]
+        random.shuffle(peers)
+        return peers
+
+    def any_answers(self) -> bool:
+        return any(not peer.failures for peer in self._peers.values())
+
+    def towards_owner(self) -> list[Peer]:
+        """Relays, which spare the owner, and then the owner."""
+        return self.ready("relay") + self.owner()
+
+    def owner(self) -> list[Peer]:
+        return [peer for peer in self.ready() if peer.key == self._owner]
+
+    def succeeded(self, peer: Peer) -> None:
+        peer.failures, peer.rests_until = 0, 0.0
+
+    def delivered(self, peer: Peer, size: int, seconds: float) -> None:
+        """Note a piece or a probe that came whole."""
+        if size < _LEAST_TIMED_SIZE:
+            return
+        rate = size / max(seconds, 1e-6)
+        before = peer.bandwidth or rate
+        peer.bandwidth = before + _AVERAGING * (rate - before)
+        peer.success += _AVERAGING * (1 - peer.success)
+        for other in self._peers.values():
+            other.success = min(1.0, other.success + _HEALING)
+            if other.bandwidth is not None and other.bandwidth < peer.bandwidth:
+                other.bandwidth += _HEALING * (peer.bandwidth - other.bandwidth)
+
+    def speed(self, key: str) -> float:
+        """The bytes a second to expect. Always positive."""
+        if (peer := self._peers.get(key)) is None:
+            return 1.0
+        return max(1.0, peer.success * (peer.bandwidth or _ASSUMED_BANDWIDTH))
+
+    def failed(self, peer: Peer) -> None:
+        peer.success *= 1 - _AVERAGING
+        if peer.rests_until <= self._clock():  # Requests that fail together count once.
+            peer.rests_until = self._clock() + 2 ** min(peer.failures, 5)
+            peer.failures += 1
+
+    def drop(self, peer: Peer) -> None:
+        """For a peer that sent what no honest one would. It is never asked again."""
+        if peer.key == self._owner:
+            self.failed(peer)  # The run has no other source, and a bad disk can be mended.
+            return
+        self._peers.pop(peer.key, None)
+        self._dropped[peer.key] = None
+        keep_newest(self._dropped, _MAX_DROPPED)

@@ -1,0 +1,214 @@
+"""The HTTPS routes that a node serves. `docs/protocol.md` lists them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from node.errors import Busy, Refused, Unavailable
+from node.net.blocklist import Blocklist
+from node.net.call_queue import Answer, Switchboard
+from node.net.limits import Guard, check_invite, network_of, subnet_of
+from node.net.peer_exchange import MAX_RECORDS_EXCHANGED
+from node.net.tls import new_certificate
+from node.net.uploads import Uploads
+from node.protocol.fields import MiB, encode
+from node.protocol.peer import NodeRecord
+from node.protocol.pool import MAX_PARCEL_SIZE
+from node.runtime.addresses import Endpoint, is_public
+from node.transfer.blobs import Swarm
+from node.transfer.serve import look_up
+
+_BODY_SECONDS = 1200.0
+_WRITE_SECONDS = 60.0
+_MAX_INCOMING_SIZE = 256 * MiB
+# Heads and bitmaps do not queue behind shards for the upload cap.
+_UNPACED_SIZE = 2048
+_STATUSES = {"oversized": 413, "rate-limit": 429, "blocked": 403, "not-invited": 403}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """A request that the guard has let in."""
+
+    request: web.Request
+    swarm: Swarm
+    key: str
+
+
+_View = Callable[[_Visit], Awaitable[web.StreamResponse]]
+
+
+class Server:
+    """Answers 404 until it is given a `swarm`, and to calls until it is given an `answer`."""
+
+    def __init__(self, port: int, certificate: str, uploads: Uploads, blocklist: Blocklist) -> None:
+        self.port = port
+        self.certificate = certificate
+        self.uploads = uploads
+        self.swarm: Swarm | None = None
+        self.answer: Answer | None = None
+        self.switchboard: Switchboard | None = None
+        self._guard = Guard(certificate, blocklist)
+        self._incoming = 0
+
+    def routes(self) -> list[web.RouteDef]:
+        run, number = "/v1/runs/{run}", "{number:[0-9]{1,18}}"
+        return [
+            web.get(f"{run}/head", self._guarded(self._get, public=True)),
+            web.post(f"{run}/peers", self._guarded(self._peers, public=True)),
+            web.post(f"{run}/calls", self._guarded(self._call, public=True)),
+            web.get(f"{run}/calls", self._guarded(self._collect)),
+            web.post(f"{run}/calls/{number}", self._guarded(self._reply)),
+            web.get(f"{run}/{{rest:.+}}", self._guarded(self._get)),
+        ]
+
+    def _guarded(self, view: _View, public: bool = False) -> Handler:
+        """`public` routes are those that a node needs in order to become a member."""
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            swarm, headers = self.swarm, request.headers
+            if swarm is None or request.match_info["run"] != swarm.id:
+                raise web.HTTPNotFound
+            banned = swarm.head.banned if swarm.signed_head and not public else ()
+            authorization = headers.get("Authorization", "")
+            key = self._guard.admit(request.remote or "", authorization, swarm.owner, banned)
+            if swarm.run.body.members_only and not public and key != swarm.owner:
+                check_invite(headers.get("Invite", ""), key, swarm.id, swarm.owner)
+            return await view(_Visit(request, swarm, key))
+
+        return handle
+
+    async def _get(self, visit: _Visit) -> web.StreamResponse:
+        request = visit.request
+        target, address = request.raw_path.split("/", 4)[4], network_of(request.remote or "")
+        async with look_up(visit.swarm, self.uploads, target, visit.key, address) as data:
+            if data is None and target.startswith("head"):
+                return web.Response(status=204)
+            return await self._send(visit, data)
+
+    async def _peers(self, visit: _Visit) -> web.StreamResponse:
+        peers = visit.swarm.peers
+        record = await self._body(visit.request, NodeRecord.LIMIT)
+        # A node that still dials private addresses must not be told any by a public peer.
+        from_outside = is_public(visit.request.remote or "::1")
+        if record and (visit.swarm.client.scope.is_public or not from_outside):
+            visit.swarm.offer_peer(record)
+        best = peers.owner() + peers.ready("relay")[:8] + peers.ready()
+        records = dict.fromkeys(
+            peer.record.raw for peer in best if not peer.failures and not peer.tunnel
+        )
+        return web.Response(body=encode(list(records)[:MAX_RECORDS_EXCHANGED]))
+
+    async def _call(self, visit: _Visit) -> web.StreamResponse:
+        if self.answer is None:
+            raise web.HTTPNotFound
+        parcel = await self._body(visit.request, MAX_PARCEL_SIZE)
+        return await self._send(visit, await self.answer(parcel, subnet_of(visit.request.remote)))
+
+    async def _collect(self, visit: _Visit) -> web.StreamResponse:
+        switchboard, swarm, query = self._for_owner(visit), visit.swarm, visit.request.query
+        if "hidden" in query and "anew" in query:
+            swarm.peers.tunnel_to_owner(switchboard.tunnel)
+            swarm.changes.notify()
+        return await self._send(visit, encode(await switchboard.collect("anew" in query)))
+
+    async def _reply(self, visit: _Visit) -> web.StreamResponse:
+        switchboard, number = self._for_owner(visit), int(visit.request.match_info["number"])
+        switchboard.reply(number, await self._body(visit.request, MAX_PARCEL_SIZE))
+        return web.Response(status=204)
+
+    def _for_owner(self, visit: _Visit) -> Switchboard:
+        if self.switchboard is None:
+            raise web.HTTPNotFound
+        if visit.key != visit.swarm.owner:
+            raise Refused("wrong-signer", "only the run's owner may collect or answer calls")
+        return self.switchboard
+
+    async def _send(self, visit: _Visit, data: bytes | None) -> web.StreamResponse:
+        if data is None:
+            raise web.HTTPNotFound
+        response = web.StreamResponse()
+        response.content_length = len(data)
+        await response.prepare(visit.request)
+        if len(data) <= _UNPACED_SIZE:
+            await response.write(data)
+            return response
+        async for chunk in self.uploads.paced(data):
+            async with asyncio.timeout(_WRITE_SECONDS):
+                await response.write(chunk)
+        return response
+
+    async def _body(self, request: web.Request, limit: int) -> bytes:
+        if (request.content_length or 0) > limit:
+            raise Refused("oversized", f"a body of {request.content_length} bytes; limit {limit}")
+        chunks, size = [], 0
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for chunk in request.content.iter_any():
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    self._incoming += len(chunk)
+                    if size > limit:
+                        raise Refused("oversized", f"a body of more than {limit} bytes")
+                    if self._incoming > _MAX_INCOMING_SIZE:
+                        raise Busy("this node is receiving too much at once")
+        finally:
+            self._incoming -= size
+        return b"".join(chunks)
+
+
+@web.middleware
+async def _name_the_cause(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refused as refusal:
+        # A flood must not become a flood of the log.
+        level = logging.DEBUG if refusal.reason in ("rate-limit", "blocked") else logging.INFO
+        log.log(level, "refused a request from %s: %s", request.remote, refusal)
+        return web.Response(status=_STATUSES.get(refusal.reason, 400), text=str(refusal))
+    except Unavailable as error:
+        return web.Response(status=409 if isinstance(error, Busy) else 503, text=str(error))
+    except (ConnectionError, TimeoutError):
+        if request.transport:
+            request.transport.abort()
+        raise web.HTTPRequestTimeout from None
+
+
+@asynccontextmanager
+async def open_server(
+    endpoint: Endpoint, home: Path, uploads: Uploads, blocklist: Blocklist
+) -> AsyncIterator[Server]:
+    with endpoint.bind() as socket:
+        context, certificate = new_certificate(home)
+        server = Server(socket.getsockname()[1], certificate, uploads, blocklist)
+        app = web.Application(middlewares=[_name_the_cause])
+        app.add_routes(server.routes())
+        # aiohttp would log a traceback for every malformed request.
+        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            auto_decompress=False,
+            handler_cancellation=True,
+            keepalive_timeout=75,
+            shutdown_timeout=0.1,
+        )
+        await runner.setup()
+        try:
+            await web.SockSite(runner, socket, ssl_context=context).start()
+            yield server
+        finally:
+            await runner.cleanup()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

@@ -1,0 +1,103 @@
+"""A copy of a run's ledger in a file, which anyone can check with no network.
+
+The file is the run's record and then each entry, every one after its length as a uint32.
+"""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from node.errors import Refused, Unavailable, UserError
+from node.protocol.envelope import Signed, verify
+from node.protocol.ledger import LedgerEntry, verify_chain
+from node.protocol.run import Run
+from node.runtime.files import write_atomically
+
+if TYPE_CHECKING:
+    from node.transfer.blobs import Swarm
+
+_LENGTH_SIZE = 4
+
+log = logging.getLogger(__name__)
+
+
+def copy_path(home: Path, run_id: str) -> Path:
+    return home / "ledgers" / f"{run_id}.ledger"
+
+
+@contextmanager
+def read_copy(path: Path) -> Iterator[tuple[Signed[Run], Iterator[Signed[LedgerEntry]]]]:
+    """The entries are checked as they are read."""
+    try:
+        records = _records(path)
+        run = verify(next(records, b""), Run)
+        yield run, verify_chain(run, records)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except Refused as refusal:
+        raise UserError(f"{path} is not a sound ledger: {refusal}") from refusal
+
+
+class LedgerCopy:
+    """Keeps a home's copy level with the head. The entries also go in the store, to be served."""
+
+    def __init__(self, home: Path, swarm: "Swarm") -> None:
+        self._path, self._swarm = copy_path(home, swarm.id), swarm
+        self._tip, self._count, self._lock = swarm.id, 0, asyncio.Lock()
+        if not self._path.exists():
+            self._path.parent.mkdir(exist_ok=True)
+            write_atomically(self._path, _framed(swarm.run.raw))
+        size = len(_framed(swarm.run.raw))
+        try:
+            with read_copy(self._path) as (_, entries):
+                for entry in entries:
+                    self._tip, self._count = entry.digest, self._count + 1
+                    size += _LENGTH_SIZE + len(entry.raw)
+        except UserError as error:
+            log.warning("%s; the rest is fetched again", error)
+            with self._path.open("r+b") as file:
+                file.write(_framed(swarm.run.raw))
+            os.truncate(self._path, size)
+
+    async def follow(self) -> None:
+        swarm = self._swarm
+        await swarm.head_after(-1)
+        while True:
+            await swarm.changes.until(lambda: swarm.head.ledger not in (None, self._tip))
+            try:
+                await self.catch_up()
+            except (Unavailable, Refused) as error:
+                log.debug("cannot copy the ledger yet: %s", error)
+                await asyncio.sleep(2.0)
+
+    async def catch_up(self) -> None:
+        async with self._lock:
+            swarm, missing = self._swarm, []
+            digest, number = swarm.head.ledger or self._tip, None
+            while digest != self._tip:
+                raw = await swarm.blob(digest, LedgerEntry.LIMIT)
+                entry = verify(raw, LedgerEntry, swarm.id, swarm.owner).body
+                if entry.number < self._count or number not in (None, entry.number + 1):
+                    raise Refused("broken-chain", "the owner's ledger does not continue this copy")
+                missing.append(digest)
+                digest, number = entry.previous, entry.number
+            with self._path.open("ab") as file:
+                for digest in reversed(missing):
+                    file.write(_framed(swarm.store.get(digest) or b""))
+                    self._tip, self._count = digest, self._count + 1
+
+
+def _framed(raw: bytes) -> bytes:
+    return len(raw).to_bytes(_LENGTH_SIZE) + raw
+
+
+def _records(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while length := file.read(_LENGTH_SIZE):
+            yield file.read(min(int.from_bytes(length), LedgerEntry.LIMIT + 1))

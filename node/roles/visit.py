@@ -1,0 +1,89 @@
+"""What `runs` and `doctor` ask of the network."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from node.daemon import machine_of
+from node.dht.runs import find_run, runs_on_offer
+from node.errors import GaveUp, Refused, Unavailable
+from node.network import open_network
+from node.rewards.abilities import Abilities
+from node.roles.choice import choose_roles
+from node.settings import Joining
+from node.transfer.blobs import Swarm
+from node.transfer.download import Download
+
+_LINK_SECONDS = 5.0
+
+
+async def list_runs(joining: Joining) -> list[dict[str, object]]:
+    async with open_network(joining) as network:
+        await network.join(_give_up)
+        return [
+            {
+                "run": run.digest,
+                "name": run.body.name,
+                "model": run.body.recipe.model.name if run.body.recipe else None,
+                "state": head.state,
+                "step": head.newest.step,
+                "wanted": " ".join(head.wanted),
+            }
+            for run, head in await runs_on_offer(network.dht, network.client)
+        ]
+
+
+async def check_against_run(
+    joining: Joining,
+    run_id: str | None,
+    abilities: Abilities,
+    report: Callable[[str, bool, str], None],
+) -> None:
+    async with open_network(joining) as network:
+        try:
+            await network.join(_give_up)
+            if network.hosts:
+                report("network", True, f"reachable at {network.hosts[0]}")
+            else:
+                report("network", True, "outbound only, which is no obstacle")
+            run = await find_run(network.dht, network.client, run_id, _give_up)
+        except GaveUp as error:
+            report("run", False, str(error))
+            return
+        swarm = await network.open_swarm(run)
+        async with network.serve(swarm, ()):
+            if not await swarm.head_after(-1, 10.0):
+                report("run", False, f"no peer of {run.body.name} answers")
+                return
+            roles, why = choose_roles(run.body, machine_of(network, abilities), swarm.head.wanted)
+            names = " and ".join(roles) or "no role"
+            report("run", bool(roles), f"{run.body.name}: {names}; {why}")
+            for source in run.body.sources:
+                if lack := abilities.lacks(source):
+                    report("tasks", False, lack)
+            try:
+                report("link", True, await _time_link(swarm))
+            except (Unavailable, Refused) as error:
+                report("link", False, f"cannot download: {error}")
+
+
+async def _time_link(swarm: Swarm) -> str:
+    """By downloading the base for a few seconds."""
+    base, newest = [
+        await swarm.manifest(each.manifest) for each in (swarm.head.base, swarm.head.newest)
+    ]
+    missing, started, done = swarm.store.begin(base), time.monotonic(), [0]
+    with suppress(TimeoutError):
+        download = Download(swarm, base, "shards", missing).run(lambda size, _: done.append(size))
+        async with asyncio.timeout(_LINK_SECONDS):
+            await download
+    if not (rate := done[-1] / (time.monotonic() - started)):
+        raise Unavailable(f"no shard arrived in {_LINK_SECONDS:g} s")
+    first, step = base.body.size / rate, newest.body.delta_size / rate
+    return f"{8 * rate / 1e6:.0f} Mbit/s: {first:.0f} s for the first download, {step:.1f} s a step"
+
+
+def _give_up(why: str) -> NoReturn:
+    raise GaveUp(why.replace("waiting for", "gave up waiting for"))

@@ -1,0 +1,69 @@
+import json
+import socket
+
+import pytest
+
+from node.cli.command import printable
+from tests.support.commands import LOOPBACK
+from tests.support.waiting import wait_for
+
+# Well formed, and nothing listens there.
+NOBODY = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj4kx6nXTN"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--bootstrap", "example:80"], "bad --bootstrap address 'example:80'"),
+        (["--bootstrap", NOBODY, "--listen", "80"], "bad --listen address"),
+        (["--bootstrap", NOBODY, "--run", "abc"], "bad run id"),
+        ([], "no bootstrap is known"),
+    ],
+)
+def test_a_mistake_gets_one_message(commands, arguments, message):
+    assert message in commands.mistake("node", "start", "--home", "home", *arguments)
+
+
+def test_a_port_in_use_is_named(commands):
+    start = ("node", "start", "--home", "home", "--bootstrap", NOBODY)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        for option in (("--listen", f"/ip4/127.0.0.1/tcp/{port}"), ("--https-port", port)):
+            assert f"port {port} is already in use" in commands.mistake(*start, *option)
+
+
+def test_a_node_waits_for_its_bootstrap_and_says_so(commands):
+    assert "no node has run" in commands.mistake("node", "status", "--home", "home")
+    node, ready = commands.start("home", "node", "start", "--bootstrap", NOBODY)
+    wait_for(lambda: "waiting for a bootstrap" in commands.status("home").get("activity", ""))
+    assert "is in use" in commands.mistake("node", "start", "--home", "home", "--listen", LOOPBACK)
+    assert commands.status("home")["running"]
+    node.terminate()
+    assert node.wait() == 0
+    shown = commands.run("node", "status", "--home", "home").stdout
+    assert "stopped; waiting for a bootstrap" in shown
+    assert ready["key"] in shown
+
+
+def test_a_run_started_by_hand_trains_through_a_certified_volunteer(commands):
+    joining = commands.bootstrap()
+    _, validator = commands.start("validator", "node", "start", "--role", "validator", *joining)
+    commands.start("worker", "node", "start", "--role", "auto", *joining)
+    assert commands.run("trainer", "init", "--tasks", "tiny").returncode == 0
+    config = commands.folder / "run.toml"
+    text = config.read_text().replace("steps = 50", "steps = 6")
+    text = text.replace("validators = []", f'validators = ["{validator["key"]}"]')
+    config.write_text(text.replace("own_validator = true", "own_validator = false"))
+
+    trainer, ready = commands.start("trainer", "trainer", "start", "run.toml", *joining)
+    *_, ending = map(json.loads, trainer.stdout)
+    assert (trainer.wait(), ending["steps"]) == (0, 6)
+    assert sorted(node["roles"][0] for node in ending["nodes"]) == ["inference", "validator"]
+    wait_for(lambda: not commands.status("worker")["running"])
+    status = commands.status("worker")
+    assert (status["run"], status["totals"]["trained_on"]) == (ready["run"], 6 * 16)
+    assert "Traceback" not in "".join(map(commands.log, ["trainer", "worker", "validator"]))
+
+
+def test_text_from_peers_cannot_drive_the_terminal():
+    assert printable("né\x1b[2J\r\n\u202e") == r"né\x1b[2J\r\n\u202e"

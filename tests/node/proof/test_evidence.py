@@ -1,0 +1,67 @@
+import json
+import shutil
+
+import pytest
+from msgspec.structs import replace
+
+from node.proof.evidence import Charge, Evidence
+from node.proof.thresholds import PROFILES
+from node.protocol.assignments import Assignments
+from node.protocol.envelope import Key
+from node.protocol.fields import Blob, digest_of, encode
+from node.protocol.pool import Invite, Submission
+from node.protocol.run import Source
+from node.protocol.tasks import Index, Page, Task
+from sim.cheats import PlantedAnswer
+from tests.support.weights import read_files
+
+
+@pytest.fixture
+def accuse(loopback, tiny, tmp_path):
+    """Writes the owner's evidence against a worker with this compute."""
+
+    async def write(compute, **changes):
+        page = encode(Page((Task((1, 2, 3, 4, 5), "1"),)))
+        index = encode(Index(((0, Blob.of(page)),)))
+        loopback.define(replace(tiny.recipe, sources=(Source("number", 1, 1, Blob.of(index)),)))
+        owner, worker = await loopback.owner(), Key()
+        for blob in (page, index):
+            owner.swarm.store.put(blob)
+        manifest = await owner.publish(read_files(tiny.folder), 0)
+        invite = Invite(worker.public, "0" * 64, ("number",), False)
+        run = loopback.run
+        work = await Assignments(run.digest, run.body.recipe, owner.swarm.blob).of(invite, 0, [0])
+        parquet = compute.roll_out(tiny.folder, work)
+        sent = worker.sign(
+            Submission(0, manifest.digest, 0, 1, digest_of(parquet), ("number",)), run.digest
+        )
+        charge = loopback.sign(Charge(worker.public, "x", sent.digest, invite, PROFILES["fp32"]))
+        evidence = Evidence(run.raw, charge.raw, manifest.raw, sent.raw, parquet, (page, index))
+        (tmp_path / "slash").write_bytes(encode(replace(evidence, **changes)))
+
+    return write
+
+
+async def test_a_replay_confirms_fraud_given_the_right_checkpoint(accuse, commands, tiny):
+    await accuse(PlantedAnswer(tiny.recipe))
+    result = commands.run("node", "verify", "slash", "--model", tiny.folder, "--json")
+    finding, summary = map(json.loads, result.stdout.splitlines())
+    assert (result.returncode, finding["check"], summary["outcome"]) == (0, "sampling", "fraud")
+
+    other = shutil.copytree(tiny.folder, commands.folder / "other")
+    (other / "model.safetensors").write_bytes(b"other")
+    assert "model.safetensors is" in commands.mistake("node", "verify", "slash", "--model", other)
+    assert "intellect-node fetch" in commands.mistake("node", "verify", "slash")
+
+
+async def test_a_replay_clears_a_worker_that_the_owner_wronged(accuse, commands, tiny):
+    await accuse(tiny.compute)
+    result = commands.run("node", "verify", "slash", "--model", tiny.folder)
+    assert result.returncode == 1
+    assert result.stdout.endswith("The replay finds: accepted.\n")
+
+
+@pytest.mark.parametrize("change", [{"parquet": b"swapped"}, {"tasks": ()}, {"charge": b""}])
+async def test_evidence_that_was_tampered_with_is_refused(accuse, commands, tiny, change):
+    await accuse(tiny.compute, **change)
+    assert "not valid evidence" in commands.mistake("node", "verify", "slash")
