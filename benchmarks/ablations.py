@@ -19,9 +19,9 @@ from node.compute.checker import Compute
 from node.protocol.run import Recipe
 from node.protocol.tasks import Assignment
 from trainer.config import config_from
-from trainer.learner import Learner
-from trainer.length import with_length_penalty
-from trainer.models import Base
+from trainer.learner.learner import Learner
+from trainer.learner.starting_model import Base
+from trainer.rollouts.length import with_length_penalty
 from trainer.tasks.built_in import tiny
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.prompts import sampling_for, targets_for, tokenise

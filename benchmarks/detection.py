@@ -25,11 +25,11 @@ from node.protocol.fields import Blob
 from node.protocol.run import Figures, Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
 from sim import cheats
+from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import config_from
-from trainer.learner import Learner
-from trainer.models import Base
+from trainer.learner.learner import Learner
+from trainer.learner.starting_model import Base
 from trainer.tasks.built_in import lookup
-from trainer.template import DEFAULT_MODEL
 
 # Groups in a batch, samples in a group, tokens at most, and whether EOS ends a sample.
 SHAPES = {

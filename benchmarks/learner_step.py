@@ -24,8 +24,8 @@ from statistics import fmean
 from types import SimpleNamespace
 
 from node.proof.rollouts import Completion, Group
+from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import config_from
-from trainer.template import DEFAULT_MODEL
 
 RNG = random.Random(0)
 
@@ -44,7 +44,7 @@ def config_for(model: str, **training):
 
 
 def peak_above_idle(folder: str, length: int) -> float:
-    from trainer.learner import Learner
+    from trainer.learner.learner import Learner
 
     def megabytes(name: str) -> float:
         lines = Path("/proc/self/status").read_text().splitlines()
@@ -82,14 +82,14 @@ async def blocked(scratch: Path) -> None:
     from node.transfer.blobs import Swarm
     from node.transfer.checkpoints import Checkpoints
     from node.transfer.store import Store
-    from trainer.batches import Ready
-    from trainer.dashboard.timeline import Timeline
-    from trainer.events import Events
-    from trainer.ledger import Ledger
-    from trainer.policies import Policies
-    from trainer.publisher import Publisher
-    from trainer.results import open_results
-    from trainer.training import Training
+    from trainer.loop import Training
+    from trainer.metrics.events import Events
+    from trainer.metrics.timeline import Timeline
+    from trainer.publishing.policies import Policies
+    from trainer.publishing.publisher import Publisher
+    from trainer.rollouts.batches import Ready
+    from trainer.state.database import Ledger
+    from trainer.state.results import open_results
 
     config, slots = config_for(DEFAULT_MODEL), iter(range(1000))
     invite = Invite("0" * 64, "0" * 64, ("number",), False)
@@ -97,7 +97,7 @@ async def blocked(scratch: Path) -> None:
     async def next_batch():
         return [Ready(invite, "", 0, group(64, 8, next(slots)))], {"reward": 0.5, "filtered": 0.0}
 
-    with Home(scratch) as home, Child("trainer.leader:Leader", config, Abilities()) as learner:
+    with Home(scratch) as home, Child("trainer.learner.rank0:Leader", config, Abilities()) as learner:
         recipe, _ = learner.remote.prepare(scratch / "about", scratch / "pages")
         results = open_results(home, config, recipe, scratch / "about", fresh=True)
         learner.remote.start(results.description, None)

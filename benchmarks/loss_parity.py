@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM
 from node.engines.model import build_model
 from node.engines.prefill import pack
 from trainer.config import TrainingConfig
-from trainer.grpo import token_terms
-from trainer.models import Base
+from trainer.learner.grpo import token_terms
+from trainer.learner.starting_model import Base
 
 SAMPLES, PROMPT, LONGEST = 16, 5, 40
 

@@ -28,7 +28,7 @@ from node.proof.thresholds import PROFILES
 from node.protocol.fields import Blob
 from node.protocol.run import Model, Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Check, Task
-from trainer.template import DEFAULT_MODEL
+from trainer.cli.template import DEFAULT_MODEL
 
 SAMPLING = Sampling(1, 32, 1.0)
 RNG = random.Random(0)

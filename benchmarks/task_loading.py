@@ -20,11 +20,11 @@ from node.protocol.assignments import Assignments
 from node.protocol.pool import Invite
 from node.protocol.run import Recipe
 from node.rewards.abilities import Abilities
+from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import config_from
-from trainer.models import Base
+from trainer.learner.starting_model import Base
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.sources import load_problems
-from trainer.template import DEFAULT_MODEL
 
 WORDS = "let the number of each be such that find sum value if and triangle integer 17 x^2".split()  # noqa: SIM905
 

@@ -9,7 +9,7 @@ from typing import Any
 from node.runtime.status import Status
 from sim.confessions import Confession
 from sim.scenario import Scenario
-from trainer.ledger import Ledger
+from trainer.state.database import Ledger
 
 _COUNTS = ("accepted", "rejected", "trained_on", "credit")
 

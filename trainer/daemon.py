@@ -23,26 +23,26 @@ from node.settings import Joining
 from node.transfer.blobs import Swarm
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
+from trainer.calls.control import Control, open_control
+from trainer.calls.relays import join_as_owner
 from trainer.config import Config
-from trainer.control import Control, open_control
-from trainer.coordinator import Coordinator
 from trainer.dashboard.board import Board
-from trainer.evaluation import Evaluation
-from trainer.events import Events
-from trainer.evidence import Archive
-from trainer.intake import Intake
-from trainer.ledger import Ledger
-from trainer.policies import Policies
-from trainer.publisher import Publisher
-from trainer.relays import join_as_owner
-from trainer.results import Results, open_results
-from trainer.training import Training
-from trainer.views import describe_member
+from trainer.loop import Training
+from trainer.metrics.evaluation import Evaluation
+from trainer.metrics.events import Events
+from trainer.pool.views import describe_member
+from trainer.publishing.heads import Coordinator
+from trainer.publishing.policies import Policies
+from trainer.publishing.publisher import Publisher
+from trainer.rollouts.intake import Intake
+from trainer.state.database import Ledger
+from trainer.state.evidence import Archive
+from trainer.state.results import Results, open_results
 
 if TYPE_CHECKING:
     from node.compute.checker import Compute
-    from trainer.leader import Leader
-    from trainer.tracker import Tracker
+    from trainer.learner.rank0 import Leader
+    from trainer.metrics.tracker import Tracker
 
 OWN_VALIDATOR = "own-validator"
 # Kept whole beside the base: the newest policy, and those that the validator is still checking.
@@ -61,7 +61,7 @@ async def run_trainer(
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         network = await stack.enter_async_context(open_network(joining))
         log.info("loading %s", config.model)
-        learner: Child[Leader] = Child("trainer.leader:Leader", config, abilities, restarts=False)
+        learner: Child[Leader] = Child("trainer.learner.rank0:Leader", config, abilities, restarts=False)
         stack.enter_context(learner)
         description, pages = scratch / "description", scratch / "pages"
         recipe, tasks = await asyncio.to_thread(learner.remote.prepare, description, pages)
@@ -155,7 +155,7 @@ async def _tracking(config: Config, results: Results, events: Events) -> AsyncIt
     queue: asyncio.Queue[dict[str, float]] = asyncio.Queue()
     events.track = queue.put_nowait
     arguments = (config.metrics, config.name, results.run.digest, results.folder)
-    child: Child[Tracker] = Child("trainer.tracker:Tracker", *arguments, timeout=60)
+    child: Child[Tracker] = Child("trainer.metrics.tracker:Tracker", *arguments, timeout=60)
 
     async def send() -> None:
         while True:

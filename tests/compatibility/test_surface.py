@@ -16,7 +16,7 @@ from node.proof.toploc import build_proofs
 from node.protocol.envelope import Record
 from sim.cli import app as sim
 from sim.scenario import _File
-from trainer.cli import app as trainer
+from trainer.cli.app import app as trainer
 from trainer.config import Config
 
 

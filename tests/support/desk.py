@@ -10,8 +10,8 @@ from node.protocol.run import Policy
 from tests.support.network import RECIPE
 from tests.support.tiny import tiny_config
 from trainer.config import PoolConfig, VerificationConfig
-from trainer.intake import Intake
-from trainer.jobs import Report
+from trainer.rollouts.intake import Intake
+from trainer.rollouts.jobs import Report
 
 SIGNAL, NONE = (0.0, 1.0), (1.0, 1.0)
 

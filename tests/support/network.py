@@ -17,7 +17,7 @@ from node.transfer.blobs import Swarm
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
 from tests.support.weights import read_files, write_files
-from trainer.publisher import Publisher
+from trainer.publishing.publisher import Publisher
 
 RECIPE = Recipe(
     Model("test", "0" * 64, "0" * 64, 1, 8, 64),

@@ -5,7 +5,7 @@ import pickle
 import sys
 from pathlib import Path
 
-from trainer.learner import Learner
+from trainer.learner.learner import Learner
 
 folder = Path(sys.argv[1])
 config, description, batch = pickle.loads((folder / "job").read_bytes())

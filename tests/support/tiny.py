@@ -29,8 +29,8 @@ class Tiny:
 
     def __init__(self, root):
         from node.compute.checker import Compute
-        from trainer.learner import Learner
-        from trainer.models import Base
+        from trainer.learner.learner import Learner
+        from trainer.learner.starting_model import Base
 
         self.description = root / "description"
         model = Base("tiny").describe(self.description)

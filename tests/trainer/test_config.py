@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from node.errors import UserError
+from trainer.cli.template import render_config
 from trainer.config import Config, Table, load_config
-from trainer.template import render_config
 
 ROOT = Path(__file__).parents[2]
 GOOD = 'model = "tiny"\nsteps = 1\n[tasks]\nsource = "tiny"\n'

@@ -12,11 +12,11 @@ from node.proof.rollouts import Group
 from node.runtime.files import write_atomically
 from node.runtime.monitor import Monitor
 from node.transfer.blobs import Swarm
-from trainer.coordinator import Coordinator
 from trainer.dashboard.page import render_page
-from trainer.events import Events
-from trainer.intake import Intake
-from trainer.views import describe_member
+from trainer.metrics.events import Events
+from trainer.pool.views import describe_member
+from trainer.publishing.heads import Coordinator
+from trainer.rollouts.intake import Intake
 
 _MAX_POINTS, _MAX_NODES, _MAX_REJECTIONS, _MAX_TEXT = 400, 200, 30, 1500
 _HTML = "text/html; charset=utf-8"

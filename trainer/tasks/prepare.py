@@ -10,7 +10,7 @@ from node.protocol.run import Source
 from node.protocol.tasks import MAX_PROMPT_TOKENS, Index, Page, Task, largest_group
 from node.rewards.abilities import Abilities
 from trainer.config import Config
-from trainer.models import Base
+from trainer.learner.starting_model import Base
 from trainer.tasks.gold import GoldSample
 from trainer.tasks.prepared import Tasks
 from trainer.tasks.problem import ProblemSet

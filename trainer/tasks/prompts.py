@@ -11,7 +11,7 @@ from node.errors import UserError
 from node.protocol.run import Sampling, Target
 from node.protocol.tasks import Task
 from trainer.config import Config
-from trainer.models import Base
+from trainer.learner.starting_model import Base
 from trainer.tasks.problem import Problem, ProblemSet, Turns
 
 # Stands for the question while a chat template is rendered, so that this is done once for many.

@@ -1,0 +1,72 @@
+import itertools
+import json
+
+import pytest
+
+from trainer.cli import filtering
+from trainer.cli.models import pass_at
+from trainer.tasks.problem import Problem
+
+
+def lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.mark.parametrize("k", [1, 2, 5])
+def test_pass_at_k_is_the_mean_over_every_choice_of_k_samples(k):
+    rewards = [0, 1, 0, 0, 1, 0]
+    choices = [any(each) for each in itertools.combinations(rewards, k)]
+    assert pass_at(k, rewards) == pytest.approx(sum(choices) / len(choices))
+
+
+def test_filter_by_column_keeps_the_papers_band(commands):
+    rates = ["0", "0.125", "25%", "0.5", "0.51"]
+    table = "".join(f"q{n},{n},{rate}\n" for n, rate in enumerate(rates))
+    (commands.folder / "a.csv").write_text("question,answer,Solve Rate\n" + table)
+    command = ("trainer", "filter", "a.csv", "--column", "solve_rate", "--out", "kept.jsonl")
+    assert "3 kept, 1 too hard, 1 too easy" in commands.run(*command).stdout
+    kept = lines(commands.run("trainer", "tasks", "kept.jsonl").stdout)
+    assert [each["answer"] for each in kept] == ["1", "2", "3"]
+    (commands.folder / "a.csv").write_text("question,answer,solve_rate\nq,1,25\n")
+    assert "line 2: 'solve_rate' is '25'" in commands.mistake(*command)
+    assert len((commands.folder / "kept.jsonl").read_text().splitlines()) == 3
+
+
+def test_filter_samples_again_only_what_it_had_not_finished(tmp_path):
+    tasks = [(("", {"n": n}), Problem(str(n), "1", "math")) for n in range(70)]
+    firsts, journal = [], tmp_path / "journal"
+
+    def rate(settings):
+        def sample(problems, first):
+            firsts.append(first)
+            return [[int(each.question) % 2, 0] for each in problems]
+
+        return filtering.rates_from_model(tasks, sample, settings, journal)
+
+    list(itertools.islice(rate("a"), 40))
+    journal.write_bytes(journal.read_bytes()[:-9])
+    assert [each for _, each in rate("a")] == [0, 0.5] * 35
+    assert firsts == [0, 32, 32, 64]
+    next(rate("another model"))
+    assert firsts[-1] == 0
+
+
+def test_filter_by_model_keeps_what_is_sometimes_solved(commands):
+    rows = [{"question": f"{n}123=", "answer": answer} for n in range(5) for answer in "1999"]
+    (commands.folder / "a.json").write_text(json.dumps(rows))
+    options = ("--model", "tiny", "--reward", "number", "--max-tokens", 1, "--samples", 32)
+    result = commands.run("trainer", "filter", "a.json", "--out", "kept", "--low", 0.01, *options)
+    assert "5 kept, 15 too hard" in result.stdout, result.stderr
+    assert {row["answer"] for row in lines((commands.folder / "kept").read_text())} == {"1"}
+
+
+def test_eval_sets_models_side_by_side_on_several_sets(commands, tiny):
+    sets = ("--tasks", "tiny", "--tasks", "tiny-long", "--held-out", 50)
+    result = commands.run("trainer", "eval", "tiny", tiny.folder, *sets, "--json")
+    base, _, rounded, _ = results = lines(result.stdout)
+    assert [(each["tasks"], each["count"]) for each in results[:2]] == [
+        ("tiny", 50),
+        ("tiny-long", 50),
+    ]
+    assert 0.08 < base["pass@1"] < 0.17 < 0.5 < base["pass@8"] < 0.8  # Chance: 1 token in 8.
+    assert rounded["pass@1"] == pytest.approx(base["pass@1"], abs=0.01)

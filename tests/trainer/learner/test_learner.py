@@ -1,0 +1,165 @@
+import copy
+import os
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from msgspec.structs import replace as replace_field
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from node.engines.model import build_model
+from node.errors import UserError
+from sim.processes import torchrun
+from tests.support.models import random_model
+from tests.support.tiny import tiny_config, write
+from trainer.learner import policy_files
+from trainer.learner.learner import Learner
+from trainer.learner.logprobs import check_memory
+from trainer.learner.ranks import Ranks
+from trainer.learner.starting_model import Base
+
+RULES = {"groups_per_step": 4, "optimizer_steps": 2, "kl_coefficient": 0.3}
+
+
+@pytest.fixture
+def batch(tiny):
+    return [replace(group, rewards=(1.0, 0.0, 0.0, 0.25) * 2) for group in tiny.groups(range(4))]
+
+
+@pytest.fixture
+def learn(tiny):
+    return lambda **rules: Learner(tiny_config(**RULES | rules), tiny.description)
+
+
+def assert_same_weights(one, other, atol=2e-5):
+    for ours, theirs in zip(one, other, strict=True):
+        torch.testing.assert_close(ours, theirs, atol=atol, rtol=0)
+
+
+def test_a_step_is_the_papers_formula_worked_sample_by_sample(batch, learn):
+    base = Base("tiny")
+    model = AutoModelForCausalLM.from_pretrained(base.folder)
+    first = copy.deepcopy(model)
+    adam = torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.99), weight_decay=0)
+    losses, norms, ratios = [], [], []
+    for part in (batch[0::2], batch[1::2]):
+        loss = 0
+        for group in part:
+            rewards = torch.tensor(group.rewards)
+            advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+            for completion, a in zip(group.completions, advantages, strict=True):
+                tokens = torch.tensor([group.prompt + completion.tokens])
+                now, old = (
+                    torch.distributions.Categorical(logits=m(tokens).logits[0, 4:-1])
+                    for m in (model, first)
+                )
+                r = (now.log_prob(tokens[0, 5:]) - old.log_prob(tokens[0, 5:]).detach()).exp()
+                objective = torch.min(r.clamp(max=1.5) * a, r.clamp(0.8, 1.2) * a)
+                kl = 1 / r + r.log() - 1
+                loss += (-objective + 0.3 * kl - 0.05 * now.entropy()).mean() / 16
+                ratios += [(int(a > 0), int(x > 0.8) + int(x > 1.2) + int(x > 1.5)) for x in r]
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item())
+        adam.step()
+        adam.zero_grad()
+    assert len(set(ratios)) == 8  # Both signs, in every range of the ratio.
+    figures = learn(learning_rate=0.01, delta=1.5, entropy_coefficient=0.05).train(batch)
+    assert figures["loss"] == pytest.approx(sum(losses) / 2, rel=1e-3)
+    assert figures["grad_norm"] == pytest.approx(sum(norms) / 2, rel=1e-3)
+    assert figures["clip_ratio"] > 0.05
+
+
+def test_packed_equals_unpacked_with_or_without_recomputation(batch, learn):
+    packed, unpacked = learn(), learn(micro_batch_tokens=1, activation_checkpointing=False)
+    ours, theirs = packed.train(batch), unpacked.train(batch)
+    for name in ("loss", "kl", "entropy", "grad_norm"):
+        assert ours[name] == pytest.approx(theirs[name], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("tied", "precision", "error"), [(False, "fp32", 1e-3), (True, "bf16", 0.1)]
+)
+def test_two_ranks_equal_one_and_each_resumes_the_other(
+    batch, tiny, tmp_path, tied, precision, error
+):
+    random_model("llama", tmp_path / "base", tie_word_embeddings=tied)
+    # Small packs, so that the ranks need different numbers of them.
+    config = tiny_config(**RULES, micro_batch_tokens=64)
+    config = replace_field(config, model=str(tmp_path / "base"), precision=precision)
+    one = Learner(config, tiny.description)
+    one.train(batch)
+    one.save(tmp_path / "one")
+    before = torch.cat([each.detach().flatten() for each in one.weights.values()])
+    expected = one.train(batch)
+
+    (tmp_path / "job").write_bytes(pickle.dumps((config, tiny.description, batch)))
+    launcher, settings = torchrun(2, tmp_path)
+    script = Path(__file__).parents[1] / "support" / "rank.py"
+    subprocess.run(
+        [sys.executable, *launcher, script, tmp_path], env=os.environ | settings, check=True
+    )
+    figures = pickle.loads((tmp_path / "figures").read_bytes())
+    for name in ("entropy", "kl", "grad_norm", "learning_rate"):
+        assert figures[name] == pytest.approx(expected[name], rel=error)
+
+    two = Learner(config, tiny.description)
+    two.restore(tmp_path / "two")
+    moves = [
+        torch.cat([w.flatten() for w in each.weights.values()]) - before for each in (one, two)
+    ]
+    assert (moves[0] - moves[1]).norm() < error * moves[0].norm()
+    files = [write(two, tmp_path / "again"), tmp_path / "policy"]
+    assert len({(each / "model.safetensors").read_bytes() for each in files}) == 1
+
+
+def test_a_resumed_learner_goes_on_exactly_where_it_was(batch, learn, tmp_path):
+    straight, resumed = learn(warmup_steps=10), learn(warmup_steps=10)
+    straight.train(batch)
+    straight.save(tmp_path / "state")
+    resumed.restore(tmp_path / "state")
+    assert resumed.train(batch)["learning_rate"] == straight.train(batch)["learning_rate"]
+    assert_same_weights(straight.weights.values(), resumed.weights.values(), atol=0)
+    next((tmp_path / "state").glob("*.distcp")).write_bytes(b"damaged")
+    with pytest.raises(UserError, match="cannot load the training state"):
+        resumed.restore(tmp_path / "state")
+
+
+def test_a_loss_that_is_not_finite_never_reaches_the_weights_or_a_policy(batch, learn, tmp_path):
+    learner = learn()
+    next(iter(learner._reference.parameters())).fill_(torch.nan)
+    assert learner.train(batch)["skipped"] == 2
+    assert_same_weights(learner.weights.values(), learn().weights.values(), atol=0)
+    next(iter(learner.weights.values())).data[0, 0] = torch.inf
+    with pytest.raises(FloatingPointError):
+        write(learner, tmp_path / "policy")
+    assert not (tmp_path / "policy").exists()
+
+
+def test_a_policy_is_that_of_its_own_step_though_it_is_written_during_the_next(
+    batch, learn, tmp_path
+):
+    learner = learn()
+    learner.publish(tmp_path / "policy")
+    learner.train(batch)
+    published = build_model(tmp_path / "policy", "bf16").parameters()
+    assert_same_weights(published, (each.bfloat16() for each in learn().weights.values()), atol=0)
+
+
+def test_a_large_checkpoint_is_split_and_loads_everywhere(learn, tmp_path, monkeypatch):
+    monkeypatch.setattr(policy_files, "_FILE_SIZE", 60_000)
+    folder = write(learner := learn(), tmp_path / "policy")
+    assert len(list(folder.glob("*.safetensors"))) == 3
+    for model in (AutoModelForCausalLM.from_pretrained(folder), build_model(folder, "bf16")):
+        assert_same_weights((w.bfloat16() for w in learner.weights.values()), model.parameters(), 0)
+    assert AutoTokenizer.from_pretrained(folder)("3104=")["input_ids"] == [3, 1, 0, 4, 5]
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 800}')
+    with pytest.raises(UserError, match=r"^model: training .* takes over 30\d\d"):
+        check_memory(Base(str(tmp_path)), tiny_config(), "fp32", Ranks())

@@ -1,0 +1,100 @@
+"""The owner's commands to a trainer that is running; see `trainer.calls.control`."""
+
+import http.client
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from node.cli.command import HomeOption, JsonOption, emit, print_table
+from node.errors import UserError
+from node.protocol.fields import short
+from node.protocol.ledger import COUNTS
+from node.runtime.home import default_home, is_in_use, read_json
+
+CONTROL_FILE = "control.json"
+NodeArgument = Annotated[str, typer.Argument(help="A node's name, its key, or its key's start.")]
+
+
+class ControlFile(msgspec.Struct):
+    url: str
+    token: str
+    version: int = 1
+
+
+def add_commands(app: typer.Typer) -> None:
+    for command in (nodes, logs, ban, certify, restart):
+        app.command()(command)
+    helps = {
+        "pause": "Open no slots and train no step, until 'resume'.",
+        "resume": "Go on after 'pause'.",
+        "stop": "End the run after the current step: save, write the model, and tell the nodes.",
+    }
+    for action, text in helps.items():
+        app.command(action, help=text)(_of_the_run(action))
+
+
+def nodes(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """List the pool's members."""
+    members = _ask(home, "nodes")["nodes"]
+    if as_json:
+        for member in members:
+            emit(True, "", **member)
+        return
+    columns = ["key", "name", "roles", "state", "trust", *COUNTS, "activity"]
+    shown = [m | {"key": short(m["key"]), "roles": "+".join(m["roles"])} for m in members]
+    print_table([columns, *([str(member[name]) for name in columns] for member in shown)])
+
+
+def logs(node: NodeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Print the recent log of a node that allows it."""
+    for line in _ask(home, "logs", node)["lines"]:
+        emit(as_json, line, line=line)
+
+
+def ban(node: NodeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Put a node out of the run for good, and throw out its waiting groups."""
+    _do(home, "ban", node, as_json)
+
+
+def certify(node: NodeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Trust a validator's verdicts as your own."""
+    _do(home, "certify", node, as_json)
+
+
+def restart(
+    node: Annotated[str | None, typer.Argument(help="Default: every node.")] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Have nodes start their engines and their work afresh."""
+    _do(home, "restart", node, as_json)
+
+
+def _of_the_run(action: str) -> Callable[..., None]:
+    def command(home: HomeOption = None, as_json: JsonOption = False) -> None:
+        _do(home, action, None, as_json)
+
+    return command
+
+
+def _do(home: Path | None, action: str, node: str | None, as_json: bool) -> None:
+    _ask(home, action, node)
+    emit(as_json, f"Ordered: {action} {node or ''}".strip(), ordered=action, node=node)
+
+
+def _ask(home: Path | None, action: str, node: str | None = None) -> Any:
+    home = (home or default_home("trainer")).expanduser()
+    if not is_in_use(home) or (found := read_json(home / CONTROL_FILE, ControlFile)) is None:
+        raise UserError(f"no trainer is running in {home}; pass its --home")
+    # Not urllib, which would send the token through any proxy that the environment names.
+    connection = http.client.HTTPConnection(found.url.removeprefix("http://"), timeout=60)
+    headers = {"Authorization": f"Bearer {found.token}"}
+    connection.request("POST", f"/v1/{action}", json.dumps({"node": node}), headers)
+    response = connection.getresponse()
+    if response.status != 200:
+        raise UserError(response.read().decode(errors="replace"))
+    return json.load(response)

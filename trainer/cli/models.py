@@ -1,0 +1,204 @@
+"""`intellect-trainer filter`, `eval` and `export`: work on a model with no swarm."""
+
+import logging
+import math
+import pkgutil
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from node.cli.command import (
+    HomeOption,
+    JsonOption,
+    emit,
+    make_folder,
+    print_table,
+    require_compute,
+    takes,
+)
+from node.cli.proof import EngineOption, TensorParallelOption, engine_from
+from node.errors import UserError
+from node.rewards.abilities import Abilities, AllowCodeOption, abilities_from
+from node.runtime.child import Child
+from node.runtime.home import default_home
+from trainer.cli import filtering
+from trainer.cli.tasks import Reading, SourceArgument
+from trainer.config import config_from
+from trainer.tasks.problem import Problem, ProblemSet
+from trainer.tasks.sources import load_problems, read_source
+
+if TYPE_CHECKING:
+    from trainer.learner.offline import Sampler
+
+_EVAL_BATCH = 64
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """How to sample a model."""
+
+    samples: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="For each task.")] = 8
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N")] = None
+    temperature: Annotated[
+        float, typer.Option(min=0, max=100, metavar="T", help="0 is greedy.")
+    ] = 1.0
+    seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0
+    engine: EngineOption = "auto"
+    tensor_parallel: TensorParallelOption = 1
+    allow_code: AllowCodeOption = False
+
+    def sampler(self, model: str, abilities: Abilities) -> "Child[Sampler]":
+        require_compute("sampling a model")
+        table = {"model": model, "seed": self.seed, "steps": 1, "tasks": {"source": "tiny"}}
+        config = config_from(table | {"sampling": {"max_tokens": self.max_tokens}}, Path("options"))
+        engine = engine_from(self.engine, self.tensor_parallel)
+        return Child("trainer.learner.offline:Sampler", config, engine, abilities)
+
+
+@takes("reading", Reading)
+@takes("drawing", Drawing)
+def filter_tasks(
+    reading: Reading,
+    drawing: Drawing,
+    name: SourceArgument,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Gets the kept rows, as JSONL.")],
+    model: Annotated[str | None, typer.Option(help="Measure by sampling this model.")] = None,
+    column: Annotated[
+        str | None, typer.Option(help="Or read solve rates from this column.")
+    ] = None,
+    low: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE")] = 0.125,
+    high: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE")] = 0.5,
+    as_json: JsonOption = False,
+) -> None:
+    """Keep the tasks that are solved in --low to --high of samples. The same command resumes."""
+    if (model is None) == (column is None) or not low <= high:
+        raise UserError("filter takes either --model or --column, and a --low up to --high")
+    if out.is_dir() or out.resolve() == Path(name).expanduser().resolve():
+        raise UserError(f"--out must be another file than the tasks, and not a folder: {out}")
+    make_folder(out.parent)
+    source = reading.source(name)
+    abilities = abilities_from(drawing.allow_code, reading.plugin)
+    tasks = read_source(source, drawing.seed, abilities)
+    if model is None:
+        rated = filtering.rates_from_column(tasks, column or "")
+        counts = filtering.write_kept(rated, low, high, out)
+    else:
+        samples, temperature = drawing.samples, drawing.temperature
+        with drawing.sampler(model, abilities) as child:
+
+            def sample(problems: list[Problem], first: int) -> list[Sequence[float] | None]:
+                return child.remote.rewards(ProblemSet(problems), first, samples, temperature)
+
+            journal = out.with_name(f"{out.name}.progress")
+            settings = (model, drawing.seed, samples, drawing.max_tokens, temperature)
+            rated = filtering.rates_from_model(tasks, sample, settings, journal)
+            counts = filtering.write_kept(rated, low, high, out)
+    text = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items())
+    emit(as_json, f"Wrote {out}: {text}", out=str(out), **counts)
+
+
+@takes("reading", Reading)
+@takes("drawing", Drawing)
+def evaluate(
+    reading: Reading,
+    drawing: Drawing,
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="The base model, then trained ones.")
+    ],
+    sets: Annotated[list[str], typer.Option("--tasks", metavar="SOURCE", help="Repeatable.")],
+    ks: Annotated[
+        list[int] | None, typer.Option("-k", "--k", min=1, help="Default: 1 and --samples.")
+    ] = None,
+    held_out: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only the N that a run would hold out.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure pass@k of each model on each set of tasks, side by side."""
+    if max(ks := sorted({*(ks or (1, drawing.samples))})) > drawing.samples:
+        raise UserError(f"-k cannot be above --samples, which is {drawing.samples}")
+    abilities = abilities_from(drawing.allow_code, reading.plugin)
+    loaded = {}
+    for name in sets:
+        source = reading.source(name)
+        found = load_problems(source, drawing.seed, abilities)
+        loaded[name] = (found, list(found.problems))
+    scores: dict[tuple[str, int], list[float]] = {}
+    for number, model in enumerate(models):
+        with drawing.sampler(model, abilities) as child:
+            for name, (kind, problems) in loaded.items():
+                if held_out and not number:
+                    problems[:] = child.remote.held_out(problems, held_out)
+                results = []
+                for first in range(0, len(problems), _EVAL_BATCH):
+                    some = replace(kind, problems=problems[first : first + _EVAL_BATCH])
+                    results += child.remote.rewards(
+                        some, first, drawing.samples, drawing.temperature
+                    )
+                _report(as_json, model, name, results, ks, scores)
+    if not as_json:
+        _print_table(models, scores)
+
+
+def pass_at(k: int, rewards: Sequence[float]) -> float:
+    """The chance that k of these samples, drawn without replacement, hold a right one."""
+    return 1 - math.comb(sum(each < 1 for each in rewards), k) / math.comb(len(rewards), k)
+
+
+def export(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to make.")],
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Default: the newest.")] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a run's last saved weights as a Hugging Face folder, with its tokenizer."""
+    require_compute("export")
+    from trainer.state.database import Ledger
+    from trainer.state.results import find_results
+
+    results = find_results((home or default_home("trainer")).expanduser(), run)
+    with closing(Ledger(results.ledger)) as ledger:
+        if not (step := ledger.progress.saved):
+            raise UserError(f"run {results.run.digest} has saved no step yet")
+    if (out := out.expanduser().resolve()).exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} exists already; name a new folder")
+    make_folder(out.parent)
+    pkgutil.resolve_name("trainer.learner.saved_state:export_state")(
+        results.state(step), results.description, out
+    )
+    emit(as_json, f"Step {step} is in {out}", run=results.run.digest, step=step, out=str(out))
+
+
+def _report(
+    as_json: bool,
+    model: str,
+    name: str,
+    results: list[Sequence[float] | None],
+    ks: list[int],
+    scores: dict[tuple[str, int], list[float]],
+) -> None:
+    if not (sampled := [each for each in results if each is not None]):
+        raise UserError(f"no task of {name} fits the context of {model}; lower --max-tokens")
+    if too_long := len(results) - len(sampled):
+        log.warning("left out %d tasks of %s whose prompts are too long", too_long, name)
+    passes = {k: fmean(pass_at(k, each) for each in sampled) for k in ks}
+    for k, score in passes.items():
+        scores.setdefault((name, k), []).append(score)
+    if as_json:
+        figures = {f"pass@{k}": score for k, score in passes.items()}
+        emit(True, "", model=model, tasks=name, count=len(sampled), too_long=too_long, **figures)
+
+
+def _print_table(models: list[str], scores: dict[tuple[str, int], list[float]]) -> None:
+    rows = [["tasks", "", *models]]
+    for (name, k), (base, *others) in scores.items():
+        cells = [f"{each:.3f} ({each - base:+.3f})" for each in others]
+        rows.append([name, f"pass@{k}", f"{base:.3f}", *cells])
+    print_table(rows)

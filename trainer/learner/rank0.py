@@ -1,0 +1,62 @@
+"""The daemon's learner process: it prepares the run, and is rank 0 of the training."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from node.proof.rollouts import Group
+from node.protocol.run import Recipe
+from node.rewards.abilities import Abilities
+from trainer.config import Config
+from trainer.learner.learner import Learner
+from trainer.learner.logprobs import check_memory
+from trainer.learner.ranks import Ranks
+from trainer.learner.starting_model import Base, choose_precision
+from trainer.tasks.prepare import prepare_tasks
+from trainer.tasks.prepared import Tasks
+from trainer.tasks.sources import load_problems
+
+
+class Leader:
+    _learner: Learner
+
+    def __init__(self, config: Config, abilities: Abilities) -> None:
+        self._abilities = abilities
+        self._config = config
+        self._ranks = Ranks()
+
+    def prepare(self, description: Path, pages: Path) -> tuple[Recipe, Tasks]:
+        """Writes the two folders. All that is wrong with a config shows by the end of this."""
+        config = self._config
+        os.environ["TOKENIZERS_PARALLELISM"] = "true"
+        sets = [
+            load_problems(source, config.seed, self._abilities) for source in config.tasks.sources
+        ]
+        base, precision = Base(config.model, config.seed), choose_precision(config.precision)
+        check_memory(base, config, precision, self._ranks)
+        tasks = prepare_tasks(config, sets, base, self._abilities, pages)
+        parts = (tasks.sampling, tasks.sources, tasks.longest_prompt, tasks.targets)
+        return Recipe(base.describe(description), precision, *parts), tasks
+
+    def start(self, description: Path, saved: Path | None) -> None:
+        self._ranks.share(("start", (self._config, description)))
+        self._learner = Learner(self._config, description, self._ranks)
+        if saved:
+            self._all("restore", saved)
+
+    def step(self, batch: Sequence[Group], folder: Path) -> dict[str, float]:
+        """Train, and begin to write the new policy to `folder`."""
+        figures: dict[str, float] = self._all("train", batch)
+        self.publish(folder)
+        return figures
+
+    def publish(self, folder: Path) -> None:
+        self._all("publish", folder)
+
+    def save(self, folder: Path) -> None:
+        self._all("save", folder)
+
+    def _all(self, method: str, *arguments: object) -> Any:
+        self._ranks.share((method, arguments))
+        return getattr(self._learner, method)(*arguments)

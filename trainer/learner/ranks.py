@@ -1,0 +1,88 @@
+"""The processes that `torchrun` starts. Without it there is one rank, and nothing is sent.
+
+Rank 0 is the daemon's learner process. It repeats each call that it gets to the other ranks.
+"""
+
+import os
+import signal
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from node.engines.model import best_device
+from trainer.config import INIT_VARIABLE
+
+# The other ranks wait in a broadcast for as long as the swarm takes over a batch.
+_PATIENCE = timedelta(days=365)
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self.count = int(os.environ.get("WORLD_SIZE", "1"))
+        self.local_count = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        self.own = int(os.environ.get("RANK", "0"))
+        self.device = best_device()
+        if self.count > 1:
+            on_gpu = self.device.type == "cuda"
+            index = int(os.environ["LOCAL_RANK"])
+            self.device = torch.device("cuda", index) if on_gpu else torch.device("cpu")
+            if on_gpu:
+                torch.cuda.set_device(self.device)
+            backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+            method = os.environ.get(INIT_VARIABLE)
+            dist.init_process_group(backend, method, world_size=self.count, rank=self.own)
+            # A group serves one thread, and the publishing thread runs beside a training step.
+            self._calls, self._publishing = (
+                dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)
+            )
+
+    def share(self, value: object = None) -> Any:
+        """Rank 0's value, on every rank."""
+        box = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(box, 0, self._calls)
+        return box[0]
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
+    def most(self, value: int) -> int:
+        box = torch.tensor([value])
+        if self.count > 1:
+            dist.all_reduce(box, dist.ReduceOp.MAX)
+        return int(box)
+
+    def gather(self, weight: torch.Tensor) -> torch.Tensor:
+        """A parameter in bf16 on the CPU: whole on rank 0, and empty on the others."""
+        if self.count == 1:
+            return weight.detach().to("cpu", torch.bfloat16)
+        rows = -(-len(weight) // self.count)
+        own = torch.zeros(rows, *weight.shape[1:], dtype=torch.bfloat16)
+        local = weight.detach().to_local()  # type: ignore[attr-defined]
+        own[: len(local)] = local
+        whole = own.new_empty(0 if self.own else self.count, *own.shape)
+        dist.gather(own, None if self.own else list(whole), 0, self._publishing)
+        return whole.flatten(0, 1)[: len(weight)]
+
+
+def follow() -> None:
+    """What every rank but the first does, until the first has gone."""
+    from trainer.learner.learner import Learner
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # Rank 0 needs this one in order to save.
+    ranks = Ranks()
+    learner = None
+    while True:
+        try:
+            method, arguments = ranks.share()
+        except RuntimeError:  # The connection has closed.
+            os._exit(0)
+        if learner is None:
+            learner = Learner(arguments[0], arguments[1], ranks)
+        else:
+            getattr(learner, method)(*arguments)

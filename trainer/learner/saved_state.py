@@ -1,0 +1,76 @@
+"""The fp32 weights and Adam's moments as a torch distributed checkpoint, for any count of ranks."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from node.errors import UserError
+from trainer.learner.policy_files import write_policy
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled")
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_dcp = cast(Any, dcp)
+
+Weights = Mapping[str, torch.Tensor]
+
+
+def save_state(weights: Weights, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+    try:
+        _dcp.save(_tensors(weights, optimizer), checkpoint_id=folder)
+    except _dcp.CheckpointException as error:
+        raise UserError(f"cannot save the training state in {folder}: {_cause(error)}") from None
+
+
+def load_state(weights: Weights, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+    _load(tensors := _tensors(weights, optimizer), folder)
+    for state in optimizer.state.values():
+        state["step"].copy_(tensors["updates"])
+
+
+def export_state(folder: Path, description: Path, target: Path) -> None:
+    try:
+        stored = _dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    except OSError as error:
+        raise UserError(f"cannot read the training state in {folder}: {error}") from error
+    shapes = {k.removeprefix("weight/"): v.size for k, v in stored.items() if "weight/" in k}
+
+    def read(name: str) -> torch.Tensor:
+        _load({f"weight/{name}": (tensor := torch.empty(shapes[name]))}, folder)
+        return tensor
+
+    write_policy(shapes, read, description, target)
+
+
+def count_updates(optimizer: torch.optim.Optimizer) -> int:
+    return next((int(state["step"]) for state in optimizer.state.values()), 0)
+
+
+def _tensors(weights: Weights, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+    tensors = {"updates": torch.tensor(float(count_updates(optimizer)))}
+    for name, weight in weights.items():
+        # torch's own `get_state_dict` makes the moments by a step, which Adam would then count.
+        if not (state := optimizer.state[weight]):
+            state["step"] = torch.zeros((), device=weight.device)
+            state.update({moment: torch.zeros_like(weight.detach()) for moment in _MOMENTS})
+        tensors[f"weight/{name}"] = weight.detach()
+        tensors |= {f"{moment}/{name}": state[moment] for moment in _MOMENTS}
+    return tensors
+
+
+def _load(tensors: dict[str, torch.Tensor], folder: Path) -> None:
+    try:
+        _dcp.load(tensors, checkpoint_id=folder)
+    except _dcp.CheckpointException as error:
+        raise UserError(
+            f"cannot load the training state in {folder} ({_cause(error)}); "
+            "restore it from a backup, or begin another run with --fresh"
+        ) from None
+
+
+def _cause(error: Any) -> str:
+    return repr(next(iter(error.failures.values()))[0])

@@ -1,0 +1,95 @@
+"""What the trainer tells its owner: lines on standard output, and `metrics.jsonl`."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from node.bounded import keep_newest
+from node.cli.command import emit
+from node.protocol.fields import short
+from node.runtime.files import drop_cut_line
+from trainer.metrics.collapse import CollapseWatch
+from trainer.pool.members import Member
+
+_MAX_HISTORY = 10_000
+
+
+class Events:
+    """With --json each is one object, and all but the first have an `event` field."""
+
+    def __init__(self, as_json: bool, metrics: Path, first_step: int = 0) -> None:
+        #: Also gets the figures of each step and evaluation.
+        self.track: Callable[[dict[str, float]], object] = lambda _: None
+        self._as_json = as_json
+        self._metrics = metrics
+        self._watch = CollapseWatch()
+        #: By step, for the weights that survive.
+        self.history: dict[int, dict[str, float]] = {}
+        self.accuracy: dict[int, float] = {}
+        self.warnings = deque[str](maxlen=3)
+        drop_cut_line(metrics)
+        for line in metrics.read_text().splitlines() if metrics.exists() else ():
+            with suppress(ValueError):
+                if (event := json.loads(line)).get("step", math.inf) <= first_step:
+                    self._remember(event)
+
+    def ready(self, address: str, run_id: str, step: int, url: str) -> None:
+        text = f"Ready. Run {run_id} at {address}" + (f", resumed at step {step}" if step else "")
+        fields = {"address": address, "run": run_id, "step": step, "monitor": url, "dashboard": url}
+        emit(self._as_json, f"{text}. Dashboard: {url}", **fields)
+
+    def step(self, step: int, figures: dict[str, float]) -> None:
+        text = f"step {step}: reward {figures['reward']:.3f}, {figures['filtered']:.0%} filtered, "
+        if "grad_norm" in figures:
+            text += f"mean |advantage| {figures['advantage']:.2f}, "
+            text += f"gradient norm {figures['grad_norm']:.3g}, "
+        text += f"delta {figures['delta_bytes'] / 1e6:.2f} MB, {figures['seconds']:.1f} s"
+        self._record(text, event="step", step=step, **figures)
+        self.track({"step": step, **figures})
+        warnings = [f"a sign of collapse: {each}" for each in self._watch.see(figures)]
+        if skipped := figures["skipped"]:
+            warnings.append(f"skipped {skipped:g} updates whose loss or gradient was not finite")
+        for warning in warnings:
+            self._record(f"step {step}: {warning}", event="warning", step=step, warning=warning)
+
+    def saved(self, step: int) -> None:
+        self._record(f"step {step}: saved", event="saved", step=step)
+
+    def evaluation(self, step: int, accuracy: float) -> None:
+        text = f"step {step}: held-out accuracy {accuracy:.3f}"
+        self._record(text, event="evaluation", step=step, accuracy=accuracy)
+        self.track({"step": step, "accuracy": accuracy})
+
+    def slashed(self, member: Member, evidence: Path) -> None:
+        name, key = member.heartbeat.name, member.invite.key
+        text = f"slashed {name} (key {short(key)}): {member.slashed}. Evidence: {evidence}"
+        fields = {"name": name, "key": key, "reason": member.slashed, "evidence": str(evidence)}
+        self._record(text, event="slashed", **fields)
+
+    def finished(self, steps: int, reason: str, model: Path, nodes: list[dict[str, Any]]) -> None:
+        text = f"Finished: {reason}. The model is in {model}"
+        self._record(
+            text, event="finished", steps=steps, reason=reason, model=str(model), nodes=nodes
+        )
+
+    def _record(self, text: str, **fields: object) -> None:
+        with self._metrics.open("a") as file:
+            file.write(json.dumps({"version": 1, **fields}) + "\n")
+        self._remember(fields)
+        emit(self._as_json, text, **fields)
+
+    def _remember(self, event: dict[str, Any]) -> None:
+        match event["event"]:
+            case "step":
+                self.history[event["step"]] = {
+                    k: event[k] for k in event.keys() - {"event", "version"}
+                }
+                keep_newest(self.history, _MAX_HISTORY)
+            case "evaluation":
+                self.accuracy[event["step"]] = event["accuracy"]
+            case "warning":
+                self.warnings.append(f"step {event['step']}: {event['warning']}")

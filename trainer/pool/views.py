@@ -1,0 +1,27 @@
+"""The pool as the owner's commands and the dashboard show it."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from trainer.rollouts.intake import Intake
+
+
+def describe_member(intake: Intake, key: str) -> dict[str, Any]:
+    member = intake.pool.members[key]
+    beat, alive = member.heartbeat, intake.pool.is_alive(key)
+    earned = "proven" if intake.review.is_proven(member) else "new"
+    return {
+        "key": key,
+        "name": beat.name,
+        "roles": beat.roles,
+        "state": "slashed" if member.slashed else "alive" if alive else "dead",
+        "trust": "certified" if member.invite.certified else earned,
+        **asdict(member.totals),
+        "submissions": member.submissions,
+        "rewards": member.invite.rewards,
+        "slashed": member.slashed,
+        "activity": beat.activity,
+        "hardware": asdict(beat.hardware),
+        "metrics": beat.metrics,
+    }

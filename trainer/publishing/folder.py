@@ -1,0 +1,136 @@
+"""`intellect-trainer publish`: serve the checkpoints that another trainer writes to a folder."""
+
+import asyncio
+import logging
+import os
+import re
+import secrets
+import shutil
+import time
+from pathlib import Path
+
+import msgspec
+
+from node.cli.command import emit
+from node.errors import UserError
+from node.network import Network, open_network
+from node.protocol.envelope import verify
+from node.protocol.fields import GiB, digest_of
+from node.protocol.manifest import FILE_NAME
+from node.protocol.run import Run
+from node.runtime.concurrency import background
+from node.runtime.files import write_atomically
+from node.runtime.home import read_json
+from node.settings import Joining
+from node.transfer.checkpoints import Checkpoints
+from node.transfer.layout import cut_file
+from trainer.calls.dispatch import Reception
+from trainer.calls.relays import join_as_owner
+from trainer.config import PoolConfig
+from trainer.pool.members import Pool
+from trainer.publishing.publisher import Publisher
+
+_MARKER = "stable"
+_SCAN_SECONDS = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class _State(msgspec.Struct):
+    """Lets the same command carry on with the same run. `versions` are the base's and later."""
+
+    run: bytes
+    epoch: int = 0
+    step: int = -1
+    versions: list[str] = []
+    version: int = 1
+
+
+async def run_publisher(joining: Joining, folder: Path, invited: list[str], as_json: bool) -> None:
+    async with open_network(joining) as network:
+        await _publish(network, folder, invited, as_json)
+
+
+async def _publish(network: Network, folder: Path, invited: list[str], as_json: bool) -> None:
+    home = network.home
+    # Whether a run is for members only is part of its id.
+    name = digest_of(os.fsencode(folder) + bytes([bool(invited)]))[:16]
+    path = home.path / f"published-{name}.json"
+    state = read_json(path, _State)
+    if state is None:
+        title = folder.name.encode(errors="replace").decode()[:64]
+        state = _State(home.key.sign(Run(title, secrets.token_hex(32), None, bool(invited))).raw)
+        write_atomically(path, msgspec.json.encode(state))
+    swarm = await network.open_swarm(verify(state.run, Run))
+    checkpoints = Checkpoints(swarm, spare=1)
+    publisher = Publisher(swarm, home, checkpoints)
+    _resume(state, publisher)
+
+    pool = Pool((), (), PoolConfig(invited=tuple(invited)), time.monotonic)
+    reception = Reception(swarm, home.key, pool)
+    network.server.answer = reception.answer
+    address = network.dht.address
+    text = f"Ready. Run {swarm.id} at {address}"
+    emit(as_json, text, address=address, run=swarm.id, monitor=network.monitor.url)
+    relays = await join_as_owner(network, swarm, pool, reception.answer)
+    async with (
+        network.serve(swarm, ("trainer",)),
+        background(checkpoints.keep_up(), relays.attend()),
+    ):
+        while True:
+            step, source = await _next_step(folder, state.step)
+            state.step = step
+            if copy := await _copy(source, home.path / "scratch", checkpoints):
+                manifest = (await publisher.add(copy, step)).body
+                state.versions = [each.digest for each in publisher.versions]
+                write_atomically(path, msgspec.json.encode(state))
+                publisher.announce()
+                sizes = {"size": manifest.size, "delta_bytes": manifest.delta_size}
+                text = f"step {step}: {manifest.size / 1e6:.1f} MB"
+                text += f", delta {manifest.delta_size / 1e6:.2f} MB" if manifest.parent else ""
+                emit(as_json, text, event="published", step=step, **sizes)
+
+
+def _resume(state: _State, publisher: Publisher) -> None:
+    if state.versions and publisher.resume(state.versions):
+        log.info("carrying on after step %d; earlier steps are not published again", state.step)
+    elif state.versions:
+        log.warning("the stored checkpoints are damaged; starting afresh from step %d", state.step)
+        state.epoch, state.step, state.versions = state.epoch + 1, state.step - 1, []
+    publisher.epoch = state.epoch
+
+
+async def _next_step(folder: Path, after: int) -> tuple[int, Path]:
+    while True:
+        steps = [
+            (int(match[1]), marker.parent)
+            for marker in folder.glob(f"step_*/{_MARKER}")
+            if (match := re.fullmatch(r"step_([0-9]{1,15})", marker.parent.name))
+        ]
+        if later := [each for each in steps if each[0] > after]:
+            return min(later)
+        await asyncio.sleep(_SCAN_SECONDS)
+
+
+async def _copy(source: Path, target: Path, checkpoints: Checkpoints) -> Path | None:
+    """A copy of the model's files, since the trainer may delete or overwrite its own."""
+    await asyncio.to_thread(shutil.rmtree, target, ignore_errors=True)
+    target.mkdir()
+    try:
+        paths = sorted(path for path in source.iterdir() if path.name != _MARKER)
+        files = [path for path in paths if re.match(FILE_NAME, path.name) and path.is_file()]
+        if not any(path.suffix == ".safetensors" for path in files):
+            raise UserError(f"{source} has no .safetensors file; pickles are never published")
+        if len({path.name.lower() for path in files}) < len(files):
+            raise UserError(f"{source} has files whose names differ only in case")
+        if others := [path.name for path in paths if path not in files]:
+            log.info("%s: left out %s", source.name, ", ".join(others))
+        for path in files:
+            cut_file(path, GiB)  # Here, an error names the user's file and not the copy.
+        await checkpoints.make_room(sum(path.stat().st_size for path in files))
+        for path in files:
+            await asyncio.to_thread(shutil.copyfile, path, target / path.name)
+    except FileNotFoundError:
+        log.warning("%s was deleted before it could be published", source)
+        return None
+    return target
