@@ -24,7 +24,7 @@ from node.proof.thresholds import PROFILES, suggest, worst_of
 from node.protocol.fields import Blob
 from node.protocol.run import Figures, Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
-from sim import cheats
+from sim.cheats import workers as cheats
 from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import config_from
 from trainer.learner.learner import Learner

@@ -23,7 +23,7 @@ from node.cli.command import (
 from node.errors import UserError
 from node.runtime.files import write_atomically
 from node.runtime.home import is_in_use
-from sim.scenario import load_scenario
+from sim.scenarios.loading import load_scenario
 
 app = new_app("Run a whole swarm on this machine, with the production code.")
 
@@ -47,9 +47,9 @@ def run(
 ) -> None:
     """Start a bootstrap, a trainer and nodes as real processes on loopback, and train."""
     require_compute("the simulator")
-    from sim.display import Display
-    from sim.progress import Progress
-    from sim.swarm import simulate
+    from sim.swarm.display import Display
+    from sim.swarm.progress import Progress
+    from sim.swarm.run import simulate
 
     progress = Progress(load_scenario(scenario, seed=seed, steps=steps))
     folder = make_folder(folder or Path(tempfile.mkdtemp(prefix="intellect-sim-")))

@@ -15,7 +15,7 @@ from node.proof.evidence import Charge
 from node.proof.toploc import build_proofs
 from node.protocol.envelope import Record
 from sim.cli import app as sim
-from sim.scenario import _File
+from sim.scenarios.loading import _File
 from trainer.cli.app import app as trainer
 from trainer.config import Config
 

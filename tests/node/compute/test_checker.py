@@ -11,7 +11,7 @@ from node.proof.rollouts import Completion, write_groups
 from node.proof.thresholds import PROFILES, judge, suggest
 from node.protocol.run import Figures
 from node.protocol.tasks import Check
-from sim import cheats
+from sim.cheats import workers as cheats
 
 FP32 = PROFILES["fp32"]
 

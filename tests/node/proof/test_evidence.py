@@ -12,7 +12,7 @@ from node.protocol.fields import Blob, digest_of, encode
 from node.protocol.pool import Invite, Submission
 from node.protocol.run import Source
 from node.protocol.tasks import Index, Page, Task
-from sim.cheats import PlantedAnswer
+from sim.cheats.workers import PlantedAnswer
 from tests.support.weights import read_files
 
 

@@ -6,7 +6,7 @@ from node.proof.thresholds import PROFILES
 from node.protocol.tasks import Check
 from node.roles.self_test import SelfTest
 from node.runtime.child import Child
-from sim.cheats import QuantisedWeights
+from sim.cheats.workers import QuantisedWeights
 
 
 def test_a_node_declines_if_its_own_groups_would_fail(tiny):

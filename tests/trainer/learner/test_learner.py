@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.engines.model import build_model
 from node.errors import UserError
-from sim.processes import torchrun
+from sim.swarm.processes import torchrun
 from tests.support.models import random_model
 from tests.support.tiny import tiny_config, write
 from trainer.learner import policy_files
@@ -99,7 +99,7 @@ def test_two_ranks_equal_one_and_each_resumes_the_other(
 
     (tmp_path / "job").write_bytes(pickle.dumps((config, tiny.description, batch)))
     launcher, settings = torchrun(2, tmp_path)
-    script = Path(__file__).parents[1] / "support" / "rank.py"
+    script = Path(__file__).parents[2] / "support" / "rank.py"
     subprocess.run(
         [sys.executable, *launcher, script, tmp_path], env=os.environ | settings, check=True
     )

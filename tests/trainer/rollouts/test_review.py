@@ -7,7 +7,7 @@ from node.proof.rollouts import read_groups, write_groups
 from node.proof.thresholds import PROFILES
 from node.protocol.pool import Finding
 from node.protocol.tasks import Check
-from sim.cheats import QuantisedWeights
+from sim.cheats.workers import QuantisedWeights
 from tests.support.desk import NONE, SIGNAL, Desk
 from trainer.pool.trust import Trust
 

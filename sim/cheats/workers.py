@@ -24,7 +24,7 @@ from node.protocol.pool import Finding
 from node.protocol.run import Thresholds
 from node.protocol.tasks import Assignment, Check
 from node.runtime.files import write_atomically
-from sim.confessions import HOME_VARIABLE, confess
+from sim.cheats.confessions import HOME_VARIABLE, confess
 
 
 class Cheat(Compute):

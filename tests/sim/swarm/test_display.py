@@ -1,4 +1,4 @@
-from sim.display import sparkline
+from sim.swarm.display import sparkline
 
 
 def test_a_sparkline_takes_rewards_of_any_range():

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from node.cli.command import printable
-from sim.progress import Progress
+from sim.swarm.progress import Progress
 
 _BARS = "▁▂▃▄▅▆▇█"
 # Without a live table, this is how often each node's activity is printed.

@@ -15,12 +15,12 @@ import tomli_w
 from node.runtime.concurrency import background
 from node.runtime.files import write_atomically
 from node.runtime.status import read_status
-from sim.confessions import take_confessions
-from sim.display import Display
-from sim.processes import Processes, memory_in_use, open_processes
-from sim.progress import Progress
-from sim.scenario import Scenario
-from sim.stage import Stage
+from sim.cheats.confessions import take_confessions
+from sim.scenarios.loading import Scenario
+from sim.swarm.display import Display
+from sim.swarm.processes import Processes, memory_in_use, open_processes
+from sim.swarm.progress import Progress
+from sim.swarm.stage import Stage
 
 _WATCH_SECONDS = 0.5
 _MEMORY_SECONDS = 2.0

@@ -3,9 +3,9 @@
 import signal
 from pathlib import Path
 
-from sim.processes import Daemon, Processes
-from sim.progress import Progress
-from sim.scenario import Fault, NodeSpec
+from sim.scenarios.loading import Fault, NodeSpec
+from sim.swarm.processes import Daemon, Processes
+from sim.swarm.progress import Progress
 
 
 class Stage:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from node.runtime.status import Status
-from sim.confessions import Confession
-from sim.scenario import Scenario
+from sim.cheats.confessions import Confession
+from sim.scenarios.loading import Scenario
 from trainer.state.database import Ledger
 
 _COUNTS = ("accepted", "rejected", "trained_on", "credit")

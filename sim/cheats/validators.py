@@ -6,7 +6,7 @@ from node.compute.checker import Compute
 from node.protocol.pool import Finding
 from node.protocol.run import Thresholds
 from node.protocol.tasks import Check
-from sim.confessions import confess
+from sim.cheats.confessions import confess
 
 
 class _FixedFinding(Compute):

@@ -1,4 +1,4 @@
-"""`python -m sim.member PACKAGE COMPUTE ARGUMENT...`: a daemon that ends with the simulator."""
+"""`python -m sim.swarm.member PACKAGE COMPUTE ARGUMENT...`: a daemon that ends with the simulator."""
 
 import importlib
 import os

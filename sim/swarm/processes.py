@@ -17,7 +17,7 @@ import psutil
 from node.errors import UserError
 from node.protocol.fields import MiB
 from node.runtime.child import ChildFailed
-from sim.confessions import HOME_VARIABLE
+from sim.cheats.confessions import HOME_VARIABLE
 from trainer.config import INIT_VARIABLE
 
 _GRACE_SECONDS = 8.0
@@ -77,7 +77,7 @@ class Processes:
             environment |= settings
         with log.open("ab" if name in self.daemons else "wb") as errors:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", *launcher, "-m", "sim.member", package, compute),
+                *(sys.executable, "-P", *launcher, "-m", "sim.swarm.member", package, compute),
                 *arguments,
                 *("--home", home, "--listen", f"/ip4/127.0.0.1/tcp/{port}", "--json"),
                 stdin=asyncio.subprocess.PIPE,

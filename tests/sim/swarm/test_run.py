@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.errors import UserError
-from sim.scenario import load_scenario
+from sim.scenarios.loading import load_scenario
 from tests.support.sandbox import needs_sandbox
 from tests.support.waiting import has_ended, wait_for
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def simulate(commands, *arguments):

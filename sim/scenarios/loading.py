@@ -13,21 +13,21 @@ from trainer.config import Config, Table, config_from, convert, read_toml
 # Each behaviour's class takes the place of the honest one in the node's compute process.
 BEHAVIOURS = {
     "honest": "node.compute.checker:Compute",
-    "another-model": "sim.cheats:AnotherModel",
-    "quantised-weights": "sim.cheats:QuantisedWeights",
-    "old-weights": "sim.cheats:OldWeights",
-    "altered-prompt": "sim.cheats:AlteredPrompt",
-    "chosen-prompts": "sim.cheats:ChosenPrompts",
-    "planted-answer": "sim.cheats:PlantedAnswer",
-    "best-of-n": "sim.cheats:BestOfN",
-    "wrong-temperature": "sim.cheats:WrongTemperature",
-    "early-stop": "sim.cheats:EarlyStop",
-    "inflated-reward": "sim.cheats:InflatedReward",
-    "copied-submission": "sim.cheats:CopiedSubmission",
-    "blind-approval": "sim.false_validators:BlindApproval",
-    "false-accusation": "sim.false_validators:FalseAccusation",
+    "another-model": "sim.cheats.workers:AnotherModel",
+    "quantised-weights": "sim.cheats.workers:QuantisedWeights",
+    "old-weights": "sim.cheats.workers:OldWeights",
+    "altered-prompt": "sim.cheats.workers:AlteredPrompt",
+    "chosen-prompts": "sim.cheats.workers:ChosenPrompts",
+    "planted-answer": "sim.cheats.workers:PlantedAnswer",
+    "best-of-n": "sim.cheats.workers:BestOfN",
+    "wrong-temperature": "sim.cheats.workers:WrongTemperature",
+    "early-stop": "sim.cheats.workers:EarlyStop",
+    "inflated-reward": "sim.cheats.workers:InflatedReward",
+    "copied-submission": "sim.cheats.workers:CopiedSubmission",
+    "blind-approval": "sim.cheats.validators:BlindApproval",
+    "false-accusation": "sim.cheats.validators:FalseAccusation",
 }
-_BUILT_IN = Path(__file__).parent / "scenarios"
+_BUILT_IN = Path(__file__).parent
 _RESERVED = {"bootstrap", "trainer"}
 
 
@@ -75,7 +75,7 @@ class Scenario:
         if node.behaviour == "honest" and any(
             each.behaviour == "copied-submission" for each in self.nodes
         ):
-            return "sim.cheats:Overheard"
+            return "sim.cheats.workers:Overheard"
         return BEHAVIOURS[node.behaviour]
 
 
