@@ -15,12 +15,12 @@ from statistics import fmean, stdev
 import matplotlib.pyplot as plt
 import torch
 
-from node.compute.checker import Compute
+from node.compute.launch import start_compute
 from node.protocol.run import Recipe
 from node.protocol.tasks import Assignment
 from trainer.config import config_from
 from trainer.learner.learner import Learner
-from trainer.learner.starting_model import Base
+from trainer.learner.starting_model import StartingModel
 from trainer.rollouts.length import with_length_penalty
 from trainer.tasks.built_in import tiny
 from trainer.tasks.problem import Problem, ProblemSet
@@ -38,17 +38,18 @@ def train(seed: int, steps: int, length: dict | None = None, **training) -> dict
         config_from(table | {"sampling": {"group_size": 8}}, Path("x")),
         random.Random(seed),
     )
-    base, problems = Base("tiny", seed), tiny()
+    model, problems = StartingModel("tiny", seed), tiny()
     if length:  # The answer may be said as often as the target asks.
         longer = [Problem(p.question, p.answer, "majority", chat=False) for p in problems.problems]
         problems = ProblemSet(longer, max_tokens=6)
-    sampling = sampling_for(config, [problems], base)
-    targets = targets_for(config, sampling, base.tokenizer) or (None,)
-    tasks = list(tokenise(problems.problems, base.tokenizer, bool(length)))
+    sampling = sampling_for(config, [problems], model)
+    targets = targets_for(config, sampling, model.tokenizer) or (None,)
+    tasks = list(tokenise(problems.problems, model.tokenizer, bool(length)))
     curves: dict[str, list[float]] = {"reward": [], "penalty": [], "groups": []}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        compute = Compute(Recipe(base.describe(folder / "about"), "fp32", sampling, (), 8))
+        recipe = Recipe(model.describe(folder / "about"), "fp32", sampling, (), 8)
+        generator = start_compute(recipe).generator
         learner = Learner(config, folder / "about")
         for step in range(steps):
             learner.publish(folder / str(step))
@@ -58,11 +59,11 @@ def train(seed: int, steps: int, length: dict | None = None, **training) -> dict
             while len(batch) < GROUPS and len(seen) < config.training.filtered_limit:
                 drawn = [(*rng.choice(tasks), rng.choice(targets)) for _ in range(GROUPS)]
                 work = [
-                    Assignment(0, 0, task.asking_for(target), problem.reward, _seeds(rng))
+                    Assignment(0, 0, task.asking_for(target), problem.grader, _seeds(rng))
                     for problem, task, target in drawn
                 ]
                 for group, (*_, target) in zip(
-                    compute.make_groups(policy, work, sampling), drawn, strict=True
+                    generator.make_groups(policy, work, sampling), drawn, strict=True
                 ):
                     total = with_length_penalty(group, target, config.length.alpha)
                     seen.append((fmean(group.rewards), fmean(group.rewards) - fmean(total.rewards)))

@@ -18,17 +18,21 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from node.compute.checker import Compute
+from node.compute.checker import Checker
+from node.compute.generator import Generator
+from node.compute.launch import start_compute
+from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
 from node.proof.thresholds import PROFILES, suggest, worst_of
 from node.protocol.fields import Blob
 from node.protocol.run import Figures, Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
+from node.rewards.grading import Graders
 from sim.cheats import workers as cheats
 from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import config_from
 from trainer.learner.learner import Learner
-from trainer.learner.starting_model import Base
+from trainer.learner.starting_model import StartingModel
 from trainer.tasks.built_in import lookup
 
 # Groups in a batch, samples in a group, tokens at most, and whether EOS ends a sample.
@@ -50,17 +54,19 @@ class Lab:
             "tasks": {"source": "lookup"},
             "training": training,
         }
-        model = Base(DEFAULT_MODEL).describe(folder / "description")
+        model = StartingModel(DEFAULT_MODEL).describe(folder / "description")
         self._learner = Learner(config_from(table, Path("run.toml")), folder / "description")
         self.old, self.policy = folder / "old", folder / "policy"
         self._learner.publish(self.old)
         self._learner.flush()
         sources, sampling = (Source("number", 1, 1, Blob.of(b"0")),), Sampling(8, 48, 1.0, {2})
         self.recipe = Recipe(model, precision, sampling, sources, 128)
-        self.validator = Compute(self.recipe)
-        self.validator.engine(self.old)
+        self.loaded = LoadedPolicy(self.recipe, EngineChoice())
+        self.loaded.engine(self.old)
+        self.generator = Generator(self.loaded, Graders())
+        self.checker = Checker(self.loaded, Graders())
         self._rng, self._problems = random.Random(seed), iter(lookup(seed).problems)
-        (group,) = self.validator.make_groups(self.old, self.work(1, 4), sampling)
+        (group,) = self.generator.make_groups(self.old, self.work(1, 4), sampling)
         self._learner.train([type(group)(0, group.prompt, group.completions, (0, 1, 0, 1))])
         self._learner.publish(self.policy)
         self._learner.flush()
@@ -74,7 +80,7 @@ class Lab:
             Assignment(
                 0,
                 slot,
-                Task(tuple(self.validator.tokenizer.encode(turn.format(p.question)).ids), p.answer),
+                Task(tuple(self.loaded.tokenizer.encode(turn.format(p.question)).ids), p.answer),
                 "number",
                 tuple(self._rng.getrandbits(63) for _ in range(size)),
             )
@@ -82,14 +88,16 @@ class Lab:
         ]
 
     def judge(self, work, groups, sampling):
-        claims, thresholds = list(zip(work, groups, strict=True)), PROFILES[self.recipe.precision]
-        return self.validator.judge(self.policy, claims, thresholds, sampling)
+        assigned, thresholds = list(zip(work, groups, strict=True)), PROFILES[self.recipe.precision]
+        return self.checker.judge(self.policy, assigned, thresholds, sampling)
 
 
 def honest(lab: Lab, engines: list[str], share: float) -> None:
     measured, total, samples = [], Counter(), 0
     for name in engines:
-        worker = Compute(replace(lab.recipe, longest_prompt=640), EngineChoice(name))
+        worker = start_compute(
+            replace(lab.recipe, longest_prompt=640), EngineChoice(name)
+        ).generator
         shapes = [*SHAPES[lab.recipe.precision], LONG]
         for threads, (count, size, tokens, ends) in itertools.product((1, 2), shapes):
             sampling = Sampling(size, tokens, 1.0, frozenset([2] * ends))
@@ -111,8 +119,8 @@ def honest(lab: Lab, engines: list[str], share: float) -> None:
 
 def cheating(lab: Lab, count: int) -> None:
     work, sampling = lab.work(count, 8), lab.recipe.sampling
-    true = lab.validator.make_groups(lab.policy, work, sampling)
-    others = lab.validator.make_groups(lab.policy, lab.work(count, 8), sampling)
+    true = lab.generator.make_groups(lab.policy, work, sampling)
+    others = lab.generator.make_groups(lab.policy, lab.work(count, 8), sampling)
     cases = {
         "another model (random matrices)": (cheats.AnotherModel, {}),
         "quantised weights (int8)": (cheats.QuantisedWeights, {}),
@@ -128,9 +136,8 @@ def cheating(lab: Lab, count: int) -> None:
         "copied submission": (cheats.CopiedSubmission, {"overhear": lambda: others}),
     }
     for name, (kind, strength) in cases.items():
-        cheat = kind(lab.recipe)
+        cheat = kind(lab.loaded, Graders())
         vars(cheat).update(strength)
-        cheat.engine(lab.policy)
         if kind is cheats.OldWeights:
             cheat.forge(lab.old, [], [])
         made = zip(work, cheat.forge(lab.policy, work, true), true, strict=True)

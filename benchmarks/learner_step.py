@@ -23,9 +23,25 @@ from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
+from node.net.blocklist import Blocklist
 from node.proof.rollouts import Completion, Group
+from node.protocol.pool import Invite
+from node.rewards.abilities import Abilities
+from node.runtime.child import Child
+from node.runtime.home import Home
+from node.swarm import Swarm
+from node.transfer.store import Store
 from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import config_from
+from trainer.learner.launch import start_rank0
+from trainer.loop import Training
+from trainer.metrics.events import Events
+from trainer.metrics.timeline import Timeline
+from trainer.publishing.policies import Policies
+from trainer.publishing.publisher import build_publisher
+from trainer.rollouts.batches import AcceptedGroup
+from trainer.state.database import Database
+from trainer.state.results import open_results
 
 RNG = random.Random(0)
 
@@ -74,45 +90,39 @@ def memory(scratch: Path) -> None:
 
 
 async def blocked(scratch: Path) -> None:
-    from node.net.blocklist import Blocklist
-    from node.protocol.pool import Invite
-    from node.rewards.abilities import Abilities
-    from node.runtime.child import Child
-    from node.runtime.home import Home
-    from node.transfer.blobs import Swarm
-    from node.transfer.checkpoints import Checkpoints
-    from node.transfer.store import Store
-    from trainer.loop import Training
-    from trainer.metrics.events import Events
-    from trainer.metrics.timeline import Timeline
-    from trainer.publishing.policies import Policies
-    from trainer.publishing.publisher import Publisher
-    from trainer.rollouts.batches import Ready
-    from trainer.state.database import Ledger
-    from trainer.state.results import open_results
-
     config, slots = config_for(DEFAULT_MODEL), iter(range(1000))
     invite = Invite("0" * 64, "0" * 64, ("number",), False)
 
     async def next_batch():
-        return [Ready(invite, "", 0, group(64, 8, next(slots)))], {"reward": 0.5, "filtered": 0.0}
+        batch = [AcceptedGroup(invite, "", 0, group(64, 8, next(slots)))]
+        return batch, {"reward": 0.5, "filtered": 0.0}
 
-    with Home(scratch) as home, Child("trainer.learner.rank0:Leader", config, Abilities()) as learner:
+    with Home(scratch) as home, Child(start_rank0, config, Abilities()) as learner:
         recipe, _ = learner.remote.prepare(scratch / "about", scratch / "pages")
         results = open_results(home, config, recipe, scratch / "about", fresh=True)
         learner.remote.start(results.description, None)
-        swarm = Swarm(results.run, home.key.public, None, Store(scratch / "store"), Blocklist())
-        publisher = Publisher(swarm, home, checkpoints := Checkpoints(swarm, spare=1))
-        policies = Policies(swarm, learner, checkpoints, publisher, Ledger(results.ledger), scratch)
-        await policies.first()
+        swarm = Swarm(
+            results.run, home.key.public, None, None, Store(scratch / "store"), Blocklist()
+        )
+        publisher = build_publisher(home, swarm, checkpoints := swarm.new_checkpoints(spare=1))
+        database, size = Database(results.database), 2 * recipe.model.parameters
+        policies = Policies(learner, publisher, checkpoints, swarm.catalog, database, size, scratch)
+        first, steps = await policies.first(), []
         publisher.announce()
-        waiting = SimpleNamespace(next_batch=next_batch, announce=lambda _: publisher.announce())
-        waiting.timeline = Timeline()
-        pool = SimpleNamespace(edit=lambda _: SimpleNamespace(count=lambda **_: None))
-        no_evaluation = SimpleNamespace(is_busy=True, of=lambda _: asyncio.sleep(0))
-        events, steps = Events(False, scratch / "metrics"), []
-        events.track = steps.append
-        await Training(config, results, policies, waiting, pool, no_evaluation, events).run()
+        await Training(
+            config=config,
+            results=results,
+            database=database,
+            learner=learner.remote,
+            feed=SimpleNamespace(next_batch=next_batch),
+            policies=policies,
+            announce=lambda _: publisher.announce(),
+            newest=first,
+            pool=SimpleNamespace(edit=lambda _: SimpleNamespace(count=lambda **_: None)),
+            evaluation=SimpleNamespace(is_busy=True, of=lambda _: asyncio.sleep(0)),
+            events=Events(False, scratch / "metrics", track=steps.append),
+            timeline=Timeline(),
+        ).run()
     shares = [step["blocked"] + step["idle"] for step in steps]
     print(f"blocked: {fmean(shares):.1%} of a step on average, {max(shares):.1%} at most")
 

@@ -17,7 +17,7 @@ from node.engines.model import build_model
 from node.engines.prefill import pack
 from trainer.config import TrainingConfig
 from trainer.learner.grpo import token_terms
-from trainer.learner.starting_model import Base
+from trainer.learner.starting_model import StartingModel
 
 SAMPLES, PROMPT, LONGEST = 16, 5, 40
 
@@ -27,7 +27,7 @@ def main() -> None:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    base, rules = Base("tiny"), TrainingConfig(kl_coefficient=0.1, entropy_coefficient=0)
+    base, rules = StartingModel("tiny"), TrainingConfig(kl_coefficient=0.1, entropy_coefficient=0)
     prompts, tokens = torch.randint(6, (SAMPLES, PROMPT)), torch.randint(6, (SAMPLES, LONGEST))
     lengths = torch.randint(1, LONGEST + 1, (SAMPLES,))
     mask = torch.arange(LONGEST) < lengths[:, None]

@@ -19,7 +19,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM
 
-from node.compute.checker import Compute
+from node.compute.launch import start_compute
 from node.engines import torch_engine
 from node.engines.interface import Request
 from node.engines.model import find_model
@@ -27,7 +27,7 @@ from node.proof.rollouts import write_groups
 from node.proof.thresholds import PROFILES
 from node.protocol.fields import Blob
 from node.protocol.run import Model, Recipe, Sampling, Source
-from node.protocol.tasks import Assignment, Check, Task
+from node.protocol.tasks import Assignment, GroupFile, Task
 from trainer.cli.template import DEFAULT_MODEL
 
 SAMPLING = Sampling(1, 32, 1.0)
@@ -85,12 +85,12 @@ def vllm_pair(folder: Path) -> Pair:
 
 def validation_pair(folder: Path) -> Pair:
     sources = (Source("number", 1, 1, Blob.of(b"0")),)
-    compute = Compute(Recipe(Model("", "", "", 0, 49152, 576), "fp32", SAMPLING, sources, 16))
+    compute = start_compute(Recipe(Model("", "", "", 0, 49152, 576), "fp32", SAMPLING, sources, 16))
     work = [
         Assignment(0, n, Task(r.prompt, "1"), "number", r.seeds) for n, r in enumerate(REQUESTS)
     ]
-    groups = compute.make_groups(folder, work, SAMPLING)
-    check = Check(work, write_groups(groups))
+    groups = compute.generator.make_groups(folder, work, SAMPLING)
+    check = GroupFile(work, write_groups(groups))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokens = torch.tensor([group.prompt + group.completions[0].tokens[:-1] for group in groups])
 
@@ -99,7 +99,7 @@ def validation_pair(folder: Path) -> Pair:
         for batch in tokens.split(8):
             model(batch, use_cache=False, logits_to_keep=32)
 
-    return lambda: compute.validate(folder, [check], PROFILES["fp32"]), bare
+    return lambda: compute.checker.validate(folder, [check], PROFILES["fp32"]), bare
 
 
 def compare(name: str, pair: Pair, count: int) -> None:

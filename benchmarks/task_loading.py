@@ -22,7 +22,7 @@ from node.protocol.run import Recipe
 from node.rewards.abilities import Abilities
 from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import config_from
-from trainer.learner.starting_model import Base
+from trainer.learner.starting_model import StartingModel
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.sources import load_problems
 
@@ -55,7 +55,11 @@ async def held_by_a_node(recipe: Recipe, pages: Path) -> float:
 def main(folder: Path) -> None:
     write_tasks(path := folder / "tasks.jsonl")
     table = {"model": DEFAULT_MODEL, "steps": 1, "tasks": {"source": str(path)}}
-    config, abilities, base = config_from(table, path), Abilities(code=True), Base(DEFAULT_MODEL)
+    config, abilities, base = (
+        config_from(table, path),
+        Abilities(code=True),
+        StartingModel(DEFAULT_MODEL),
+    )
     start = time.perf_counter()
     sets = [load_problems(config.tasks, 0, abilities)]
     tasks = prepare_tasks(config, sets, base, abilities, folder / "pages")

@@ -10,14 +10,15 @@ from node.cli.command import (
     HomeOption,
     JsonOption,
     ListenOption,
-    emit,
     new_app,
     run_app,
     run_until_stopped,
 )
-from node.runtime.addresses import Endpoint, check_announce, check_bootstraps, choose_endpoint
+from node.cli.options import AnnounceOption, MonitorOption, check_monitor
+from node.dht.multiaddrs import check_announce, check_bootstraps, choose_endpoint
+from node.runtime.addresses import Endpoint
 from node.runtime.home import Home, default_home
-from node.settings import AnnounceOption, MonitorOption, check_monitor
+from node.runtime.output import emit
 
 DEFAULT_PORT = 4600
 
@@ -50,11 +51,10 @@ def start(
 
             async with (
                 open_dht(opened.key, endpoint, None, max_connections) as dht,
-                open_monitor(watched) as health,
+                open_monitor(watched, [lambda: dht.figures]) as health,
             ):
                 own = [Endpoint(host, dht.port) for host in endpoint.hosts()]
                 await dht.serve([outside] if outside else own)
-                health.sources.append(lambda: dht.figures)
                 text = f"Ready. Join with --bootstrap {dht.address}"
                 emit(as_json, text, address=dht.address, monitor=health.url)
                 if not await dht.join(peers, opened.peers) and peers:

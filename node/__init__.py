@@ -1,3 +1,6 @@
-"""The intellect-node daemon, and the protocol that the trainer and the bootstrap share with it."""
+"""The intellect-node daemon, and all that the trainer and the bootstrap share with it.
+
+Start with `daemon.py`.
+"""
 
 __version__ = "0.1.0"

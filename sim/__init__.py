@@ -1,1 +1,4 @@
-"""Local swarms of real processes. Cheating lives here, and nowhere else."""
+"""Swarms on one machine, real or on a virtual clock. Cheating lives here, and nowhere else.
+
+Start with `cli.py`.
+"""

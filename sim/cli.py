@@ -11,11 +11,9 @@ import typer
 
 from node.cli.command import (
     JsonOption,
-    emit,
     fail,
     make_folder,
     new_app,
-    print_table,
     require_compute,
     run_app,
     run_until_stopped,
@@ -23,6 +21,7 @@ from node.cli.command import (
 from node.errors import UserError
 from node.runtime.files import write_atomically
 from node.runtime.home import is_in_use
+from node.runtime.output import emit, print_table
 from sim.scenarios.loading import load_scenario
 
 app = new_app("Run a whole swarm on this machine, with the production code.")

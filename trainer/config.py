@@ -1,6 +1,7 @@
 """A run's TOML file. `docs/config.md` describes every key."""
 
 import difflib
+import json
 import operator
 import os
 import re
@@ -193,15 +194,12 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(decode_text(path.read_bytes()))
+        data = path.read_bytes()
+        return tomllib.loads(data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not valid TOML: {error}") from error
-
-
-def decode_text(data: bytes) -> str:
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
 T = TypeVar("T", bound=Table)

@@ -1,68 +1,96 @@
-"""`intellect-trainer start`: define or resume the run, join its parts, and see it to its end."""
+"""`intellect-trainer start`: define or resume the run, build its parts, and see it to its end."""
 
 import asyncio
 import logging
 import shutil
 import time
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from node.compute.launch import Compute, start_compute
 from node.network import Network, open_network
-from node.protocol.envelope import Key
+from node.protocol.envelope import RunKey, Signed
+from node.protocol.ledger import LedgerEntry
+from node.protocol.run import recipe_of
 from node.rewards.abilities import Abilities
 from node.roles.ledger_copy import LedgerCopy
-from node.roles.membership import Membership
-from node.roles.validator import Validator
-from node.runtime.child import Child, ChildFailed
+from node.runtime.child import Child
 from node.runtime.concurrency import background
 from node.runtime.files import export_folder
-from node.runtime.status import Status
-from node.settings import Joining
-from node.transfer.blobs import Swarm
-from node.transfer.checkpoints import Checkpoints
+from node.settings import Settings
+from node.swarm import Swarm
 from node.transfer.store import Store
-from trainer.calls.control import Control, open_control
+from trainer.calls.control import open_control
+from trainer.calls.desk import Desk
+from trainer.calls.own_validator import run_own_validator
 from trainer.calls.relays import join_as_owner
 from trainer.config import Config
 from trainer.dashboard.board import Board
-from trainer.loop import Training
+from trainer.learner.launch import start_rank0
+from trainer.loop import Feed, Training
 from trainer.metrics.evaluation import Evaluation
 from trainer.metrics.events import Events
+from trainer.metrics.tracker import open_tracking
+from trainer.pool.ledger import Ledger
 from trainer.pool.views import describe_member
-from trainer.publishing.heads import Coordinator
+from trainer.publishing.heads import HeadKeeper
 from trainer.publishing.policies import Policies
-from trainer.publishing.publisher import Publisher
-from trainer.rollouts.intake import Intake
-from trainer.state.database import Ledger
+from trainer.publishing.publisher import build_publisher
+from trainer.rollouts.pipeline import Pipeline, build_pipeline
+from trainer.state.database import Database
 from trainer.state.evidence import Archive
 from trainer.state.results import Results, open_results
+from trainer.tasks.prepared import Tasks
 
 if TYPE_CHECKING:
-    from node.compute.checker import Compute
-    from trainer.learner.rank0 import Leader
-    from trainer.metrics.tracker import Tracker
+    from trainer.learner.rank0 import Rank0
 
-OWN_VALIDATOR = "own-validator"
 # Kept whole beside the base: the newest policy, and those that the validator is still checking.
 _SPARE_POLICIES = 3
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _Resources:
+    """What a run holds open: its sockets, its files and its two children."""
+
+    network: Network
+    swarm: Swarm
+    results: Results
+    database: Database
+    events: Events
+    tasks: Tasks
+    learner: "Child[Rank0]"
+    compute: Compute
+    scratch: Path
+
+
 async def run_trainer(
-    joining: Joining, config: Config, abilities: Abilities, fresh: bool, as_json: bool
+    settings: Settings, config: Config, abilities: Abilities, fresh: bool, as_json: bool
 ) -> None:
-    home, scratch = joining.home, joining.home.path / "scratch"
+    async with _open(settings, config, abilities, fresh, as_json) as resources:
+        await _Trainer(config, resources).run()
+    shutil.rmtree(resources.swarm.store.root, ignore_errors=True)
+
+
+@asynccontextmanager
+async def _open(
+    settings: Settings, config: Config, abilities: Abilities, fresh: bool, as_json: bool
+) -> AsyncIterator[_Resources]:
+    home, scratch = settings.home, settings.home.path / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     async with AsyncExitStack() as stack:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        network = await stack.enter_async_context(open_network(joining))
+        network = await stack.enter_async_context(open_network(settings))
+
         log.info("loading %s", config.model)
-        learner: Child[Leader] = Child("trainer.learner.rank0:Leader", config, abilities, restarts=False)
-        stack.enter_context(learner)
+        learner = stack.enter_context(Child(start_rank0, config, abilities, restarts=False))
         description, pages = scratch / "description", scratch / "pages"
         recipe, tasks = await asyncio.to_thread(learner.remote.prepare, description, pages)
         for line in tasks.summary():
@@ -71,76 +99,18 @@ async def run_trainer(
         results = open_results(home, config, recipe, description, fresh)
         swarm = await network.open_swarm(results.run)
         await asyncio.to_thread(_take_pages, pages, swarm.store)
-        compute: Compute = stack.enter_context(
-            Child("node.compute.checker:Compute", swarm.recipe, None, abilities)
-        ).remote
-        ledger = stack.enter_context(closing(Ledger(results.ledger)))
-        saved = results.state(ledger.progress.saved) if ledger.progress.saved else None
+        compute = stack.enter_context(Child(start_compute, recipe_of(results.run), None, abilities))
+        database = stack.enter_context(closing(Database(results.database)))
+        step = database.progress.saved
+        saved = results.state(step) if step else None
         await asyncio.to_thread(learner.remote.start, results.description, saved)
 
-        checkpoints = Checkpoints(swarm, _SPARE_POLICIES)
-        # Whatever a worker or validator may still need must stay available.
-        publisher = Publisher(swarm, home, checkpoints, keep=config.training.max_staleness + 2)
-        policies = Policies(swarm, learner, checkpoints, publisher, ledger, scratch)
-        events = Events(as_json, results.folder / "metrics.jsonl", ledger.progress.saved)
-        if config.metrics.wandb != "off":
-            await stack.enter_async_context(_tracking(config, results, events))
-        evaluation = Evaluation(tasks, checkpoints, compute, events)
-        await _train(network, config, results, policies, compute, evaluation, events)
-    shutil.rmtree(swarm.store.root, ignore_errors=True)
-
-
-async def _train(
-    network: Network,
-    config: Config,
-    results: Results,
-    policies: Policies,
-    compute: "Compute",
-    evaluation: Evaluation,
-    events: Events,
-) -> None:
-    swarm, checkpoints, ledger = policies.swarm, policies.checkpoints, policies.ledger
-    key, validator_key = network.home.key, network.home.load_key("validator-key")
-    certified = {*config.pool.validators, validator_key.public}
-    intake = Intake(config, swarm.recipe, certified, time.monotonic, ledger.progress.saved)
-    ledger.restore(intake.pool, intake.slots)
-    keep = config.verification.keep_checkpoints
-    archive = Archive(results.folder / "evidence", keep, swarm, key, intake, checkpoints, events)
-    on_slash = archive.slashes.put_nowait
-    coordinator = Coordinator(swarm, key, intake, policies.publisher, ledger, on_slash)
-    training = Training(config, results, policies, coordinator, intake.pool, evaluation, events)
-    coordinator.announce(await policies.first())
-
-    network.server.answer = coordinator.answer
-    board = Board(config.steps, swarm, coordinator, intake, events, results.description)
-    board.show_on(network.monitor)
-    control, copy = Control(swarm.id, coordinator, intake), LedgerCopy(network.home.path, swarm)
-    async with open_control(network.home.path, control):
-        events.ready(network.dht.address, swarm.id, ledger.progress.saved, network.monitor.url)
-        relays = await join_as_owner(network, swarm, intake.pool, coordinator.answer)
-        coordinator.count_relays = lambda: len(relays.attached)
-        work: list[Coroutine[Any, Any, None]] = [
-            coordinator.keep_head_current(),
-            checkpoints.keep_up(),
-            archive.run(),
-            relays.attend(),
-            copy.follow(),
-        ]
-        if config.pool.own_validator:
-            work.append(_validate(network, swarm, validator_key, coordinator, checkpoints, compute))
-        async with network.serve(swarm, ("trainer",)), background(*work):
-            reason = await training.run()
-            await archive.slashes.join()
-            newest, model = swarm.head.newest, results.folder / "model"
-            async with checkpoints.use(newest.manifest) as folder:
-                await asyncio.to_thread(export_folder, folder, model)
-            coordinator.finish(reason)
-            await copy.catch_up()
-            board.save(results.folder / "dashboard.html")
-            nodes = [describe_member(intake, each) for each in intake.pool.members]
-            events.finished(newest.step, reason, model, nodes)
-            async with background(network.announce_head(swarm)):
-                await network.linger()
+        tracking = open_tracking(config.metrics, config.name, results.run.digest, results.folder)
+        track = await stack.enter_async_context(tracking)
+        events = Events(as_json, results.folder / "metrics.jsonl", step, track)
+        yield _Resources(
+            network, swarm, results, database, events, tasks, learner, compute.remote, scratch
+        )
 
 
 def _take_pages(folder: Path, store: Store) -> None:
@@ -149,45 +119,166 @@ def _take_pages(folder: Path, store: Store) -> None:
         path.unlink()
 
 
-@asynccontextmanager
-async def _tracking(config: Config, results: Results, events: Events) -> AsyncIterator[None]:
-    """Metrics go to W&B from a queue, so that neither its delay nor its failure stops the run."""
-    queue: asyncio.Queue[dict[str, float]] = asyncio.Queue()
-    events.track = queue.put_nowait
-    arguments = (config.metrics, config.name, results.run.digest, results.folder)
-    child: Child[Tracker] = Child("trainer.metrics.tracker:Tracker", *arguments, timeout=60)
+class _Trainer:
+    """The parts of a run, each built from those above it."""
 
-    async def send() -> None:
-        while True:
-            try:
-                await asyncio.to_thread(child.remote.log, await queue.get())
-            except ChildFailed as error:
-                log.warning("cannot log to W&B: %s", error)
-            queue.task_done()
+    def __init__(self, config: Config, resources: _Resources) -> None:
+        self._config, self._resources = config, resources
+        home, swarm = resources.network.home, resources.swarm
+        self._key = RunKey(home.key, swarm.run.digest)
+        self._validator_key = home.load_key("validator-key")
+        self._checkpoints = swarm.new_checkpoints(_SPARE_POLICIES)
+        # Whatever a worker or validator may still need must stay available.
+        keep = config.training.max_staleness + 2
+        self._publisher = build_publisher(home, swarm, self._checkpoints, keep)
+        self._pipeline = self._restore_pipeline()
+        self._archive = self._build_archive()
+        self._desk = self._build_desk()
+        self._keeper = self._build_keeper()
+        self._board = self._build_board()
 
-    with child:
-        async with background(send()):
-            yield
-            with suppress(ChildFailed, TimeoutError):
-                async with asyncio.timeout(60):
-                    await queue.join()
-                await asyncio.to_thread(child.remote.finish)
+    async def run(self) -> None:
+        network, swarm, events = (
+            self._resources.network,
+            self._resources.swarm,
+            self._resources.events,
+        )
+        desk, board, run_id = self._desk, self._board, self._key.run
+        training = await self._start_training()
+        copy = LedgerCopy(network.home.path, swarm.run, swarm.heads, swarm.blobs)
+        with network.monitor.showing(board.pages(), board.gauges):
+            async with open_control(network.home.path, desk.control):
+                events.ready(network.dht.address, run_id, training.newest.step, network.monitor.url)
+                await join_as_owner(network, desk.relays, run_id)
+                async with (
+                    network.serve(swarm, ("trainer",), desk.answer),
+                    background(copy.follow(), *self._chores()),
+                ):
+                    await self._finish(await training.run(), copy)
 
+    def _chores(self) -> Iterator[Coroutine[Any, Any, None]]:
+        """What goes on beside the training loop."""
+        yield self._keeper.run()
+        yield self._checkpoints.keep_up()
+        yield self._archive.run()
+        yield self._desk.relays.attend()
+        if self._config.pool.own_validator:
+            resources = self._resources
+            yield run_own_validator(
+                self._validator_key,
+                resources.network.home.next_sequence,
+                resources.swarm,
+                self._checkpoints,
+                self._desk.answer,
+                resources.compute.checker,
+            )
 
-async def _validate(
-    network: Network,
-    swarm: Swarm,
-    key: Key,
-    coordinator: Coordinator,
-    checkpoints: Checkpoints,
-    compute: "Compute",
-) -> None:
-    """The validator role, as any node runs it, but on the trainer's own copy of each policy."""
-    status = Status(key.public, OWN_VALIDATOR)
-    logging.getLogger("node.runtime.status").setLevel(logging.WARNING)
-    sequence = network.home.next_sequence
-    rewards = tuple(dict.fromkeys(source.reward for source in swarm.recipe.sources))
-    member = Membership(swarm, key, sequence, ("validator",), status, coordinator.answer, rewards)
-    await member.beat()
-    async with background(member.keep_beating()):
-        await Validator(member, checkpoints, compute).run()
+    async def _finish(self, reason: str, copy: LedgerCopy) -> None:
+        network, swarm, pool = self._resources.network, self._resources.swarm, self._pipeline.pool
+        newest, folder = swarm.heads.current.newest, self._resources.results.folder
+        await self._archive.slashes.join()
+        async with self._checkpoints.use(newest.manifest) as policy:
+            await asyncio.to_thread(export_folder, policy, folder / "model")
+        self._keeper.finish(reason)
+        await copy.catch_up()
+        self._board.save(folder / "dashboard.html")
+        nodes = [describe_member(pool, key) for key in pool.members]
+        self._resources.events.finished(newest.step, reason, folder / "model", nodes)
+        async with background(network.presence(swarm).announce_head()):
+            await network.linger()
+
+    def _restore_pipeline(self) -> Pipeline:
+        database, run = self._resources.database, self._resources.swarm.run
+        certified = {*self._config.pool.validators, self._validator_key.public}
+        pipeline = build_pipeline(
+            self._config, run, certified, time.monotonic, database.progress.saved
+        )
+        database.restore(pipeline.pool, pipeline.slots)
+        return pipeline
+
+    def _build_archive(self) -> Archive:
+        swarm = self._resources.swarm
+        return Archive(
+            folder=self._resources.results.folder / "evidence",
+            keep=self._config.verification.keep_checkpoints,
+            run=swarm.run,
+            key=self._key,
+            thresholds=self._pipeline.review.thresholds,
+            blobs=swarm.blobs,
+            checkpoints=self._checkpoints,
+            on_kept=self._resources.events.slashed,
+        )
+
+    def _build_desk(self) -> Desk:
+        pipeline, relays = self._pipeline, self._config.pool.relays
+        save = partial(self._resources.database.record, pipeline.pool, pipeline.slots)
+        on_slash = self._archive.slashes.put_nowait
+        return Desk(self._key, self._resources.swarm, pipeline, relays, save, on_slash)
+
+    def _build_keeper(self) -> HeadKeeper:
+        database, store = self._resources.database, self._resources.swarm.store
+        pipeline, desk = self._pipeline, self._desk
+
+        def keep(entry: Signed[LedgerEntry]) -> None:
+            database.append(entry.body.number, entry.raw, pipeline.pool)
+            store.put(entry.raw)
+
+        for raw in database.entries():
+            store.put(raw)
+        ledger = Ledger(self._key, pipeline.pool, database.entries(), keep, time.monotonic)
+        return HeadKeeper(
+            publisher=self._publisher,
+            steps=pipeline.steps,
+            pool=pipeline.pool,
+            orders=desk.orders,
+            ledger=ledger,
+            thresholds=pipeline.review.thresholds,
+            relays=desk.relays.attached,
+            timeline=desk.timeline,
+            changes=desk.changes,
+        )
+
+    def _build_board(self) -> Board:
+        swarm, pipeline = self._resources.swarm, self._pipeline
+        return Board(
+            step_count=self._config.steps,
+            steps=pipeline.steps,
+            run=swarm.run,
+            heads=swarm.heads,
+            catalog=swarm.catalog,
+            pool=pipeline.pool,
+            orders=self._desk.orders,
+            jobs=pipeline.jobs,
+            timeline=self._desk.timeline,
+            events=self._resources.events,
+            description=self._resources.results.description,
+        )
+
+    async def _start_training(self) -> Training:
+        """Publishes the policy that the run starts from, or resumes at."""
+        resources, desk, checkpoints = self._resources, self._desk, self._checkpoints
+        policies = Policies(
+            learner=resources.learner,
+            publisher=self._publisher,
+            checkpoints=checkpoints,
+            catalog=resources.swarm.catalog,
+            database=resources.database,
+            size=2 * recipe_of(resources.swarm.run).model.parameters,
+            scratch=resources.scratch,
+        )
+        self._keeper.announce(first := await policies.first())
+        generator = resources.compute.generator
+        return Training(
+            config=self._config,
+            results=resources.results,
+            database=resources.database,
+            learner=resources.learner.remote,
+            feed=Feed(self._pipeline.steps, desk.orders, desk.changes),
+            policies=policies,
+            announce=self._keeper.announce,
+            newest=first,
+            pool=self._pipeline.pool,
+            evaluation=Evaluation(resources.tasks, checkpoints, generator, resources.events),
+            events=resources.events,
+            timeline=desk.timeline,
+        )

@@ -4,26 +4,33 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from node.errors import GaveUp
 from node.proof.rollouts import Group
+from node.protocol.run import Policy, recipe_of
 from node.protocol.tasks import Draw
 from node.runtime.child import ChildFailed
-from node.runtime.concurrency import task_group
+from node.runtime.concurrency import Changes, task_group
 from trainer.config import Config
 from trainer.metrics.evaluation import Evaluation
 from trainer.metrics.events import Events
+from trainer.metrics.timeline import Timeline
 from trainer.pool.members import Pool
-from trainer.publishing.heads import Coordinator
+from trainer.pool.orders import Orders
 from trainer.publishing.policies import Policies
-from trainer.rollouts.batches import Ready
+from trainer.rollouts.batches import AcceptedGroup
 from trainer.rollouts.length import with_length_penalty
+from trainer.rollouts.steps import Steps
+from trainer.state.database import Database
 from trainer.state.results import Results
+
+if TYPE_CHECKING:
+    from trainer.learner.rank0 import Rank0
 
 # After this many steps in a row with no finite update, more batches will not help.
 _MAX_SKIPPED_STEPS = 3
@@ -33,20 +40,58 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+class Feed:
+    """Gives the learner each step's batch. `changes` is notified of whatever may end a wait."""
+
+    def __init__(self, steps: Steps, orders: Orders, changes: Changes) -> None:
+        self._steps = steps
+        self._orders = orders
+        self._changes = changes
+
+    async def next_batch(self) -> tuple[list[AcceptedGroup], dict[str, float]] | None:
+        """Waits for the current step's batch. None if the run is stopped, or has run dry."""
+        steps, orders = self._steps, self._orders
+
+        def is_settled() -> bool:
+            decided = steps.is_full or steps.has_run_dry
+            return orders.is_stopping or (decided and not orders.is_paused)
+
+        steps.is_awaited = True
+        self._changes.notify()
+        while not await self._changes.until(is_settled, 30.0):
+            log.info("%s", steps.activity(orders.is_paused))
+        steps.is_awaited = False
+        self._changes.notify()
+        return steps.take_batch() if steps.is_full and not orders.is_stopping else None
+
+    def why_no_batch(self) -> str:
+        if self._orders.is_stopping:
+            return "the owner stopped the run"
+        solved = "nearly all" if self._steps.recent_reward > 0.5 else "nearly none"
+        step = self._steps.current
+        return f"too few groups for step {step} had signal: the model solves {solved} of its tasks"
+
+
 @dataclass
 class Training:
+    """`announce` tells the swarm of a policy, and `newest` is the one that it was told of last."""
+
     config: Config
     results: Results
+    database: Database
+    learner: "Rank0"
+    feed: Feed
     policies: Policies
-    coordinator: Coordinator
+    announce: Callable[[Policy], None]
+    newest: Policy
     pool: Pool
     evaluation: Evaluation
     events: Events
+    timeline: Timeline
 
     def __post_init__(self) -> None:
-        self._swarm, self._ledger = self.policies.swarm, self.policies.ledger
-        self._learner = self.policies.learner.remote
-        self._step = self._ledger.progress.saved
+        self._recipe = recipe_of(self.results.run)
+        self._step = self.database.progress.saved
         self._skipped = 0
         self._learning: asyncio.Task[Any] | None = None
 
@@ -62,7 +107,7 @@ class Training:
                     await self._learning
                 await self._commit()
             raise
-        await self.evaluation.of(self._swarm.head.newest)
+        await self.evaluation.of(self.newest)
         return reason
 
     async def _train(self) -> str:
@@ -72,8 +117,8 @@ class Training:
             started = time.monotonic()
             while self._step < self.config.steps:
                 asked = time.monotonic()
-                if (taken := await self.coordinator.next_batch()) is None:
-                    return self.coordinator.why_no_batch()
+                if (taken := await self.feed.next_batch()) is None:
+                    return self.feed.why_no_batch()
                 idle = time.monotonic() - asked
                 figures = taken[1] | await self._uncut(self._learn(taken[0]))
                 if publishing:
@@ -94,48 +139,46 @@ class Training:
         self._learning = task = asyncio.create_task(work)
         return await asyncio.shield(task)
 
-    async def _learn(self, batch: list[Ready]) -> dict[str, float]:
+    async def _learn(self, batch: list[AcceptedGroup]) -> dict[str, float]:
         groups = await asyncio.to_thread(list, map(self._with_totals, batch))
         folder = await self.policies.folder_for(self._step + 1)
-        self.coordinator.timeline.begin("training", self._step)
-        figures = await asyncio.to_thread(self._learner.step, groups, folder)
-        self.coordinator.timeline.extend("training", self._step)
-        self.coordinator.timeline.begin("broadcast", self._step)
+        self.timeline.begin("training", self._step)
+        figures = await asyncio.to_thread(self.learner.step, groups, folder)
+        self.timeline.extend("training", self._step)
+        self.timeline.begin("broadcast", self._step)
         self._step += 1
-        self._ledger.consume(self._step, batch)
-        for ready in batch:
-            self.pool.edit(ready.key).count(trained_on=1)
+        self.database.consume(self._step, batch)
+        for accepted in batch:
+            self.pool.edit(accepted.key).count(trained_on=1)
         self._skipped = 0 if "loss" in figures else self._skipped + 1
         if self._skipped == _MAX_SKIPPED_STEPS:
             raise GaveUp(
                 f"the loss has not been finite for {self._skipped} steps; the same command resumes "
-                f"at step {self._ledger.progress.saved}, perhaps with a lower learning rate"
+                f"at step {self.database.progress.saved}, perhaps with a lower learning rate"
             )
         before = time.monotonic()
         if self.config.training.save_every and self._step % self.config.training.save_every == 0:
             await self._commit()
-        kinds = Counter(
-            self._draw(each).task(self._swarm.recipe.sources)[0].reward for each in batch
-        )
-        figures |= {f"groups/{reward}": count for reward, count in kinds.items()}
+        kinds = Counter(self._draw(each).task(self._recipe.sources)[0].reward for each in batch)
+        figures |= {f"groups/{grader}": count for grader, count in kinds.items()}
         pairs = zip(batch, groups, strict=True)
-        penalty = fmean(fmean(ready.group.rewards) - fmean(g.rewards) for ready, g in pairs)
+        penalty = fmean(fmean(accepted.group.rewards) - fmean(g.rewards) for accepted, g in pairs)
         return figures | {"length_penalty": penalty, "save_seconds": time.monotonic() - before}
 
-    def _draw(self, ready: Ready) -> Draw:
-        return Draw(self._swarm.id, ready.invite, ready.step, ready.group.slot)
+    def _draw(self, accepted: AcceptedGroup) -> Draw:
+        return Draw(self.results.run.digest, accepted.invite, accepted.step, accepted.group.slot)
 
-    def _with_totals(self, ready: Ready) -> Group:
-        target = self._draw(ready).target(self._swarm.recipe.targets)
-        return with_length_penalty(ready.group, target, self.config.length.alpha)
+    def _with_totals(self, accepted: AcceptedGroup) -> Group:
+        target = self._draw(accepted).target(self._recipe.targets)
+        return with_length_penalty(accepted.group, target, self.config.length.alpha)
 
     async def _commit(self) -> None:
-        """The state counts only once the ledger names it, and the last one stays until then."""
-        if (step := self._step) > (last := self._ledger.progress.saved):
+        """The state counts only once the database names it, and the last one stays until then."""
+        if (step := self._step) > (last := self.database.progress.saved):
             await asyncio.to_thread(self.results.drop_states_but, last)
-            await asyncio.to_thread(self._learner.save, self.results.state(step))
+            await asyncio.to_thread(self.learner.save, self.results.state(step))
             await asyncio.to_thread(self.results.sync_state, step)
-            self._ledger.advance(saved=step)
+            self.database.advance(saved=step)
             self.events.saved(step)
             await asyncio.to_thread(self.results.drop_states_but, step)
 
@@ -143,13 +186,14 @@ class Training:
         self, group: asyncio.TaskGroup, step: int, figures: dict[str, float]
     ) -> None:
         policy, size = await self.policies.publish(step)
-        self.coordinator.announce(policy)
-        self.coordinator.timeline.extend("broadcast", step - 1)
-        figures |= {"delta_bytes": size, "epoch": self._ledger.progress.epoch}
+        self.announce(policy)
+        self.newest = policy
+        self.timeline.extend("broadcast", step - 1)
+        figures |= {"delta_bytes": size, "epoch": self.database.progress.epoch}
         self.events.step(step, figures)
         if self.config.evaluate_every and step % self.config.evaluate_every == 0:
             self._evaluate_beside(group)
 
     def _evaluate_beside(self, group: asyncio.TaskGroup) -> None:
         if not self.evaluation.is_busy:  # One that is slower than training must not pile up.
-            group.create_task(self.evaluation.of(self._swarm.head.newest))
+            group.create_task(self.evaluation.of(self.newest))

@@ -1,17 +1,11 @@
-"""What every command has in common: options, output, logs, signals and exit codes."""
+"""What every command has in common: options, signals and exit codes."""
 
 import asyncio
-import importlib.util
 import inspect
-import json
-import logging
 import re
 import resource
 import signal
 import sys
-import time
-import traceback
-from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import wraps
@@ -22,11 +16,12 @@ import typer
 
 from node import __version__
 from node.errors import GaveUp, UserError
-from node.protocol.pool import MAX_LOG_LINES
 from node.runtime.child import ChildFailed
+from node.runtime.hardware import has_compute
+from node.runtime.logs import start_logging
+from node.runtime.output import printable
 
 Command = Callable[..., None]
-RECENT_LOG = deque[str](maxlen=MAX_LOG_LINES)
 
 HomeOption = Annotated[
     Path | None,
@@ -53,23 +48,6 @@ JsonOption = Annotated[
 ]
 
 
-def printable(text: str) -> str:
-    """Text that cannot move the cursor, recolour the terminal or forge a line of the log."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def emit(as_json: bool, text: str, **fields: object) -> None:
-    """Print one result, for a program or for a person."""
-    print(json.dumps(fields) if as_json else printable(text), flush=True)
-
-
-def print_table(rows: list[list[str]]) -> None:
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
 def check_hex(text: str, what: str) -> str:
     if not re.fullmatch(r"[0-9a-fA-F]{64}", text.strip()):
         raise UserError(f"bad {what} {text!r}; expected 64 hex digits")
@@ -82,10 +60,6 @@ def make_folder(path: Path) -> Path:
     except OSError as error:
         raise UserError(f"cannot make the folder {path}: {error.strerror}") from error
     return path.absolute()
-
-
-def has_compute() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("torch", "transformers", "pyarrow"))
 
 
 def require_compute(purpose: str) -> None:
@@ -133,23 +107,11 @@ def new_app(summary: str) -> typer.Typer:
     return app
 
 
-class _Log(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # `sys.stderr` is looked up each time, since a progress bar stands in for it.
-        with suppress(OSError):
-            RECENT_LOG.append(f"{time.strftime('%H:%M:%S')} {printable(record.getMessage())}")
-            print(RECENT_LOG[-1], file=sys.stderr)
-            if record.exc_info:
-                traceback.print_exception(*record.exc_info)
-
-
 def run_app(app: typer.Typer, **context: Any) -> None:
     with suppress(ValueError, OSError):  # A trainer holds a connection for each member.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
-    logging.basicConfig(level=logging.WARNING, handlers=[_Log()])
-    for package in ("node", "trainer", "bootstrap", "sim"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    start_logging()
     try:
         app(**context)
     except Exception as error:

@@ -10,15 +10,17 @@ from typing import Annotated
 
 import typer
 
-from node.cli.command import JsonOption, check_hex, emit, has_compute, print_table
+from node.cli.command import JsonOption, check_hex
+from node.cli.options import AllowCodeOption, JoinOptions, PluginOption, joins
 from node.engines.choice import choose_engine, installed_vllm
 from node.errors import UserError
 from node.protocol.fields import GiB
-from node.rewards.abilities import AllowCodeOption, PluginOption, abilities_from
+from node.rewards.abilities import abilities_from
 from node.rewards.sandbox import sandbox_problem
-from node.runtime.hardware import detect_hardware
+from node.runtime.hardware import detect_hardware, has_compute
 from node.runtime.home import remembered_bootstraps
-from node.settings import Joining, JoinOptions, joins
+from node.runtime.output import emit, print_table
+from node.settings import Settings
 
 
 @joins
@@ -26,8 +28,8 @@ def runs(options: JoinOptions, as_json: JsonOption = False) -> None:
     """List the runs that are announced, and that some peer answers for."""
     from node.roles.visit import list_runs
 
-    with _visiting(replace(options, outbound_only=True)) as joining:
-        found = asyncio.run(list_runs(joining))
+    with _visiting(replace(options, outbound_only=True)) as settings:
+        found = asyncio.run(list_runs(settings))
     if as_json:
         for each in found:
             emit(True, "", **each)
@@ -60,14 +62,14 @@ def doctor(
     report("hardware", True, f"{hardware.cores} cores, {hardware.memory / GiB:.0f} GiB, {gpu}")
     report("engine", *_engine())
     report("sandbox", not problem, problem or "works; pass --allow-code to take code tasks")
-    report("rewards", True, ", ".join(abilities.rewards))
+    report("rewards", True, ", ".join(abilities.graders))
     if not (options.bootstrap or remembered_bootstraps(options.home_of("node"))):
         report("network", False, "no bootstrap is known; pass --bootstrap to check against a run")
         return
     from node.roles.visit import check_against_run
 
-    with _visiting(options) as joining:
-        asyncio.run(check_against_run(joining, run_id, abilities, report))
+    with _visiting(options) as settings:
+        asyncio.run(check_against_run(settings, run_id, abilities, report))
 
 
 def _engine() -> tuple[bool, str]:
@@ -80,7 +82,7 @@ def _engine() -> tuple[bool, str]:
 
 
 @contextmanager
-def _visiting(options: JoinOptions) -> Iterator[Joining]:
+def _visiting(options: JoinOptions) -> Iterator[Settings]:
     """With a passing key, on the home's disk, so that a daemon may be running there meanwhile."""
     home = options.home_of("node").expanduser()
     bootstraps = options.bootstrap or remembered_bootstraps(home)
@@ -88,7 +90,7 @@ def _visiting(options: JoinOptions) -> Iterator[Joining]:
         tempfile.TemporaryDirectory(
             prefix=".visit-", dir=home if home.is_dir() else None
         ) as folder,
-        replace(options, home=Path(folder), bootstrap=bootstraps).open("node") as joining,
+        replace(options, home=Path(folder), bootstrap=bootstraps).open("node") as settings,
     ):
-        joining.require_bootstrap()
-        yield joining
+        settings.require_bootstrap()
+        yield settings

@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict
 
-from node.cli.command import HomeOption, JsonOption, emit, print_table, printable
+from node.cli.command import HomeOption, JsonOption
 from node.errors import UserError
 from node.protocol.envelope import Signed
 from node.protocol.fields import short
 from node.protocol.ledger import COUNTS, Event, LedgerEntry
 from node.roles.ledger_copy import read_copy
 from node.runtime.home import default_home
+from node.runtime.output import emit, print_table, printable
 
 
 def ledger_command(home_name: str) -> Callable[..., None]:

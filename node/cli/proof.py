@@ -1,37 +1,28 @@
-"""`intellect-node verify` and `calibrate`, and the options that choose an engine."""
+"""`intellect-node verify` and `calibrate`."""
 
 import asyncio
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 import msgspec
 import tomli_w
 import typer
 
-from node.cli.command import JsonOption, emit, require_compute
-from node.engines.choice import EngineChoice, choose_engine, installed_vllm
+from node.cli.command import JsonOption, require_compute
+from node.cli.options import (
+    AllowCodeOption,
+    EngineOption,
+    PluginOption,
+    TensorParallelOption,
+    engine_from,
+)
+from node.compute.launch import start_calibration, start_compute
 from node.errors import UserError
 from node.protocol.run import Precision
-from node.rewards.abilities import AllowCodeOption, PluginOption, abilities_from
+from node.rewards.abilities import abilities_from
 from node.runtime.child import Child
-from node.runtime.hardware import detect_hardware
-
-if TYPE_CHECKING:
-    from node.compute.calibration import Calibration
-    from node.compute.checker import Compute
-
-EngineOption = Annotated[
-    Literal["auto", "torch", "vllm"],
-    typer.Option(help="What generates. auto: vLLM if it is installed and there is a GPU."),
-]
-TensorParallelOption = Annotated[
-    int, typer.Option(min=1, metavar="N", help="GPUs that vLLM splits the model over.")
-]
-
-
-def engine_from(engine: str, tensor_parallel: int) -> EngineChoice:
-    return choose_engine(engine, tensor_parallel, detect_hardware(), installed_vllm())
+from node.runtime.output import emit
 
 
 def verify(
@@ -51,13 +42,12 @@ def verify(
     exhibit = asyncio.run(open_evidence(path))
     charge, folder = exhibit.charge, model or path.parent / exhibit.manifest.digest
     exhibit.check_model(folder)
-    abilities, used = abilities_from(allow_code, plugin), exhibit.check.assignments
+    abilities, used = abilities_from(allow_code, plugin), exhibit.file.assignments
     for source in exhibit.recipe.sources:
-        if (lack := abilities.lacks(source)) and any(a.reward == source.reward for a in used):
+        if (lack := abilities.lacks(source)) and any(a.grader == source.reward for a in used):
             raise UserError(f"cannot regrade this evidence: {lack}")
-    child: Child[Compute] = Child("node.compute.checker:Compute", exhibit.recipe, None, abilities)
-    with child:
-        (replayed,) = child.remote.validate(folder, [exhibit.check], charge.thresholds)
+    with Child(start_compute, exhibit.recipe, None, abilities) as child:
+        (replayed,) = child.remote.checker.validate(folder, [exhibit.file], charge.thresholds)
     findings = exhibit.of_the_accused(replayed)
     for slot, finding in findings.items():
         cause = "" if finding.judgement == "accepted" else f" ({finding})"
@@ -89,11 +79,10 @@ def calibrate(
     from node.proof.thresholds import PROFILES, judge, suggest, worst_of
 
     choice = engine_from(engine, tensor_parallel)
-    child: Child[Calibration] = Child("node.compute.calibration:Calibration", model, precision, tokens)
-    with child:
-        claims = child.remote.generate(choice, groups, seed)
+    with Child(start_calibration, model, precision, tokens) as child:
+        assigned = child.remote.generate(choice, groups, seed)
         child.restart()
-        honest = child.remote.measure(claims, check_on_cpu)
+        honest = child.remote.measure(assigned, check_on_cpu)
     passed = sum(judge(*each, PROFILES[precision]).judgement == "accepted" for each in honest)
     worst, thresholds = msgspec.to_builtins((worst_of(honest), suggest(honest)))
     if as_json:

@@ -5,14 +5,17 @@ import random
 import torch
 from tokenizers import Tokenizer
 
-from node.compute.checker import Compute
+from node.compute.generator import Generator
+from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
 from node.engines.model import build_model, find_model, safe_settings
+from node.engines.replay import measure
 from node.errors import UserError
-from node.proof.checks import Claim, measure
+from node.proof.checks import AssignedGroup
 from node.protocol.fields import MAX_SENTENCE, Blob
 from node.protocol.run import Figures, Model, Precision, Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
+from node.rewards.grading import Graders
 
 _GROUP_SIZE = 4
 _LONGEST_PROMPT = 128
@@ -40,7 +43,7 @@ class Calibration:
         sampling = Sampling(_GROUP_SIZE, tokens, 1.0)
         self._recipe = Recipe(model, precision, sampling, sources, _LONGEST_PROMPT)
 
-    def generate(self, engine: EngineChoice, groups: int, seed: int) -> list[Claim]:
+    def generate(self, engine: EngineChoice, groups: int, seed: int) -> list[AssignedGroup]:
         rng = random.Random(seed)
         tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
         assignments = []
@@ -49,12 +52,12 @@ class Calibration:
             task = Task(tuple(tokenizer.encode(text).ids[:_LONGEST_PROMPT]), "")
             seeds = tuple(rng.getrandbits(63) for _ in range(_GROUP_SIZE))
             assignments.append(Assignment(0, slot, task, "number", seeds))
-        compute = Compute(self._recipe, engine)
-        made = compute.make_groups(self._folder, assignments, self._recipe.sampling)
+        generator = Generator(LoadedPolicy(self._recipe, engine), Graders())
+        made = generator.make_groups(self._folder, assignments, self._recipe.sampling)
         return list(zip(assignments, made, strict=True))
 
-    def measure(self, claims: list[Claim], on_cpu: bool) -> list[tuple[Figures, int]]:
+    def measure(self, assigned: list[AssignedGroup], on_cpu: bool) -> list[tuple[Figures, int]]:
         device = torch.device("cpu") if on_cpu else None
         model = build_model(self._folder, self._recipe.precision, device)
-        pairs = zip(measure(model, claims, 1.0), claims, strict=True)
+        pairs = zip(measure(model, assigned, 1.0), assigned, strict=True)
         return [(measured.figures, group.token_count) for measured, (_, group) in pairs]

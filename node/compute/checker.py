@@ -1,120 +1,68 @@
-"""The heavy half of the inference and validator roles. It runs in a child of the daemon."""
+"""From files of groups to a finding for each group, by the checks of `node.proof.checks`."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
-from tokenizers import Tokenizer
-from transformers import PreTrainedModel
 
-from node.engines.choice import EngineChoice
-from node.engines.interface import Engine, Request
-from node.engines.torch_engine import TorchEngine
+from node.compute.grading import grade_completions
+from node.compute.policy import LoadedPolicy
+from node.engines.replay import measure
 from node.errors import Refused
 from node.proof import checks
-from node.proof.rollouts import Completion, Group, read_groups, write_groups
+from node.proof.rollouts import Group, read_groups
 from node.proof.thresholds import judge
 from node.protocol.fields import MAX_SENTENCE
 from node.protocol.pool import MAX_WITNESSES, Finding
-from node.protocol.run import Recipe, Sampling, Thresholds
-from node.protocol.tasks import Assignment, Check
-from node.rewards.abilities import Abilities
-from node.rewards.grading import Grader, is_repeatable
+from node.protocol.run import Sampling, Thresholds
+from node.protocol.tasks import Assignment, GroupFile
+from node.rewards.grading import Graders, is_repeatable
 
 
-class Compute:
-    """Keeps one policy loaded. Every call names the folder of the policy that it is about.
+class Checker:
+    """Always runs on torch, whichever engine generates."""
 
-    Validation always runs on torch, whichever engine generates.
-    """
-
-    tokenizer: Tokenizer
-
-    def __init__(
-        self, recipe: Recipe, choice: EngineChoice | None = None, abilities: Abilities | None = None
-    ) -> None:
-        self.recipe = recipe
-        self._choice = choice or EngineChoice()
-        self._grader = Grader(abilities)
-        self._engines: dict[str, Engine] = {}
-        self._loaded: dict[str, Path] = {}
-
-    def warm_up(self) -> None:
-        """Returns once the libraries are imported."""
-
-    def engine(self, folder: Path, name: str | None = None) -> Engine:
-        name = name or self._choice.name
-        if name not in self._engines:
-            self._engines[name] = self._start(folder, name)
-            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        elif self._loaded.pop(name, None) != folder:  # A failed swap leaves neither's weights.
-            self._engines[name].load(folder)
-        self._loaded[name] = folder
-        return self._engines[name]
-
-    def model(self, folder: Path) -> PreTrainedModel:
-        engine = self.engine(folder, "torch")
-        assert isinstance(engine, TorchEngine)
-        return engine.model
-
-    def roll_out(self, folder: Path, assignments: list[Assignment]) -> bytes:
-        """A Parquet file with a graded group for each assignment."""
-        return write_groups(self.make_groups(folder, assignments, self.recipe.sampling))
-
-    def make_groups(
-        self, folder: Path, assignments: list[Assignment], sampling: Sampling
-    ) -> list[Group]:
-        requests = [Request(each.task.prompt, each.seeds) for each in assignments]
-        generated = self.engine(folder).generate(requests, sampling)
-        return [self.graded(*pair) for pair in zip(assignments, generated, strict=True)]
-
-    def graded(self, assignment: Assignment, completions: Sequence[Completion]) -> Group:
-        rewards = tuple(reward or 0.0 for reward in self._grade(assignment, completions))
-        return Group(assignment.slot, assignment.task.prompt, tuple(completions), rewards)
-
-    def accuracy(self, folder: Path, assignments: list[Assignment], greedy: Sampling) -> float:
-        groups = self.make_groups(folder, assignments, greedy)
-        return sum(group.rewards[0] for group in groups) / len(groups)
+    def __init__(self, policy: LoadedPolicy, graders: Graders) -> None:
+        self._recipe = policy.recipe
+        self._policy = policy
+        self._graders = graders
 
     def validate(
-        self, folder: Path, work: list[Check], thresholds: Thresholds
+        self, folder: Path, files: list[GroupFile], thresholds: Thresholds
     ) -> list[list[Finding]]:
         """For each file, a finding for each of its groups."""
-        claims: list[checks.Claim] = []
+        assigned: list[checks.AssignedGroup] = []
         unread: dict[int, Finding] = {}
-        for number, check in enumerate(work):
-            slots = [assignment.slot for assignment in check.assignments]
+        for number, file in enumerate(files):
+            slots = [assignment.slot for assignment in file.assignments]
             try:
-                groups = read_groups(check.parquet, slots, self.recipe, check.has_proofs)
-                claims += zip(check.assignments, groups, strict=True)
+                groups = read_groups(file.parquet, slots, self._recipe, file.has_proofs)
+                assigned += zip(file.assignments, groups, strict=True)
             except Refused as refusal:
                 unread[number] = Finding(
                     "inconclusive", refusal.reason, refusal.detail[:MAX_SENTENCE]
                 )
-        findings = iter(self.judge(folder, claims, thresholds, self.recipe.sampling))
+        findings = iter(self.judge(folder, assigned, thresholds, self._recipe.sampling))
         return [
-            [unread.get(number) or next(findings) for _ in check.assignments]
-            for number, check in enumerate(work)
+            [unread.get(number) or next(findings) for _ in file.assignments]
+            for number, file in enumerate(files)
         ]
-
-    def self_test(self, folder: Path, own: Check, thresholds: Thresholds) -> list[Finding]:
-        return self.validate(folder, [own], thresholds)[0]
 
     def judge(
         self,
         folder: Path,
-        claims: Sequence[checks.Claim],
+        assigned: Sequence[checks.AssignedGroup],
         thresholds: Thresholds,
         sampling: Sampling,
     ) -> list[Finding]:
         """The cheap checks come first, and only the groups that pass them are prefilled."""
-        model = self.model(folder)
-        failures = [checks.check_form(*claim, sampling) for claim in claims]
-        sound = [claim for claim, failure in zip(claims, failures, strict=True) if not failure]
-        measurements = iter(checks.measure(model, sound, sampling.temperature))
+        model = self._policy.model(folder)
+        failures = [checks.check_form(*pair, sampling) for pair in assigned]
+        sound = [pair for pair, failure in zip(assigned, failures, strict=True) if not failure]
+        measurements = iter(measure(model, sound, sampling.temperature))
         return [
-            failure or self._conclude(*claim, next(measurements), thresholds, sampling)
-            for claim, failure in zip(claims, failures, strict=True)
+            failure or self._conclude(*pair, next(measurements), thresholds, sampling)
+            for pair, failure in zip(assigned, failures, strict=True)
         ]
 
     def _conclude(
@@ -128,8 +76,9 @@ class Compute:
         numeric = judge(measured.figures, group.token_count, thresholds)
         finding = numeric
         if numeric.judgement != "fraud":
-            regraded = self._grade(assignment, group.completions)
-            rewards = checks.check_rewards(group, regraded, is_repeatable(assignment.reward))
+            tokenizer = self._policy.tokenizer
+            regraded = grade_completions(self._graders, tokenizer, assignment, group.completions)
+            rewards = checks.check_rewards(group, regraded, is_repeatable(assignment.grader))
             found = [numeric, rewards, checks.check_endings(group, measured, sampling)]
             # A marginal figure must not hide behind a lesser doubt: it counts against the key.
             ranks = {"fraud": 0, "inconclusive": 1, "accepted": 2}
@@ -138,21 +87,3 @@ class Compute:
             )
         witnesses = tuple(witness for _, witness in sorted(measured.witnesses.items()))
         return replace(finding, figures=numeric.figures, witnesses=witnesses[:MAX_WITNESSES])
-
-    def _grade(
-        self, assignment: Assignment, completions: Sequence[Completion]
-    ) -> list[float | None]:
-        tokens = [list(completion.tokens) for completion in completions]
-        texts = [self.tokenizer.decode(each) for each in tokens]
-        # Some templates open the thinking in the prompt. If it never ends, there is no answer.
-        if self.tokenizer.decode(list(assignment.task.prompt[-8:])).rstrip().endswith("<think>"):
-            texts = [f"<think>{text}" for text in texts]
-        return self._grader.grade(assignment.reward, texts, assignment.task.answer, tokens)
-
-    def _start(self, folder: Path, name: str) -> Engine:
-        if name == "torch":
-            return TorchEngine(folder, self.recipe.precision)
-        from node.engines.vllm_engine import VllmEngine
-
-        longest = self.recipe.longest_prompt + self.recipe.sampling.max_tokens
-        return VllmEngine(folder, self.recipe.precision, longest, self._choice.tensor_parallel)

@@ -16,6 +16,7 @@ from node.dht.libp2p_host import Host, open_host
 from node.dht.lookups import Lookups
 from node.protocol.envelope import Key
 from node.runtime.addresses import Endpoint, Scope
+from node.runtime.status import Activity, Waiting
 
 T = TypeVar("T")
 
@@ -96,11 +97,12 @@ class Dht:
         self.known = await self._call(self._lookups.known, _MAX_REMEMBERED) or self.known
 
     async def join_patiently(
-        self, bootstraps: list[str], waiting: Callable[[str], None], remembered: Sequence[str] = ()
+        self, bootstraps: list[str], waiting: Waiting, remembered: Sequence[str] = ()
     ) -> None:
         pause = 1.0
         while bootstraps and not await self.join(bootstraps, remembered):
-            waiting(f"waiting for a bootstrap: no answer from {', '.join(bootstraps)}")
+            names = ", ".join(bootstraps)
+            waiting(Activity("stuck", f"waiting for a bootstrap: no answer from {names}"))
             await asyncio.sleep(pause)
             pause = min(2 * pause, 15.0)
 

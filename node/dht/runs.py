@@ -1,7 +1,6 @@
 """Finding runs in the DHT."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
 from node.dht import entries
@@ -13,6 +12,7 @@ from node.protocol.envelope import Signed, verify
 from node.protocol.fields import short
 from node.protocol.peer import NodeRecord
 from node.protocol.run import Head, Run, verify_run
+from node.runtime.status import Activity, Waiting
 
 _ASK_SECONDS = 12.0
 _RETRY_SECONDS = 1.0
@@ -51,7 +51,7 @@ async def find_run(
     dht: Dht,
     client: Client,
     run_id: str | None,
-    waiting: Callable[[str], None],
+    waiting: Waiting,
     last: str | None = None,
 ) -> Signed[Run]:
     """The run with this id, or else the `last` one joined or the only one on offer."""
@@ -61,7 +61,7 @@ async def find_run(
         if run_id:
             if run := await _get_run(dht, run_id, thorough):
                 return run
-            waiting(f"waiting for run {short(run_id)} to be announced")
+            waiting(Activity("waiting", f"waiting for run {short(run_id)} to be announced"))
         else:
             runs = [run for run, _ in await runs_on_offer(dht, client, thorough)]
             runs = [run for run in runs if run.digest == last] or runs
@@ -71,9 +71,9 @@ async def find_run(
             if runs:
                 return runs[0]
             if dht.figures["dht_peers"]:
-                waiting("waiting for a run to be announced")
+                waiting(Activity("waiting", "waiting for a run to be announced"))
             else:
-                waiting("waiting for a bootstrap: none answers")
+                waiting(Activity("stuck", "waiting for a bootstrap: none answers"))
         await asyncio.sleep(pause)
         pause = min(1.02 * pause, _SLOWEST_RETRY_SECONDS)
 

@@ -1,1 +1,4 @@
-"""Ways to run a model, behind the one interface in `node.engines.interface`."""
+"""Ways to run a model. Start with `interface.py`, then `torch_engine.py`.
+
+`replay.py` is the prefill that a validator makes.
+"""

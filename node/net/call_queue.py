@@ -33,7 +33,7 @@ Calls = list[tuple[int, bytes, Name]]
 Answer = Callable[[bytes, str], Awaitable[bytes]]
 
 
-class Switchboard:
+class CallQueue:
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._uncollected: dict[int, tuple[bytes, str]] = {}

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import ipaddress
+import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -12,7 +13,7 @@ from functools import lru_cache
 import aiohttp
 
 from node.errors import Busy, Refused, Unavailable
-from node.net.peers import MAX_PEERS, Peer
+from node.net.peers import MAX_PEERS, Peer, Peers
 from node.net.uploads import Uploads
 from node.protocol.envelope import Key
 from node.protocol.fields import KiB, short
@@ -25,6 +26,8 @@ _SILENCE_SECONDS = 20.0
 _KEEP_SECONDS = 30.0
 # A peer that trickles bytes is given up on, like one that sends none.
 _SLOWEST_RATE = 32 * KiB
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -40,14 +43,17 @@ class Client:
     def __init__(
         self, key: Key, session: aiohttp.ClientSession, uploads: Uploads, scope: Scope
     ) -> None:
-        #: Shown to servers, for runs that are served to members only.
-        self.invite: bytes | None = None
+        self._invite: bytes | None = None
         self.received = 0
         self._uploads = uploads
-        self.scope = scope
+        self._scope = scope
         self._key = key
         self._session = session
         self._line = lru_cache(2 * MAX_PEERS)(self._new_line)
+
+    def show_invite(self, invite: bytes | None) -> None:
+        """With every request from now on, for a run that is served to its members only."""
+        self._invite = invite
 
     async def request(
         self, peer: Peer, path: str, limit: int, body: bytes | None = None, wait: float = 0
@@ -66,8 +72,8 @@ class Client:
             sock_read=silence,
         )
         headers = dict(line.headers)
-        if self.invite:
-            headers["Invite"] = base64.b64encode(self.invite).decode()
+        if self._invite:
+            headers["Invite"] = base64.b64encode(self._invite).decode()
         if body:
             headers["Content-Length"] = str(len(body))
         cause = "it has no address that may be dialled from here"
@@ -84,7 +90,7 @@ class Client:
                     allow_redirects=False,
                 ) as response:
                     line.hosts.sort(key=host.__ne__)
-                    self.scope.met(ip)
+                    self._scope.met(ip)
                     answer = await _read(response, limit)
                     self.received += len(answer or b"")
                     return answer
@@ -104,13 +110,48 @@ class Client:
                 ips = [str(ipaddress.ip_address(host))]
             except ValueError:
                 ips = await _resolve(host)
-            for ip in filter(self.scope.allows, ips):
+            for ip in filter(self._scope.allows, ips):
                 yield host, ip
 
     def _new_line(self, record: NodeRecord) -> _Line:
         token = base64.b64encode(self._key.sign(Pass(record.certificate)).raw).decode()
         pin = aiohttp.Fingerprint(bytes.fromhex(record.certificate))
         return _Line(list(record.hosts), pin, {"Authorization": f"Pass {token}"})
+
+
+class RunClient:
+    """Requests under one run's routes, which keep note of how each peer behaves."""
+
+    def __init__(self, client: Client, run_id: str, peers: Peers) -> None:
+        self._client = client
+        self._run_id = run_id
+        self._peers = peers
+
+    async def ask(
+        self, peer: Peer, path: str, limit: int, body: bytes | None = None, wait: float = 0
+    ) -> bytes | None:
+        """As `Client.request`, but a peer that breaks a rule is dropped."""
+        try:
+            if peer.tunnel:
+                answer = await peer.tunnel(path, body)
+            else:
+                answer = await self._client.request(
+                    peer, f"runs/{self._run_id}/{path}", limit, body, wait
+                )
+        except Busy:
+            raise
+        except Unavailable:
+            self._peers.failed(peer)
+            raise
+        except Refused as refusal:
+            raise self.drop(peer, refusal) from refusal
+        self._peers.succeeded(peer)
+        return answer
+
+    def drop(self, peer: Peer, refusal: Refused) -> Unavailable:
+        log.warning("dropped peer %s: %s", short(peer.key), refusal)
+        self._peers.drop(peer)
+        return Unavailable(f"peer {short(peer.key)}: {refusal}")
 
 
 async def _resolve(name: str) -> list[str]:

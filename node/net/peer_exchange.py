@@ -7,12 +7,13 @@ from contextlib import contextmanager, suppress
 
 from node.errors import Refused, Unavailable
 from node.net.call_queue import POLL_SECONDS
-from node.net.peers import Peer
+from node.net.client import RunClient
+from node.net.heads import Heads
+from node.net.peers import Peer, Peers
 from node.protocol.envelope import Signed
 from node.protocol.fields import KiB, decode
 from node.protocol.peer import NodeRecord
 from node.protocol.run import Head
-from node.transfer.blobs import Swarm
 
 MAX_RECORDS_EXCHANGED = 32
 _EXCHANGE_SECONDS = 30.0
@@ -20,63 +21,64 @@ _EXCHANGE_SECONDS = 30.0
 log = logging.getLogger(__name__)
 
 
-async def follow_head(swarm: Swarm, candidates: Callable[[], list[Peer]]) -> None:
-    """Long-poll the first candidate, choosing again after every answer."""
-    while True:
-        while not (peers := candidates()):
-            await swarm.changes.until(candidates, 1.0)
-        asked = swarm.sequence
-        await _ask_head(swarm, peers[0], f"head?after={asked}", POLL_SECONDS)
-        await swarm.head_after(asked, 0.5)  # A peer that never holds us must not spin us.
+class PeerExchange:
+    def __init__(self, heads: Heads, peers: Peers, client: RunClient) -> None:
+        self._heads = heads
+        self._peers = peers
+        self._client = client
 
+    async def follow_head(self, candidates: Callable[[], list[Peer]]) -> None:
+        """Long-poll the first candidate, choosing again after every answer."""
+        while True:
+            while not (peers := candidates()):
+                await self._peers.changes.until(candidates, 1.0)
+            asked = self._heads.sequence
+            await self._ask_head(peers[0], f"head?after={asked}", POLL_SECONDS)
+            await self._heads.after(asked, 0.5)  # A peer that never holds us must not spin us.
 
-async def canvass(swarm: Swarm) -> None:
-    """Ask several peers for their head at once, since any one of them may be behind."""
-    peers = swarm.peers.towards_owner()[-4:] + swarm.peers.ready()[:4]
-    with suppress(TimeoutError):
-        async with asyncio.timeout(3.0):
-            await asyncio.gather(*(_ask_head(swarm, peer, "head", 0) for peer in peers))
+    async def canvass(self) -> None:
+        """Ask several peers for their head at once, since any one of them may be behind."""
+        peers = self._peers.towards_owner()[-4:] + self._peers.ready()[:4]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(3.0):
+                await asyncio.gather(*(self._ask_head(peer, "head", 0) for peer in peers))
 
+    async def swap_records(self, own: Signed[NodeRecord] | None) -> None:
+        """Swap node records with the owner, relays and a few others, now and again."""
+        peers, changes, met = self._peers, self._peers.changes, set[str]()
 
-async def exchange_peers(swarm: Swarm, own: Signed[NodeRecord] | None) -> None:
-    """Swap node records with the owner, relays and a few others, now and again."""
-    peers, changes, met = swarm.peers, swarm.changes, set[str]()
+        def strangers() -> list[Peer]:
+            return [peer for peer in peers.towards_owner()[-4:] if peer.key not in met]
 
-    def strangers() -> list[Peer]:
-        return [peer for peer in peers.towards_owner()[-4:] if peer.key not in met]
+        await changes.until(lambda: len(peers))
+        pause = 0.25
+        while True:
+            chosen = {p.key: p for p in strangers() + peers.towards_owner()[:1] + peers.ready()[:3]}
+            met = {key for key in met if key in peers} | set(chosen)
+            known, peers.wants_more = len(peers), False
+            await asyncio.gather(*(self.swap_with(peer, own) for peer in chosen.values()))
+            pause = 0.5 if len(peers) > known else min(2 * pause, _EXCHANGE_SECONDS)
+            await changes.until(strangers, pause)
+            await changes.until(lambda: peers.wants_more or strangers(), _EXCHANGE_SECONDS)
 
-    await changes.until(lambda: len(peers))
-    pause = 0.25
-    while True:
-        chosen = {p.key: p for p in strangers() + peers.towards_owner()[:1] + peers.ready()[:3]}
-        met = {key for key in met if key in peers} | set(chosen)
-        known, swarm.wants_peers = len(peers), False
-        await asyncio.gather(*(_exchange(swarm, peer, own) for peer in chosen.values()))
-        pause = 0.5 if len(peers) > known else min(2 * pause, _EXCHANGE_SECONDS)
-        await changes.until(strangers, pause)
-        await changes.until(lambda: swarm.wants_peers or strangers(), _EXCHANGE_SECONDS)
+    async def swap_with(self, peer: Peer, own: Signed[NodeRecord] | None) -> None:
+        limit = MAX_RECORDS_EXCHANGED * NodeRecord.LIMIT + KiB
+        with self._asking(peer, "peers"):
+            if answer := await self._client.ask(peer, "peers", limit, own.raw if own else b""):
+                for raw in decode(answer, list[bytes])[:MAX_RECORDS_EXCHANGED]:
+                    self._peers.offer(raw)
 
+    async def _ask_head(self, peer: Peer, path: str, wait: float) -> None:
+        with self._asking(peer, "head"):
+            if raw := await self._client.ask(peer, path, Head.LIMIT, wait=wait):
+                self._heads.offer(raw)
 
-async def _ask_head(swarm: Swarm, peer: Peer, path: str, wait: float) -> None:
-    with _asking(swarm, peer, "head"):
-        if raw := await swarm.ask(peer, path, Head.LIMIT, wait=wait):
-            swarm.offer_head(raw)
-
-
-async def _exchange(swarm: Swarm, peer: Peer, own: Signed[NodeRecord] | None) -> None:
-    limit = MAX_RECORDS_EXCHANGED * NodeRecord.LIMIT + KiB
-    with _asking(swarm, peer, "peers"):
-        if answer := await swarm.ask(peer, "peers", limit, own.raw if own else b""):
-            for raw in decode(answer, list[bytes])[:MAX_RECORDS_EXCHANGED]:
-                swarm.offer_peer(raw)
-
-
-@contextmanager
-def _asking(swarm: Swarm, peer: Peer, what: str) -> Iterator[None]:
-    """A bad record gets the peer dropped. No answer is no matter, as another may have the news."""
-    try:
-        yield
-    except Refused as refusal:
-        swarm.drop(peer, refusal)
-    except Unavailable as error:
-        log.debug("no %s: %s", what, error)
+    @contextmanager
+    def _asking(self, peer: Peer, what: str) -> Iterator[None]:
+        """A bad record gets the peer dropped. No answer is no matter, as another may give one."""
+        try:
+            yield
+        except Refused as refusal:
+            self._client.drop(peer, refusal)
+        except Unavailable as error:
+            log.debug("no %s: %s", what, error)

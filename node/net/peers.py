@@ -6,13 +6,14 @@ averages that start from a probe, and both heal, so that a peer with a bad spell
 
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
 from node.bounded import keep_newest
 from node.net.blocklist import Blocklist
-from node.protocol.envelope import Signed
+from node.protocol.envelope import Signed, verify
 from node.protocol.peer import Hardware, NodeRecord, Role
+from node.runtime.concurrency import Changes
 
 MAX_PEERS = 256
 _MAX_DROPPED = 4096
@@ -46,8 +47,11 @@ class Peers:
         blocklist: Blocklist,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        #: An owner that hides deals with its relays alone.
-        self.accepts: Callable[[Signed[NodeRecord]], bool] = lambda _: True
+        #: Notified of a new peer, and of a wish for more.
+        self.changes = Changes()
+        #: Whether a download could use more peers than are known.
+        self.wants_more = False
+        self._only_relays: Collection[str] | None = None
         self._own_key = own_key
         self._run_id = run_id
         self._owner = owner
@@ -69,7 +73,7 @@ class Peers:
             return False
         if key in self._blocklist.keys or any(map(self._blocklist.has_address, record.body.hosts)):
             return False
-        if self._run_id not in record.body.runs or not self.accepts(record):
+        if self._run_id not in record.body.runs or not self._accepts(record):
             return False
         if known and known.record.body.sequence >= record.body.sequence:
             return False
@@ -81,7 +85,25 @@ class Peers:
                 return False
             del self._peers[worst.key]
         self._peers[key] = Peer(record)
+        self.changes.notify()
         return True
+
+    def offer(self, raw: bytes) -> None:
+        self.add(verify(raw, NodeRecord))
+
+    def seek_more(self) -> None:
+        if not self.wants_more:
+            self.wants_more = True
+            self.changes.notify()
+
+    def keep_to_relays(self, trusted: Collection[str]) -> None:
+        """For an owner that hides. If no key is trusted, any relay will do."""
+        self._only_relays = trusted
+
+    def _accepts(self, record: Signed[NodeRecord]) -> bool:
+        if (trusted := self._only_relays) is None:
+            return True
+        return "relay" in record.body.roles and (not trusted or record.signer in trusted)
 
     def tunnel_to_owner(
         self, tunnel: Callable[[str, bytes | None], Awaitable[bytes | None]]
@@ -91,6 +113,7 @@ class Peers:
         self._peers[self._owner] = Peer(
             Signed(b"", self._run_id, self._owner, blank), tunnel=tunnel
         )
+        self.changes.notify()
 
     def ready(self, role: Role | None = None) -> list[Peer]:
         """In random order, the peers that are not resting after a failure."""

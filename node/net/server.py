@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,17 +13,19 @@ from aiohttp.typedefs import Handler
 
 from node.errors import Busy, Refused, Unavailable
 from node.net.blocklist import Blocklist
-from node.net.call_queue import Answer, Switchboard
+from node.net.call_queue import Answer, CallQueue
+from node.net.heads import Heads
 from node.net.limits import Guard, check_invite, network_of, subnet_of
 from node.net.peer_exchange import MAX_RECORDS_EXCHANGED
+from node.net.peers import Peers
 from node.net.tls import new_certificate
 from node.net.uploads import Uploads
+from node.protocol.envelope import Signed
 from node.protocol.fields import MiB, encode
 from node.protocol.peer import NodeRecord
 from node.protocol.pool import MAX_PARCEL_SIZE
-from node.runtime.addresses import Endpoint, is_public
-from node.transfer.blobs import Swarm
-from node.transfer.serve import look_up
+from node.protocol.run import Run
+from node.runtime.addresses import Endpoint, Scope, is_public
 
 _BODY_SECONDS = 1200.0
 _WRITE_SECONDS = 60.0
@@ -35,12 +37,29 @@ _STATUSES = {"oversized": 413, "rate-limit": 429, "blocked": 403, "not-invited":
 log = logging.getLogger(__name__)
 
 
+#: Takes a GET's path and query, and the asker's key and network. Holds the answer for a block.
+LookUp = Callable[[str, str, str], AbstractAsyncContextManager[bytes | None]]
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a server answers with for one run. An owner has `answer`, and a relay `call_queue`."""
+
+    run: Signed[Run]
+    heads: Heads
+    peers: Peers
+    scope: Scope
+    look_up: LookUp
+    answer: Answer | None = None
+    call_queue: CallQueue | None = None
+
+
 @dataclass(frozen=True)
 class _Visit:
     """A request that the guard has let in."""
 
     request: web.Request
-    swarm: Swarm
+    site: Site
     key: str
 
 
@@ -48,17 +67,24 @@ _View = Callable[[_Visit], Awaitable[web.StreamResponse]]
 
 
 class Server:
-    """Answers 404 until it is given a `swarm`, and to calls until it is given an `answer`."""
+    """It listens before any run is known, so that a peer can test whether it is reachable."""
 
     def __init__(self, port: int, certificate: str, uploads: Uploads, blocklist: Blocklist) -> None:
         self.port = port
         self.certificate = certificate
-        self.uploads = uploads
-        self.swarm: Swarm | None = None
-        self.answer: Answer | None = None
-        self.switchboard: Switchboard | None = None
+        self._uploads = uploads
+        self._sites: dict[str, Site] = {}
         self._guard = Guard(certificate, blocklist)
         self._incoming = 0
+
+    @contextmanager
+    def serving(self, site: Site) -> Iterator[None]:
+        """Outside the block, the run's routes answer 404."""
+        self._sites[site.run.digest] = site
+        try:
+            yield
+        finally:
+            del self._sites[site.run.digest]
 
     def routes(self) -> list[web.RouteDef]:
         run, number = "/v1/runs/{run}", "{number:[0-9]{1,18}}"
@@ -75,33 +101,33 @@ class Server:
         """`public` routes are those that a node needs in order to become a member."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            swarm, headers = self.swarm, request.headers
-            if swarm is None or request.match_info["run"] != swarm.id:
+            if (site := self._sites.get(request.match_info["run"])) is None:
                 raise web.HTTPNotFound
-            banned = swarm.head.banned if swarm.signed_head and not public else ()
+            run, heads, headers = site.run, site.heads, request.headers
+            banned = heads.current.banned if heads.signed and not public else ()
             authorization = headers.get("Authorization", "")
-            key = self._guard.admit(request.remote or "", authorization, swarm.owner, banned)
-            if swarm.run.body.members_only and not public and key != swarm.owner:
-                check_invite(headers.get("Invite", ""), key, swarm.id, swarm.owner)
-            return await view(_Visit(request, swarm, key))
+            key = self._guard.admit(request.remote or "", authorization, run.signer, banned)
+            if run.body.members_only and not public and key != run.signer:
+                check_invite(headers.get("Invite", ""), key, run.digest, run.signer)
+            return await view(_Visit(request, site, key))
 
         return handle
 
     async def _get(self, visit: _Visit) -> web.StreamResponse:
         request = visit.request
         target, address = request.raw_path.split("/", 4)[4], network_of(request.remote or "")
-        async with look_up(visit.swarm, self.uploads, target, visit.key, address) as data:
+        async with visit.site.look_up(target, visit.key, address) as data:
             if data is None and target.startswith("head"):
                 return web.Response(status=204)
             return await self._send(visit, data)
 
     async def _peers(self, visit: _Visit) -> web.StreamResponse:
-        peers = visit.swarm.peers
+        peers = visit.site.peers
         record = await self._body(visit.request, NodeRecord.LIMIT)
         # A node that still dials private addresses must not be told any by a public peer.
         from_outside = is_public(visit.request.remote or "::1")
-        if record and (visit.swarm.client.scope.is_public or not from_outside):
-            visit.swarm.offer_peer(record)
+        if record and (visit.site.scope.is_public or not from_outside):
+            peers.offer(record)
         best = peers.owner() + peers.ready("relay")[:8] + peers.ready()
         records = dict.fromkeys(
             peer.record.raw for peer in best if not peer.failures and not peer.tunnel
@@ -109,29 +135,29 @@ class Server:
         return web.Response(body=encode(list(records)[:MAX_RECORDS_EXCHANGED]))
 
     async def _call(self, visit: _Visit) -> web.StreamResponse:
-        if self.answer is None:
+        site = visit.site
+        if (answer := site.call_queue.call if site.call_queue else site.answer) is None:
             raise web.HTTPNotFound
         parcel = await self._body(visit.request, MAX_PARCEL_SIZE)
-        return await self._send(visit, await self.answer(parcel, subnet_of(visit.request.remote)))
+        return await self._send(visit, await answer(parcel, subnet_of(visit.request.remote)))
 
     async def _collect(self, visit: _Visit) -> web.StreamResponse:
-        switchboard, swarm, query = self._for_owner(visit), visit.swarm, visit.request.query
+        call_queue, query = self._for_owner(visit), visit.request.query
         if "hidden" in query and "anew" in query:
-            swarm.peers.tunnel_to_owner(switchboard.tunnel)
-            swarm.changes.notify()
-        return await self._send(visit, encode(await switchboard.collect("anew" in query)))
+            visit.site.peers.tunnel_to_owner(call_queue.tunnel)
+        return await self._send(visit, encode(await call_queue.collect("anew" in query)))
 
     async def _reply(self, visit: _Visit) -> web.StreamResponse:
-        switchboard, number = self._for_owner(visit), int(visit.request.match_info["number"])
-        switchboard.reply(number, await self._body(visit.request, MAX_PARCEL_SIZE))
+        call_queue, number = self._for_owner(visit), int(visit.request.match_info["number"])
+        call_queue.reply(number, await self._body(visit.request, MAX_PARCEL_SIZE))
         return web.Response(status=204)
 
-    def _for_owner(self, visit: _Visit) -> Switchboard:
-        if self.switchboard is None:
+    def _for_owner(self, visit: _Visit) -> CallQueue:
+        if visit.site.call_queue is None:
             raise web.HTTPNotFound
-        if visit.key != visit.swarm.owner:
+        if visit.key != visit.site.run.signer:
             raise Refused("wrong-signer", "only the run's owner may collect or answer calls")
-        return self.switchboard
+        return visit.site.call_queue
 
     async def _send(self, visit: _Visit, data: bytes | None) -> web.StreamResponse:
         if data is None:
@@ -142,7 +168,7 @@ class Server:
         if len(data) <= _UNPACED_SIZE:
             await response.write(data)
             return response
-        async for chunk in self.uploads.paced(data):
+        async for chunk in self._uploads.paced(data):
             async with asyncio.timeout(_WRITE_SECONDS):
                 await response.write(chunk)
         return response

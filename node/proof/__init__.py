@@ -1,1 +1,4 @@
-"""TOPLOC, seeded sampling, and the checks that turn a group into a finding."""
+"""TOPLOC, seeded sampling, and the checks that turn a group into a finding.
+
+Start with `checks.py`.
+"""

@@ -17,21 +17,14 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 import torch
-from transformers import PreTrainedModel
 
-from node.engines.model import logits_of
-from node.engines.prefill import Prefill, prefill
-from node.proof import toploc
 from node.proof.polynomial import Distance, is_well_formed
-from node.proof.rollouts import Completion, Group
-from node.proof.sampling import Distributions
+from node.proof.rollouts import Group
 from node.protocol.pool import Finding
 from node.protocol.run import Figures, Sampling
-from node.protocol.tasks import CHUNK_TOKENS, Assignment
+from node.protocol.tasks import Assignment
 
-Claim = tuple[Assignment, Group]
-# The worst that a margin is reported as; records hold no infinities.
-_MAX_MARGIN = 1e6
+AssignedGroup = tuple[Assignment, Group]
 
 
 @dataclass
@@ -72,30 +65,6 @@ def check_form(assignment: Assignment, group: Group, sampling: Sampling) -> Find
     return None
 
 
-@torch.inference_mode()
-def measure(
-    model: PreTrainedModel, claims: Sequence[Claim], temperature: float
-) -> list[Measurement]:
-    """Run well-formed groups through the model, and compare their proofs and draws with its own."""
-    results = [Measurement() for _ in claims]
-    owners = [(results[n], i) for n, (_, g) in enumerate(claims) for i in range(len(g.completions))]
-    completions = [completion for _, group in claims for completion in group.completions]
-    seeds = [seed for assignment, _ in claims for seed in assignment.seeds]
-    samples = [(group.prompt, each.tokens) for _, group in claims for each in group.completions]
-    for part in prefill(model, samples):
-        margins, probabilities = _replay(model, part, seeds, temperature)
-        own = [completions[number] for number in part.pack.numbers]
-        distances, witnesses = _against_proofs(part, own)
-        for place, number in enumerate(part.pack.numbers):
-            result, sample = owners[number]
-            result.margins.append(margins[place])
-            result.endings[sample] = float(probabilities[place][-1])
-            result.distances += distances[place]
-            if place in witnesses:
-                result.witnesses[sample] = witnesses[place]
-    return results
-
-
 def check_endings(group: Group, measured: Measurement, sampling: Sampling) -> Finding | None:
     """The paper's floor on the probability of EOS. Honest samples fail it too, so it only drops."""
     for sample, completion in enumerate(group.completions):
@@ -124,43 +93,3 @@ def check_rewards(
                 return Finding("inconclusive", "regrading", detail)
             doubt = Finding("inconclusive", "reward", detail)
     return doubt
-
-
-def _replay(
-    model: PreTrainedModel, part: Prefill, seeds: Sequence[int], temperature: float
-) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-    """For each sample, the margin and the probability of each token."""
-    seed = part.pack.spread(seeds, torch.int64, model.device)
-    position = torch.cat([torch.arange(length) for length in part.pack.lengths]).to(seed.device)
-    margins, probabilities = torch.empty(2, len(seed), device=seed.device)
-    for hidden, inside, rows in part.slices(model.config.vocab_size):
-        distributions = Distributions(logits_of(model, hidden), temperature)
-        tokens = part.tokens[inside]
-        margins[inside] = distributions.margins(rows, seed[inside], position[inside], tokens)
-        probabilities[inside] = distributions.probabilities(rows, tokens)
-    if margins.isnan().any():
-        raise FloatingPointError("the validator's own logits are not finite")
-    margins = margins.clamp(max=_MAX_MARGIN)
-    return margins.cpu().split(part.pack.lengths), probabilities.cpu().split(part.pack.lengths)
-
-
-def _against_proofs(
-    part: Prefill, completions: Sequence[Completion]
-) -> tuple[list[list[Distance]], dict[int, bytes]]:
-    """Each sample's distances, or if it has no proofs, the witness of its last chunk."""
-    hidden = part.hidden.bfloat16().cpu()
-    rows = part.rows.tolist()
-    distinct: dict[tuple[tuple[int, ...], bytes], int] = {}  # Equal samples are compared once.
-    places, unproved, start = [], {}, 0
-    for place, (completion, length) in enumerate(zip(completions, part.pack.lengths, strict=True)):
-        own, start = rows[start : start + length], start + length
-        chunks = [tuple(own[i : i + CHUNK_TOKENS]) for i in range(0, length, CHUNK_TOKENS)]
-        pairs = zip(chunks, completion.proofs, strict=bool(completion.proofs))
-        places.append([distinct.setdefault(pair, len(distinct)) for pair in pairs])
-        if not completion.proofs:
-            unproved[place] = hidden[list(chunks[-1])]
-    distances = toploc.compare(
-        [hidden[list(chunk)] for chunk, _ in distinct], [proof for _, proof in distinct]
-    )
-    witnesses = dict(zip(unproved, toploc.witnesses(list(unproved.values())), strict=True))
-    return [[distances[place] for place in each] for each in places], witnesses

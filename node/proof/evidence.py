@@ -13,7 +13,7 @@ from node.protocol.fields import Digest, Fields, KiB, MiB, PublicKey, Sentence, 
 from node.protocol.manifest import Manifest
 from node.protocol.pool import Finding, Invite, Job, Submission, Verdict
 from node.protocol.run import Recipe, Run, Thresholds
-from node.protocol.tasks import Check
+from node.protocol.tasks import GroupFile
 from node.runtime.files import hash_file
 
 MAX_EVIDENCE_SIZE = 256 * MiB
@@ -54,7 +54,7 @@ class Exhibit:
     recipe: Recipe
     charge: Charge
     manifest: Signed[Manifest]
-    check: Check
+    file: GroupFile
     claimed: dict[int, Finding] | None
 
     def check_model(self, folder: Path) -> None:
@@ -69,14 +69,14 @@ class Exhibit:
 
     def of_the_accused(self, replayed: list[Finding]) -> dict[int, Finding]:
         """By slot, from the findings of a replay of the submission."""
-        slots = [assignment.slot for assignment in self.check.assignments]
+        slots = [assignment.slot for assignment in self.file.assignments]
         found = dict(zip(slots, replayed, strict=True))
         if self.claimed is None:
             return found
         rules = (self.recipe.model.width, self.charge.thresholds)
         return {
             group.slot: audit(group, self.claimed[group.slot], found[group.slot], *rules)
-            for group in read_groups(self.check.parquet, slots, self.recipe)
+            for group in read_groups(self.file.parquet, slots, self.recipe)
             if group.slot in self.claimed
         }
 
@@ -124,4 +124,4 @@ async def _verify(evidence: Evidence) -> Exhibit:
             if (entry.invite, entry.step) == (charge.invite, body.step)
             for slot, finding in zip(entry.slots, findings, strict=False)
         }
-    return Exhibit(run, recipe, charge, manifest, Check(work, evidence.parquet), claimed)
+    return Exhibit(run, recipe, charge, manifest, GroupFile(work, evidence.parquet), claimed)

@@ -61,6 +61,17 @@ class Key:
         return Signed(content + signature, run, self.public, body)
 
 
+@dataclass(frozen=True)
+class RunKey:
+    """A key that signs for one run."""
+
+    key: Key
+    run: str
+
+    def sign(self, body: R) -> Signed[R]:
+        return self.key.sign(body, self.run)
+
+
 def kind_of(raw: bytes) -> str:
     """The kind that a record claims to be. Nothing is verified yet."""
     if len(raw) < 2:

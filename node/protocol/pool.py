@@ -158,7 +158,7 @@ class JobRequest(Record, frozen=True):
     sequence: Count
 
 
-class Entry(Fields, frozen=True):
+class JobEntry(Fields, frozen=True):
     """Some groups of a worker's submission, with the invite that fixes their assignments.
 
     `parquet` is the digest of a file that the owner made of just these groups.
@@ -183,7 +183,7 @@ class Job(Record, frozen=True):
     manifest: Digest
     thresholds: Thresholds
     has_proofs: bool
-    entries: Annotated[tuple[Entry, ...], Meta(min_length=1, max_length=MAX_JOB_SUBMISSIONS)]
+    entries: Annotated[tuple[JobEntry, ...], Meta(min_length=1, max_length=MAX_JOB_SUBMISSIONS)]
 
 
 class Finding(Fields, frozen=True):

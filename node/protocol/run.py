@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from node.errors import Refused
+from node.errors import Refused, UserError
 from node.protocol.envelope import Record, Signed, verify
 from node.protocol.fields import (
     Blob,
@@ -111,12 +111,22 @@ class Run(Record, frozen=True):
     def sources(self) -> tuple[Source, ...]:
         return self.recipe.sources if self.recipe else ()
 
+    @property
+    def graders(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(source.reward for source in self.sources))
+
 
 def verify_run(raw: bytes, run_id: str) -> Signed[Run]:
     run = verify(raw, Run)
     if run.digest != run_id:
         raise Refused("wrong-run", f"asked for run {short(run_id)}, got {short(run.digest)}")
     return run
+
+
+def recipe_of(run: Signed[Run]) -> Recipe:
+    if run.body.recipe is None:
+        raise UserError(f"run {short(run.digest)} only publishes checkpoints; relay or fetch it")
+    return run.body.recipe
 
 
 class Figures(Fields, frozen=True):

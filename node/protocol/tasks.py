@@ -50,17 +50,17 @@ class Index(Fields, frozen=True):
 
 @dataclass(frozen=True)
 class Assignment:
-    """One group's work: a task, its reward function, and a seed for each sample's noise."""
+    """One group's work: a task, its grader's name, and a seed for each sample's noise."""
 
     step: int
     slot: int
     task: Task
-    reward: str
+    grader: str
     seeds: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Check:
+class GroupFile:
     """A Parquet file that should hold the groups of exactly these assignments."""
 
     assignments: list[Assignment]

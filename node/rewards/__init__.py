@@ -1,1 +1,4 @@
-"""Reward functions. A run names one; only code that is installed on the node ever runs."""
+"""The graders. A run names one, and only code that is installed on the node ever runs.
+
+Start with `grading.py`.
+"""

@@ -1,9 +1,6 @@
-"""Which reward functions a node has, as its own command line decides."""
+"""Which graders a node has, as its own command line decides."""
 
 from dataclasses import dataclass
-from typing import Annotated
-
-import typer
 
 from node.errors import UserError
 from node.protocol.run import Source, is_plugin
@@ -11,16 +8,6 @@ from node.rewards.plugins import REWARD_GROUP, TASKS_GROUP, Plugin, find_plugins
 from node.rewards.sandbox import sandbox_problem
 
 BUILT_IN = ("majority", "math", "number")
-
-AllowCodeOption = Annotated[
-    bool, typer.Option("--allow-code", help="Run model-written code, in a bubblewrap sandbox.")
-]
-PluginOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="FILE.py:FUNCTION", help="A reward function or task generator. Repeatable."
-    ),
-]
 
 
 @dataclass(frozen=True)
@@ -30,7 +17,7 @@ class Abilities:
     generators: tuple[Plugin, ...] = ()
 
     @property
-    def rewards(self) -> tuple[str, ...]:
+    def graders(self) -> tuple[str, ...]:
         code = ["code"] if self.code else []
         return (*BUILT_IN, *code, *(each.label for each in self.plugins))
 
@@ -40,7 +27,7 @@ class Abilities:
 
     def lacks(self, source: Source) -> str | None:
         """What to do in order to get these tasks."""
-        if source.reward in self.rewards:
+        if source.reward in self.graders:
             return None
         if source.reward == "code":
             return "code tasks need --allow-code"

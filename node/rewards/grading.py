@@ -1,4 +1,4 @@
-"""The reward functions by name. Each gives a number, or None if it ran out of time."""
+"""The graders by name. Each gives a number, or None if it ran out of time."""
 
 import logging
 import os
@@ -13,11 +13,11 @@ from node.errors import UserError
 from node.protocol.run import is_plugin
 from node.rewards.abilities import Abilities
 from node.rewards.code import grade_code
+from node.rewards.plugins import Plugin, PluginReward
 from node.runtime.child import Child, ChildFailed
 
 if TYPE_CHECKING:
     from node.rewards.math import MathChecker
-    from node.rewards.plugins import Plugin, PluginReward
 
 _MATH_SECONDS, _PLUGIN_SECONDS = 5.0, 120.0
 _WORKERS = max(1, min(8, (os.cpu_count() or 1) // 2))
@@ -25,9 +25,9 @@ _WORKERS = max(1, min(8, (os.cpu_count() or 1) // 2))
 log = logging.getLogger(__name__)
 
 
-def is_repeatable(reward: str) -> bool:
+def is_repeatable(grader: str) -> bool:
     """Whether two honest machines must agree. A program or a plug-in may roll dice."""
-    return reward != "code" and not is_plugin(reward)
+    return grader != "code" and not is_plugin(grader)
 
 
 def grade_number(completion: str, answer: str) -> float:
@@ -42,19 +42,19 @@ def grade_majority(completion: str, answer: str) -> float:
     return float(counts.pop(answer, 0) > max(counts.values(), default=0))
 
 
-class Grader:
+class Graders:
     def __init__(self, abilities: Abilities | None = None) -> None:
         self._abilities = abilities or Abilities()
         self._threads = ThreadPoolExecutor(_WORKERS)
         self._children: dict[object, Child[Any]] = {}
 
     def grade(
-        self, reward: str, texts: Sequence[str], answer: str, tokens: Sequence[Sequence[int]] = ()
+        self, grader: str, texts: Sequence[str], answer: str, tokens: Sequence[Sequence[int]] = ()
     ) -> list[float | None]:
         """The completions of one task. `tokens` are theirs, where they are known."""
-        if reward not in self._abilities.rewards:
-            raise UserError(f"this node does not have the reward {reward!r}")
-        if plugin := self._abilities.plugin(reward):
+        if grader not in self._abilities.graders:
+            raise UserError(f"this node does not have the grader {grader!r}")
+        if plugin := self._abilities.plugin(grader):
             return self._grade_with(plugin, list(texts), [list(each) for each in tokens], answer)
         functions: dict[str, Callable[[str, str], float | None]] = {
             "code": grade_code,
@@ -63,8 +63,8 @@ class Grader:
             "number": grade_number,
         }
         distinct = list(dict.fromkeys(texts))
-        each = self._threads.map if reward in ("code", "math") else map
-        results = each(functions[reward], distinct, [answer] * len(distinct))
+        each = self._threads.map if grader in ("code", "math") else map
+        results = each(functions[grader], distinct, [answer] * len(distinct))
         rewards = dict(zip(distinct, results, strict=True))
         return [rewards[text] for text in texts]
 
@@ -76,7 +76,7 @@ class Grader:
     def _grade_math(self, completion: str, answer: str) -> float | None:
         # SymPy can spend for ever inside one C call, and only a kill ends that.
         if (thread := threading.get_ident()) not in self._children:
-            self._children[thread] = Child("node.rewards.math:MathChecker", timeout=_MATH_SECONDS)
+            self._children[thread] = Child(_start_math_checker, timeout=_MATH_SECONDS)
         checker: MathChecker = self._children[thread].remote
         try:
             return checker.grade(completion, answer)
@@ -84,14 +84,19 @@ class Grader:
             return None
 
     def _grade_with(
-        self, plugin: "Plugin", texts: list[str], tokens: list[list[int]], answer: str
+        self, plugin: Plugin, texts: list[str], tokens: list[list[int]], answer: str
     ) -> list[float | None]:
         if plugin not in self._children:
-            factory = "node.rewards.plugins:PluginReward"
-            self._children[plugin] = Child(factory, plugin, timeout=_PLUGIN_SECONDS)
+            self._children[plugin] = Child(PluginReward, plugin, timeout=_PLUGIN_SECONDS)
         function: PluginReward = self._children[plugin].remote
         try:
             return list(function.grade(texts, tokens or [[] for _ in texts], answer))
         except ChildFailed as error:
             log.warning("the reward %s failed: %s", plugin.name, error)
             return [None] * len(texts)
+
+
+def _start_math_checker() -> "MathChecker":
+    from node.rewards.math import MathChecker  # SymPy is slow to import, and only a child needs it.
+
+    return MathChecker()

@@ -1,1 +1,4 @@
-"""What a node does in a run, and the choice among those things."""
+"""What a node does in a run, and the choice among those things.
+
+Start with `supervisor.py`, then `inference.py`.
+"""

@@ -1,50 +1,8 @@
 """`--role auto`: which roles to take, and when to change them. No I/O."""
 
-from dataclasses import dataclass
-
-from node.protocol.fields import GiB
-from node.protocol.peer import Hardware, Roles
-from node.protocol.run import Recipe, Run
-
-# For the libraries, the KV cache and the logits, beside a quarter of the weights' size.
-_OVERHEAD = 1 * GiB
-
-
-@dataclass(frozen=True)
-class Machine:
-    """`disk` is the bytes that checkpoints may take, and `devices` the GPUs that share a model."""
-
-    hardware: Hardware
-    disk: int
-    reachable: bool
-    has_compute: bool
-    rewards: tuple[str, ...]
-    devices: int = 1
-
-
-def memory_needed(recipe: Recipe) -> int:
-    weights = recipe.model.parameters * (4 if recipe.precision == "fp32" else 2)
-    return weights * 5 // 4 + _OVERHEAD
-
-
-def disk_needed(recipe: Recipe) -> int:
-    """The base and one more policy in bf16, and deltas of up to half of one."""
-    return recipe.model.parameters * 5
-
-
-def why_not_compute(run: Run, machine: Machine) -> str | None:
-    recipe, hardware = run.recipe, machine.hardware
-    if recipe is None:
-        return "the run only publishes checkpoints"
-    if not machine.has_compute:
-        return "the 'compute' extra is not installed"
-    if not any(source.reward in machine.rewards for source in recipe.sources):
-        return "this node has none of the run's reward functions"
-    needed, has = memory_needed(recipe), hardware.gpu_memory * machine.devices or hardware.memory
-    if has < needed:
-        name = hardware.gpu or "this machine"
-        return f"the model needs {needed / GiB:.1f} GiB, and {name} has {has / GiB:.1f}"
-    return hardware.lacks(run.needs)
+from node.protocol.peer import Roles
+from node.protocol.run import Run
+from node.roles.machine import Machine, disk_needed, why_not_compute
 
 
 def choose_roles(run: Run, machine: Machine, wanted: Roles, now: Roles = ()) -> tuple[Roles, str]:

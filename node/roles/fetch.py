@@ -8,17 +8,19 @@ from pathlib import Path
 
 from node.dht.runs import find_run
 from node.errors import GaveUp, Refused, Unavailable, UserError
-from node.net.peer_exchange import canvass
-from node.network import open_network
+from node.network import Network, open_network
 from node.protocol.envelope import Signed
 from node.protocol.fields import short
 from node.protocol.manifest import Manifest
-from node.roles.membership import Membership
+from node.protocol.run import Head
+from node.roles.membership import join_pool
 from node.runtime.files import export_folder, hash_file
-from node.runtime.status import Status
-from node.settings import Joining
-from node.transfer.blobs import Swarm
-from node.transfer.checkpoints import Checkpoints, Report
+from node.runtime.progress import Report
+from node.runtime.status import Activity, Status
+from node.settings import Settings
+from node.swarm import Swarm
+from node.transfer.catalog import Catalog
+from node.transfer.checkpoints import Checkpoints
 
 # After its own download, it serves the peers that are still asking, but not for ever.
 _QUIET_SECONDS, _LONGEST_FAREWELL_SECONDS = 0.2, 20.0
@@ -39,89 +41,92 @@ class Fetch:
 
     def __post_init__(self) -> None:
         self._last_progress = time.monotonic()
-        self._said = ""
+        self._said: Activity | None = None
         self._done: dict[str, int] = {}
 
-    async def run(self, joining: Joining) -> None:
-        async with open_network(joining) as network:
+    async def run(self, settings: Settings) -> None:
+        async with open_network(settings) as network:
             await network.join(self._waiting)
             run = await find_run(network.dht, network.client, self.run_id, self._waiting)
             swarm = await network.open_swarm(run)
-            await asyncio.to_thread(_check_replaceable, self.out, swarm)
+            await asyncio.to_thread(_check_replaceable, self.out, swarm.catalog)
+            # The version that is kept makes the next fetch a delta.
+            checkpoints = swarm.new_checkpoints(spare=1, report=self._progress)
             async with network.serve(swarm, roles=()):
                 if run.body.members_only:
-                    await self._become_member(joining, swarm)
-                manifest = await self._bring(swarm)
-                await network.server.uploads.until_quiet(_QUIET_SECONDS, _LONGEST_FAREWELL_SECONDS)
+                    await self._become_member(network, swarm, checkpoints)
+                manifest = await self._bring(swarm, checkpoints)
+                await network.uploads.until_quiet(_QUIET_SECONDS, _LONGEST_FAREWELL_SECONDS)
         self.result = {
-            "run": swarm.id,
+            "run": run.digest,
             "step": manifest.body.step,
             "manifest": manifest.digest,
             "out": str(self.out),
             "size": manifest.body.size,
             "received": network.client.received,
-            "sent": network.server.uploads.sent,
+            "sent": network.uploads.sent,
         }
 
-    async def _bring(self, swarm: Swarm) -> Signed[Manifest]:
-        # The version that is kept makes the next fetch a delta.
-        checkpoints = Checkpoints(swarm, spare=1, report=self._progress)
+    async def _bring(self, swarm: Swarm, checkpoints: Checkpoints) -> Signed[Manifest]:
         manifest = None
         while True:
             try:
                 if manifest is None or self.step is None:
                     manifest = await self._choose(swarm, checkpoints)
                 async with checkpoints.use(manifest.digest) as folder:
-                    await asyncio.to_thread(_check_replaceable, self.out, swarm)
+                    await asyncio.to_thread(_check_replaceable, self.out, swarm.catalog)
                     await asyncio.to_thread(export_folder, folder, self.out)
                 await checkpoints.prune(keep_base=False)
                 return manifest
             except Unavailable as error:
-                if manifest and manifest.body.step < swarm.head.base.step:
-                    self._too_old(swarm)
-                self._waiting(f"waiting for peers: {error}")
-                swarm.seek_peers()
+                if manifest and manifest.body.step < swarm.heads.current.base.step:
+                    self._too_old(swarm.heads.current)
+                self._waiting(Activity("stuck", f"waiting for peers: {error}"))
+                swarm.peers.seek_more()
                 await asyncio.sleep(1.0)
             except Refused as refusal:
                 raise GaveUp(f"the run's owner published a bad checkpoint: {refusal}") from refusal
 
     async def _choose(self, swarm: Swarm, checkpoints: Checkpoints) -> Signed[Manifest]:
-        wanted = self.step or 0
-        while not swarm.signed_head or swarm.head.newest.step < wanted:
-            if swarm.signed_head and swarm.head.state == "finished":
+        wanted, heads = self.step or 0, swarm.heads
+        while not heads.signed or heads.current.newest.step < wanted:
+            if heads.has_finished:
                 raise UserError(
-                    f"the run finished at step {swarm.head.newest.step}, before {wanted}"
+                    f"the run finished at step {heads.current.newest.step}, before {wanted}"
                 )
             if swarm.peers.any_answers():
                 self._last_progress = time.monotonic()  # Waiting for the owner is no failure.
-                self._waiting(f"waiting for step {wanted} to be published")
+                self._waiting(Activity("waiting", f"waiting for step {wanted} to be published"))
             else:
-                self._waiting(f"waiting for a peer of run {short(swarm.id)} to answer")
-            await swarm.head_after(swarm.sequence, 0.5)
+                self._waiting(
+                    Activity("stuck", f"waiting for a peer of run {short(self.run_id)} to answer")
+                )
+            await heads.after(heads.sequence, 0.5)
         if self.step is None:
-            await canvass(swarm)
-            return await swarm.manifest(swarm.head.newest.manifest)
-        oldest, *later = await checkpoints.lineage(swarm.head.newest.manifest, wanted)
+            await swarm.exchange.canvass()
+            return await swarm.blobs.manifest(heads.current.newest.manifest)
+        oldest, *later = await checkpoints.lineage(heads.current.newest.manifest, wanted)
         if oldest.body.step > wanted and oldest.body.parent:
-            self._too_old(swarm)
+            self._too_old(swarm.heads.current)
         if oldest.body.step != wanted:
             near = " and ".join(str(each.body.step) for each in [oldest, *later][:2])
             raise UserError(f"step {wanted} was never published; the nearest: {near}")
         return oldest
 
-    async def _become_member(self, joining: Joining, swarm: Swarm) -> None:
-        home = joining.home
-        status = Status(home.key.public, "fetch")
-        member = Membership(swarm, home.key, home.next_sequence, (), status)
+    async def _become_member(
+        self, network: Network, swarm: Swarm, checkpoints: Checkpoints
+    ) -> None:
+        status = Status(network.home.key.public, "fetch")
+        _, member = join_pool(network, swarm, checkpoints, status)
         try:
             async with asyncio.timeout(self.patience):
                 await member.beat()
         except TimeoutError:
             raise GaveUp(f"this run is for members only; {status.activity}") from None
 
-    def _too_old(self, swarm: Swarm) -> None:
+    def _too_old(self, head: Head) -> None:
         if self.step is not None:
-            base, newest = swarm.head.base.step, swarm.head.newest.step
+            base, newest = head.base.step, head.newest.step
             raise UserError(f"peers no longer keep step {self.step}; they have {base} to {newest}")
 
     def _progress(self, what: str, done: int, total: int) -> None:
@@ -129,22 +134,22 @@ class Fetch:
             self._done[what], self._last_progress = done, time.monotonic()
         self.report(what, done, total)
 
-    def _waiting(self, why: str) -> None:
+    def _waiting(self, why: Activity) -> None:
         if time.monotonic() - self._last_progress > self.patience:
-            raise GaveUp(f"gave up after {self.patience:g} s {why}; the same command resumes")
+            raise GaveUp(f"gave up after {self.patience:g} s {why.text}; the same command resumes")
         if why != self._said:
-            log.info("%s", why)
+            log.info("%s", why.text)
             self._said = why
 
 
-def _check_replaceable(out: Path, swarm: Swarm) -> None:
+def _check_replaceable(out: Path, catalog: Catalog) -> None:
     """Only an unchanged checkpoint of this run may be replaced, so that nothing is lost."""
     if not out.exists() or not (paths := list(out.iterdir())):
         return
     names = {path.name for path in paths}
     versions = [
         {file.name: file.sha256 for file in manifest.body.files}
-        for manifest in list(swarm.catalog.manifests.values())
+        for manifest in list(catalog.manifests.values())
         if names == {file.name for file in manifest.body.files}
     ]
     if not versions or {path.name: hash_file(path) for path in paths} not in versions:

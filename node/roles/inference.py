@@ -5,22 +5,24 @@ import logging
 from typing import TYPE_CHECKING
 
 from node.bounded import keep_newest
-from node.engines.choice import EngineChoice
 from node.errors import Refused, Unavailable
+from node.net.calls import Caller
+from node.net.heads import Heads
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
 from node.protocol.fields import digest_of
 from node.protocol.pool import MAX_FILES_SIZE, MAX_SUBMISSION_GROUPS, Receipt, Submission
 from node.protocol.run import Opening, Policy, Sampling
-from node.protocol.tasks import Assignment, Check, largest_group
+from node.protocol.tasks import Assignment, GroupFile, largest_group
 from node.roles.membership import Membership
 from node.roles.self_test import SelfTest
-from node.runtime.child import Child, ChildFailed
+from node.runtime.child import ChildFailed
 from node.runtime.hardware import detect_hardware
+from node.runtime.status import Activity, Status
 from node.transfer.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
-    from node.compute.checker import Compute
+    from node.compute.generator import Generator
 
 # Completion tokens in one submission: enough to fill a batch, few enough to arrive in time.
 _CPU_TOKENS, _GPU_TOKENS = 1 << 12, 1 << 19
@@ -31,39 +33,51 @@ log = logging.getLogger(__name__)
 class Inference:
     def __init__(
         self,
+        caller: Caller,
         member: Membership,
+        status: Status,
+        heads: Heads,
         checkpoints: Checkpoints,
-        child: "Child[Compute]",
-        engine: EngineChoice,
+        assignments: Assignments,
+        sampling: Sampling,
+        generator: "Generator",
+        self_test: SelfTest,
     ) -> None:
+        self._caller = caller
         self._member = member
-        self._swarm = member.swarm
-        self._status = member.status
+        self._status = status
+        self._heads = heads
         self._checkpoints = checkpoints
-        self._child = child
-        self._self_test = SelfTest(child, engine)
-        self._assignments = Assignments(member.swarm.id, member.swarm.recipe, member.swarm.blob)
-        self._sampling = member.swarm.recipe.sampling
+        self._assignments = assignments
+        self._sampling = sampling
+        self._generator = generator
+        self._self_test = self_test
         self._filled = dict(member.standing.filled)
-        self._at_once = _groups_at_once(self._sampling)
+        self._at_once = _groups_at_once(sampling)
 
     async def run(self) -> None:
-        await self._swarm.head_after(-1)
+        await self._heads.first()
         while True:
-            head = self._swarm.head
+            head = self._heads.current
             if not self._member.invite.rewards:
-                self._status.doing("waiting for tasks that this node can grade")
+                self._status.doing(
+                    Activity("waiting", "waiting for tasks that this node can grade")
+                )
                 await self._member.changes.until(lambda: self._member.invite.rewards)
             unfilled = (o for o in head.openings if self._filled.get(o.step, 0) < o.slots)
             if (opening := next(unfilled, None)) is None:
                 what = "the run to be resumed" if head.state == "paused" else "open slots"
-                self._status.doing(f"waiting for {what}, at policy {head.newest.step}")
-                await self._swarm.head_after(head.sequence)
+                self._status.doing(
+                    Activity("waiting", f"waiting for {what}, at policy {head.newest.step}")
+                )
+                await self._heads.after(head.sequence)
                 continue
             try:
                 await self._fill(opening)
             except (Unavailable, ChildFailed) as error:
-                self._status.doing(f"waiting to try step {opening.step} again: {error}")
+                self._status.doing(
+                    Activity("stuck", f"waiting to try step {opening.step} again: {error}")
+                )
                 await asyncio.sleep(1.0)
             except Refused as refusal:
                 log.warning("the work for step %d was refused: %s", opening.step, refusal)
@@ -81,19 +95,19 @@ class Inference:
         parquet = await self._generate(policy, assignments)
         count, digest = len(assignments), digest_of(parquet)
         body = Submission(step, policy.manifest, first, count, digest, invite.rewards)
-        await self._submit(self._member.sign(body), parquet)
+        await self._submit(self._caller.sign(body), parquet)
 
     async def _generate(self, policy: Policy, assignments: list[Assignment]) -> bytes:
-        if policy.manifest not in self._swarm.store.models():
-            self._status.doing(f"fetching policy {policy.step}")
+        if policy.manifest not in self._checkpoints.whole():
+            self._status.doing(Activity("working", f"fetching policy {policy.step}"))
         count, step = len(assignments), assignments[0].step
         async with self._checkpoints.use(policy.manifest) as folder:
-            self._status.doing(f"generating {count} groups for step {step}")
+            self._status.doing(Activity("working", f"generating {count} groups for step {step}"))
             try:
-                parquet = await asyncio.to_thread(self._child.remote.roll_out, folder, assignments)
-                if not self._self_test.passed and (thresholds := self._swarm.head.thresholds):
-                    self._status.doing("checking its own first groups")
-                    own = Check(assignments, parquet)
+                parquet = await asyncio.to_thread(self._generator.roll_out, folder, assignments)
+                if not self._self_test.passed and (thresholds := self._heads.current.thresholds):
+                    self._status.doing(Activity("working", "checking its own first groups"))
+                    own = GroupFile(assignments, parquet)
                     await asyncio.to_thread(self._self_test.run, folder, own, thresholds)
             except ChildFailed:  # Most often, the kernel found it too large.
                 self._at_once = max(1, count // 2)
@@ -102,8 +116,10 @@ class Inference:
 
     async def _submit(self, submission: Signed[Submission], parquet: bytes) -> None:
         count, step = submission.body.groups, submission.body.step
-        self._status.doing(f"waiting for the receipt of {count} groups for step {step}")
-        receipt = (await self._member.call(submission, Receipt, file=parquet)).need(Receipt).body
+        self._status.doing(
+            Activity("waiting", f"waiting for the receipt of {count} groups for step {step}")
+        )
+        receipt = (await self._caller.call(submission, Receipt, file=parquet)).need(Receipt).body
         if receipt.submission != submission.digest:
             raise Refused("replayed", "the receipt is for another submission")
         if receipt.outcome in ("duplicate", "stale"):

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.errors import Refused, Unavailable, UserError
+from node.net.heads import Heads
 from node.protocol.envelope import Signed, verify
 from node.protocol.ledger import LedgerEntry, verify_chain
 from node.protocol.run import Run
 from node.runtime.files import write_atomically
 
-if TYPE_CHECKING:
-    from node.transfer.blobs import Swarm
+if TYPE_CHECKING:  # `ledger` reads a copy without the network's libraries.
+    from node.transfer.blobs import Blobs
 
 _LENGTH_SIZE = 4
 
@@ -47,13 +48,14 @@ def read_copy(path: Path) -> Iterator[tuple[Signed[Run], Iterator[Signed[LedgerE
 class LedgerCopy:
     """Keeps a home's copy level with the head. The entries also go in the store, to be served."""
 
-    def __init__(self, home: Path, swarm: "Swarm") -> None:
-        self._path, self._swarm = copy_path(home, swarm.id), swarm
-        self._tip, self._count, self._lock = swarm.id, 0, asyncio.Lock()
+    def __init__(self, home: Path, run: Signed[Run], heads: Heads, blobs: "Blobs") -> None:
+        self._path = copy_path(home, run.digest)
+        self._run, self._heads, self._blobs = run, heads, blobs
+        self._tip, self._count, self._lock = run.digest, 0, asyncio.Lock()
         if not self._path.exists():
             self._path.parent.mkdir(exist_ok=True)
-            write_atomically(self._path, _framed(swarm.run.raw))
-        size = len(_framed(swarm.run.raw))
+            write_atomically(self._path, _framed(run.raw))
+        size = len(_framed(run.raw))
         try:
             with read_copy(self._path) as (_, entries):
                 for entry in entries:
@@ -62,14 +64,14 @@ class LedgerCopy:
         except UserError as error:
             log.warning("%s; the rest is fetched again", error)
             with self._path.open("r+b") as file:
-                file.write(_framed(swarm.run.raw))
+                file.write(_framed(run.raw))
             os.truncate(self._path, size)
 
     async def follow(self) -> None:
-        swarm = self._swarm
-        await swarm.head_after(-1)
+        heads = self._heads
+        await heads.first()
         while True:
-            await swarm.changes.until(lambda: swarm.head.ledger not in (None, self._tip))
+            await heads.changes.until(lambda: heads.current.ledger not in (None, self._tip))
             try:
                 await self.catch_up()
             except (Unavailable, Refused) as error:
@@ -78,18 +80,18 @@ class LedgerCopy:
 
     async def catch_up(self) -> None:
         async with self._lock:
-            swarm, missing = self._swarm, []
-            digest, number = swarm.head.ledger or self._tip, None
+            run, missing = self._run, []
+            digest, number = self._heads.current.ledger or self._tip, None
             while digest != self._tip:
-                raw = await swarm.blob(digest, LedgerEntry.LIMIT)
-                entry = verify(raw, LedgerEntry, swarm.id, swarm.owner).body
+                raw = await self._blobs.get(digest, LedgerEntry.LIMIT)
+                entry = verify(raw, LedgerEntry, run.digest, run.signer).body
                 if entry.number < self._count or number not in (None, entry.number + 1):
                     raise Refused("broken-chain", "the owner's ledger does not continue this copy")
                 missing.append(digest)
                 digest, number = entry.previous, entry.number
             with self._path.open("ab") as file:
                 for digest in reversed(missing):
-                    file.write(_framed(swarm.store.get(digest) or b""))
+                    file.write(_framed(await self._blobs.get(digest, LedgerEntry.LIMIT)))
                     self._tip, self._count = digest, self._count + 1
 
 

@@ -1,188 +1,138 @@
-"""A node's dealings with the owner of its run: being invited, and making calls."""
+"""A node's place in its run's pool: the heartbeats that keep it, and what the owner answers."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
-from node.cli.command import RECENT_LOG
-from node.errors import Refused, Unavailable
-from node.net.call_queue import CALL_SECONDS, POLL_SECONDS
-from node.protocol.envelope import Key, R, Record, Signed, kind_of, verify
-from node.protocol.fields import MAX_SENTENCE, MiB, encode
-from node.protocol.peer import Role
-from node.protocol.pool import (
-    HEARTBEAT_SECONDS,
-    MAX_PARCEL_SIZE,
-    Heartbeat,
-    Invite,
-    Log,
-    Parcel,
-    Refusal,
-    Standing,
-    open_parcel,
-)
+from node.errors import Refused
+from node.net.calls import Caller, PeerCarrier
+from node.net.heads import Heads
+from node.network import Network
+from node.protocol.envelope import Signed
+from node.protocol.fields import MAX_SENTENCE
+from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Invite, Log, Standing
 from node.protocol.run import Head
 from node.rewards.abilities import BUILT_IN
 from node.runtime.concurrency import Changes
 from node.runtime.hardware import detect_hardware
-from node.runtime.status import CUT_OFF, Status
-from node.transfer.blobs import Swarm
+from node.runtime.logs import RECENT_LOG
+from node.runtime.status import Activity, Status
+from node.swarm import Swarm
+from node.transfer.checkpoints import Checkpoints
 
 
 @dataclass(frozen=True)
-class Reply:
-    """The owner's verified records, by kind."""
+class Introduction:
+    """What a node tells the owner of itself, beside its status."""
 
-    records: dict[str, Signed[Record]]
-    files: tuple[bytes, ...]
-
-    def get(self, kind: type[R]) -> Signed[R] | None:
-        return self.records.get(kind.KIND)  # type: ignore[return-value]
-
-    def need(self, kind: type[R]) -> Signed[R]:
-        if (record := self.get(kind)) is None:
-            raise Refused("malformed", f"the owner's reply lacks a {kind.KIND} record")
-        return record
+    graders: tuple[str, ...] = BUILT_IN
+    shares_log: bool = False
+    metrics: Callable[[], dict[str, int]] = dict
 
 
 class Membership:
-    """`local` carries calls for a member that lives in the owner's own process."""
+    """`invite` and `standing` are known once `beat` has returned. `on_invite` gets the record."""
 
     invite: Invite
     standing: Standing
 
     def __init__(
         self,
-        swarm: Swarm,
-        key: Key,
-        next_sequence: Callable[[], int],
-        roles: tuple[Role, ...],
+        caller: Caller,
+        heads: Heads,
         status: Status,
-        local: Callable[[bytes], Awaitable[bytes]] | None = None,
-        rewards: tuple[str, ...] = BUILT_IN,
+        introduction: Introduction,
+        on_invite: Callable[[bytes], None] = lambda _: None,
     ) -> None:
-        # The owner has no need to know of plug-ins that its run does not use.
-        used = {source.reward for source in swarm.run.body.sources}
-        self._rewards = tuple(name for name in rewards if name in used)
-        self.swarm = swarm
-        self.status = status
-        self.next_sequence = next_sequence
         #: Notified of each new standing.
         self.changes = Changes()
-        self._key = key
-        self.roles = roles
-        self.shares_log = False
         self.must_restart = False
-        self._local = local
-        self._carrier = ""
-
-    def sign(self, body: R) -> Signed[R]:
-        return self._key.sign(body, self.swarm.id)
+        self._caller = caller
+        self._heads = heads
+        self._status = status
+        self._introduction = introduction
+        self._on_invite = on_invite
 
     async def beat(self) -> None:
         """Tell the owner how things are, and learn the invite and standing. Waits until it can."""
-        status = self.status
         while True:
-            heartbeat = self.sign(self._heartbeat())
             try:
-                reply = await self.call(heartbeat, Invite, Standing, Head)
-                invite, standing = reply.need(Invite).body, reply.need(Standing).body
-                if invite.key != heartbeat.signer or standing.heartbeat != heartbeat.digest:
-                    raise Refused("replayed", "the reply is to another heartbeat")
-                if head := reply.get(Head):
-                    self.swarm.offer_head(head.raw)
-                break
+                return await self._exchange(self._caller.sign(self._heartbeat()))
             except Refused as refusal:
-                self._carrier = ""
-                status.doing(f"waiting to be admitted: {refusal}")
+                self._caller.reconsider()
+                self._status.doing(Activity("stuck", f"waiting to be admitted: {refusal}"))
                 await asyncio.sleep(2.0)
-        if self.swarm.run.body.members_only and not self._local:
-            self.swarm.client.invite = reply.need(Invite).raw
-        self.invite, self.standing = invite, standing
-        status.totals, status.receipts = standing.totals, standing.receipts
-        status.slashed = standing.slashed
-        self.changes.notify()
-        self.must_restart |= "restart" in standing.orders
-        if "send-log" in standing.orders:
-            lines = tuple(line[:MAX_SENTENCE] for line in RECENT_LOG) if self.shares_log else None
-            with suppress(Refused):
-                await self.call(self.sign(Log(heartbeat.body.sequence, lines)))
 
     async def keep_beating(self) -> None:
-        swarm, key = self.swarm, self._key.public
+        heads, key = self._heads, self._caller.key
 
         def is_called() -> bool:
-            return bool(swarm.signed_head) and key.startswith(swarm.head.called)
+            return bool(heads.signed) and key.startswith(heads.current.called)
 
         while True:
             await asyncio.sleep(1.0)
-            await swarm.changes.until(is_called, HEARTBEAT_SECONDS - 1.0)
+            await heads.changes.until(is_called, HEARTBEAT_SECONDS - 1.0)
             await self.beat()
 
-    async def call(
-        self, record: Signed[R], *expected: type[Record], file: bytes | None = None
-    ) -> Reply:
-        """Try relays and the owner until the owner replies. Its `Refusal` raises `Refused`."""
-        parcel = encode(Parcel((record.raw,), () if file is None else (file,)))
-        kinds: list[type[Record]] = [*expected, Refusal]
-        read = partial(self._read, record.digest, {kind.KIND: kind for kind in kinds})
-        reply = read(await self._local(parcel)) if self._local else await self._carry(parcel, read)
-        if refusal := reply.get(Refusal):
-            raise Refused(refusal.body.reason, refusal.body.detail)
-        return reply
-
     def _heartbeat(self) -> Heartbeat:
-        status = self.status
-        metrics = {
-            "peers": status.peers,
-            "received_bytes": self.swarm.client.received,
-            "seconds_at_it": max(0, int(time.time() - status.since)),
-        }
-        if (policy := self.swarm.newest_held()) is not None:
-            metrics["policy"] = policy
-        sequence, activity = self.next_sequence(), status.activity[:MAX_SENTENCE]
+        status, introduction = self._status, self._introduction
+        seconds = max(0, int(time.time() - status.since))
         return Heartbeat(
-            sequence, status.name, self.roles, self._rewards, detect_hardware(), activity, metrics
+            self._caller.next_sequence(),
+            status.name,
+            status.roles,
+            introduction.graders,
+            detect_hardware(),
+            status.activity[:MAX_SENTENCE],
+            {"peers": status.peers, "seconds_at_it": seconds} | introduction.metrics(),
         )
 
-    async def _carry(self, parcel: bytes, read: Callable[[bytes], Reply]) -> Reply:
-        swarm, before = self.swarm, self.status.activity
-        cause = "no relay or owner is known"
-        # A relay needs time to pass a large call on. A small call gives up on it sooner.
-        wait = CALL_SECONDS if len(parcel) > MiB else POLL_SECONDS
-        while True:
-            carriers = swarm.peers.towards_owner()
-            for peer in sorted(carriers, key=lambda peer: peer.key != self._carrier):
-                try:
-                    answer = await swarm.ask(peer, "calls", MAX_PARCEL_SIZE, parcel, wait)
-                    if answer is None:
-                        raise Unavailable("it carries no calls for this run")
-                    reply = read(answer)
-                except Refused as refusal:
-                    cause = str(swarm.drop(peer, refusal))
-                except Unavailable as error:
-                    cause = str(error)
-                else:
-                    self._carrier = "" if peer.key == swarm.owner else peer.key
-                    if self.status.activity.startswith(CUT_OFF):
-                        self.status.doing(before)
-                    return reply
-            self.status.doing(f"{CUT_OFF}: {cause}")
-            await asyncio.sleep(0.5)
+    async def _exchange(self, heartbeat: Signed[Heartbeat]) -> None:
+        reply = await self._caller.call(heartbeat, Invite, Standing, Head)
+        invite, standing = reply.need(Invite), reply.need(Standing).body
+        if invite.body.key != heartbeat.signer or standing.heartbeat != heartbeat.digest:
+            raise Refused("replayed", "the reply is to another heartbeat")
+        if head := reply.get(Head):
+            self._heads.offer(head.raw)
+        self._on_invite(invite.raw)
+        self.invite, self.standing = invite.body, standing
+        self._status.note(standing)
+        self.changes.notify()
+        self.must_restart |= "restart" in standing.orders
+        if "send-log" in standing.orders:
+            await self._send_log(heartbeat.body.sequence)
 
-    def _read(self, call: str, kinds: dict[str, type[Record]], answer: bytes) -> Reply:
-        """Raises `Refused` for what only the carrier can have done."""
-        parcel = open_parcel(answer)
-        records = {
-            kind: verify(raw, kinds[kind], self.swarm.id, self.swarm.owner)
-            for raw in parcel.records
-            if (kind := kind_of(raw)) in kinds
-        }
-        reply = Reply(records, parcel.files)
-        refusal = reply.get(Refusal)
-        if refusal and (refusal.body.call != call or refusal.body.reason == "damaged"):
-            raise Refused("damaged", "the owner did not get the call as it was sent")
-        return reply
+    async def _send_log(self, sequence: int) -> None:
+        lines = tuple(line[:MAX_SENTENCE] for line in RECENT_LOG)
+        answer = Log(sequence, lines if self._introduction.shares_log else None)
+        with suppress(Refused):
+            await self._caller.call(self._caller.sign(answer))
+
+
+def join_pool(
+    network: Network,
+    swarm: Swarm,
+    checkpoints: Checkpoints,
+    status: Status,
+    graders: Collection[str] = BUILT_IN,
+    shares_log: bool = False,
+) -> tuple[Caller, Membership]:
+    """The parts through which a node on the network deals with the run's owner."""
+    run, client, home = swarm.run, network.client, network.home
+
+    def metrics() -> dict[str, int]:
+        policy = checkpoints.newest_held()
+        return {"received_bytes": client.received} | ({} if policy is None else {"policy": policy})
+
+    def on_invite(invite: bytes) -> None:
+        if run.body.members_only:
+            client.show_invite(invite)
+
+    carrier = PeerCarrier(run.signer, swarm.peers, swarm.client, status)
+    caller = Caller(run, home.key, home.next_sequence, carrier)
+    # The owner has no need to know of plug-ins that its run does not use.
+    used = tuple(name for name in graders if name in run.body.graders)
+    introduction = Introduction(used, shares_log, metrics)
+    return caller, Membership(caller, swarm.heads, status, introduction, on_invite)

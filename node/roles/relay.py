@@ -1,39 +1,37 @@
 """The relay role: stand between the owner and the crowd.
 
-Every node serves checkpoints. A relay also mirrors the tasks and carries calls to the owner.
+Every node serves checkpoints. A relay also mirrors the tasks, and its server queues calls for the
+owner.
 """
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from node.errors import Refused, Unavailable
-from node.net.call_queue import Switchboard
-from node.net.server import Server
+from node.net.call_queue import CallQueue
+from node.net.heads import Heads
 from node.protocol.assignments import Assignments
-from node.roles.membership import Membership
+from node.runtime.status import Activity, Status
 
 log = logging.getLogger(__name__)
 
 
-class Relay:
-    def __init__(self, server: Server) -> None:
-        self._switchboard = server.switchboard = server.switchboard or Switchboard()
-        server.answer = self._switchboard.call
-
-    async def run(self, member: Membership, leads: bool) -> None:
-        """The status is that of the role that `leads`."""
-        swarm = member.swarm
-        mirrored = swarm.run.body.recipe is None
-        doing = member.status.doing if leads else lambda _: None
-        doing("waiting for the run's first checkpoint")
-        await swarm.head_after(-1)
-        while True:
-            calls = "and carrying calls" if self._switchboard.attached else "(no calls: no owner)"
-            doing(f"serving policy {swarm.head.newest.step} {calls}")
-            try:
-                if not mirrored:
-                    await Assignments(swarm.id, swarm.recipe, swarm.blob).mirror(swarm.store.has)
-                mirrored = True
-            except (Unavailable, Refused) as error:
-                log.debug("cannot mirror the tasks yet: %s", error)
+async def mirror_tasks(heads: Heads, assignments: Assignments, has: Callable[[str], bool]) -> None:
+    await heads.first()
+    while True:
+        try:
+            return await assignments.mirror(has)
+        except (Unavailable, Refused) as error:
+            log.debug("cannot mirror the tasks yet: %s", error)
             await asyncio.sleep(1.0)
+
+
+async def report_relaying(status: Status, heads: Heads, call_queue: CallQueue) -> None:
+    """Keeps the status of a node that has no other role."""
+    status.doing(Activity("waiting", "waiting for the run's first checkpoint"))
+    await heads.first()
+    while True:
+        calls = "and carrying calls" if call_queue.attached else "(no calls: no owner)"
+        status.doing(Activity("working", f"serving policy {heads.current.newest.step} {calls}"))
+        await asyncio.sleep(1.0)

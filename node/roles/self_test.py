@@ -2,16 +2,13 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from node.compute.launch import Compute
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
 from node.protocol.run import Thresholds
-from node.protocol.tasks import Check
+from node.protocol.tasks import GroupFile
 from node.runtime.child import Child
-
-if TYPE_CHECKING:
-    from node.compute.checker import Compute
 
 # One marginal group can be chance. This many in a row, without an accepted one, are not.
 _MARGINAL_LIMIT = 3
@@ -20,13 +17,13 @@ log = logging.getLogger(__name__)
 
 
 class SelfTest:
-    def __init__(self, child: "Child[Compute]", engine: EngineChoice) -> None:
+    def __init__(self, child: Child[Compute], engine: EngineChoice) -> None:
         self.passed = False
         self._child = child
         self._engine = engine
         self._marginal = 0
 
-    def run(self, folder: Path, own: Check, thresholds: Thresholds) -> None:
+    def run(self, folder: Path, own: GroupFile, thresholds: Thresholds) -> None:
         """Raises `GaveUp` if this machine's work would fail."""
         if self._engine.tensor_parallel > 1:
             log.warning("no self-test: it needs the whole model on one device")
@@ -35,7 +32,7 @@ class SelfTest:
         # vLLM claims nearly all of the GPU, and gives it back only by ending.
         make_room = self._child.restart if self._engine.name == "vllm" else lambda: None
         make_room()
-        findings = self._child.remote.self_test(folder, own, thresholds)
+        (findings,) = self._child.remote.checker.validate(folder, [own], thresholds)
         make_room()
         failures = [each for each in findings if each.judgement == "fraud" or each.is_marginal]
         self._marginal += len(failures)

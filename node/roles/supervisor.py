@@ -1,47 +1,62 @@
-"""Runs a node's roles together, and keeps its compute process from one set of roles to the next."""
+"""Builds and runs a node's roles, and keeps its compute process when they change."""
 
 import asyncio
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
+from node.compute.launch import Compute, StartCompute
 from node.engines.choice import EngineChoice
-from node.net.server import Server
-from node.protocol.peer import Roles
+from node.net.call_queue import CallQueue
+from node.net.calls import Caller
+from node.protocol.peer import Role, Roles
+from node.protocol.run import recipe_of
 from node.rewards.abilities import Abilities
 from node.roles.inference import Inference
 from node.roles.membership import Membership
-from node.roles.relay import Relay
+from node.roles.relay import mirror_tasks, report_relaying
+from node.roles.self_test import SelfTest
 from node.roles.validator import Validator
 from node.runtime.child import Child, ChildFailed
 from node.runtime.concurrency import background
-from node.runtime.progress import log_progress
+from node.runtime.status import Activity, Status
+from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
-
-if TYPE_CHECKING:
-    from node.compute.checker import Compute
 
 # The volunteer's own programs come first.
 _NICE = 10
-# Policies kept whole beside the base: the one in use, and the one that a reopened step asks for.
-_SPARE_POLICIES = 2
 
 
-class Crew:
+@dataclass(frozen=True)
+class WorkSettings:
+    """What the user has asked of a node. `role` is None for auto."""
+
+    role: Role | None
+    run_id: str | None
+    engine: EngineChoice
+    abilities: Abilities
+    shares_log: bool
+    start_compute: StartCompute
+
+
+class Supervisor:
     def __init__(
         self,
-        server: Server,
+        work: WorkSettings,
+        swarm: Swarm,
+        checkpoints: Checkpoints,
+        caller: Caller,
         member: Membership,
-        factory: str,
-        engine: EngineChoice,
-        abilities: Abilities,
+        status: Status,
+        call_queue: CallQueue,
     ) -> None:
-        self._server = server
+        self._work = work
+        self._swarm = swarm
+        self._checkpoints = checkpoints
+        self._caller = caller
         self._member = member
-        self._engine = engine
-        self._factory = factory
-        self._abilities = abilities
-        self._checkpoints = Checkpoints(member.swarm, _SPARE_POLICIES, log_progress())
+        self._status = status
+        self._call_queue = call_queue
         self._child: Child[Compute] | None = None
-        self._role = ""
+        self._lead: Role | None = None
 
     def dismiss(self) -> None:
         self._checkpoints.rest()
@@ -49,36 +64,52 @@ class Crew:
             self._child.close()
             self._child = None
 
-    async def work(self, roles: Roles) -> None:
+    async def run(self, roles: Roles) -> None:
         """The first role leads; `relay` may go beside it."""
-        member, lead = self._member, roles[0]
-        if lead != self._role:
+        swarm, member, lead = self._swarm, self._member, roles[0]
+        if lead != self._lead:
             self.dismiss()  # The engines of the two roles would not both fit a GPU.
-        self._role, self._checkpoints.is_frugal = lead, lead == "relay"
-        relay = Relay(self._server) if "relay" in roles else None
-        if member.swarm.run.body.members_only or lead == "relay":
+        self._lead, self._checkpoints.is_frugal = lead, lead == "relay"
+        if swarm.run.body.members_only or lead == "relay":
             await member.beat()
-        helpers = [relay.run(member, leads=lead == "relay")] if relay else []
-        async with background(self._checkpoints.keep_up(), *helpers):
-            if lead == "relay":
-                await member.keep_beating()
-            # The owner counts on a member from its first heartbeat, so be able to work by then.
-            child = await self._warm_child()
-            await member.beat()
-            async with background(member.keep_beating()):
-                if lead == "inference":
-                    await Inference(member, self._checkpoints, child, self._engine).run()
-                await Validator(member, self._checkpoints, child.remote).run()
+        beside = [self._checkpoints.keep_up()]
+        if "relay" in roles and swarm.run.body.recipe:
+            beside.append(mirror_tasks(swarm.heads, swarm.new_assignments(), swarm.store.has))
+        if lead == "relay":
+            beside.append(report_relaying(self._status, swarm.heads, self._call_queue))
+        async with background(*beside):
+            await (member.keep_beating() if lead == "relay" else self._compute(lead))
 
-    async def _warm_child(self) -> "Child[Compute]":
-        status = self._member.status
-        arguments = (self._member.swarm.recipe, self._engine, self._abilities)
-        child = self._child = self._child or Child(self._factory, *arguments, nice=_NICE)
-        status.doing("starting the engine")
+    async def _compute(self, role: Role) -> None:
+        swarm, member = self._swarm, self._member
+        # The owner counts on a member from its first heartbeat, so be able to work by then.
+        child = await self._ready_child()
+        await member.beat()
+        parts = (
+            self._caller,
+            member,
+            self._status,
+            swarm.heads,
+            self._checkpoints,
+            swarm.new_assignments(),
+        )
+        async with background(member.keep_beating()):
+            if role == "inference":
+                sampling, test = recipe_of(swarm.run).sampling, SelfTest(child, self._work.engine)
+                await Inference(*parts, sampling, child.remote.generator, test).run()
+            else:
+                await Validator(*parts, child.remote.checker).run()
+
+    async def _ready_child(self) -> Child[Compute]:
+        work, recipe = self._work, recipe_of(self._swarm.run)
+        child = self._child = self._child or Child(
+            work.start_compute, recipe, work.engine, work.abilities, nice=_NICE
+        )
+        self._status.doing(Activity("working", "starting the engine"))
         while True:
             try:
-                await asyncio.to_thread(child.remote.warm_up)
+                await asyncio.to_thread(child.wait_until_ready)
                 return child
             except ChildFailed as error:
-                status.doing(f"waiting to start the engine again: {error}")
+                self._status.doing(Activity("stuck", f"waiting to start the engine again: {error}"))
                 await asyncio.sleep(5.0)

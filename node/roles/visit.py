@@ -6,21 +6,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from node.daemon import machine_of
 from node.dht.runs import find_run, runs_on_offer
 from node.errors import GaveUp, Refused, Unavailable
 from node.network import open_network
 from node.rewards.abilities import Abilities
 from node.roles.choice import choose_roles
-from node.settings import Joining
-from node.transfer.blobs import Swarm
-from node.transfer.download import Download
+from node.roles.machine import machine_of
+from node.runtime.status import Activity
+from node.settings import Settings
+from node.swarm import Swarm
 
 _LINK_SECONDS = 5.0
 
 
-async def list_runs(joining: Joining) -> list[dict[str, object]]:
-    async with open_network(joining) as network:
+async def list_runs(settings: Settings) -> list[dict[str, object]]:
+    async with open_network(settings) as network:
         await network.join(_give_up)
         return [
             {
@@ -36,12 +36,12 @@ async def list_runs(joining: Joining) -> list[dict[str, object]]:
 
 
 async def check_against_run(
-    joining: Joining,
+    settings: Settings,
     run_id: str | None,
     abilities: Abilities,
     report: Callable[[str, bool, str], None],
 ) -> None:
-    async with open_network(joining) as network:
+    async with open_network(settings) as network:
         try:
             await network.join(_give_up)
             if network.hosts:
@@ -54,10 +54,12 @@ async def check_against_run(
             return
         swarm = await network.open_swarm(run)
         async with network.serve(swarm, ()):
-            if not await swarm.head_after(-1, 10.0):
+            if not await swarm.heads.first(10.0):
                 report("run", False, f"no peer of {run.body.name} answers")
                 return
-            roles, why = choose_roles(run.body, machine_of(network, abilities), swarm.head.wanted)
+            roles, why = choose_roles(
+                run.body, machine_of(network, abilities), swarm.heads.current.wanted
+            )
             names = " and ".join(roles) or "no role"
             report("run", bool(roles), f"{run.body.name}: {names}; {why}")
             for source in run.body.sources:
@@ -72,11 +74,14 @@ async def check_against_run(
 async def _time_link(swarm: Swarm) -> str:
     """By downloading the base for a few seconds."""
     base, newest = [
-        await swarm.manifest(each.manifest) for each in (swarm.head.base, swarm.head.newest)
+        await swarm.blobs.manifest(each.manifest)
+        for each in (swarm.heads.current.base, swarm.heads.current.newest)
     ]
     missing, started, done = swarm.store.begin(base), time.monotonic(), [0]
     with suppress(TimeoutError):
-        download = Download(swarm, base, "shards", missing).run(lambda size, _: done.append(size))
+        download = swarm.new_download(base, "shards", missing).run(
+            lambda size, _: done.append(size)
+        )
         async with asyncio.timeout(_LINK_SECONDS):
             await download
     if not (rate := done[-1] / (time.monotonic() - started)):
@@ -85,5 +90,5 @@ async def _time_link(swarm: Swarm) -> str:
     return f"{8 * rate / 1e6:.0f} Mbit/s: {first:.0f} s for the first download, {step:.1f} s a step"
 
 
-def _give_up(why: str) -> NoReturn:
-    raise GaveUp(why.replace("waiting for", "gave up waiting for"))
+def _give_up(why: Activity) -> NoReturn:
+    raise GaveUp(f"gave up {why.text}")

@@ -5,7 +5,6 @@ Calls are pickled over a private socket pair. Nothing that a peer sent is ever u
 
 import gc
 import os
-import pkgutil
 import signal
 import socket
 import subprocess
@@ -13,13 +12,14 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from functools import partial
+from functools import reduce
 from multiprocessing.connection import Connection
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, TypeVarTuple, cast
 
 from node.errors import Refused, Unavailable, UserError
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 # The user's own settings come before these.
 _ENVIRONMENT = {
@@ -38,7 +38,7 @@ class ChildFailed(Exception):
 
 
 class Child(Generic[T]):
-    """Runs `factory(*arguments)`, where `factory` is `"module:name"`, in a new interpreter.
+    """Runs `factory(*arguments)` in a new interpreter, which imports the factory by its name.
 
     The methods of `remote` block, and run one at a time. The child ends when its parent does. One
     whose state cannot be made again from its arguments needs `restarts=False`.
@@ -46,13 +46,13 @@ class Child(Generic[T]):
 
     def __init__(
         self,
-        factory: str,
-        *arguments: object,
+        factory: Callable[[*Arguments], T],
+        *arguments: *Arguments,
         timeout: float | None = None,
         nice: int = 0,
         restarts: bool = True,
     ) -> None:
-        self.remote = cast(T, _Proxy(self._call))
+        self.remote = cast(T, _Proxy(self._call, ()))
         self._setup = (factory, arguments, nice)
         self._timeout = timeout
         self._restarts = restarts
@@ -82,6 +82,11 @@ class Child(Generic[T]):
         with self._lock:
             self._kill()
 
+    def wait_until_ready(self) -> None:
+        """Returns once the factory has."""
+        with self._lock:
+            self._set_up()
+
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -101,18 +106,21 @@ class Child(Generic[T]):
         if self._process.stdin:
             self._process.stdin.close()
 
-    def _call(self, method: str, *arguments: object) -> object:
+    def _call(self, path: tuple[str, ...], arguments: tuple[object, ...]) -> object:
         with self._lock:
-            if self._closed:
-                raise ChildFailed("the compute process was stopped")
-            if self._restarts and not self.is_running:
-                self._kill()
-                self._connection.close()
-                self._start()
-            if not self._ready:
-                self._exchange(self._setup, None)
-                self._ready = True
-            return self._exchange((method, arguments), self._timeout)
+            self._set_up()
+            return self._exchange((path, arguments), self._timeout)
+
+    def _set_up(self) -> None:
+        if self._closed:
+            raise ChildFailed("the compute process was stopped")
+        if self._restarts and not self.is_running:
+            self._kill()
+            self._connection.close()
+            self._start()
+        if not self._ready:
+            self._exchange(self._setup, None)
+            self._ready = True
 
     def _exchange(self, request: object, timeout: float | None) -> object:
         try:
@@ -134,11 +142,17 @@ class Child(Generic[T]):
 
 
 class _Proxy:
-    def __init__(self, call: Callable[..., object]) -> None:
-        self._call = call
+    """Stands for the child's object, or for one of its parts or methods."""
 
-    def __getattr__(self, method: str) -> Callable[..., object]:
-        return partial(self._call, method)
+    def __init__(self, call: Callable[..., object], path: tuple[str, ...]) -> None:
+        self.__call = call
+        self.__path = path
+
+    def __getattr__(self, name: str) -> "_Proxy":
+        return _Proxy(self.__call, (*self.__path, name))
+
+    def __call__(self, *arguments: object) -> object:
+        return self.__call(self.__path, arguments)
 
 
 def _serve(connection: Connection) -> None:
@@ -149,10 +163,10 @@ def _serve(connection: Connection) -> None:
             if target is None:
                 factory, arguments, nice = request
                 os.nice(nice)
-                target, result = _load(factory)(*arguments), None
+                target, result = _build(factory, arguments), None
             else:
-                method, arguments = request
-                result = getattr(target, method)(*arguments)
+                path, arguments = request
+                result = reduce(getattr, path, target)(*arguments)
             reply: tuple[Exception | None, object] = (None, result)
         except (UserError, Refused, Unavailable) as error:
             reply = (error, None)
@@ -162,11 +176,11 @@ def _serve(connection: Connection) -> None:
         connection.send(reply)
 
 
-def _load(factory: str) -> Any:
+def _build(factory: Callable[..., object], arguments: tuple[object, ...]) -> object:
     # Importing torch makes a million lasting objects, which the collector would walk many times.
     gc.disable()
     try:
-        return pkgutil.resolve_name(factory)
+        return factory(*arguments)
     finally:
         gc.freeze()
         gc.enable()

@@ -1,12 +1,11 @@
 """What this machine has, found without importing torch."""
 
-import shutil
-import subprocess
+import importlib.util
 from functools import cache
 
 import psutil
+import pynvml
 
-from node.protocol.fields import MiB
 from node.protocol.peer import Hardware
 
 
@@ -15,13 +14,15 @@ def detect_hardware() -> Hardware:
     return Hardware(psutil.cpu_count() or 1, psutil.virtual_memory().total, *_first_gpu())
 
 
+def has_compute() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("torch", "transformers", "pyarrow"))
+
+
 def _first_gpu() -> tuple[str, int]:
-    if not (tool := shutil.which("nvidia-smi")):
-        return "", 0
-    query = [tool, "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    """Its name and its memory. NVML fails where there is no driver or no card."""
     try:
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
-        name, megabytes = lines.splitlines()[0].rsplit(",", 1)
-        return name[:64], int(megabytes) * MiB
-    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByIndex(0)
+        return pynvml.nvmlDeviceGetName(card)[:64], pynvml.nvmlDeviceGetMemoryInfo(card).total
+    except pynvml.NVMLError:
         return "", 0

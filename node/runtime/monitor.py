@@ -2,8 +2,8 @@
 
 import ipaddress
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
@@ -13,23 +13,38 @@ from prometheus_client.core import GaugeMetricFamily
 from node.runtime.addresses import Endpoint
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+#: Gives some gauges, by name.
+Gauges = Callable[[], Mapping[str, float]]
+#: Gives the reason why the daemon cannot do its work just now, if it cannot.
+Trouble = Callable[[], str | None]
+#: Gives a content type and a body.
+Document = Callable[[], tuple[str, bytes]]
 
 
 class Monitor:
-    def __init__(self) -> None:
+    def __init__(self, gauges: Sequence[Gauges], trouble: Trouble) -> None:
         self.url = ""
-        #: Each gives some gauges, by name.
-        self.sources: list[Callable[[], Mapping[str, float]]] = []
-        #: Why the daemon cannot do its work just now, if it cannot.
-        self.trouble: Callable[[], str | None] = lambda: None
-        #: By path, a content type and a body.
-        self.pages: dict[str, Callable[[], tuple[str, bytes]]] = {}
+        self._gauges = list(gauges)
+        self._trouble = trouble
+        self._pages: dict[str, Document] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
+    @contextmanager
+    def showing(self, pages: Mapping[str, Document], gauges: Gauges) -> Iterator[None]:
+        """Serve these too during the block. `/health` must answer long before they exist."""
+        self._pages |= pages
+        self._gauges.append(gauges)
+        try:
+            yield
+        finally:
+            self._gauges.remove(gauges)
+            for path in pages:
+                del self._pages[path]
+
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        for source in self.sources:
+        for source in self._gauges:
             for name, value in source().items():
                 yield GaugeMetricFamily(
                     "intellect_" + re.sub(r"[^A-Za-z0-9]", "_", name), name, value
@@ -39,13 +54,13 @@ class Monitor:
         if request.method not in ("GET", "HEAD"):
             raise web.HTTPMethodNotAllowed(request.method, ["GET"])
         if request.path == "/health":
-            trouble = self.trouble()
+            trouble = self._trouble()
             body = {"ok": trouble is None, "trouble": trouble}
             return web.json_response(body, status=503 if trouble else 200)
         if request.path == "/metrics":
             kind, content = CONTENT_TYPE_LATEST, render(self._registry)
-        elif request.path in self.pages:
-            kind, content = self.pages[request.path]()
+        elif request.path in self._pages:
+            kind, content = self._pages[request.path]()
         else:
             raise web.HTTPNotFound
         headers = {"Content-Type": kind, "Cache-Control": "no-store"}
@@ -53,8 +68,10 @@ class Monitor:
 
 
 @asynccontextmanager
-async def open_monitor(endpoint: Endpoint) -> AsyncIterator[Monitor]:
-    monitor = Monitor()
+async def open_monitor(
+    endpoint: Endpoint, gauges: Sequence[Gauges], trouble: Trouble = lambda: None
+) -> AsyncIterator[Monitor]:
+    monitor = Monitor(gauges, trouble)
     async with serve_locally(endpoint, monitor.handle) as monitor.url:
         yield monitor
 

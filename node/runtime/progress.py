@@ -2,14 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich import progress as rich
 from rich.console import Console
 
-from node.transfer.checkpoints import Report
-
+#: Called with what is being done, the bytes that are done, and the bytes in all.
+Report = Callable[[str, int, int], None]
 log = logging.getLogger(__name__)
 
 

@@ -3,20 +3,38 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from msgspec.structs import asdict
 
-from node.protocol.pool import Receipt, Totals
+from node.protocol.peer import Roles
+from node.protocol.pool import Receipt, Standing, Totals
 from node.runtime.files import write_atomically
 from node.runtime.home import read_json
 
-CUT_OFF = "waiting for the owner"
+#: A node is `waiting` for something that is normal, such as open slots. It is `cut-off` from the
+#: owner, or `stuck` on something else that should have worked.
+State = Literal["working", "waiting", "cut-off", "stuck", "slashed"]
 _FILE = "status.json"
 _WRITE_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Code goes by the state. The text is for people."""
+
+    state: State
+    text: str
+
+
+#: Is told what something is waiting for, each time that it looks again.
+Waiting = Callable[[Activity], None]
 
 
 class Status(msgspec.Struct):
@@ -25,7 +43,8 @@ class Status(msgspec.Struct):
     address: str = ""
     run: str | None = None
     run_name: str = ""
-    roles: tuple[str, ...] = ()
+    roles: Roles = ()
+    state: State = "working"
     activity: str = "starting"
     since: float = msgspec.field(default_factory=time.time)
     step: int | None = None
@@ -42,13 +61,20 @@ class Status(msgspec.Struct):
         return asdict(self.totals) | {"peers": self.peers, "policy": self.step or 0}
 
     def trouble(self) -> str | None:
-        stuck = (CUT_OFF, "waiting for a bootstrap", "waiting to", "slashed")
-        return self.activity if self.activity.startswith(stuck) else None
+        return None if self.state in ("working", "waiting") else self.activity
 
-    def doing(self, activity: str) -> None:
-        if activity != self.activity:
-            self.activity, self.since = activity, time.time()
-            log.info("%s", activity)
+    @property
+    def current(self) -> Activity:
+        return Activity(self.state, self.activity)
+
+    def doing(self, activity: Activity) -> None:
+        if activity != self.current:
+            self.state, self.activity, self.since = activity.state, activity.text, time.time()
+            log.info("%s", activity.text)
+
+    def note(self, standing: Standing) -> None:
+        self.totals, self.receipts = standing.totals, standing.receipts
+        self.slashed = standing.slashed
 
     async def keep_written(self, home: Path) -> None:
         written = b""

@@ -7,35 +7,53 @@ Any other recent version is rebuilt from those.
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
 from node.errors import NoRoom, Refused, Unavailable
+from node.net.heads import Heads
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob
 from node.protocol.manifest import Manifest, Part
+from node.protocol.run import Policy
 from node.runtime.child import Child, ChildFailed
-from node.transfer.blobs import Swarm
+from node.runtime.progress import Report
+from node.transfer.blobs import Blobs
+from node.transfer.catalog import Catalog
 from node.transfer.codecs.shard import Patcher
-from node.transfer.download import Download
-from node.transfer.plan import Way, ways_to
+from node.transfer.download import NewDownload
+from node.transfer.plan import Plan, plans_for
 from node.transfer.rebuild import rebuild
+from node.transfer.store import Store
 
 _PRUNE_SECONDS = 30.0
 
-#: Called with what is being done, the bytes that are done, and the bytes in all.
-Report = Callable[[str, int, int], None]
 
 log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    def __init__(self, swarm: Swarm, spare: int, report: Report = lambda *_: None) -> None:
-        self._swarm = swarm
-        self._store = swarm.store
-        self._catalog = swarm.catalog
+    """It keeps `spare` recently used versions whole. The owner's also `keeps_newest`."""
+
+    def __init__(
+        self,
+        heads: Heads,
+        store: Store,
+        catalog: Catalog,
+        blobs: Blobs,
+        new_download: NewDownload,
+        spare: int,
+        keeps_newest: bool,
+        report: Report,
+    ) -> None:
+        self._heads = heads
+        self._store = store
+        self._catalog = catalog
+        self._blobs = blobs
+        self._new_download = new_download
+        self._keeps_newest = keeps_newest
         self._spare = spare
         self._report = report
         #: Whether to rebuild in a child, which ends when idle: slower, but 100 MB smaller at rest.
@@ -44,6 +62,20 @@ class Checkpoints:
         self._recent = dict.fromkeys(self._store.models())
         # Held while copies are made or dropped, and while deltas are fetched.
         self._copying, self._fetching = asyncio.Lock(), asyncio.Lock()
+
+    def whole(self) -> list[str]:
+        """The manifests of the checkpoints that can be used at once."""
+        return self._store.models()
+
+    def newest_held(self) -> int | None:
+        """The newest step that is here, whole or as a delta."""
+        whole = self._store.models()
+        steps = [
+            each.body.step
+            for digest, each in self._catalog.manifests.items()
+            if digest in whole or (whole and not self._missing(each.body.delta))
+        ]
+        return max(steps, default=None)
 
     @asynccontextmanager
     async def use(self, digest: str) -> AsyncIterator[Path]:
@@ -71,22 +103,21 @@ class Checkpoints:
 
     async def lineage(self, digest: str, step: int) -> list[Signed[Manifest]]:
         """A manifest after its ancestors, back to this step or as far as peers still have them."""
-        chain = [await self._swarm.manifest(digest)]
+        chain = [await self._blobs.manifest(digest)]
         while chain[-1].body.step > step and (parent := chain[-1].body.parent):
             try:
-                chain.append(await self._swarm.manifest(parent))
+                chain.append(await self._blobs.manifest(parent))
             except Unavailable:
-                if chain[-1].body.step > self._swarm.head.base.step:
+                if chain[-1].body.step > self._heads.current.base.step:
                     raise
                 break
         return chain[::-1]
 
     async def keep_up(self) -> None:
         """Hold what a newcomer needs, so as to serve it on: the base, and every delta since."""
-        swarm = self._swarm
-        await swarm.head_after(-1)
+        await self._heads.first()
         while True:
-            head, pause = swarm.head, _PRUNE_SECONDS
+            head, pause = self._heads.current, _PRUNE_SECONDS
             try:
                 await self._assemble(head.base.manifest)
                 await self.prune()
@@ -95,8 +126,12 @@ class Checkpoints:
             except (Unavailable, Refused) as error:
                 log.info("cannot keep up with step %d yet: %s", head.newest.step, error)
                 pause = 2.0
-            if not await swarm.changes.until(lambda: swarm.head.newest != head.newest, pause):  # noqa: B023
+            if not await self._newest_changes(head.newest, pause):
                 self.rest()
+
+    async def _newest_changes(self, newest: Policy, seconds: float) -> bool:
+        heads = self._heads
+        return await heads.changes.until(lambda: heads.current.newest != newest, seconds)
 
     def rest(self) -> None:
         if self._patching and not self._copying.locked():
@@ -105,7 +140,7 @@ class Checkpoints:
 
     async def prune(self, keep_base: bool = True) -> None:
         async with self._copying:
-            base = self._swarm.head.base
+            base = self._heads.current.base
             if keep_base and base.manifest not in self._store.models():
                 return  # What is here may be the cheapest way to it.
             self._recent = dict.fromkeys(list(self._recent)[-self._spare :] if self._spare else ())
@@ -118,13 +153,13 @@ class Checkpoints:
         if digest in self._store.models():
             return None
         async with self._copying:
-            head, lacking = self._swarm.head, self._store.lacking()
+            head, lacking = self._heads.current, self._store.lacking()
             here = [self._catalog.manifests[each].body.step for each in lacking]
             lineage = await self.lineage(digest, min([head.base.step, *here]))
             errors: list[Exception] = []
-            for way in ways_to(lineage, head, lacking, self._store.has):
+            for plan in plans_for(lineage, head, lacking, self._store.has):
                 try:
-                    return await self._follow(way)
+                    return await self._follow(plan)
                 except (Unavailable, NoRoom) as error:
                     errors.append(error)
         if errors and all(isinstance(error, NoRoom) for error in errors):
@@ -134,30 +169,30 @@ class Checkpoints:
         cause = next((error for error in errors if isinstance(error, Unavailable)), None)
         raise cause or Unavailable(f"step {lineage[-1].body.step} is older than peers keep")
 
-    async def _follow(self, way: Way) -> None:
-        root, target = way.chain[0], way.chain[-1]
+    async def _follow(self, plan: Plan) -> None:
+        root, target = plan.chain[0], plan.chain[-1]
         copies = {root.digest: root.body.size, target.digest: target.body.size}
         lacking = self._store.lacking()
         needed = sum(lacking.get(digest, size) for digest, size in copies.items())
-        blobs = [blob for each in way.chain[1:] for blob in each.body.delta]
+        blobs = [blob for each in plan.chain[1:] for blob in each.body.delta]
         await self._make_room(needed + sum(blob.size for blob in self._missing(blobs)), copies)
 
         if root.digest not in self._store.models():
             await asyncio.to_thread(self._store.begin, root)
             missing = await asyncio.to_thread(self._store.fill_from_others, root.digest)
-            self._swarm.arrivals.notify()
+            self._store.arrivals.notify()
             await self._download(root, "shards", missing)
             await asyncio.to_thread(self._store.finish, root.digest)
         if target is not root:
-            await self._fetch_deltas(way.chain[1:], copying=True)
+            await self._fetch_deltas(plan.chain[1:], copying=True)
             try:
                 report = partial(self._report, f"rebuilding step {target.body.step}")
-                await rebuild(self._store, way.chain, report, self._patcher())
+                await rebuild(self._store, plan.chain, report, self._patcher())
             except (Refused, ChildFailed) as refusal:
                 # The deltas were checked on arrival. Perhaps the disk has damaged their source.
                 await asyncio.to_thread(self._store.audit, root.digest)
                 raise Unavailable(f"cannot rebuild step {target.body.step}: {refusal}") from refusal
-            self._swarm.arrivals.notify()
+            self._store.arrivals.notify()
 
     async def _fetch_deltas(
         self, versions: Sequence[Signed[Manifest]], copying: bool = False
@@ -175,11 +210,11 @@ class Checkpoints:
         if missing:
             what = "step" if part == "shards" else "the delta to step"
             report = partial(self._report, f"fetching {what} {manifest.body.step}")
-            await Download(self._swarm, manifest, part, missing).run(report)
+            await self._new_download(manifest, part, missing).run(report)
 
     def _patcher(self) -> Patcher:
         if self.is_frugal and not self._patching:
-            self._patching = Child("node.transfer.codecs.shard:Patcher")
+            self._patching = Child(Patcher)
         return self._patching.remote if self._patching else Patcher()
 
     def _missing(self, blobs: Sequence[Blob]) -> list[Blob]:
@@ -203,10 +238,10 @@ class Checkpoints:
 
     def _needed(self) -> set[str]:
         """The base, and at the owner the newest, from which the next delta is made."""
-        if self._swarm.signed_head is None:
+        if self._heads.signed is None:
             return set()
-        head = self._swarm.head
-        return {head.base.manifest, (head.newest if self._swarm.is_owner else head.base).manifest}
+        head = self._heads.current
+        return {head.base.manifest, (head.newest if self._keeps_newest else head.base).manifest}
 
     def _fits(self, size: int, without: Collection[str] = ()) -> bool:
         try:
@@ -217,8 +252,8 @@ class Checkpoints:
 
     async def _drop(self, copies: Collection[str], grace: bool = True) -> None:
         folders, blobs = self._store.retire(copies), set[str]()
-        if self._swarm.signed_head:
-            blobs = self._catalog.expire(self._swarm.head.base, self._store.lacking(), grace)
+        if self._heads.signed:
+            blobs = self._catalog.expire(self._heads.current.base, self._store.lacking(), grace)
         await asyncio.to_thread(self._store.delete, folders, blobs)
 
     def _touch(self, digest: str) -> None:

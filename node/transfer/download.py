@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 
 from node.errors import Busy, Refused, Unavailable
 from node.net.call_queue import POLL_SECONDS
-from node.net.peers import Peer
+from node.net.client import RunClient
+from node.net.peers import Peer, Peers
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob, Bytes, KiB, MiB, digest_of, short
 from node.protocol.manifest import Manifest, Part, Shard
 from node.runtime.concurrency import Changes, task_group
-from node.transfer.blobs import Swarm
 from node.transfer.codecs.shard import unpack
 from node.transfer.neighbours import MAX_NEIGHBOURS, Neighbours
 from node.transfer.schedule import Schedule
+from node.transfer.store import Store
 
 PROBE_SIZE = 64 * KiB
 # Below this it is not worth probing peers or looking for more.
@@ -34,22 +35,30 @@ class Download:
     """Each piece is checked on arrival, stored, and served on from that moment."""
 
     def __init__(
-        self, swarm: Swarm, manifest: Signed[Manifest], part: Part, missing: Sequence[Blob]
+        self,
+        store: Store,
+        peers: Peers,
+        client: RunClient,
+        manifest: Signed[Manifest],
+        part: Part,
+        missing: Sequence[Blob],
     ) -> None:
-        self._swarm = swarm
+        self._store = store
+        self._peers = peers
+        self._client = client
         self._manifest = manifest
         self._path = f"checkpoints/{manifest.digest}/{part}"
         self._pieces = manifest.body.pieces(part)
         lacking = {piece.digest for piece in missing}
         wanted = sum(1 << n for n, piece in enumerate(self._pieces) if piece.digest in lacking)
         sizes = [piece.size for piece in self._pieces]
-        self._schedule = Schedule(sizes, wanted, swarm.peers.speed, random.Random())
+        self._schedule = Schedule(sizes, wanted, peers.speed, random.Random())
         self._total, self._left = sum(sizes), sum(piece.size for piece in missing)
         self._neighbours: dict[str, tuple[Peer, asyncio.Task[None]]] = {}
         self._requests: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._changes = Changes()
         self._last_progress = time.monotonic()
-        self._choice = Neighbours(swarm.peers, self._schedule, self._last_progress)
+        self._choice = Neighbours(peers, self._schedule, self._last_progress)
         self._cause = "no peer has offered them"
 
     async def run(self, progress: Progress) -> None:
@@ -76,7 +85,7 @@ class Download:
         for peer in self._choice.to_add(self._neighbours):
             self._neighbours[peer.key] = (peer, group.create_task(self._watch(peer)))
         if self._left > _LARGE and len(self._neighbours) < MAX_NEIGHBOURS:
-            self._swarm.seek_peers()
+            self._peers.seek_more()
 
     def _part_with(self, key: str) -> None:
         self._schedule.forget(key)
@@ -85,16 +94,16 @@ class Download:
 
     async def _watch(self, peer: Peer) -> None:
         """Long-poll for what the peer has, until it has everything."""
-        swarm, count, size = self._swarm, 0, (len(self._pieces) + 7) // 8
+        count, size = 0, (len(self._pieces) + 7) // 8
         try:
             if self._left > _LARGE and peer.bandwidth is None:
                 started = time.monotonic()
-                probe = await swarm.ask(peer, "probe", PROBE_SIZE)
-                swarm.peers.delivered(peer, len(probe or b""), time.monotonic() - started)
+                probe = await self._client.ask(peer, "probe", PROBE_SIZE)
+                self._peers.delivered(peer, len(probe or b""), time.monotonic() - started)
             while count < len(self._pieces):
                 started = time.monotonic()
                 path = f"{self._path}?count={count}"
-                if answer := await swarm.ask(peer, path, size, wait=POLL_SECONDS):
+                if answer := await self._client.ask(peer, path, size, wait=POLL_SECONDS):
                     has = int.from_bytes(answer, "little")
                     count = has.bit_count()
                     self._schedule.offer(peer.key, has)
@@ -107,20 +116,20 @@ class Download:
             self._part_with(peer.key)
 
     async def _fetch(self, peer: Peer, number: int) -> None:
-        swarm, piece, started = self._swarm, self._pieces[number], time.monotonic()
+        piece, started = self._pieces[number], time.monotonic()
         packed = isinstance(piece, Shard) and (peer.bandwidth or 0) < _PACK_BELOW_RATE
         try:
             path = f"{self._path}/{number}{'?packed=1' if packed else ''}"
-            answer = await swarm.ask(peer, path, piece.size)
+            answer = await self._client.ask(peer, path, piece.size)
             if answer is None:
-                swarm.peers.failed(peer)
+                self._peers.failed(peer)
                 raise Unavailable(f"peer {short(peer.key)} lacks a piece that it offered")
             seconds = time.monotonic() - started
             try:
                 data = await asyncio.to_thread(_check, answer, piece)
             except Refused as refusal:
-                raise swarm.drop(peer, refusal) from refusal
-            swarm.peers.delivered(peer, len(answer), seconds)
+                raise self._client.drop(peer, refusal) from refusal
+            self._peers.delivered(peer, len(answer), seconds)
             await self._keep(peer, number, data)
         except Busy:
             self._schedule.deferred(peer.key, number, time.monotonic())
@@ -134,7 +143,7 @@ class Download:
             self._changes.notify()
 
     async def _keep(self, peer: Peer, number: int, data: Bytes) -> None:
-        store, piece = self._swarm.store, self._pieces[number]
+        store, piece = self._store, self._pieces[number]
         for key in self._schedule.received(number):
             if key != peer.key:
                 self._requests.pop((key, number)).cancel()  # It lost the race for a last piece.
@@ -146,7 +155,11 @@ class Download:
             await asyncio.to_thread(store.put, data)
         self._left -= piece.size
         self._last_progress = time.monotonic()
-        self._swarm.arrivals.notify()
+        store.arrivals.notify()
+
+
+#: `Download`, once it has been given its store, peers and client.
+NewDownload = Callable[[Signed[Manifest], Part, Sequence[Blob]], Download]
 
 
 def _check(answer: bytes, piece: Blob) -> Bytes:

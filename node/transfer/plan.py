@@ -1,4 +1,4 @@
-"""The ways to a checkpoint, cheapest first. No I/O."""
+"""The plans for getting a checkpoint, cheapest first. No I/O."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,31 +12,31 @@ _NEWEST_SURCHARGE = 1.25
 
 
 @dataclass(frozen=True)
-class Way:
+class Plan:
     """Complete the first of `chain`, then apply the others' deltas. `cost` is bytes to fetch."""
 
     cost: float
     chain: Sequence[Signed[Manifest]]
 
 
-def ways_to(
+def plans_for(
     lineage: Sequence[Signed[Manifest]],
     head: Head,
     lacking: Mapping[str, int],
     has: Callable[[str], bool],
-) -> list[Way]:
+) -> list[Plan]:
     """`lineage` ends with the target. `lacking` gives the bytes missing from each local copy.
 
     A half-done download is thus finished even when newer versions have appeared since.
     """
-    ways, deltas = [], 0
+    plans, deltas = [], 0
     for place in reversed(range(len(lineage))):
         root = lineage[place]
         if root.digest in lacking:
-            ways.append(Way(lacking[root.digest] + deltas, lineage[place:]))
+            plans.append(Plan(lacking[root.digest] + deltas, lineage[place:]))
         elif root.digest == head.base.manifest:
-            ways.append(Way(root.body.size + deltas, lineage[place:]))
+            plans.append(Plan(root.body.size + deltas, lineage[place:]))
         elif root.digest == head.newest.manifest:
-            ways.append(Way(root.body.size * _NEWEST_SURCHARGE, lineage[place:]))
+            plans.append(Plan(root.body.size * _NEWEST_SURCHARGE, lineage[place:]))
         deltas += sum(blob.size for blob in root.body.delta if not has(blob.digest))
-    return sorted(ways, key=lambda way: way.cost)
+    return sorted(plans, key=lambda plan: plan.cost)

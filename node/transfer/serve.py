@@ -7,62 +7,89 @@ from contextlib import asynccontextmanager
 from typing import cast
 from urllib.parse import parse_qsl
 
+from node.bounded import keep_newest
 from node.errors import Refused
 from node.net.call_queue import POLL_SECONDS
-from node.net.uploads import Uploads
+from node.net.heads import Heads
+from node.net.peers import Peers
+from node.net.uploads import Seeding, Uploads
 from node.protocol.fields import Blob
 from node.protocol.manifest import Part, Shard
-from node.transfer.blobs import Swarm
-from node.transfer.codecs import shard as codecs
+from node.transfer.catalog import Catalog
+from node.transfer.codecs.shard import pack, packs_well
 from node.transfer.download import PROBE_SIZE
 from node.transfer.store import Store
 
 _BLOB = re.compile(r"blobs/([0-9a-f]{64})")
 _PART = re.compile(r"checkpoints/([0-9a-f]{64})/(shards|delta)(?:/([0-9]{1,18}))?")
+_MAX_SEEDINGS = 16
 
 
-@asynccontextmanager
-async def look_up(
-    swarm: Swarm, uploads: Uploads, target: str, key: str, address: str
-) -> AsyncIterator[bytes | None]:
-    """The answer to a GET of this path and query. An upload slot is held until the block ends."""
-    path, _, text = target.partition("?")
-    query, store = dict(parse_qsl(text)), swarm.store
-    if path == "head":
-        after = _number(query, "after")
-        await swarm.head_after(after, POLL_SECONDS if "after" in query else 0)
-        yield swarm.signed_head.raw if swarm.signed_head and swarm.sequence > after else None
-    elif path == "probe":
-        yield bytes(PROBE_SIZE)
-    elif (blob := _BLOB.fullmatch(path)) and (size := store.blob_size(blob[1])) is not None:
-        with uploads.slot(key, address, size):
-            yield await asyncio.to_thread(store.get, blob[1])
-    elif (found := _PART.fullmatch(path)) is None:
-        yield None
-    elif found[3] is None:
-        yield await _offer(swarm, found[1], cast(Part, found[2]), _number(query, "count"))
-    else:
-        digest, part, number = found[1], cast(Part, found[2]), int(found[3])
-        pieces = swarm.catalog.pieces(digest, part)
-        if number >= len(pieces) or not store.has(pieces[number].digest):
+class PieceServer:
+    """The `origin` of the checkpoints sends each piece once before it sends any twice."""
+
+    def __init__(
+        self,
+        heads: Heads,
+        store: Store,
+        catalog: Catalog,
+        peers: Peers,
+        uploads: Uploads,
+        origin: bool,
+    ) -> None:
+        self._heads = heads
+        self._store = store
+        self._catalog = catalog
+        self._peers = peers
+        self._uploads = uploads
+        self._origin = origin
+        self._seedings: dict[tuple[str, Part], Seeding] = {}
+
+    @asynccontextmanager
+    async def look_up(self, target: str, key: str, address: str) -> AsyncIterator[bytes | None]:
+        """The answer to a GET of this path and query. It holds an upload slot for the block."""
+        path, _, text = target.partition("?")
+        query, store, heads = dict(parse_qsl(text)), self._store, self._heads
+        if path == "head":
+            after = _number(query, "after")
+            await heads.after(after, POLL_SECONDS if "after" in query else 0)
+            yield heads.signed.raw if heads.signed and heads.sequence > after else None
+        elif path == "probe":
+            yield bytes(PROBE_SIZE)
+        elif (blob := _BLOB.fullmatch(path)) and (size := store.blob_size(blob[1])) is not None:
+            with self._uploads.slot(key, address, size):
+                yield await asyncio.to_thread(store.get, blob[1])
+        elif (found := _PART.fullmatch(path)) is None:
             yield None
-            return
-        swarm.catalog.hold(digest, part)
-        with uploads.slot(key, address, pieces[number].size):
-            if seeding := swarm.seeding(digest, part):
-                seeding.take(number, passes_on=key in swarm.peers)
-            yield await asyncio.to_thread(_load, store, pieces[number], "packed" in query)
+        elif found[3] is None:
+            yield await self._offer(found[1], cast(Part, found[2]), _number(query, "count"))
+        else:
+            digest, part, number = found[1], cast(Part, found[2]), int(found[3])
+            pieces = self._catalog.pieces(digest, part)
+            if number >= len(pieces) or not store.has(pieces[number].digest):
+                yield None
+                return
+            self._catalog.hold(digest, part)
+            with self._uploads.slot(key, address, pieces[number].size):
+                if seeding := self._seeding(digest, part):
+                    seeding.take(number, passes_on=key in self._peers)
+                yield await asyncio.to_thread(_load, store, pieces[number], "packed" in query)
 
+    async def _offer(self, digest: str, part: Part, count: int) -> bytes:
+        """A bit for each piece that is here, as soon as there are not `count` of them."""
 
-async def _offer(swarm: Swarm, digest: str, part: Part, count: int) -> bytes:
-    """A bit for each piece that is here, as soon as there are not `count` of them."""
+        def here() -> int:
+            return self._store.which(f"{digest}/{part}", self._catalog.pieces(digest, part))
 
-    def here() -> int:
-        return swarm.store.which(f"{digest}/{part}", swarm.catalog.pieces(digest, part))
+        await self._store.arrivals.until(lambda: here().bit_count() != count, POLL_SECONDS)
+        pieces = here()
+        return pieces.to_bytes(max(1, (pieces.bit_length() + 7) // 8), "little")
 
-    await swarm.arrivals.until(lambda: here().bit_count() != count, POLL_SECONDS)
-    pieces = here()
-    return pieces.to_bytes(max(1, (pieces.bit_length() + 7) // 8), "little")
+    def _seeding(self, digest: str, part: Part) -> Seeding | None:
+        if self._origin and (digest, part) not in self._seedings:
+            self._seedings[digest, part] = Seeding(len(self._catalog.pieces(digest, part)))
+            keep_newest(self._seedings, _MAX_SEEDINGS)
+        return self._seedings.get((digest, part))
 
 
 def _number(query: dict[str, str], name: str) -> int:
@@ -74,6 +101,6 @@ def _number(query: dict[str, str], name: str) -> int:
 
 def _load(store: Store, piece: Blob, packed: bool) -> bytes | None:
     data = store.get(piece.digest)
-    if data and packed and isinstance(piece, Shard) and codecs.packs_well(data, piece.dtype):
-        return min(data, codecs.pack(data, piece.dtype), key=len)
+    if data and packed and isinstance(piece, Shard) and packs_well(data, piece.dtype):
+        return min(data, pack(data, piece.dtype), key=len)
     return data

@@ -22,6 +22,7 @@ from node.errors import NoRoom, Refused
 from node.protocol.envelope import Signed, kind_of, verify
 from node.protocol.fields import Blob, Bytes, MiB, digest_of
 from node.protocol.manifest import Manifest, Shard
+from node.runtime.concurrency import Changes
 from node.runtime.files import hash_file, write_atomically
 
 # Room is made for this much more, so that a manifest or a task page never finds the store full.
@@ -57,6 +58,8 @@ class Store:
 
     def __init__(self, root: Path, limit: int | None = None) -> None:
         self.root = root
+        #: Whoever has put new pieces here notifies this, from the event loop.
+        self.arrivals = Changes()
         self._limit = limit
         beside = (path for path in root.parent.rglob("*") if not path.is_relative_to(root))
         self._beside = sum(p.stat().st_size for p in beside if p.is_file()) if limit else 0

@@ -1,0 +1,1 @@
+"""Dishonest workers and validators. Start with `launch.py`, which names them."""

@@ -2,21 +2,30 @@
 
 from pathlib import Path
 
-from node.compute.checker import Compute
+from node.compute.checker import Checker
 from node.protocol.pool import Finding
 from node.protocol.run import Thresholds
-from node.protocol.tasks import Check
+from node.protocol.tasks import GroupFile
 from sim.cheats.confessions import confess
 
 
-class _FixedFinding(Compute):
+class NoSelfTest(Checker):
+    """A cheating worker's. It finds nothing, so the node never declines its own work."""
+
+    def validate(
+        self, folder: Path, files: list[GroupFile], thresholds: Thresholds
+    ) -> list[list[Finding]]:
+        return [[] for _ in files]
+
+
+class _FixedFinding(Checker):
     finding: Finding
 
     def validate(
-        self, folder: Path, work: list[Check], thresholds: Thresholds
+        self, folder: Path, files: list[GroupFile], thresholds: Thresholds
     ) -> list[list[Finding]]:
-        confess([(each.step, each.slot) for check in work for each in check.assignments])
-        return [[self.finding] * len(check.assignments) for check in work]
+        confess([(each.step, each.slot) for file in files for each in file.assignments])
+        return [[self.finding] * len(file.assignments) for file in files]
 
 
 class BlindApproval(_FixedFinding):
@@ -29,3 +38,9 @@ class FalseAccusation(_FixedFinding):
     """Calls everything fraud."""
 
     finding = Finding("fraud", "sampling", "worst margin 9, limit 0.5")
+
+
+VALIDATORS: dict[str, type[Checker]] = {
+    "blind-approval": BlindApproval,
+    "false-accusation": FalseAccusation,
+}

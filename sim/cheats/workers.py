@@ -14,20 +14,18 @@ import msgspec
 import torch
 from msgspec.structs import replace as replace_field
 
-from node.compute.checker import Compute
+from node.compute.generator import Generator
 from node.engines.interface import Request
 from node.engines.prefill import prefill
 from node.engines.torch_engine import TorchEngine
 from node.proof.rollouts import Completion, Group, write_groups
 from node.proof.toploc import build_proofs
-from node.protocol.pool import Finding
-from node.protocol.run import Thresholds
-from node.protocol.tasks import Assignment, Check
+from node.protocol.tasks import Assignment
 from node.runtime.files import write_atomically
 from sim.cheats.confessions import HOME_VARIABLE, confess
 
 
-class Cheat(Compute):
+class Cheat(Generator):
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
         raise NotImplementedError
 
@@ -38,22 +36,21 @@ class Cheat(Compute):
         confess([(each.step, each.slot) for each, made, true in triples if made != true])
         return write_groups(groups)
 
-    def self_test(self, folder: Path, own: Check, thresholds: Thresholds) -> list[Finding]:
-        return []
-
     @torch.inference_mode()
     def proved(
         self, folder: Path, assignment: Assignment, samples: Sequence[Sequence[int]]
     ) -> Group:
         """A group of any tokens, with true rewards and the valid proofs of a true prefill."""
         tokens, completions = [tuple(each) for each in samples], {}
-        for part in prefill(self.model(folder), [(assignment.task.prompt, t) for t in tokens]):
+        for part in prefill(
+            self._policy.model(folder), [(assignment.task.prompt, t) for t in tokens]
+        ):
             for n, rows in zip(part.pack.numbers, part.rows.split(part.pack.lengths), strict=True):
                 completions[n] = Completion(tokens[n], tuple(build_proofs(part.hidden[rows])))
         return self.graded(assignment, [completions[n] for n in range(len(tokens))])
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(self._policy.tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 class _OtherWeights(Cheat):
@@ -193,7 +190,7 @@ class InflatedReward(Cheat):
         return [replace(group, rewards=inflate(list(group.rewards))) for group in honest]
 
 
-class Overheard(Compute):
+class Overheard(Generator):
     """Honest, but its newest groups lie where `CopiedSubmission` finds them."""
 
     def roll_out(self, folder: Path, assignments: list[Assignment]) -> bytes:
@@ -217,3 +214,18 @@ class CopiedSubmission(Cheat):
 
 def _leak() -> Path:
     return Path(os.environ[HOME_VARIABLE]).parent / "overheard"
+
+
+WORKERS: dict[str, type[Generator]] = {
+    "another-model": AnotherModel,
+    "quantised-weights": QuantisedWeights,
+    "old-weights": OldWeights,
+    "altered-prompt": AlteredPrompt,
+    "chosen-prompts": ChosenPrompts,
+    "planted-answer": PlantedAnswer,
+    "best-of-n": BestOfN,
+    "wrong-temperature": WrongTemperature,
+    "early-stop": EarlyStop,
+    "inflated-reward": InflatedReward,
+    "copied-submission": CopiedSubmission,
+}

@@ -1,1 +1,4 @@
-"""A broadcast on a virtual clock, by the production code that chooses shards and peers."""
+"""A broadcast on a virtual clock, by the production code that chooses shards and peers.
+
+Start with `forecast.py`.
+"""

@@ -1,0 +1,1 @@
+"""The built-in scenarios, and `loading.py`, which reads these and users' own."""

@@ -8,25 +8,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from node.errors import UserError
+from sim.cheats.launch import BEHAVIOURS, OVERHEARD
 from trainer.config import Config, Table, config_from, convert, read_toml
 
-# Each behaviour's class takes the place of the honest one in the node's compute process.
-BEHAVIOURS = {
-    "honest": "node.compute.checker:Compute",
-    "another-model": "sim.cheats.workers:AnotherModel",
-    "quantised-weights": "sim.cheats.workers:QuantisedWeights",
-    "old-weights": "sim.cheats.workers:OldWeights",
-    "altered-prompt": "sim.cheats.workers:AlteredPrompt",
-    "chosen-prompts": "sim.cheats.workers:ChosenPrompts",
-    "planted-answer": "sim.cheats.workers:PlantedAnswer",
-    "best-of-n": "sim.cheats.workers:BestOfN",
-    "wrong-temperature": "sim.cheats.workers:WrongTemperature",
-    "early-stop": "sim.cheats.workers:EarlyStop",
-    "inflated-reward": "sim.cheats.workers:InflatedReward",
-    "copied-submission": "sim.cheats.workers:CopiedSubmission",
-    "blind-approval": "sim.cheats.validators:BlindApproval",
-    "false-accusation": "sim.cheats.validators:FalseAccusation",
-}
 _BUILT_IN = Path(__file__).parent
 _RESERVED = {"bootstrap", "trainer"}
 
@@ -71,12 +55,10 @@ class Scenario:
     bootstraps: int
     faults: tuple[Fault, ...]
 
-    def compute_of(self, node: NodeSpec) -> str:
-        if node.behaviour == "honest" and any(
-            each.behaviour == "copied-submission" for each in self.nodes
-        ):
-            return "sim.cheats.workers:Overheard"
-        return BEHAVIOURS[node.behaviour]
+    def behaviour_of(self, node: NodeSpec) -> str:
+        """What `sim.cheats.launch` is to start for it."""
+        is_copied = any(each.behaviour == "copied-submission" for each in self.nodes)
+        return OVERHEARD if node.behaviour == "honest" and is_copied else node.behaviour
 
 
 def load_scenario(name: str, **overrides: int | None) -> Scenario:

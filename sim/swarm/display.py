@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from node.cli.command import printable
+from node.runtime.output import printable
 from sim.swarm.progress import Progress
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -91,7 +91,7 @@ class Display:
             print(printable(line), flush=True)
 
     def _activities(self) -> list[tuple[str, str, str]]:
-        progress, rows = self._progress, []
+        progress, rows = self._progress, list[tuple[str, str, str]]()
         for spec in progress.scenario.nodes:
             status = progress.statuses.get(spec.name)
             activity = status.activity if status else "starting"

@@ -1,10 +1,14 @@
-"""`python -m sim.swarm.member PACKAGE COMPUTE ARGUMENT...`: a daemon that ends with the simulator."""
+"""A daemon that ends with the simulator. Its arguments are PACKAGE BEHAVIOUR ARGUMENT..."""
 
-import importlib
 import os
+import runpy
 import signal
 import sys
 import threading
+from functools import partial
+
+from node.cli.app import main
+from sim.cheats.launch import start_behaviour
 
 
 def _stop_with_parent() -> None:
@@ -13,10 +17,9 @@ def _stop_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    package, compute = sys.argv.pop(1), sys.argv.pop(1)
+    package, behaviour = sys.argv.pop(1), sys.argv.pop(1)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    main = importlib.import_module("bootstrap.cli" if package == "bootstrap" else f"{package}.cli.app").main
     if package == "node":
-        main(compute)
+        main(partial(start_behaviour, behaviour))
     else:
-        main()
+        runpy.run_module(package, run_name="__main__")

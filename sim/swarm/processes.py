@@ -65,7 +65,7 @@ class Processes:
         name: str,
         package: str,
         *arguments: str,
-        compute: str = "",
+        behaviour: str = "honest",
         ranks: int = 1,
         port: int = 0,
     ) -> Daemon:
@@ -77,7 +77,7 @@ class Processes:
             environment |= settings
         with log.open("ab" if name in self.daemons else "wb") as errors:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", *launcher, "-m", "sim.swarm.member", package, compute),
+                *(sys.executable, "-P", *launcher, "-m", "sim.swarm.member", package, behaviour),
                 *arguments,
                 *("--home", home, "--listen", f"/ip4/127.0.0.1/tcp/{port}", "--json"),
                 stdin=asyncio.subprocess.PIPE,

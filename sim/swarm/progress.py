@@ -9,7 +9,7 @@ from typing import Any
 from node.runtime.status import Status
 from sim.cheats.confessions import Confession
 from sim.scenarios.loading import Scenario
-from trainer.state.database import Ledger
+from trainer.state.database import Database
 
 _COUNTS = ("accepted", "rejected", "trained_on", "credit")
 
@@ -90,5 +90,5 @@ class Progress:
         }
 
     def _trained(self) -> set[tuple[str, int, int]]:
-        with closing(Ledger(Path(self.ending["model"]).with_name("ledger.sqlite"))) as ledger:
-            return set(ledger.trained())
+        with closing(Database(Path(self.ending["model"]).with_name("ledger.sqlite"))) as database:
+            return set(database.trained())

@@ -86,8 +86,8 @@ class Stage:
             statuses = self._progress.statuses.items()
             live = [s.address for name, s in statuses if s.reachable and name not in self.down]
             options += [f"--bootstrap={each}" for each in live[-2:]]
-        compute = self._scenario.compute_of(spec)
-        await self._processes.start(spec.name, "node", "start", *options, compute=compute)
+        behaviour = self._scenario.behaviour_of(spec)
+        await self._processes.start(spec.name, "node", "start", *options, behaviour=behaviour)
 
     def _joining(self) -> list[str]:
         return [f"--bootstrap={address}" for address in self.bootstraps.values()]

@@ -1,23 +1,23 @@
 """Nodes of one run with real HTTPS servers on loopback, introduced to each other by hand."""
 
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from node.net.blocklist import Blocklist
-from node.net.client import open_client
+from node.net.client import Client, open_client
 from node.net.server import Server, open_server
 from node.net.uploads import Uploads
 from node.protocol.envelope import Key, Signed
 from node.protocol.fields import Blob
 from node.protocol.peer import Hardware, NodeRecord
 from node.protocol.run import Head, Model, Policy, Recipe, Run, Sampling, Source
-from node.runtime.addresses import Endpoint
+from node.runtime.addresses import Endpoint, Scope
 from node.runtime.home import Home
-from node.transfer.blobs import Swarm
+from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
 from tests.support.weights import read_files, write_files
-from trainer.publishing.publisher import Publisher
+from trainer.publishing.publisher import build_publisher
 
 RECIPE = Recipe(
     Model("test", "0" * 64, "0" * 64, 1, 8, 64),
@@ -41,15 +41,25 @@ def head_record(sequence, newest=None, base=None):
 class Node:
     key: Key
     server: Server
+    client: Client
+    uploads: Uploads
+    scope: Scope
     swarm: Swarm
     record: Signed
     checkpoints: Checkpoints
+    serving: ExitStack
+
+    def serve(self, **calls):
+        """From now on with the `answer` of an owner or the `call_queue` of a relay, or neither."""
+        self.serving.close()
+        self.serving.enter_context(self.server.serving(self.swarm.site(self.scope, **calls)))
+        return self
 
     def meets(self, *others):
         for other in others:
-            self.swarm.offer_peer(other.record.raw)
-            if other.swarm.signed_head:
-                self.swarm.offer_head(other.swarm.signed_head.raw)
+            self.swarm.peers.offer(other.record.raw)
+            if other.swarm.heads.signed:
+                self.swarm.heads.offer(other.swarm.heads.signed.raw)
         return self
 
     async def publish(self, files, step):
@@ -61,7 +71,7 @@ class Node:
         return manifest
 
     async def keep_up(self):
-        async with self.checkpoints.use(self.swarm.head.base.manifest):
+        async with self.checkpoints.use(self.swarm.heads.current.base.manifest):
             await self.checkpoints.prune()
 
     async def get(self, manifest):
@@ -87,7 +97,7 @@ class Loopback:
         home = self._stack.enter_context(Home(self.folder / "owner"))
         home.key = self.key
         node = await self.node("trainer", key=self.key, **options)
-        node.publisher = Publisher(node.swarm, home, node.checkpoints)
+        node.publisher = build_publisher(home, node.swarm, node.checkpoints)
         return node
 
     async def node(self, role="inference", key=None, rate=None, disk=None, block=()):
@@ -97,11 +107,11 @@ class Loopback:
         home.mkdir(exist_ok=True)
         enter = self._stack.enter_async_context
         server = await enter(open_server(Endpoint("127.0.0.1", 0), home, uploads, blocklist))
-        client = await enter(open_client(key, uploads))
-        swarm = Swarm(self.run, key.public, client, Store(home / "store", disk), blocklist)
-        server.swarm = swarm
+        client = await enter(open_client(key, uploads, scope := Scope()))
+        swarm = Swarm(self.run, key.public, client, uploads, Store(home / "store", disk), blocklist)
         record = node_record(1, server.port, server.certificate, (role,), (self.run.digest,))
-        return Node(key, server, swarm, key.sign(record), Checkpoints(swarm, spare=1))
+        parts = (swarm, key.sign(record), swarm.new_checkpoints(spare=1), ExitStack())
+        return Node(key, server, client, uploads, scope, *parts).serve()
 
     def sign(self, body):
         return self.key.sign(body, self.run.digest)

@@ -2,9 +2,13 @@
 
 from pathlib import Path
 
+from node.compute.launch import start_compute
+from node.compute.policy import LoadedPolicy
+from node.engines.choice import EngineChoice
 from node.protocol.fields import Blob
 from node.protocol.run import Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
+from node.rewards.grading import Graders
 from trainer.config import config_from
 
 
@@ -28,16 +32,15 @@ class Tiny:
     sampling = Sampling(group_size=8, max_tokens=40, temperature=1.0, stop=frozenset([6]))
 
     def __init__(self, root):
-        from node.compute.checker import Compute
         from trainer.learner.learner import Learner
-        from trainer.learner.starting_model import Base
+        from trainer.learner.starting_model import StartingModel
 
         self.description = root / "description"
-        model = Base("tiny").describe(self.description)
+        model = StartingModel("tiny").describe(self.description)
         self.folder = write(Learner(tiny_config(), self.description), root / "policy")
         source = Source("number", 1, 1, Blob.of(b"index"))
         self.recipe = Recipe(model, "fp32", self.sampling, (source,), 5)
-        self.compute = Compute(self.recipe)
+        self.compute = start_compute(self.recipe)
 
     def assignments(self, slots=range(2)):
         return [
@@ -52,4 +55,9 @@ class Tiny:
         ]
 
     def groups(self, slots=range(2)):
-        return self.compute.make_groups(self.folder, self.assignments(slots), self.sampling)
+        return self.compute.generator.make_groups(
+            self.folder, self.assignments(slots), self.sampling
+        )
+
+    def as_a(self, cheat):
+        return cheat(LoadedPolicy(self.recipe, EngineChoice()), Graders())

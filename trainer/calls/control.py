@@ -6,7 +6,7 @@ A web page can neither read the token nor send the header that must hold it.
 """
 
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,15 @@ import msgspec
 from aiohttp import web
 
 from node.errors import UserError
-from node.protocol.envelope import verify
-from node.protocol.pool import HEARTBEAT_SECONDS, Log, Parcel
 from node.runtime.addresses import Endpoint
-from node.runtime.concurrency import Changes
 from node.runtime.files import write_atomically
 from node.runtime.monitor import serve_locally
-from trainer.cli.control import CONTROL_FILE, ControlFile
+from trainer.calls.logs import Logs
+from trainer.pool.members import Pool
+from trainer.pool.orders import Orders
 from trainer.pool.views import describe_member
-from trainer.publishing.heads import Coordinator
-from trainer.rollouts.intake import Intake
+from trainer.rollouts.review import Review
+from trainer.state.control_file import CONTROL_FILE, ControlFile
 
 
 class _Request(msgspec.Struct):
@@ -32,40 +31,41 @@ class _Request(msgspec.Struct):
 
 
 class Control:
-    def __init__(self, run_id: str, coordinator: Coordinator, intake: Intake) -> None:
-        self._run_id = run_id
-        self._coordinator = coordinator
-        self._intake = intake
-        self._pool = intake.pool
-        self._logs: dict[str, Log | None] = {}
-        self._changes = Changes()
-        coordinator.reception.handlers[Log.KIND] = self._take_log
+    """`on_change` is called after every order."""
+
+    def __init__(
+        self, pool: Pool, review: Review, orders: Orders, logs: Logs, on_change: Callable[[], None]
+    ) -> None:
+        self._pool = pool
+        self._review = review
+        self._orders = orders
+        self._logs = logs
+        self._on_change = on_change
 
     async def act(self, action: str, node: str | None) -> dict[str, Any]:
-        coordinator, pool = self._coordinator, self._pool
+        orders, pool = self._orders, self._pool
         match action:
             case "nodes":
-                return {"nodes": [describe_member(self._intake, key) for key in pool.members]}
+                return {"nodes": [describe_member(pool, key) for key in pool.members]}
             case "logs":
-                return {"lines": await self._read_log(self._find(node))}
+                return {"lines": await self._logs.read(self._find(node))}
             case "ban":
                 if not pool.members[key := self._find(node)].slashed:
-                    self._intake.review.ban(key, "banned by the owner")
+                    self._review.ban(key, "banned by the owner")
             case "certify":
                 member = pool.edit(self._find(node))
                 member.certified_by_order = True
                 member.invite = msgspec.structs.replace(member.invite, certified=True)
             case "restart":
                 for key in [self._find(node)] if node else filter(pool.is_alive, pool.members):
-                    self._order(key, "restart")
+                    orders.give(key, "restart")
             case "pause" | "resume":
-                coordinator.is_paused = action == "pause"
+                orders.is_paused = action == "pause"
             case "stop":
-                coordinator.is_stopping = True
+                orders.is_stopping = True
             case _:
                 raise UserError(f"there is no action {action!r}")
-        coordinator.record()
-        coordinator.changes.notify()
+        self._on_change()
         return {}
 
     def _find(self, node: str | None) -> str:
@@ -79,32 +79,6 @@ class Control:
         if len(found) != 1:
             raise UserError(f"{len(found)} members match {node!r}; give a key from 'nodes --json'")
         return found[0]
-
-    def _order(self, key: str, order: str) -> None:
-        self._coordinator.reception.orders.setdefault(key, set()).add(order)
-        self._coordinator.changes.notify()
-
-    async def _read_log(self, key: str) -> tuple[str, ...]:
-        self._logs[key] = None
-        self._order(key, "send-log")
-        await self._changes.until(lambda: self._logs.get(key), 2 * HEARTBEAT_SECONDS)
-        if (answer := self._logs.pop(key, None)) is None:
-            raise UserError("the node did not answer")
-        if answer.lines is None:
-            raise UserError("the node keeps its log to itself; its user can pass --share-log")
-        return answer.lines
-
-    async def _take_log(self, raw: bytes, _: object) -> Parcel:
-        answer = verify(raw, Log, self._run_id)
-        member = self._pool.members.get(answer.signer)
-        if (
-            member
-            and answer.signer in self._logs
-            and answer.body.heartbeat >= member.heartbeat.sequence
-        ):
-            self._logs[answer.signer] = answer.body
-            self._changes.notify()
-        return Parcel()
 
 
 @asynccontextmanager

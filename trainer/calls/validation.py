@@ -1,64 +1,47 @@
-"""The calls that move rollouts: a worker's submission, and a validator's request and verdict."""
+"""The answers to a validator: a job for its request, and what follows from its verdict."""
 
 import asyncio
 from collections.abc import Callable
 
 from node.errors import Refused
 from node.net.call_queue import POLL_SECONDS
-from node.proof.rollouts import read_groups, write_groups
-from node.protocol.envelope import Key, Signed, verify
+from node.proof.rollouts import write_groups
+from node.protocol.envelope import RunKey, Signed, verify
 from node.protocol.fields import digest_of
-from node.protocol.pool import Entry, Job, JobRequest, Parcel, Submission, Verdict
+from node.protocol.pool import Job, JobEntry, JobRequest, Parcel, Verdict
 from node.runtime.concurrency import Changes
-from node.transfer.blobs import Swarm
-from trainer.calls.dispatch import Handler
+from trainer.calls.dispatch import Call
 from trainer.metrics.timeline import Timeline
-from trainer.rollouts.intake import Intake
-from trainer.rollouts.jobs import Case, Report
-from trainer.rollouts.review import Slash
+from trainer.pool.members import Pool
+from trainer.rollouts.jobs import Jobs, PendingGroups, Report
+from trainer.rollouts.review import Review, Slash
 
 
-class Calls:
-    """`changes` is notified of whatever happens to the intake, here and elsewhere."""
+class Validation:
+    """`changes` is notified of whatever happens to the jobs, here and elsewhere."""
 
     def __init__(
         self,
-        swarm: Swarm,
-        key: Key,
-        intake: Intake,
+        key: RunKey,
+        pool: Pool,
+        jobs: Jobs,
+        review: Review,
         changes: Changes,
         timeline: Timeline,
         on_slash: Callable[[Slash], None],
     ) -> None:
-        self.handlers: dict[str, Handler] = {
-            Submission.KIND: self._submission,
-            JobRequest.KIND: self._job_request,
-            Verdict.KIND: self._verdict,
-        }
-        self._swarm = swarm
         self._key = key
-        self._intake = intake
+        self._pool = pool
+        self._jobs = jobs
+        self._review = review
         self._changes = changes
         self._timeline = timeline
         self._on_slash = on_slash
-        self._handed_out: dict[str, tuple[Signed[Job], list[Case]]] = {}
+        self._handed_out: dict[str, tuple[Signed[Job], list[PendingGroups]]] = {}
 
-    async def _submission(self, raw: bytes, files: tuple[bytes, ...]) -> Parcel:
-        submission = verify(raw, Submission, self._swarm.id)
-        if not (receipt := self._intake.screen(submission)):
-            if len(files) != 1 or digest_of(files[0]) != submission.body.parquet:
-                raise Refused("damaged", "the Parquet file is not the one that was signed")
-            recipe, key = self._swarm.recipe, submission.signer
-            groups = await asyncio.to_thread(read_groups, files[0], submission.body.slots, recipe)
-            await self._changes.until(lambda: self._intake.has_room_for(key), POLL_SECONDS)
-            receipt = self._intake.receive(submission, files[0], groups)
-            self._timeline.extend("generation", submission.body.step)
-            self._changes.notify()
-        return Parcel((self._key.sign(receipt, self._swarm.id).raw,))
-
-    async def _job_request(self, raw: bytes, _: object) -> Parcel:
-        request, jobs = verify(raw, JobRequest, self._swarm.id), self._intake.jobs
-        key, member = request.signer, self._intake.pool.in_good_standing(request.signer)
+    async def answer_request(self, call: Call) -> Parcel:
+        request, jobs = verify(call.record, JobRequest, self._key.run), self._jobs
+        key, member = request.signer, self._pool.in_good_standing(request.signer)
         if request.body.sequence <= member.last_request:
             raise Refused("replayed", "this request for a job was made before")
         member.last_request = request.body.sequence
@@ -72,42 +55,44 @@ class Calls:
             if member.last_request == request.body.sequence:
                 jobs.idle.discard(key)
             self._changes.notify()
-        if member.last_request != request.body.sequence or not (cases := jobs.assign(key)):
+        if member.last_request != request.body.sequence or not (queued := jobs.assign(key)):
             return Parcel()
-        return await self._hand_out(request, cases, has_proofs=member.invite.certified)
+        return await self._hand_out(request, queued, has_proofs=member.invite.certified)
 
     async def _hand_out(
-        self, request: Signed[JobRequest], cases: list[Case], has_proofs: bool
+        self, request: Signed[JobRequest], queued: list[PendingGroups], has_proofs: bool
     ) -> Parcel:
-        for case in cases:
-            self._timeline.begin("validation", case.step)
-        files = await asyncio.to_thread(tuple, (_file_of(case, has_proofs) for case in cases))
-        entries = tuple(map(_entry_of, cases, files))
-        thresholds = self._intake.review.thresholds
-        body = Job(request.digest, cases[0].manifest, thresholds, has_proofs, entries)
-        job = self._key.sign(body, self._swarm.id)
-        self._handed_out[request.signer] = (job, cases)
+        for pending in queued:
+            self._timeline.begin("validation", pending.step)
+        files = await asyncio.to_thread(
+            tuple, (_file_of(pending, has_proofs) for pending in queued)
+        )
+        entries = tuple(map(_entry_of, queued, files))
+        thresholds = self._review.thresholds
+        body = Job(request.digest, queued[0].manifest, thresholds, has_proofs, entries)
+        job = self._key.sign(body)
+        self._handed_out[request.signer] = (job, queued)
         return Parcel((job.raw,), files)
 
-    async def _verdict(self, raw: bytes, _: object) -> Parcel:
-        verdict = verify(raw, Verdict, self._swarm.id)
-        self._intake.pool.in_good_standing(key := verdict.signer)
-        job, cases = self._handed_out.get(key, (None, []))
+    async def answer_verdict(self, call: Call) -> Parcel:
+        verdict = verify(call.record, Verdict, self._key.run)
+        self._pool.in_good_standing(key := verdict.signer)
+        job, queued = self._handed_out.get(key, (None, []))
         if job and job.digest == verdict.body.job:
             del self._handed_out[key]
             self._changes.notify()
-            for case, findings in zip(cases, verdict.body.findings, strict=False):
-                if case.holder == key:
-                    self._timeline.extend("validation", case.step)
-                    for slash in self._intake.review.settle(case, Report(job, verdict, findings)):
+            for pending, findings in zip(queued, verdict.body.findings, strict=False):
+                if pending.holder == key:
+                    self._timeline.extend("validation", pending.step)
+                    for slash in self._review.settle(pending, Report(job, verdict, findings)):
                         self._on_slash(slash)
         return Parcel()
 
 
-def _file_of(case: Case, has_proofs: bool) -> bytes:
-    return write_groups([each if has_proofs else each.without_proofs() for each in case.groups])
+def _file_of(pending: PendingGroups, has_proofs: bool) -> bytes:
+    return write_groups([each if has_proofs else each.without_proofs() for each in pending.groups])
 
 
-def _entry_of(case: Case, file: bytes) -> Entry:
-    slots = tuple(group.slot for group in case.groups)
-    return Entry(case.arrival.invite, case.step, slots, digest_of(file))
+def _entry_of(pending: PendingGroups, file: bytes) -> JobEntry:
+    slots = tuple(group.slot for group in pending.groups)
+    return JobEntry(pending.submission.invite, pending.step, slots, digest_of(file))

@@ -1,112 +1,18 @@
-"""`intellect-trainer`. The heavy libraries are imported late, so that `--help` is quick."""
+"""`intellect-trainer`: the list of its commands."""
 
-import importlib.util
-import os
-import pkgutil
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
-from node.cli.command import (
-    JsonOption,
-    check_hex,
-    emit,
-    new_app,
-    require_compute,
-    run_app,
-    run_until_stopped,
-)
+from node.cli.command import new_app, run_app
 from node.cli.ledger import ledger_command
-from node.errors import UserError
-from node.rewards.abilities import AllowCodeOption, PluginOption, abilities_from
-from node.runtime.files import write_atomically
-from node.settings import JoinOptions, joins
 from trainer.cli.control import add_commands
 from trainer.cli.models import evaluate, export, filter_tasks
+from trainer.cli.runs import init, publish, start
 from trainer.cli.tasks import grade, tasks
-from trainer.cli.template import DEFAULT_MODEL, render_config
-from trainer.config import BUILT_IN_TASKS, load_config
-from trainer.tasks.rows import SUFFIXES
 
 app = new_app("Own a run: train with GRPO on the swarm's rollouts, and publish each policy.")
 
 
-@app.command()
-def init(
-    path: Annotated[Path, typer.Argument(metavar="[RUN.toml]")] = Path("run.toml"),
-    model: Annotated[
-        str | None, typer.Option(help=f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}")
-    ] = None,
-    source: Annotated[
-        str, typer.Option("--tasks", help="lookup, tiny, a file, or a Hugging Face data set.")
-    ] = "lookup",
-    as_json: JsonOption = False,
-) -> None:
-    """Write a commented config for a run that a laptop can train."""
-    if path.exists():
-        raise UserError(f"{path} exists already; name another file, or move this one away")
-    name = Path(source).stem[:64] or "run"
-    if source not in BUILT_IN_TASKS and (file := Path(source).expanduser()).exists():
-        source = str(file.resolve())
-    elif source.lower().endswith(SUFFIXES):
-        raise UserError(f"the task file {source} does not exist")
-    if model and Path(model).expanduser().is_dir():
-        model = str(Path(model).expanduser().resolve())
-    try:
-        write_atomically(path, render_config(name, model, source).encode())
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
-    emit(as_json, f"Wrote {path}. Next: intellect-trainer start {path}", config=str(path))
-
-
-@app.command()
-@joins
-def start(
-    options: JoinOptions,
-    path: Annotated[Path, typer.Argument(metavar="RUN.toml")],
-    fresh: Annotated[
-        bool, typer.Option("--fresh", help="Begin a new run even if this config has one.")
-    ] = False,
-    allow_code: AllowCodeOption = False,
-    plugin: PluginOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Announce a run, or resume it, and train until it ends. Under torchrun, shard the model."""
-    require_compute("the trainer")
-    if os.environ.get("RANK", "0") != "0":
-        # By name, so that the daemon can be shown never to import torch.
-        pkgutil.resolve_name("trainer.learner.ranks:follow")()
-    config, abilities = load_config(path), abilities_from(allow_code, plugin)
-    if config.metrics.wandb != "off" and not importlib.util.find_spec("wandb"):
-        raise UserError("metrics.wandb needs the 'wandb' extra: install intellect-node[wandb]")
-    with options.open("trainer") as joining:
-        from trainer.daemon import run_trainer
-
-        run_until_stopped(run_trainer(joining, config, abilities, fresh, as_json))
-
-
-@app.command()
-@joins
-def publish(
-    options: JoinOptions,
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    invite: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY", help="Serve only the nodes with these keys. Repeatable."),
-    ] = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Sign and serve each DIR/step_N/ model folder once it holds a file named 'stable'."""
-    invited = [check_hex(key, "key") for key in invite or []]
-    if not (folder := folder.expanduser().resolve()).is_dir():
-        raise UserError(f"{folder} is not a folder")
-    with options.open("publisher") as joining:
-        from trainer.publishing.folder import run_publisher
-
-        run_until_stopped(run_publisher(joining, folder, invited, as_json))
-
-
+app.command()(init)
+app.command()(start)
+app.command()(publish)
 app.command()(tasks)
 app.command()(grade)
 app.command("filter")(filter_tasks)

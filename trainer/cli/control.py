@@ -6,23 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
-from node.cli.command import HomeOption, JsonOption, emit, print_table
+from node.cli.command import HomeOption, JsonOption
 from node.errors import UserError
 from node.protocol.fields import short
 from node.protocol.ledger import COUNTS
 from node.runtime.home import default_home, is_in_use, read_json
+from node.runtime.output import emit, print_table
+from trainer.state.control_file import CONTROL_FILE, ControlFile
 
-CONTROL_FILE = "control.json"
 NodeArgument = Annotated[str, typer.Argument(help="A node's name, its key, or its key's start.")]
-
-
-class ControlFile(msgspec.Struct):
-    url: str
-    token: str
-    version: int = 1
 
 
 def add_commands(app: typer.Typer) -> None:

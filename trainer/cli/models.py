@@ -2,7 +2,6 @@
 
 import logging
 import math
-import pkgutil
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -12,23 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from node.cli.command import (
-    HomeOption,
-    JsonOption,
-    emit,
-    make_folder,
-    print_table,
-    require_compute,
-    takes,
-)
-from node.cli.proof import EngineOption, TensorParallelOption, engine_from
+from node.cli.command import HomeOption, JsonOption, make_folder, require_compute, takes
+from node.cli.options import AllowCodeOption, EngineOption, TensorParallelOption, engine_from
 from node.errors import UserError
-from node.rewards.abilities import Abilities, AllowCodeOption, abilities_from
+from node.rewards.abilities import Abilities, abilities_from
 from node.runtime.child import Child
 from node.runtime.home import default_home
+from node.runtime.output import emit, print_table
 from trainer.cli import filtering
 from trainer.cli.tasks import Reading, SourceArgument
 from trainer.config import config_from
+from trainer.learner.launch import export_saved_state, start_sampler
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.sources import load_problems, read_source
 
@@ -59,7 +52,7 @@ class Drawing:
         table = {"model": model, "seed": self.seed, "steps": 1, "tasks": {"source": "tiny"}}
         config = config_from(table | {"sampling": {"max_tokens": self.max_tokens}}, Path("options"))
         engine = engine_from(self.engine, self.tensor_parallel)
-        return Child("trainer.learner.offline:Sampler", config, engine, abilities)
+        return Child(start_sampler, config, engine, abilities)
 
 
 @takes("reading", Reading)
@@ -110,7 +103,7 @@ def evaluate(
     reading: Reading,
     drawing: Drawing,
     models: Annotated[
-        list[str], typer.Argument(metavar="MODEL...", help="The base model, then trained ones.")
+        list[str], typer.Argument(metavar="MODEL...", help="The starting model, then trained ones.")
     ],
     sets: Annotated[list[str], typer.Option("--tasks", metavar="SOURCE", help="Repeatable.")],
     ks: Annotated[
@@ -160,19 +153,17 @@ def export(
 ) -> None:
     """Write a run's last saved weights as a Hugging Face folder, with its tokenizer."""
     require_compute("export")
-    from trainer.state.database import Ledger
+    from trainer.state.database import Database
     from trainer.state.results import find_results
 
     results = find_results((home or default_home("trainer")).expanduser(), run)
-    with closing(Ledger(results.ledger)) as ledger:
-        if not (step := ledger.progress.saved):
+    with closing(Database(results.database)) as database:
+        if not (step := database.progress.saved):
             raise UserError(f"run {results.run.digest} has saved no step yet")
     if (out := out.expanduser().resolve()).exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists already; name a new folder")
     make_folder(out.parent)
-    pkgutil.resolve_name("trainer.learner.saved_state:export_state")(
-        results.state(step), results.description, out
-    )
+    export_saved_state(results.state(step), results.description, out)
     emit(as_json, f"Step {step} is in {out}", run=results.run.digest, step=step, out=str(out))
 
 
@@ -198,7 +189,7 @@ def _report(
 
 def _print_table(models: list[str], scores: dict[tuple[str, int], list[float]]) -> None:
     rows = [["tasks", "", *models]]
-    for (name, k), (base, *others) in scores.items():
-        cells = [f"{each:.3f} ({each - base:+.3f})" for each in others]
-        rows.append([name, f"pass@{k}", f"{base:.3f}", *cells])
+    for (name, k), (first, *others) in scores.items():
+        cells = [f"{each:.3f} ({each - first:+.3f})" for each in others]
+        rows.append([name, f"pass@{k}", f"{first:.3f}", *cells])
     print_table(rows)

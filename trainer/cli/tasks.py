@@ -9,11 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from node.cli.command import JsonOption, takes
+from node.cli.options import PluginOption
 from node.errors import UserError
 from node.protocol.run import is_plugin
-from node.rewards.abilities import PluginOption, abilities_from
+from node.rewards.abilities import abilities_from
 from node.rewards.answers import ALTERNATIVE
-from node.rewards.grading import Grader
+from node.rewards.grading import Graders
 from node.rewards.sandbox import sandbox_problem
 from trainer.config import SourceConfig
 from trainer.tasks.problem import Problem
@@ -60,22 +61,22 @@ def grade(
     """Print each row's reward, one JSON object a line. Code is run in the sandbox."""
     abilities = abilities_from(allow_code or not sandbox_problem(), reading.plugin)
     rows = read_source(reading.source(name), 0, abilities)
-    with closing(Grader(abilities)) as grader:
+    with closing(Graders(abilities)) as graders:
         for number, ((place, cells), problem) in enumerate(rows, 1):
-            if problem.reward == "code" and not abilities.code:
+            if problem.grader == "code" and not abilities.code:
                 raise UserError(f"{place} is a code task, but {sandbox_problem()}")
             text = _completion(cells, completions, place)
-            (result,) = grader.grade(problem.reward, [text], problem.answer)
+            (result,) = graders.grade(problem.grader, [text], problem.answer)
             fields = {"row": number, "reward": result or 0.0, "timed_out": result is None}
             print(json.dumps(fields), flush=True)
 
 
 def _understood(problem: Problem) -> dict[str, Any]:
     turns = [{"role": r, "content": c} for r, c in (*problem.history, ("user", problem.question))]
-    shown = {"prompt": turns if problem.history else problem.question, "reward": problem.reward}
-    if problem.reward == "code":
+    shown = {"prompt": turns if problem.history else problem.question, "reward": problem.grader}
+    if problem.grader == "code":
         return shown | {"tests": json.loads(problem.answer)}
-    if is_plugin(problem.reward):
+    if is_plugin(problem.grader):
         return shown | {"columns": json.loads(problem.answer)}
     answers = problem.answer.split(ALTERNATIVE)
     return shown | {"answer": answers if len(answers) > 1 else answers[0]}

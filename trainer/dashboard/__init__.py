@@ -1,1 +1,1 @@
-"""The read-only page on a run: what it shows, and the files that it is made of."""
+"""The read-only page on a run. Start with `board.py`, which gathers what it shows."""

@@ -8,15 +8,21 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from node.net.heads import Heads
 from node.proof.rollouts import Group
+from node.protocol.envelope import Signed
+from node.protocol.run import Run, recipe_of
 from node.runtime.files import write_atomically
-from node.runtime.monitor import Monitor
-from node.transfer.blobs import Swarm
+from node.runtime.monitor import Document
+from node.transfer.catalog import Catalog
 from trainer.dashboard.page import render_page
 from trainer.metrics.events import Events
+from trainer.metrics.timeline import Timeline
+from trainer.pool.members import Pool
+from trainer.pool.orders import Orders
 from trainer.pool.views import describe_member
-from trainer.publishing.heads import Coordinator
-from trainer.rollouts.intake import Intake
+from trainer.rollouts.jobs import Jobs
+from trainer.rollouts.steps import Steps
 
 _MAX_POINTS, _MAX_NODES, _MAX_REJECTIONS, _MAX_TEXT = 400, 200, 30, 1500
 _HTML = "text/html; charset=utf-8"
@@ -24,38 +30,45 @@ _HTML = "text/html; charset=utf-8"
 
 @dataclass
 class Board:
-    steps: int
-    swarm: Swarm
-    coordinator: Coordinator
-    intake: Intake
+    step_count: int
+    steps: Steps
+    run: Signed[Run]
+    heads: Heads
+    catalog: Catalog
+    pool: Pool
+    orders: Orders
+    jobs: Jobs
+    timeline: Timeline
     events: Events
     description: Path
 
     def __post_init__(self) -> None:
         self._tokenizer = Tokenizer.from_file(str(self.description / "tokenizer.json"))
 
-    def show_on(self, monitor: Monitor) -> None:
-        monitor.pages["/"] = lambda: (_HTML, render_page())
-        monitor.pages["/state"] = lambda: ("application/json", json.dumps(self.state()).encode())
-        monitor.sources.append(self._figures)
+    def pages(self) -> dict[str, Document]:
+        return {
+            "/": lambda: (_HTML, render_page()),
+            "/state": lambda: ("application/json", json.dumps(self.state()).encode()),
+        }
 
     def save(self, path: Path) -> None:
         write_atomically(path, render_page(self.state()))
 
     def state(self) -> dict[str, Any]:
-        swarm, history = self.swarm, list(self.events.history.values())
-        nodes = [describe_member(self.intake, key) for key in self.intake.pool.members]
+        head, model = self.heads.current, recipe_of(self.run).model
+        history = list(self.events.history.values())
+        nodes = [describe_member(self.pool, key) for key in self.pool.members]
         nodes.sort(key=lambda node: (node["state"] == "dead", -node["credit"]))
-        size = 2 * swarm.recipe.model.parameters
+        size = 2 * model.parameters
         return {
             "version": 1,
-            "run": swarm.id,
-            "name": swarm.run.body.name,
-            "model": swarm.recipe.model.name,
-            "state": swarm.head.state,
-            "activity": self.coordinator.activity,
-            "step": swarm.head.newest.step,
-            "steps": self.steps,
+            "run": self.run.digest,
+            "name": self.run.body.name,
+            "model": model.name,
+            "state": head.state,
+            "activity": self.steps.activity(self.orders.is_paused),
+            "step": head.newest.step,
+            "steps": self.step_count,
             "history": history[:: -(len(history) // _MAX_POINTS + 1)][::-1],
             "accuracy": sorted(self.events.accuracy.items())[-_MAX_POINTS:],
             "warnings": list(self.events.warnings),
@@ -63,40 +76,40 @@ class Board:
             "checkpoint_bytes": size,
             "saved_bytes": sum(size - each["delta_bytes"] for each in history),
             "members": len(nodes),
-            "slashed": len(self.intake.pool.banned),
+            "slashed": len(self.pool.banned),
             "nodes": [node | {"policy": self._policy_of(node)} for node in nodes[:_MAX_NODES]],
             "rejections": self._rejections(),
-            "samples": [self._sample(group) for group in self.coordinator.samples],
+            "samples": [self._sample(group) for group in self.steps.samples],
         }
 
-    def _figures(self) -> dict[str, float]:
+    def gauges(self) -> dict[str, float]:
         last = next(reversed(self.events.history.values()), {})
-        pool = self.intake.pool
+        pool = self.pool
         return {f"step_{name}": last[name] for name in last if name != "step"} | {
             "members": len(pool.members),
             "workers": len(pool.workers()),
-            "policy": self.swarm.head.newest.step,
+            "policy": self.heads.current.newest.step,
             "slashed": len(pool.banned),
-            "waiting_groups": self.intake.jobs.groups,
+            "waiting_groups": self.jobs.groups,
         }
 
     def _timeline(self) -> list[tuple[str, int, float, float]]:
-        timeline, now = self.coordinator.timeline, time.monotonic()
-        for step, policy in list(self.intake.policies.items())[-32:]:
-            if asked := self.swarm.catalog.last_asked(policy.manifest):
+        timeline, now = self.timeline, time.monotonic()
+        for step, policy in list(self.steps.policies.items())[-32:]:
+            if asked := self.catalog.last_asked(policy.manifest):
                 timeline.extend("broadcast", step - 1, asked)
         return [(*name, start - now, end - now) for name, (start, end) in timeline.spans.items()]
 
     def _policy_of(self, node: dict[str, Any]) -> int | None:
         """The newest that it has reported, or has made a submission with."""
-        steps = [self.intake.batches.policy_for(s) for s in self.intake.filled_by(node["key"])]
+        steps = [self.steps.policy_step(s) for s in self.steps.filled_by(node["key"])]
         if "policy" in node["metrics"]:
             steps.append(node["metrics"]["policy"])
         return max(steps, default=None)
 
     def _rejections(self) -> list[dict[str, Any]]:
         found: list[dict[str, Any]] = []
-        for key, member in self.intake.pool.members.items():
+        for key, member in self.pool.members.items():
             who = {"name": member.heartbeat.name, "key": key}
             if member.slashed:
                 evidence = f"evidence/{key}.evidence" if member.evidence else None

@@ -35,7 +35,7 @@ def token_terms(
     advantage: torch.Tensor,
     rules: TrainingConfig,
 ) -> Terms:
-    """The first three are log-probabilities: under this policy, the step's first, and the base.
+    """The first three are log-probabilities: under this policy, the step's first, and the start.
 
     PPO's clip leaves the ratio unbounded where the advantage is negative; `delta` bounds it there.
     """

@@ -15,10 +15,10 @@ from node.engines.prefill import Pack, Sample, pack
 from node.proof.rollouts import Group
 from trainer.config import Config
 from trainer.learner import grpo, saved_state
-from trainer.learner.logprobs import Scorer
+from trainer.learner.logprobs import LogprobModel
 from trainer.learner.policy_files import write_policy
 from trainer.learner.ranks import Ranks
-from trainer.learner.starting_model import Base, choose_precision
+from trainer.learner.starting_model import StartingModel, choose_precision
 
 _FILLER: Sample = ((0,), (0,))
 
@@ -33,16 +33,21 @@ class _Share:
 
 
 class Learner:
-    """`description` holds the files that go with every policy; see `Base.describe`."""
+    """`description` holds the files that go with every policy; see `StartingModel.describe`."""
 
     def __init__(self, config: Config, description: Path, ranks: Ranks | None = None) -> None:
         self._rules = config.training
         self._description = description
         self._ranks = ranks = ranks or Ranks()
-        base, precision = Base(config.model, config.seed), choose_precision(config.precision)
-        making = (base, config, precision, ranks)
-        self._policy = Scorer(*making, learns=True)
-        self._reference = Scorer(*making, learns=False) if self._rules.kl_coefficient else None
+        starting, precision = (
+            StartingModel(config.model, config.seed),
+            choose_precision(config.precision),
+        )
+        making = (starting, config, precision, ranks)
+        self._policy = LogprobModel(*making, learns=True)
+        self._reference = (
+            LogprobModel(*making, learns=False) if self._rules.kl_coefficient else None
+        )
         self.weights = dict(self._policy.model.named_parameters())
         self._optimizer = torch.optim.AdamW(
             self.weights.values(), betas=(0.9, 0.99), weight_decay=0.0, fused=True

@@ -16,20 +16,25 @@ from node.protocol.fields import GiB
 from node.protocol.run import Precision
 from trainer.config import Config
 from trainer.learner.ranks import Ranks
-from trainer.learner.starting_model import Base
+from trainer.learner.starting_model import StartingModel
 
 
-class Scorer(torch.nn.Module):
+class LogprobModel(torch.nn.Module):
     """Computes in `precision`. If it `learns`, its master weights are fp32 all the same."""
 
     def __init__(
-        self, base: Base, config: Config, precision: Precision, ranks: Ranks, learns: bool
+        self,
+        starting: StartingModel,
+        config: Config,
+        precision: Precision,
+        ranks: Ranks,
+        learns: bool,
     ) -> None:
         super().__init__()
         self._temperature = config.sampling.temperature
         self._autocast = precision == "bf16" and ranks.count == 1
         device = ranks.device if ranks.count == 1 else torch.device("cpu")
-        self.model = empty_model(base.folder, "fp32" if learns else precision, device)
+        self.model = empty_model(starting.folder, "fp32" if learns else precision, device)
         self.model.requires_grad_(learns)
         body = self.model.base_model
         layers = list(cast(Any, body).h if hasattr(body, "h") else cast(Any, body).layers)
@@ -37,7 +42,7 @@ class Scorer(torch.nn.Module):
             for layer in layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if ranks.count == 1:
-            load_weights(self.model, base.folder)
+            load_weights(self.model, starting.folder)
             return
         # One layer is whole at a time, so no rank ever holds the model.
         mesh = init_device_mesh(ranks.device.type, (ranks.count,))
@@ -45,7 +50,7 @@ class Scorer(torch.nn.Module):
         waiting = {id(each): name for name, each in self.model.named_parameters()}
         parts = [(m, {waiting.pop(id(p)) for p in m.parameters()}) for m in layers]
         for module, names in [*parts, (self, set(waiting.values()))]:
-            load_weights(self.model, base.folder, names)
+            load_weights(self.model, starting.folder, names)
             fully_shard(module, mesh=mesh, mp_policy=policy)
 
     def forward(self, pack: Pack) -> torch.Tensor:
@@ -54,17 +59,19 @@ class Scorer(torch.nn.Module):
             return pack.run(self.model).scores(self.model, self._temperature)
 
 
-def check_memory(base: Base, config: Config, precision: Precision, ranks: Ranks) -> None:
+def check_memory(
+    starting: StartingModel, config: Config, precision: Precision, ranks: Ranks
+) -> None:
     """Counts weights, gradients, Adam's two moments and the reference, but no activations."""
     reference = DTYPES[precision].itemsize if config.training.kl_coefficient else 0
-    needed = base.outline.num_parameters() * (16 + reference) / ranks.count
+    needed = starting.outline.num_parameters() * (16 + reference) / ranks.count
     if ranks.device.type == "cuda":
         has = torch.cuda.get_device_properties(ranks.device).total_memory
     else:
         has = psutil.virtual_memory().total // ranks.local_count
     if needed > has:
         raise UserError(
-            f"model: training {base.name!r} takes over {needed / GiB:.1f} GiB on each of "
+            f"model: training {starting.name!r} takes over {needed / GiB:.1f} GiB on each of "
             f"{ranks.count} devices, which have {has / GiB:.1f}; choose a smaller model, "
             "start more ranks with torchrun, or set training.kl_coefficient = 0"
         )

@@ -7,14 +7,14 @@ from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
-from node.compute.checker import Compute
+from node.compute.launch import start_compute
 from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.protocol.run import Recipe
 from node.protocol.tasks import Assignment
 from node.rewards.abilities import Abilities
 from trainer.config import Config
-from trainer.learner.starting_model import Base, choose_precision
+from trainer.learner.starting_model import StartingModel, choose_precision
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.prompts import sampling_for, tokenise
 from trainer.tasks.split import held_out_of
@@ -26,32 +26,34 @@ class Sampler:
     def __init__(self, config: Config, engine: EngineChoice, abilities: Abilities) -> None:
         self._config = config
         self._abilities = abilities
-        self._base = base = Base(config.model, config.seed)
+        self._starting = starting = StartingModel(config.model, config.seed)
         with TemporaryDirectory() as folder:
-            model = base.describe(Path(folder))
-        sampling = sampling_for(config, [ProblemSet(())], base)
-        room = base.context - sampling.max_tokens
+            model = starting.describe(Path(folder))
+        sampling = sampling_for(config, [ProblemSet(())], starting)
+        room = starting.context - sampling.max_tokens
         recipe = Recipe(model, choose_precision(config.precision), sampling, (), room)
-        self._compute = Compute(recipe, engine, abilities)
+        self._generator = start_compute(recipe, engine, abilities).generator
 
     def held_out(self, problems: list[Problem], count: int) -> list[Problem]:
         """Those that a run of this seed, on this source alone and with no targets, holds out."""
-        return held_out_of(tokenise(problems, self._base.tokenizer), count, self._config.seed)
+        return held_out_of(tokenise(problems, self._starting.tokenizer), count, self._config.seed)
 
     def rewards(
         self, some: ProblemSet, first: int, samples: int, temperature: float
     ) -> list[Sequence[float] | None]:
         """For each problem, or None if its prompt is too long. `first` numbers the first."""
-        sampling = sampling_for(self._config, [some], self._base)
+        sampling = sampling_for(self._config, [some], self._starting)
         sampling = replace(sampling, group_size=samples, temperature=temperature)
         work, count = [], 0
-        for count, (problem, task) in enumerate(tokenise(some.problems, self._base.tokenizer), 1):
-            if problem.reward == "code" and not self._abilities.code:
+        for count, (problem, task) in enumerate(
+            tokenise(some.problems, self._starting.tokenizer), 1
+        ):
+            if problem.grader == "code" and not self._abilities.code:
                 raise UserError("the tasks include code; pass --allow-code")
-            if len(task.prompt) + sampling.max_tokens <= self._base.context:
+            if len(task.prompt) + sampling.max_tokens <= self._starting.context:
                 rng = random.Random(f"{self._config.seed} {first + count}")
                 seeds = tuple(rng.getrandbits(63) for _ in range(samples))
-                work.append(Assignment(0, count, task, problem.reward, seeds))
-        groups = self._compute.make_groups(self._base.folder, work, sampling)
+                work.append(Assignment(0, count, task, problem.grader, seeds))
+        groups = self._generator.make_groups(self._starting.folder, work, sampling)
         found = {group.slot: group.rewards for group in groups}
         return [found.get(number) for number in range(1, count + 1)]

@@ -1,6 +1,7 @@
-"""The daemon's learner process: it prepares the run, and is rank 0 of the training."""
+"""Rank 0, the daemon's child. It prepares the run, and the other ranks repeat its calls."""
 
 import os
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,13 @@ from trainer.config import Config
 from trainer.learner.learner import Learner
 from trainer.learner.logprobs import check_memory
 from trainer.learner.ranks import Ranks
-from trainer.learner.starting_model import Base, choose_precision
+from trainer.learner.starting_model import StartingModel, choose_precision
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import Tasks
 from trainer.tasks.sources import load_problems
 
 
-class Leader:
+class Rank0:
     _learner: Learner
 
     def __init__(self, config: Config, abilities: Abilities) -> None:
@@ -33,11 +34,14 @@ class Leader:
         sets = [
             load_problems(source, config.seed, self._abilities) for source in config.tasks.sources
         ]
-        base, precision = Base(config.model, config.seed), choose_precision(config.precision)
-        check_memory(base, config, precision, self._ranks)
-        tasks = prepare_tasks(config, sets, base, self._abilities, pages)
+        starting, precision = (
+            StartingModel(config.model, config.seed),
+            choose_precision(config.precision),
+        )
+        check_memory(starting, config, precision, self._ranks)
+        tasks = prepare_tasks(config, sets, starting, self._abilities, pages)
         parts = (tasks.sampling, tasks.sources, tasks.longest_prompt, tasks.targets)
-        return Recipe(base.describe(description), precision, *parts), tasks
+        return Recipe(starting.describe(description), precision, *parts), tasks
 
     def start(self, description: Path, saved: Path | None) -> None:
         self._ranks.share(("start", (self._config, description)))
@@ -60,3 +64,20 @@ class Leader:
     def _all(self, method: str, *arguments: object) -> Any:
         self._ranks.share((method, arguments))
         return getattr(self._learner, method)(*arguments)
+
+
+def follow() -> None:
+    """What every rank but the first does, until the first has gone."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # Rank 0 needs this one in order to save.
+    ranks = Ranks()
+    learner = None
+    while True:
+        try:
+            method, arguments = ranks.share()
+        except RuntimeError:  # The connection has closed.
+            os._exit(0)
+        if learner is None:
+            learner = Learner(arguments[0], arguments[1], ranks)
+        else:
+            getattr(learner, method)(*arguments)

@@ -4,7 +4,6 @@ Rank 0 is the daemon's learner process. It repeats each call that it gets to the
 """
 
 import os
-import signal
 from datetime import timedelta
 from typing import Any
 
@@ -67,22 +66,3 @@ class Ranks:
         whole = own.new_empty(0 if self.own else self.count, *own.shape)
         dist.gather(own, None if self.own else list(whole), 0, self._publishing)
         return whole.flatten(0, 1)[: len(weight)]
-
-
-def follow() -> None:
-    """What every rank but the first does, until the first has gone."""
-    from trainer.learner.learner import Learner
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # Rank 0 needs this one in order to save.
-    ranks = Ranks()
-    learner = None
-    while True:
-        try:
-            method, arguments = ranks.share()
-        except RuntimeError:  # The connection has closed.
-            os._exit(0)
-        if learner is None:
-            learner = Learner(arguments[0], arguments[1], ranks)
-        else:
-            getattr(learner, method)(*arguments)

@@ -28,7 +28,7 @@ from trainer.config import TINY_MODEL
 _TINY_VOCABULARY = ["0", "1", "2", "3", "4", "=", "<eos>", "<unk>"]
 
 
-class Base:
+class StartingModel:
     """`name` is a folder, a Hugging Face name or `tiny`. No weights are loaded."""
 
     def __init__(self, name: str, seed: int = 0) -> None:

@@ -1,0 +1,1 @@
+"""What the trainer measures and tells its owner. Start with `events.py`."""

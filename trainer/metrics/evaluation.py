@@ -14,22 +14,22 @@ from trainer.metrics.events import Events
 from trainer.tasks.prepared import Tasks
 
 if TYPE_CHECKING:
-    from node.compute.checker import Compute
+    from node.compute.generator import Generator
 
 log = logging.getLogger(__name__)
 
 
 class Evaluation:
     def __init__(
-        self, tasks: Tasks, checkpoints: Checkpoints, compute: "Compute", events: Events
+        self, tasks: Tasks, checkpoints: Checkpoints, generator: "Generator", events: Events
     ) -> None:
         self.is_busy = False
         self._assignments = [
-            Assignment(0, 0, task, reward, (0,)) for reward, task in tasks.held_out
+            Assignment(0, 0, task, grader, (0,)) for grader, task in tasks.held_out
         ]
         self._greedy = replace(tasks.sampling, temperature=0.0)
         self._checkpoints = checkpoints
-        self._compute = compute
+        self._generator = generator
         self._events = events
         self._last: Policy | None = None
 
@@ -40,7 +40,7 @@ class Evaluation:
         try:
             async with self._checkpoints.use(policy.manifest) as folder:
                 accuracy = await asyncio.to_thread(
-                    self._compute.accuracy, folder, self._assignments, self._greedy
+                    self._generator.accuracy, folder, self._assignments, self._greedy
                 )
             self._last = policy
             self._events.evaluation(policy.step, accuracy)

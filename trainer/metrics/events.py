@@ -9,21 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from node.bounded import keep_newest
-from node.cli.command import emit
 from node.protocol.fields import short
 from node.runtime.files import drop_cut_line
+from node.runtime.output import emit
 from trainer.metrics.collapse import CollapseWatch
 from trainer.pool.members import Member
 
 _MAX_HISTORY = 10_000
 
+#: Also gets the figures of each step and evaluation.
+Track = Callable[[dict[str, float]], object]
+
 
 class Events:
     """With --json each is one object, and all but the first have an `event` field."""
 
-    def __init__(self, as_json: bool, metrics: Path, first_step: int = 0) -> None:
-        #: Also gets the figures of each step and evaluation.
-        self.track: Callable[[dict[str, float]], object] = lambda _: None
+    def __init__(
+        self, as_json: bool, metrics: Path, first_step: int = 0, track: Track = lambda _: None
+    ) -> None:
+        self._track = track
         self._as_json = as_json
         self._metrics = metrics
         self._watch = CollapseWatch()
@@ -49,7 +53,7 @@ class Events:
             text += f"gradient norm {figures['grad_norm']:.3g}, "
         text += f"delta {figures['delta_bytes'] / 1e6:.2f} MB, {figures['seconds']:.1f} s"
         self._record(text, event="step", step=step, **figures)
-        self.track({"step": step, **figures})
+        self._track({"step": step, **figures})
         warnings = [f"a sign of collapse: {each}" for each in self._watch.see(figures)]
         if skipped := figures["skipped"]:
             warnings.append(f"skipped {skipped:g} updates whose loss or gradient was not finite")
@@ -62,7 +66,7 @@ class Events:
     def evaluation(self, step: int, accuracy: float) -> None:
         text = f"step {step}: held-out accuracy {accuracy:.3f}"
         self._record(text, event="evaluation", step=step, accuracy=accuracy)
-        self.track({"step": step, "accuracy": accuracy})
+        self._track({"step": step, "accuracy": accuracy})
 
     def slashed(self, member: Member, evidence: Path) -> None:
         name, key = member.heartbeat.name, member.invite.key

@@ -1,34 +1,41 @@
-"""Writes the public ledger: now and then, a signed entry with what has changed in the pool."""
+"""Writes the ledger: now and then, a signed entry with what has changed in the pool. No I/O."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from node.protocol.envelope import Key
+from node.protocol.envelope import RunKey, Signed
+from node.protocol.fields import digest_of
 from node.protocol.ledger import COUNTS, MAX_EVENTS, Event, LedgerEntry
-from node.transfer.blobs import Swarm
 from trainer.pool.members import Member, Pool
-from trainer.state.database import Ledger
 
 _SEAL_SECONDS = 30.0
 _MOST_A_MEMBER = 4
 
 
-class Chain:
-    def __init__(self, swarm: Swarm, key: Key, ledger: Ledger, pool: Pool) -> None:
+class Ledger:
+    """It goes on from `entries`. `keep` must have made an entry durable by the time it returns."""
+
+    def __init__(
+        self,
+        key: RunKey,
+        pool: Pool,
+        entries: Iterable[bytes],
+        keep: Callable[[Signed[LedgerEntry]], None],
+        clock: Callable[[], float],
+    ) -> None:
         self.tip: str | None = None
         self._count = 0
-        for raw in ledger.entries():
-            self.tip, self._count = swarm.store.put(raw).digest, self._count + 1
-        self._swarm = swarm
+        for raw in entries:
+            self.tip, self._count = digest_of(raw), self._count + 1
         self._key = key
-        self._ledger = ledger
         self._pool = pool
-        self._due = time.monotonic() + _SEAL_SECONDS
+        self._keep = keep
+        self._clock = clock
+        self._due = clock() + _SEAL_SECONDS
 
     def seal(self, step: int, force: bool = False) -> None:
-        if not force and time.monotonic() < self._due:
+        if not force and self._clock() < self._due:
             return
-        self._due = time.monotonic() + _SEAL_SECONDS
+        self._due = self._clock() + _SEAL_SECONDS
         events: list[Event] = []
         for key, member in self._pool.members.items():
             if news := list(_news(member, self._pool.is_alive(key))):
@@ -41,10 +48,9 @@ class Chain:
             self._append(step, events)
 
     def _append(self, step: int, events: list[Event]) -> None:
-        body = LedgerEntry(self._count, self.tip or self._swarm.id, step, tuple(events))
-        entry = self._key.sign(body, self._swarm.id)
-        self._ledger.append(self._count, entry.raw, self._pool)
-        self.tip, self._count = self._swarm.store.put(entry.raw).digest, self._count + 1
+        body = LedgerEntry(self._count, self.tip or self._key.run, step, tuple(events))
+        self._keep(entry := self._key.sign(body))
+        self.tip, self._count = entry.digest, self._count + 1
 
 
 def _news(member: Member, alive: bool) -> Iterator[Event]:

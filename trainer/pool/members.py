@@ -17,13 +17,13 @@ from trainer.pool.trust import Trust
 MAX_MEMBERS = 20_000
 _DEAD_SECONDS = 3 * HEARTBEAT_SECONDS
 _KEPT_RECEIPTS = 16
-# Other reward functions draw other prompts, so each change is a little choice of them.
+# Other graders draw other prompts, so each change is a little choice of them.
 _MAX_REINVITES = 8
 
 
 @dataclass
 class Member:
-    """Stored in the ledger by these names, so a new field needs a default."""
+    """Stored in the database by these names, so a new field needs a default."""
 
     invite: Invite
     heartbeat: Heartbeat
@@ -61,38 +61,40 @@ class Pool:
 
     def __init__(
         self,
-        rewards: Collection[str],
+        graders: Collection[str],
         certified: Collection[str],
         rules: PoolConfig,
         clock: Callable[[], float],
+        proven_after: int = 0,
     ) -> None:
         self.members: dict[str, Member] = {}
-        #: The keys whose members the ledger has yet to write.
+        #: The keys whose members the database has yet to write.
         self.edited: set[str] = set()
-        self._rewards = rewards
         #: The slashed keys, oldest first.
         self.banned: list[str] = []
+        self._graders = graders
         self._certified = certified
-        self.rules = rules
+        self._rules = rules
         self._clock = clock
+        self._proven_after = proven_after
         self._admitted: Counter[str] = Counter()
 
     def hear(self, heartbeat: Signed[Heartbeat], subnet: str = "") -> Member:
         key, body = heartbeat.signer, heartbeat.body
         self._check_invited(key)
-        lack = body.hardware.lacks(self.rules.needs)
+        lack = body.hardware.lacks(self._rules.needs)
         if {"inference", "validator"} & set(body.roles) and lack and key not in self._certified:
             raise Refused("hardware", lack)
-        rewards = tuple(name for name in self._rewards if name in body.rewards)
+        graders = tuple(name for name in self._graders if name in body.rewards)
         if (member := self.members.get(key)) is None:
             if len(self.members) >= MAX_MEMBERS:
                 raise Refused("pool-full", f"the pool has its limit of {MAX_MEMBERS} members")
-            if subnet and self._admitted[subnet] >= self.rules.max_per_subnet:
+            if subnet and self._admitted[subnet] >= self._rules.max_per_subnet:
                 raise Refused(
                     "subnet-full", f"{subnet} has had its {self._admitted[subnet]} admissions"
                 )
             self._admitted[subnet] += 1
-            invite = Invite(key, secrets.token_hex(32), rewards, key in self._certified)
+            invite = Invite(key, secrets.token_hex(32), graders, key in self._certified)
             member = self.members[key] = Member(invite, body, self._clock(), subnet)
             self.edited.add(key)
         elif body.sequence < member.heartbeat.sequence and self.is_alive(key):
@@ -103,11 +105,11 @@ class Pool:
         elif body.sequence != member.heartbeat.sequence:
             if body.sequence < member.heartbeat.sequence:
                 member.last_request = body.sequence
-            if rewards != member.invite.rewards:
+            if graders != member.invite.rewards:
                 if member.reinvited == _MAX_REINVITES:
                     raise Refused("changed", "this key has changed its reward functions too often")
                 self.edit(key).reinvited += 1
-                member.invite = replace(member.invite, rewards=rewards)
+                member.invite = replace(member.invite, rewards=graders)
             member.heartbeat, member.last_seen = body, self._clock()
         return member
 
@@ -141,6 +143,9 @@ class Pool:
     def is_alive(self, key: str) -> bool:
         return self._clock() - self.members[key].last_seen < _DEAD_SECONDS
 
+    def is_proven(self, key: str) -> bool:
+        return self.members[key].trust.passed >= self._proven_after
+
     def workers(self) -> list[str]:
         return [
             key
@@ -152,5 +157,5 @@ class Pool:
         ]
 
     def _check_invited(self, key: str) -> None:
-        if self.rules.invited and key not in (*self.rules.invited, *self._certified):
+        if self._rules.invited and key not in (*self._rules.invited, *self._certified):
             raise Refused("not-invited", f"ask the run's owner to invite the key {key}")

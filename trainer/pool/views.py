@@ -4,13 +4,13 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from trainer.rollouts.intake import Intake
+from trainer.pool.members import Pool
 
 
-def describe_member(intake: Intake, key: str) -> dict[str, Any]:
-    member = intake.pool.members[key]
-    beat, alive = member.heartbeat, intake.pool.is_alive(key)
-    earned = "proven" if intake.review.is_proven(member) else "new"
+def describe_member(pool: Pool, key: str) -> dict[str, Any]:
+    member = pool.members[key]
+    beat, alive = member.heartbeat, pool.is_alive(key)
+    earned = "proven" if pool.is_proven(key) else "new"
     return {
         "key": key,
         "name": beat.name,

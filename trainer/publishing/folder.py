@@ -11,24 +11,27 @@ from pathlib import Path
 
 import msgspec
 
-from node.cli.command import emit
 from node.errors import UserError
 from node.network import Network, open_network
-from node.protocol.envelope import verify
+from node.protocol.envelope import RunKey, verify
 from node.protocol.fields import GiB, digest_of
 from node.protocol.manifest import FILE_NAME
+from node.protocol.pool import Heartbeat
 from node.protocol.run import Run
 from node.runtime.concurrency import background
 from node.runtime.files import write_atomically
 from node.runtime.home import read_json
-from node.settings import Joining
+from node.runtime.output import emit
+from node.settings import Settings
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.layout import cut_file
-from trainer.calls.dispatch import Reception
-from trainer.calls.relays import join_as_owner
+from trainer.calls.dispatch import Dispatch
+from trainer.calls.heartbeats import Heartbeats
+from trainer.calls.relays import build_relays, join_as_owner
 from trainer.config import PoolConfig
 from trainer.pool.members import Pool
-from trainer.publishing.publisher import Publisher
+from trainer.pool.orders import Orders
+from trainer.publishing.publisher import Publisher, build_publisher
 
 _MARKER = "stable"
 _SCAN_SECONDS = 0.2
@@ -46,8 +49,10 @@ class _State(msgspec.Struct):
     version: int = 1
 
 
-async def run_publisher(joining: Joining, folder: Path, invited: list[str], as_json: bool) -> None:
-    async with open_network(joining) as network:
+async def run_publisher(
+    settings: Settings, folder: Path, invited: list[str], as_json: bool
+) -> None:
+    async with open_network(settings) as network:
         await _publish(network, folder, invited, as_json)
 
 
@@ -62,19 +67,20 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
         state = _State(home.key.sign(Run(title, secrets.token_hex(32), None, bool(invited))).raw)
         write_atomically(path, msgspec.json.encode(state))
     swarm = await network.open_swarm(verify(state.run, Run))
-    checkpoints = Checkpoints(swarm, spare=1)
-    publisher = Publisher(swarm, home, checkpoints)
+    checkpoints = swarm.new_checkpoints(spare=1)
+    publisher = build_publisher(home, swarm, checkpoints)
     _resume(state, publisher)
 
     pool = Pool((), (), PoolConfig(invited=tuple(invited)), time.monotonic)
-    reception = Reception(swarm, home.key, pool)
-    network.server.answer = reception.answer
+    key = RunKey(home.key, swarm.run.digest)
+    dispatch = Dispatch(key, {Heartbeat.KIND: Heartbeats(key, swarm.heads, pool, Orders()).answer})
+    relays = build_relays(swarm, pool, dispatch.answer)
     address = network.dht.address
-    text = f"Ready. Run {swarm.id} at {address}"
-    emit(as_json, text, address=address, run=swarm.id, monitor=network.monitor.url)
-    relays = await join_as_owner(network, swarm, pool, reception.answer)
+    text = f"Ready. Run {key.run} at {address}"
+    emit(as_json, text, address=address, run=key.run, monitor=network.monitor.url)
+    await join_as_owner(network, relays, key.run)
     async with (
-        network.serve(swarm, ("trainer",)),
+        network.serve(swarm, ("trainer",), dispatch.answer),
         background(checkpoints.keep_up(), relays.attend()),
     ):
         while True:

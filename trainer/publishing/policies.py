@@ -1,20 +1,19 @@
 """From the learner's weights to a published policy, and where the chain goes on after a resume."""
 
 import asyncio
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.errors import GaveUp
 from node.protocol.run import Policy
 from node.runtime.child import Child, ChildFailed
-from node.transfer.blobs import Swarm
+from node.transfer.catalog import Catalog
 from node.transfer.checkpoints import Checkpoints
 from trainer.publishing.publisher import Publisher
-from trainer.state.database import Ledger
+from trainer.state.database import Database
 
 if TYPE_CHECKING:
-    from trainer.learner.rank0 import Leader
+    from trainer.learner.rank0 import Rank0
 
 # The base stays at or before the commit, so that going back costs the nodes no new download,
 # unless that would keep more versions than this.
@@ -22,31 +21,43 @@ _MAX_HELD_VERSIONS = 32
 _POLL_SECONDS = 0.01
 
 
-@dataclass
 class Policies:
-    swarm: Swarm
-    learner: "Child[Leader]"
-    checkpoints: Checkpoints
-    publisher: Publisher
-    ledger: Ledger
-    scratch: Path
+    """A policy has `size` bytes. The learner writes each into a folder under `scratch`."""
+
+    def __init__(
+        self,
+        learner: "Child[Rank0]",
+        publisher: Publisher,
+        checkpoints: Checkpoints,
+        catalog: Catalog,
+        database: Database,
+        size: int,
+        scratch: Path,
+    ) -> None:
+        self._learner = learner
+        self._publisher = publisher
+        self._checkpoints = checkpoints
+        self._catalog = catalog
+        self._database = database
+        self._size = size
+        self._scratch = scratch
 
     async def first(self) -> Policy:
         """The policy of the commit. Going back behind a signed manifest starts a new epoch."""
-        progress, known = self.ledger.progress, self.swarm.catalog.manifests
+        progress, known = self._database.progress, self._catalog.manifests
         kept = [d for d in progress.versions if d in known and known[d].body.step <= progress.saved]
-        newest = known[kept[-1]].body.step if self.publisher.resume(kept) else -1
-        self.publisher.epoch = progress.epoch + (progress.signed > newest)
-        versions = [each.digest for each in self.publisher.versions]
-        self.ledger.advance(epoch=self.publisher.epoch, signed=newest, versions=versions)
+        newest = known[kept[-1]].body.step if self._publisher.resume(kept) else -1
+        self._publisher.epoch = progress.epoch + (progress.signed > newest)
+        versions = [each.digest for each in self._publisher.versions]
+        self._database.advance(epoch=self._publisher.epoch, signed=newest, versions=versions)
         if newest == progress.saved:
             return Policy(newest, versions[-1])
-        await asyncio.to_thread(self.learner.remote.publish, await self.folder_for(progress.saved))
+        await asyncio.to_thread(self._learner.remote.publish, await self.folder_for(progress.saved))
         return (await self.publish(progress.saved))[0]
 
     async def folder_for(self, step: int) -> Path:
         """Where the learner is to write, with room made for it."""
-        await self.checkpoints.make_room(2 * self.swarm.recipe.model.parameters)
+        await self._checkpoints.make_room(self._size)
         return self._folder(step)
 
     async def publish(self, step: int) -> tuple[Policy, int]:
@@ -56,14 +67,14 @@ class Policies:
         while not folder.exists():
             if (failure := folder.with_suffix(".failed")).exists():
                 raise GaveUp(f"cannot write policy {step}: {failure.read_text()}")
-            if not self.learner.is_running:
+            if not self._learner.is_running:
                 raise ChildFailed("the learner's process has ended; the same command resumes")
             await asyncio.sleep(_POLL_SECONDS)
-        self.ledger.advance(signed=step)
-        keep = min(step - self.ledger.progress.saved + 1, _MAX_HELD_VERSIONS)
-        manifest = await self.publisher.add(folder, step, keep)
-        self.ledger.advance(versions=[each.digest for each in self.publisher.versions])
+        self._database.advance(signed=step)
+        keep = min(step - self._database.progress.saved + 1, _MAX_HELD_VERSIONS)
+        manifest = await self._publisher.add(folder, step, keep)
+        self._database.advance(versions=[each.digest for each in self._publisher.versions])
         return Policy(step, manifest.digest), manifest.body.delta_size
 
     def _folder(self, step: int) -> Path:
-        return self.scratch / f"step-{step}"
+        return self._scratch / f"step-{step}"

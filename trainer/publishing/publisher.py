@@ -1,19 +1,21 @@
 """The owner's chain of checkpoints, and the heads that tell of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from node.protocol.envelope import Signed
+from node.net.heads import Heads
+from node.protocol.envelope import RunKey, Signed
 from node.protocol.manifest import Manifest
 from node.protocol.run import Head, Policy
 from node.runtime.home import Home
-from node.transfer.blobs import Swarm
-from node.transfer.catalog import next_base
+from node.swarm import Swarm
+from node.transfer.catalog import Catalog, next_base
 from node.transfer.checkpoints import Checkpoints
+from node.transfer.store import Store
 from trainer.publishing.manifests import describe
 
 #: At least this many of the last versions stay available.
@@ -24,18 +26,28 @@ class Publisher:
     """`versions` runs from the base to the newest. A head tells peers of them on `announce`."""
 
     def __init__(
-        self, swarm: Swarm, home: Home, checkpoints: Checkpoints, keep: int = KEPT_VERSIONS
+        self,
+        key: RunKey,
+        next_sequence: Callable[[], int],
+        heads: Heads,
+        store: Store,
+        catalog: Catalog,
+        checkpoints: Checkpoints,
+        keep: int = KEPT_VERSIONS,
     ) -> None:
         self.epoch = 0
         self.versions: Sequence[Signed[Manifest]] = []
-        self._swarm = swarm
-        self._home = home
+        self._key = key
+        self._next_sequence = next_sequence
+        self._heads = heads
+        self._store = store
+        self._catalog = catalog
         self._checkpoints = checkpoints
         self._keep = max(keep, KEPT_VERSIONS)
 
     def resume(self, digests: Sequence[str]) -> bool:
         """Carry on from these versions, if the store can still make each of them."""
-        known, store = self._swarm.catalog.manifests, self._swarm.store
+        known, store = self._catalog.manifests, self._store
         digest: str | None = digests[-1] if digests else None
         at_base = False
         while digest in known:
@@ -56,8 +68,8 @@ class Publisher:
         """
         parent = self.versions[-1] if self.versions else None
         async with self._checkpoints.use(parent.digest) if parent else nullcontext():
-            body = await describe(self._swarm.store, folder, self.epoch, step, parent)
-        manifest = self._home.key.sign(body, self._swarm.id)
+            body = await describe(self._store, folder, self.epoch, step, parent)
+        manifest = self._key.sign(body)
         await self._checkpoints.adopt(manifest, folder)
         versions = [*self.versions, manifest]
         base = next_base([each.body for each in versions], max(keep, self._keep))
@@ -66,11 +78,18 @@ class Publisher:
 
     def announce(self, **fields: Any) -> None:
         """Sign a head with these fields, unless it would say nothing new."""
-        swarm = self._swarm
+        heads = self._heads
         base, newest = (
             Policy(v.body.step, v.digest) for v in (self.versions[0], self.versions[-1])
         )
-        head = replace(Head(swarm.sequence, "running", newest, base), **fields)
-        if swarm.signed_head is None or head != swarm.head:
-            numbered = replace(head, sequence=self._home.next_sequence())
-            swarm.offer_head(self._home.key.sign(numbered, swarm.id).raw)
+        head = replace(Head(heads.sequence, "running", newest, base), **fields)
+        if heads.signed is None or head != heads.current:
+            numbered = replace(head, sequence=self._next_sequence())
+            heads.offer(self._key.sign(numbered).raw)
+
+
+def build_publisher(
+    home: Home, swarm: Swarm, checkpoints: Checkpoints, keep: int = KEPT_VERSIONS
+) -> Publisher:
+    parts = (swarm.heads, swarm.store, swarm.catalog, checkpoints)
+    return Publisher(RunKey(home.key, swarm.run.digest), home.next_sequence, *parts, keep)

@@ -1,4 +1,4 @@
-"""Which groups make up each step's batch, and how many slots to open to fill it. No I/O.
+"""Which groups make up each step's batch. No I/O.
 
 Step s trains policy s into policy s + 1, on groups generated with policy s - `async_level`.
 Groups beyond a full batch, and late ones, move on to later steps until they are too stale.
@@ -6,21 +6,17 @@ Groups beyond a full batch, and late ones, move on to later steps until they are
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from node.errors import Refused
 from node.proof.rollouts import Group
 from node.protocol.pool import Invite
 from trainer.config import TrainingConfig
 
-# The share of groups with signal is a moving average over about two batches, and at least this.
-_LEAST_SIGNAL = 0.05
-
 
 @dataclass(frozen=True)
-class Ready:
+class AcceptedGroup:
     """An accepted group with signal, who made and who checked it, and the step it was made for."""
 
     invite: Invite
@@ -39,10 +35,11 @@ class Batches:
     def __init__(self, rules: TrainingConfig, steps: int, first: int = 0) -> None:
         #: The step whose batch is taken next.
         self.step = self._first = first
+        #: The share of groups with signal, as a moving average over about two batches.
         self.signal_share = 1.0
         self._rules = rules
         self._steps = steps
-        self._ready: list[Ready] = []
+        self._accepted: list[AcceptedGroup] = []
         self._filtered: defaultdict[int, Counter[str]] = defaultdict(Counter)
         #: The mean reward of each group that was accepted since the last batch, and its signal.
         self.seen: list[tuple[float, bool]] = []
@@ -66,37 +63,42 @@ class Batches:
         if not self.wants(group):
             self._filtered[step][invite.key] += 1
         elif not self.is_stale(step):
-            self._ready.append(Ready(invite, validator, step, group))
+            self._accepted.append(AcceptedGroup(invite, validator, step, group))
 
     def discard(self, key: str) -> None:
         """A slashed key's groups neither train, nor count towards ending the run."""
         for by_key in self._filtered.values():
             del by_key[key]
-        self._ready = [ready for ready in self._ready if key not in (ready.key, ready.validator)]
+        self._accepted = [
+            accepted for accepted in self._accepted if key not in (accepted.key, accepted.validator)
+        ]
 
     @property
     def is_full(self) -> bool:
-        return sum(ready.step <= self.step for ready in self._ready) >= self._rules.groups_per_step
+        return (
+            sum(accepted.step <= self.step for accepted in self._accepted)
+            >= self._rules.groups_per_step
+        )
 
     def has_run_dry(self, step: int) -> bool:
         return self._filtered[step].total() >= self._rules.filtered_limit
 
-    def take(self, is_proven: Callable[[str], bool], unproven_share: float) -> list[Ready]:
+    def take(self, is_proven: Callable[[str], bool], unproven_share: float) -> list[AcceptedGroup]:
         """The full batch of the current step, oldest groups first.
 
         Unproven keys get more than their share of it only if no proven key's group is waiting.
         """
         size = self._rules.groups_per_step
-        usable = sorted((r for r in self._ready if r.step <= self.step), key=lambda r: r.step)
-        unproven = [ready for ready in usable if not is_proven(ready.key)]
+        usable = sorted((r for r in self._accepted if r.step <= self.step), key=lambda r: r.step)
+        unproven = [accepted for accepted in usable if not is_proven(accepted.key)]
         beyond = set(map(id, unproven[math.ceil(unproven_share * size) :]))
-        batch = sorted(usable, key=lambda ready: id(ready) in beyond)[:size]
+        batch = sorted(usable, key=lambda accepted: id(accepted) in beyond)[:size]
         taken = set(map(id, batch))
-        rest = [ready for ready in self._ready if id(ready) not in taken]
+        rest = [accepted for accepted in self._accepted if id(accepted) not in taken]
         self.step += 1
         for past in [step for step in self._filtered if step < self.step]:
             del self._filtered[past]
-        self._ready = [ready for ready in rest if not self.is_stale(ready.step)]
+        self._accepted = [accepted for accepted in rest if not self.is_stale(accepted.step)]
         return batch
 
     def shortfall(self, newest_policy: int, pending: Iterable[int]) -> dict[int, int]:
@@ -104,7 +106,7 @@ class Batches:
 
         `pending` has the step of each group with signal that still awaits its verdict.
         """
-        supply = sorted([*(ready.step for ready in self._ready), *pending])
+        supply = sorted([*(accepted.step for accepted in self._accepted), *pending])
         lacking = {}
         for step in range(self.step, min(self._steps, newest_policy + self._rules.async_level + 1)):
             supply = [made for made in supply if made > step or self._may_train(made, step)]
@@ -116,58 +118,3 @@ class Batches:
 
     def _may_train(self, made_for: int, step: int) -> bool:
         return step - self.policy_for(made_for) <= self._rules.max_staleness
-
-
-class Slots:
-    """For each step, how many slots every key may fill, and how many each has filled."""
-
-    def __init__(self) -> None:
-        self.allowed: Counter[int] = Counter()
-        #: By step and key, the counts that the ledger has yet to write.
-        self.edited: dict[tuple[int, str], int] = {}
-        self._filled: defaultdict[int, Counter[str]] = defaultdict(Counter)
-
-    def filled_by(self, key: str, steps: range) -> dict[int, int]:
-        return {s: keys[key] for s, keys in self._filled.items() if key in keys and s in steps}
-
-    def is_duplicate(self, key: str, step: int, slots: range) -> bool:
-        return step in self._filled and slots.start < self._filled[step][key]
-
-    def check(self, key: str, step: int, slots: range) -> None:
-        """Slots are filled in order, so that a worker can stop but cannot pick its prompts."""
-        if slots.stop > self.allowed[step]:
-            raise Refused("not-open", f"step {step} allows {self.allowed[step]} slots a key")
-        if slots.start > (expected := self._filled[step][key]):
-            raise Refused("gap", f"slot {expected} of step {step} must arrive before later ones")
-
-    def fill(self, key: str, step: int, slots: range) -> None:
-        self._filled[step][key] = self.edited[step, key] = slots.stop
-
-    def forget(self, step: int) -> None:
-        del self.allowed[step]
-        self._filled.pop(step, None)
-
-    def open(
-        self,
-        shortfall: dict[int, int],
-        workers: Collection[str],
-        signal_share: float,
-        awaited: int | None,
-    ) -> None:
-        """Allow more slots wherever those still unfilled cannot make up the shortfall.
-
-        `awaited` is the step that the learner is idle for, if it is. While a worker is idle too,
-        the others' unfilled slots count for nothing, so a slow or silent key holds nobody up.
-        """
-
-        def unfilled(step: int, key: str) -> int:
-            return self.allowed[step] - self._filled[step][key]
-
-        someone_idle = any(not any(unfilled(step, key) for step in shortfall) for key in workers)
-        for step, lacking in shortfall.items():
-            promised = sum(unfilled(step, key) for key in workers)
-            if step == awaited and someone_idle:
-                promised = 0
-            if workers and promised < lacking:
-                wanted = lacking / max(signal_share, _LEAST_SIGNAL)
-                self.allowed[step] += math.ceil((wanted - promised) / len(workers))

@@ -23,17 +23,17 @@ from trainer.pool.members import Pool
 _MAX_WAITING_SIZE = 1 * GiB
 # After this, a certified validator that still sends heartbeats is taken to have hung.
 _JOB_SECONDS = 1800.0
-# A volunteer's time for a job. Any machine that is worth waiting for prefills faster.
-_VOLUNTEER_SECONDS, _VOLUNTEER_TOKENS_A_SECOND, _MAX_VOLUNTEER_SECONDS = 5.0, 200, 120.0
-# A volunteer gets no job while this many of its verdicts await a certified validator.
+# An uncertified validator's time for a job. Any machine worth waiting for prefills faster.
+_UNCERTIFIED_SECONDS, _UNCERTIFIED_TOKENS_A_SECOND, _MAX_UNCERTIFIED_SECONDS = 5.0, 200, 120.0
+# An uncertified validator gets no job while this many of its verdicts await confirmation.
 _MAX_UNCONFIRMED = 2
 
 
 @dataclass(eq=False)
-class Arrival:
+class PendingSubmission:
     """A submission whose outcome is open. `doubt` is why one of its groups was dropped."""
 
-    submission: Signed[Submission]
+    record: Signed[Submission]
     invite: Invite
     parquet: bytes
     doubt: str = ""
@@ -41,7 +41,7 @@ class Arrival:
 
 @dataclass(frozen=True)
 class Report:
-    """A validator's findings on one case, and the records that bind it to them."""
+    """A validator's findings on some pending groups, and the records that bind it to them."""
 
     job: Signed[Job]
     verdict: Signed[Verdict]
@@ -49,110 +49,114 @@ class Report:
 
 
 @dataclass(eq=False)
-class Case:
-    """Those groups of a submission that go the same way. `report` is a volunteer's, to confirm."""
+class PendingGroups:
+    """Those groups of a submission that go the same way. A `report` awaits its confirmation."""
 
-    arrival: Arrival
+    submission: PendingSubmission
     groups: list[Group]
-    for_volunteers: bool
+    for_uncertified: bool
     report: Report | None = None
     holder: str | None = None
     deadline: float = math.inf
 
     @property
     def author(self) -> str:
-        return self.arrival.submission.signer
+        return self.submission.record.signer
 
     @property
     def step(self) -> int:
-        return self.arrival.submission.body.step
+        return self.submission.record.body.step
 
     @property
     def manifest(self) -> str:
-        return self.arrival.submission.body.manifest
+        return self.submission.record.body.manifest
 
 
 class Jobs:
     def __init__(self, pool: Pool, clock: Callable[[], float]) -> None:
         #: The validators that are waiting for a job.
         self.idle: set[str] = set()
-        self._cases: list[Case] = []
+        self._queued: list[PendingGroups] = []
         self._pool = pool
         self._clock = clock
 
-    def __iter__(self) -> Iterator[Case]:
-        return iter(list(self._cases))
+    def __iter__(self) -> Iterator[PendingGroups]:
+        return iter(list(self._queued))
 
     @property
     def groups(self) -> int:
-        return sum(len(case.groups) for case in self._cases)
+        return sum(len(pending.groups) for pending in self._queued)
 
-    def arrivals(self, author: str | None = None) -> set[Arrival]:
-        return {case.arrival for case in self._cases if author in (None, case.author)}
+    def submissions(self, author: str | None = None) -> set[PendingSubmission]:
+        return {pending.submission for pending in self._queued if author in (None, pending.author)}
 
     def check_room(self, size: int) -> None:
-        if sum(len(each.parquet) for each in self.arrivals()) + size > _MAX_WAITING_SIZE:
+        if sum(len(each.parquet) for each in self.submissions()) + size > _MAX_WAITING_SIZE:
             raise Refused("busy", "too many submissions await a verdict")
 
-    def add(self, case: Case) -> None:
-        self._cases.append(case)
+    def add(self, pending: PendingGroups) -> None:
+        self._queued.append(pending)
 
-    def remove(self, case: Case) -> None:
-        self._cases.remove(case)
-        case.holder = None
+    def remove(self, pending: PendingGroups) -> None:
+        self._queued.remove(pending)
+        pending.holder = None
 
     def release(self, validator: str) -> None:
-        for case in self._cases:
-            if case.holder == validator:
-                case.holder = None
+        for pending in self._queued:
+            if pending.holder == validator:
+                pending.holder = None
 
-    def available(self, validator: str) -> list[Case]:
-        """What nobody is checking, less what a certified validator can leave to idle volunteers."""
+    def available(self, validator: str) -> list[PendingGroups]:
+        """What nobody is checking, less what a certified validator can leave to idle others."""
         members = self._pool.members
         invite = members[validator].invite
-        free = [case for case in self._cases if self._is_free(case) and self._may(invite, case)]
+        free = [
+            pending
+            for pending in self._queued
+            if self._is_free(pending) and self._may(invite, pending)
+        ]
         if not invite.certified:
             return free if self._has_room(validator) else []
         idle = [members[key].invite for key in self.idle if self._has_room(key)]
-        volunteers = [each for each in idle if not each.certified]
-        return [case for case in free if not any(self._may(each, case) for each in volunteers)]
+        others = [each for each in idle if not each.certified]
+        return [pending for pending in free if not any(self._may(each, pending) for each in others)]
 
-    def assign(self, validator: str) -> list[Case]:
-        """The case for the earliest step, and others of its policy that fit in one job."""
-        available = sorted(self.available(validator), key=lambda case: case.step)
-        job: list[Case] = []
+    def assign(self, validator: str) -> list[PendingGroups]:
+        """The groups of the earliest step, and others of their policy that fit in one job."""
+        available = sorted(self.available(validator), key=lambda pending: pending.step)
+        job: list[PendingGroups] = []
         size = groups = 0
-        for case in available:
-            if case.manifest == available[0].manifest:
-                size, groups = size + len(case.arrival.parquet), groups + len(case.groups)
+        for pending in available:
+            if pending.manifest == available[0].manifest:
+                size, groups = size + len(pending.submission.parquet), groups + len(pending.groups)
                 if size > MAX_FILES_SIZE or groups > MAX_JOB_GROUPS:
                     break
-                job.append(case)
+                job.append(pending)
         del job[MAX_JOB_SUBMISSIONS:]
         seconds = _JOB_SECONDS
         if not self._pool.members[validator].invite.certified:
-            tokens = sum(len(g.prompt) + g.token_count for case in job for g in case.groups)
-            seconds = _VOLUNTEER_SECONDS + tokens / _VOLUNTEER_TOKENS_A_SECOND
-            seconds = min(seconds, _MAX_VOLUNTEER_SECONDS)
-        for case in job:
-            # One volunteer has one try, so that strangers can delay a group only once.
-            case.for_volunteers = False
-            case.holder, case.deadline = validator, self._clock() + seconds
+            tokens = sum(len(g.prompt) + g.token_count for pending in job for g in pending.groups)
+            seconds = _UNCERTIFIED_SECONDS + tokens / _UNCERTIFIED_TOKENS_A_SECOND
+            seconds = min(seconds, _MAX_UNCERTIFIED_SECONDS)
+        for pending in job:
+            # One uncertified validator has one try, so that strangers can delay a group only once.
+            pending.for_uncertified = False
+            pending.holder, pending.deadline = validator, self._clock() + seconds
         return job
 
-    def _is_free(self, case: Case) -> bool:
-        holder = case.holder
-        return holder is None or not self._pool.is_alive(holder) or self._clock() > case.deadline
+    def _is_free(self, pending: PendingGroups) -> bool:
+        holder = pending.holder
+        return holder is None or not self._pool.is_alive(holder) or self._clock() > pending.deadline
 
-    def _may(self, validator: Invite, case: Case) -> bool:
-        author = case.arrival.invite
+    def _may(self, validator: Invite, pending: PendingGroups) -> bool:
+        author = pending.submission.invite
         return (
             validator.key != author.key
-            and (validator.certified or case.for_volunteers)
+            and (validator.certified or pending.for_uncertified)
             and set(author.rewards) <= set(validator.rewards)
         )
 
-    def _has_room(self, volunteer: str) -> bool:
-        verdicts = [case.report.verdict for case in self._cases if case.report]
-        unconfirmed = {verdict.digest for verdict in verdicts if verdict.signer == volunteer}
-        return len(unconfirmed) < _MAX_UNCONFIRMED and not self._pool.members[volunteer].slashed
+    def _has_room(self, validator: str) -> bool:
+        verdicts = [pending.report.verdict for pending in self._queued if pending.report]
+        unconfirmed = {verdict.digest for verdict in verdicts if verdict.signer == validator}
+        return len(unconfirmed) < _MAX_UNCONFIRMED and not self._pool.members[validator].slashed

@@ -15,7 +15,8 @@ import msgspec
 from node.errors import UserError
 from node.protocol.fields import encode
 from trainer.pool.members import Member, Pool
-from trainer.rollouts.batches import Ready, Slots
+from trainer.rollouts.batches import AcceptedGroup
+from trainer.rollouts.slots import Slots
 
 _VERSION = 1
 _SCHEMA = f"""
@@ -43,7 +44,7 @@ class Progress(msgspec.Struct):
     versions: list[str] = []
 
 
-class Ledger:
+class Database:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
@@ -92,9 +93,9 @@ class Ledger:
     def entries(self) -> Iterator[bytes]:
         return (entry for (entry,) in self._db.execute("SELECT entry FROM entries ORDER BY number"))
 
-    def consume(self, step: int, batch: Iterable[Ready]) -> None:
+    def consume(self, step: int, batch: Iterable[AcceptedGroup]) -> None:
         """These groups made the policy of this step. The primary key refuses a second use."""
-        rows = [(ready.key, ready.step, ready.group.slot, step) for ready in batch]
+        rows = [(accepted.key, accepted.step, accepted.group.slot, step) for accepted in batch]
         with self._writing(durable=False):
             self._db.executemany("INSERT INTO trained VALUES (?, ?, ?, ?)", rows)
 

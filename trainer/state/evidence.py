@@ -2,18 +2,19 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from node.errors import Unavailable
 from node.proof.evidence import Charge, Evidence
 from node.protocol.assignments import Assignments
-from node.protocol.envelope import Key
+from node.protocol.envelope import RunKey, Signed
 from node.protocol.fields import encode
+from node.protocol.run import Run, Thresholds, recipe_of
 from node.runtime.files import export_folder, write_atomically
-from node.transfer.blobs import Swarm
+from node.transfer.blobs import Blobs
 from node.transfer.checkpoints import Checkpoints
-from trainer.metrics.events import Events
-from trainer.rollouts.intake import Intake
+from trainer.pool.members import Member
 from trainer.rollouts.review import Slash
 
 log = logging.getLogger(__name__)
@@ -26,20 +27,22 @@ class Archive:
         self,
         folder: Path,
         keep: int,
-        swarm: Swarm,
-        key: Key,
-        intake: Intake,
+        run: Signed[Run],
+        key: RunKey,
+        thresholds: Thresholds,
+        blobs: Blobs,
         checkpoints: Checkpoints,
-        events: Events,
+        on_kept: Callable[[Member, Path], None],
     ) -> None:
         self.slashes: asyncio.Queue[Slash] = asyncio.Queue()
         self._folder = folder
         self._keep = keep
-        self._swarm = swarm
+        self._run = run
         self._key = key
-        self._intake = intake
+        self._thresholds = thresholds
+        self._blobs = blobs
         self._checkpoints = checkpoints
-        self._events = events
+        self._on_kept = on_kept
 
     async def run(self) -> None:
         while True:
@@ -48,31 +51,31 @@ class Archive:
             try:
                 self._folder.mkdir(exist_ok=True)
                 await asyncio.to_thread(write_atomically, path, encode(await self._gather(slash)))
-                await self._keep_checkpoint(slash.arrival.submission.body.manifest)
+                await self._keep_checkpoint(slash.submission.record.body.manifest)
             except (OSError, Unavailable) as error:
                 log.warning("could not keep all the evidence for %s: %s", path, error)
-            self._events.slashed(slash.member, path)
+            self._on_kept(slash.member, path)
             self.slashes.task_done()
 
     async def _gather(self, slash: Slash) -> Evidence:
-        swarm, submission, report = self._swarm, slash.arrival.submission, slash.report
-        manifest = await swarm.manifest(submission.body.manifest)
-        invite = slash.arrival.invite
+        run, submission, report = self._run, slash.submission.record, slash.report
+        manifest = await self._blobs.manifest(submission.body.manifest)
+        invite = slash.submission.invite
         pages: dict[str, bytes] = {}
 
         async def fetch(digest: str, size: int) -> bytes:
-            return pages.setdefault(digest, await swarm.blob(digest, size))
+            return pages.setdefault(digest, await self._blobs.get(digest, size))
 
         body = submission.body
-        await Assignments(swarm.id, swarm.recipe, fetch).of(invite, body.step, body.slots)
+        await Assignments(run.digest, recipe_of(run), fetch).of(invite, body.step, body.slots)
         accused, reason = slash.member.invite.key, slash.member.slashed or ""
-        charge = Charge(accused, reason, submission.digest, invite, self._intake.review.thresholds)
+        charge = Charge(accused, reason, submission.digest, invite, self._thresholds)
         return Evidence(
-            swarm.run.raw,
-            self._key.sign(charge, swarm.id).raw,
+            run.raw,
+            self._key.sign(charge).raw,
             manifest.raw,
             submission.raw,
-            slash.arrival.parquet,
+            slash.submission.parquet,
             tuple(pages.values()),
             *((report.job.raw, report.verdict.raw) if report else ()),
         )

@@ -40,7 +40,7 @@ class Results:
         return self.folder / "description"
 
     @property
-    def ledger(self) -> Path:
+    def database(self) -> Path:
         return self.folder / "ledger.sqlite"
 
     def state(self, step: int) -> Path:

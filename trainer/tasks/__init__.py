@@ -1,1 +1,1 @@
-"""Where a run's tasks come from, and how they become pages of token ids."""
+"""From users' files to pages of tasks as token ids. Start with `prepare.py`."""

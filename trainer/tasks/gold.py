@@ -6,7 +6,7 @@ from contextlib import closing
 from node.errors import UserError
 from node.protocol.run import is_plugin
 from node.rewards.abilities import Abilities
-from node.rewards.grading import Grader
+from node.rewards.grading import Graders
 from trainer.tasks.problem import Problem
 
 _SIZE = 32
@@ -26,19 +26,19 @@ class GoldSample:
                 self._sample.append(problem)
             elif (place := self._rng.randrange(self._seen)) < _SIZE:
                 self._sample[place] = problem
-        elif is_plugin(problem.reward):
-            self._of_plugins.setdefault(problem.reward, problem)
+        elif is_plugin(problem.grader):
+            self._of_plugins.setdefault(problem.grader, problem)
 
     def check(self, abilities: Abilities) -> list[str]:
         """Lines for the log. A plug-in has no gold, but must at least give a number."""
-        with closing(Grader(abilities)) as grader:
-            for reward, problem in self._of_plugins.items():
-                if grader.grade(reward, ["1"], problem.answer, [[0]]) == [None]:
-                    raise UserError(f"the reward {reward} fails on the first task; see above")
+        with closing(Graders(abilities)) as graders:
+            for name, problem in self._of_plugins.items():
+                if graders.grade(name, ["1"], problem.answer, [[0]]) == [None]:
+                    raise UserError(f"the reward {name} fails on the first task; see above")
             failed = [
                 f"the gold answer {each.gold!r:.80} scores 0 on its own task, {each.question!r:.80}"
                 for each in self._sample
-                if grader.grade(each.reward, [each.gold or ""], each.answer) != [1]
+                if graders.grade(each.grader, [each.gold or ""], each.answer) != [1]
             ]
         if not (count := len(self._sample)):
             return []

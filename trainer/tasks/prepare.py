@@ -10,28 +10,27 @@ from node.protocol.run import Source
 from node.protocol.tasks import MAX_PROMPT_TOKENS, Index, Page, Task, largest_group
 from node.rewards.abilities import Abilities
 from trainer.config import Config
-from trainer.learner.starting_model import Base
 from trainer.tasks.gold import GoldSample
 from trainer.tasks.prepared import Tasks
 from trainer.tasks.problem import ProblemSet
-from trainer.tasks.prompts import sampling_for, targets_for, tokenise
+from trainer.tasks.prompts import TextModel, sampling_for, targets_for, tokenise
 from trainer.tasks.split import Split
 
 _PAGE_SIZE = 256 * KiB
 _WEIGHT_SCALE = 1 << 30
 
-#: The number of a source in the config, and a reward function's name.
+#: The number of a source in the config, and a grader's name.
 Kind = tuple[int, str]
 
 
 def prepare_tasks(
-    config: Config, sets: Sequence[ProblemSet], base: Base, abilities: Abilities, folder: Path
+    config: Config, sets: Sequence[ProblemSet], model: TextModel, abilities: Abilities, folder: Path
 ) -> Tasks:
     """Writes every page and index to `folder`, named by its digest."""
-    sampling = sampling_for(config, sets, base)
-    targets = targets_for(config, sampling, base.tokenizer)
+    sampling = sampling_for(config, sets, model)
+    targets = targets_for(config, sampling, model.tokenizer)
     sentence = max((len(each.sentence) for each in targets), default=0)
-    room = min(base.context - sampling.max_tokens, MAX_PROMPT_TOKENS)
+    room = min(model.context - sampling.max_tokens, MAX_PROMPT_TOKENS)
     folder.mkdir(exist_ok=True)
     split, books = Split[Kind](config.tasks.held_out, config.seed), dict[Kind, _Book]()
 
@@ -44,18 +43,18 @@ def prepare_tasks(
     longest = too_long = 0
     golds = GoldSample(config.seed)
     for number, problems in enumerate(sets):
-        for problem, task in tokenise(problems.problems, base.tokenizer, bool(targets)):
+        for problem, task in tokenise(problems.problems, model.tokenizer, bool(targets)):
             if (length := len(task.prompt) + sentence) > room:
                 too_long += 1
             else:
                 longest = max(longest, length)
                 golds.offer(problem)
-                keep(split.offer((number, problem.reward), task))
+                keep(split.offer((number, problem.grader), task))
     keep(split.trim())
     if not books:
         raise UserError(
             f"no prompt fits beside sampling.max_tokens = {sampling.max_tokens} "
-            f"in the model's context of {base.context} tokens"
+            f"in the model's context of {model.context} tokens"
         )
     if largest_group(sampling, longest) > MAX_FILES_SIZE:
         raise UserError(
@@ -64,7 +63,7 @@ def prepare_tasks(
         )
     # The paper evaluates with its longest target.
     target = max(targets, key=lambda each: each.tokens, default=None)
-    held_out = [(reward, task.asking_for(target)) for (_, reward), task in split.held_out()]
+    held_out = [(grader, task.asking_for(target)) for (_, grader), task in split.held_out()]
     sources = _sources(config, books, abilities)
     if not abilities.code and "code" in {*(s.reward for s in sources), *(r for r, _ in held_out)}:
         raise UserError("the tasks include code, which the trainer must run too; pass --allow-code")
@@ -106,9 +105,9 @@ class _Book:
 def _sources(config: Config, books: dict[Kind, _Book], abilities: Abilities) -> tuple[Source, ...]:
     """Without weights, every task is as likely as any other."""
     weights = {}
-    for (number, reward), book in sorted(books.items()):
+    for (number, grader), book in sorted(books.items()):
         total = sum(each.count for kind, each in books.items() if kind[0] == number)
-        weights[number, reward] = (
+        weights[number, grader] = (
             (config.tasks.sources[number].weight or total) * book.count / total
         )
     scale = _WEIGHT_SCALE / sum(weights.values())

@@ -13,7 +13,7 @@ class Problem:
 
     question: str
     answer: str
-    reward: str
+    grader: str
     opening: str = ""
     chat: bool = True
     history: Turns = ()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from jinja2 import TemplateError
 
@@ -11,7 +11,6 @@ from node.errors import UserError
 from node.protocol.run import Sampling, Target
 from node.protocol.tasks import Task
 from trainer.config import Config
-from trainer.learner.starting_model import Base
 from trainer.tasks.problem import Problem, ProblemSet, Turns
 
 # Stands for the question while a chat template is rendered, so that this is done once for many.
@@ -19,17 +18,29 @@ _QUESTION = "\ue000"
 _BATCH = 256
 
 
-def sampling_for(config: Config, sets: Sequence[ProblemSet], base: Base) -> Sampling:
+class TextModel(Protocol):
+    """What tasks need to know of the starting model. `context` is in tokens."""
+
+    context: int
+
+    @property
+    def tokenizer(self) -> Any: ...
+
+    @property
+    def end_tokens(self) -> set[int]: ...
+
+
+def sampling_for(config: Config, sets: Sequence[ProblemSet], model: TextModel) -> Sampling:
     digits: set[int] = set()
     if all(each.digits_only for each in sets):
-        vocabulary = base.tokenizer.get_vocab()
+        vocabulary = model.tokenizer.get_vocab()
         digits = {number for text, number in vocabulary.items() if re.fullmatch("[0-9]+", text)}
-    usual = min(max(each.max_tokens for each in sets), base.context // 2)
+    usual = min(max(each.max_tokens for each in sets), model.context // 2)
     return Sampling(
         config.sampling.group_size,
         config.sampling.max_tokens or usual,
         config.sampling.temperature,
-        frozenset(() if all(each.ignore_eos for each in sets) else base.end_tokens),
+        frozenset(() if all(each.ignore_eos for each in sets) else model.end_tokens),
         # A vocabulary with thousands of numbers is simply left to run to `max_tokens`.
         frozenset(digits if len(digits) <= 1024 else ()),
         config.verification.eos_floor,

@@ -53,7 +53,7 @@ def read_rows(path: Path, prompts: Collection[str]) -> Iterator[Row]:
             elif start == b"PK\x03\x04":
                 raise UserError(f"{path} is a workbook or a zip file; save it as CSV in UTF-8")
             else:
-                encoding = "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+                encoding = json.detect_encoding(start)
                 lines = _lines(path, io.TextIOWrapper(file, encoding, "surrogateescape"))
                 yield from _text(path, lines, prompts)
     except FileNotFoundError:

@@ -49,11 +49,11 @@ def cell(row: dict[str, Any], name: str) -> Any:
     return None if isinstance(value, str) and not value.strip() else value
 
 
-def understand(row: Row, source: SourceConfig, reward: str | None) -> Problem:
-    """`reward` is the label of the source's reward function, or None to go by the row."""
+def understand(row: Row, source: SourceConfig, grader: str | None) -> Problem:
+    """`grader` is the label of the source's grader, or None to go by the row."""
     place, cells = row
     try:
-        problem = _problem(cells, source, reward)
+        problem = _problem(cells, source, grader)
         if len(problem.question.encode()) + len(problem.answer.encode()) > MAX_ROW_SIZE:
             raise ValueError(f"the task is over {MAX_ROW_SIZE} bytes long")
     except ValueError as error:
@@ -61,29 +61,29 @@ def understand(row: Row, source: SourceConfig, reward: str | None) -> Problem:
     return problem
 
 
-def _problem(cells: dict[str, Any], source: SourceConfig, reward: str | None) -> Problem:
+def _problem(cells: dict[str, Any], source: SourceConfig, grader: str | None) -> Problem:
     name = _column(cells, prompt_columns(source), "prompt_column")
     history, question = _prompt(prompt := _messages(cell(cells, name)), name)
-    if reward and is_plugin(reward):
+    if grader and is_plugin(grader):
         others = {key: value for key, value in cells.items() if column_name(key) != name}
         answer = json.dumps(others | {"prompt": prompt}, default=str)
-        return Problem(question, answer, reward, history=history)
+        return Problem(question, answer, grader, history=history)
     gold = next((text for key in _GOLD_CODE if isinstance(text := cell(cells, key), str)), None)
     found = None if source.answer_column else _verification(cells, prompt)
-    if found is None and reward == "code":
+    if found is None and grader == "code":
         column = _column(cells, (source.answer_column or "test_cases",), "answer_column")
         found = code_tests.from_cases(cell(cells, column))
     if isinstance(found, Tests):
-        if reward not in (None, "code"):
-            raise ValueError(f"this is a code task, and the reward is {reward!r}")
+        if grader not in (None, "code"):
+            raise ValueError(f"this is a code task, and the reward is {grader!r}")
         tests = msgspec.json.encode(found).decode()
         return Problem(question, tests, "code", history=history, gold=gold)
     if found is None:
         names = (source.answer_column,) if source.answer_column else _ANSWERS
         found = _answer(cell(cells, column := _column(cells, names, "answer_column")), column)
     first = found.partition(ALTERNATIVE)[0]
-    gold = rf"\boxed{{{first}}}" if reward in (None, "math") else first
-    return Problem(question, found, reward or "math", history=history, gold=gold)
+    gold = rf"\boxed{{{first}}}" if grader in (None, "math") else first
+    return Problem(question, found, grader or "math", history=history, gold=gold)
 
 
 def _verification(cells: dict[str, Any], prompt: Any) -> str | Tests | None:

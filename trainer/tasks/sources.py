@@ -28,17 +28,17 @@ def load_problems(source: SourceConfig, seed: int, abilities: Abilities) -> Prob
 def read_source(
     source: SourceConfig, seed: int, abilities: Abilities
 ) -> Iterator[tuple[Row, Problem]]:
-    reward = source.reward
-    if reward and reward not in (*BUILT_IN, "code"):
-        if (plugin := abilities.plugin(reward)) is None:
+    grader = source.reward
+    if grader and grader not in (*BUILT_IN, "code"):
+        if (plugin := abilities.plugin(grader)) is None:
             raise UserError(
-                f"the reward {reward!r} is not one of {', '.join(BUILT_IN)} or code, and no "
-                f"package provides it; pass --plugin FILE.py:{reward}"
+                f"the reward {grader!r} is not one of {', '.join(BUILT_IN)} or code, and no "
+                f"package provides it; pass --plugin FILE.py:{grader}"
             )
-        reward = plugin.label
+        grader = plugin.label
     row = None
     for row in _rows(source, seed, abilities):
-        yield row, understand(row, source, reward)
+        yield row, understand(row, source, grader)
     if row is None:
         raise UserError(f"{source.source} holds no tasks")
 

@@ -1,0 +1,1 @@
+"""Lossless codecs for one shard. Start with `shard.py`, which chooses between them."""

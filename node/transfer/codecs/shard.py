@@ -22,9 +22,9 @@ def make_patch(old: bytes, new: bytes, dtype: Dtype) -> tuple[str, bytes]:
     """The smaller codec's name, and its patch. `old` is empty if there is no earlier version."""
     patches = {}
     if len(old) == len(new) and len(new) % _WIDTHS[dtype] == 0:
-        from node.transfer.codecs import exponent as exponent_codec
+        from node.transfer.codecs import exponent
 
-        patches["exponent"] = exponent_codec.encode(old, new, dtype)
+        patches["exponent"] = exponent.encode(old, new, dtype)
     if not patches or len(patches["exponent"]) > len(new) // 4:
         patches["planes"] = pack(new, dtype)
     return min(patches.items(), key=lambda item: len(item[1]))
@@ -37,9 +37,9 @@ def apply_patch(codec: str, patch: bytes, old: Bytes, size: int, dtype: Dtype) -
         raise Refused("version", f"the codec {codec!r} is unknown here; upgrade intellect-node")
     if len(old) != size:
         raise Refused("bad-patch", "the patch does not fit its source")
-    from node.transfer.codecs import exponent as exponent_codec
+    from node.transfer.codecs import exponent
 
-    return exponent_codec.decode(patch, old, dtype)
+    return exponent.decode(patch, old, dtype)
 
 
 class Patcher:

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from node.cli.command import printable
+from node.runtime.output import printable
 from tests.support.commands import LOOPBACK
 from tests.support.waiting import wait_for
 

@@ -5,20 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace as replace_field
 
-from node.compute.checker import Compute
+from node.compute.launch import start_compute
 from node.proof.checks import check_rewards
 from node.proof.rollouts import Completion, write_groups
 from node.proof.thresholds import PROFILES, judge, suggest
 from node.protocol.run import Figures
-from node.protocol.tasks import Check
+from node.protocol.tasks import GroupFile
 from sim.cheats import workers as cheats
 
 FP32 = PROFILES["fp32"]
 
 
 def validate(tiny, groups, compute=None):
-    check = Check(tiny.assignments(range(len(groups))), write_groups(groups))
-    (findings,) = (compute or tiny.compute).validate(tiny.folder, [check], FP32)
+    check = GroupFile(tiny.assignments(range(len(groups))), write_groups(groups))
+    (findings,) = (compute or tiny.compute).checker.validate(tiny.folder, [check], FP32)
     return [(finding.judgement, finding.check) for finding in findings]
 
 
@@ -47,8 +47,8 @@ def test_honest_groups_are_accepted(tiny):
 )
 def test_each_cheat_fails_its_check(tiny, cheat, check, proofs_hold):
     work = tiny.assignments(range(4))
-    parquet = cheat(tiny.recipe).roll_out(tiny.folder, work)
-    (findings,) = tiny.compute.validate(tiny.folder, [Check(work, parquet)], FP32)
+    parquet = tiny.as_a(cheat).roll_out(tiny.folder, work)
+    (findings,) = tiny.compute.checker.validate(tiny.folder, [GroupFile(work, parquet)], FP32)
     assert ("fraud", check) in [(each.judgement, each.check) for each in findings]
     assert all((each.figures["mean_mantissa"] < 0.02) == proofs_hold for each in findings)
 
@@ -85,7 +85,7 @@ def test_a_prompt_of_ones_own_is_fraud(tiny):
 
 def test_the_papers_eos_floor_drops_an_honest_group_and_blames_nobody(tiny):
     sampling = replace_field(tiny.sampling, eos_floor=0.5)
-    strict = Compute(replace_field(tiny.recipe, sampling=sampling))
+    strict = start_compute(replace_field(tiny.recipe, sampling=sampling))
     assert validate(tiny, tiny.groups(range(1)), strict) == [("inconclusive", "termination")]
 
 

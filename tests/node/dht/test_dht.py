@@ -13,9 +13,10 @@ from multiaddr import Multiaddr
 from node.dht import entries, stores
 from node.dht.client import open_dht
 from node.dht.libp2p_host import PROTOCOL
+from node.dht.multiaddrs import check_bootstraps, choose_endpoint
 from node.errors import UserError
 from node.protocol.envelope import Key
-from node.runtime.addresses import Endpoint, Scope, check_bootstraps, choose_endpoint
+from node.runtime.addresses import Endpoint, Scope
 from node.runtime.concurrency import background
 from tests.support.network import head_record, node_record
 from tests.support.waiting import eventually, refused

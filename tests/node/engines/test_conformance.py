@@ -8,12 +8,16 @@ from msgspec.structs import replace
 
 from node.engines.interface import Request
 from node.engines.model import build_model
-from node.proof.checks import check_form, measure
+from node.engines.replay import measure
+from node.engines.torch_engine import TorchEngine
+from node.engines.vllm_engine import VllmEngine
+from node.proof.checks import check_form
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
 from node.runtime.child import Child
+from tests.support import cramped_vllm
 from tests.support.models import random_model
 
 SAMPLING = Sampling(4, 70, 1.0, stop=frozenset(range(8)))
@@ -22,13 +26,12 @@ REQUESTS = [
     Request(tuple(range(10, 290)), (5, 6, (1 << 63) - 1)),
     Request((20,), (7, 7, 8)),
 ]
-VLLM = "node.engines.vllm_engine:VllmEngine"
 ENGINES = {
-    "torch": ("node.engines.torch_engine:TorchEngine", "llama", True, ()),
-    "torch-untied": ("node.engines.torch_engine:TorchEngine", "qwen2", False, ()),
-    "vllm": (VLLM, "llama", True, (640,)),
+    "torch": (TorchEngine, "llama", True, ()),
+    "torch-untied": (TorchEngine, "qwen2", False, ()),
+    "vllm": (VllmEngine, "llama", True, (640,)),
     # Too small a budget for one prompt, and too few blocks for one batch.
-    "vllm-cramped": ("tests.support.cramped_vllm:start", "qwen2", False, (640,)),
+    "vllm-cramped": (cramped_vllm.start, "qwen2", False, (640,)),
 }
 
 
@@ -53,15 +56,15 @@ def rig(started):
 
 
 def judgements(folder, results, sampling=SAMPLING):
-    claims = [
+    assigned = [
         (Assignment(0, 0, Task(r.prompt, ""), "", r.seeds), Group(0, r.prompt, tuple(done), ()))
         for r, done in zip(REQUESTS, results, strict=True)
     ]
-    assert [check_form(*claim, sampling) for claim in claims] == [None] * 3
-    measured = measure(build_model(folder, "fp32"), claims, sampling.temperature)
+    assert [check_form(*pair, sampling) for pair in assigned] == [None] * 3
+    measured = measure(build_model(folder, "fp32"), assigned, sampling.temperature)
     return {
         judge(each.figures, group.token_count, PROFILES["fp32"]).judgement
-        for each, (_, group) in zip(measured, claims, strict=True)
+        for each, (_, group) in zip(measured, assigned, strict=True)
     }
 
 

@@ -57,7 +57,7 @@ def test_a_pass_is_good_for_one_server_only():
 async def probe(client, server):
     """From a fresh record, so that an earlier refusal does not have the peer resting."""
     client.swarm.peers._peers.clear()
-    return len(await client.swarm.ask(client.meets(server).peer(server), "probe", 1 << 20))
+    return len(await client.swarm.client.ask(client.meets(server).peer(server), "probe", 1 << 20))
 
 
 async def test_blocked_and_banned_peers_are_neither_served_nor_asked(loopback):
@@ -81,11 +81,15 @@ async def test_a_run_for_members_is_served_only_on_the_owners_invite_to_that_key
     server, client = await loopback.node(), await loopback.node()
     invite = Invite(client.key.public, "0" * 64, (), False)
     another = Invite(server.key.public, "0" * 64, (), False)
-    for raw in (None, loopback.sign(another).raw, client.key.sign(invite, client.swarm.id).raw):
-        client.swarm.client.invite = raw
+    for raw in (
+        None,
+        loopback.sign(another).raw,
+        client.key.sign(invite, client.swarm.run.digest).raw,
+    ):
+        client.client.show_invite(raw)
         with pytest.raises(Unavailable, match=r"not-invited|wrong-signer"):
             await probe(client, server)
-    client.swarm.client.invite = loopback.sign(invite).raw
+    client.client.show_invite(loopback.sign(invite).raw)
     assert await probe(client, server) == 65536
 
 
@@ -98,7 +102,7 @@ async def test_an_oversized_or_forged_node_record_is_refused_and_the_server_carr
     ]:
         client.swarm.peers._peers.clear()
         with pytest.raises(Unavailable, match=reason):
-            await client.swarm.ask(client.meets(server).peer(server), "peers", 1 << 20, body)
+            await client.swarm.client.ask(client.meets(server).peer(server), "peers", 1 << 20, body)
     assert (len(server.swarm.peers), await probe(client, server)) == (0, 65536)
 
 
@@ -139,7 +143,7 @@ async def test_a_private_address_is_dialled_only_by_a_node_that_has_met_no_publi
 ):
     node, other = await loopback.node(), await loopback.node()
     peer = Peer(other.key.sign(replace(other.record.body, hosts=(host,))))
-    assert await node.swarm.ask(peer, "probe", 1 << 16)
-    node.swarm.client.scope.met("203.0.113.7")
+    assert await node.swarm.client.ask(peer, "probe", 1 << 16)
+    node.scope.met("203.0.113.7")
     with pytest.raises(Unavailable, match="no address that may be dialled"):
-        await node.swarm.ask(peer, "probe", 1 << 16)
+        await node.swarm.client.ask(peer, "probe", 1 << 16)

@@ -18,9 +18,9 @@ from tests.support.weights import read_files
 
 @pytest.fixture
 def accuse(loopback, tiny, tmp_path):
-    """Writes the owner's evidence against a worker with this compute."""
+    """Writes the owner's evidence against a worker with this generator."""
 
-    async def write(compute, **changes):
+    async def write(generator, **changes):
         page = encode(Page((Task((1, 2, 3, 4, 5), "1"),)))
         index = encode(Index(((0, Blob.of(page)),)))
         loopback.define(replace(tiny.recipe, sources=(Source("number", 1, 1, Blob.of(index)),)))
@@ -30,8 +30,10 @@ def accuse(loopback, tiny, tmp_path):
         manifest = await owner.publish(read_files(tiny.folder), 0)
         invite = Invite(worker.public, "0" * 64, ("number",), False)
         run = loopback.run
-        work = await Assignments(run.digest, run.body.recipe, owner.swarm.blob).of(invite, 0, [0])
-        parquet = compute.roll_out(tiny.folder, work)
+        work = await Assignments(run.digest, run.body.recipe, owner.swarm.blobs.get).of(
+            invite, 0, [0]
+        )
+        parquet = generator.roll_out(tiny.folder, work)
         sent = worker.sign(
             Submission(0, manifest.digest, 0, 1, digest_of(parquet), ("number",)), run.digest
         )
@@ -43,7 +45,7 @@ def accuse(loopback, tiny, tmp_path):
 
 
 async def test_a_replay_confirms_fraud_given_the_right_checkpoint(accuse, commands, tiny):
-    await accuse(PlantedAnswer(tiny.recipe))
+    await accuse(tiny.as_a(PlantedAnswer))
     result = commands.run("node", "verify", "slash", "--model", tiny.folder, "--json")
     finding, summary = map(json.loads, result.stdout.splitlines())
     assert (result.returncode, finding["check"], summary["outcome"]) == (0, "sampling", "fraud")
@@ -55,7 +57,7 @@ async def test_a_replay_confirms_fraud_given_the_right_checkpoint(accuse, comman
 
 
 async def test_a_replay_clears_a_worker_that_the_owner_wronged(accuse, commands, tiny):
-    await accuse(tiny.compute)
+    await accuse(tiny.compute.generator)
     result = commands.run("node", "verify", "slash", "--model", tiny.folder)
     assert result.returncode == 1
     assert result.stdout.endswith("The replay finds: accepted.\n")
@@ -63,5 +65,5 @@ async def test_a_replay_clears_a_worker_that_the_owner_wronged(accuse, commands,
 
 @pytest.mark.parametrize("change", [{"parquet": b"swapped"}, {"tasks": ()}, {"charge": b""}])
 async def test_evidence_that_was_tampered_with_is_refused(accuse, commands, tiny, change):
-    await accuse(tiny.compute, **change)
+    await accuse(tiny.compute.generator, **change)
     assert "not valid evidence" in commands.mistake("node", "verify", "slash")

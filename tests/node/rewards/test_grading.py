@@ -3,12 +3,12 @@ import sys
 
 import pytest
 
-from node.rewards.grading import Grader
+from node.rewards.grading import Graders
 
 
 @pytest.fixture(scope="module")
 def grader():
-    grader = Grader()
+    grader = Graders()
     yield grader
     grader.close()
 

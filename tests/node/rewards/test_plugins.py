@@ -7,7 +7,7 @@ from node.errors import UserError
 from node.protocol.fields import Blob
 from node.protocol.run import Source
 from node.rewards.abilities import Abilities, abilities_from
-from node.rewards.grading import Grader
+from node.rewards.grading import Graders
 
 FUNCTIONS = """
 def chat(prompts, completions, completion_ids, level, trainer_state, **kwargs):
@@ -27,8 +27,8 @@ ROW = json.dumps({"prompt": [{"role": "user", "content": "q"}], "level": 100})
 def test_a_trl_reward_function_works_unchanged(tmp_path, name, expected):
     (tmp_path / "mine.py").write_text(FUNCTIONS)
     abilities = abilities_from(False, [f"{tmp_path}/mine.py:{name}"])
-    with closing(Grader(abilities)) as grader:
-        assert grader.grade(abilities.rewards[-1], ["a", "bc"], ROW, [[10], [20]]) == expected
+    with closing(Graders(abilities)) as grader:
+        assert grader.grade(abilities.graders[-1], ["a", "bc"], ROW, [[10], [20]]) == expected
 
 
 def test_an_installed_package_is_found_with_its_version(tmp_path, monkeypatch):
@@ -38,7 +38,7 @@ def test_an_installed_package_is_found_with_its_version(tmp_path, monkeypatch):
     (info / "entry_points.txt").write_text("[intellect_node.rewards]\nshort = mine:narrow\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with closing(Grader(abilities_from(False, []))) as grader:
+    with closing(Graders(abilities_from(False, []))) as grader:
         assert grader.grade("short@1.2", ["a", "b"], ROW) == [0, -2]
 
 
@@ -51,4 +51,4 @@ def test_a_node_that_lacks_a_reward_says_what_to_do():
     assert "install mine==1.2" in advice("short@1.2", "mine")
     assert "--plugin FILE:short" in advice("short@abc")
     with pytest.raises(UserError, match="does not have the reward 'code'"):
-        Grader().grade("code", ["print(1)"], "{}")
+        Graders().grade("code", ["print(1)"], "{}")

@@ -5,7 +5,8 @@ from msgspec.structs import replace as replace_field
 from node.protocol.fields import GiB
 from node.protocol.peer import Hardware
 from node.protocol.run import Run
-from node.roles.choice import Chooser, Machine, choose_roles
+from node.roles.choice import Chooser, choose_roles
+from node.roles.machine import Machine
 from tests.support.network import RECIPE
 
 MODEL = replace_field(RECIPE.model, parameters=32 * 10**9)

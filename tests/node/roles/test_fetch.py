@@ -159,7 +159,8 @@ def test_publish_names_what_is_wrong_with_a_folder(commands, files, message):
 
 def test_publish_and_fetch_import_no_compute_library():
     script = (
-        "import sys, node.cli.app, node.daemon, node.roles.fetch, trainer.cli.app, trainer.publishing.folder\n"
+        "import sys, node.cli.app, node.daemon, node.roles.fetch\n"
+        "import trainer.cli.app, trainer.publishing.folder\n"
         "print({'torch', 'transformers', 'pyarrow', 'safetensors', 'numba'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -1,9 +1,10 @@
 import pytest
 
+from node.compute.launch import start_compute
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
 from node.proof.thresholds import PROFILES
-from node.protocol.tasks import Check
+from node.protocol.tasks import GroupFile
 from node.roles.self_test import SelfTest
 from node.runtime.child import Child
 from sim.cheats.workers import QuantisedWeights
@@ -11,12 +12,14 @@ from sim.cheats.workers import QuantisedWeights
 
 def test_a_node_declines_if_its_own_groups_would_fail(tiny):
     work = tiny.assignments()
-    with Child("node.compute.checker:Compute", tiny.recipe) as child:
+    with Child(start_compute, tiny.recipe) as child:
         test = SelfTest(child, EngineChoice())
-        lossy = Check(work, QuantisedWeights(tiny.recipe).roll_out(tiny.folder, work))
+        lossy = GroupFile(work, tiny.as_a(QuantisedWeights).roll_out(tiny.folder, work))
         with pytest.raises(GaveUp, match=r"declining the work.*toploc: "):
             test.run(tiny.folder, lossy, PROFILES["fp32"])
         test.run(
-            tiny.folder, Check(work, child.remote.roll_out(tiny.folder, work)), PROFILES["fp32"]
+            tiny.folder,
+            GroupFile(work, child.remote.generator.roll_out(tiny.folder, work)),
+            PROFILES["fp32"],
         )
         assert test.passed

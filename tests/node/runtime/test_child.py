@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -11,7 +12,7 @@ from tests.support.waiting import has_ended, wait_for
 
 
 def module(name, **options):
-    return Child("importlib:import_module", name, **options)
+    return Child(import_module, name, **options)
 
 
 def test_a_killed_child_is_reported_and_restarted():
@@ -42,7 +43,7 @@ def test_a_users_mistake_crosses_over_and_a_fault_is_wrapped():
 def test_a_busy_child_ends_when_its_parent_is_killed():
     script = (
         "from node.runtime.child import Child\n"
-        "child = Child('importlib:import_module', 'os').remote\n"
+        "child = Child(__import__, 'os').remote\n"
         "print(child.getpid(), flush=True)\n"
         "child.read(child.pipe()[0], 1)"
     )
@@ -54,7 +55,7 @@ def test_a_busy_child_ends_when_its_parent_is_killed():
 
 def test_its_threads_sleep_while_they_wait_unless_the_user_wants_otherwise(monkeypatch):
     def policy():
-        with Child("importlib:import_module", "os") as child:
+        with Child(import_module, "os") as child:
             return child.remote.getenv("OMP_WAIT_POLICY")
 
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)

@@ -8,7 +8,6 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from node.errors import Unavailable
-from node.net.peer_exchange import canvass
 from tests.support.network import head_record
 from tests.support.waiting import eventually, refused
 from tests.support.weights import checkpoint
@@ -79,10 +78,10 @@ async def test_the_download_ends_and_only_the_bad_shards_are_fetched_again(
     if dropped_as:
         await eventually(lambda: len(node.swarm.peers) == 0)
         assert f"dropped peer {bad.key.public[:8]}: {dropped_as}" in caplog.text
-    sent = owner.server.uploads.sent
+    sent = owner.uploads.sent
     node.meets(owner)
     assert await download == FILES
-    assert owner.server.uploads.sent - sent < manifest.body.size - good[0]
+    assert owner.uploads.sent - sent < manifest.body.size - good[0]
     assert len(node.meets(bad).swarm.peers) == (1 if dropped_as else 2)
 
 
@@ -94,27 +93,27 @@ async def test_a_stalled_peer_does_not_hold_up_a_manifest(loopback):
     slow.server._send = stall
     for _ in range(3):
         node = (await loopback.node()).meets(slow, owner)
-        assert await node.swarm.manifest(manifest.digest) == manifest
+        assert await node.swarm.blobs.manifest(manifest.digest) == manifest
         assert slow.key.public in node.swarm.peers  # It was not waited for until it timed out.
 
 
 async def test_an_older_head_is_ignored_after_a_restart_too(loopback):
     old, new = (loopback.sign(head_record(sequence)).raw for sequence in (1, 2))
     node = await loopback.node()
-    assert [node.swarm.offer_head(raw) for raw in (new, old)] == [True, False]
+    assert [node.swarm.heads.offer(raw) for raw in (new, old)] == [True, False]
     restarted = await loopback.node(key=node.key)
-    assert [restarted.swarm.offer_head(raw) for raw in (old, new)] == [False, True]
+    assert [restarted.swarm.heads.offer(raw) for raw in (old, new)] == [False, True]
     with refused("wrong-signer"):
-        node.swarm.offer_head(node.key.sign(head_record(3), node.swarm.id).raw)
+        node.swarm.heads.offer(node.key.sign(head_record(3), node.swarm.run.digest).raw)
 
 
 async def test_a_peer_that_replays_an_old_head_is_outvoted(loopback):
     replayer, honest = await loopback.node(), await loopback.node()
-    replayer.swarm.offer_head(loopback.sign(head_record(1)).raw)
+    replayer.swarm.heads.offer(loopback.sign(head_record(1)).raw)
     node = (await loopback.node()).meets(replayer, honest)
-    honest.swarm.offer_head(loopback.sign(head_record(2)).raw)
-    await canvass(node.swarm)
-    assert node.swarm.sequence == 2
+    honest.swarm.heads.offer(loopback.sign(head_record(2)).raw)
+    await node.swarm.exchange.canvass()
+    assert node.swarm.heads.sequence == 2
 
 
 async def test_a_server_with_another_certificate_is_not_spoken_to(loopback):
@@ -122,4 +121,4 @@ async def test_a_server_with_another_certificate_is_not_spoken_to(loopback):
     impostor.record = impostor.key.sign(replace(impostor.record.body, certificate="ab" * 32))
     node = (await loopback.node()).meets(impostor)
     with pytest.raises(Unavailable, match="certificate is not the one in its record"):
-        await node.swarm.ask(node.peer(impostor), "probe", 1 << 20)
+        await node.swarm.client.ask(node.peer(impostor), "probe", 1 << 20)

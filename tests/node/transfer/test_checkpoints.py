@@ -31,11 +31,11 @@ async def test_the_next_step_costs_only_its_delta(loopback):
     first = await owner.publish(checkpoint(0), 0)
     node = (await loopback.node()).meets(owner)
     assert await node.get(first) == checkpoint(0)
-    whole = node.swarm.client.received
+    whole = node.client.received
     assert whole < 0.75 * first.body.size
     second = await owner.publish(checkpoint(1), 1)
     assert await node.meets(owner).get(second) == checkpoint(1)
-    assert node.swarm.client.received - whole < second.body.size / 50
+    assert node.client.received - whole < second.body.size / 50
 
 
 async def test_dtypes_ties_splits_and_new_shapes_come_through_byte_for_byte(loopback, owner):
@@ -71,10 +71,10 @@ async def test_a_peer_serves_each_shard_before_it_has_them_all(loopback):
     files = checkpoint(0, 6_000_000)
     manifest = await owner.publish(files, 0)
     first = (await loopback.node()).meets(owner)
-    await first.swarm.manifest(manifest.digest)
+    await first.swarm.blobs.manifest(manifest.digest)
     second = (await loopback.node()).meets(first)
     downloads = asyncio.gather(first.get(manifest), second.get(manifest))
-    await eventually(lambda: second.swarm.client.received > 1e6)
+    await eventually(lambda: second.client.received > 1e6)
     assert first.swarm.store.models() == []
     assert await downloads == [files, files]
 
@@ -89,7 +89,7 @@ async def test_the_origin_sends_each_shard_about_once(loopback):
     for node in [owner, *nodes]:
         node.meets(owner, *nodes)
     assert await asyncio.gather(*(node.get(manifest) for node in nodes)) == [files] * 4
-    assert owner.server.uploads.sent < 1.6 * manifest.body.size
+    assert owner.uploads.sent < 1.6 * manifest.body.size
 
 
 async def test_the_last_five_versions_stay_available_in_little_more_than_two_copies(
@@ -98,9 +98,9 @@ async def test_the_last_five_versions_stay_available_in_little_more_than_two_cop
     manifests = []
     for step in range(45):
         manifests.append(await owner.publish(checkpoint(step, SMALL), step))
-        assert owner.swarm.head.base.step <= max(0, step - 4)
+        assert owner.swarm.heads.current.base.step <= max(0, step - 4)
         assert len(owner.swarm.store.models()) <= 2
-    assert owner.swarm.head.base.step == 32
+    assert owner.swarm.heads.current.base.step == 32
     assert not owner.swarm.store.has(manifests[1].digest)
     for step in range(40, 45):
         newcomer = (await loopback.node()).meets(owner)
@@ -111,10 +111,10 @@ async def test_when_deltas_do_not_pay_a_newcomer_takes_the_newest_whole(loopback
     for step in range(8):
         files = {"a.safetensors": save({"a": torch.randint(256, (SMALL,), dtype=torch.uint8)})}
         manifest = await owner.publish(files, step)
-    assert owner.swarm.head.base.step == 3
+    assert owner.swarm.heads.current.base.step == 3
     node = (await loopback.node()).meets(owner)
     assert await node.get(manifest) == files
-    assert node.swarm.client.received < 1.1 * SMALL
+    assert node.client.received < 1.1 * SMALL
 
 
 async def test_a_base_download_that_outlasts_its_base_still_ends(loopback, owner, monkeypatch):
@@ -130,15 +130,15 @@ async def test_a_base_download_that_outlasts_its_base_still_ends(loopback, owner
 
     owner.server._send = held_back
     download = asyncio.create_task(node.get(base))
-    await eventually(lambda: owner.server.uploads._open_size > 2e6)
+    await eventually(lambda: owner.uploads._open_size > 2e6)
     for step in range(1, 11):
         newest = await owner.publish(checkpoint(step, 6_000_000), step)
-    assert node.meets(owner).swarm.head.base.step == 6
+    assert node.meets(owner).swarm.heads.current.base.step == 6
     resume.set()
     assert await download == checkpoint(0, 6_000_000)
-    before = node.swarm.client.received
+    before = node.client.received
     assert await node.get(newest) == checkpoint(10, 6_000_000)
-    assert node.swarm.client.received - before < newest.body.size / 5
+    assert node.client.received - before < newest.body.size / 5
 
 
 async def test_a_version_in_use_stays_and_a_strangers_hold_expires(owner, monkeypatch):
@@ -174,7 +174,7 @@ async def test_a_restart_keeps_the_good_shards_and_mends_the_rest(loopback, owne
     restarted = (await loopback.node(key=node.key)).meets(owner)
     assert restarted.swarm.store.models() == []
     assert await restarted.get(manifest) == checkpoint(0)
-    assert restarted.swarm.client.received < 2 << 20
+    assert restarted.client.received < 2 << 20
 
 
 async def test_damage_under_a_running_node_is_found_before_it_is_used(loopback, owner):
@@ -227,8 +227,8 @@ async def test_with_no_source_a_download_says_what_it_lacks(loopback, owner, mon
     monkeypatch.setattr(download, "PATIENCE_SECONDS", 0.2)
     manifest = await owner.publish(checkpoint(0, SMALL), 0)
     node = (await loopback.node()).meets(owner)
-    await node.swarm.manifest(manifest.digest)
-    owner.server.swarm = None
+    await node.swarm.blobs.manifest(manifest.digest)
+    owner.serving.close()
     with pytest.raises(Unavailable, match="3 pieces of step 0 are missing"):
         await node.get(manifest)
 

@@ -7,52 +7,50 @@ import time
 import pytest
 
 from node.errors import Unavailable
-from node.net.call_queue import Switchboard
-from node.net.peer_exchange import _exchange, follow_head
+from node.net.call_queue import CallQueue
+from node.net.calls import Caller, PeerCarrier
 from node.proof.rollouts import write_groups
-from node.protocol.envelope import verify
+from node.protocol.envelope import RunKey, verify
 from node.protocol.fields import digest_of, encode
 from node.protocol.pool import JobRequest, Parcel, Receipt, Refusal, Submission, open_parcel
 from node.protocol.run import Policy
-from node.roles.membership import Membership
-from node.roles.relay import Relay
+from node.roles.membership import Introduction, Membership
 from node.runtime.concurrency import background
 from node.runtime.status import Status
 from tests.support.tiny import tiny_config
 from tests.support.waiting import eventually, refused
 from tests.support.weights import read_files
-from trainer.calls.relays import Relays
-from trainer.publishing.heads import Coordinator
-from trainer.rollouts.intake import Intake
-from trainer.state.database import Ledger
+from trainer.calls.desk import Desk
+from trainer.rollouts.pipeline import build_pipeline
 
 
 @pytest.fixture
 async def owner(loopback, tiny):
     loopback.define(tiny.recipe)
-    owner = await loopback.owner()
-    ledger = Ledger(loopback.folder / "ledger")
-    intake = Intake(tiny_config(), tiny.recipe, [], time.monotonic)
-    owner.coordinator = Coordinator(owner.swarm, owner.key, intake, owner.publisher, ledger, print)
+    owner, key = await loopback.owner(), RunKey(loopback.key, loopback.run.digest)
+    owner.pipeline = pipeline = build_pipeline(tiny_config(), loopback.run, [], time.monotonic)
+    owner.desk = Desk(key, owner.swarm, pipeline, (), lambda: None, print)
     manifest = await owner.publish(read_files(tiny.folder), 0)
-    owner.coordinator.announce(Policy(0, manifest.digest))
-    owner.server.answer = owner.coordinator.answer
-    return owner
+    pipeline.steps.policies[0] = Policy(0, manifest.digest)
+    return owner.serve(answer=owner.desk.answer)
 
 
 async def admitted(node, owner):
-    sequence = itertools.count().__next__
-    member = Membership(node.swarm, node.key, sequence, ("inference",), Status("key", "worker"))
-    await member.beat()
-    owner.coordinator._sign_head()
-    return member
+    swarm, status = node.swarm, Status("key", "worker", roles=("inference",))
+    carrier = PeerCarrier(owner.key.public, swarm.peers, swarm.client, status)
+    node.caller = Caller(swarm.run, node.key, itertools.count().__next__, carrier)
+    await Membership(node.caller, swarm.heads, status, Introduction()).beat()
+    owner.pipeline.steps.openings()
+    return node
 
 
 async def submit(member, parquet):
-    submission = member.sign(
-        Submission(0, member.swarm.head.newest.manifest, 0, 2, digest_of(parquet), ("number",))
+    submission = member.caller.sign(
+        Submission(
+            0, member.swarm.heads.current.newest.manifest, 0, 2, digest_of(parquet), ("number",)
+        )
     )
-    return (await member.call(submission, Receipt, file=parquet)).need(Receipt).body.outcome
+    return (await member.caller.call(submission, Receipt, file=parquet)).need(Receipt).body.outcome
 
 
 async def test_a_malformed_submission_is_refused_by_name_and_the_owner_carries_on(
@@ -75,14 +73,16 @@ async def test_a_forged_call_gets_a_signed_refusal(loopback, owner):
         (encode(Parcel()), "malformed"),
         (b"\xc1", "malformed"),
     ]:
-        (reply,) = open_parcel(await owner.coordinator.answer(parcel)).records
-        assert verify(reply, Refusal, owner.swarm.id, owner.key.public).body.reason == reason
+        (reply,) = open_parcel(await owner.desk.answer(parcel)).records
+        assert (
+            verify(reply, Refusal, owner.swarm.run.digest, owner.key.public).body.reason == reason
+        )
 
 
 async def test_a_worker_that_knows_only_a_relay_gets_the_owners_receipt(loopback, owner, tiny):
     relay = await loopback.node("relay")
-    Relay(relay.server)
-    relays = Relays(owner.meets(relay).swarm, owner.coordinator.answer, owner.server.uploads)
+    relay.serve(call_queue=CallQueue())
+    relays = owner.meets(relay).desk.relays
     async with background(relays.attend()):
         member = await admitted((await loopback.node()).meets(relay), owner)
         assert await submit(member, write_groups(tiny.groups())) == "pending"
@@ -94,10 +94,10 @@ async def test_a_relay_that_damages_a_submission_is_dropped_and_the_worker_is_no
     async def damage(data, _):
         parcel = open_parcel(data)
         files = tuple(file[:-1] for file in parcel.files)
-        return await owner.coordinator.answer(encode(Parcel(parcel.records, files)))
+        return await owner.desk.answer(encode(Parcel(parcel.records, files)))
 
     relay = await loopback.node("relay")
-    relay.server.answer = damage
+    relay.serve(answer=damage)
     worker = (await loopback.node()).meets(relay, owner)
     assert await submit(await admitted(worker, owner), write_groups(tiny.groups())) == "pending"
     assert relay.key.public not in worker.swarm.peers
@@ -105,34 +105,36 @@ async def test_a_relay_that_damages_a_submission_is_dropped_and_the_worker_is_no
 
 async def test_only_the_owner_may_collect_a_relays_calls(loopback):
     relay = await loopback.node("relay")
-    Relay(relay.server)
+    relay.serve(call_queue=CallQueue())
     stranger = (await loopback.node()).meets(relay)
     with pytest.raises(Unavailable, match="wrong-signer"):
-        await stranger.swarm.ask(stranger.peer(relay), "calls", 1000)
+        await stranger.swarm.client.ask(stranger.peer(relay), "calls", 1000)
 
 
 async def test_a_call_that_a_dead_owner_took_fails_once_the_owner_is_back():
-    switchboard = Switchboard()
+    call_queue = CallQueue()
     async with asyncio.TaskGroup() as group:
-        collecting = group.create_task(switchboard.collect())
-        await eventually(lambda: switchboard.attached)
-        call = asyncio.create_task(switchboard.call(b"call"))
+        collecting = group.create_task(call_queue.collect())
+        await eventually(lambda: call_queue.attached)
+        call = asyncio.create_task(call_queue.call(b"call"))
         assert await collecting == [(0, b"call", "")]
-    async with background(switchboard.collect(anew=True)):
+    async with background(call_queue.collect(anew=True)):
         with pytest.raises(Unavailable, match="attached anew"):
             await call
 
 
 async def test_a_relay_gets_checkpoints_from_an_owner_that_it_cannot_dial(loopback, owner, tiny):
     relay, worker = await loopback.node("relay"), await loopback.node()
-    Relay(relay.server)
-    relays = Relays(owner.swarm, owner.coordinator.answer, owner.server.uploads, hidden=True)
-    owner.meets(relay, worker).server.swarm = None
+    relay.serve(call_queue=CallQueue())
+    (relays := owner.desk.relays).hide()
+    owner.meets(relay, worker).serving.close()
     assert worker.key.public not in owner.swarm.peers
-    async with background(relays.attend(), follow_head(relay.swarm, relay.swarm.peers.owner)):
-        await relay.swarm.head_after(-1)
+    async with background(
+        relays.attend(), relay.swarm.exchange.follow_head(relay.swarm.peers.owner)
+    ):
+        await relay.swarm.heads.first()
         (manifest,) = owner.publisher.versions
         assert await relay.get(manifest) == read_files(tiny.folder)
         assert await worker.meets(relay).get(manifest) == read_files(tiny.folder)
-        await _exchange(worker.swarm, worker.peer(relay), None)
+        await worker.swarm.exchange.swap_with(worker.peer(relay), None)
         assert worker.swarm.peers.owner() == []

@@ -20,7 +20,7 @@ from trainer.learner import policy_files
 from trainer.learner.learner import Learner
 from trainer.learner.logprobs import check_memory
 from trainer.learner.ranks import Ranks
-from trainer.learner.starting_model import Base
+from trainer.learner.starting_model import StartingModel
 
 RULES = {"groups_per_step": 4, "optimizer_steps": 2, "kl_coefficient": 0.3}
 
@@ -41,7 +41,7 @@ def assert_same_weights(one, other, atol=2e-5):
 
 
 def test_a_step_is_the_papers_formula_worked_sample_by_sample(batch, learn):
-    base = Base("tiny")
+    base = StartingModel("tiny")
     model = AutoModelForCausalLM.from_pretrained(base.folder)
     first = copy.deepcopy(model)
     adam = torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.99), weight_decay=0)
@@ -162,4 +162,4 @@ def test_a_large_checkpoint_is_split_and_loads_everywhere(learn, tmp_path, monke
 def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 800}')
     with pytest.raises(UserError, match=r"^model: training .* takes over 30\d\d"):
-        check_memory(Base(str(tmp_path)), tiny_config(), "fp32", Ranks())
+        check_memory(StartingModel(str(tmp_path)), tiny_config(), "fp32", Ranks())

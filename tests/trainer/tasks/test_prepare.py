@@ -11,7 +11,7 @@ from node.protocol.tasks import Index, Page
 from node.rewards.abilities import Abilities
 from tests.support.tiny import tiny_config
 from trainer.config import LengthConfig, SamplingConfig, SourceConfig, TasksConfig
-from trainer.learner.starting_model import Base
+from trainer.learner.starting_model import StartingModel
 from trainer.rollouts.length import with_length_penalty
 from trainer.tasks import built_in
 from trainer.tasks.prepare import prepare_tasks
@@ -26,7 +26,7 @@ def prepare(tmp_path):
     def run(*sets, **changes):
         config = replace(tiny_config(), **changes)
         problems = [ProblemSet(iter(each), 4) for each in sets]
-        return prepare_tasks(config, problems, Base("tiny"), Abilities(), tmp_path)
+        return prepare_tasks(config, problems, StartingModel("tiny"), Abilities(), tmp_path)
 
     return run
 
@@ -98,7 +98,7 @@ def test_the_length_penalty_is_alpha_times_the_miss():
 
 
 def test_prompts_are_what_the_chat_template_gives():
-    tokenizer = Base("tiny").tokenizer
+    tokenizer = StartingModel("tiny").tokenizer
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role | length - 4 }}{{ m.content }}{% endfor %}="
     )

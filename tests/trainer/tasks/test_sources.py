@@ -149,7 +149,7 @@ def test_chat_messages_keep_their_earlier_turns(read):
 def test_intellect_math_in_both_dialects(read, dump, truth, answer):
     info = dump({"ground_truth": truth})
     (found,) = read({"prompt": "q", "task_type": "verifiable_math", "verification_info": info})
-    assert (found.reward, found.answer) == ("math", answer)
+    assert (found.grader, found.answer) == ("math", answer)
 
 
 @pytest.mark.parametrize(

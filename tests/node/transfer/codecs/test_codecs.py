@@ -9,7 +9,7 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from node.transfer.codecs import exponent as exponent_codec
+from node.transfer.codecs import exponent
 from node.transfer.codecs import shard as codecs
 from tests.support.waiting import refused
 from tests.support.weights import weights
@@ -39,7 +39,7 @@ def versions(draw):
 @given(versions())
 def test_every_codec_is_lossless(case):
     dtype, old, new = case
-    assert exponent_codec.decode(exponent_codec.encode(old, new, dtype), old, dtype) == new
+    assert exponent.decode(exponent.encode(old, new, dtype), old, dtype) == new
     assert codecs.unpack(codecs.pack(new, dtype), len(new), dtype) == new
     assert codecs.apply_patch(*codecs.make_patch(old, new, dtype), old, len(new), dtype) == new
 
@@ -50,7 +50,7 @@ def test_every_special_value_can_become_every_other_and_so_can_noise(dtype):
     noise = np.random.default_rng(0).bytes(200_000)
     old = np.repeat(special, len(special)).astype(pattern).tobytes() + noise
     new = np.tile(special, len(special)).astype(pattern).tobytes() + noise[::-1]
-    assert exponent_codec.decode(exponent_codec.encode(old, new, dtype), old, dtype) == new
+    assert exponent.decode(exponent.encode(old, new, dtype), old, dtype) == new
 
 
 def as_bytes(tensor):
@@ -86,7 +86,7 @@ def test_the_stored_format_is_fixed():
     patch = bytes.fromhex(
         "8112000000c0f00703001f040f00ff7defff07c103c003da9f082886d11e06177964287931e600"
     )
-    assert exponent_codec.decode(patch, old, "BF16") == new
+    assert exponent.decode(patch, old, "BF16") == new
 
 
 def test_a_shard_may_not_expand_past_its_stated_size():
@@ -101,9 +101,9 @@ def test_a_shard_may_not_expand_past_its_stated_size():
     )
     with refused("bad-patch"):
         codecs.unpack(len(liar).to_bytes(4, "little") + liar, 100_000, "U8")
-    patch = exponent_codec.encode(bytes(100_000), b"\1" * 100_000, "U8")
+    patch = exponent.encode(bytes(100_000), b"\1" * 100_000, "U8")
     with refused("oversized"):
-        exponent_codec.decode(patch, bytes(100), "U8")
+        exponent.decode(patch, bytes(100), "U8")
 
 
 FUZZ = """

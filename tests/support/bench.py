@@ -1,4 +1,6 @@
-"""An intake with a clock of its own, batches of two groups, and a certified validator."""
+"""A pipeline with a clock of its own, batches of two groups, and a certified validator."""
+
+import random
 
 from msgspec.structs import replace
 
@@ -6,40 +8,43 @@ from node.proof.rollouts import Completion, Group
 from node.protocol.envelope import Key
 from node.protocol.peer import Hardware
 from node.protocol.pool import Finding, Heartbeat, Submission, Verdict
-from node.protocol.run import Policy
+from node.protocol.run import Policy, Run
 from tests.support.network import RECIPE
 from tests.support.tiny import tiny_config
 from trainer.config import PoolConfig, VerificationConfig
-from trainer.rollouts.intake import Intake
 from trainer.rollouts.jobs import Report
+from trainer.rollouts.pipeline import build_pipeline
 
 SIGNAL, NONE = (0.0, 1.0), (1.0, 1.0)
 
 
-class Desk:
-    def __init__(self, rules=None, pool=None, **training):
+class Bench:
+    def __init__(self, rules=None, pool=None, lot=None, **training):
         self.now = 0.0
         self.validator, self.verdicts = Key(), 0
         config = replace(tiny_config(**training), verification=VerificationConfig(**rules or {}))
         config = replace(config, pool=PoolConfig(**pool or {}))
-        self.intake = Intake(config, RECIPE, [self.validator.public], lambda: self.now)
+        run, lot = Key().sign(Run("test", "0" * 64, RECIPE)), lot or random.Random(0).random
+        certified = [self.validator.public]
+        vars(self).update(vars(build_pipeline(config, run, certified, lambda: self.now, 0, lot)))
         self.join("validator", self.validator)
         self.publish()
 
     def join(self, role="inference", key=None, subnet="", sequence=1, rewards=("number",)):
         heartbeat = Heartbeat(sequence, "node", (role,), rewards, Hardware(1, 1), "")
-        self.intake.pool.hear((key := key or Key()).sign(heartbeat), subnet)
+        self.pool.hear((key := key or Key()).sign(heartbeat), subnet)
         return key
 
     def member(self, key):
-        return self.intake.pool.members[key.public]
+        return self.pool.members[key.public]
 
     def publish(self):
-        step = len(self.intake.policies)
-        self.intake.policies[step] = Policy(step, f"{step:064}")
+        step = len(self.steps.policies)
+        self.steps.policies[step] = Policy(step, f"{step:064}")
 
     def open(self, idle=False):
-        return {each.step: (each.policy.step, each.slots) for each in self.intake.openings(idle)}
+        self.steps.is_awaited = idle
+        return {each.step: (each.policy.step, each.slots) for each in self.steps.openings()}
 
     def submit(self, key, step, first, *rewards, policy=None):
         samples = (Completion((1, 2, 3), ()),) * 2
@@ -47,7 +52,7 @@ class Desk:
         return self.hand_in(key, step, groups, policy)
 
     def hand_in(self, key, step, groups, policy=None):
-        manifest = f"{self.intake.batches.policy_for(step) if policy is None else policy:064}"
+        manifest = f"{self.batches.policy_for(step) if policy is None else policy:064}"
         body = Submission(
             step, manifest, groups[0].slot, len(groups), f"{self.now:064.0f}", ("number",)
         )
@@ -58,19 +63,19 @@ class Desk:
         by, slashed = by or self.validator, []
         self.verdicts += 1
         verdict = by.sign(Verdict(f"{self.verdicts:064}", ()))
-        for case in self.intake.jobs.assign(by.public):
-            if case.holder == by.public:
-                findings = tuple(map(find or (lambda _: Finding(judgement, check)), case.groups))
-                slashed += self.intake.review.settle(case, Report(None, verdict, findings))
+        for pending in self.jobs.assign(by.public):
+            if pending.holder == by.public:
+                findings = tuple(map(find or (lambda _: Finding(judgement, check)), pending.groups))
+                slashed += self.review.settle(pending, Report(None, verdict, findings))
         return [each.member.invite.key for each in slashed]
 
     def train(self, key):
         """Fill the current step from this key, and publish the next policy."""
-        step = self.intake.batches.step
+        step = self.batches.step
         self.open()
         self.submit(key, step, 0, SIGNAL, SIGNAL)
         self.judge()
-        self.batch, figures = self.intake.take_batch()
+        self.batch, figures = self.steps.take_batch()
         self.publish()
         return figures
 

@@ -1,0 +1,125 @@
+"""The options that several commands share, checked before anything starts."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from node.cli.command import BootstrapOption, HomeOption, ListenOption, takes
+from node.dht.multiaddrs import check_announce, check_bootstraps, choose_endpoint
+from node.engines.choice import EngineChoice, choose_engine, installed_vllm
+from node.errors import UserError
+from node.net.blocklist import Blocklist
+from node.runtime.addresses import Endpoint
+from node.runtime.hardware import detect_hardware
+from node.runtime.home import Home, default_home
+from node.settings import Settings
+
+AnnounceOption = Annotated[
+    str | None,
+    typer.Option(metavar="MULTIADDR", help="The address and port that are forwarded to --listen."),
+]
+MonitorOption = Annotated[
+    str,
+    typer.Option(metavar="HOST:PORT", help="Where /metrics, /health and any dashboard are served."),
+]
+
+
+@dataclass(frozen=True)
+class JoinOptions:
+    home: HomeOption = None
+    bootstrap: BootstrapOption = None
+    listen: ListenOption = None
+    https_port: Annotated[
+        int,
+        typer.Option(
+            min=0, max=65535, metavar="PORT", help="On the host of --listen. 0 picks one."
+        ),
+    ] = 0
+    announce: AnnounceOption = None
+    outbound_only: Annotated[
+        bool, typer.Option("--outbound-only", help="Accept no connection, and never be advertised.")
+    ] = False
+    monitor: MonitorOption = "127.0.0.1:0"
+    max_upload: Annotated[
+        float | None, typer.Option(metavar="MBIT", help="Send at most this many Mbit/s.")
+    ] = None
+    max_disk: Annotated[
+        float | None, typer.Option(metavar="GB", help="Keep at most this many GB of checkpoints.")
+    ] = None
+    block: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PEER", help="A key, IP address or network to shun. Repeatable."),
+    ] = None
+
+    def home_of(self, command: str) -> Path:
+        return self.home or default_home(command)
+
+    @contextmanager
+    def open(self, command: str) -> Iterator[Settings]:
+        given, blocklist = check_bootstraps(self.bootstrap or []), Blocklist(self.block or [])
+        # Below 1 Mbit/s, peers would give up on a shard before it had arrived.
+        if self.max_upload is not None and not 1 <= self.max_upload < math.inf:
+            raise UserError("--max-upload takes a number of Mbit/s, at least 1")
+        if self.max_disk is not None and not 0 < self.max_disk < math.inf:
+            raise UserError("--max-disk takes a number of GB above 0")
+        announce = check_announce(self.announce) if self.announce else None
+        if announce and (self.outbound_only or not self.https_port or not self.listen):
+            raise UserError(
+                "--announce needs --listen and --https-port, with both ports forwarded, "
+                "and cannot go with --outbound-only"
+            )
+        monitor = check_monitor(self.monitor)
+        with Home(self.home_of(command)) as home:
+            bootstraps = home.bootstraps(given)
+            endpoint = choose_endpoint(self.listen, bootstraps)
+            settings = Settings(
+                home,
+                bootstraps,
+                Endpoint("127.0.0.1", 0) if self.outbound_only else endpoint,
+                self.https_port,
+                announce,
+                self.outbound_only,
+                monitor,
+                None if self.max_upload is None else self.max_upload * 1e6 / 8,
+                None if self.max_disk is None else int(self.max_disk * 1e9),
+                blocklist,
+            )
+            if self.outbound_only:
+                settings.require_bootstrap()
+            yield settings
+
+
+def check_monitor(text: str) -> Endpoint:
+    host, _, port = text.rpartition(":")
+    if not (port.isdecimal() and int(port) < 65536):
+        raise UserError(f"bad --monitor address {text!r}; expected one like 127.0.0.1:9100")
+    return Endpoint(host.strip("[]").replace("localhost", "") or "127.0.0.1", int(port))
+
+
+joins = takes("options", JoinOptions)
+
+AllowCodeOption = Annotated[
+    bool, typer.Option("--allow-code", help="Run model-written code, in a bubblewrap sandbox.")
+]
+PluginOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE.py:FUNCTION", help="A reward function or task generator. Repeatable."
+    ),
+]
+EngineOption = Annotated[
+    Literal["auto", "torch", "vllm"],
+    typer.Option(help="What generates. auto: vLLM if it is installed and there is a GPU."),
+]
+TensorParallelOption = Annotated[
+    int, typer.Option(min=1, metavar="N", help="GPUs that vLLM splits the model over.")
+]
+
+
+def engine_from(engine: str, tensor_parallel: int) -> EngineChoice:
+    return choose_engine(engine, tensor_parallel, detect_hardware(), installed_vllm())

@@ -1,0 +1,24 @@
+"""From a group's tokens to its rewards, in the same way for a worker and for a validator."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+from node.proof.rollouts import Completion
+from node.protocol.tasks import Assignment
+from node.rewards.grading import Graders
+
+
+def grade_completions(
+    graders: Graders,
+    tokenizer: Tokenizer,
+    assignment: Assignment,
+    completions: Sequence[Completion],
+) -> list[float | None]:
+    """None stands for a time-out."""
+    tokens = [list(completion.tokens) for completion in completions]
+    texts = [tokenizer.decode(each) for each in tokens]
+    # Some templates open the thinking in the prompt. If it never ends, there is no answer.
+    if tokenizer.decode(list(assignment.task.prompt[-8:])).rstrip().endswith("<think>"):
+        texts = [f"<think>{text}" for text in texts]
+    return graders.grade(assignment.grader, texts, assignment.task.answer, tokens)

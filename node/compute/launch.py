@@ -1,0 +1,44 @@
+"""What a daemon gives to `Child`. Only the child calls these, so only the child imports torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from node.engines.choice import EngineChoice
+from node.protocol.run import Precision, Recipe
+from node.rewards.abilities import Abilities
+from node.rewards.grading import Graders
+
+if TYPE_CHECKING:
+    from node.compute.calibration import Calibration
+    from node.compute.checker import Checker
+    from node.compute.generator import Generator
+
+
+@dataclass(frozen=True)
+class Compute:
+    """The two halves of a compute process. They share one loaded policy."""
+
+    generator: "Generator"
+    checker: "Checker"
+
+
+#: `start_compute`, or what the simulator puts in its place.
+StartCompute = Callable[[Recipe, EngineChoice, Abilities], Compute]
+
+
+def start_compute(
+    recipe: Recipe, choice: EngineChoice | None = None, abilities: Abilities | None = None
+) -> Compute:
+    from node.compute.checker import Checker
+    from node.compute.generator import Generator
+    from node.compute.policy import LoadedPolicy
+
+    policy, graders = LoadedPolicy(recipe, choice or EngineChoice()), Graders(abilities)
+    return Compute(Generator(policy, graders), Checker(policy, graders))
+
+
+def start_calibration(model: str, precision: Precision, tokens: int) -> "Calibration":
+    from node.compute.calibration import Calibration
+
+    return Calibration(model, precision, tokens)

@@ -1,0 +1,57 @@
+"""The newest head that a node has seen of its run."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from node.errors import Refused, Unavailable
+from node.protocol.envelope import Signed, verify
+from node.protocol.run import Head, Run
+from node.runtime.concurrency import Changes
+from node.runtime.files import write_atomically
+
+
+class Heads:
+    """`path` keeps the last one, so that no peer can replay an older head after a restart."""
+
+    def __init__(self, run: Signed[Run], path: Path) -> None:
+        self.signed: Signed[Head] | None = None
+        self.changes = Changes()
+        self._run = run
+        self._path = path
+        self._floor = 0
+        with suppress(OSError, Refused):
+            self._floor = verify(path.read_bytes(), Head, run.digest, run.signer).body.sequence
+
+    @property
+    def current(self) -> Head:
+        if self.signed is None:
+            raise Unavailable("no peer has given the run's head yet")
+        return self.signed.body
+
+    @property
+    def sequence(self) -> int:
+        """-1 before the first head."""
+        return self.signed.body.sequence if self.signed else -1
+
+    @property
+    def has_finished(self) -> bool:
+        return self.signed is not None and self.current.state == "finished"
+
+    def offer(self, raw: bytes) -> bool:
+        """Take the head if it is the owner's and newer. Returns whether it was newer."""
+        head = verify(raw, Head, self._run.digest, self._run.signer)
+        if head.body.sequence <= self.sequence or head.body.sequence < self._floor:
+            return False
+        if not self.signed or self.current.newest != head.body.newest:
+            with suppress(OSError):
+                write_atomically(self._path, raw, durable=False)
+        self.signed = head
+        self.changes.notify()
+        return True
+
+    async def after(self, sequence: int, seconds: float | None = None) -> bool:
+        """Whether a head with a higher sequence number came in time."""
+        return await self.changes.until(lambda: self.sequence > sequence, seconds)
+
+    async def first(self, seconds: float | None = None) -> bool:
+        return await self.after(-1, seconds)

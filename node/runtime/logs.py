@@ -1,0 +1,29 @@
+"""The log on standard error, and its last lines, which a run's owner may ask for."""
+
+import logging
+import sys
+import time
+import traceback
+from collections import deque
+from contextlib import suppress
+
+from node.protocol.pool import MAX_LOG_LINES
+from node.runtime.output import printable
+
+RECENT_LOG = deque[str](maxlen=MAX_LOG_LINES)
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # `sys.stderr` is looked up each time, since a progress bar stands in for it.
+        with suppress(OSError):
+            RECENT_LOG.append(f"{time.strftime('%H:%M:%S')} {printable(record.getMessage())}")
+            print(RECENT_LOG[-1], file=sys.stderr)
+            if record.exc_info:
+                traceback.print_exception(*record.exc_info)
+
+
+def start_logging() -> None:
+    logging.basicConfig(level=logging.WARNING, handlers=[_Log()])
+    for package in ("node", "trainer", "bootstrap", "sim"):
+        logging.getLogger(package).setLevel(logging.INFO)

@@ -1,0 +1,44 @@
+"""A behaviour by its name. Its class takes the honest one's place in the node's compute process."""
+
+from node.compute.launch import Compute
+from node.engines.choice import EngineChoice
+from node.protocol.run import Recipe
+from node.rewards.abilities import Abilities
+from node.rewards.grading import Graders
+
+BEHAVIOURS = (
+    "honest",
+    "another-model",
+    "quantised-weights",
+    "old-weights",
+    "altered-prompt",
+    "chosen-prompts",
+    "planted-answer",
+    "best-of-n",
+    "wrong-temperature",
+    "early-stop",
+    "inflated-reward",
+    "copied-submission",
+    "blind-approval",
+    "false-accusation",
+)
+#: An honest worker in a run where another copies its groups.
+OVERHEARD = "overheard"
+
+
+def start_behaviour(
+    name: str,
+    recipe: Recipe,
+    choice: EngineChoice | None = None,
+    abilities: Abilities | None = None,
+) -> Compute:
+    from node.compute.checker import Checker
+    from node.compute.generator import Generator
+    from node.compute.policy import LoadedPolicy
+    from sim.cheats.validators import VALIDATORS, NoSelfTest
+    from sim.cheats.workers import WORKERS, Overheard
+
+    generator = Overheard if name == OVERHEARD else WORKERS.get(name, Generator)
+    checker = NoSelfTest if name in WORKERS else VALIDATORS.get(name, Checker)
+    parts = (LoadedPolicy(recipe, choice or EngineChoice()), Graders(abilities))
+    return Compute(generator(*parts), checker(*parts))

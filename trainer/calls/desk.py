@@ -1,0 +1,58 @@
+"""Builds the owner's side of the pool: the answer to every call, and the control of the run."""
+
+from collections.abc import Callable
+
+from node.protocol.envelope import RunKey
+from node.protocol.pool import Heartbeat, JobRequest, Log, Submission, Verdict
+from node.protocol.run import recipe_of
+from node.runtime.concurrency import Changes
+from node.swarm import Swarm
+from trainer.calls.control import Control
+from trainer.calls.dispatch import Dispatch, Handler
+from trainer.calls.heartbeats import Heartbeats
+from trainer.calls.logs import Logs
+from trainer.calls.relays import build_relays
+from trainer.calls.submissions import Submissions
+from trainer.calls.validation import Validation
+from trainer.metrics.timeline import Timeline
+from trainer.pool.orders import Orders
+from trainer.rollouts.pipeline import Pipeline
+from trainer.rollouts.review import Slash
+
+
+class Desk:
+    """For code that builds other parts. `save` writes the edited members and slots to disk."""
+
+    def __init__(
+        self,
+        key: RunKey,
+        swarm: Swarm,
+        pipeline: Pipeline,
+        trusted_relays: tuple[str, ...],
+        save: Callable[[], None],
+        on_slash: Callable[[Slash], None],
+    ) -> None:
+        #: Notified of whatever may alter the head, or end a wait.
+        self.changes = changes = Changes()
+        self.orders = orders = Orders()
+        self.timeline = timeline = Timeline()
+        pool, steps, review = pipeline.pool, pipeline.steps, pipeline.review
+        heartbeats = Heartbeats(key, swarm.heads, pool, orders, steps.filled_by, changes.notify)
+        submissions = Submissions(key, recipe_of(swarm.run), pipeline.intake, changes, timeline)
+        validation = Validation(key, pool, pipeline.jobs, review, changes, timeline, on_slash)
+        logs = Logs(key.run, pool, orders, changes.notify)
+        handlers: dict[str, Handler] = {
+            Heartbeat.KIND: heartbeats.answer,
+            Submission.KIND: submissions.answer,
+            JobRequest.KIND: validation.answer_request,
+            Verdict.KIND: validation.answer_verdict,
+            Log.KIND: logs.answer,
+        }
+
+        def on_order() -> None:
+            save()
+            changes.notify()
+
+        self.answer = Dispatch(key, handlers, save).answer
+        self.relays = build_relays(swarm, pool, self.answer, trusted_relays)
+        self.control = Control(pool, review, orders, logs, on_order)

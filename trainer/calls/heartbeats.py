@@ -1,0 +1,54 @@
+"""The answer to a heartbeat: the member's invite, its standing, and the head."""
+
+import logging
+from collections.abc import Callable
+
+from node.net.heads import Heads
+from node.protocol.envelope import RunKey, verify
+from node.protocol.fields import short
+from node.protocol.pool import Heartbeat, Parcel, Standing
+from trainer.calls.dispatch import Call
+from trainer.pool.members import Pool
+from trainer.pool.orders import Orders
+
+log = logging.getLogger(__name__)
+
+
+class Heartbeats:
+    """`filled_by` gives a key's filled slots, and `on_change` hears of new and returning keys."""
+
+    def __init__(
+        self,
+        key: RunKey,
+        heads: Heads,
+        pool: Pool,
+        orders: Orders,
+        filled_by: Callable[[str], dict[int, int]] = lambda _: {},
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._key = key
+        self._heads = heads
+        self._pool = pool
+        self._orders = orders
+        self._filled_by = filled_by
+        self._on_change = on_change
+
+    async def answer(self, call: Call) -> Parcel:
+        heartbeat = verify(call.record, Heartbeat, self._key.run)
+        key, roles = heartbeat.signer, heartbeat.body.roles
+        known = self._pool.members.get(key)
+        was_here = known and self._pool.is_alive(key) and known.heartbeat.roles == roles
+        is_replay = known and heartbeat.body.sequence <= known.heartbeat.sequence
+        member = self._pool.hear(heartbeat, call.subnet)
+        if not was_here:
+            doing = ", ".join(roles) or "fetching"
+            log.info("invited %s (key %s) for %s", heartbeat.body.name, short(key), doing)
+        orders = () if is_replay else self._orders.take(key)
+        if orders or not was_here:
+            self._on_change()
+        receipts, filled = tuple(member.receipts.values()), self._filled_by(key)
+        standing = Standing(
+            heartbeat.digest, member.totals, filled, receipts, member.slashed, orders
+        )
+        head = (self._heads.signed.raw,) if self._heads.signed else ()
+        return Parcel((self._key.sign(member.invite).raw, self._key.sign(standing).raw, *head))
