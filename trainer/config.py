@@ -14,6 +14,7 @@ from msgspec import Meta, field
 from msgspec.structs import astuple, replace
 
 from node.errors import UserError
+from node.protocol.features import FEATURES, Features
 from node.protocol.fields import GiB, PublicKey
 from node.protocol.peer import Hardware
 from node.protocol.run import Thresholds
@@ -107,6 +108,7 @@ class PoolConfig(Table, frozen=True):
     own_validator: bool = True
     invited: tuple[PublicKey, ...] = ()
     members_only: bool = False
+    requires: Features = ()
     start_with: _Natural = 0
     relays: tuple[PublicKey, ...] = ()
     min_memory_gib: _Weight = 0.0
@@ -178,6 +180,9 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
             not config.pool.own_validator and not config.pool.validators
         ),
     }
+    if unknown := [name for name in config.pool.requires if name not in FEATURES]:
+        known = ", ".join(FEATURES) or "none"
+        raise UserError(f"{path}: pool.requires has no feature {unknown[0]!r}; known: {known}")
     for message, holds in contradictions.items():
         if holds:
             raise UserError(f"{path}: {message}")

@@ -14,6 +14,7 @@ from msgspec import Meta
 
 from node.errors import Refused
 from node.protocol.envelope import Record
+from node.protocol.features import Features
 from node.protocol.fields import Count, Digest, Fields, KiB, MiB, Name, PublicKey, Sentence, decode
 from node.protocol.peer import Hardware, Roles
 from node.protocol.run import Thresholds
@@ -49,7 +50,7 @@ def open_parcel(data: bytes) -> Parcel:
 
 
 class Heartbeat(Record, frozen=True):
-    """The first one asks for an invite. `rewards` are the reward functions that the node has."""
+    """The first one asks for an invite. `rewards` are the graders that the node has."""
 
     KIND = "heartbeat"
     LIMIT = 8 * KiB
@@ -61,6 +62,7 @@ class Heartbeat(Record, frozen=True):
     hardware: Hardware
     activity: Sentence
     metrics: Annotated[dict[Name, Count], Meta(max_length=16)] = {}  # noqa: RUF012 (msgspec copies)
+    features: Features = ()
 
 
 class Invite(Record, frozen=True):

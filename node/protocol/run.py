@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from node.errors import Refused, UserError
 from node.protocol.envelope import Record, Signed, verify
+from node.protocol.features import Features
 from node.protocol.fields import (
     Blob,
     Count,
@@ -46,13 +47,13 @@ class Sampling(Fields, frozen=True):
 
 
 class Source(Fields, frozen=True):
-    """Tasks that share a reward function. `index` lists the pages that hold them."""
+    """Tasks that share a grader, which `reward` names. `index` lists the pages that hold them."""
 
     reward: Name
     weight: Annotated[int, Meta(ge=1, le=1 << 32)]
     count: Annotated[int, Meta(ge=1, le=1 << 32)]
     index: Blob
-    #: The package that has the reward function, if it is a plug-in from one.
+    #: The package that has the grader, if it is a plug-in from one.
     package: Name = ""
 
 
@@ -106,10 +107,16 @@ class Run(Record, frozen=True):
     members_only: bool = False
     #: The least that a node must have in order to generate or validate.
     needs: Hardware | None = None
+    #: Left out if there are none, so that such a run has the id that the first release gives it.
+    requires: Features | UnsetType = UNSET
 
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.recipe.sources if self.recipe else ()
+
+    @property
+    def required_features(self) -> Features:
+        return self.requires or ()
 
     @property
     def graders(self) -> tuple[str, ...]:

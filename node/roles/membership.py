@@ -11,6 +11,7 @@ from node.net.calls import Caller, PeerCarrier
 from node.net.heads import Heads
 from node.network import Network
 from node.protocol.envelope import Signed
+from node.protocol.features import FEATURES
 from node.protocol.fields import MAX_SENTENCE
 from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Invite, Log, Standing
 from node.protocol.run import Head
@@ -87,6 +88,7 @@ class Membership:
             detect_hardware(),
             status.activity[:MAX_SENTENCE],
             {"peers": status.peers, "seconds_at_it": seconds} | introduction.metrics(),
+            FEATURES,
         )
 
     async def _exchange(self, heartbeat: Signed[Heartbeat]) -> None:

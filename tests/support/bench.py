@@ -2,6 +2,7 @@
 
 import random
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from node.proof.rollouts import Completion, Group
@@ -19,19 +20,24 @@ SIGNAL, NONE = (0.0, 1.0), (1.0, 1.0)
 
 
 class Bench:
-    def __init__(self, rules=None, pool=None, lot=None, **training):
+    def __init__(self, rules=None, pool=None, lot=None, requires=UNSET, **training):
         self.now = 0.0
         self.validator, self.verdicts = Key(), 0
         config = replace(tiny_config(**training), verification=VerificationConfig(**rules or {}))
         config = replace(config, pool=PoolConfig(**pool or {}))
-        run, lot = Key().sign(Run("test", "0" * 64, RECIPE)), lot or random.Random(0).random
+        run, lot = (
+            Key().sign(Run("test", "0" * 64, RECIPE, requires=requires)),
+            lot or random.Random(0).random,
+        )
         certified = [self.validator.public]
         vars(self).update(vars(build_pipeline(config, run, certified, lambda: self.now, 0, lot)))
-        self.join("validator", self.validator)
+        self.join("validator", self.validator, features=requires or ())
         self.publish()
 
-    def join(self, role="inference", key=None, subnet="", sequence=1, rewards=("number",)):
-        heartbeat = Heartbeat(sequence, "node", (role,), rewards, Hardware(1, 1), "")
+    def join(
+        self, role="inference", key=None, subnet="", sequence=1, rewards=("number",), features=()
+    ):
+        heartbeat = Heartbeat(sequence, "node", (role,), rewards, Hardware(1, 1), "", {}, features)
         self.pool.hear((key := key or Key()).sign(heartbeat), subnet)
         return key
 

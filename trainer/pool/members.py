@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from node.bounded import keep_newest
 from node.errors import Refused
 from node.protocol.envelope import Signed
+from node.protocol.features import upgrade_needed
 from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Invite, Receipt, Totals
+from node.protocol.run import Run
 from trainer.config import PoolConfig
 from trainer.pool.trust import Trust
 
@@ -61,7 +63,7 @@ class Pool:
 
     def __init__(
         self,
-        graders: Collection[str],
+        run: Run,
         certified: Collection[str],
         rules: PoolConfig,
         clock: Callable[[], float],
@@ -72,7 +74,8 @@ class Pool:
         self.edited: set[str] = set()
         #: The slashed keys, oldest first.
         self.banned: list[str] = []
-        self._graders = graders
+        self._graders = run.graders
+        self._required = run.required_features
         self._certified = certified
         self._rules = rules
         self._clock = clock
@@ -82,6 +85,8 @@ class Pool:
     def hear(self, heartbeat: Signed[Heartbeat], subnet: str = "") -> Member:
         key, body = heartbeat.signer, heartbeat.body
         self._check_invited(key)
+        if advice := upgrade_needed(self._required, body.features):
+            raise Refused("upgrade", advice)
         lack = body.hardware.lacks(self._rules.needs)
         if {"inference", "validator"} & set(body.roles) and lack and key not in self._certified:
             raise Refused("hardware", lack)

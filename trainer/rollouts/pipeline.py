@@ -42,7 +42,7 @@ def build_pipeline(
 ) -> Pipeline:
     """`lot` draws the spot checks and audits. Members must not be able to predict it."""
     rules, recipe = config.verification, recipe_of(run)
-    pool = Pool(run.body.graders, certified, config.pool, clock, rules.proven_after)
+    pool = Pool(run.body, certified, config.pool, clock, rules.proven_after)
     slots, jobs = Slots(), Jobs(pool, clock)
     batches = Batches(config.training, config.steps, first_step)
     thresholds = rules.thresholds or PROFILES[recipe.precision]

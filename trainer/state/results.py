@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from node.errors import UserError
@@ -65,8 +66,9 @@ def open_results(
     home: Home, config: Config, recipe: Recipe, description: Path, fresh: bool
 ) -> Results:
     """The newest run of this config, or a new one. A resumed run keeps its own description."""
+    rules, requires = config.pool, tuple(sorted({*config.pool.requires})) or UNSET
     body = Run(
-        config.name, secrets.token_hex(32), recipe, config.pool.members_only, config.pool.needs
+        config.name, secrets.token_hex(32), recipe, rules.members_only, rules.needs, requires
     )
     for folder, stored in [] if fresh else _runs(home.path):
         run = verify(stored.run, Run)

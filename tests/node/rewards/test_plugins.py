@@ -50,5 +50,5 @@ def test_a_node_that_lacks_a_reward_says_what_to_do():
     assert "--allow-code" in advice("code")
     assert "install mine==1.2" in advice("short@1.2", "mine")
     assert "--plugin FILE:short" in advice("short@abc")
-    with pytest.raises(UserError, match="does not have the reward 'code'"):
+    with pytest.raises(UserError, match="does not have the grader 'code'"):
         Graders().grade("code", ["print(1)"], "{}")

@@ -1,3 +1,6 @@
+import pytest
+
+from node.errors import Refused
 from node.protocol.envelope import Key
 from tests.support.bench import SIGNAL, Bench
 from tests.support.waiting import refused
@@ -63,3 +66,14 @@ def test_unproven_keys_get_their_share_of_a_batch_while_proven_ones_wait():
     bench.judge()
     shares = [sum(r.key == new.public for r in bench.steps.take_batch()[0]) for _ in range(2)]
     assert shares == [2, 4]
+
+
+@pytest.mark.parametrize("role", ["inference", "validator", "relay"])
+def test_a_node_that_lacks_a_required_feature_is_told_to_upgrade_and_gets_no_work(role):
+    bench, old = Bench(requires=("a", "b")), Key()
+    with pytest.raises(Refused, match=r"^upgrade: this run requires b, .* upgrade intellect-node"):
+        bench.join(role, old, features=("a", "c"))
+    assert {slots for _, slots in bench.open().values()} == {0}
+    with refused("not-invited"):
+        bench.submit(old, 0, 0, SIGNAL)
+    assert bench.member(bench.join(role, old, features=("b", "a")))

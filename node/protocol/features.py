@@ -1,0 +1,25 @@
+"""Features: how the protocol grows without harm to the nodes that are already out there.
+
+A node skips the keys that it does not know. In a run that adds one to its recipe, it would work by
+the old rules and be slashed for it. So such a run requires a feature, a heartbeat lists those that
+its node has, and the owner turns away a node that lacks one. `docs/protocol.md` lists them.
+"""
+
+from collections.abc import Collection
+from typing import Annotated
+
+from msgspec import Meta
+
+from node.protocol.fields import Name
+
+Features = Annotated[tuple[Name, ...], Meta(max_length=64)]
+
+#: What this release can do and the first could not. A name is never taken out or used again.
+FEATURES: Features = ()
+
+
+def upgrade_needed(required: Collection[str], has: Collection[str]) -> str | None:
+    """What to tell a node that has only these features, if they are too few."""
+    if lacking := ", ".join(name for name in required if name not in has):
+        return f"this run requires {lacking}, which this node lacks; upgrade intellect-node"
+    return None
