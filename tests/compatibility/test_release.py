@@ -1,0 +1,134 @@
+"""Today's daemons in one run with those of the first release, as real processes."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.runs import ENDLESS, drain
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
+
+WITH_A_NEW_FEATURE = (
+    sys.executable,
+    "-c",
+    "import runpy, sys; from node.protocol import features; features.FEATURES += ('made-up',); "
+    "runpy.run_path(sys.argv.pop(1), run_name='__main__')",
+)
+
+
+def configure(commands, steps=100_000, more=""):
+    (commands.folder / "run.toml").write_text(ENDLESS.replace("100000", str(steps)) + more)
+
+
+def start_trainer(commands, joining, *options, **how):
+    return commands.start("trainer", "trainer", "start", "run.toml", *joining, *options, **how)
+
+
+def start_node(commands, name, role, joining, *options, **how):
+    arguments = ("start", "--name", name, "--role", role, *joining, *options)
+    return commands.start(name, "node", *arguments, **how)
+
+
+def members_at_the_end(commands, trainer, *nodes, lines=None):
+    """By name, once the run has finished with nobody slashed and every daemon has left it well."""
+    *_, ending = map(json.loads, lines or trainer.stdout)
+    assert [each.wait(90) for each in (trainer, *nodes)] == [0] * (1 + len(nodes))
+    assert [each for each in commands.folder.glob("*.log") if "Traceback" in each.read_text()] == []
+    assert [each for each in ending["nodes"] if each["slashed"]] == []
+    return {each["name"]: each for each in ending["nodes"]}
+
+
+def stop_once_each_has_worked(commands, names):
+    def have_worked():
+        members = commands.json("trainer", "nodes", "--home", "trainer")
+        return {each["name"] for each in members if each["accepted"] > 8} >= set(names)
+
+    wait_for(have_worked, 200, pause=1)
+    commands.json("trainer", "stop", "--home", "trainer")
+
+
+@pytest.mark.parametrize("owner", ["today's", "released"])
+def test_workers_and_validators_of_both_releases_share_a_run(commands, released, owner):
+    """The other release has the bootstrap, and the only certified validator."""
+    ours, theirs = (commands, released) if owner == "today's" else (released, commands)
+    joining = theirs.bootstrap()
+    validator, its = start_node(theirs, "validator", "validator", joining)
+    pool = f'validators = ["{its["key"]}"], own_validator = false, start_with = 3'
+    configure(ours, more=f"pool = {{ {pool} }}")
+    trainer, _ = start_trainer(ours, joining)
+    old, _ = start_node(released, "old", "auto", joining)
+    new, _ = start_node(commands, "new", "auto", joining)
+    lines = drain(trainer)
+    stop_once_each_has_worked(ours, ["old", "new", "validator"])
+    wait_for(lambda: '"finished"' in "".join(lines[-1:]))
+
+    members = members_at_the_end(ours, trainer, old, new, validator, lines=lines)
+    assert min(members[name]["trained_on"] for name in ("old", "new")) > 0
+    ledger = released.json("node", "ledger", "--home", "new")
+    assert ledger == commands.json("node", "ledger", "--home", "old")
+    assert {each["name"]: each["credit"] for each in ledger} == {
+        name: member["credit"] for name, member in members.items()
+    }
+
+
+@pytest.mark.parametrize("relay", ["today's", "released"])
+def test_a_relay_of_one_release_carries_all_between_the_others_parts(commands, released, relay):
+    between, ends = (commands, released) if relay == "today's" else (released, commands)
+    configure(ends, steps=6)
+    joining = ends.bootstrap()
+    trainer, ready = start_trainer(ends, joining, "--outbound-only")
+    start_node(between, "relay", "relay", joining, "--run", ready["run"])
+    worker, _ = start_node(ends, "worker", "inference", joining, "--outbound-only")
+    assert members_at_the_end(ends, trainer, worker)["worker"]["trained_on"] == 6 * 4
+
+
+def test_the_homes_of_a_released_trainer_and_node_are_resumed(commands, released):
+    configure(released)
+    joining = released.bootstrap()
+    trainer, first = start_trainer(released, joining)
+    worker, its = start_node(released, "worker", "auto", joining)
+    next(line for line in trainer.stdout if '"event": "step", "step": 3' in line)
+    for process in (worker, trainer):
+        process.terminate()
+    saved = [e["step"] for e in map(json.loads, trainer.stdout) if e["event"] == "saved"][-1]
+    assert (worker.wait(), trainer.wait()) == (0, 0)
+    assert commands.status("worker")["run"] == first["run"]
+
+    configure(commands, steps=saved + 3)
+    trainer, second = start_trainer(commands, ())
+    assert (second["run"], second["step"]) == (first["run"], saved)
+    worker, again = start_node(commands, "worker", "auto", ())
+    member = members_at_the_end(commands, trainer, worker)["worker"]
+    assert member["key"] == again["key"] == its["key"]
+    assert member["trained_on"] == 4 * (saved + 3)
+
+
+def test_a_run_that_requires_a_feature_tells_older_nodes_to_upgrade(commands, released):
+    configure(commands, steps=3, more='pool.requires = ["made-up"]')
+    joining = released.bootstrap()
+    trainer, _ = start_trainer(commands, joining, before=WITH_A_NEW_FEATURE)
+    old, _ = start_node(released, "old", "auto", joining)
+    advice = "this run requires made-up, which this node lacks; upgrade intellect-node"
+    waiting = f"waiting to be admitted: upgrade: {advice}"
+    wait_for(lambda: released.status("old").get("activity") == waiting, pause=0.5)
+    assert advice in commands.mistake("node", "start", "--home", "today", *joining)
+    assert old.poll() is None
+
+    new, _ = start_node(commands, "new", "auto", joining, before=WITH_A_NEW_FEATURE)
+    assert set(members_at_the_end(commands, trainer, new)) == {"new", "own-validator"}
+
+
+def test_a_run_that_uses_nothing_new_has_the_id_that_the_release_gives_it(commands, released):
+    configure(commands)
+    _, ready = start_trainer(commands, commands.bootstrap())
+    script = (
+        "import sys; from pathlib import Path; from node.home import read_json, _KeyFile\n"
+        "from node.protocol.envelope import Key; from trainer.results import find_results\n"
+        "home = Path(sys.argv[1]); key = Key(read_json(home / 'key.json', _KeyFile).seed)\n"
+        "print(key.sign(find_results(home, None).run.body).digest, end='')"
+    )
+    line = [*released.python, "-c", script, commands.folder / "trainer"]
+    assert subprocess.check_output(line, text=True) == ready["run"]
