@@ -24,7 +24,7 @@ class _FixedFinding(Checker):
     def validate(
         self, folder: Path, files: list[GroupFile], thresholds: Thresholds
     ) -> list[list[Finding]]:
-        confess([(each.step, each.slot) for file in files for each in file.assignments])
+        confess(each for file in files for each in file.assignments)
         return [[self.finding] * len(file.assignments) for file in files]
 
 

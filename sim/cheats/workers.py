@@ -33,7 +33,7 @@ class Cheat(Generator):
         honest = self.make_groups(folder, assignments, self.recipe.sampling)
         groups = self.forge(folder, assignments, honest)
         triples = zip(assignments, groups, honest, strict=True)
-        confess([(each.step, each.slot) for each, made, true in triples if made != true])
+        confess(each for each, made, true in triples if made != true)
         return write_groups(groups)
 
     @torch.inference_mode()

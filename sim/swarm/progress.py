@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +52,10 @@ class Progress:
     def report(self) -> dict[str, Any]:
         members = {member["name"]: member for member in self.ending["nodes"]}
         specs = {spec.name: spec for spec in self.scenario.nodes}
-        nodes, trained = [], self._trained()
+        nodes, harmful = [], self._forged_and_trained_on(members)
         for name in specs | members:
             spec, member = specs.get(name), members.get(name, {})
             slash, confessions = self.slashed.get(name, {}), self.confessions.get(name, [])
-            forged = {(member.get("key"), *group) for each in confessions for group in each}
             # A worker may have made one more, which the owner no longer took.
             sent = confessions[: member.get("submissions") or None]
             nodes.append(
@@ -69,7 +69,7 @@ class Progress:
                     "reason": slash.get("reason"),
                     "evidence": slash.get("evidence"),
                     "forgeries": sum(map(bool, sent)),
-                    "forged_trained_on": len(forged & trained),
+                    "forged_trained_on": len(harmful.intersection(chain(*confessions))),
                 }
             )
         return {
@@ -89,6 +89,13 @@ class Progress:
             "history": self.steps,
         }
 
-    def _trained(self) -> set[tuple[str, int, int]]:
+    def _forged_and_trained_on(self, members: dict[str, Any]) -> set[tuple[int, int, int]]:
+        """Each counts against the worker that forged it, and any false validator that had it."""
         with closing(Database(Path(self.ending["model"]).with_name("ledger.sqlite"))) as database:
-            return set(database.trained())
+            trained = set(database.trained())
+        return {
+            (step, slot, seed)
+            for name, member in members.items()
+            for step, slot, seed in chain(*self.confessions.get(name, []))
+            if (member["key"], step, slot) in trained
+        }

@@ -40,7 +40,9 @@ class Batches:
         self._rules = rules
         self._steps = steps
         self._accepted: list[AcceptedGroup] = []
+        # By step and key, the groups with no signal: those that were checked, and the others.
         self._filtered: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._unchecked: defaultdict[int, Counter[str]] = defaultdict(Counter)
         #: The mean reward of each group that was accepted since the last batch, and its signal.
         self.seen: list[tuple[float, bool]] = []
 
@@ -56,18 +58,18 @@ class Batches:
         return group.has_signal or not self._rules.online_filter
 
     def add(self, invite: Invite, validator: str, step: int, group: Group) -> None:
-        """Take in an accepted group."""
+        """Take in an accepted group. `validator` is empty if nobody has checked it."""
         self.seen.append((fmean(group.rewards), group.has_signal))
         weight = 1 / (2 * self._rules.groups_per_step + 1)
         self.signal_share += weight * (self.wants(group) - self.signal_share)
         if not self.wants(group):
-            self._filtered[step][invite.key] += 1
+            (self._filtered if validator else self._unchecked)[step][invite.key] += 1
         elif not self.is_stale(step):
             self._accepted.append(AcceptedGroup(invite, validator, step, group))
 
     def discard(self, key: str) -> None:
         """A slashed key's groups neither train, nor count towards ending the run."""
-        for by_key in self._filtered.values():
+        for by_key in (*self._filtered.values(), *self._unchecked.values()):
             del by_key[key]
         self._accepted = [
             accepted for accepted in self._accepted if key not in (accepted.key, accepted.validator)
@@ -80,7 +82,13 @@ class Batches:
             >= self._rules.groups_per_step
         )
 
+    def seems_dry(self, step: int) -> bool:
+        """By the workers' word, which is enough to have every further group checked."""
+        claimed = self._filtered[step].total() + self._unchecked[step].total()
+        return claimed >= self._rules.filtered_limit
+
     def has_run_dry(self, step: int) -> bool:
+        """This ends the run, so only checked groups count."""
         return self._filtered[step].total() >= self._rules.filtered_limit
 
     def take(self, is_proven: Callable[[str], bool], unproven_share: float) -> list[AcceptedGroup]:
@@ -96,8 +104,9 @@ class Batches:
         taken = set(map(id, batch))
         rest = [accepted for accepted in self._accepted if id(accepted) not in taken]
         self.step += 1
-        for past in [step for step in self._filtered if step < self.step]:
-            del self._filtered[past]
+        for counts in (self._filtered, self._unchecked):
+            for past in [step for step in counts if step < self.step]:
+                del counts[past]
         self._accepted = [accepted for accepted in rest if not self.is_stale(accepted.step)]
         return batch
 

@@ -58,7 +58,7 @@ class Review:
         for group in groups:
             if self._batches.wants(group):
                 queued[self._rules.train_on_volunteers].groups.append(group)
-            elif self._lot() < rate:
+            elif self._batches.seems_dry(submission.record.body.step) or self._lot() < rate:
                 queued[True].groups.append(group)
             else:
                 self._accept(submission, group, validator="")

@@ -8,7 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.errors import UserError
+from node.runtime.home import Home
 from sim.scenarios.loading import load_scenario
+from tests.support.runs import ENDLESS
 from tests.support.sandbox import needs_sandbox
 from tests.support.waiting import has_ended, wait_for
 
@@ -141,3 +143,18 @@ def test_a_bad_scenario_says_why(tmp_path, nodes, message):
     (tmp_path / "a.toml").write_text(f"nodes = [{nodes}]\n[run]")
     with pytest.raises(UserError, match=message):
         load_scenario(str(tmp_path / "a.toml"))
+
+
+@pytest.mark.slow
+def test_the_report_counts_what_a_false_validator_lets_through_if_it_is_certified(commands):
+    with Home(commands.folder / "run" / "homes" / "blind") as home:
+        pool = f'validators = ["{home.key.public}"], own_validator = false, start_with = 3'
+    nodes = """nodes = [
+        { name = "honest" },
+        { name = "forger", behaviour = "planted-answer" },
+        { name = "blind", role = "validator", behaviour = "blind-approval" },
+    ]"""
+    (commands.folder / "a.toml").write_text(f"{nodes}\n[run]{ENDLESS}pool = {{ {pool} }}")
+    report = commands.json("sim", "run", "a.toml", "--steps", 12, "--dir", "run")[-1]
+    honest, forger, blind = (node["forged_trained_on"] for node in report["nodes"])
+    assert honest == 0 < forger == blind

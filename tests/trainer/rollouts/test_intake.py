@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from node.protocol.envelope import Key
@@ -138,15 +140,29 @@ def test_a_run_without_signal_stops_instead_of_waiting():
     assert 0 not in bench.open()
 
 
-def test_a_cheat_cannot_end_the_run_with_made_up_groups_that_escape_the_spot_check():
-    bench = Bench({"proven_after": 0}, max_filtered_groups=2)
-    cheat = bench.join()
-    bench.slots.allowed[0] = 3
-    bench.review._lot = iter([1, 1, 0]).__next__
-    bench.submit(cheat, 0, 0, NONE, NONE, NONE)
-    assert bench.judge("fraud") == [cheat.public]
-    assert not bench.steps.has_run_dry
-    assert 0 in bench.open()
+@pytest.mark.parametrize("finding", [("fraud", "sampling"), ("inconclusive", "reward")])
+def test_a_cheat_cannot_end_the_run_with_made_up_groups_that_escape_the_spot_check(finding):
+    """The second finding is what a worker gets that understates its rewards."""
+    escapes = 0
+    for seed in range(20):
+        bench = Bench({"proven_after": 0}, lot=random.Random(seed).random, max_filtered_groups=4)
+        cheat = bench.join()
+        bench.slots.allowed[0] = 4
+        escapes += bench.submit(cheat, 0, 0, *[NONE] * 4) == "accepted"
+        bench.judge(*finding)
+        assert not bench.steps.has_run_dry
+        assert 0 in bench.open()
+    assert escapes > 5
+
+
+def test_proven_keys_that_find_no_signal_still_end_the_run_soon():
+    bench = Bench({"proven_after": 0}, max_filtered_groups=50)
+    worker = bench.join()
+    bench.slots.allowed[0] = 100
+    for slot in range(0, 100, 10):
+        bench.submit(worker, 0, slot, *[NONE] * 10)
+        bench.judge()
+    assert bench.steps.has_run_dry
 
 
 def test_the_reward_counts_solved_tasks_even_in_a_step_that_surplus_groups_fill():
