@@ -69,7 +69,9 @@ async def _take_roles(network: Network, swarm: Swarm, work: WorkSettings, status
     caller, member = join_pool(
         network, swarm, checkpoints, status, work.abilities.graders, work.shares_log
     )
-    ledger = await asyncio.to_thread(LedgerCopy, network.home.path, swarm.run, heads, swarm.blobs)
+    ledger = await asyncio.to_thread(
+        LedgerCopy, network.home.path, swarm.run, heads, swarm.blobs, swarm.bans
+    )
     supervisor = Supervisor(work, swarm, checkpoints, caller, member, status, call_queue)
     try:
         while True:

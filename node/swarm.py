@@ -5,6 +5,7 @@ Only code that builds other parts handles a `Swarm`. Those get the pieces of it 
 
 from functools import partial
 
+from node.net.bans import Bans
 from node.net.blocklist import Blocklist
 from node.net.call_queue import Answer, CallQueue
 from node.net.client import Client, RunClient
@@ -41,6 +42,7 @@ class Swarm:
         self.store = store
         self.catalog = catalog = Catalog(store.manifests())
         self.heads = heads = Heads(run, store.root / "head")
+        self.bans = Bans(heads)
         self.peers = peers = Peers(own_key, run.digest, run.signer, blocklist)
         self.client = RunClient(client, run.digest, peers)
         self.exchange = PeerExchange(heads, peers, self.client)
@@ -58,5 +60,5 @@ class Swarm:
     def site(
         self, scope: Scope, answer: Answer | None = None, call_queue: CallQueue | None = None
     ) -> Site:
-        parts = (self.run, self.heads, self.peers, scope, self.pieces.look_up)
+        parts = (self.run, self.bans, self.peers, scope, self.pieces.look_up)
         return Site(*parts, answer, call_queue)

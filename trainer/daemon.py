@@ -145,7 +145,7 @@ class _Trainer:
         )
         desk, board, run_id = self._desk, self._board, self._key.run
         training = await self._start_training()
-        copy = LedgerCopy(network.home.path, swarm.run, swarm.heads, swarm.blobs)
+        copy = LedgerCopy(network.home.path, swarm.run, swarm.heads, swarm.blobs, swarm.bans)
         with network.monitor.showing(board.pages(), board.gauges):
             async with open_control(network.home.path, desk.control):
                 events.ready(network.dht.address, run_id, training.newest.step, network.monitor.url)
@@ -234,6 +234,7 @@ class _Trainer:
             ledger=ledger,
             thresholds=pipeline.review.thresholds,
             relays=desk.relays.attached,
+            own_relays=self._config.pool.relays,
             timeline=desk.timeline,
             changes=desk.changes,
         )

@@ -3,15 +3,16 @@
 import base64
 import ipaddress
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Container
 from functools import lru_cache
 
 from node.bounded import keep_newest
 from node.errors import Refused
 from node.net.blocklist import Blocklist
-from node.protocol.envelope import verify
+from node.protocol.envelope import Signed, verify
 from node.protocol.peer import Pass
 from node.protocol.pool import Invite
+from node.protocol.run import Run
 
 # Requests a second, with bursts of twice as many. Several nodes may share an address.
 KEY_RATE, ADDRESS_RATE = 300.0, 1000.0
@@ -45,7 +46,7 @@ class Guard:
         self._addresses = RateLimit(ADDRESS_RATE, clock)
         self._keys = RateLimit(KEY_RATE, clock)
 
-    def admit(self, address: str, authorization: str, owner: str, banned: Collection[str]) -> str:
+    def admit(self, address: str, authorization: str, owner: str, banned: Container[str]) -> str:
         """The caller's key. The address is judged first, since a signature is dearer to check."""
         if self._blocklist.has_address(address):
             raise Refused("blocked", "this node does not serve your address")
@@ -71,10 +72,16 @@ def subnet_of(address: str | None) -> str:
     return str(ipaddress.ip_network((address, 48 if ":" in address else 24), False))
 
 
-@lru_cache(4096)
-def check_invite(header: str, key: str, run_id: str, owner: str) -> None:
-    if not header or verify(_decode(header), Invite, run_id, owner).body.key != key:
+def check_invite(header: str, key: str, run: Signed[Run], invites_from: int) -> None:
+    if not header or (invite := _invite_in(header, run.digest, run.signer)).key != key:
         raise Refused("not-invited", "this run is served to the members of its pool only")
+    if invite.bans < invites_from:
+        raise Refused("not-invited", "the invite has expired; a heartbeat brings a new one")
+
+
+@lru_cache(4096)
+def _invite_in(header: str, run_id: str, owner: str) -> Invite:
+    return verify(_decode(header), Invite, run_id, owner).body
 
 
 @lru_cache(4096)

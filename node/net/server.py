@@ -12,9 +12,9 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from node.errors import Busy, Refused, Unavailable
+from node.net.bans import Bans
 from node.net.blocklist import Blocklist
 from node.net.call_queue import Answer, CallQueue
-from node.net.heads import Heads
 from node.net.limits import Guard, check_invite, network_of, subnet_of
 from node.net.peer_exchange import MAX_RECORDS_EXCHANGED
 from node.net.peers import Peers
@@ -46,7 +46,7 @@ class Site:
     """What a server answers with for one run. An owner has `answer`, and a relay `call_queue`."""
 
     run: Signed[Run]
-    heads: Heads
+    bans: Bans
     peers: Peers
     scope: Scope
     look_up: LookUp
@@ -103,12 +103,12 @@ class Server:
         async def handle(request: web.Request) -> web.StreamResponse:
             if (site := self._sites.get(request.match_info["run"])) is None:
                 raise web.HTTPNotFound
-            run, heads, headers = site.run, site.heads, request.headers
-            banned = heads.current.banned if heads.signed and not public else ()
+            run, headers = site.run, request.headers
+            banned = () if public else site.bans
             authorization = headers.get("Authorization", "")
             key = self._guard.admit(request.remote or "", authorization, run.signer, banned)
             if run.body.members_only and not public and key != run.signer:
-                check_invite(headers.get("Invite", ""), key, run.digest, run.signer)
+                check_invite(headers.get("Invite", ""), key, run, site.bans.invites_from)
             return await view(_Visit(request, site, key))
 
         return handle

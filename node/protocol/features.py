@@ -14,8 +14,13 @@ from node.protocol.fields import Name
 
 Features = Annotated[tuple[Name, ...], Meta(max_length=64)]
 
+#: The owner signs even an empty reply, so that no carrier can swallow a call unnoticed.
+ACKNOWLEDGEMENTS = "acknowledgements"
+#: A worker asks the owner for slots of its own, in place of filling those in the head.
+ALLOWANCES = "allowances"
+
 #: What this release can do and the first could not. A name is never taken out or used again.
-FEATURES: Features = ()
+FEATURES: Features = (ACKNOWLEDGEMENTS, ALLOWANCES)
 
 
 def upgrade_needed(required: Collection[str], has: Collection[str]) -> str | None:

@@ -28,6 +28,8 @@ class Event(Fields, frozen=True, omit_defaults=True):
     credit: Count = 0
     note: Sentence = ""
     evidence: Digest | None = None
+    #: On a `returned` event. The first release would refuse an entry with a new kind of event.
+    pardoned: bool = False
 
 
 class LedgerEntry(Record, frozen=True):

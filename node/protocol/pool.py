@@ -1,9 +1,10 @@
 """What members and the owner say to each other. Every exchange starts at the member.
 
     Heartbeat             -> Invite, Standing, Head
+    SlotRequest           -> Allowance
     Submission + Parquet  -> Receipt
-    JobRequest            -> Job + Parquet files, or nothing
-    Verdict, Log          -> nothing
+    JobRequest            -> Job + Parquet files, or Acknowledgement
+    Verdict, Log          -> Acknowledgement
 
 Any of them may get a `Refusal` instead. All are safe to repeat.
 """
@@ -17,7 +18,7 @@ from node.protocol.envelope import Record
 from node.protocol.features import Features
 from node.protocol.fields import Count, Digest, Fields, KiB, MiB, Name, PublicKey, Sentence, decode
 from node.protocol.peer import Hardware, Roles
-from node.protocol.run import Thresholds
+from node.protocol.run import Opening, Thresholds
 
 HEARTBEAT_SECONDS = 15.0
 MAX_SUBMISSION_GROUPS = 256
@@ -66,7 +67,10 @@ class Heartbeat(Record, frozen=True):
 
 
 class Invite(Record, frozen=True):
-    """The salt is drawn after the key is seen, so nobody can make keys until the prompts suit."""
+    """The salt is drawn after the key is seen, so nobody can make keys until the prompts suit.
+
+    `bans` is how many bans there had been when it was issued; see `Head.invites_from`.
+    """
 
     KIND = "invite"
     LIMIT = 8 * KiB
@@ -75,6 +79,33 @@ class Invite(Record, frozen=True):
     salt: Digest
     rewards: _Rewards
     certified: bool
+    bans: Count = 0
+
+
+class SlotRequest(Record, frozen=True):
+    """`made` gives, for each step, the slots that the worker has generated, sent or not.
+
+    `at_once` is how many groups it would like to generate together.
+    """
+
+    KIND = "slot-request"
+    LIMIT = 2 * KiB
+
+    sequence: Count
+    made: Annotated[dict[Count, Count], Meta(max_length=64)]
+    at_once: Annotated[int, Meta(ge=1, le=MAX_SUBMISSION_GROUPS)]
+
+
+class Allowance(Record, frozen=True):
+    """The key may fill the opening's slots from `first_slot` on. With none, `why` says why."""
+
+    KIND = "allowance"
+    LIMIT = 2 * KiB
+
+    request: Digest
+    opening: Opening | None
+    first_slot: Count = 0
+    why: Sentence = ""
 
 
 class Submission(Record, frozen=True):
@@ -153,6 +184,15 @@ class Refusal(Record, frozen=True):
     detail: Sentence
 
 
+class Acknowledgement(Record, frozen=True):
+    """The owner has had this call, and has nothing else to say to it."""
+
+    KIND = "acknowledgement"
+    LIMIT = 1 * KiB
+
+    call: Digest
+
+
 class JobRequest(Record, frozen=True):
     KIND = "job-request"
     LIMIT = 1 * KiB
@@ -170,6 +210,8 @@ class JobEntry(Fields, frozen=True):
     step: Count
     slots: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_SUBMISSION_GROUPS)]
     parquet: Digest
+    #: Asks for witnesses although the file has proofs, in order to audit another validator.
+    wants_witnesses: bool = False
 
 
 class Job(Record, frozen=True):

@@ -24,6 +24,7 @@ from node.protocol.peer import Hardware, Roles
 #: A head names only the keys that were banned last.
 MAX_BANNED = 64
 MAX_CALLED = 16
+MAX_OWN_RELAYS = 8
 
 #: A plug-in's rewards lie within this of 0. The built-in ones are 0 or 1.
 MAX_REWARD = 1e6
@@ -193,3 +194,9 @@ class Head(Record, frozen=True):
     wanted: Roles = ()
     ledger: Digest | None = None
     called: Annotated[tuple[Name, ...], Meta(max_length=MAX_CALLED)] = ()
+    #: The owner's.
+    features: Features = ()
+    #: The relays that the owner uses, if it names any.
+    relays: Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_OWN_RELAYS)] = ()
+    #: An invite whose `bans` is below this has expired: its key may be banned and no longer listed.
+    invites_from: Count = 0

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.errors import Refused, Unavailable, UserError
+from node.net.bans import Bans
 from node.net.heads import Heads
 from node.protocol.envelope import Signed, verify
 from node.protocol.ledger import LedgerEntry, verify_chain
@@ -48,9 +49,11 @@ def read_copy(path: Path) -> Iterator[tuple[Signed[Run], Iterator[Signed[LedgerE
 class LedgerCopy:
     """Keeps a home's copy level with the head. The entries also go in the store, to be served."""
 
-    def __init__(self, home: Path, run: Signed[Run], heads: Heads, blobs: "Blobs") -> None:
+    def __init__(
+        self, home: Path, run: Signed[Run], heads: Heads, blobs: "Blobs", bans: Bans
+    ) -> None:
         self._path = copy_path(home, run.digest)
-        self._run, self._heads, self._blobs = run, heads, blobs
+        self._run, self._heads, self._blobs, self._bans = run, heads, blobs, bans
         self._tip, self._count, self._lock = run.digest, 0, asyncio.Lock()
         if not self._path.exists():
             self._path.parent.mkdir(exist_ok=True)
@@ -61,6 +64,7 @@ class LedgerCopy:
                 for entry in entries:
                     self._tip, self._count = entry.digest, self._count + 1
                     size += _LENGTH_SIZE + len(entry.raw)
+                    bans.note(entry.body)
         except UserError as error:
             log.warning("%s; the rest is fetched again", error)
             with self._path.open("r+b") as file:
@@ -91,7 +95,8 @@ class LedgerCopy:
                 digest, number = entry.previous, entry.number
             with self._path.open("ab") as file:
                 for digest in reversed(missing):
-                    file.write(_framed(await self._blobs.get(digest, LedgerEntry.LIMIT)))
+                    file.write(_framed(raw := await self._blobs.get(digest, LedgerEntry.LIMIT)))
+                    self._bans.note(verify(raw, LedgerEntry, run.digest, run.signer).body)
                     self._tip, self._count = digest, self._count + 1
 
 

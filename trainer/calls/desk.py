@@ -17,7 +17,7 @@ from trainer.calls.validation import Validation
 from trainer.metrics.timeline import Timeline
 from trainer.pool.orders import Orders
 from trainer.rollouts.pipeline import Pipeline
-from trainer.rollouts.review import Slash
+from trainer.rollouts.review import Strike
 
 
 class Desk:
@@ -30,7 +30,7 @@ class Desk:
         pipeline: Pipeline,
         trusted_relays: tuple[str, ...],
         save: Callable[[], None],
-        on_slash: Callable[[Slash], None],
+        on_slash: Callable[[Strike], None],
     ) -> None:
         #: Notified of whatever may alter the head, or end a wait.
         self.changes = changes = Changes()

@@ -14,7 +14,7 @@ from trainer.calls.dispatch import Call
 from trainer.metrics.timeline import Timeline
 from trainer.pool.members import Pool
 from trainer.rollouts.jobs import Jobs, PendingGroups, Report
-from trainer.rollouts.review import Review, Slash
+from trainer.rollouts.review import Review, Strike
 
 
 class Validation:
@@ -28,7 +28,7 @@ class Validation:
         review: Review,
         changes: Changes,
         timeline: Timeline,
-        on_slash: Callable[[Slash], None],
+        on_slash: Callable[[Strike], None],
     ) -> None:
         self._key = key
         self._pool = pool

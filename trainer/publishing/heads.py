@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sized
 
-from node.protocol.run import MAX_BANNED, Policy, Thresholds
+from node.protocol.run import MAX_BANNED, MAX_OWN_RELAYS, Policy, Thresholds
 from node.runtime.concurrency import Changes
 from trainer.metrics.timeline import Timeline
 from trainer.pool.ledger import Ledger
@@ -29,6 +29,7 @@ class HeadKeeper:
         ledger: Ledger,
         thresholds: Thresholds,
         relays: Sized,
+        own_relays: tuple[str, ...],
         timeline: Timeline,
         changes: Changes,
     ) -> None:
@@ -39,6 +40,7 @@ class HeadKeeper:
         self._ledger = ledger
         self._thresholds = thresholds
         self._relays = relays
+        self._own_relays = own_relays[:MAX_OWN_RELAYS]
         self._timeline = timeline
         self._changes = changes
 
@@ -75,4 +77,5 @@ class HeadKeeper:
             thresholds=self._thresholds,
             banned=tuple(self._pool.banned[-MAX_BANNED:]),
             note=ending or "",
+            relays=self._own_relays,
         )

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from node.net.heads import Heads
 from node.protocol.envelope import RunKey, Signed
+from node.protocol.features import FEATURES
 from node.protocol.manifest import Manifest
 from node.protocol.run import Head, Policy
 from node.runtime.home import Home
@@ -82,7 +83,7 @@ class Publisher:
         base, newest = (
             Policy(v.body.step, v.digest) for v in (self.versions[0], self.versions[-1])
         )
-        head = replace(Head(heads.sequence, "running", newest, base), **fields)
+        head = replace(Head(heads.sequence, "running", newest, base, features=FEATURES), **fields)
         if heads.signed is None or head != heads.current:
             numbered = replace(head, sequence=self._next_sequence())
             heads.offer(self._key.sign(numbered).raw)

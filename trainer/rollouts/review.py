@@ -22,12 +22,18 @@ from trainer.rollouts.jobs import Jobs, PendingGroups, PendingSubmission, Report
 
 
 @dataclass(frozen=True)
-class Slash:
-    """`report` is the member's own, if it was slashed as a validator."""
+class Strike:
+    """Groups that count against a member: enough to slash it, or marginal ones that may add up.
+
+    `report` is the member's own, if it is struck as a validator. `is_first` says that its record
+    was clean before, so that its earlier strikes no longer count.
+    """
 
     member: Member
     submission: PendingSubmission
     report: Report | None
+    slashes: bool = True
+    is_first: bool = True
 
 
 class Review:
@@ -67,7 +73,7 @@ class Review:
                 self._jobs.add(pending)
         self._conclude(submission)
 
-    def settle(self, pending: PendingGroups, report: Report) -> list[Slash]:
+    def settle(self, pending: PendingGroups, report: Report) -> list[Strike]:
         if len(report.findings) != len(pending.groups):
             raise Refused("malformed", "a verdict needs one finding for each group")
         validator = self._pool.edit(report.verdict.signer)
@@ -108,7 +114,7 @@ class Review:
 
     def _audit(
         self, pending: PendingGroups, report: Report, certified: Sequence[Finding]
-    ) -> list[Slash]:
+    ) -> list[Strike]:
         uncertified = self._pool.edit(report.verdict.signer)
         if uncertified.slashed:
             return []
@@ -143,10 +149,10 @@ class Review:
 
     def _slash(
         self, member: Member, reason: str, submission: PendingSubmission, report: Report | None
-    ) -> Slash:
+    ) -> Strike:
         member.evidence = submission.record.digest
         self.ban(member.invite.key, reason)
-        return Slash(member, submission, report)
+        return Strike(member, submission, report)
 
     def ban(self, key: str, reason: str) -> None:
         self._pool.edit(key).slashed = reason

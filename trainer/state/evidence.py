@@ -15,7 +15,7 @@ from node.runtime.files import export_folder, write_atomically
 from node.transfer.blobs import Blobs
 from node.transfer.checkpoints import Checkpoints
 from trainer.pool.members import Member
-from trainer.rollouts.review import Slash
+from trainer.rollouts.review import Strike
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Archive:
         checkpoints: Checkpoints,
         on_kept: Callable[[Member, Path], None],
     ) -> None:
-        self.slashes: asyncio.Queue[Slash] = asyncio.Queue()
+        self.slashes: asyncio.Queue[Strike] = asyncio.Queue()
         self._folder = folder
         self._keep = keep
         self._run = run
@@ -57,7 +57,7 @@ class Archive:
             self._on_kept(slash.member, path)
             self.slashes.task_done()
 
-    async def _gather(self, slash: Slash) -> Evidence:
+    async def _gather(self, slash: Strike) -> Evidence:
         run, submission, report = self._run, slash.submission.record, slash.report
         manifest = await self._blobs.manifest(submission.body.manifest)
         invite = slash.submission.invite
