@@ -25,7 +25,8 @@ from types import SimpleNamespace
 
 from node.net.blocklist import Blocklist
 from node.proof.rollouts import Completion, Group
-from node.protocol.pool import Invite
+from node.protocol.envelope import Key
+from node.protocol.pool import Invite, Submission
 from node.rewards.abilities import Abilities
 from node.runtime.child import Child
 from node.runtime.home import Home
@@ -40,6 +41,7 @@ from trainer.metrics.timeline import Timeline
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
 from trainer.rollouts.batches import AcceptedGroup
+from trainer.rollouts.journal import PendingSubmission
 from trainer.state.database import Database
 from trainer.state.results import open_results
 
@@ -93,8 +95,12 @@ async def blocked(scratch: Path) -> None:
     config, slots = config_for(DEFAULT_MODEL), iter(range(1000))
     invite = Invite("0" * 64, "0" * 64, ("number",), False)
 
+    submission = PendingSubmission(
+        Key().sign(Submission(0, invite.key, 0, 1, invite.key, ())), invite, b""
+    )
+
     async def next_batch():
-        batch = [AcceptedGroup(invite, "", 0, group(64, 8, next(slots)))]
+        batch = [AcceptedGroup(submission, "", group(64, 8, next(slots)))]
         return batch, {"reward": 0.5, "filtered": 0.0}
 
     with Home(scratch) as home, Child(start_rank0, config, Abilities()) as learner:
@@ -118,7 +124,7 @@ async def blocked(scratch: Path) -> None:
             policies=policies,
             announce=lambda _: publisher.announce(),
             newest=first,
-            pool=SimpleNamespace(edit=lambda _: SimpleNamespace(count=lambda **_: None)),
+            consume=lambda *_: None,
             evaluation=SimpleNamespace(is_busy=True, of=lambda _: asyncio.sleep(0)),
             events=Events(False, scratch / "metrics", track=steps.append),
             timeline=Timeline(),

@@ -13,14 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 from node.compute.launch import Compute, start_compute
 from node.network import Network, open_network
+from node.proof.rollouts import Group, read_groups
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.ledger import LedgerEntry
-from node.protocol.run import recipe_of
+from node.protocol.pool import Submission
+from node.protocol.run import Policy, recipe_of
 from node.rewards.abilities import Abilities
 from node.roles.ledger_copy import LedgerCopy
 from node.runtime.child import Child
 from node.runtime.concurrency import background
 from node.runtime.files import export_folder
+from node.runtime.status import Status
 from node.settings import Settings
 from node.swarm import Swarm
 from node.transfer.store import Store
@@ -40,7 +43,7 @@ from trainer.pool.views import describe_member
 from trainer.publishing.heads import HeadKeeper
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
-from trainer.rollouts.pipeline import Pipeline, build_pipeline
+from trainer.rollouts.pipeline import Pipeline
 from trainer.state.database import Database
 from trainer.state.evidence import Archive
 from trainer.state.results import Results, open_results
@@ -57,7 +60,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Resources:
-    """What a run holds open: its sockets, its files and its two children."""
+    """What a run holds open: its sockets, its files and its children."""
 
     network: Network
     swarm: Swarm
@@ -66,7 +69,8 @@ class _Resources:
     events: Events
     tasks: Tasks
     learner: "Child[Rank0]"
-    compute: Compute
+    validator: Child[Compute]
+    evaluator: Child[Compute]
     scratch: Path
 
 
@@ -99,7 +103,9 @@ async def _open(
         results = open_results(home, config, recipe, description, fresh)
         swarm = await network.open_swarm(results.run)
         await asyncio.to_thread(_take_pages, pages, swarm.store)
-        compute = stack.enter_context(Child(start_compute, recipe_of(results.run), None, abilities))
+        # Apart, so that no job waits for an evaluation, which may take as long as a step.
+        new_compute = partial(Child, start_compute, recipe_of(results.run), None, abilities)
+        validator, evaluator = (stack.enter_context(new_compute()) for _ in range(2))
         database = stack.enter_context(closing(Database(results.database)))
         step = database.progress.saved
         saved = results.state(step) if step else None
@@ -109,7 +115,7 @@ async def _open(
         track = await stack.enter_async_context(tracking)
         events = Events(as_json, results.folder / "metrics.jsonl", step, track)
         yield _Resources(
-            network, swarm, results, database, events, tasks, learner, compute.remote, scratch
+            network, swarm, results, database, events, tasks, learner, validator, evaluator, scratch
         )
 
 
@@ -127,11 +133,14 @@ class _Trainer:
         home, swarm = resources.network.home, resources.swarm
         self._key = RunKey(home.key, swarm.run.digest)
         self._validator_key = home.load_key("validator-key")
+        self._validator_status = Status(
+            self._validator_key.public, "own-validator", roles=("validator",)
+        )
         self._checkpoints = swarm.new_checkpoints(_SPARE_POLICIES)
         # Whatever a worker or validator may still need must stay available.
         keep = config.training.max_staleness + 2
         self._publisher = build_publisher(home, swarm, self._checkpoints, keep)
-        self._pipeline = self._restore_pipeline()
+        self._pipeline = self._build_pipeline()
         self._archive = self._build_archive()
         self._desk = self._build_desk()
         self._keeper = self._build_keeper()
@@ -146,7 +155,7 @@ class _Trainer:
         desk, board, run_id = self._desk, self._board, self._key.run
         training = await self._start_training()
         copy = LedgerCopy(network.home.path, swarm.run, swarm.heads, swarm.blobs, swarm.bans)
-        with network.monitor.showing(board.pages(), board.gauges):
+        with network.monitor.showing(board.pages(), board.gauges, self._trouble):
             async with open_control(network.home.path, desk.control):
                 events.ready(network.dht.address, run_id, training.newest.step, network.monitor.url)
                 await join_as_owner(network, desk.relays, run_id)
@@ -155,6 +164,10 @@ class _Trainer:
                     background(copy.follow(), *self._chores()),
                 ):
                     await self._finish(await training.run(), copy)
+
+    def _trouble(self) -> str | None:
+        trouble = self._validator_status.trouble()
+        return trouble and f"own-validator: {trouble}"
 
     def _chores(self) -> Iterator[Coroutine[Any, Any, None]]:
         """What goes on beside the training loop."""
@@ -170,7 +183,8 @@ class _Trainer:
                 resources.swarm,
                 self._checkpoints,
                 self._desk.answer,
-                resources.compute.checker,
+                resources.validator,
+                self._validator_status,
             )
 
     async def _finish(self, reason: str, copy: LedgerCopy) -> None:
@@ -187,14 +201,18 @@ class _Trainer:
         async with background(network.presence(swarm).announce_head()):
             await network.linger()
 
-    def _restore_pipeline(self) -> Pipeline:
-        database, run = self._resources.database, self._resources.swarm.run
+    def _build_pipeline(self) -> Pipeline:
         certified = {*self._config.pool.validators, self._validator_key.public}
-        pipeline = build_pipeline(
-            self._config, run, certified, time.monotonic, database.progress.saved
-        )
-        database.restore(pipeline.pool, pipeline.slots)
-        return pipeline
+        run, secret = self._resources.swarm.run, self._key.key.seed
+        return Pipeline(self._config, run, secret, certified, time.monotonic)
+
+    def _restore(self, policies: list[Policy]) -> None:
+        recipe = recipe_of(self._resources.swarm.run)
+
+        def read(submission: Signed[Submission], parquet: bytes) -> list[Group]:
+            return read_groups(parquet, submission.body.slots, recipe)
+
+        self._resources.database.restore(self._pipeline, policies, read)
 
     def _build_archive(self) -> Archive:
         swarm = self._resources.swarm
@@ -211,16 +229,16 @@ class _Trainer:
 
     def _build_desk(self) -> Desk:
         pipeline, relays = self._pipeline, self._config.pool.relays
-        save = partial(self._resources.database.record, pipeline.pool, pipeline.slots)
-        on_slash = self._archive.slashes.put_nowait
-        return Desk(self._key, self._resources.swarm, pipeline, relays, save, on_slash)
+        save = partial(self._resources.database.record, pipeline)
+        on_strike = self._archive.slashes.put_nowait
+        return Desk(self._key, self._resources.swarm, pipeline, relays, save, on_strike)
 
     def _build_keeper(self) -> HeadKeeper:
         database, store = self._resources.database, self._resources.swarm.store
         pipeline, desk = self._pipeline, self._desk
 
         def keep(entry: Signed[LedgerEntry]) -> None:
-            database.append(entry.body.number, entry.raw, pipeline.pool)
+            database.append(entry.body.number, entry.raw, pipeline)
             store.put(entry.raw)
 
         for raw in database.entries():
@@ -230,13 +248,14 @@ class _Trainer:
             publisher=self._publisher,
             steps=pipeline.steps,
             pool=pipeline.pool,
-            orders=desk.orders,
+            orders=pipeline.orders,
             ledger=ledger,
             thresholds=pipeline.review.thresholds,
             relays=desk.relays.attached,
             own_relays=self._config.pool.relays,
             timeline=desk.timeline,
             changes=desk.changes,
+            hand_out=desk.hand_out,
         )
 
     def _build_board(self) -> Board:
@@ -248,7 +267,6 @@ class _Trainer:
             heads=swarm.heads,
             catalog=swarm.catalog,
             pool=pipeline.pool,
-            orders=self._desk.orders,
             jobs=pipeline.jobs,
             timeline=self._desk.timeline,
             events=self._resources.events,
@@ -267,19 +285,26 @@ class _Trainer:
             size=2 * recipe_of(resources.swarm.run).model.parameters,
             scratch=resources.scratch,
         )
-        self._keeper.announce(first := await policies.first())
-        generator = resources.compute.generator
+        first = await policies.first()
+        self._restore(policies.available())
+        self._keeper.announce(first)
         return Training(
             config=self._config,
             results=resources.results,
             database=resources.database,
             learner=resources.learner.remote,
-            feed=Feed(self._pipeline.steps, desk.orders, desk.changes),
+            feed=Feed(self._pipeline.steps, self._pipeline.orders, desk.changes),
             policies=policies,
             announce=self._keeper.announce,
             newest=first,
-            pool=self._pipeline.pool,
-            evaluation=Evaluation(resources.tasks, checkpoints, generator, resources.events),
+            consume=partial(resources.database.consume, pipeline=self._pipeline),
+            evaluation=Evaluation(
+                resources.tasks,
+                recipe_of(resources.swarm.run).model.parameters,
+                checkpoints,
+                resources.evaluator,
+                resources.events,
+            ),
             events=resources.events,
             timeline=desk.timeline,
         )

@@ -20,7 +20,6 @@ from trainer.config import Config
 from trainer.metrics.evaluation import Evaluation
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
-from trainer.pool.members import Pool
 from trainer.pool.orders import Orders
 from trainer.publishing.policies import Policies
 from trainer.rollouts.batches import AcceptedGroup
@@ -59,7 +58,7 @@ class Feed:
         steps.is_awaited = True
         self._changes.notify()
         while not await self._changes.until(is_settled, 30.0):
-            log.info("%s", steps.activity(orders.is_paused))
+            log.info("%s", steps.activity)
         steps.is_awaited = False
         self._changes.notify()
         return steps.take_batch() if steps.is_full and not orders.is_stopping else None
@@ -74,7 +73,10 @@ class Feed:
 
 @dataclass
 class Training:
-    """`announce` tells the swarm of a policy, and `newest` is the one that it was told of last."""
+    """`announce` tells the swarm of a policy, and `newest` is the one that it was told of last.
+
+    `consume` records that a batch has made the policy of a step.
+    """
 
     config: Config
     results: Results
@@ -84,7 +86,7 @@ class Training:
     policies: Policies
     announce: Callable[[Policy], None]
     newest: Policy
-    pool: Pool
+    consume: Callable[[int, list[AcceptedGroup]], None]
     evaluation: Evaluation
     events: Events
     timeline: Timeline
@@ -147,9 +149,7 @@ class Training:
         self.timeline.extend("training", self._step)
         self.timeline.begin("broadcast", self._step)
         self._step += 1
-        self.database.consume(self._step, batch)
-        for accepted in batch:
-            self.pool.edit(accepted.key).count(trained_on=1)
+        self.consume(self._step, batch)
         self._skipped = 0 if "loss" in figures else self._skipped + 1
         if self._skipped == _MAX_SKIPPED_STEPS:
             raise GaveUp(
@@ -166,7 +166,9 @@ class Training:
         return figures | {"length_penalty": penalty, "save_seconds": time.monotonic() - before}
 
     def _draw(self, accepted: AcceptedGroup) -> Draw:
-        return Draw(self.results.run.digest, accepted.invite, accepted.step, accepted.group.slot)
+        return Draw(
+            self.results.run.digest, accepted.submission.invite, accepted.step, accepted.group.slot
+        )
 
     def _with_totals(self, accepted: AcceptedGroup) -> Group:
         target = self._draw(accepted).target(self._recipe.targets)

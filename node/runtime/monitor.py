@@ -25,21 +25,25 @@ class Monitor:
     def __init__(self, gauges: Sequence[Gauges], trouble: Trouble) -> None:
         self.url = ""
         self._gauges = list(gauges)
-        self._trouble = trouble
+        self._troubles = [trouble]
         self._pages: dict[str, Document] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
     @contextmanager
-    def showing(self, pages: Mapping[str, Document], gauges: Gauges) -> Iterator[None]:
+    def showing(
+        self, pages: Mapping[str, Document], gauges: Gauges, trouble: Trouble
+    ) -> Iterator[None]:
         """Serve these too during the block. `/health` must answer long before they exist."""
         self._pages |= pages
         self._gauges.append(gauges)
+        self._troubles.append(trouble)
         try:
             yield
         finally:
             self._gauges.remove(gauges)
+            self._troubles.remove(trouble)
             for path in pages:
                 del self._pages[path]
 
@@ -54,7 +58,7 @@ class Monitor:
         if request.method not in ("GET", "HEAD"):
             raise web.HTTPMethodNotAllowed(request.method, ["GET"])
         if request.path == "/health":
-            trouble = self._trouble()
+            trouble = next(filter(None, (each() for each in self._troubles)), None)
             body = {"ok": trouble is None, "trouble": trouble}
             return web.json_response(body, status=503 if trouble else 200)
         if request.path == "/metrics":

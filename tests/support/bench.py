@@ -1,85 +1,139 @@
 """A pipeline with a clock of its own, batches of two groups, and a certified validator."""
 
+import itertools
 import random
+from functools import partial
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from node.proof.rollouts import Completion, Group
-from node.protocol.envelope import Key
+from node.protocol.envelope import Key, Signed
+from node.protocol.features import FEATURES
 from node.protocol.peer import Hardware
 from node.protocol.pool import Finding, Heartbeat, Submission, Verdict
 from node.protocol.run import Policy, Run
 from tests.support.network import RECIPE
 from tests.support.tiny import tiny_config
 from trainer.config import PoolConfig, VerificationConfig
-from trainer.rollouts.jobs import Report
-from trainer.rollouts.pipeline import build_pipeline
+from trainer.rollouts.pipeline import Pipeline
 
 SIGNAL, NONE = (0.0, 1.0), (1.0, 1.0)
+OWNER, VALIDATOR = Key(bytes(32)), Key(bytes([1]) * 32)
 
 
 class Bench:
-    def __init__(self, rules=None, pool=None, lot=None, requires=UNSET, **training):
-        self.now = 0.0
-        self.validator, self.verdicts = Key(), 0
-        config = replace(tiny_config(**training), verification=VerificationConfig(**rules or {}))
-        config = replace(config, pool=PoolConfig(**pool or {}))
-        run, lot = (
-            Key().sign(Run("test", "0" * 64, RECIPE, requires=requires)),
-            lot or random.Random(0).random,
+    def __init__(
+        self, rules=None, pool=None, lot=None, requires=UNSET, recipe=RECIPE, steps=10, **training
+    ):
+        self.now, self.validator, self.files = 0.0, VALIDATOR, {}
+        self.sequence = itertools.count(1).__next__
+        config = tiny_config(steps, **training)
+        config = replace(
+            config, verification=VerificationConfig(**rules or {}), pool=PoolConfig(**pool or {})
         )
-        certified = [self.validator.public]
-        vars(self).update(vars(build_pipeline(config, run, certified, lambda: self.now, 0, lot)))
-        self.join("validator", self.validator, features=requires or ())
+        self.run = OWNER.sign(Run("test", "0" * 64, recipe, requires=requires))
+        parts = (config, self.run, OWNER.seed, [VALIDATOR.public], lambda: self.now)
+        self._build = partial(Pipeline, *parts, lot or random.Random(0).random)
+        self._take(self._build())
+        self.join("validator", VALIDATOR, features=requires or ())
         self.publish()
 
+    def _take(self, pipeline):
+        self.pipeline = pipeline
+        vars(self).update(vars(pipeline))
+
+    def restart(self, database):
+        """Go back to the database's commit, as a trainer does."""
+        database.record(self.pipeline)
+        policies = [p for step, p in self.steps.policies.items() if step <= database.progress.saved]
+        self._take(self._build())
+        database.restore(self.pipeline, policies, lambda record, _: self.files[record.digest])
+
     def join(
-        self, role="inference", key=None, subnet="", sequence=1, rewards=("number",), features=()
+        self,
+        role="inference",
+        key=None,
+        subnet="",
+        sequence=None,
+        rewards=("number",),
+        features=FEATURES,
     ):
-        heartbeat = Heartbeat(sequence, "node", (role,), rewards, Hardware(1, 1), "", {}, features)
-        self.pool.hear((key := key or Key()).sign(heartbeat), subnet)
+        heartbeat = Heartbeat(
+            sequence or self.sequence(), "node", (role,), rewards, Hardware(1, 1), "", {}, features
+        )
+        self.pool.hear(Signed(b"", "", (key := key or Key()).public, heartbeat), subnet)
         return key
+
+    def wait(self, seconds):
+        """Time passes, and every member that was alive stays so."""
+        for key, member in self.pool.members.items():
+            member.last_seen += seconds * self.pool.is_alive(key)
+        self.now += seconds
 
     def member(self, key):
         return self.pool.members[key.public]
 
     def publish(self):
-        step = len(self.steps.policies)
-        self.steps.policies[step] = Policy(step, f"{step:064}")
+        step = max(self.steps.policies, default=-1) + 1
+        self.steps.publish(Policy(step, f"{step:064}"))
 
-    def open(self, idle=False):
-        self.steps.is_awaited = idle
+    def open(self):
+        """The head's openings: each step's policy, and the slots that are open to everyone."""
+        self.allowances.match()
         return {each.step: (each.policy.step, each.slots) for each in self.steps.openings()}
 
-    def submit(self, key, step, first, *rewards, policy=None):
+    def ask(self, *keys, at_once=256, made=None):
+        """The grant of each, or None."""
+        for key in keys:
+            self.allowances.ask(key.public, made or {}, at_once)
+        given = self.allowances.match()
+        return [given.get(key.public) for key in keys]
+
+    def submit(self, key, step, first, *rewards, **how):
         samples = (Completion((1, 2, 3), ()),) * 2
         groups = [Group(first + n, (1,), samples, each) for n, each in enumerate(rewards)]
-        return self.hand_in(key, step, groups, policy)
+        return self.hand_in(key, step, groups, **how)
 
-    def hand_in(self, key, step, groups, policy=None):
+    def fill(self, key, grant):
+        return self.submit(
+            key, grant.step, grant.slots.start, *[SIGNAL] * len(grant.slots), allow=False
+        )
+
+    def hand_in(self, key, step, groups, policy=None, allow=True, graders=("number",)):
+        """Unless told not to, it first allows the key these slots."""
+        if allow:
+            self.slots.allow(key.public, step, groups[-1].slot + 1)
         manifest = f"{self.batches.policy_for(step) if policy is None else policy:064}"
         body = Submission(
-            step, manifest, groups[0].slot, len(groups), f"{self.now:064.0f}", ("number",)
+            step, manifest, groups[0].slot, len(groups), f"{self.now:064.0f}", graders
         )
-        return self.intake.receive(key.sign(body), b"", groups).outcome
+        self.last = key.sign(body)
+        self.files[self.last.digest] = groups
+        return self.intake.receive(self.last, b"", groups).outcome
+
+    def take_job(self, by=None):
+        self.jobs.ask((by := by or self.validator).public)
+        job = self.jobs.match().get(by.public, [])
+        self.jobs._requests.remove(by.public)
+        return job
+
+    def answer(self, job, by, find):
+        findings = tuple(tuple(map(find, each.groups)) for each in job)
+        verdict = by.sign(Verdict(f"{self.sequence():064}", findings))
+        self.strikes = self.review.hear(job, None, verdict)
+        return [each.member.invite.key for each in self.strikes if each.slashes]
 
     def judge(self, judgement="accepted", check="sampling", by=None, find=None):
-        """Take one job, and return the keys that its verdict gets slashed."""
+        """Take jobs while there are any, and return the keys that the verdicts get slashed."""
         by, slashed = by or self.validator, []
-        self.verdicts += 1
-        verdict = by.sign(Verdict(f"{self.verdicts:064}", ()))
-        for pending in self.jobs.assign(by.public):
-            if pending.holder == by.public:
-                findings = tuple(map(find or (lambda _: Finding(judgement, check)), pending.groups))
-                slashed += self.review.settle(pending, Report(None, verdict, findings))
-        return [each.member.invite.key for each in slashed]
+        while job := self.take_job(by):
+            slashed += self.answer(job, by, find or (lambda _: Finding(judgement, check)))
+        return slashed
 
     def train(self, key):
         """Fill the current step from this key, and publish the next policy."""
-        step = self.batches.step
-        self.open()
-        self.submit(key, step, 0, SIGNAL, SIGNAL)
+        self.submit(key, self.batches.step, 0, SIGNAL, SIGNAL)
         self.judge()
         self.batch, figures = self.steps.take_batch()
         self.publish()

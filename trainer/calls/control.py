@@ -53,9 +53,11 @@ class Control:
                 if not pool.members[key := self._find(node)].slashed:
                     self._review.ban(key, "banned by the owner")
             case "certify":
-                member = pool.edit(self._find(node))
-                member.certified_by_order = True
-                member.invite = msgspec.structs.replace(member.invite, certified=True)
+                pool.certify(self._find(node))
+            case "pardon":
+                if not pool.members[key := self._find(node)].slashed:
+                    raise UserError(f"{node} is not slashed, so there is nothing to pardon")
+                pool.pardon(key)
             case "restart":
                 for key in [self._find(node)] if node else filter(pool.is_alive, pool.members):
                     orders.give(key, "restart")

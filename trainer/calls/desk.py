@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from node.protocol.envelope import RunKey
-from node.protocol.pool import Heartbeat, JobRequest, Log, Submission, Verdict
+from node.protocol.pool import Heartbeat, JobRequest, Log, SlotRequest, Submission, Verdict
 from node.protocol.run import recipe_of
 from node.runtime.concurrency import Changes
 from node.swarm import Swarm
@@ -15,13 +15,12 @@ from trainer.calls.relays import build_relays
 from trainer.calls.submissions import Submissions
 from trainer.calls.validation import Validation
 from trainer.metrics.timeline import Timeline
-from trainer.pool.orders import Orders
 from trainer.rollouts.pipeline import Pipeline
 from trainer.rollouts.review import Strike
 
 
 class Desk:
-    """For code that builds other parts. `save` writes the edited members and slots to disk."""
+    """For code that builds other parts. `save` writes the pipeline's edits to disk."""
 
     def __init__(
         self,
@@ -30,20 +29,34 @@ class Desk:
         pipeline: Pipeline,
         trusted_relays: tuple[str, ...],
         save: Callable[[], None],
-        on_slash: Callable[[Strike], None],
+        on_strike: Callable[[Strike], None],
     ) -> None:
         #: Notified of whatever may alter the head, or end a wait.
         self.changes = changes = Changes()
-        self.orders = orders = Orders()
         self.timeline = timeline = Timeline()
-        pool, steps, review = pipeline.pool, pipeline.steps, pipeline.review
+        pool, orders, steps, review = (
+            pipeline.pool,
+            pipeline.orders,
+            pipeline.steps,
+            pipeline.review,
+        )
         heartbeats = Heartbeats(key, swarm.heads, pool, orders, steps.filled_by, changes.notify)
-        submissions = Submissions(key, recipe_of(swarm.run), pipeline.intake, changes, timeline)
-        validation = Validation(key, pool, pipeline.jobs, review, changes, timeline, on_slash)
+        submissions = Submissions(
+            key,
+            recipe_of(swarm.run),
+            pool,
+            pipeline.allowances,
+            steps,
+            pipeline.intake,
+            changes,
+            timeline,
+        )
+        validation = Validation(key, pool, pipeline.jobs, review, changes, timeline, on_strike)
         logs = Logs(key.run, pool, orders, changes.notify)
         handlers: dict[str, Handler] = {
             Heartbeat.KIND: heartbeats.answer,
-            Submission.KIND: submissions.answer,
+            SlotRequest.KIND: submissions.answer_request,
+            Submission.KIND: submissions.answer_submission,
             JobRequest.KIND: validation.answer_request,
             Verdict.KIND: validation.answer_verdict,
             Log.KIND: logs.answer,
@@ -53,6 +66,13 @@ class Desk:
             save()
             changes.notify()
 
+        def hand_out() -> None:
+            validation.hand_out()
+            submissions.hand_out()
+            save()
+
+        #: Gives work to the members that are waiting for some.
+        self.hand_out = hand_out
         self.answer = Dispatch(key, handlers, save).answer
         self.relays = build_relays(swarm, pool, self.answer, trusted_relays)
         self.control = Control(pool, review, orders, logs, on_order)

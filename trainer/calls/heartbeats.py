@@ -51,4 +51,5 @@ class Heartbeats:
             heartbeat.digest, member.totals, filled, receipts, member.slashed, orders
         )
         head = (self._heads.signed.raw,) if self._heads.signed else ()
-        return Parcel((self._key.sign(member.invite).raw, self._key.sign(standing).raw, *head))
+        invite = self._pool.invite_to_send(member)
+        return Parcel((self._key.sign(invite).raw, self._key.sign(standing).raw, *head))

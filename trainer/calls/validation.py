@@ -2,23 +2,29 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from node.errors import Refused
-from node.net.call_queue import POLL_SECONDS
 from node.proof.rollouts import write_groups
 from node.protocol.envelope import RunKey, Signed, verify
 from node.protocol.fields import digest_of
 from node.protocol.pool import Job, JobEntry, JobRequest, Parcel, Verdict
 from node.runtime.concurrency import Changes
 from trainer.calls.dispatch import Call
+from trainer.calls.held import Held
 from trainer.metrics.timeline import Timeline
 from trainer.pool.members import Pool
-from trainer.rollouts.jobs import Jobs, PendingGroups, Report
+from trainer.rollouts.jobs import Jobs, PendingGroups
 from trainer.rollouts.review import Review, Strike
 
 
+@dataclass(frozen=True)
+class _HandedOut:
+    job: Signed[Job]
+    queued: list[PendingGroups]
+
+
 class Validation:
-    """`changes` is notified of whatever happens to the jobs, here and elsewhere."""
+    """`changes` is notified when there may be new work to hand out."""
 
     def __init__(
         self,
@@ -28,7 +34,7 @@ class Validation:
         review: Review,
         changes: Changes,
         timeline: Timeline,
-        on_slash: Callable[[Strike], None],
+        on_strike: Callable[[Strike], None],
     ) -> None:
         self._key = key
         self._pool = pool
@@ -36,30 +42,28 @@ class Validation:
         self._review = review
         self._changes = changes
         self._timeline = timeline
-        self._on_slash = on_slash
-        self._handed_out: dict[str, tuple[Signed[Job], list[PendingGroups]]] = {}
+        self._on_strike = on_strike
+        self._held = Held[list[PendingGroups]]()
+        self._handed_out: dict[str, _HandedOut] = {}
+
+    def hand_out(self) -> None:
+        for key, queued in self._jobs.match().items():
+            self._held.answer(key, queued)
 
     async def answer_request(self, call: Call) -> Parcel:
-        request, jobs = verify(call.record, JobRequest, self._key.run), self._jobs
-        key, member = request.signer, self._pool.in_good_standing(request.signer)
-        if request.body.sequence <= member.last_request:
-            raise Refused("replayed", "this request for a job was made before")
-        member.last_request = request.body.sequence
-        jobs.release(key)  # It would not ask if it were still at work.
-        self._handed_out.pop(key, None)
-        jobs.idle.add(key)
-        self._changes.notify()
-        try:
-            await self._changes.until(lambda: member.slashed or jobs.available(key), POLL_SECONDS)
-        finally:
-            if member.last_request == request.body.sequence:
-                jobs.idle.discard(key)
+        request = verify(call.record, JobRequest, self._key.run)
+        key = request.signer
+        if not self._held.has(request):
+            self._pool.take_request(key, request.body.sequence)
+            self._handed_out.pop(key, None)
+            self._jobs.ask(key)
+            self._held.hold(request)
             self._changes.notify()
-        if member.last_request != request.body.sequence or not (queued := jobs.assign(key)):
+        if not (queued := await self._held.wait(key)):
             return Parcel()
-        return await self._hand_out(request, queued, has_proofs=member.invite.certified)
+        return await self._make_job(request, queued, self._pool.members[key].invite.certified)
 
-    async def _hand_out(
+    async def _make_job(
         self, request: Signed[JobRequest], queued: list[PendingGroups], has_proofs: bool
     ) -> Parcel:
         for pending in queued:
@@ -71,21 +75,21 @@ class Validation:
         thresholds = self._review.thresholds
         body = Job(request.digest, queued[0].manifest, thresholds, has_proofs, entries)
         job = self._key.sign(body)
-        self._handed_out[request.signer] = (job, queued)
+        if self._held.has(request):  # It may have asked anew while the files were made.
+            self._handed_out[request.signer] = _HandedOut(job, queued)
         return Parcel((job.raw,), files)
 
     async def answer_verdict(self, call: Call) -> Parcel:
         verdict = verify(call.record, Verdict, self._key.run)
         self._pool.in_good_standing(key := verdict.signer)
-        job, queued = self._handed_out.get(key, (None, []))
-        if job and job.digest == verdict.body.job:
+        if (handed := self._handed_out.get(key)) and handed.job.digest == verdict.body.job:
             del self._handed_out[key]
+            self._held.forget(key, handed.job.body.request)
             self._changes.notify()
-            for pending, findings in zip(queued, verdict.body.findings, strict=False):
-                if pending.holder == key:
-                    self._timeline.extend("validation", pending.step)
-                    for slash in self._review.settle(pending, Report(job, verdict, findings)):
-                        self._on_slash(slash)
+            for pending in handed.queued:
+                self._timeline.extend("validation", pending.step)
+            for strike in self._review.hear(handed.queued, handed.job, verdict):
+                self._on_strike(strike)
         return Parcel()
 
 
@@ -95,4 +99,6 @@ def _file_of(pending: PendingGroups, has_proofs: bool) -> bytes:
 
 def _entry_of(pending: PendingGroups, file: bytes) -> JobEntry:
     slots = tuple(group.slot for group in pending.groups)
-    return JobEntry(pending.submission.invite, pending.step, slots, digest_of(file))
+    return JobEntry(
+        pending.submission.invite, pending.step, slots, digest_of(file), pending.report is not None
+    )

@@ -20,7 +20,7 @@ NodeArgument = Annotated[str, typer.Argument(help="A node's name, its key, or it
 
 
 def add_commands(app: typer.Typer) -> None:
-    for command in (nodes, logs, ban, certify, restart):
+    for command in (nodes, logs, ban, pardon, certify, restart):
         app.command()(command)
     helps = {
         "pause": "Open no slots and train no step, until 'resume'.",
@@ -50,8 +50,13 @@ def logs(node: NodeArgument, home: HomeOption = None, as_json: JsonOption = Fals
 
 
 def ban(node: NodeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
-    """Put a node out of the run for good, and throw out its waiting groups."""
+    """Put a node out of the run, and throw out its waiting groups."""
     _do(home, "ban", node, as_json)
+
+
+def pardon(node: NodeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Undo a slash or a ban. The ledger records it, and the node may be started again."""
+    _do(home, "pardon", node, as_json)
 
 
 def certify(node: NodeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:

@@ -19,7 +19,6 @@ from trainer.dashboard.page import render_page
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
 from trainer.pool.members import Pool
-from trainer.pool.orders import Orders
 from trainer.pool.views import describe_member
 from trainer.rollouts.jobs import Jobs
 from trainer.rollouts.steps import Steps
@@ -36,7 +35,6 @@ class Board:
     heads: Heads
     catalog: Catalog
     pool: Pool
-    orders: Orders
     jobs: Jobs
     timeline: Timeline
     events: Events
@@ -66,7 +64,7 @@ class Board:
             "name": self.run.body.name,
             "model": model.name,
             "state": head.state,
-            "activity": self.steps.activity(self.orders.is_paused),
+            "activity": self.steps.activity,
             "step": head.newest.step,
             "steps": self.step_count,
             "history": history[:: -(len(history) // _MAX_POINTS + 1)][::-1],

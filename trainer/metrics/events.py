@@ -13,7 +13,7 @@ from node.protocol.fields import short
 from node.runtime.files import drop_cut_line
 from node.runtime.output import emit
 from trainer.metrics.collapse import CollapseWatch
-from trainer.pool.members import Member
+from trainer.pool.member import Member
 
 _MAX_HISTORY = 10_000
 

@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.fields import digest_of
 from node.protocol.ledger import COUNTS, MAX_EVENTS, Event, LedgerEntry
-from trainer.pool.members import Member, Pool
+from trainer.pool.member import Member
+from trainer.pool.members import Pool
 
 _SEAL_SECONDS = 30.0
 _MOST_A_MEMBER = 4
+# Every node keeps each entry twice, in its copy and in its store. In a large pool, news of credit
+# and of deaths therefore waits until it fits in this many bytes a second, which is 10 MB a day.
+_BYTES_A_SECOND = 115
 
 
 class Ledger:
@@ -30,15 +34,19 @@ class Ledger:
         self._pool = pool
         self._keep = keep
         self._clock = clock
-        self._due = clock() + _SEAL_SECONDS
+        self._due = self._paid_until = clock() + _SEAL_SECONDS
 
     def seal(self, step: int, force: bool = False) -> None:
+        """Slashes and pardons never wait for more than one interval, since peers act on them."""
         if not force and self._clock() < self._due:
             return
-        self._due = self._clock() + _SEAL_SECONDS
+        now = self._clock()
+        self._due = now + _SEAL_SECONDS
+        tells_all = force or now >= self._paid_until
         events: list[Event] = []
         for key, member in self._pool.members.items():
-            if news := list(_news(member, self._pool.is_alive(key))):
+            is_urgent = bool(member.slashed) != bool(member.sealed.get("slashed"))
+            if (tells_all or is_urgent) and (news := [*_news(member, self._pool.is_alive(key))]):
                 self._pool.edit(key)
                 events += news
             if len(events) > MAX_EVENTS - _MOST_A_MEMBER:
@@ -51,6 +59,7 @@ class Ledger:
         body = LedgerEntry(self._count, self.tip or self._key.run, step, tuple(events))
         self._keep(entry := self._key.sign(body))
         self.tip, self._count = entry.digest, self._count + 1
+        self._paid_until = max(self._paid_until, self._clock()) + len(entry.raw) / _BYTES_A_SECOND
 
 
 def _news(member: Member, alive: bool) -> Iterator[Event]:
@@ -64,5 +73,8 @@ def _news(member: Member, alive: bool) -> Iterator[Event]:
         yield Event("credited", key, added[0], added[1], added[2])
     if member.slashed and not before.get("slashed"):
         yield Event("slashed", key, note=member.slashed, evidence=member.evidence)
+    elif before.get("slashed") and not member.slashed:
+        yield Event("returned", key, note="pardoned", pardoned=True)
+        member.sealed["alive"] = 1  # As readers will take it. The next entry says if it is not.
     elif alive != before.get("alive", True) and not member.slashed:
         yield Event("returned" if alive else "dead", key)

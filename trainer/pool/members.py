@@ -1,105 +1,63 @@
-"""The run's members: who was invited, who is alive, and what each has earned. No I/O."""
+"""The run's members: who is admitted, who is alive, and who is banned. No I/O."""
 
-import secrets
-from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+import hmac
+import math
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
-from node.bounded import keep_newest
 from node.errors import Refused
 from node.protocol.envelope import Signed
 from node.protocol.features import upgrade_needed
-from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Invite, Receipt, Totals
-from node.protocol.run import Run
+from node.protocol.peer import Role
+from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Invite
+from node.protocol.run import MAX_BANNED, Run
 from trainer.config import PoolConfig
+from trainer.pool.member import Member
+from trainer.pool.seats import Seats
 from trainer.pool.trust import Trust
 
-MAX_MEMBERS = 20_000
 _DEAD_SECONDS = 3 * HEARTBEAT_SECONDS
-_KEPT_RECEIPTS = 16
 # Other graders draw other prompts, so each change is a little choice of them.
 _MAX_REINVITES = 8
 
 
-@dataclass
-class Member:
-    """Stored in the database by these names, so a new field needs a default."""
-
-    invite: Invite
-    heartbeat: Heartbeat
-    last_seen: float
-    subnet: str = ""
-    last_request: int = -1
-    counts: dict[str, int] = field(default_factory=dict)
-    receipts: dict[str, Receipt] = field(default_factory=dict)
-    trust: Trust = field(default_factory=Trust)
-    submissions: int = 0
-    reinvited: int = 0
-    slashed: str | None = None
-    #: The digest of the submission for which it was slashed.
-    evidence: str | None = None
-    certified_by_order: bool = False
-    #: What the public ledger says of it so far.
-    sealed: dict[str, int] = field(default_factory=dict)
-
-    @property
-    def totals(self) -> Totals:
-        return Totals(**self.counts)
-
-    def count(self, **more: int) -> None:
-        for name, number in more.items():
-            self.counts[name] = self.counts.get(name, 0) + number
-
-    def note(self, receipt: Receipt) -> Receipt:
-        self.receipts[receipt.submission] = receipt
-        keep_newest(self.receipts, _KEPT_RECEIPTS)
-        return receipt
-
-
 class Pool:
-    """A key is invited at its first heartbeat: any key, unless the rules list some."""
+    """A key is invited at its first heartbeat: any key, unless the rules list some.
+
+    Its salt is made from the owner's `secret`. So it is the same if the key is forgotten and comes
+    back, and the groups that the key drew meanwhile are not taken for fraud.
+    """
 
     def __init__(
         self,
-        run: Run,
+        run: Signed[Run],
+        secret: bytes,
         certified: Collection[str],
         rules: PoolConfig,
         clock: Callable[[], float],
         proven_after: int = 0,
     ) -> None:
         self.members: dict[str, Member] = {}
-        #: The keys whose members the database has yet to write.
+        #: The keys whose members the database has yet to write, or to delete.
         self.edited: set[str] = set()
         #: The slashed keys, oldest first.
         self.banned: list[str] = []
-        self._graders = run.graders
-        self._required = run.required_features
-        self._certified = certified
+        self._run = run
+        self._secret = secret
+        self._certified = set(certified)
         self._rules = rules
         self._clock = clock
         self._proven_after = proven_after
-        self._admitted: Counter[str] = Counter()
+        self._seats = Seats(rules.max_per_subnet, self.is_alive, self._forget)
+        self._bans = 0
 
     def hear(self, heartbeat: Signed[Heartbeat], subnet: str = "") -> Member:
         key, body = heartbeat.signer, heartbeat.body
-        self._check_invited(key)
-        if advice := upgrade_needed(self._required, body.features):
-            raise Refused("upgrade", advice)
-        lack = body.hardware.lacks(self._rules.needs)
-        if {"inference", "validator"} & set(body.roles) and lack and key not in self._certified:
-            raise Refused("hardware", lack)
-        graders = tuple(name for name in self._graders if name in body.rewards)
+        self._check_fit(key, body)
         if (member := self.members.get(key)) is None:
-            if len(self.members) >= MAX_MEMBERS:
-                raise Refused("pool-full", f"the pool has its limit of {MAX_MEMBERS} members")
-            if subnet and self._admitted[subnet] >= self._rules.max_per_subnet:
-                raise Refused(
-                    "subnet-full", f"{subnet} has had its {self._admitted[subnet]} admissions"
-                )
-            self._admitted[subnet] += 1
-            invite = Invite(key, secrets.token_hex(32), graders, key in self._certified)
+            self._seats.take(key, subnet, whether_or_not_full=key in self._certified)
+            invite = Invite(key, self._salt(key), self._graders_for(body), key in self._certified)
             member = self.members[key] = Member(invite, body, self._clock(), subnet)
             self.edited.add(key)
         elif body.sequence < member.heartbeat.sequence and self.is_alive(key):
@@ -108,13 +66,10 @@ class Pool:
                 "replayed", "a newer heartbeat of this key has arrived; is it running twice?"
             )
         elif body.sequence != member.heartbeat.sequence:
+            self._reinvite(member, body)
+            self._seats.take(key, member.subnet, whether_or_not_full=member.invite.certified)
             if body.sequence < member.heartbeat.sequence:
                 member.last_request = body.sequence
-            if graders != member.invite.rewards:
-                if member.reinvited == _MAX_REINVITES:
-                    raise Refused("changed", "this key has changed its reward functions too often")
-                self.edit(key).reinvited += 1
-                member.invite = replace(member.invite, rewards=graders)
             member.heartbeat, member.last_seen = body, self._clock()
         return member
 
@@ -123,19 +78,47 @@ class Pool:
         self.edited.add(key)
         return self.members[key]
 
-    def take_back(self, member: Member) -> None:
-        """After a restart. The submissions that were waiting then are gone."""
-        key = member.invite.key
-        member.invite = replace(
-            member.invite, certified=key in self._certified or member.certified_by_order
-        )
-        self._admitted[member.subnet] += 1
-        member.last_seen = self._clock()
-        for receipt in [each for each in member.receipts.values() if each.outcome == "pending"]:
-            member.note(replace(receipt, outcome="stale", reason="the trainer was restarted"))
-        self.members[key] = member
-        if member.slashed:
-            self.banned.append(key)
+    def take_back(self, members: Iterable[Member]) -> None:
+        """After a restart. Each has the time of three heartbeats to show that it is still there."""
+        for member in members:
+            key = member.invite.key
+            if member.certified_by_order:
+                self._certified.add(key)
+            member.invite = replace(member.invite, certified=key in self._certified)
+            member.last_seen = self._clock()
+            self.members[key] = member
+            self._seats.take(key, member.subnet, whether_or_not_full=True)
+            self._bans = max(self._bans, member.ban_number)
+        for member in sorted(self.members.values(), key=lambda each: each.ban_number or math.inf):
+            if member.slashed:
+                self._list_ban(member, member.ban_number or self._bans + 1)
+
+    def certify(self, key: str) -> None:
+        member = self.edit(key)
+        member.certified_by_order = True
+        member.invite = replace(member.invite, certified=True)
+        self._certified.add(key)
+
+    def ban(self, key: str, reason: str) -> None:
+        member = self.edit(key)
+        member.slashed = reason
+        self._list_ban(member, self._bans + 1)
+
+    def pardon(self, key: str) -> None:
+        """The key keeps its credit, and has to prove itself again."""
+        member = self.edit(key)
+        member.slashed, member.evidence, member.trust = None, None, Trust()
+        self.banned.remove(key)
+        self._seats.pardon(key)
+
+    def invite_to_send(self, member: Member) -> Invite:
+        """A slashed key's is never renewed, so it expires once the head stops listing the ban."""
+        return replace(member.invite, bans=0 if member.slashed else self._bans)
+
+    @property
+    def invites_from(self) -> int:
+        unlisted = self.banned[-MAX_BANNED - 1 : -MAX_BANNED]
+        return self.members[unlisted[0]].ban_number if unlisted else 0
 
     def in_good_standing(self, key: str) -> Member:
         if (member := self.members.get(key)) is None:
@@ -145,22 +128,83 @@ class Pool:
             raise Refused("slashed", member.slashed)
         return member
 
+    def take_request(self, key: str, sequence: int) -> Member:
+        """For a request for work. A carrier must not be able to make an old one again."""
+        if sequence <= (member := self.in_good_standing(key)).last_request:
+            raise Refused("replayed", "this request for work was made before")
+        member.last_request = sequence
+        return member
+
     def is_alive(self, key: str) -> bool:
-        return self._clock() - self.members[key].last_seen < _DEAD_SECONDS
+        member = self.members.get(key)
+        return member is not None and self._clock() - member.last_seen < _DEAD_SECONDS
+
+    def is_at_work(self, key: str, role: Role) -> bool:
+        member = self.members.get(key)
+        return (
+            member is not None
+            and role in member.heartbeat.roles
+            and not member.slashed
+            and self.is_alive(key)
+        )
 
     def is_proven(self, key: str) -> bool:
         return self.members[key].trust.passed >= self._proven_after
 
     def workers(self) -> list[str]:
-        return [
-            key
-            for key, member in self.members.items()
-            if "inference" in member.heartbeat.roles
-            and member.invite.rewards
-            and not member.slashed
-            and self.is_alive(key)
-        ]
+        at_work = (key for key in self.members if self.is_at_work(key, "inference"))
+        return [key for key in at_work if self.members[key].invite.rewards]
+
+    def certified_validators(self) -> list[Member]:
+        """Those that are alive."""
+        return [self.members[key] for key in self._certified if self.is_at_work(key, "validator")]
+
+    def _check_fit(self, key: str, heartbeat: Heartbeat) -> None:
+        self._check_invited(key)
+        if advice := upgrade_needed(self._run.body.required_features, heartbeat.features):
+            raise Refused("upgrade", advice)
+        lack = heartbeat.hardware.lacks(self._rules.needs)
+        if (
+            {"inference", "validator"} & set(heartbeat.roles)
+            and lack
+            and key not in self._certified
+        ):
+            raise Refused("hardware", lack)
 
     def _check_invited(self, key: str) -> None:
-        if self._rules.invited and key not in (*self._rules.invited, *self._certified):
+        if self._rules.invited and key not in self._rules.invited and key not in self._certified:
             raise Refused("not-invited", f"ask the run's owner to invite the key {key}")
+
+    def _graders_for(self, heartbeat: Heartbeat) -> tuple[str, ...]:
+        """A worker is given no tasks that none of the certified validators could check."""
+        graders = [name for name in self._run.body.graders if name in heartbeat.rewards]
+        if "inference" in heartbeat.roles and (validators := self.certified_validators()):
+            checked = {name for each in validators for name in each.heartbeat.rewards}
+            return tuple(name for name in graders if name in checked)
+        return tuple(graders)
+
+    def _reinvite(self, member: Member, heartbeat: Heartbeat) -> None:
+        key, graders = member.invite.key, self._graders_for(heartbeat)
+        if is_its_choice := set(heartbeat.rewards) != set(member.heartbeat.rewards):
+            if member.reinvited == _MAX_REINVITES:
+                raise Refused("changed", "this key has changed its graders too often")
+            self.edit(key).reinvited += 1
+        if graders != member.invite.rewards:
+            self.edit(key).earlier_graders = None if is_its_choice else member.invite.rewards
+            member.invite = replace(member.invite, rewards=graders)
+
+    def _list_ban(self, member: Member, number: int) -> None:
+        member.ban_number, self._bans = number, max(self._bans, number)
+        self.banned.append(member.invite.key)
+        self._seats.ban(member.invite.key, member.subnet)
+
+    def _forget(self, key: str) -> None:
+        """Of a key that has lost its seat, only a record that is worth something is kept."""
+        member = self.members[key]
+        has_history = member.submissions or any(member.counts.values()) or member.ban_number
+        if not (has_history or member.invite.certified or member.invite.salt != self._salt(key)):
+            del self.members[key]
+            self.edited.add(key)
+
+    def _salt(self, key: str) -> str:
+        return hmac.digest(self._secret, f"salt {self._run.digest} {key}".encode(), "sha256").hex()

@@ -71,7 +71,7 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
     publisher = build_publisher(home, swarm, checkpoints)
     _resume(state, publisher)
 
-    pool = Pool(swarm.run.body, (), PoolConfig(invited=tuple(invited)), time.monotonic)
+    pool = Pool(swarm.run, home.key.seed, (), PoolConfig(invited=tuple(invited)), time.monotonic)
     key = RunKey(home.key, swarm.run.digest)
     dispatch = Dispatch(key, {Heartbeat.KIND: Heartbeats(key, swarm.heads, pool, Orders()).answer})
     relays = build_relays(swarm, pool, dispatch.answer)

@@ -1,7 +1,8 @@
 """Keeps the run's head current: the open slots, the state, the bans and the ledger's tip."""
 
 import asyncio
-from collections.abc import Sized
+import time
+from collections.abc import Callable, Sized
 
 from node.protocol.run import MAX_BANNED, MAX_OWN_RELAYS, Policy, Thresholds
 from node.runtime.concurrency import Changes
@@ -14,11 +15,16 @@ from trainer.rollouts.steps import Steps
 
 # Heads are signed at most this often, however many events there are.
 _HEAD_SECONDS = 0.01
+# In a large pool a turn takes longer, and is followed by a rest of this many times its length.
+_REST = 10
 _ENOUGH_RELAYS = 2
 
 
 class HeadKeeper:
-    """`changes` is notified of whatever may alter the head. `relays` are those attached."""
+    """`changes` is notified of whatever may alter the head. `relays` are those attached.
+
+    `hand_out` gives work to those who wait, which may open slots in the head too.
+    """
 
     def __init__(
         self,
@@ -32,6 +38,7 @@ class HeadKeeper:
         own_relays: tuple[str, ...],
         timeline: Timeline,
         changes: Changes,
+        hand_out: Callable[[], None],
     ) -> None:
         self._publisher = publisher
         self._steps = steps
@@ -43,10 +50,12 @@ class HeadKeeper:
         self._own_relays = own_relays[:MAX_OWN_RELAYS]
         self._timeline = timeline
         self._changes = changes
+        self._hand_out = hand_out
 
     def announce(self, policy: Policy) -> None:
-        self._steps.policies[policy.step] = policy
+        self._steps.publish(policy)
         self.sign()
+        self._changes.notify()
 
     def finish(self, note: str) -> None:
         self._steps.close(note)
@@ -55,17 +64,18 @@ class HeadKeeper:
 
     async def run(self) -> None:
         while True:
-            seen = self._changes.count
+            seen, began = self._changes.count, time.thread_time()
             self._ledger.seal(self._steps.current)
+            self._hand_out()
             self.sign()
-            await asyncio.sleep(_HEAD_SECONDS)
+            await asyncio.sleep(max(_HEAD_SECONDS, _REST * (time.thread_time() - began)))
             if not await self._changes.next(1.0, after=seen):
                 self._changes.notify()  # Members die and deadlines pass, which are no events.
 
     def sign(self) -> None:
         ending, wanted = self._steps.ending, self._steps.wanted()
         running = ending is None and not self._orders.is_paused
-        openings = self._steps.openings() if running else ()
+        openings = self._steps.openings()
         for opening in (each for each in openings if each.slots):
             self._timeline.begin("generation", opening.step)
         self._publisher.announce(
@@ -78,4 +88,5 @@ class HeadKeeper:
             banned=tuple(self._pool.banned[-MAX_BANNED:]),
             note=ending or "",
             relays=self._own_relays,
+            invites_from=self._pool.invites_from,
         )

@@ -55,6 +55,9 @@ class Policies:
         await asyncio.to_thread(self._learner.remote.publish, await self.folder_for(progress.saved))
         return (await self.publish(progress.saved))[0]
 
+    def available(self) -> list[Policy]:
+        return [Policy(each.body.step, each.digest) for each in self._publisher.versions]
+
     async def folder_for(self, step: int) -> Path:
         """Where the learner is to write, with room made for it."""
         await self._checkpoints.make_room(self._size)

@@ -6,90 +6,134 @@ Groups beyond a full batch, and late ones, move on to later steps until they are
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
 from node.proof.rollouts import Group
-from node.protocol.pool import Invite
+from node.protocol.run import Policy
 from trainer.config import TrainingConfig
+from trainer.rollouts.jobs import PendingGroups
+from trainer.rollouts.journal import Journal, PendingSubmission
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AcceptedGroup:
-    """An accepted group with signal, who made and who checked it, and the step it was made for."""
+    """A group that a batch may take, and who checked it."""
 
-    invite: Invite
+    submission: PendingSubmission
     validator: str
-    step: int
     group: Group
 
     @property
     def key(self) -> str:
-        return self.invite.key
+        return self.submission.record.signer
+
+    @property
+    def step(self) -> int:
+        """The step that it was made for."""
+        return self.submission.record.body.step
 
 
 class Batches:
-    """A run that resumes at step `first` has no policy before that one."""
-
-    def __init__(self, rules: TrainingConfig, steps: int, first: int = 0) -> None:
+    def __init__(self, rules: TrainingConfig, steps: int, journal: Journal) -> None:
         #: The step whose batch is taken next.
-        self.step = self._first = first
-        #: The share of groups with signal, as a moving average over about two batches.
-        self.signal_share = 1.0
-        self._rules = rules
-        self._steps = steps
-        self._accepted: list[AcceptedGroup] = []
-        # By step and key, the groups with no signal: those that were checked, and the others.
-        self._filtered: defaultdict[int, Counter[str]] = defaultdict(Counter)
-        self._unchecked: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self.step = 0
+        #: The published policies that groups may still be made with, by step.
+        self.policies: dict[int, Policy] = {}
+        #: The share of groups that a batch can use, and the tokens in a group, as moving averages.
+        self.signal_share, self.group_tokens = 1.0, 0.0
         #: The mean reward of each group that was accepted since the last batch, and its signal.
         self.seen: list[tuple[float, bool]] = []
+        self._rules = rules
+        self._steps = steps
+        self._journal = journal
+        self._first_policy = self._first_step = self._added = 0
+        self._accepted: list[AcceptedGroup] = []
+        self._made_for: Counter[int] = Counter()
+        # By step and key, the groups with no signal: all, and those that are certain to have none.
+        self._filtered: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._confirmed: defaultdict[int, Counter[str]] = defaultdict(Counter)
+
+    def resume(self, policies: Iterable[Policy], first_step: int) -> None:
+        """Go on from the newest of these. Nothing is known of the slots before `first_step`."""
+        self.policies = {policy.step: policy for policy in policies}
+        self.step = self._first_policy = max(self.policies)
+        while self._first_policy - 1 in self.policies:
+            self._first_policy -= 1
+        self._first_step = first_step
 
     def policy_for(self, step: int) -> int:
-        return max(self._first, step - self._rules.async_level)
+        return max(self._first_policy, step - self._rules.async_level)
+
+    def is_policy_for(self, step: int, manifest: str) -> bool:
+        policy = self.policies.get(self.policy_for(step))
+        return policy is not None and policy.manifest == manifest
+
+    def last_use(self, made_for: int) -> int:
+        """The last step whose batch may take a group that was made for this one."""
+        return min(self._steps - 1, self.policy_for(made_for) + self._rules.max_staleness)
 
     def is_stale(self, step: int) -> bool:
         """Whether groups made for this step are too old for every batch to come."""
-        return step < self._first or not self._may_train(step, max(step, self.step))
+        age = max(step, self.step) - self.policy_for(step)
+        return step < self._first_step or age > self._rules.max_staleness
 
     def wants(self, group: Group) -> bool:
         """The online filter. It goes by task rewards: length penalties nearly always differ."""
         return group.has_signal or not self._rules.online_filter
 
-    def add(self, invite: Invite, validator: str, step: int, group: Group) -> None:
-        """Take in an accepted group. `validator` is empty if nobody has checked it."""
+    def wanted_of(self, pending: PendingGroups) -> int:
+        wanted = pending.with_signal if self._rules.online_filter else len(pending.groups)
+        return wanted * pending.submission.may_train
+
+    def add(self, accepted: AcceptedGroup, is_confirmed: bool) -> None:
+        """Take in a group that has earned its credit, `is_confirmed` by a certified validator."""
+        group, step = accepted.group, accepted.step
+        if not accepted.submission.may_train:
+            return
         self.seen.append((fmean(group.rewards), group.has_signal))
-        weight = 1 / (2 * self._rules.groups_per_step + 1)
-        self.signal_share += weight * (self.wants(group) - self.signal_share)
-        if not self.wants(group):
-            (self._filtered if validator else self._unchecked)[step][invite.key] += 1
-        elif not self.is_stale(step):
-            self._accepted.append(AcceptedGroup(invite, validator, step, group))
+        # Over about two batches. One group without signal must not make the share 0.
+        self._added = min(self._added + 1, 2 * self._rules.groups_per_step)
+        self.signal_share += (self.wants(group) - self.signal_share) / (self._added + 1)
+        self.group_tokens += (group.token_count - self.group_tokens) / self._added
+        if self.wants(group):
+            self._keep(accepted)
+        else:
+            self._filtered[step][accepted.key] += 1
+            self._confirmed[step][accepted.key] += is_confirmed
+
+    def take_back(self, accepted: AcceptedGroup) -> None:
+        """A group that was waiting for a batch before a restart."""
+        self._journal.forget(accepted.submission, accepted.group.slot)
+        if accepted.submission.may_train:
+            self._keep(accepted)
+
+    def _keep(self, accepted: AcceptedGroup) -> None:
+        """Hold a group for a batch, unless none could take it."""
+        if not self.is_stale(accepted.step):
+            self._accepted.append(accepted)
+            self._made_for[accepted.step] += 1
+            self._journal.keep(accepted.submission, accepted.group.slot, accepted.validator)
 
     def discard(self, key: str) -> None:
         """A slashed key's groups neither train, nor count towards ending the run."""
-        for by_key in (*self._filtered.values(), *self._unchecked.values()):
+        for by_key in (*self._filtered.values(), *self._confirmed.values()):
             del by_key[key]
-        self._accepted = [
-            accepted for accepted in self._accepted if key not in (accepted.key, accepted.validator)
-        ]
+        self._remove(lambda accepted: key in (accepted.key, accepted.validator))
 
     @property
     def is_full(self) -> bool:
-        return (
-            sum(accepted.step <= self.step for accepted in self._accepted)
-            >= self._rules.groups_per_step
-        )
+        usable = sum(count for step, count in self._made_for.items() if step <= self.step)
+        return usable >= self._rules.groups_per_step
 
     def seems_dry(self, step: int) -> bool:
         """By the workers' word, which is enough to have every further group checked."""
-        claimed = self._filtered[step].total() + self._unchecked[step].total()
-        return claimed >= self._rules.filtered_limit
+        return self._filtered[step].total() >= self._rules.filtered_limit
 
     def has_run_dry(self, step: int) -> bool:
-        """This ends the run, so only checked groups count."""
-        return self._filtered[step].total() >= self._rules.filtered_limit
+        """This ends the run, so it takes the word of certified validators."""
+        return self._confirmed[step].total() >= self._rules.filtered_limit
 
     def take(self, is_proven: Callable[[str], bool], unproven_share: float) -> list[AcceptedGroup]:
         """The full batch of the current step, oldest groups first.
@@ -97,33 +141,45 @@ class Batches:
         Unproven keys get more than their share of it only if no proven key's group is waiting.
         """
         size = self._rules.groups_per_step
-        usable = sorted((r for r in self._accepted if r.step <= self.step), key=lambda r: r.step)
+        usable = sorted((a for a in self._accepted if a.step <= self.step), key=lambda a: a.step)
         unproven = [accepted for accepted in usable if not is_proven(accepted.key)]
-        beyond = set(map(id, unproven[math.ceil(unproven_share * size) :]))
-        batch = sorted(usable, key=lambda accepted: id(accepted) in beyond)[:size]
-        taken = set(map(id, batch))
-        rest = [accepted for accepted in self._accepted if id(accepted) not in taken]
+        beyond = set(unproven[math.ceil(unproven_share * size) :])
+        batch = sorted(usable, key=lambda accepted: accepted in beyond)[:size]
         self.step += 1
-        for counts in (self._filtered, self._unchecked):
+        for counts in (self._filtered, self._confirmed):
             for past in [step for step in counts if step < self.step]:
                 del counts[past]
-        self._accepted = [accepted for accepted in rest if not self.is_stale(accepted.step)]
+        taken = set(batch)
+        self._remove(lambda accepted: accepted in taken or self.is_stale(accepted.step))
         return batch
 
-    def shortfall(self, newest_policy: int, pending: Iterable[int]) -> dict[int, int]:
-        """The groups that each step lacks, for the steps whose policy is out.
+    @property
+    def open_steps(self) -> range:
+        """Those to come whose policy is out."""
+        beyond = max(self.policies) + self._rules.async_level + 1
+        return range(self.step, min(self._steps, beyond))
 
-        `pending` has the step of each group with signal that still awaits its verdict.
+    def shortfall(self, coming: Mapping[int, Mapping[int, float]]) -> dict[int, float]:
+        """The groups that each open step lacks.
+
+        `coming[s][m]` more groups, made for step m, are counted on from the batch of step s on.
         """
-        supply = sorted([*(accepted.step for accepted in self._accepted), *pending])
-        lacking = {}
-        for step in range(self.step, min(self._steps, newest_policy + self._rules.async_level + 1)):
-            supply = [made for made in supply if made > step or self._may_train(made, step)]
-            usable = min(self._rules.groups_per_step, sum(made <= step for made in supply))
-            del supply[:usable]
-            if usable < self._rules.groups_per_step:
-                lacking[step] = self._rules.groups_per_step - usable
+        supply, lacking = defaultdict[int, float](float, self._made_for), {}
+        for step in self.open_steps:
+            for made_for, count in coming.get(step, {}).items():
+                supply[made_for] += count
+            need = float(self._rules.groups_per_step)
+            for made_for in sorted(supply):
+                if made_for <= step <= self.last_use(made_for):
+                    used = min(need, supply[made_for])
+                    supply[made_for] -= used
+                    need -= used
+            if need >= 0.5:
+                lacking[step] = need
         return lacking
 
-    def _may_train(self, made_for: int, step: int) -> bool:
-        return step - self.policy_for(made_for) <= self._rules.max_staleness
+    def _remove(self, goes: Callable[[AcceptedGroup], bool]) -> None:
+        for accepted in filter(goes, self._accepted):
+            self._journal.forget(accepted.submission, accepted.group.slot)
+        self._accepted = [accepted for accepted in self._accepted if not goes(accepted)]
+        self._made_for = Counter(accepted.step for accepted in self._accepted)

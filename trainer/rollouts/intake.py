@@ -1,36 +1,44 @@
-"""Whether a submission is let in, on its way to `trainer.rollouts.review`. No I/O."""
+"""Whether a submission is let in, on its way to `trainer.rollouts.review`. No I/O.
 
-from node.errors import Refused
+Slots that were allowed are taken in however far behind the validators are. It is
+`trainer.rollouts.allowances` that holds workers back, before they have done the work.
+"""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
 from node.proof.rollouts import Group
 from node.protocol.envelope import Signed
 from node.protocol.pool import Receipt, Submission
 from trainer.pool.members import Pool
-from trainer.rollouts.batches import Batches
-from trainer.rollouts.jobs import Jobs, PendingSubmission
+from trainer.rollouts.batches import AcceptedGroup, Batches
+from trainer.rollouts.grants import Grants
+from trainer.rollouts.jobs import Jobs
+from trainer.rollouts.journal import PendingSubmission
 from trainer.rollouts.review import Review
 from trainer.rollouts.slots import Slots
 from trainer.rollouts.steps import Steps
 
-# Submissions of one key that may await a verdict. A cheat gets no further before it is caught.
-_PENDING_IF_NEW, _PENDING_IF_PROVEN = 2, 4
-
 
 class Intake:
     def __init__(
-        self, pool: Pool, slots: Slots, jobs: Jobs, review: Review, batches: Batches, steps: Steps
+        self,
+        pool: Pool,
+        slots: Slots,
+        grants: Grants,
+        jobs: Jobs,
+        review: Review,
+        batches: Batches,
+        steps: Steps,
     ) -> None:
         self._pool = pool
         self._slots = slots
+        self._grants = grants
         self._jobs = jobs
         self._review = review
         self._batches = batches
         self._steps = steps
-
-    def has_room_for(self, key: str) -> bool:
-        proven = self._pool.is_proven(key)
-        return len(self._jobs.submissions(key)) < (
-            _PENDING_IF_PROVEN if proven else _PENDING_IF_NEW
-        )
 
     def screen(self, submission: Signed[Submission]) -> Receipt | None:
         """The receipt of a submission that need not be read. Raises if it may not be made."""
@@ -40,15 +48,14 @@ class Intake:
             return receipt
         if self._steps.ending is not None:
             return Receipt(submission.digest, body.step, "stale", "the run has ended")
-        if self._batches.is_stale(body.step):
-            return self._stale(submission, "its policy is too far behind")
-        if self._slots.is_duplicate(key, body.step, body.slots):
+        if body.first_slot < self._slots.filled(key, body.step):
             reason = f"slot {body.first_slot} of step {body.step} is already filled"
             return Receipt(submission.digest, body.step, "duplicate", reason)
-        policy = self._steps.policies.get(self._batches.policy_for(body.step))
-        if policy is None or body.manifest != policy.manifest:
+        if self._batches.is_stale(body.step):
+            return self._stale(submission, "its policy is too far behind")
+        if not self._batches.is_policy_for(body.step, body.manifest):
             return self._stale(submission, f"that is not the policy for step {body.step} now")
-        if body.rewards != member.invite.rewards:
+        if not body.rewards or body.rewards not in (member.invite.rewards, member.earlier_graders):
             return self._stale(submission, "it was drawn with an earlier invite")
         self._slots.check(key, body.step, body.slots)
         return None
@@ -59,17 +66,43 @@ class Intake:
         if receipt := self.screen(submission):
             return receipt
         key, body = submission.signer, submission.body
-        if not self.has_room_for(key):
-            raise Refused("busy", "this key's earlier submissions still await a verdict")
         self._jobs.check_room(len(parquet))
-        self._slots.fill(key, body.step, body.slots)
-        self._pool.edit(key).submissions += 1
+        self._slots.fill(key, body.step, body.slots.stop)
+        seconds = self._grants.arrived(key, body.step, self._steps.opened_at(body.step))
+        member = self._pool.edit(key)
+        member.submissions += 1
+        member.furthest = max(member.furthest, (body.step, body.slots.stop))
+        if body.rewards == member.invite.rewards:
+            member.earlier_graders = None  # Or it would have two prompts to choose from.
+        invite = replace(member.invite, rewards=body.rewards)
         self._review.open(
-            PendingSubmission(submission, self._pool.members[key].invite, parquet), groups
+            PendingSubmission(submission, invite, parquet, seconds / len(groups)), groups
         )
-        return self._pool.members[key].receipts[submission.digest]
+        return member.receipts[submission.digest]
+
+    def take_back(self, kept: Iterable[tuple[PendingSubmission, list[Group]]]) -> None:
+        """After a restart: the submissions that the database kept, each with all its groups."""
+        waiting = set()
+        for submission, groups in kept:
+            body, states = submission.record.body, dict(submission.kept)
+            submission.may_train = self._batches.is_policy_for(body.step, body.manifest)
+            for group in groups:
+                if (validator := states.get(group.slot)) is not None:
+                    self._batches.take_back(AcceptedGroup(submission, validator, group))
+            self._review.queue(submission, [g for g in groups if states.get(g.slot, "") is None])
+            waiting.add(submission.record.digest)
+        for key, member in self._pool.members.items():  # The first release kept none.
+            for receipt in list(member.receipts.values()):
+                if receipt.outcome == "pending" and receipt.submission not in waiting:
+                    lost = replace(receipt, outcome="stale", reason="the trainer was restarted")
+                    self._pool.edit(key).note(lost)
 
     def _stale(self, submission: Signed[Submission], reason: str) -> Receipt:
-        member = self._pool.edit(submission.signer)
-        member.count(rejected=submission.body.groups)
-        return member.note(Receipt(submission.digest, submission.body.step, "stale", reason))
+        """Any carrier can send an old submission again, so only a new one goes on the record."""
+        member, body = self._pool.edit(submission.signer), submission.body
+        receipt = Receipt(submission.digest, body.step, "stale", reason)
+        if (body.step, body.first_slot) >= member.furthest:
+            member.furthest = (body.step, body.slots.stop)
+            member.count(rejected=body.groups)
+            member.note(receipt)
+        return receipt

@@ -1,8 +1,11 @@
 """Groups that await a verdict, and which validator has which. No I/O."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from node.errors import Refused
 from node.proof.rollouts import Group
@@ -13,30 +16,25 @@ from node.protocol.pool import (
     MAX_JOB_GROUPS,
     MAX_JOB_SUBMISSIONS,
     Finding,
-    Invite,
     Job,
-    Submission,
     Verdict,
 )
+from trainer.pool.member import Member
 from trainer.pool.members import Pool
+from trainer.rollouts.journal import Journal, PendingSubmission
+from trainer.rollouts.requests import Requests
+from trainer.rollouts.speeds import Speeds
 
 _MAX_WAITING_SIZE = 1 * GiB
-# After this, a certified validator that still sends heartbeats is taken to have hung.
-_JOB_SECONDS = 1800.0
-# An uncertified validator's time for a job. Any machine worth waiting for prefills faster.
-_UNCERTIFIED_SECONDS, _UNCERTIFIED_TOKENS_A_SECOND, _MAX_UNCERTIFIED_SECONDS = 5.0, 200, 120.0
+# A job is about this long for its validator, so that none holds work that another could start.
+_JOB_SECONDS = 60.0
+# Any machine that is worth waiting for does better than these, over a job: its line, in bytes a
+# second, the loading of a policy, in parameters a second, and its prefill, in tokens a second.
+_LEAST_SECONDS, _SLOWEST_LINE, _SLOWEST_LOAD, _SLOWEST_PREFILL = 5.0, 100e3, 50e6, 200
 # An uncertified validator gets no job while this many of its verdicts await confirmation.
 _MAX_UNCONFIRMED = 2
-
-
-@dataclass(eq=False)
-class PendingSubmission:
-    """A submission whose outcome is open. `doubt` is why one of its groups was dropped."""
-
-    record: Signed[Submission]
-    invite: Invite
-    parquet: bytes
-    doubt: str = ""
+# A validator is not given groups again on which its machine has failed this often.
+_MAX_FAILURES = 3
 
 
 @dataclass(frozen=True)
@@ -54,16 +52,19 @@ class PendingGroups:
 
     submission: PendingSubmission
     groups: list[Group]
+    grader: str
     for_uncertified: bool
     report: Report | None = None
     holder: str | None = None
     deadline: float = math.inf
+    #: By validator, how often its machine has failed on these groups.
+    failures: Counter[str] = field(default_factory=Counter)
 
-    @property
+    @cached_property
     def author(self) -> str:
         return self.submission.record.signer
 
-    @property
+    @cached_property
     def step(self) -> int:
         return self.submission.record.body.step
 
@@ -71,92 +72,170 @@ class PendingGroups:
     def manifest(self) -> str:
         return self.submission.record.body.manifest
 
+    @cached_property
+    def tokens(self) -> int:
+        return sum(len(group.prompt) + group.token_count for group in self.groups)
+
+    @cached_property
+    def with_signal(self) -> int:
+        return sum(group.has_signal for group in self.groups)
+
 
 class Jobs:
-    def __init__(self, pool: Pool, clock: Callable[[], float]) -> None:
-        #: The validators that are waiting for a job.
-        self.idle: set[str] = set()
-        self._queued: list[PendingGroups] = []
+    """`parameters` is the model's count of them."""
+
+    def __init__(
+        self, pool: Pool, journal: Journal, parameters: int, clock: Callable[[], float]
+    ) -> None:
         self._pool = pool
+        self._journal = journal
+        self._parameters = parameters
         self._clock = clock
+        self._queued: dict[PendingGroups, None] = {}
+        self._requests = Requests[None](clock)
+        self._speeds = Speeds(clock)
+        # For each validator that has a job: its tokens, and when it was handed out.
+        self._begun: dict[str, tuple[int, float]] = {}
 
     def __iter__(self) -> Iterator[PendingGroups]:
         return iter(list(self._queued))
+
+    def __contains__(self, pending: PendingGroups) -> bool:
+        return pending in self._queued
 
     @property
     def groups(self) -> int:
         return sum(len(pending.groups) for pending in self._queued)
 
-    def submissions(self, author: str | None = None) -> set[PendingSubmission]:
-        return {pending.submission for pending in self._queued if author in (None, pending.author)}
+    def expected(self) -> list[PendingGroups]:
+        """Those that a verdict can be counted on for. The run must not wait for the others.
+
+        With no certified validator at all, more groups would be of no help, so all are counted on.
+        """
+        if not (validators := self._pool.certified_validators()):
+            return list(self._queued)
+        expected, others = list[PendingGroups](), list(self._queued)
+        for validator in validators:
+            checks = [_may_check(validator, pending) for pending in others]
+            expected += itertools.compress(others, checks)
+            others = (
+                [] if all(checks) else [p for p, ok in zip(others, checks, strict=True) if not ok]
+            )
+        return expected
 
     def check_room(self, size: int) -> None:
-        if sum(len(each.parquet) for each in self.submissions()) + size > _MAX_WAITING_SIZE:
+        waiting = {pending.submission for pending in self._queued}
+        if sum(len(each.parquet) for each in waiting) + size > _MAX_WAITING_SIZE:
             raise Refused("busy", "too many submissions await a verdict")
 
     def add(self, pending: PendingGroups) -> None:
-        self._queued.append(pending)
+        self._queued[pending] = None
+        for group in pending.groups:
+            self._journal.keep(pending.submission, group.slot, None)
 
     def remove(self, pending: PendingGroups) -> None:
-        self._queued.remove(pending)
+        del self._queued[pending]
         pending.holder = None
+        for group in pending.groups:
+            self._journal.forget(pending.submission, group.slot)
+
+    def fail(self, pending: PendingGroups, validator: str) -> bool:
+        """Its machine could not check these. Returns whether no other is left to try."""
+        pending.failures[validator] += 1
+        pending.holder = None if pending.holder == validator else pending.holder
+        validators = self._pool.certified_validators()
+        return pending.failures[validator] >= _MAX_FAILURES and not any(
+            _may_check(each, pending) for each in validators
+        )
+
+    def ask(self, validator: str) -> None:
+        """It would not ask if it were still at work, so it hands back what it had."""
+        self.release(validator)
+        self._requests.add(validator, None)
 
     def release(self, validator: str) -> None:
-        for pending in self._queued:
-            if pending.holder == validator:
-                pending.holder = None
+        if self._begun.pop(validator, None):
+            for pending in self._queued:
+                if pending.holder == validator:
+                    pending.holder = None
+                    # The policy of such groups may be gone, and they would come back for ever.
+                    pending.failures[validator] += not pending.submission.may_train
 
-    def available(self, validator: str) -> list[PendingGroups]:
-        """What nobody is checking, less what a certified validator can leave to idle others."""
-        members = self._pool.members
-        invite = members[validator].invite
-        free = [
-            pending
-            for pending in self._queued
-            if self._is_free(pending) and self._may(invite, pending)
-        ]
-        if not invite.certified:
-            return free if self._has_room(validator) else []
-        idle = [members[key].invite for key in self.idle if self._has_room(key)]
-        others = [each for each in idle if not each.certified]
-        return [pending for pending in free if not any(self._may(each, pending) for each in others)]
+    def finish(self, validator: str) -> None:
+        """Its verdict has come."""
+        if begun := self._begun.get(validator):
+            self._speeds.note(validator, begun[0], self._clock() - begun[1])
 
-    def assign(self, validator: str) -> list[PendingGroups]:
-        """The groups of the earliest step, and others of their policy that fit in one job."""
-        available = sorted(self.available(validator), key=lambda pending: pending.step)
-        job: list[PendingGroups] = []
-        size = groups = 0
-        for pending in available:
-            if pending.manifest == available[0].manifest:
-                size, groups = size + len(pending.submission.parquet), groups + len(pending.groups)
-                if size > MAX_FILES_SIZE or groups > MAX_JOB_GROUPS:
-                    break
-                job.append(pending)
-        del job[MAX_JOB_SUBMISSIONS:]
-        seconds = _JOB_SECONDS
-        if not self._pool.members[validator].invite.certified:
-            tokens = sum(len(g.prompt) + g.token_count for pending in job for g in pending.groups)
-            seconds = _UNCERTIFIED_SECONDS + tokens / _UNCERTIFIED_TOKENS_A_SECOND
-            seconds = min(seconds, _MAX_UNCERTIFIED_SECONDS)
+    def match(self) -> dict[str, list[PendingGroups]]:
+        """A job for each waiting validator that can have one. Uncertified ones are served first."""
+        if not (free := [pending for pending in self._queued if self._is_free(pending)]):
+            return {}
+        free.sort(key=lambda each: (not each.submission.may_train, each.step))
+        jobs, for_anyone = {}, [pending for pending in free if pending.for_uncertified]
+        for validator in sorted(self._waiting(), key=lambda each: each.invite.certified):
+            if job := self._assign(validator, free if validator.invite.certified else for_anyone):
+                jobs[validator.invite.key] = job
+                free, for_anyone = (
+                    [p for p in each if p not in job] for each in (free, for_anyone)
+                )
+        return jobs
+
+    def _waiting(self) -> Iterator[Member]:
+        verdicts = [pending.report.verdict for pending in self._queued if pending.report]
+        unconfirmed = Counter({each.digest: each.signer for each in verdicts}.values())
+        for key in self._requests.open():
+            if (member := self._pool.members.get(key)) is None or member.slashed:
+                continue
+            if member.invite.certified or unconfirmed[key] < _MAX_UNCONFIRMED:
+                yield member
+
+    def _assign(self, validator: Member, offered: list[PendingGroups]) -> list[PendingGroups]:
+        key = validator.invite.key
+        if not (job := self._compose(key, [p for p in offered if _may_check(validator, p)])):
+            return []
+        tokens, size = sum(p.tokens for p in job), sum(len(p.submission.parquet) for p in job)
+        seconds = _LEAST_SECONDS + size / _SLOWEST_LINE + tokens / _SLOWEST_PREFILL
+        seconds += self._parameters / _SLOWEST_LOAD
         for pending in job:
             # One uncertified validator has one try, so that strangers can delay a group only once.
             pending.for_uncertified = False
-            pending.holder, pending.deadline = validator, self._clock() + seconds
+            pending.holder, pending.deadline = key, self._clock() + seconds
+        self._begun[key] = (tokens, self._clock())
+        self._requests.remove(key)
+        return job
+
+    def _compose(self, validator: str, offered: list[PendingGroups]) -> list[PendingGroups]:
+        """The first on offer, and as many more of its policy as fit in one job.
+
+        Groups that its machine has failed on come last, and alone, since one of them may be why.
+        """
+        untried = [pending for pending in offered if not pending.failures[validator]]
+        if not untried:
+            return offered[:1]
+        first, *others = untried
+        job, room = [first], _JOB_SECONDS * (self._speeds.of(validator) or 0)
+        for pending in others:
+            if pending.manifest == first.manifest:
+                more = [*job, pending]
+                if (
+                    len(more) > MAX_JOB_SUBMISSIONS
+                    or sum(each.tokens for each in more) > room
+                    or sum(len(each.groups) for each in more) > MAX_JOB_GROUPS
+                    or sum(len(each.submission.parquet) for each in more) > MAX_FILES_SIZE
+                ):
+                    break
+                job = more
         return job
 
     def _is_free(self, pending: PendingGroups) -> bool:
         holder = pending.holder
         return holder is None or not self._pool.is_alive(holder) or self._clock() > pending.deadline
 
-    def _may(self, validator: Invite, pending: PendingGroups) -> bool:
-        author = pending.submission.invite
-        return (
-            validator.key != author.key
-            and (validator.certified or pending.for_uncertified)
-            and set(author.rewards) <= set(validator.rewards)
-        )
 
-    def _has_room(self, validator: str) -> bool:
-        verdicts = [pending.report.verdict for pending in self._queued if pending.report]
-        unconfirmed = {verdict.digest for verdict in verdicts if verdict.signer == validator}
-        return len(unconfirmed) < _MAX_UNCONFIRMED and not self._pool.members[validator].slashed
+def _may_check(validator: Member, pending: PendingGroups) -> bool:
+    key = validator.invite.key
+    return (
+        key != pending.author
+        and pending.grader in validator.heartbeat.rewards
+        and pending.failures.get(key, 0) < _MAX_FAILURES
+    )

@@ -2,51 +2,55 @@
 
 import random
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 
-from node.proof.thresholds import PROFILES
 from node.protocol.envelope import Signed
 from node.protocol.run import Run, recipe_of
 from trainer.config import Config
 from trainer.pool.members import Pool
+from trainer.pool.orders import Orders
+from trainer.rollouts.allowances import Allowances
 from trainer.rollouts.batches import Batches
+from trainer.rollouts.grants import Grants
 from trainer.rollouts.intake import Intake
 from trainer.rollouts.jobs import Jobs
+from trainer.rollouts.journal import Journal
 from trainer.rollouts.review import Review
 from trainer.rollouts.slots import Slots
+from trainer.rollouts.speeds import Speeds
 from trainer.rollouts.steps import Steps
 
 _unpredictable = random.SystemRandom().random
 
 
-@dataclass(frozen=True)
 class Pipeline:
-    """For code that builds other parts. Those get the pieces that they use."""
+    """For code that builds other parts. Those get the pieces that they use.
 
-    pool: Pool
-    slots: Slots
-    jobs: Jobs
-    review: Review
-    batches: Batches
-    steps: Steps
-    intake: Intake
+    `secret` is the owner's. `lot` draws the spot checks and audits, which nobody must foresee.
+    """
 
-
-def build_pipeline(
-    config: Config,
-    run: Signed[Run],
-    certified: Collection[str],
-    clock: Callable[[], float],
-    first_step: int = 0,
-    lot: Callable[[], float] = _unpredictable,
-) -> Pipeline:
-    """`lot` draws the spot checks and audits. Members must not be able to predict it."""
-    rules, recipe = config.verification, recipe_of(run)
-    pool = Pool(run.body, certified, config.pool, clock, rules.proven_after)
-    slots, jobs = Slots(), Jobs(pool, clock)
-    batches = Batches(config.training, config.steps, first_step)
-    thresholds = rules.thresholds or PROFILES[recipe.precision]
-    review = Review(rules, thresholds, recipe.model.width, pool, jobs, batches, lot)
-    parts = (pool, slots, jobs, review, batches)
-    steps = Steps(config.pool, config.training.groups_per_step, *parts)
-    return Pipeline(*parts, steps, Intake(*parts, steps))
+    def __init__(
+        self,
+        config: Config,
+        run: Signed[Run],
+        secret: bytes,
+        certified: Collection[str],
+        clock: Callable[[], float],
+        lot: Callable[[], float] = _unpredictable,
+    ) -> None:
+        recipe, rules, size = recipe_of(run), config.verification, config.training.groups_per_step
+        longest, speeds = recipe.sampling.group_size * recipe.sampling.max_tokens, Speeds(clock)
+        self.pool = pool = Pool(run, secret, certified, config.pool, clock, rules.proven_after)
+        self.orders = Orders()
+        self.slots = slots = Slots()
+        self.journal = Journal()
+        self.jobs = jobs = Jobs(pool, self.journal, recipe.model.parameters, clock)
+        self.batches = batches = Batches(config.training, config.steps, self.journal)
+        self.review = review = Review(run, rules, pool, jobs, batches, speeds, lot)
+        self.steps = steps = Steps(
+            config.pool, size, pool, self.orders, slots, jobs, review, batches, clock
+        )
+        grants = Grants(slots, speeds, clock)
+        self.allowances = Allowances(
+            size, longest, pool, slots, jobs, batches, steps, speeds, grants, clock
+        )
+        self.intake = Intake(pool, slots, grants, jobs, review, batches, steps)

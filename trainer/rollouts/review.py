@@ -13,12 +13,22 @@ from itertools import chain
 from node.errors import Refused
 from node.proof.audit import audit, check_witnesses
 from node.proof.rollouts import Group
-from node.protocol.pool import Finding, Outcome, Receipt
-from node.protocol.run import Thresholds
+from node.proof.thresholds import PROFILES
+from node.protocol.envelope import Signed
+from node.protocol.pool import Finding, Job, Outcome, Receipt, Verdict
+from node.protocol.run import Run, recipe_of
+from node.protocol.tasks import Draw
 from trainer.config import VerificationConfig
-from trainer.pool.members import Member, Pool
-from trainer.rollouts.batches import Batches
-from trainer.rollouts.jobs import Jobs, PendingGroups, PendingSubmission, Report
+from trainer.pool.member import Member
+from trainer.pool.members import Pool
+from trainer.pool.trust import Trust
+from trainer.rollouts.batches import AcceptedGroup, Batches
+from trainer.rollouts.jobs import Jobs, PendingGroups, Report
+from trainer.rollouts.journal import PendingSubmission
+from trainer.rollouts.speeds import Speeds
+
+# The checks that a group itself can leave in doubt. Any other names a crash or an unread file.
+_CHECKS_OF_GROUPS = ("termination", "toploc", "sampling", "reward", "regrading")
 
 
 @dataclass(frozen=True)
@@ -37,65 +47,106 @@ class Strike:
 
 
 class Review:
-    """`width` is the model's. `lot` draws a number from 0 to 1."""
+    """`lot` draws a number from 0 to 1."""
 
     def __init__(
         self,
+        run: Signed[Run],
         rules: VerificationConfig,
-        thresholds: Thresholds,
-        width: int,
         pool: Pool,
         jobs: Jobs,
         batches: Batches,
+        speeds: Speeds,
         lot: Callable[[], float],
     ) -> None:
-        self.thresholds = thresholds
+        self._run_id, self._recipe = run.digest, recipe_of(run)
+        self.thresholds = rules.thresholds or PROFILES[self._recipe.precision]
         self._rules = rules
-        self._width = width
+        self._width = self._recipe.model.width
         self._pool = pool
         self._jobs = jobs
         self._batches = batches
+        self._speeds = speeds
         self._lot = lot
 
     def open(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
-        author = self._pool.edit(submission.record.signer)
-        rate = self._rules.spot_check_rate if self._pool.is_proven(author.invite.key) else 1.0
-        queued = {anyone: PendingGroups(submission, [], anyone) for anyone in (False, True)}
+        """Queue the groups that are to be checked, and accept the others."""
+        is_proven = self._pool.is_proven(submission.record.signer)
+        rate = self._rules.spot_check_rate if is_proven else 1.0
+        if self._batches.seems_dry(submission.record.body.step):
+            rate = 1.0
+        checked = []
         for group in groups:
-            if self._batches.wants(group):
-                queued[self._rules.train_on_volunteers].groups.append(group)
-            elif self._batches.seems_dry(submission.record.body.step) or self._lot() < rate:
-                queued[True].groups.append(group)
+            if self._batches.wants(group) or self._lot() < rate:
+                checked.append(group)
             else:
-                self._accept(submission, group, validator="")
-        for pending in queued.values():
-            if pending.groups:
-                self._jobs.add(pending)
+                self._accept(submission, group, validator=None)
+        self.queue(submission, checked)
         self._conclude(submission)
 
-    def settle(self, pending: PendingGroups, report: Report) -> list[Strike]:
-        if len(report.findings) != len(pending.groups):
+    def queue(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
+        """Groups are kept apart by their grader, which a validator may lack."""
+        step, queued = submission.record.body.step, dict[tuple[str, bool], list[Group]]()
+        for group in groups:
+            draw = Draw(self._run_id, submission.invite, step, group.slot)
+            if self._batches.wants(group):
+                for_uncertified = self._rules.train_on_volunteers
+            else:
+                for_uncertified = not self._batches.seems_dry(step)
+            grader = draw.task(self._recipe.sources)[0].reward
+            queued.setdefault((grader, for_uncertified), []).append(group)
+        for (grader, for_uncertified), alike in queued.items():
+            self._jobs.add(PendingGroups(submission, alike, grader, for_uncertified))
+
+    def hear(
+        self, handed_out: Sequence[PendingGroups], job: Signed[Job], verdict: Signed[Verdict]
+    ) -> list[Strike]:
+        """A certified validator's verdict counts even when late, unless another's came first."""
+        validator, findings = self._pool.in_good_standing(verdict.signer), verdict.body.findings
+        if [len(each) for each in findings] != [len(each.groups) for each in handed_out]:
             raise Refused("malformed", "a verdict needs one finding for each group")
-        validator = self._pool.edit(report.verdict.signer)
+        self._jobs.finish(verdict.signer)
+        strikes = []
+        for pending, found in zip(handed_out, findings, strict=True):
+            if pending in self._jobs and (
+                validator.invite.certified or pending.holder == verdict.signer
+            ):
+                strikes += self._settle(pending, Report(job, verdict, found))
+        return strikes
+
+    def _settle(self, pending: PendingGroups, report: Report) -> list[Strike]:
+        validator, findings = self._pool.edit(report.verdict.signer), report.findings
+        if failure := next(filter(_is_the_validators_fault, findings), None):
+            if self._jobs.fail(pending, validator.invite.key):
+                self._jobs.remove(pending)
+                pending.submission.doubt = (
+                    f"no validator could check it, through no fault of its own ({failure})"
+                )
+                self._conclude(pending.submission)
+            return []
         certified = validator.invite.certified
         if not certified and not self._stands(pending, report, validator):
             pending.holder, pending.report = None, report
             return []
         self._jobs.remove(pending)
         self._credit(validator, pending.groups)
-        slashes = self._audit(pending, pending.report, report.findings) if pending.report else []
+        strikes = self._audit(pending, pending.report, findings) if pending.report else []
         author = self._pool.edit(pending.author)
-        if certified and (reason := _weigh(author, report.findings, lambda f: f.is_marginal)):
-            self.drop(pending, "fraud", reason)
-            return [*slashes, self._slash(author, reason, pending.submission, None)]
-        for group, finding in zip(pending.groups, report.findings, strict=True):
+        if certified:
+            marginal = [each.is_marginal for each in findings]
+            strikes += self._weigh(author, findings, marginal, pending.submission, None)
+        if author.slashed:
+            self.drop(pending, "fraud", author.slashed)
+            return strikes
+        for group, finding in zip(pending.groups, findings, strict=True):
             if finding.judgement == "accepted":
-                self._accept(pending.submission, group, validator.invite.key)
+                self._accept(pending.submission, group, validator)
             else:
                 author.count(rejected=1)
+                self._speeds.note(pending.author, 0, pending.submission.seconds)
                 pending.submission.doubt = str(finding)
         self._conclude(pending.submission)
-        return slashes
+        return strikes
 
     def drop(self, pending: PendingGroups, outcome: Outcome, reason: str) -> None:
         """Reject groups that are out of the queue. A receipt for fraud is never overwritten."""
@@ -127,14 +178,17 @@ class Review:
             elif claimed.judgement == found.judgement != "inconclusive":
                 self._credit(uncertified, [group])
                 audited.append(result)
-        if reason := _weigh(uncertified, audited, lambda _: True):
-            return [self._slash(uncertified, reason, pending.submission, report)]
-        return []
+        marginal = [each.judgement != "accepted" for each in audited]
+        return self._weigh(uncertified, audited, marginal, pending.submission, report)
 
-    def _accept(self, submission: PendingSubmission, group: Group, validator: str) -> None:
-        record = submission.record
-        self._credit(self._pool.edit(record.signer), [group])
-        self._batches.add(submission.invite, validator, record.body.step, group)
+    def _accept(
+        self, submission: PendingSubmission, group: Group, validator: Member | None
+    ) -> None:
+        author = submission.record.signer
+        self._credit(self._pool.edit(author), [group])
+        self._speeds.note(author, group.token_count, submission.seconds)
+        accepted = AcceptedGroup(submission, validator.invite.key if validator else "", group)
+        self._batches.add(accepted, is_confirmed=bool(validator and validator.invite.certified))
 
     def _credit(self, member: Member, groups: Sequence[Group]) -> None:
         member.count(accepted=len(groups), credit=sum(each.token_count for each in groups))
@@ -142,21 +196,31 @@ class Review:
     def _conclude(self, submission: PendingSubmission) -> None:
         record = submission.record
         outcome: Outcome = "inconclusive" if submission.doubt else "accepted"
-        if submission in self._jobs.submissions(record.signer):
+        if submission.awaits_verdict:
             outcome = "pending"
         receipt = Receipt(record.digest, record.body.step, outcome, submission.doubt)
         self._pool.edit(record.signer).note(receipt)
 
-    def _slash(
-        self, member: Member, reason: str, submission: PendingSubmission, report: Report | None
-    ) -> Strike:
-        member.evidence = submission.record.digest
-        self.ban(member.invite.key, reason)
-        return Strike(member, submission, report)
+    def _weigh(
+        self,
+        member: Member,
+        findings: Sequence[Finding],
+        marginal: Sequence[bool],
+        submission: PendingSubmission,
+        report: Report | None,
+    ) -> list[Strike]:
+        """Add certified findings to a member's record, and slash it if there is cause."""
+        is_first = not member.trust.score
+        reason = _cause_to_slash(member.trust, findings, marginal)
+        if reason:
+            member.evidence = submission.record.digest
+            self.ban(member.invite.key, reason)
+        if reason or (any(marginal) and member.trust.score):
+            return [Strike(member, submission, report, bool(reason), is_first)]
+        return []
 
     def ban(self, key: str, reason: str) -> None:
-        self._pool.edit(key).slashed = reason
-        self._pool.banned.append(key)
+        self._pool.ban(key, reason)
         self._batches.discard(key)
         self._jobs.release(key)
         for pending in self._jobs:
@@ -165,18 +229,22 @@ class Review:
                 self.drop(pending, "inconclusive", "its author was slashed")
 
 
-def _weigh(
-    member: Member, findings: Sequence[Finding], is_marginal: Callable[[Finding], bool]
+def _cause_to_slash(
+    trust: Trust, findings: Sequence[Finding], marginal: Sequence[bool]
 ) -> str | None:
-    """Add certified findings to a member's record. Returns why to slash it, if there is cause."""
     for finding in findings:
         if finding.judgement == "fraud":
             return str(finding)
-    for finding in findings:
+    for finding, is_marginal in zip(findings, marginal, strict=True):
         if finding.judgement == "accepted":
-            member.trust.confirm()
+            trust.confirm()
         else:
-            member.trust.doubt(is_marginal(finding))
-        if member.trust.is_broken:
+            trust.doubt(is_marginal)
+        if trust.is_broken:
             return f"sequential: too many marginal groups, the last for {finding}"
     return None
+
+
+def _is_the_validators_fault(finding: Finding) -> bool:
+    """The owner made the job's file from groups that it could read, so a validator can too."""
+    return finding.judgement == "inconclusive" and finding.check not in _CHECKS_OF_GROUPS

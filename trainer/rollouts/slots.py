@@ -1,65 +1,56 @@
-"""How many groups each key may send for each step, and how many it has sent. No I/O."""
+"""For each step, how many slots each key may fill, and how many it has filled. No I/O."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable
 
 from node.errors import Refused
 
-# However few groups have had signal lately, slots are opened as if this share would.
-_LEAST_SIGNAL = 0.05
+#: In place of a key: the slots that the head opens to everyone.
+EVERYONE = ""
 
 
 class Slots:
-    """For each step, how many slots every key may fill, and how many each has filled."""
-
     def __init__(self) -> None:
-        self.allowed: Counter[int] = Counter()
-        #: By step and key, the counts that the database has yet to write.
-        self.edited: dict[tuple[int, str], int] = {}
+        #: The steps and keys whose counts the database has yet to write.
+        self.edited: set[tuple[int, str]] = set()
+        self._allowed: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self._filled: defaultdict[int, Counter[str]] = defaultdict(Counter)
+
+    def allowed(self, key: str, step: int) -> int:
+        counts = self._allowed.get(step)
+        return max(counts[key], counts[EVERYONE]) if counts else 0
+
+    def filled(self, key: str, step: int) -> int:
+        return self._filled[step][key] if step in self._filled else 0
 
     def filled_by(self, key: str, steps: range) -> dict[int, int]:
         return {s: keys[key] for s, keys in self._filled.items() if key in keys and s in steps}
 
-    def is_duplicate(self, key: str, step: int, slots: range) -> bool:
-        return step in self._filled and slots.start < self._filled[step][key]
+    def used_up(self, step: int) -> list[str]:
+        """The keys that have filled all the slots that are open to everyone."""
+        shared = self.allowed(EVERYONE, step)
+        return [key for key, count in self._filled.get(step, {}).items() if count >= shared]
 
     def check(self, key: str, step: int, slots: range) -> None:
         """Slots are filled in order, so that a worker can stop but cannot pick its prompts."""
-        if slots.stop > self.allowed[step]:
-            raise Refused("not-open", f"step {step} allows {self.allowed[step]} slots a key")
-        if slots.start > (expected := self._filled[step][key]):
+        if slots.stop > (allowed := self.allowed(key, step)):
+            raise Refused("not-open", f"step {step} allows this key {allowed} slots")
+        if slots.start > (expected := self.filled(key, step)):
             raise Refused("gap", f"slot {expected} of step {step} must arrive before later ones")
 
-    def fill(self, key: str, step: int, slots: range) -> None:
-        self._filled[step][key] = self.edited[step, key] = slots.stop
+    def allow(self, key: str, step: int, count: int) -> None:
+        """What was allowed once stays so, since a worker may be at work on it."""
+        if count > self._allowed[step][key]:
+            self._allowed[step][key] = count
+            self.edited.add((step, key))
 
-    def forget(self, step: int) -> None:
-        del self.allowed[step]
-        self._filled.pop(step, None)
+    def fill(self, key: str, step: int, count: int) -> None:
+        self._filled[step][key] = count
+        self.edited.add((step, key))
 
-    def open(
-        self,
-        shortfall: dict[int, int],
-        workers: Collection[str],
-        signal_share: float,
-        awaited: int | None,
-    ) -> None:
-        """Allow more slots wherever those still unfilled cannot make up the shortfall.
-
-        `awaited` is the step that the learner is idle for, if it is. While a worker is idle too,
-        the others' unfilled slots count for nothing, so a slow or silent key holds nobody up.
-        """
-
-        def unfilled(step: int, key: str) -> int:
-            return self.allowed[step] - self._filled[step][key]
-
-        someone_idle = any(not any(unfilled(step, key) for step in shortfall) for key in workers)
-        for step, lacking in shortfall.items():
-            promised = sum(unfilled(step, key) for key in workers)
-            if step == awaited and someone_idle:
-                promised = 0
-            if workers and promised < lacking:
-                wanted = lacking / max(signal_share, _LEAST_SIGNAL)
-                self.allowed[step] += math.ceil((wanted - promised) / len(workers))
+    def forget(self, is_stale: Callable[[int], bool]) -> None:
+        """Edited counts stay until they are written, since a crash may open their step again."""
+        unwritten = {step for step, _ in self.edited}
+        for counts in (self._allowed, self._filled):
+            for step in [step for step in counts if is_stale(step) and step not in unwritten]:
+                del counts[step]

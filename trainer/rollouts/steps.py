@@ -1,17 +1,24 @@
 """Where the run stands: which steps are open, what they wait for, and the next batch. No I/O."""
 
-from collections import deque
-from statistics import fmean
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from statistics import fmean, median
 
+from node.bounded import keep_newest
 from node.proof.rollouts import Group
 from node.protocol.peer import Role
 from node.protocol.run import Opening, Policy
 from trainer.config import PoolConfig
 from trainer.pool.members import Pool
+from trainer.pool.orders import Orders
 from trainer.rollouts.batches import AcceptedGroup, Batches
-from trainer.rollouts.jobs import Jobs
+from trainer.rollouts.jobs import Jobs, PendingGroups
 from trainer.rollouts.review import Review
-from trainer.rollouts.slots import Slots
+from trainer.rollouts.slots import EVERYONE, Slots
+
+# More than the oldest policy that a group may be of, with the steps that are open beside it.
+_REMEMBERED_STEPS = 32
 
 
 class Steps:
@@ -20,13 +27,13 @@ class Steps:
         rules: PoolConfig,
         groups_per_step: int,
         pool: Pool,
+        orders: Orders,
         slots: Slots,
         jobs: Jobs,
         review: Review,
         batches: Batches,
+        clock: Callable[[], float],
     ) -> None:
-        #: Every published policy, by step.
-        self.policies: dict[int, Policy] = {}
         #: Whether the learner is idle for want of the current step's batch.
         self.is_awaited = False
         #: Why the run has ended, once it has.
@@ -36,12 +43,16 @@ class Steps:
         self._rules = rules
         self._groups_per_step = groups_per_step
         self._pool = pool
+        self._orders = orders
         self._slots = slots
         self._jobs = jobs
         self._review = review
         self._batches = batches
-        self._backlog_limit = max(64, 20 * groups_per_step)
+        self._clock = clock
         self._last_seen: list[tuple[float, bool]] = []
+        # When the run began, and then when each of the last batches was taken.
+        self._taken_at = deque([clock()], maxlen=4)
+        self._published_at: dict[int, float] = {}
 
     @property
     def current(self) -> int:
@@ -55,64 +66,111 @@ class Steps:
     def policy_step(self, step: int) -> int:
         return self._batches.policy_for(step)
 
-    def activity(self, is_paused: bool) -> str:
-        if self.ending is not None or is_paused:
-            return self.ending or f"paused before step {self.current}"
-        if self.is_awaited:
-            return f"step {self.current} {self._obstacle()}"
-        return f"training step {self.current - 1}"
+    @property
+    def policies(self) -> Mapping[int, Policy]:
+        return self._batches.policies
+
+    def publish(self, policy: Policy) -> None:
+        self._batches.policies[policy.step] = policy
+        self._published_at[policy.step] = self._clock()
+        for table in (self._batches.policies, self._published_at):
+            keep_newest(table, _REMEMBERED_STEPS)
+
+    def opened_at(self, step: int) -> float:
+        return self._published_at.get(self.policy_step(step), self._taken_at[0])
+
+    @property
+    def pace(self) -> float:
+        """The seconds that a step has taken lately, or that this one has if that is more."""
+        steps = [later - earlier for earlier, later in itertools.pairwise(self._taken_at)]
+        return max(median(steps or [0.0]), self._clock() - self._taken_at[-1])
+
+    def seconds_until(self, step: int) -> float:
+        """How long it should be until the learner wants this step's batch."""
+        pace = self.pace
+        left = 0.0 if self.is_awaited else self._taken_at[-1] + pace - self._clock()
+        return left + (step - self.current) * pace
+
+    def pending(self, expected: Iterable[PendingGroups]) -> Counter[int]:
+        """By the step that they were made for, the groups for a batch that await their verdict."""
+        counts = Counter[int]()
+        for pending in expected:
+            counts[pending.step] += self._batches.wanted_of(pending)
+        return counts
+
+    def shortfall(
+        self,
+        pending: Mapping[int, float] | None = None,
+        coming: Mapping[int, Mapping[int, float]] | None = None,
+    ) -> dict[int, float]:
+        """The groups that each step lacks, if it is open to workers. See `Batches.shortfall`."""
+        if self.ending is not None or self._orders.is_paused or self._missing_members > 0:
+            return {}
+        if pending is None:
+            pending = self.pending(self._jobs.expected())
+        at_once = defaultdict[int, float](float, pending)
+        for made_for, count in (coming := coming or {}).get(self.current, {}).items():
+            at_once[made_for] += count
+        lacking = self._batches.shortfall({**coming, self.current: at_once})
+        return {step: n for step, n in lacking.items() if not self._batches.has_run_dry(step)}
 
     def openings(self) -> tuple[Opening, ...]:
-        """Open slots as needed, and list the steps that are short."""
-        batches = self._batches
-        if len(self._pool.members) < self._rules.start_with:
-            return ()
-        pending = [each.step for each in self._jobs for g in each.groups if batches.wants(g)]
-        shortfall = batches.shortfall(max(self.policies), pending)
-        shortfall = {step: n for step, n in shortfall.items() if not batches.has_run_dry(step)}
-        # With the validators far behind, more slots would only make more groups go stale.
-        if self._jobs.groups < self._backlog_limit:
-            awaited = batches.step if self.is_awaited else None
-            self._slots.open(shortfall, self._pool.workers(), batches.signal_share, awaited)
-        return tuple(Opening(s, self._policy_for(s), self._slots.allowed[s]) for s in shortfall)
+        """For the head: the steps that are short, with the slots that are open to everyone."""
+        return tuple(self.opening(s, self._slots.allowed(EVERYONE, s)) for s in self.shortfall())
+
+    def opening(self, step: int, slots: int) -> Opening:
+        return Opening(step, self.policies[self.policy_step(step)], slots)
+
+    @property
+    def activity(self) -> str:
+        if self.ending is not None or self._orders.is_paused:
+            return self.ending or f"paused before step {self.current}"
+        if self.is_awaited:
+            return f"step {self.current} is waiting for {self._obstacle()}"
+        return f"training step {self.current - 1}"
+
+    def _obstacle(self) -> str:
+        if self._missing_members > 0:
+            return f"{self._missing_members} more members, as pool.start_with asks"
+        if self.current not in self._batches.open_steps:
+            return "its policy to be published"
+        if (lacking := self.shortfall().get(self.current)) is None:
+            return f"a certified validator to check {self._jobs.groups} groups"
+        if workers := len(self._pool.workers()):
+            return f"{lacking:.0f} more groups with signal from {workers} inference nodes"
+        if any(self._pool.is_at_work(key, "inference") for key in self._pool.members):
+            return "an inference node with a grader that a certified validator has too"
+        return "an inference node to join"
+
+    @property
+    def _missing_members(self) -> int:
+        return self._rules.start_with - len(self._pool.members)
 
     @property
     def has_run_dry(self) -> bool:
         """Whether the current step has used up its groups without filling its batch."""
         step = self._batches.step
-        waiting = any(pending.step <= step for pending in self._jobs)
-        return self._batches.has_run_dry(step) and not self._batches.is_full and not waiting
+        if not self._batches.has_run_dry(step) or self._batches.is_full:
+            return False
+        return not any(pending.step <= step for pending in self._jobs.expected())
 
     @property
     def recent_reward(self) -> float:
         """The mean over the groups that were accepted since the last batch."""
         return fmean([reward for reward, _ in self._batches.seen] or [0.0])
 
-    def _obstacle(self) -> str:
-        """What the current step's batch is waiting for."""
-        if (missing := self._rules.start_with - len(self._pool.members)) > 0:
-            return f"is waiting for {missing} more members, as pool.start_with asks"
-        if waiting := self._jobs.groups:
-            return f"is waiting for a certified validator to check {waiting} groups"
-        if not (workers := len(self._pool.workers())):
-            return "is waiting for an inference node to join"
-        lacking = self._batches.shortfall(max(self.policies), ()).get(self._batches.step)
-        if lacking is None:
-            return "is waiting for its policy to be published"
-        return f"is waiting for {lacking} more groups with signal from {workers} inference nodes"
-
     def take_batch(self) -> tuple[list[AcceptedGroup], dict[str, float]]:
         """The full batch, and figures on it and on all that was accepted since the last one."""
         step = self._batches.step
         batch = self._batches.take(self._pool.is_proven, self._rules.max_unproven_share)
-        for old in [each for each in self._slots.allowed if self._batches.is_stale(each)]:
-            self._slots.forget(old)
+        self._taken_at.append(self._clock())
+        self._slots.forget(self._batches.is_stale)
         for pending in self._jobs:
             if self._batches.is_stale(pending.step):
                 self._jobs.remove(pending)
                 self._review.drop(pending, "stale", "no validator reached it in time")
         # With nothing new, the last figures stand. The batch's own would leave out solved tasks.
-        seen = self._last_seen = self._batches.seen or self._last_seen
+        seen = self._last_seen = self._batches.seen or self._last_seen or _seen_in(batch)
         self._batches.seen = []
         self.samples.appendleft(batch[0].group)
         return batch, {
@@ -122,7 +180,9 @@ class Steps:
         }
 
     def filled_by(self, key: str) -> dict[int, int]:
-        return self._slots.filled_by(key, range(self._batches.step - 32, self._batches.step + 32))
+        return self._slots.filled_by(
+            key, range(self.current - _REMEMBERED_STEPS, self.current + _REMEMBERED_STEPS)
+        )
 
     def wanted(self) -> tuple[Role, ...]:
         """Uncertified validators are wanted while a batch's worth of groups is waiting for them."""
@@ -137,5 +197,7 @@ class Steps:
             self._jobs.remove(pending)
             self._review.drop(pending, "stale", "the run ended first")
 
-    def _policy_for(self, step: int) -> Policy:
-        return self.policies[self._batches.policy_for(step)]
+
+def _seen_in(batch: list[AcceptedGroup]) -> list[tuple[float, bool]]:
+    """For a first batch that was accepted before a restart."""
+    return [(fmean(each.group.rewards), each.group.has_signal) for each in batch]

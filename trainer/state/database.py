@@ -1,22 +1,27 @@
-"""What must outlive the trainer, in SQLite: members, slots, public entries, and the commit.
+"""What must outlive the trainer, in SQLite: the pool, waiting groups, the ledger, the commit.
 
-Members and slots are written before the reply that tells of them, and are never taken back. So no
-credit is lost, and no slot is filled twice. The commit names the saved weights and optimizer, and
-makes the groups that were consumed up to its step final. Later ones are forgotten on a resume.
+Members, slots and waiting groups are written together, before the reply that tells of them, and are
+never taken back. So no credit is lost, and no slot is filled twice. The commit names the saved
+weights, and makes final the groups that went into them. Later ones are forgotten on a resume.
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
-from node.errors import UserError
+from node.errors import Unavailable, UserError
+from node.proof.rollouts import Group
+from node.protocol.envelope import Signed, verify
 from node.protocol.fields import encode
-from trainer.pool.members import Member, Pool
+from node.protocol.pool import Invite, Submission
+from node.protocol.run import Policy
+from trainer.pool.member import Member
 from trainer.rollouts.batches import AcceptedGroup
-from trainer.rollouts.slots import Slots
+from trainer.rollouts.journal import PendingSubmission
+from trainer.rollouts.pipeline import Pipeline
 
 _VERSION = 1
 _SCHEMA = f"""
@@ -30,6 +35,16 @@ CREATE TABLE progress (only INTEGER PRIMARY KEY CHECK (only = 0), progress BLOB 
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
+# The first release does without these, and can open a database that has them.
+_LATER_TABLES = """
+CREATE TABLE IF NOT EXISTS allowances (step INTEGER, key TEXT, allowed INTEGER NOT NULL,
+                                       PRIMARY KEY (step, key));
+CREATE TABLE IF NOT EXISTS submissions (digest TEXT PRIMARY KEY, record BLOB NOT NULL,
+                                        parquet BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS waiting (digest TEXT PRIMARY KEY, state BLOB NOT NULL);
+"""
+# Slots are kept for this many steps before the commit, which is beyond any `max_staleness`.
+_KEPT_STEPS = 32
 
 
 class Progress(msgspec.Struct):
@@ -42,11 +57,26 @@ class Progress(msgspec.Struct):
     signed: int = -1
     epoch: int = 0
     versions: list[str] = []
+    #: The first step whose slots are all known. The first release kept none before the commit.
+    slots_from: int | None = None
+
+
+class _Waiting(msgspec.Struct):
+    """What changes of a `PendingSubmission`, apart from its file so that this is written once."""
+
+    invite: Invite
+    doubt: str
+    kept: dict[int, str | None]
+
+
+#: From a submission and its Parquet file to its groups.
+ReadGroups = Callable[[Signed[Submission], bytes], list[Group]]
 
 
 class Database:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._is_closed = False
         try:
             self._db = sqlite3.connect(path)
             ((version,),) = self._db.execute("PRAGMA user_version")
@@ -55,48 +85,68 @@ class Database:
             self._db.execute("PRAGMA journal_mode = WAL")
             if not version:
                 self._db.executescript(_SCHEMA)
+            self._db.executescript(_LATER_TABLES)
             row = self._db.execute("SELECT progress FROM progress").fetchone()
         except sqlite3.Error as error:
             raise UserError(f"cannot open {path} ({error}); restore it from a backup") from error
         self.progress = msgspec.msgpack.decode(row[0], type=Progress) if row else Progress()
 
     def close(self) -> None:
+        self._is_closed = True
         self._db.close()
 
-    def restore(self, pool: Pool, slots: Slots) -> None:
-        """Go back to the commit, and fill these with all that is known."""
+    def restore(self, pipeline: Pipeline, policies: Iterable[Policy], read: ReadGroups) -> None:
+        """Go back to the commit, whose policy is the last of these, and fill a new pipeline."""
+        self.advance()
         with self._writing(durable=True):
             self._db.execute("DELETE FROM trained WHERE step > ?", (self.progress.saved,))
+        pipeline.batches.resume(policies, self.progress.slots_from or 0)
+        pipeline.pool.take_back(self._members())
+        for step, key, filled in self._db.execute("SELECT step, key, filled FROM slots"):
+            pipeline.slots.fill(key, step, filled)
+        for step, key, allowed in self._db.execute("SELECT step, key, allowed FROM allowances"):
+            pipeline.slots.allow(key, step, allowed)
+        pipeline.slots.edited.clear()
+        pipeline.intake.take_back(
+            (each, read(each.record, each.parquet)) for each in self._waiting()
+        )
+
+    def _members(self) -> Iterator[Member]:
         trained = dict(self._db.execute("SELECT key, COUNT(*) FROM trained GROUP BY key"))
         for key, stored in self._db.execute("SELECT key, member FROM members ORDER BY rowid"):
             member = msgspec.msgpack.decode(stored, type=Member)
             member.counts["trained_on"] = trained.get(key, 0)
-            pool.take_back(member)
-        for step, key, filled in self._db.execute("SELECT step, key, filled FROM slots"):
-            slots.fill(key, step, range(filled))
-            slots.allowed[step] = max(slots.allowed[step], filled)
-        slots.edited.clear()
+            yield member
 
-    def record(self, pool: Pool, slots: Slots) -> None:
+    def _waiting(self) -> Iterator[PendingSubmission]:
+        query = "SELECT record, parquet, state FROM submissions JOIN waiting USING (digest)"
+        for raw, parquet, stored in self._db.execute(f"{query} ORDER BY submissions.rowid"):
+            record, state = (
+                verify(raw, Submission, run=None),
+                msgspec.msgpack.decode(stored, type=_Waiting),
+            )
+            yield PendingSubmission(record, state.invite, parquet, 0.0, state.doubt, state.kept)
+
+    def record(self, pipeline: Pipeline) -> None:
         """Write what has been edited."""
-        if pool.edited or slots.edited:
-            filled = [(step, key, count) for (step, key), count in slots.edited.items()]
-            with self._writing_members(pool, durable=False):
-                self._db.executemany("REPLACE INTO slots VALUES (?, ?, ?)", filled)
-            slots.edited.clear()
+        if pipeline.pool.edited or pipeline.slots.edited or pipeline.journal.edited:
+            with self._writing_edits(pipeline, durable=False):
+                pass
 
-    def append(self, number: int, entry: bytes, pool: Pool) -> None:
+    def append(self, number: int, entry: bytes, pipeline: Pipeline) -> None:
         """A public entry, with the members that it tells of. Two of one number would be a fork."""
-        with self._writing_members(pool, durable=True):
+        with self._writing_edits(pipeline, durable=True):
             self._db.execute("INSERT INTO entries VALUES (?, ?)", (number, entry))
 
     def entries(self) -> Iterator[bytes]:
         return (entry for (entry,) in self._db.execute("SELECT entry FROM entries ORDER BY number"))
 
-    def consume(self, step: int, batch: Iterable[AcceptedGroup]) -> None:
+    def consume(self, step: int, batch: Iterable[AcceptedGroup], pipeline: Pipeline) -> None:
         """These groups made the policy of this step. The primary key refuses a second use."""
         rows = [(accepted.key, accepted.step, accepted.group.slot, step) for accepted in batch]
-        with self._writing(durable=False):
+        for key, *_ in rows:
+            pipeline.pool.edit(key).count(trained_on=1)
+        with self._writing_edits(pipeline, durable=False):
             self._db.executemany("INSERT INTO trained VALUES (?, ?, ?, ?)", rows)
 
     def trained(self) -> Iterator[tuple[str, int, int]]:
@@ -105,24 +155,58 @@ class Database:
 
     def advance(self, **changes: object) -> None:
         """Change `progress`. This, and all that was written before, survives a power cut."""
-        progress = msgspec.structs.replace(self.progress, **changes)
+        before, progress = self.progress, msgspec.structs.replace(self.progress, **changes)
+        known_from = before.saved if before.slots_from is None else before.slots_from
+        progress.slots_from = max(known_from, progress.saved - _KEPT_STEPS)
         with self._writing(durable=True):
             self._db.execute("REPLACE INTO progress VALUES (0, ?)", (encode(progress),))
-            # No resume goes back before the commit, so no such slot is ever opened again.
-            self._db.execute("DELETE FROM slots WHERE step < ?", (progress.saved,))
+            for table in ("slots", "allowances"):
+                self._db.execute(f"DELETE FROM {table} WHERE step < ?", (progress.slots_from,))
         self.progress = progress
 
     @contextmanager
-    def _writing_members(self, pool: Pool, durable: bool) -> Iterator[None]:
-        """The edited members go into the block's transaction."""
-        members = [(key, encode(pool.members[key])) for key in pool.edited]
+    def _writing_edits(self, pipeline: Pipeline, durable: bool) -> Iterator[None]:
+        """All edits go into the block's transaction, as credit and its cause belong together."""
+        pool, slots, journal = pipeline.pool, pipeline.slots, pipeline.journal
         with self._writing(durable):
-            self._db.executemany("REPLACE INTO members VALUES (?, ?)", members)
+            for key in pool.edited:
+                self._write_member(key, pool.members.get(key))
+            for step, key in slots.edited:
+                self._db.execute(
+                    "REPLACE INTO allowances VALUES (?, ?, ?)",
+                    (step, key, slots.allowed(key, step)),
+                )
+                if filled := slots.filled(key, step):
+                    self._db.execute("REPLACE INTO slots VALUES (?, ?, ?)", (step, key, filled))
+            for digest, submission in journal.edited.items():
+                self._write_submission(digest, submission)
             yield
-        pool.edited.clear()
+        for edited in (pool.edited, slots.edited, journal.edited):
+            edited.clear()
+
+    def _write_member(self, key: str, member: Member | None) -> None:
+        if member:
+            self._db.execute("REPLACE INTO members VALUES (?, ?)", (key, encode(member)))
+        else:
+            self._db.execute("DELETE FROM members WHERE key = ?", (key,))
+
+    def _write_submission(self, digest: str, submission: PendingSubmission) -> None:
+        if not submission.kept:
+            for table in ("submissions", "waiting"):
+                self._db.execute(f"DELETE FROM {table} WHERE digest = ?", (digest,))
+            return
+        state = encode(_Waiting(submission.invite, submission.doubt, submission.kept))
+        if not self._db.execute(
+            "UPDATE waiting SET state = ? WHERE digest = ?", (state, digest)
+        ).rowcount:
+            self._db.execute("INSERT INTO waiting VALUES (?, ?)", (digest, state))
+            row = (digest, submission.record.raw, submission.parquet)
+            self._db.execute("INSERT INTO submissions VALUES (?, ?, ?)", row)
 
     @contextmanager
     def _writing(self, durable: bool) -> Iterator[None]:
+        if self._is_closed:  # A call that was under way gets no reply, and is made again.
+            raise Unavailable("the trainer is stopping")
         try:
             self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             with self._db:

@@ -14,7 +14,7 @@ from node.protocol.run import Run, Thresholds, recipe_of
 from node.runtime.files import export_folder, write_atomically
 from node.transfer.blobs import Blobs
 from node.transfer.checkpoints import Checkpoints
-from trainer.pool.members import Member
+from trainer.pool.member import Member
 from trainer.rollouts.review import Strike
 
 log = logging.getLogger(__name__)

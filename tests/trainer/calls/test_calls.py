@@ -21,17 +21,17 @@ from tests.support.tiny import tiny_config
 from tests.support.waiting import eventually, refused
 from tests.support.weights import read_files
 from trainer.calls.desk import Desk
-from trainer.rollouts.pipeline import build_pipeline
+from trainer.rollouts.pipeline import Pipeline
 
 
 @pytest.fixture
 async def owner(loopback, tiny):
     loopback.define(tiny.recipe)
     owner, key = await loopback.owner(), RunKey(loopback.key, loopback.run.digest)
-    owner.pipeline = pipeline = build_pipeline(tiny_config(), loopback.run, [], time.monotonic)
+    owner.pipeline = pipeline = Pipeline(tiny_config(), loopback.run, b"", [], time.monotonic)
     owner.desk = Desk(key, owner.swarm, pipeline, (), lambda: None, print)
     manifest = await owner.publish(read_files(tiny.folder), 0)
-    pipeline.steps.policies[0] = Policy(0, manifest.digest)
+    pipeline.steps.publish(Policy(0, manifest.digest))
     return owner.serve(answer=owner.desk.answer)
 
 
@@ -40,7 +40,7 @@ async def admitted(node, owner):
     carrier = PeerCarrier(owner.key.public, swarm.peers, swarm.client, status)
     node.caller = Caller(swarm.run, node.key, itertools.count().__next__, carrier)
     await Membership(node.caller, swarm.heads, status, Introduction()).beat()
-    owner.pipeline.steps.openings()
+    owner.pipeline.slots.allow(node.key.public, 0, 2)
     return node
 
 

@@ -2,8 +2,10 @@ import pytest
 
 from node.errors import Refused
 from node.protocol.envelope import Key
+from node.protocol.run import MAX_BANNED
 from tests.support.bench import SIGNAL, Bench
 from tests.support.waiting import refused
+from trainer.pool import seats
 
 
 def test_a_subnet_has_only_so_many_admissions():
@@ -11,7 +13,7 @@ def test_a_subnet_has_only_so_many_admissions():
     first, _ = (bench.join(subnet="203.0.113.0/24") for _ in range(2))
     with refused("subnet-full"):
         bench.join(subnet="203.0.113.0/24")
-    bench.join(key=first, subnet="203.0.113.0/24", sequence=2)
+    bench.join(key=first, subnet="203.0.113.0/24")
     bench.join(subnet="198.51.100.0/24")
 
 
@@ -31,9 +33,9 @@ def test_only_invited_keys_get_in():
 
 def test_a_member_dies_after_missed_beats_and_is_back_with_the_next():
     bench = Bench()
-    worker = bench.join()
+    worker = bench.join(sequence=1)
     bench.now += 46
-    bench.join(key=worker)  # A replay of its last heartbeat.
+    bench.join(key=worker, sequence=1)  # A replay of its last heartbeat.
     assert bench.pool.workers() == []
     bench.join(key=worker, sequence=2)
     assert bench.pool.workers() == [worker.public]
@@ -52,15 +54,13 @@ def test_a_key_that_is_started_twice_is_told_so_and_gets_in_once_its_twin_is_gon
 def test_work_that_was_drawn_with_an_earlier_invite_is_stale_and_not_fraud():
     bench = Bench()
     worker = bench.join()
-    bench.open()
-    bench.join(key=worker, sequence=2, rewards=())
+    bench.join(key=worker, rewards=())
     assert bench.submit(worker, 0, 0, SIGNAL) == "stale"
 
 
 def test_unproven_keys_get_their_share_of_a_batch_while_proven_ones_wait():
     bench = Bench({"proven_after": 10}, groups_per_step=8)
     new, old = bench.join(), bench.join()
-    bench.slots.allowed[0] = 20
     bench.submit(new, 0, 0, *[SIGNAL] * 9)
     bench.submit(old, 0, 0, *[SIGNAL] * 10)
     bench.judge()
@@ -73,7 +73,44 @@ def test_a_node_that_lacks_a_required_feature_is_told_to_upgrade_and_gets_no_wor
     bench, old = Bench(requires=("a", "b")), Key()
     with pytest.raises(Refused, match=r"^upgrade: this run requires b, .* upgrade intellect-node"):
         bench.join(role, old, features=("a", "c"))
-    assert {slots for _, slots in bench.open().values()} == {0}
     with refused("not-invited"):
         bench.submit(old, 0, 0, SIGNAL)
     assert bench.member(bench.join(role, old, features=("b", "a")))
+
+
+@pytest.mark.parametrize("limit", ["pool", "subnet"])
+def test_dead_keys_make_room_and_lose_nothing(monkeypatch, limit):
+    monkeypatch.setattr(seats, "MAX_MEMBERS", 4 if limit == "pool" else 100)
+    bench, subnet = Bench(pool={"max_per_subnet": 3}), "203.0.113.0/24" * (limit == "subnet")
+    idle, earner, _ = (bench.join(subnet=subnet) for _ in range(3))
+    bench.train(earner)
+    salt = bench.member(idle).invite.salt
+    with refused(f"{limit}-full"):
+        bench.join(subnet=subnet)
+    bench.now += 46
+    bench.join("validator", bench.validator)
+    for _ in range(2):
+        bench.join(subnet=subnet)
+    assert (idle.public in bench.pool.members, bench.totals(earner).credit) == (False, 12)
+    assert bench.member(bench.join(key=idle, subnet=subnet)).invite.salt == salt
+
+
+def test_a_slashed_key_goes_on_counting_against_its_subnet_until_it_is_pardoned():
+    bench = Bench(pool={"max_per_subnet": 1})
+    bench.review.ban((cheat := bench.join(subnet="a")).public, "banned")
+    bench.now += 46
+    with refused("subnet-full"):
+        bench.join(subnet="a")
+    bench.pool.pardon(cheat.public)
+    assert bench.member(bench.join(subnet="a"))
+
+
+def test_a_slashed_keys_invite_expires_when_the_head_stops_listing_its_ban():
+    bench = Bench()
+    first, honest, *others = (bench.member(bench.join()) for _ in range(2 + MAX_BANNED))
+    held = bench.pool.invite_to_send(first)
+    for member in (first, *others):
+        assert bench.pool.invites_from == 0
+        bench.review.ban(member.invite.key, "banned")
+    sent = [bench.pool.invite_to_send(each) for each in (first, honest)]
+    assert [each.bans >= bench.pool.invites_from for each in (held, *sent)] == [False, False, True]

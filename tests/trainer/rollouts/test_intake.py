@@ -15,23 +15,22 @@ def bench():
 
 def test_step_s_is_generated_with_policy_s_minus_two(bench):
     worker = bench.join()
-    assert bench.open() == {0: (0, 2), 1: (0, 2), 2: (0, 2)}
+    assert bench.open() == {0: (0, 1), 1: (0, 1), 2: (0, 1)}
     assert [bench.train(worker)["staleness"] for _ in range(4)] == [0, 1, 2, 2]
-    assert bench.open() == {4: (2, 2), 5: (3, 2), 6: (4, 2)}
+    assert bench.open() == {4: (2, 1), 5: (3, 1), 6: (4, 1)}
 
 
 def test_only_accepted_groups_with_signal_fill_a_batch_and_the_step_reopens(bench):
     worker = bench.join()
-    bench.open()
     bench.submit(worker, 0, 0, SIGNAL, SIGNAL)
     assert 0 not in bench.open()
     assert not bench.batches.is_full
     bench.judge("inconclusive")
-    assert bench.open()[0] == (0, 4)
+    assert bench.steps.shortfall()[0] == 2
     bench.submit(worker, 0, 2, SIGNAL, NONE)
     bench.judge()
     assert not bench.batches.is_full
-    assert bench.open()[0][1] > 4
+    assert bench.steps.shortfall()[0] == 1
     assert bench.totals(worker) == Totals(accepted=2, rejected=2, trained_on=0, credit=12)
 
 
@@ -49,11 +48,11 @@ def test_a_late_group_trains_until_it_is_too_stale(bench):
 
 def test_slots_are_filled_once_and_in_order(bench):
     worker = bench.join()
-    bench.open()
+    bench.slots.allow(worker.public, 0, 2)
     with refused("gap"):
         bench.submit(worker, 0, 1, SIGNAL)
     with refused("not-open"):
-        bench.submit(worker, 0, 0, SIGNAL, SIGNAL, SIGNAL)
+        bench.submit(worker, 0, 0, SIGNAL, SIGNAL, SIGNAL, allow=False)
     with refused("not-invited"):
         bench.submit(Key(), 0, 0, SIGNAL)
     assert [bench.submit(worker, 0, 0, SIGNAL) for _ in range(2)] == ["pending"] * 2
@@ -65,7 +64,6 @@ def test_slots_are_filled_once_and_in_order(bench):
 
 def test_work_on_an_orphaned_or_unpublished_policy_is_stale(bench):
     worker = bench.join()
-    bench.open()
     assert bench.submit(worker, 0, 0, SIGNAL, policy=5) == "stale"
     assert bench.submit(worker, 7, 0, SIGNAL) == "stale"
     assert bench.submit(worker, 0, 0, SIGNAL) == "pending"
@@ -74,7 +72,6 @@ def test_work_on_an_orphaned_or_unpublished_policy_is_stale(bench):
 def test_without_the_online_filter_every_group_is_checked_and_trains():
     bench = Bench({"proven_after": 0, "spot_check_rate": 0}, online_filter=False)
     worker = bench.join()
-    bench.open()
     assert bench.submit(worker, 0, 0, NONE, NONE) == "pending"
     bench.judge()
     assert bench.batches.is_full
@@ -89,7 +86,6 @@ def test_any_async_level_sets_the_staleness(level):
 
 def test_fraud_throws_out_all_of_that_keys_waiting_groups(bench):
     cheat = bench.join()
-    bench.open()
     bench.submit(cheat, 0, 0, SIGNAL, SIGNAL)
     bench.judge()
     bench.submit(cheat, 1, 0, SIGNAL)
@@ -101,38 +97,9 @@ def test_fraud_throws_out_all_of_that_keys_waiting_groups(bench):
         bench.submit(cheat, 1, 1, SIGNAL)
 
 
-def test_a_silent_worker_holds_nobody_up(bench):
-    worker, _ = bench.join(), bench.join()
-    for step in bench.open():
-        bench.submit(worker, step, 0, SIGNAL)
-        bench.judge()
-    assert bench.open()[0] == (0, 1)
-    assert bench.open(idle=True)[0] == (0, 2)
-
-
-def test_a_validator_that_dies_only_delays_its_job(bench):
-    worker = bench.join()
-    bench.open()
-    bench.submit(worker, 0, 0, SIGNAL)
-    assert bench.jobs.assign(worker.public) == []
-    (job,) = bench.jobs.assign(bench.validator.public)
-    assert bench.jobs.assign(bench.validator.public) == []
-    bench.now += 60
-    assert bench.jobs.assign(bench.validator.public) == [job]
-
-
-def test_a_new_key_gets_no_further_than_two_unchecked_submissions(bench):
-    worker = bench.join()
-    bench.open()
-    assert [bench.submit(worker, step, 0, SIGNAL) for step in (0, 1)] == ["pending"] * 2
-    with refused("busy"):
-        bench.submit(worker, 2, 0, SIGNAL)
-
-
 def test_a_run_without_signal_stops_instead_of_waiting():
     bench = Bench(max_filtered_groups=2)
     worker = bench.join()
-    bench.open()
     bench.submit(worker, 0, 0, NONE, NONE)
     assert not bench.steps.has_run_dry
     bench.judge()
@@ -147,7 +114,6 @@ def test_a_cheat_cannot_end_the_run_with_made_up_groups_that_escape_the_spot_che
     for seed in range(20):
         bench = Bench({"proven_after": 0}, lot=random.Random(seed).random, max_filtered_groups=4)
         cheat = bench.join()
-        bench.slots.allowed[0] = 4
         escapes += bench.submit(cheat, 0, 0, *[NONE] * 4) == "accepted"
         bench.judge(*finding)
         assert not bench.steps.has_run_dry
@@ -158,7 +124,6 @@ def test_a_cheat_cannot_end_the_run_with_made_up_groups_that_escape_the_spot_che
 def test_proven_keys_that_find_no_signal_still_end_the_run_soon():
     bench = Bench({"proven_after": 0}, max_filtered_groups=50)
     worker = bench.join()
-    bench.slots.allowed[0] = 100
     for slot in range(0, 100, 10):
         bench.submit(worker, 0, slot, *[NONE] * 10)
         bench.judge()
@@ -168,9 +133,39 @@ def test_proven_keys_that_find_no_signal_still_end_the_run_soon():
 def test_the_reward_counts_solved_tasks_even_in_a_step_that_surplus_groups_fill():
     bench = Bench()
     worker = bench.join()
-    bench.slots.allowed[0] = 8
     bench.submit(worker, 0, 0, *[SIGNAL, NONE] * 4)
     bench.judge()
     for _ in range(2):
         _, figures = bench.steps.take_batch()
         assert (figures["reward"], figures["filtered"]) == (0.75, 0.5)
+
+
+def test_allowed_slots_are_taken_in_however_slow_the_verdicts_are(bench):
+    worker = bench.join()
+    assert {bench.submit(worker, 0, slot, SIGNAL) for slot in range(20)} == {"pending"}
+
+
+def test_a_replayed_submission_never_counts_against_its_worker(bench):
+    worker, sent = bench.join(), []
+    for _ in range(6):
+        bench.train(worker)
+        sent.append(bench.last)
+    late = bench.join()
+    assert bench.submit(late, 0, 0, SIGNAL) == "stale"
+    for submission in [*sent, bench.last] * 2:
+        for key in (worker, late):
+            bench.member(key).receipts.clear()  # Only the last few are kept.
+        assert bench.intake.screen(submission).outcome in ("stale", "duplicate")
+    assert (bench.totals(worker).rejected, bench.totals(late).rejected) == (0, 1)
+
+
+def test_a_proven_worker_and_an_uncertified_validator_cannot_end_the_run_together():
+    bench = Bench({"proven_after": 0, "spot_check_rate": 1, "audit_rate": 0}, max_filtered_groups=2)
+    worker, accomplice = bench.join(), bench.join("validator")
+    bench.review._stands = lambda *_: True  # It has done the prefill, and overlooks the rewards.
+    for slot in (0, 2):
+        bench.submit(worker, 0, slot, NONE, NONE)
+        bench.judge(by=accomplice)
+    assert bench.totals(worker).accepted == 2
+    bench.judge("inconclusive", "reward")
+    assert not bench.steps.has_run_dry

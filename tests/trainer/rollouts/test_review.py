@@ -15,7 +15,6 @@ from trainer.pool.trust import Trust
 def staffed(**rules):
     bench = Bench(rules, groups_per_step=200)
     worker, uncertified = bench.join(), bench.join("validator")
-    bench.open()
     return bench, worker, uncertified
 
 
@@ -69,23 +68,20 @@ def test_the_sequential_test_over_a_long_run(share, slashed):
     assert broken == slashed
 
 
-def test_an_uncertified_validator_gets_neither_its_own_work_nor_what_may_be_trained_on():
+def test_an_uncertified_validator_gets_nothing_that_may_be_trained_on():
     bench, worker, uncertified = staffed()
     bench.submit(worker, 0, 0, SIGNAL, NONE)
-    assert bench.jobs.assign(worker.public) == []
-    (pending,) = bench.jobs.assign(uncertified.public)
+    (pending,) = bench.take_job(uncertified)
     assert [group.slot for group in pending.groups] == [1]
 
 
 def test_an_uncertified_validator_that_vanishes_delays_a_group_once():
     bench, worker, uncertified = staffed()
-    jobs = bench.jobs
     bench.submit(worker, 0, 0, NONE)
-    jobs.idle.add(uncertified.public)
-    assert jobs.available(bench.validator.public) == []
-    jobs.assign(uncertified.public)
+    bench.jobs.ask(uncertified.public)
+    assert bench.take_job() == []
     bench.now += 6
-    assert jobs.available(uncertified.public) == []
+    assert bench.take_job(uncertified) == []
     bench.judge()
     assert bench.totals(worker).accepted == 1
 
@@ -133,3 +129,13 @@ def test_an_audit_slashes_both_a_cheat_and_the_validator_that_approved_it(tiny, 
     bench.hand_in(worker, 0, without_signal(tiny.groups()))
     bench.judge(by=uncertified, find=prefill)
     assert bench.judge("fraud") == [uncertified.public, worker.public]
+
+
+def test_each_marginal_submission_is_kept_as_a_strike_until_the_record_is_clean_again():
+    bench, worker, _ = staffed()
+    seen = []
+    for slot, judgement in enumerate(["inconclusive"] * 2 + ["accepted"] * 12 + ["inconclusive"]):
+        bench.submit(worker, 0, slot, SIGNAL)
+        bench.judge(judgement)
+        seen += [(each.slashes, each.is_first) for each in bench.strikes]
+    assert seen == [(False, True), (False, False), (False, True)]

@@ -1,35 +1,77 @@
 import sqlite3
+from contextlib import closing
 
 import pytest
 
-from node.errors import UserError
+from node.errors import Unavailable, UserError
+from node.protocol.pool import Totals
 from tests.support.bench import SIGNAL, Bench
 from trainer.state.database import Database
 
 
-def test_going_back_keeps_credit_slots_and_slashes_but_forgets_what_was_trained_since(tmp_path):
-    bench, database = Bench(), Database(tmp_path / "database")
+@pytest.fixture
+def database(tmp_path):
+    with closing(Database(tmp_path / "database")) as opened:
+        yield opened
+
+
+def trained(bench, database, worker, steps):
+    for step in range(1, steps + 1):
+        bench.train(worker)
+        database.consume(step, bench.batch, bench.pipeline)
+
+
+def test_going_back_keeps_credit_slots_and_slashes_but_forgets_what_was_trained_since(database):
+    bench = Bench()
     worker, cheat = bench.join(), bench.join()
-    bench.open()
     bench.submit(cheat, 0, 0, SIGNAL)
     bench.judge("fraud")
-    for step in (1, 2):
-        bench.train(worker)
-        database.consume(step, bench.batch)
-    bench.open()
-    bench.submit(worker, 2, 0, SIGNAL)
-    database.record(bench.pool, bench.slots)
+    trained(bench, database, worker, 2)
+    invite = bench.member(worker).invite
     database.advance(saved=1)
+    bench.restart(database)
+    assert bench.totals(worker) == Totals(accepted=4, trained_on=2, credit=24)
+    assert (bench.member(worker).invite, bench.pool.banned) == (invite, [cheat.public])
+    bench.now += 1
+    assert [bench.submit(worker, step, 0, SIGNAL) for step in (0, 1)] == ["duplicate"] * 2
 
-    after = Bench()
-    Database(tmp_path / "database").restore(after.pool, after.slots)
-    totals = after.totals(worker)
-    assert (totals.credit, totals.trained_on) == (bench.totals(worker).credit, 2)
-    assert after.member(worker).invite == bench.member(worker).invite
-    assert after.pool.banned == [cheat.public]
-    assert [each.outcome for each in after.member(worker).receipts.values()][-1] == "stale"
-    after.now += 1
-    assert after.submit(worker, 1, 0, SIGNAL, SIGNAL) == "duplicate"
+
+def test_groups_that_await_a_verdict_a_batch_or_their_line_outlive_a_restart(database):
+    bench = Bench(groups_per_step=3)
+    worker = bench.join()
+    bench.submit(worker, 0, 0, *[SIGNAL] * 4)
+    bench.judge()
+    database.consume(1, bench.steps.take_batch()[0], bench.pipeline)
+    bench.publish()
+    bench.submit(worker, 1, 0, SIGNAL)
+    bench.slots.allow(worker.public, 1, 2)
+    database.advance(saved=1)
+    bench.restart(database)
+    assert bench.submit(worker, 1, 1, SIGNAL, policy=0, allow=False) == "pending"
+    bench.judge()
+    batch, figures = bench.steps.take_batch()
+    assert [(each.step, each.group.slot) for each in batch] == [(0, 3), (1, 0), (1, 1)]
+    assert (bench.totals(worker).accepted, figures["staleness"]) == (6, 1)
+    database.consume(2, batch, bench.pipeline)
+    assert list(database._waiting()) == []
+
+
+def test_groups_of_an_orphaned_policy_earn_their_credit_and_never_train(database):
+    bench = Bench(async_level=0)
+    worker = bench.join()
+    trained(bench, database, worker, 1)
+    bench.submit(worker, 1, 0, SIGNAL, SIGNAL)
+    bench.restart(database)
+    bench.judge()
+    assert bench.totals(worker).accepted == 4
+    assert bench.batches._accepted == []
+
+
+def test_a_call_that_ends_after_the_trainer_gets_no_reply_and_no_traceback(database):
+    bench = Bench()
+    database.close()
+    with pytest.raises(Unavailable, match="the trainer is stopping"):
+        database.record(bench.pipeline)
 
 
 def test_a_newer_or_damaged_database_is_refused_and_left_alone(tmp_path):

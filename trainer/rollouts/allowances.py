@@ -1,0 +1,241 @@
+"""Which worker gets how many slots, in which step. This sets the pace of a run. No I/O.
+
+A worker asks when it is ready for more, so a silent key costs nothing. It gets a part of a step in
+proportion to its measured speed, so that fast and slow machines finish theirs together. A step
+counts on an allowance only while no waiting worker could do the same much sooner. An allowance that
+comes late is not wasted for that, as its groups move on to a later step.
+"""
+
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from node.protocol.features import ALLOWANCES
+from node.protocol.pool import MAX_SUBMISSION_GROUPS
+from trainer.pool.members import Pool
+from trainer.rollouts.batches import Batches
+from trainer.rollouts.grants import Coming, Forecast, Grant, Grants
+from trainer.rollouts.jobs import Jobs, PendingGroups
+from trainer.rollouts.requests import Requests
+from trainer.rollouts.slots import EVERYONE, Slots
+from trainer.rollouts.speeds import Speeds
+from trainer.rollouts.steps import Steps
+
+# However few groups have had signal lately, slots are opened as if this share would.
+_LEAST_SIGNAL = 0.05
+# A key of unknown speed gets as many groups as could have this many tokens, and at least one.
+_PROBE_TOKENS = 1024
+# Nothing is counted on from a probe, so a crowd of newcomers is let in by a few steps' worth.
+_PROBE_SECONDS, _PROBED_STEPS = 60.0, 3
+# A speed is forgotten after this many steps or seconds, whichever is later. So even a key that was
+# too slow is tried again.
+_REMEMBERED_STEPS, _REMEMBERED_SECONDS = 10, 600.0
+# A worker does what another was given only if it is this many times quicker about it.
+_QUICKER = 2.0
+# One allowance is being generated, and the one before it may still be on its way.
+_MAX_ALLOWANCES = 2
+# Submissions that a key may have unchecked. Beyond these, it may have two groups unchecked for each
+# that has passed. So a cheat gets no further than it has earned, and slow verdicts idle nobody.
+_UNCHECKED_IF_NEW, _UNCHECKED_IF_PROVEN = 2, 4
+# With this many batches unchecked, more slots would only make more groups go stale.
+_BACKLOG_BATCHES, _LEAST_BACKLOG = 20, 64
+
+
+@dataclass(frozen=True)
+class _Request:
+    """With a `step`, it stands for a worker of the first release that has used up the head's."""
+
+    made: Mapping[int, int]
+    at_once: int
+    step: int | None = None
+
+
+class Allowances:
+    """`longest` is the most tokens that a group can have."""
+
+    def __init__(
+        self,
+        groups_per_step: int,
+        longest: int,
+        pool: Pool,
+        slots: Slots,
+        jobs: Jobs,
+        batches: Batches,
+        steps: Steps,
+        speeds: Speeds,
+        grants: Grants,
+        clock: Callable[[], float],
+    ) -> None:
+        self._groups_per_step = groups_per_step
+        self._probe = max(1, min(_PROBE_TOKENS // longest, groups_per_step // 8))
+        self._pool = pool
+        self._slots = slots
+        self._jobs = jobs
+        self._batches = batches
+        self._steps = steps
+        self._speeds = speeds
+        self._clock = clock
+        self._requests = Requests[_Request](clock)
+        self._grants = grants
+        self._probed = deque[float]()
+        self._held_back: dict[str, str] = {}
+
+    def ask(self, key: str, made: Mapping[int, int], at_once: int) -> None:
+        """`made` is how many slots of each step it has generated. It gives up any others."""
+        self._grants.give_up(
+            key, lambda grant: grant.slots.stop > self._next_slot(key, grant.step, made)
+        )
+        self._requests.add(key, _Request(made, at_once))
+
+    def why_none(self, key: str) -> str:
+        """Why this key in particular got no slots, if it was not just that none were needed."""
+        return self._held_back.get(key, "")
+
+    def match(self) -> dict[str, Grant]:
+        """Give slots to as many of the waiting workers as the open steps have a use for."""
+        self._held_back = {}
+        expected = self._jobs.expected()
+        short = self._steps.shortfall(pending := self._steps.pending(expected))
+        for step in short:
+            self._slots.allow(EVERYONE, step, self._probe)
+        self._tidy(short)
+        backlog = max(_LEAST_BACKLOG, _BACKLOG_BATCHES * self._groups_per_step)
+        if not short or sum(len(each.groups) for each in expected) >= backlog:
+            return {}
+        forecast = Forecast(self._steps, pending, self._coming(), self._clock())
+        if not forecast.lacking(0.0):
+            return {}
+        self._ask_for_released(short)
+        return self._serve(self._requests.open(), forecast, expected)
+
+    def _serve(
+        self, requests: dict[str, _Request], forecast: Forecast, expected: list[PendingGroups]
+    ) -> dict[str, Grant]:
+        within = max(_REMEMBERED_SECONDS, _REMEMBERED_STEPS * self._steps.pace)
+        keys = [
+            key
+            for key in {**requests, **self._grants.by_key}
+            if self._pool.is_at_work(key, "inference")
+        ]
+        speeds = {key: self._speeds.of(key, within) or 0.0 for key in keys}
+        total, fastest = sum(speeds.values()), max(speeds.values(), default=0.0)
+        unchecked = defaultdict[str, list[PendingGroups]](list)
+        for pending in expected:
+            unchecked[pending.author].append(pending)
+        given = {}
+        for key, request in requests.items():
+            if key not in speeds or not self._pool.members[key].invite.rewards:
+                continue
+            if not self._has_room(key, unchecked.get(key, [])):
+                self._held_back[key] = "its earlier groups await a verdict"
+                continue
+            if speed := speeds[key]:
+                offer = self._offer(key, request, forecast, speed, total, fastest)
+            else:
+                offer = self._offer_probe(request, forecast)
+            if offer:
+                given[key] = grant = self._grant(key, request, *offer, speed)
+                forecast.add(self._as_coming(key, grant))
+        return {key: grant for key, grant in given.items() if requests[key].step is None}
+
+    def _offer(
+        self,
+        key: str,
+        request: _Request,
+        forecast: Forecast,
+        speed: float,
+        total: float,
+        fastest: float,
+    ) -> tuple[int, int] | None:
+        """A step, and a number of slots in it. `total` is the speed of all the workers."""
+        each = self._batches.group_tokens / speed
+        most = self._groups_for(max(forecast.lacking(0.0).values(), default=0))
+        share = math.ceil(self._groups_for(self._groups_per_step) * speed / total)
+        count = min(share, request.at_once, most)
+        lacking = forecast.lacking(_QUICKER * count * each)
+        if not (steps := [step for step in lacking if request.step in (None, step)]):
+            return None
+
+        def would_delay(step: int) -> bool:
+            groups = self._groups_for(lacking[step])
+            others = self._batches.group_tokens * max(groups / total, 1 / fastest)
+            own = each * max(1, min(count, groups * speed / total))
+            return own > max(self._steps.seconds_until(step), _QUICKER * others)
+
+        # The first step that it would not hold up, or else the one whose groups last longest.
+        step = next(itertools.filterfalse(would_delay, steps), steps[-1])
+        count = min(count, self._groups_for(lacking[step]))
+        if fastest > _QUICKER * speed:
+            until_stale = self._steps.seconds_until(self._batches.last_use(step))
+            count = min(count, int(max(until_stale, self._steps.pace) / each))
+        if not count:
+            self._held_back[key] = f"a group takes it {each:.0f} s, and would be stale by then"
+        return (step, count) if count else None
+
+    def _offer_probe(self, request: _Request, forecast: Forecast) -> tuple[int, int] | None:
+        now, pace = self._clock(), self._steps.pace
+        while self._probed and now - self._probed[0] > min(pace, _PROBE_SECONDS):
+            self._probed.popleft()
+        if len(self._probed) >= _PROBED_STEPS * self._groups_for(self._groups_per_step):
+            return None
+        if not (steps := [step for step in forecast.lacking(pace) if request.step in (None, step)]):
+            return None
+        self._probed.append(now)
+        # Until some speed is known, the probes are all that the learner can hope for.
+        step = steps[-1] if self._batches.group_tokens and not self._steps.is_awaited else steps[0]
+        return step, min(self._probe, request.at_once)
+
+    def _grant(self, key: str, request: _Request, step: int, count: int, speed: float) -> Grant:
+        now, first = self._clock(), self._next_slot(key, step, request.made)
+        due = now + count * self._batches.group_tokens / speed if speed else None
+        grant = Grant(step, range(first, first + count), now, due)
+        self._slots.allow(key if request.step is None else EVERYONE, step, grant.slots.stop)
+        self._grants.add(key, grant)
+        self._requests.remove(key)
+        return grant
+
+    def _has_room(self, key: str, unchecked: list[PendingGroups]) -> bool:
+        grants = self._grants.by_key.get(key, [])
+        if len(grants) >= _MAX_ALLOWANCES:
+            return False
+        submissions = len({pending.submission for pending in unchecked}) + len(grants)
+        groups = sum(len(each.groups) for each in unchecked) + sum(len(g.slots) for g in grants)
+        limit = _UNCHECKED_IF_PROVEN if self._pool.is_proven(key) else _UNCHECKED_IF_NEW
+        return submissions < limit or groups < 2 * self._pool.members[key].trust.passed
+
+    def _ask_for_released(self, short: Collection[int]) -> None:
+        """Such a worker never asks. It shows that it wants more by using up the head's slots."""
+        for step in reversed([*short]):
+            for key in self._slots.used_up(step):
+                if self._follows_head(key):
+                    self._requests.add(key, _Request({}, MAX_SUBMISSION_GROUPS, step))
+
+    def _follows_head(self, key: str) -> bool:
+        member = self._pool.members.get(key)
+        return member is not None and ALLOWANCES not in member.heartbeat.features
+
+    def _tidy(self, short: Collection[int]) -> None:
+        for key in list(self._grants.by_key):
+            if not self._pool.is_at_work(key, "inference"):
+                self._grants.keep(key, lambda _: False)
+            elif self._follows_head(key):  # It leaves a step as soon as the head does.
+                self._grants.keep(key, lambda grant: grant.step in short)
+            else:
+                self._grants.give_up(key, lambda grant: self._batches.is_stale(grant.step))
+
+    def _coming(self) -> list[Coming]:
+        grants = ((key, grant) for key, own in self._grants.by_key.items() for grant in own)
+        return [self._as_coming(key, grant) for key, grant in grants if grant.due is not None]
+
+    def _as_coming(self, key: str, grant: Grant) -> Coming:
+        groups = self._grants.unfilled(key, grant) * max(self._batches.signal_share, _LEAST_SIGNAL)
+        return Coming(grant.step, groups, grant.expected_at(self._clock()))
+
+    def _next_slot(self, key: str, step: int, made: Mapping[int, int]) -> int:
+        claimed = min(made.get(step, 0), self._slots.allowed(key, step))
+        return max(claimed, self._slots.filled(key, step))
+
+    def _groups_for(self, with_signal: float) -> int:
+        return math.ceil(with_signal / max(self._batches.signal_share, _LEAST_SIGNAL))

@@ -1,0 +1,42 @@
+"""The submissions that the trainer is not done with, for the database to keep. No I/O."""
+
+from dataclasses import dataclass, field
+
+from node.protocol.envelope import Signed
+from node.protocol.pool import Invite, Submission
+
+
+@dataclass(eq=False)
+class PendingSubmission:
+    """A submission with groups that await a verdict or a batch.
+
+    `seconds` is how long its worker took over each group. `doubt` is why one was dropped.
+    """
+
+    record: Signed[Submission]
+    invite: Invite
+    parquet: bytes
+    seconds: float = 0.0
+    doubt: str = ""
+    #: By slot: None while a group awaits its verdict, and then the validator that accepted it.
+    kept: dict[int, str | None] = field(default_factory=dict)
+    #: False if the trainer has gone back behind its policy. It can then only earn credit.
+    may_train: bool = True
+
+    @property
+    def awaits_verdict(self) -> bool:
+        return None in self.kept.values()
+
+
+class Journal:
+    def __init__(self) -> None:
+        #: Those that the database has yet to write, or to delete if nothing of them is kept.
+        self.edited: dict[str, PendingSubmission] = {}
+
+    def keep(self, submission: PendingSubmission, slot: int, validator: str | None) -> None:
+        submission.kept[slot] = validator
+        self.edited[submission.record.digest] = submission
+
+    def forget(self, submission: PendingSubmission, slot: int) -> None:
+        del submission.kept[slot]
+        self.edited[submission.record.digest] = submission
