@@ -119,6 +119,36 @@ def scale(
     print(f"With steps of {step_minutes:g} min, that needs async level {level}{beyond}.")
 
 
+@app.command()
+def plan(
+    name: Annotated[
+        str, typer.Argument(metavar="[PLAN]", help="paper, friends, or a TOML file.")
+    ] = "paper",
+    seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0,
+    faults: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Instead, look for bugs under N schedules of faults."
+        ),
+    ] = None,
+    report: ReportOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Forecast the time of a step on some machines, what it waits for, and what to add."""
+    require_compute("plan")
+    from sim.plan.reports import report_faults, report_pace
+    from sim.plan.spec import load_plan
+
+    loaded = load_plan(name)
+    _check_report(report)
+    outcome, lines = report_faults(loaded, seed, faults) if faults else report_pace(loaded, seed)
+    if report:
+        write_atomically(report, json.dumps(outcome, indent=2).encode())
+    print(json.dumps(outcome) if as_json else "\n".join(lines))
+    if outcome.get("failures"):
+        raise typer.Exit(1)
+
+
 def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else f"{seconds / 60:,.1f} min"
 

@@ -9,6 +9,8 @@ from node.protocol.tasks import Assignment
 
 #: Set by the simulator for each daemon.
 HOME_VARIABLE = "INTELLECT_SIM_HOME"
+#: Set for a worker that is to be slower than its machine, in tokens a second.
+SPEED_VARIABLE = "INTELLECT_SIM_SPEED"
 _FILE = "confessions.jsonl"
 
 #: The step, slot and first seed of each group that it forged, or gave a made-up finding. The seed

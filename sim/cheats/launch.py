@@ -1,10 +1,13 @@
 """A behaviour by its name. Its class takes the honest one's place in the node's compute process."""
 
+import os
+
 from node.compute.launch import Compute
 from node.engines.choice import EngineChoice
 from node.protocol.run import Recipe
 from node.rewards.abilities import Abilities
 from node.rewards.grading import Graders
+from sim.cheats.confessions import SPEED_VARIABLE
 
 BEHAVIOURS = (
     "honest",
@@ -36,9 +39,11 @@ def start_behaviour(
     from node.compute.generator import Generator
     from node.compute.policy import LoadedPolicy
     from sim.cheats.validators import VALIDATORS, NoSelfTest
-    from sim.cheats.workers import WORKERS, Overheard
+    from sim.cheats.workers import WORKERS, Overheard, Slowed
 
     generator = Overheard if name == OVERHEARD else WORKERS.get(name, Generator)
+    if name == "honest" and SPEED_VARIABLE in os.environ:
+        generator = Slowed
     checker = NoSelfTest if name in WORKERS else VALIDATORS.get(name, Checker)
     parts = (LoadedPolicy(recipe, choice or EngineChoice()), Graders(abilities))
     return Compute(generator(*parts), checker(*parts))

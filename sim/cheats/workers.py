@@ -22,7 +22,7 @@ from node.proof.rollouts import Completion, Group, write_groups
 from node.proof.toploc import build_proofs
 from node.protocol.tasks import Assignment
 from node.runtime.files import write_atomically
-from sim.cheats.confessions import HOME_VARIABLE, confess
+from sim.cheats.confessions import HOME_VARIABLE, SPEED_VARIABLE, confess
 
 
 class Cheat(Generator):
@@ -196,6 +196,17 @@ class Overheard(Generator):
     def roll_out(self, folder: Path, assignments: list[Assignment]) -> bytes:
         groups = self.make_groups(folder, assignments, self.recipe.sampling)
         write_atomically(_leak(), msgspec.msgpack.encode(groups), durable=False)
+        return write_groups(groups)
+
+
+class Slowed(Generator):
+    """Honest, but no faster than the simulator says."""
+
+    def roll_out(self, folder: Path, assignments: list[Assignment]) -> bytes:
+        began = time.monotonic()
+        groups = self.make_groups(folder, assignments, self.recipe.sampling)
+        seconds = sum(group.token_count for group in groups) / float(os.environ[SPEED_VARIABLE])
+        time.sleep(max(0.0, began + seconds - time.monotonic()))
         return write_groups(groups)
 
 

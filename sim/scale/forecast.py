@@ -8,8 +8,8 @@ import random
 from dataclasses import dataclass
 from itertools import accumulate
 
+from sim.clock import Clock
 from sim.scale.hosts import ORIGIN, SHARD_SIZE, Host, World
-from sim.scale.links import Clock
 
 # Mbit/s up and down, and the share of nodes with such a line. The origin has the last.
 MIXED_LINKS = {(20.0, 200.0): 0.4, (100.0, 500.0): 0.4, (1000.0, 1000.0): 0.2}

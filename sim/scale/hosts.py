@@ -14,7 +14,8 @@ from node.protocol.fields import MiB
 from node.protocol.peer import Hardware, NodeRecord
 from node.transfer.neighbours import Neighbours
 from node.transfer.schedule import Schedule
-from sim.scale.links import Clock, Uplink
+from sim.clock import Clock
+from sim.scale.links import Uplink
 
 SHARD_SIZE = 2 * MiB
 ORIGIN = "origin"

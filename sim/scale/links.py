@@ -1,25 +1,6 @@
-"""The virtual clock, and an uplink that its open transfers share equally."""
+"""An uplink that its open transfers share equally."""
 
-import heapq
-import itertools
-from collections.abc import Callable
-
-Action = Callable[[], None]
-
-
-class Clock:
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._queue: list[tuple[float, int, Action]] = []
-        self._order = itertools.count()
-
-    def after(self, seconds: float, action: Action) -> None:
-        heapq.heappush(self._queue, (self.now + seconds, next(self._order), action))
-
-    def run(self, until: Callable[[], bool]) -> None:
-        while self._queue and not until():
-            self.now, _, action = heapq.heappop(self._queue)
-            action()
+from sim.clock import Action, Clock
 
 
 class Uplink:

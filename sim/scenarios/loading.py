@@ -22,6 +22,7 @@ class NodeSpec(Table, frozen=True):
     allow_code: bool = False
     outbound_only: bool = False
     max_upload: Annotated[float, Meta(ge=1)] | None = None
+    tokens_per_second: Annotated[float, Meta(ge=1, le=1e9)] | None = None
     joins_at: Annotated[int, Meta(ge=0)] = 0
 
 
@@ -73,6 +74,8 @@ def load_scenario(name: str, **overrides: int | None) -> Scenario:
         if node.name in taken or node.name.startswith("bootstrap-"):
             raise UserError(f"{path}: the node name {node.name!r} is taken")
         taken.add(node.name)
+        if node.tokens_per_second and node.behaviour != "honest":
+            raise UserError(f"{path}: tokens_per_second is for honest nodes, and not {node.name!r}")
         if node.behaviour not in BEHAVIOURS:
             known = ", ".join(BEHAVIOURS)
             raise UserError(f"{path}: unknown behaviour {node.behaviour!r}; known: {known}")

@@ -17,7 +17,7 @@ import psutil
 from node.errors import UserError
 from node.protocol.fields import MiB
 from node.runtime.child import ChildFailed
-from sim.cheats.confessions import HOME_VARIABLE
+from sim.cheats.confessions import HOME_VARIABLE, SPEED_VARIABLE
 from trainer.config import INIT_VARIABLE
 
 _GRACE_SECONDS = 8.0
@@ -66,12 +66,15 @@ class Processes:
         package: str,
         *arguments: str,
         behaviour: str = "honest",
+        speed: float | None = None,
         ranks: int = 1,
         port: int = 0,
     ) -> Daemon:
         home, log = self._folder / "homes" / name, self._folder / "logs" / f"{name}.log"
         log.parent.mkdir(exist_ok=True)
         launcher, environment = list[str](), self._environment | {HOME_VARIABLE: str(home)}
+        if speed:
+            environment[SPEED_VARIABLE] = str(speed)
         if ranks > 1:
             launcher, settings = torchrun(ranks, Path(tempfile.mkdtemp(dir=log.parent.parent)))
             environment |= settings

@@ -87,7 +87,9 @@ class Stage:
             live = [s.address for name, s in statuses if s.reachable and name not in self.down]
             options += [f"--bootstrap={each}" for each in live[-2:]]
         behaviour = self._scenario.behaviour_of(spec)
-        await self._processes.start(spec.name, "node", "start", *options, behaviour=behaviour)
+        await self._processes.start(
+            spec.name, "node", "start", *options, behaviour=behaviour, speed=spec.tokens_per_second
+        )
 
     def _joining(self) -> list[str]:
         return [f"--bootstrap={address}" for address in self.bootstraps.values()]

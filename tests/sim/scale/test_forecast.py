@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from sim.clock import Clock
 from sim.scale.forecast import Plan, forecast
-from sim.scale.links import Clock, Uplink
+from sim.scale.links import Uplink
 
 
 def test_an_uplink_is_shared_equally():
