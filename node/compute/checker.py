@@ -1,6 +1,6 @@
 """From files of groups to a finding for each group, by the checks of `node.proof.checks`."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from node.proof import checks
 from node.proof.rollouts import Group, read_groups
 from node.proof.thresholds import judge
 from node.protocol.fields import MAX_SENTENCE
-from node.protocol.pool import MAX_WITNESSES, Finding
+from node.protocol.pool import Finding
 from node.protocol.run import Sampling, Thresholds
 from node.protocol.tasks import Assignment, GroupFile
 from node.rewards.grading import Graders, is_repeatable
@@ -32,17 +32,20 @@ class Checker:
     ) -> list[list[Finding]]:
         """For each file, a finding for each of its groups."""
         assigned: list[checks.AssignedGroup] = []
+        witnessed: set[int] = set()
         unread: dict[int, Finding] = {}
         for number, file in enumerate(files):
             slots = [assignment.slot for assignment in file.assignments]
             try:
                 groups = read_groups(file.parquet, slots, self._recipe, file.has_proofs)
+                if file.wants_witnesses or not file.has_proofs:
+                    witnessed.update(range(len(assigned), len(assigned) + len(groups)))
                 assigned += zip(file.assignments, groups, strict=True)
             except Refused as refusal:
                 unread[number] = Finding(
                     "inconclusive", refusal.reason, refusal.detail[:MAX_SENTENCE]
                 )
-        findings = iter(self.judge(folder, assigned, thresholds, self._recipe.sampling))
+        findings = iter(self.judge(folder, assigned, thresholds, self._recipe.sampling, witnessed))
         return [
             [unread.get(number) or next(findings) for _ in file.assignments]
             for number, file in enumerate(files)
@@ -54,12 +57,17 @@ class Checker:
         assigned: Sequence[checks.AssignedGroup],
         thresholds: Thresholds,
         sampling: Sampling,
+        witnessed: Container[int] = (),
     ) -> list[Finding]:
-        """The cheap checks come first, and only the groups that pass them are prefilled."""
+        """The cheap checks come first, and only the groups that pass them are prefilled.
+
+        Of those, the ones at the places `witnessed` get witnesses.
+        """
         model = self._policy.model(folder)
         failures = [checks.check_form(*pair, sampling) for pair in assigned]
-        sound = [pair for pair, failure in zip(assigned, failures, strict=True) if not failure]
-        measurements = iter(measure(model, sound, sampling.temperature))
+        sound = [place for place, failure in enumerate(failures) if not failure]
+        due = {number for number, place in enumerate(sound) if place in witnessed}
+        measurements = iter(measure(model, [assigned[n] for n in sound], sampling.temperature, due))
         return [
             failure or self._conclude(*pair, next(measurements), thresholds, sampling)
             for pair, failure in zip(assigned, failures, strict=True)
@@ -86,4 +94,4 @@ class Checker:
                 filter(None, found), key=lambda f: (ranks[f.judgement], not f.is_marginal)
             )
         witnesses = tuple(witness for _, witness in sorted(measured.witnesses.items()))
-        return replace(finding, figures=numeric.figures, witnesses=witnesses[:MAX_WITNESSES])
+        return replace(finding, figures=numeric.figures, witnesses=witnesses)

@@ -1,6 +1,6 @@
 """One prefill of some groups, which measures their proofs and draws against the model's own."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from transformers import PreTrainedModel
@@ -12,6 +12,7 @@ from node.proof.checks import AssignedGroup, Measurement
 from node.proof.polynomial import Distance
 from node.proof.rollouts import Completion
 from node.proof.sampling import Distributions
+from node.protocol.pool import MAX_WITNESSES
 from node.protocol.tasks import CHUNK_TOKENS
 
 # The worst that a margin is reported as; records hold no infinities.
@@ -20,22 +21,28 @@ _MAX_MARGIN = 1e6
 
 @torch.inference_mode()
 def measure(
-    model: PreTrainedModel, assigned: Sequence[AssignedGroup], temperature: float
+    model: PreTrainedModel,
+    assigned: Sequence[AssignedGroup],
+    temperature: float,
+    witnessed: Container[int] = (),
 ) -> list[Measurement]:
-    """Run well-formed groups through the model, and compare their proofs and draws with its own."""
+    """Run well-formed groups through the model, and compare their proofs and draws with its own.
+
+    The groups at the places `witnessed` get witnesses too.
+    """
     results = [Measurement() for _ in assigned]
-    owners = [
-        (results[n], i) for n, (_, g) in enumerate(assigned) for i in range(len(g.completions))
-    ]
+    owners = [(n, i) for n, (_, g) in enumerate(assigned) for i in range(len(g.completions))]
+    due = [n in witnessed and i < MAX_WITNESSES for n, i in owners]
     completions = [completion for _, group in assigned for completion in group.completions]
     seeds = [seed for assignment, _ in assigned for seed in assignment.seeds]
     samples = [(group.prompt, each.tokens) for _, group in assigned for each in group.completions]
     for part in prefill(model, samples):
         margins, probabilities = _replay(model, part, seeds, temperature)
         own = [completions[number] for number in part.pack.numbers]
-        distances, witnesses = _against_proofs(part, own)
+        distances, witnesses = _against_proofs(part, own, [due[n] for n in part.pack.numbers])
         for place, number in enumerate(part.pack.numbers):
-            result, sample = owners[number]
+            group, sample = owners[number]
+            result = results[group]
             result.margins.append(margins[place])
             result.endings[sample] = float(probabilities[place][-1])
             result.distances += distances[place]
@@ -63,22 +70,22 @@ def _replay(
 
 
 def _against_proofs(
-    part: Prefill, completions: Sequence[Completion]
+    part: Prefill, completions: Sequence[Completion], due: Sequence[bool]
 ) -> tuple[list[list[Distance]], dict[int, bytes]]:
-    """Each sample's distances, or if it has no proofs, the witness of its last chunk."""
+    """Each sample's distances, and where one is due, the witness of its last chunk."""
     hidden = part.hidden.bfloat16().cpu()
     rows = part.rows.tolist()
     distinct: dict[tuple[tuple[int, ...], bytes], int] = {}  # Equal samples are compared once.
-    places, unproved, start = [], {}, 0
+    places, last, start = [], {}, 0
     for place, (completion, length) in enumerate(zip(completions, part.pack.lengths, strict=True)):
         own, start = rows[start : start + length], start + length
         chunks = [tuple(own[i : i + CHUNK_TOKENS]) for i in range(0, length, CHUNK_TOKENS)]
         pairs = zip(chunks, completion.proofs, strict=bool(completion.proofs))
         places.append([distinct.setdefault(pair, len(distinct)) for pair in pairs])
-        if not completion.proofs:
-            unproved[place] = hidden[list(chunks[-1])]
+        if due[place]:
+            last[place] = hidden[list(chunks[-1])]
     distances = toploc.compare(
         [hidden[list(chunk)] for chunk, _ in distinct], [proof for _, proof in distinct]
     )
-    witnesses = dict(zip(unproved, toploc.witnesses(list(unproved.values())), strict=True))
+    witnesses = dict(zip(last, toploc.witnesses(list(last.values())), strict=True))
     return [[distances[place] for place in each] for each in places], witnesses

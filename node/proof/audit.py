@@ -1,54 +1,102 @@
 """What can be said of an uncertified validator's finding. No torch.
 
-Such a validator is not given the worker's proofs. It returns witnesses, its own top values, and
-only a true prefill makes those agree with the proofs. That also checks the worker's weights.
+Such a validator is not given the worker's proofs. It returns witnesses, its own top values, which
+only a true prefill gets right. Agreement with the proofs lets its word stand. It is blamed only by
+comparison with a certified validator, because the worker can make its proofs as wrong as it likes.
 """
 
+import math
+from collections.abc import Iterable
 from statistics import fmean
 
-from node.proof.polynomial import TOP, witness_distance
+from node.proof import polynomial
+from node.proof.polynomial import TOP, Distance, Witness
 from node.proof.rollouts import Group
-from node.proof.thresholds import judge
+from node.proof.thresholds import allowance, judge
 from node.protocol.pool import MAX_WITNESSES, Finding
 from node.protocol.run import Figures, Thresholds
 from node.protocol.tasks import CHUNK_TOKENS
 
+#: The check of a finding that says only that the validator's own machine failed.
+ENGINE_FAILURE = "engine"
+
+_NO_PREFILL = Finding("fraud", "witness", "it does not show a prefill of every sample")
+_MARGINS = ("worst_margin", "mean_margin")
+
 
 def check_witnesses(group: Group, finding: Finding, width: int, thresholds: Thresholds) -> Finding:
-    """A failure is the worker's or the validator's. Only a certified validator can tell whose."""
-    completions = group.completions[:MAX_WITNESSES]
-    rows = [(len(each.tokens) - 1) % CHUNK_TOKENS + 1 for each in completions]
-    distances = [
-        distance
-        for witness, each, count in zip(finding.witnesses, completions, rows, strict=False)
-        if (distance := witness_distance(witness, each.proofs[-1], min(TOP, count * width)))
-    ]
-    if len(distances) < len(completions):
-        return Finding("fraud", "witness", "it does not show a prefill of every sample")
-    errors = [each.mantissa_mean for each in distances]
-    mismatches = max(each.exponent_mismatches for each in distances)
-    found = judge(Figures(mismatches, max(errors), fmean(errors), 0, 0), sum(rows), thresholds)
-    return Finding(found.judgement, "witness", found.detail, found.figures)
+    """Against the worker's proofs. A failure may be either's, so it calls for an audit, no more."""
+    witnesses = _witnesses(group, finding, width)
+    proofs = [each.proofs[-1] for each in group.completions[:MAX_WITNESSES]]
+    if not witnesses or not all(map(polynomial.is_well_formed, proofs)):
+        return _NO_PREFILL
+    return _judge(group, map(polynomial.distance_from_proof, witnesses, proofs), thresholds)
 
 
 def audit(
     group: Group, claimed: Finding, certified: Finding, width: int, thresholds: Thresholds
 ) -> Finding:
-    """Judge a validator by what a certified one found in the same group.
+    """Judge a validator by what a certified one found in the same group. No proof is looked at.
 
     It is fraud only where the two are so far apart that noise cannot lie between them. Graders may
     differ on a reward, so that is never more than inconclusive.
     """
-    match claimed.judgement, certified.judgement:
-        case "fraud", "accepted":
-            detail = f"it accused a sound group of failing {claimed.check}"
-            return _fault("false-accusation", detail, claimed.check)
-        case "accepted", "fraud" if certified.check != "toploc":  # It was not given the proofs.
-            detail = f"it approved a group that fails {certified.check}"
-            return _fault("false-approval", detail, certified.check)
-        case "accepted", "accepted":
-            return check_witnesses(group, claimed, width, thresholds)
-    return Finding("accepted")
+    if not _is_borderline(group, claimed, certified, thresholds):
+        match claimed.judgement, certified.judgement:
+            case "fraud", "accepted":
+                detail = f"it accused a sound group of failing {claimed.check}"
+                return _fault("false-accusation", detail, claimed.check)
+            case "accepted", "fraud" if certified.check != "toploc":  # It was given no proofs.
+                detail = f"it approved a group that fails {certified.check}"
+                return _fault("false-approval", detail, certified.check)
+    if claimed.judgement != "accepted":
+        return Finding("accepted")
+    if not (shown := _witnesses(group, claimed, width)):
+        return _NO_PREFILL
+    # There are none from the first release, nor for a group that failed before its prefill.
+    if not (trusted := _witnesses(group, certified, width)):
+        return Finding("accepted")
+    return _judge(group, map(polynomial.distance_between, shown, trusted), thresholds)
+
+
+def _is_borderline(
+    group: Group, claimed: Finding, certified: Finding, thresholds: Thresholds
+) -> bool:
+    """Whether the certified margins, give or take `noise`, would lead to the claimed judgement.
+
+    Where a run's `gross` is under twice its `noise`, a worker could pick tokens that fall between.
+    """
+
+    def margin(name: str, unknown: float) -> float:
+        return certified.figures.get(name, unknown) / allowance(name, group.token_count)
+
+    noise, gross = thresholds.noise, thresholds.gross
+    if (claimed.judgement, certified.check) == ("accepted", "sampling"):
+        return all(margin(name, math.inf) <= 2 * getattr(noise, name) for name in _MARGINS)
+    if (claimed.judgement, claimed.check) == ("fraud", "sampling"):
+        return any(margin(n, 0) + getattr(noise, n) > getattr(gross, n) for n in _MARGINS)
+    return False
+
+
+def _rows(group: Group) -> list[int]:
+    """The tokens in the last chunk of each sample that gets a witness."""
+    return [(len(each.tokens) - 1) % CHUNK_TOKENS + 1 for each in group.completions[:MAX_WITNESSES]]
+
+
+def _witnesses(group: Group, finding: Finding, width: int) -> list[Witness]:
+    """All that are due, or none if one is missing or malformed."""
+    counts = [min(TOP, rows * width) for rows in _rows(group)]
+    found = list(filter(None, map(polynomial.read_witness, finding.witnesses, counts)))
+    return found if len(found) == len(counts) else []
+
+
+def _judge(group: Group, distances: Iterable[Distance], thresholds: Thresholds) -> Finding:
+    measured = list(distances)
+    errors = [each.mantissa_mean for each in measured]
+    mismatches = max(each.exponent_mismatches for each in measured)
+    figures = Figures(mismatches, max(errors), fmean(errors), 0, 0)
+    found = judge(figures, sum(_rows(group)), thresholds)
+    return Finding(found.judgement, "witness", found.detail, found.figures)
 
 
 def _fault(name: str, detail: str, check: str) -> Finding:

@@ -29,7 +29,7 @@ AssignedGroup = tuple[Assignment, Group]
 
 @dataclass
 class Measurement:
-    """Of one group. A validator that was not given the proofs has witnesses and no distances."""
+    """Of one group. It has distances if there were proofs, and witnesses if they are due."""
 
     margins: list[torch.Tensor] = field(default_factory=list)
     distances: list[Distance] = field(default_factory=list)

@@ -32,6 +32,14 @@ class Distance:
     mantissa_median: float
 
 
+@dataclass(frozen=True)
+class Witness:
+    """A chunk's top values in the open: their flat indices, and their bf16 bits."""
+
+    indices: Ints
+    bits: Ints
+
+
 def encode(indices: Ints, bits: Ints) -> list[bytes]:
     """A proof for each row. Many at once cost little more than one."""
     moduli = np.array([_modulus(row) for row in indices])
@@ -49,29 +57,38 @@ def distances(indices: Ints, bits: Ints, proofs: Sequence[bytes]) -> list[Distan
     """Measure each well-formed proof against its row of the checker's indices and bits."""
     table = np.frombuffer(b"".join(proofs), ">u2").reshape(len(indices), 1 + TOP).astype(np.int64)
     claimed = _evaluate(table[:, 1:], indices % table[:, :1])
-    agree = claimed >> _MANTISSA_BITS == bits >> _MANTISSA_BITS
-    found = []
-    for same, error in zip(agree, np.abs(claimed - bits), strict=True):
-        errors = np.sort(error[same]) if same.any() else np.array([1 << _MANTISSA_BITS])
-        median = (errors[(len(errors) - 1) // 2] + errors[len(errors) // 2]) / 2
-        found.append(Distance(int((~same).sum()), float(errors.mean()), float(median)))
-    return found
+    return list(map(_distance, claimed, bits))
 
 
 def pack_witness(indices: Ints, bits: Ints) -> bytes:
-    """A chunk's top values in the open: the indices as uint32, then the bits as uint16."""
+    """The indices as uint32, then the bits as uint16."""
     return indices.astype(">u4").tobytes() + bits.astype(">u2").tobytes()
 
 
-def witness_distance(witness: bytes, proof: bytes, count: int) -> Distance | None:
-    """None unless both are well formed, and the witness names `count` different places."""
-    if len(witness) != 6 * count or not is_well_formed(proof):
+def read_witness(witness: bytes, count: int) -> Witness | None:
+    """None unless it names exactly `count` different places."""
+    if len(witness) != 6 * count:
         return None
     indices = np.frombuffer(witness[: 4 * count], ">u4").astype(np.int64)
     bits = np.frombuffer(witness[4 * count :], ">u2").astype(np.int64)
-    if len(np.unique(indices)) < count:
-        return None
-    return distances(indices[None], bits[None], [proof])[0]
+    return Witness(indices, bits) if len(np.unique(indices)) == count else None
+
+
+def distance_from_proof(witness: Witness, proof: bytes) -> Distance:
+    return distances(witness.indices[None], witness.bits[None], [proof])[0]
+
+
+def distance_between(claimed: Witness, own: Witness) -> Distance:
+    """A place that `claimed` lacks is a mismatch, as it is for a proof, so one threshold fits."""
+    values = dict(zip(claimed.indices.tolist(), claimed.bits.tolist(), strict=True))
+    return _distance(np.array([values.get(place, -1) for place in own.indices.tolist()]), own.bits)
+
+
+def _distance(claimed: Ints, own: Ints) -> Distance:
+    same = claimed >> _MANTISSA_BITS == own >> _MANTISSA_BITS
+    errors = np.sort(np.abs(claimed - own)[same]) if same.any() else np.array([1 << _MANTISSA_BITS])
+    median = (errors[(len(errors) - 1) // 2] + errors[len(errors) // 2]) / 2
+    return Distance(int((~same).sum()), float(errors.mean()), float(median))
 
 
 def _modulus(indices: Ints) -> int:

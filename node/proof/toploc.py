@@ -44,7 +44,7 @@ def compare(chunks: Sequence[torch.Tensor], proofs: Sequence[bytes]) -> list[Dis
 
 
 def witnesses(chunks: Sequence[torch.Tensor]) -> list[bytes]:
-    """What a validator that has not seen the proofs returns, to show that it did the prefill."""
+    """A validator's own top values, which show that it did the prefill, or check another's."""
     return _with_top_values(chunks, lambda _, *top: list(map(polynomial.pack_witness, *top)))
 
 

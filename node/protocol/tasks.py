@@ -61,11 +61,15 @@ class Assignment:
 
 @dataclass(frozen=True)
 class GroupFile:
-    """A Parquet file that should hold the groups of exactly these assignments."""
+    """A Parquet file that should hold the groups of exactly these assignments.
+
+    The findings on it have witnesses if it has no proofs, or `wants_witnesses`.
+    """
 
     assignments: list[Assignment]
     parquet: bytes
     has_proofs: bool = True
+    wants_witnesses: bool = False
 
 
 def largest_group(sampling: Sampling, prompt_tokens: int) -> int:

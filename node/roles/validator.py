@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from node.errors import Refused, Unavailable
 from node.net.calls import Caller
 from node.net.heads import Heads
+from node.proof.audit import ENGINE_FAILURE
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
 from node.protocol.fields import MAX_SENTENCE, digest_of
@@ -75,9 +76,12 @@ class Validator:
             raise Refused("damaged", "the job's files are not those that the owner signed")
         work = [
             GroupFile(
-                await self._assignments.of(e.invite, e.step, e.slots), file, job.body.has_proofs
+                await self._assignments.of(entry.invite, entry.step, entry.slots),
+                file,
+                job.body.has_proofs,
+                entry.wants_witnesses,
             )
-            for e, file in zip(entries, files, strict=True)
+            for entry, file in zip(entries, files, strict=True)
         ]
         groups = sum(len(entry.slots) for entry in entries)
         async with self._checkpoints.use(manifest) as folder:
@@ -90,6 +94,6 @@ class Validator:
             except ChildFailed as error:
                 # Handing the job back would let one submission crash every validator in turn.
                 log.warning("could not validate: %s", error)
-                failure = Finding("inconclusive", "engine", str(error)[:MAX_SENTENCE])
+                failure = Finding("inconclusive", ENGINE_FAILURE, str(error)[:MAX_SENTENCE])
                 findings = [[failure] * len(entry.slots) for entry in entries]
         return Verdict(job.digest, tuple(map(tuple, findings)))
