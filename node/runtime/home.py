@@ -2,8 +2,10 @@
 
 import fcntl
 import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar
 
 import msgspec
 import platformdirs
@@ -11,24 +13,39 @@ import platformdirs
 from node.errors import UserError
 from node.protocol.envelope import Key
 from node.runtime.files import write_atomically
+from node.runtime.sequences import MAX_STORED, Sequences, Stored
+from node.runtime.stored import Damaged, read_or_set_aside
+from node.runtime.stored import read_json as read_json
 
-S = TypeVar("S", bound=msgspec.Struct)
-
-
-class _Version(msgspec.Struct):
-    version: int
+MAX_REMEMBERED = 32
+_MEMORY_FILE, _COUNT_FILE = "home.json", "sequence.json"
+# The first release numbers its records from `starts` shifted by this much, and knows no other file.
+_STARTS_SHIFT = 32
 
 
 class _KeyFile(msgspec.Struct):
+    IF_DAMAGED: ClassVar[str] = (
+        "restore it from a backup, or move it away to give up this key with its runs and credit"
+    )
+
     seed: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
     version: int = 1
 
 
 class _Memory(msgspec.Struct):
-    starts: int = 0
+    """`starts` is the upper part of the count, and so a rough second copy of it."""
+
+    starts: Annotated[int, msgspec.Meta(ge=0, lt=MAX_STORED >> _STARTS_SHIFT)] = 0
     bootstraps: list[str] = []
     peers: list[str] = []
     run: str | None = None
+    version: int = 1
+
+
+class _Count(msgspec.Struct):
+    """No sequence number above this has been given out."""
+
+    reserved: Stored = 0
     version: int = 1
 
 
@@ -36,23 +53,23 @@ def default_home(command: str) -> Path:
     return platformdirs.user_data_path("intellect-node") / command
 
 
-def read_json(path: Path, shape: type[S], version: int = 1) -> S | None:
-    """A versioned file of ours, or None if it is absent. A damaged one is never replaced."""
-    try:
-        data = path.read_bytes()
-        if (found := msgspec.json.decode(data, type=_Version).version) > version:
-            raise UserError(f"{path} has format {found}, from a newer release; upgrade this one")
-        return msgspec.json.decode(data, type=shape)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is damaged ({error}); restore it or move it away") from error
-
-
 def remembered_bootstraps(home: Path) -> list[str]:
-    return (read_json(home.expanduser() / "home.json", _Memory) or _Memory()).bootstraps
+    with suppress(Damaged):
+        if memory := read_json(home.expanduser() / _MEMORY_FILE, _Memory):
+            return memory.bootstraps
+    return []
+
+
+def merge_peers(newer: Iterable[str], older: Iterable[str]) -> list[str]:
+    """Each peer's newest address, newest first. An outage must not make a node forget the rest."""
+    addresses: dict[str, str] = {}
+    for address in (*newer, *older):
+        addresses.setdefault(_peer_id(address), address)
+    return list(addresses.values())[:MAX_REMEMBERED]
+
+
+def _peer_id(address: str) -> str:
+    return address.rpartition("/p2p/")[2]
 
 
 def is_in_use(home: Path) -> bool:
@@ -67,9 +84,12 @@ def is_in_use(home: Path) -> bool:
 
 
 class Home:
-    """Held for as long as the daemon runs. The kernel frees the lock however the daemon ends."""
+    """Held for as long as the daemon runs. The kernel frees the lock however the daemon ends.
 
-    def __init__(self, path: Path) -> None:
+    `clock` gives the time of day in nanoseconds.
+    """
+
+    def __init__(self, path: Path, clock: Callable[[], int] = time.time_ns) -> None:
         self.path = path.expanduser().absolute()
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -79,13 +99,11 @@ class Home:
         try:
             self._take_lock()
             self.key = self.load_key("key")
-            self._memory = read_json(self.path / "home.json", _Memory) or _Memory()
-            self._memory.starts += 1
-            self._save()
+            self._memory = read_or_set_aside(self.path / _MEMORY_FILE, _Memory) or _Memory()
+            self._sequences = Sequences(self._stored_count(), clock(), self._store_count)
         except BaseException:
             self._lock.close()
             raise
-        self._signed = 0
 
     def __enter__(self) -> "Home":
         return self
@@ -104,14 +122,15 @@ class Home:
         return key
 
     def next_sequence(self) -> int:
-        """Greater than any that this home gave before, whatever the clock says."""
-        self._signed += 1
-        return self._memory.starts << 32 | self._signed
+        """Greater than any that this home gave before."""
+        return self._sequences.next()
 
     def bootstraps(self, given: list[str]) -> list[str]:
         """The addresses given, which are remembered from now on, or else the remembered ones."""
         if given and given != self._memory.bootstraps:
-            self._memory.bootstraps, self._memory.peers = given, []
+            if not {*map(_peer_id, given)} & {*map(_peer_id, self._memory.bootstraps)}:
+                self._memory.peers = []  # They may belong to another network.
+            self._memory.bootstraps = given
             self._save()
         return self._memory.bootstraps
 
@@ -126,8 +145,8 @@ class Home:
         return self._memory.run
 
     def remember_peers(self, peers: list[str]) -> None:
-        if peers and set(peers) != set(self._memory.peers):
-            self._memory.peers = peers
+        known, self._memory.peers = self._memory.peers, merge_peers(peers, self._memory.peers)
+        if set(known) != set(self._memory.peers):
             self._save()
 
     def remember_run(self, run_id: str) -> None:
@@ -145,5 +164,15 @@ class Home:
             f"the home {self.path} is in use by another process; stop it or pass another --home"
         )
 
+    def _stored_count(self) -> int:
+        count = (read_or_set_aside(self.path / _COUNT_FILE, _Count) or _Count()).reserved
+        starts = self._memory.starts
+        return (starts + 1) << _STARTS_SHIFT if starts > count >> _STARTS_SHIFT else count
+
+    def _store_count(self, count: int) -> None:
+        write_atomically(self.path / _COUNT_FILE, msgspec.json.encode(_Count(count)))
+        self._memory.starts = count >> _STARTS_SHIFT
+        self._save()
+
     def _save(self) -> None:
-        write_atomically(self.path / "home.json", msgspec.json.encode(self._memory))
+        write_atomically(self.path / _MEMORY_FILE, msgspec.json.encode(self._memory))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 from msgspec.structs import asdict
@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 from node.protocol.peer import Roles
 from node.protocol.pool import Receipt, Standing, Totals
 from node.runtime.files import write_atomically
-from node.runtime.home import read_json
+from node.runtime.stored import read_json, read_or_set_aside
 
 #: A node is `waiting` for something that is normal, such as open slots. It is `cut-off` from the
 #: owner, or `stuck` on something else that should have worked.
@@ -38,6 +38,8 @@ Waiting = Callable[[Activity], None]
 
 
 class Status(msgspec.Struct):
+    IF_DAMAGED: ClassVar[str] = "nothing is lost, and a running node writes it anew"
+
     key: str
     name: str
     address: str = ""
@@ -77,14 +79,19 @@ class Status(msgspec.Struct):
         self.slashed = standing.slashed
 
     async def keep_written(self, home: Path) -> None:
-        written = b""
+        path = home / _FILE
+        self._write(path)
         try:
             while True:
-                if (current := msgspec.json.encode(self)) != written:
-                    write_atomically(home / _FILE, written := current, durable=False)
                 await asyncio.sleep(_WRITE_SECONDS)
+                self._write(path)
         finally:
-            write_atomically(home / _FILE, msgspec.json.encode(self), durable=False)
+            self._write(path)
+
+    def _write(self, path: Path) -> None:
+        """Compares with the disk and not with what it last wrote, so that damage is mended."""
+        if read_or_set_aside(path, Status) != self:
+            write_atomically(path, msgspec.json.encode(self), durable=False)
 
 
 def read_status(home: Path) -> Status | None:

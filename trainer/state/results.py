@@ -6,17 +6,19 @@ import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from node.errors import UserError
+from node.errors import Refused, UserError
 from node.protocol.envelope import Signed, verify
 from node.protocol.fields import short
 from node.protocol.run import Recipe, Run
 from node.runtime.files import export_folder, write_atomically
-from node.runtime.home import Home, read_json
+from node.runtime.home import Home
+from node.runtime.stored import Damaged, read_json
 from trainer.config import Config
 
 _FILE = "run.json"
@@ -24,6 +26,11 @@ _FILE = "run.json"
 
 class _Stored(msgspec.Struct):
     """`started` only sorts runs."""
+
+    # To pass it over would silently begin another run in place of this one.
+    IF_DAMAGED: ClassVar[str] = (
+        "restore it from a backup, or move its folder out of results/ to give up that run"
+    )
 
     run: bytes
     seed: int
@@ -70,8 +77,7 @@ def open_results(
     body = Run(
         config.name, secrets.token_hex(32), recipe, rules.members_only, rules.needs, requires
     )
-    for folder, stored in [] if fresh else _runs(home.path):
-        run = verify(stored.run, Run)
+    for folder, stored, run in [] if fresh else _runs(home.path):
         is_ours = run.signer == home.key.public
         if is_ours and stored.seed == config.seed and _essence(run.body) == _essence(body):
             return Results(folder, run)
@@ -85,8 +91,8 @@ def open_results(
 
 def find_results(home: Path, run_id: str | None) -> Results:
     """The run whose id starts so, or the newest."""
-    for folder, stored in _runs(home):
-        if (run := verify(stored.run, Run)).digest.startswith(run_id or ""):
+    for folder, _, run in _runs(home):
+        if run.digest.startswith(run_id or ""):
             return Results(folder, run)
     raise UserError(f"no run {run_id or 'at all'} was trained in {home}; pass the trainer's --home")
 
@@ -99,7 +105,12 @@ def _essence(run: Run) -> Run:
     return replace(run, nonce="", recipe=recipe)
 
 
-def _runs(home: Path) -> list[tuple[Path, _Stored]]:
-    paths = home.glob(f"results/*/{_FILE}")
-    found = [(path.parent, stored) for path in paths if (stored := read_json(path, _Stored))]
+def _runs(home: Path) -> list[tuple[Path, _Stored, Signed[Run]]]:
+    found = []
+    for path in home.glob(f"results/*/{_FILE}"):
+        if stored := read_json(path, _Stored):
+            try:
+                found.append((path.parent, stored, verify(stored.run, Run)))
+            except Refused as refusal:
+                raise Damaged(path, refusal, _Stored) from refusal
     return sorted(found, key=lambda each: -each[1].started)
