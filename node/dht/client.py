@@ -16,12 +16,12 @@ from node.dht.libp2p_host import Host, open_host
 from node.dht.lookups import Lookups
 from node.protocol.envelope import Key
 from node.runtime.addresses import Endpoint, Scope
+from node.runtime.home import MAX_REMEMBERED, merge_peers
 from node.runtime.status import Activity, Waiting
 
 T = TypeVar("T")
 
 MAX_CONNECTIONS = 300
-_MAX_REMEMBERED = 32
 _CALL_SECONDS = 20.0
 _REJOIN_SECONDS, _REMEMBER_SECONDS = 60.0, 5.0
 _THOROUGH_SECONDS = 20.0
@@ -43,7 +43,7 @@ class Dht:
 
     def __init__(self, host: Host, nursery: trio.Nursery, endpoint: Endpoint) -> None:
         self.port = host.port
-        #: Some of the peers that it knew lately.
+        #: Some of the peers that it has known, the latest first.
         self.known: list[str] = []
         self._host = host
         self._lookups = Lookups(host, nursery)
@@ -82,9 +82,9 @@ class Dht:
 
     async def join(self, bootstraps: Sequence[str], remembered: Sequence[str] = ()) -> bool:
         """Whether any bootstrap answered, or failing that, any peer that was known before."""
-        for addresses, given in ((bootstraps, True), ([*{*remembered, *self.known}], False)):
-            greetings = [self._call(self._lookups.greet, each, given) for each in addresses]
-            if any(await asyncio.gather(*greetings)):
+        self.known = merge_peers(self.known, remembered)
+        for addresses, given in ((bootstraps, True), (self.known, False)):
+            if await self._call(self._lookups.greet, addresses, given):
                 await self.explore()
                 return True
         return False
@@ -94,7 +94,8 @@ class Dht:
         await self._note_known()
 
     async def _note_known(self) -> None:
-        self.known = await self._call(self._lookups.known, _MAX_REMEMBERED) or self.known
+        present = await self._call(self._lookups.known, MAX_REMEMBERED)
+        self.known = merge_peers(present or (), self.known)
 
     async def join_patiently(
         self, bootstraps: list[str], waiting: Waiting, remembered: Sequence[str] = ()

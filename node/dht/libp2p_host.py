@@ -41,6 +41,8 @@ from node.runtime.addresses import Endpoint, Scope
 PROTOCOL = TProtocol("/intellect/kad/1.0.0")
 MAX_MESSAGE_SIZE = 128 * KiB
 _DIAL_SECONDS, _STREAM_SECONDS = 3.0, 10.0
+# An address has this long before the peer's next one is dialled beside it.
+_HEAD_START_SECONDS = 0.5
 _MAX_ADDRESSES = 3
 _MAX_STREAMS, _MAX_STREAMS_A_PEER = 256, 16
 
@@ -145,16 +147,36 @@ class Host:
         network = self.libp2p.get_network()
         if any(not each.is_closed for each in network.get_connections(peer.peer_id)):
             return
-        _given_by_user.set(peer.peer_id in self.entries)
-        for address in self.entries.get(peer.peer_id, peer).addrs[:_MAX_ADDRESSES]:
-            with trio.move_on_after(_DIAL_SECONDS * _MAX_ADDRESSES), suppress(Exception):
-                for resolved in await _resolve(address):
-                    with trio.move_on_after(_DIAL_SECONDS), suppress(Exception):
-                        await network.dial_addr(resolved, peer.peer_id)
-                        network.unblock_peer(peer.peer_id)
-                        self.libp2p.get_peerstore().add_addrs(peer.peer_id, [resolved], 3600)
-                        return
-        raise ConnectionError(f"cannot reach {peer.peer_id}")
+        given = self.entries[peer.peer_id].addrs if peer.peer_id in self.entries else []
+        learned = [each for each in peer.addrs[:_MAX_ADDRESSES] if each not in given]
+        reached = []
+
+        async def dial(address: Multiaddr) -> None:
+            _given_by_user.set(address in given)
+            if await self._dial(address, peer.peer_id):
+                reached.append(address)
+                nursery.cancel_scope.cancel()
+
+        # One after another, a few silent addresses would use up the request's whole deadline.
+        async with trio.open_nursery() as nursery:
+            for number, address in enumerate([*given, *learned]):
+                await trio.sleep(_HEAD_START_SECONDS if number else 0)
+                nursery.start_soon(dial, address)
+        if not reached:
+            raise ConnectionError(f"cannot reach {peer.peer_id}")
+        # The first address is the one that is remembered, and dialled first next time.
+        peer.addrs.sort(key=lambda each: each not in reached)
+
+    async def _dial(self, address: Multiaddr, peer: ID) -> bool:
+        network = self.libp2p.get_network()
+        with trio.move_on_after(_DIAL_SECONDS * _MAX_ADDRESSES), suppress(Exception):
+            for resolved in await _resolve(address):
+                with trio.move_on_after(_DIAL_SECONDS), suppress(Exception):
+                    await network.dial_addr(resolved, peer)
+                    network.unblock_peer(peer)
+                    self.libp2p.get_peerstore().add_addrs(peer, [resolved], 3600)
+                    return True
+        return False
 
     async def _handle(self, stream: Any) -> None:
         peer = stream.muxed_conn.peer_id

@@ -6,7 +6,7 @@ The messages are those of libp2p's specification. Runs under trio.
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import trio
@@ -39,13 +39,23 @@ class Lookups:
         self._table = host.kademlia.routing_table
         self._shunned: dict[ID, float] = {}
 
-    async def greet(self, address: str, given_by_user: bool) -> bool:
-        peer = info_from_p2p_addr(Multiaddr(address))
-        if str(peer.peer_id) == self._host.peer_id:
-            return False
+    async def greet(self, addresses: Iterable[str], given_by_user: bool) -> bool:
+        """Whether any of these peers answered.
+
+        A peer is asked once with all its addresses, or a dead one would get it shunned at the rest.
+        """
+        peers = [each for each in _by_peer(addresses) if str(each.peer_id) != self._host.peer_id]
         if given_by_user:
-            self._host.entries[peer.peer_id] = peer
-        return await self._ask(peer, self._find_self()) is not None
+            self._host.entries |= {peer.peer_id: peer for peer in peers}
+        answers = []
+
+        async def ask(peer: PeerInfo) -> None:
+            answers.append(await self._ask(peer, self._find_self()) is not None)
+
+        async with trio.open_nursery() as nursery:
+            for peer in peers:
+                nursery.start_soon(ask, peer)
+        return any(answers)
 
     async def explore(self) -> None:
         await self._walk(self._find_self(), BUCKET_SIZE)
@@ -168,6 +178,15 @@ class Lookups:
 
     def _find_self(self) -> Message:
         return Message(type=_Type.FIND_NODE, key=self._host.libp2p.get_id().to_bytes())
+
+
+def _by_peer(addresses: Iterable[str]) -> list[PeerInfo]:
+    peers: dict[ID, PeerInfo] = {}
+    for address in dict.fromkeys(addresses):
+        with suppress(Exception):  # A remembered address may be damaged, in many ways.
+            info = info_from_p2p_addr(Multiaddr(address))
+            peers.setdefault(info.peer_id, PeerInfo(info.peer_id, [])).addrs.extend(info.addrs)
+    return list(peers.values())
 
 
 def _position(name: bytes) -> int:

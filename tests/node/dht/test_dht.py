@@ -1,4 +1,5 @@
 import asyncio
+import socket
 import threading
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -247,3 +248,38 @@ async def test_a_node_remembers_peers_that_joined_after_it_without_waiting_to_re
     assert early.known == [entry.address]
     async with background(early.stay_joined([entry.address], remembered.update)):
         await eventually(lambda: {each.address for each in later} <= remembered)
+
+
+@pytest.mark.parametrize("order", ["live refusing", "refusing live", "silent " * 4 + "live"])
+async def test_a_bootstrap_is_used_at_whichever_of_its_addresses_answers(order):
+    async with serving(key := Key(), ANY_PORT) as entry, AsyncExitStack() as stack:
+        await entry.put(name := entries.node_key(key.public), raw := key.sign(node_record()).raw)
+
+        def address(kind):
+            dead = stack.enter_context(socket.socket())
+            dead.bind(("127.0.0.1", 0))
+            if kind == "silent":
+                dead.listen()
+            port = entry.port if kind == "live" else dead.getsockname()[1]
+            return entry.address.replace(f"/tcp/{entry.port}/", f"/tcp/{port}/")
+
+        async with open_dht(Key(), ANY_PORT) as node:
+            assert await node.join([*map(address, order.split())])
+            assert await node.get(name, thorough=False) == raw
+            assert node.known == [entry.address]
+
+
+async def test_a_bootstrap_that_has_moved_is_reached_at_its_remembered_address():
+    async with serving(Key(), ANY_PORT) as entry, open_dht(Key(), ANY_PORT) as node:
+        with socket.socket() as dead:
+            dead.bind(("127.0.0.1", 0))
+            old = entry.address.replace(f"/tcp/{entry.port}/", f"/tcp/{dead.getsockname()[1]}/")
+            assert await node.join([old], remembered=["damaged", entry.address])
+
+
+async def test_a_peer_that_is_away_stays_known_behind_those_that_answer():
+    async with serving(Key(), ANY_PORT) as away:
+        pass
+    async with serving(Key(), ANY_PORT) as entry, open_dht(Key(), ANY_PORT) as node:
+        assert await node.join([entry.address], remembered=[away.address])
+        assert node.known == [entry.address, away.address]
