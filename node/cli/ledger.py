@@ -1,6 +1,7 @@
 """`ledger`, of `intellect-node` and of `intellect-trainer`."""
 
 import csv
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -18,6 +19,10 @@ from node.protocol.ledger import COUNTS, Event, LedgerEntry
 from node.roles.ledger_copy import read_copy
 from node.runtime.home import default_home
 from node.runtime.output import emit, print_table, printable
+
+# Where a formula could begin. A spreadsheet that splits at another separator than the comma pays
+# no heed to our quotes, and begins a cell after each. `printable` leaves no tab or line break.
+_FORMULA = re.compile(r"""(?:^|(?<=[,;|]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
 
 
 def ledger_command(home_name: str) -> Callable[..., None]:
@@ -52,9 +57,7 @@ def _print_events(entries: Iterable[Signed[LedgerEntry]]) -> None:
     writer.writerow(["entry", "step", *Event.__struct_fields__])
     for entry in entries:
         for event in entry.body.events:
-            note = printable(event.note)
-            # A spreadsheet would run a node's name as a formula.
-            note = f"'{note}" if note.lstrip().startswith(("=", "+", "-", "@")) else note
+            note = _FORMULA.sub("'", printable(event.note))
             writer.writerow(
                 [entry.body.number, entry.body.step, *(asdict(event) | {"note": note}).values()]
             )
@@ -66,6 +69,8 @@ def _print_totals(entries: Iterable[Signed[LedgerEntry]], as_json: bool) -> None
     for event in (event for entry in entries for event in entry.body.events):
         totals[event.key].update({name: getattr(event, name) for name in COUNTS})
         notes[event.key, event.kind] = event.note
+        if event.kind == "returned" and event.pardoned:
+            notes.pop((event.key, "slashed"), None)
     rows = [["key", "name", *COUNTS, "slashed"]]
     for key, counts in totals.items():
         name, slashed = notes.get((key, "admitted"), ""), notes.get((key, "slashed"))
