@@ -6,25 +6,34 @@ The file is the run's record and then each entry, every one after its length as 
 import asyncio
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from node.errors import Refused, Unavailable, UserError
 from node.net.bans import Bans
 from node.net.heads import Heads
 from node.protocol.envelope import Signed, verify
-from node.protocol.ledger import LedgerEntry, verify_chain
+from node.protocol.fields import short
+from node.protocol.ledger import Event, LedgerEntry, verify_chain
 from node.protocol.run import Run
-from node.runtime.files import write_atomically
+from node.runtime.files import write_atomically, writing_atomically
 
 if TYPE_CHECKING:  # `ledger` reads a copy without the network's libraries.
     from node.transfer.blobs import Blobs
 
 _LENGTH_SIZE = 4
+# Each is a whole ledger, and an owner could fork at every entry.
+_MAX_FORKS_KEPT = 4
 
 log = logging.getLogger(__name__)
+
+
+class _Place(NamedTuple):
+    entries: int
+    end: int
 
 
 def copy_path(home: Path, run_id: str) -> Path:
@@ -47,35 +56,43 @@ def read_copy(path: Path) -> Iterator[tuple[Signed[Run], Iterator[Signed[LedgerE
 
 
 class LedgerCopy:
-    """Keeps a home's copy level with the head. The entries also go in the store, to be served."""
+    """Keeps a home's copy level with the head. The entries also go in the store, to be served.
+
+    The owner's chain forks when its trainer is restored from a backup. The copy then follows the
+    owner, and the old one is kept aside as proof of what had been signed.
+    """
 
     def __init__(
         self, home: Path, run: Signed[Run], heads: Heads, blobs: "Blobs", bans: Bans
     ) -> None:
         self._path = copy_path(home, run.digest)
         self._run, self._heads, self._blobs, self._bans = run, heads, blobs, bans
-        self._tip, self._count, self._lock = run.digest, 0, asyncio.Lock()
+        self._lock = asyncio.Lock()
+        # For each record in order, the run's first: the entries up to it, and where it ends.
+        self._places = {run.digest: _Place(0, len(_framed(run.raw)))}
+        # The slashes and pardons, each after its entry's number.
+        self._rulings: list[tuple[int, Event]] = []
         if not self._path.exists():
             self._path.parent.mkdir(exist_ok=True)
             write_atomically(self._path, _framed(run.raw))
-        size = len(_framed(run.raw))
         try:
-            with read_copy(self._path) as (_, entries):
+            with read_copy(self._path) as (stored, entries):
+                if stored.digest != run.digest:
+                    raise UserError(f"{self._path} is the ledger of another run")
                 for entry in entries:
-                    self._tip, self._count = entry.digest, self._count + 1
-                    size += _LENGTH_SIZE + len(entry.raw)
-                    bans.note(entry.body)
+                    self._note(entry)
         except UserError as error:
-            log.warning("%s; the rest is fetched again", error)
+            aside = self._copy_aside("damaged")
+            log.warning("%s; it is kept as %s, and the rest is fetched again", error, aside)
             with self._path.open("r+b") as file:
                 file.write(_framed(run.raw))
-            os.truncate(self._path, size)
+            os.truncate(self._path, self._places[self._tip].end)
 
     async def follow(self) -> None:
         heads = self._heads
         await heads.first()
         while True:
-            await heads.changes.until(lambda: heads.current.ledger not in (None, self._tip))
+            await heads.changes.until(lambda: self._wanted not in self._places)
             try:
                 await self.catch_up()
             except (Unavailable, Refused) as error:
@@ -83,21 +100,72 @@ class LedgerCopy:
                 await asyncio.sleep(2.0)
 
     async def catch_up(self) -> None:
+        """A head that names an earlier entry of the copy changes nothing, as it may just be old."""
         async with self._lock:
-            run, missing = self._run, []
-            digest, number = self._heads.current.ledger or self._tip, None
-            while digest != self._tip:
-                raw = await self._blobs.get(digest, LedgerEntry.LIMIT)
-                entry = verify(raw, LedgerEntry, run.digest, run.signer).body
-                if entry.number < self._count or number not in (None, entry.number + 1):
-                    raise Refused("broken-chain", "the owner's ledger does not continue this copy")
+            digest, number, missing = self._wanted, None, []
+            while digest not in self._places:
+                entry = (await self._fetch(digest)).body
+                if number not in (None, entry.number + 1):
+                    raise Refused("broken-chain", f"entry {number} follows entry {entry.number}")
                 missing.append(digest)
                 digest, number = entry.previous, entry.number
+            if not missing:
+                return
+            if number != self._places[digest].entries:
+                raise Refused("broken-chain", f"entry {number} does not follow the one before it")
+            if digest != self._tip:
+                await self._go_back_to(digest)
             with self._path.open("ab") as file:
                 for digest in reversed(missing):
-                    file.write(_framed(raw := await self._blobs.get(digest, LedgerEntry.LIMIT)))
-                    self._bans.note(verify(raw, LedgerEntry, run.digest, run.signer).body)
-                    self._tip, self._count = digest, self._count + 1
+                    file.write(_framed((signed := await self._fetch(digest)).raw))
+                    self._note(signed)
+
+    @property
+    def _wanted(self) -> str:
+        return self._heads.current.ledger or self._run.digest
+
+    @property
+    def _tip(self) -> str:
+        return next(reversed(self._places))
+
+    async def _fetch(self, digest: str) -> Signed[LedgerEntry]:
+        raw = await self._blobs.get(digest, LedgerEntry.LIMIT)
+        return verify(raw, LedgerEntry, self._run.digest, self._run.signer)
+
+    def _note(self, entry: Signed[LedgerEntry]) -> None:
+        body, end = entry.body, self._places[self._tip].end + _LENGTH_SIZE + len(entry.raw)
+        self._places[entry.digest] = _Place(body.number + 1, end)
+        self._rulings += [
+            (body.number, e) for e in body.events if e.kind == "slashed" or e.pardoned
+        ]
+        self._bans.note(body)
+
+    async def _go_back_to(self, digest: str) -> None:
+        kept, end = self._places[digest]
+        aside = await asyncio.to_thread(self._copy_aside, f"forked-{short(self._tip)}")
+        log.warning(
+            "the owner's ledger has gone back and forks at entry %d, as after a restored backup; "
+            "following it, and keeping the old copy as %s",
+            kept,
+            aside,
+        )
+        os.truncate(self._path, end)
+        while self._tip != digest:
+            self._places.popitem()
+        # The bans are rebuilt: all are lifted, and those from before the fork are noted again.
+        lifted = [Event("returned", event.key, pardoned=True) for _, event in self._rulings]
+        self._rulings = [(number, event) for number, event in self._rulings if number < kept]
+        events = (*lifted, *(event for _, event in self._rulings))
+        self._bans.note(LedgerEntry(kept, digest, 0, events))
+        forks = self._path.parent.glob(f"{self._path.name}.forked-*")
+        for path in sorted(forks, key=lambda each: each.stat().st_mtime_ns)[:-_MAX_FORKS_KEPT]:
+            path.unlink()
+
+    def _copy_aside(self, ending: str) -> Path:
+        aside = self._path.with_name(f"{self._path.name}.{ending}")
+        with self._path.open("rb") as source, writing_atomically(aside) as target:
+            shutil.copyfileobj(source, target)
+        return aside
 
 
 def _framed(raw: bytes) -> bytes:
