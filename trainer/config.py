@@ -15,9 +15,10 @@ from msgspec.structs import astuple, replace
 
 from node.errors import UserError
 from node.protocol.features import FEATURES, Features
-from node.protocol.fields import GiB, PublicKey
+from node.protocol.fields import GiB, MiB, PublicKey
 from node.protocol.peer import Hardware
 from node.protocol.run import Thresholds
+from node.runtime.documents import TOO_DEEP, read_limited, shallow
 
 _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
 _Natural = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -28,6 +29,12 @@ BUILT_IN_TASKS = ("lookup", "tiny", "tiny-long")
 TINY_MODEL = "tiny"
 # Lets ranks meet in a file, which opens no port. torchrun's own store listens on every interface.
 INIT_VARIABLE = "INTELLECT_INIT_METHOD"
+# Room for the keys of twice as many nodes as a pool can hold.
+_MAX_TOML_SIZE = 4 * MiB
+# tomllib's time and memory grow with the square of a key's parts, so these are refused unparsed.
+_MAX_KEY_PARTS = 16
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MAX_KEY_PARTS}}}")
 
 
 class Table(msgspec.Struct, frozen=True, kw_only=True):
@@ -188,7 +195,7 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
             raise UserError(f"{path}: {message}")
 
     def locate(name: str, built_in: tuple[str, ...]) -> str:
-        beside = path.parent / Path(name).expanduser()
+        beside = path.parent / os.path.expanduser(name)
         return str(beside.absolute()) if name not in built_in and os.path.exists(beside) else name
 
     mix = tuple(replace(s, source=locate(s.source, BUILT_IN_TASKS)) for s in config.tasks.mix)
@@ -198,12 +205,15 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    data = read_limited(path, _MAX_TOML_SIZE)
     try:
-        data = path.read_bytes()
-        return tomllib.loads(data.decode(json.detect_encoding(data)))
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        text = data.decode(json.detect_encoding(data))
+        if _LONG_KEY.search(text):
+            raise UserError(f"{path} has a key of more than {_MAX_KEY_PARTS} dotted parts")
+        return shallow(tomllib.loads(text))
+    except RecursionError:
+        raise UserError(f"{path} is not valid TOML: {TOO_DEEP}") from None
+    except ValueError as error:
         raise UserError(f"{path} is not valid TOML: {error}") from error
 
 
@@ -233,5 +243,5 @@ def _check_keys(value: object, shape: msgspec.inspect.Type, path: Path, prefix: 
             if key not in known:
                 close = difflib.get_close_matches(key, known, 1)
                 hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
-                raise UserError(f"{path}: unknown key {prefix + key!r}; {hint}")
+                raise UserError(f"{path}: unknown key {prefix + key[:80]!r}; {hint}")
             _check_keys(item, known[key], path, f"{prefix}{key}.")

@@ -4,7 +4,6 @@ Attention is handed in with each forward pass. That is how one model serves pref
 decoder's cache and training, with no mask or cache of the library's own.
 """
 
-import json
 from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, cast
@@ -16,7 +15,9 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, P
 from transformers.initialization import no_init_weights
 
 from node.errors import UserError
+from node.protocol.fields import MiB
 from node.protocol.run import Precision
+from node.runtime.documents import parse_json, read_limited
 
 # Those whose logits are a plain linear map of the final hidden state, as the proofs assume.
 ARCHITECTURES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
@@ -60,10 +61,11 @@ def check_architecture(settings: dict[str, Any]) -> None:
 
 
 def safe_settings(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
     try:
-        settings = dict(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"cannot read {folder / 'config.json'}: {error}") from error
+        settings = dict(parse_json(read_limited(path, 16 * MiB)))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
     check_architecture(settings)
     return {
         name: value

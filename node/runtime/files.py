@@ -1,6 +1,7 @@
 """Files that are either whole or absent."""
 
 import hashlib
+import mmap
 import os
 import shutil
 import tempfile
@@ -42,8 +43,10 @@ def writing_atomically(
 
 def drop_cut_line(path: Path) -> None:
     """Before appending to a file of lines: the one that a kill cut short would spoil the next."""
-    if path.exists():
-        os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            end = data.rfind(b"\n") + 1
+        os.truncate(path, end)
 
 
 def hash_file(path: Path) -> str:

@@ -1,6 +1,5 @@
 """Where a checkpoint's files are cut into shards."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import cast, get_args
 from node.errors import UserError
 from node.protocol.fields import MiB
 from node.protocol.manifest import Dtype
+from node.runtime.documents import parse_json
 
 _MAX_HEADER_SIZE = 64 * MiB
 
@@ -64,15 +64,20 @@ def _spans(path: Path) -> Iterator[Cut]:
 def _tensors(path: Path) -> list[Cut]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        header = file.read(min(length, _MAX_HEADER_SIZE))
+        if length > _MAX_HEADER_SIZE:
+            raise UserError(
+                f"{path} is not a safetensors file: bad header "
+                f"(over the limit of {_MAX_HEADER_SIZE // MiB} MiB)"
+            )
+        header = file.read(length)
     tensors = []
     try:
-        for name, entry in json.loads(header).items():
+        for name, entry in parse_json(header).items():
             if name != "__metadata__":
                 start, end = map(int, entry["data_offsets"])
                 dtype = cast(Dtype, entry["dtype"] if entry["dtype"] in get_args(Dtype) else "U8")
                 label = f"{name}{entry['shape']}{dtype};"
                 tensors.append(Cut(8 + length + start, end - start, dtype, label))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise UserError(f"{path} is not a safetensors file: bad header ({error})") from error
     return sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size))

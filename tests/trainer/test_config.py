@@ -76,3 +76,28 @@ def test_the_manual_has_every_key():
 
     manual = (ROOT / "docs" / "config.md").read_text()
     assert [key for key in keys(Config) if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x = " + "[" * 5000, "nested more than 100"),
+        ("x = " + "{a=" * 200 + "1" + "}" * 200, "nested more than 100"),
+        ("a." * 5000 + "a = 1", "more than 16 dotted parts"),
+        ("[[" + "'a' . \"b\"." * 5000 + "a]]", "more than 16 dotted parts"),
+        ("x = {b = 1, " + "a." * 5000 + "a = 1}", "more than 16 dotted parts"),
+        ("x = " + "9" * 5000, "not valid TOML"),
+        ("#" * (5 << 20), "over the limit of 4 MiB"),
+    ],
+    ids=["arrays", "tables", "key", "heading", "inline key", "number", "huge"],
+)
+def test_a_deep_or_huge_config_is_refused(tmp_path, text, message):
+    (tmp_path / "run.toml").write_text(GOOD + text)
+    with pytest.raises(UserError, match=rf"run\.toml.*{message}"):
+        load_config(tmp_path / "run.toml")
+
+
+def test_the_limits_leave_room_for_a_full_pool_and_dotted_comments(tmp_path):
+    keys = [f"{number:064x}" for number in range(20_000)]
+    (tmp_path / "run.toml").write_text(f"{GOOD}# {'a.' * 99}\n[pool]\ninvited = {keys}")
+    assert list(load_config(tmp_path / "run.toml").pool.invited) == keys

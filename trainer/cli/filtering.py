@@ -5,15 +5,20 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
 
 from node.errors import UserError
-from node.protocol.fields import digest_of, encode
+from node.protocol.fields import MiB, digest_of, encode
+from node.runtime.documents import read_log
 from node.runtime.files import drop_cut_line, writing_atomically
 from trainer.tasks.problem import Problem
 from trainer.tasks.rows import Row
 from trainer.tasks.schemas import cell
 
 _BATCH = 32
+_MAX_NOTE_SIZE = 1 * MiB
 
 #: Each task, and the share of samples that solve it; None if its prompt is too long.
 Rated = Iterator[tuple[Row, float | None]]
@@ -21,6 +26,14 @@ Rated = Iterator[tuple[Row, float | None]]
 Sample = Callable[[list[Problem], int], list[Sequence[float] | None]]
 
 log = logging.getLogger(__name__)
+
+
+class _Note(msgspec.Struct):
+    """A line of the journal."""
+
+    version: Literal[1]
+    batch: str
+    rates: list[Annotated[float, msgspec.Meta(ge=0, le=1)] | None]
 
 
 def rates_from_column(tasks: Iterable[tuple[Row, Problem]], column: str) -> Rated:
@@ -39,25 +52,21 @@ def rates_from_model(
     tasks: Iterable[tuple[Row, Problem]], sample: Sample, settings: object, journal: Path
 ) -> Rated:
     """A batch is noted in `journal`, and not sampled again for the same tasks and settings."""
-    known = {}
-    if journal.exists():
-        drop_cut_line(journal)
-        try:
-            notes = map(json.loads, journal.read_text().splitlines())
-            known = {note["batch"]: note["rates"] for note in notes if note["version"] == 1}
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{journal} is damaged; delete it to start again") from error
+    drop_cut_line(journal)
+    notes = read_log(journal, _MAX_NOTE_SIZE, lambda line: msgspec.convert(line, _Note))
+    known = {note.batch: note.rates for note in notes}
     stream, done = iter(tasks), 0
     with journal.open("a") as file:
         while batch := list(islice(stream, _BATCH)):
             problems = [problem for _, problem in batch]
-            if (name := digest_of(encode((settings, done, problems)))) not in known:
+            name = digest_of(encode((settings, done, problems)))
+            if len(known.get(name, ())) != len(batch):
                 known[name] = [
                     None if rewards is None else sum(each >= 1 for each in rewards) / len(rewards)
                     for rewards in sample(problems, done)
                 ]
-                note = {"version": 1, "batch": name, "rates": known[name]}
-                print(json.dumps(note), file=file, flush=True)
+                note = _Note(1, name, known[name])
+                print(msgspec.json.encode(note).decode(), file=file, flush=True)
                 log.info("sampled %d tasks", done + len(batch))
             done += len(batch)
             yield from zip((row for row, _ in batch), known[name], strict=True)

@@ -1,24 +1,50 @@
 """What the trainer tells its owner: lines on standard output, and `metrics.jsonl`."""
 
 import json
-import math
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from node.bounded import keep_newest
-from node.protocol.fields import short
+from node.protocol.fields import MiB, short
+from node.runtime.documents import read_log
 from node.runtime.files import drop_cut_line
 from node.runtime.output import emit
 from trainer.metrics.collapse import CollapseWatch
 from trainer.pool.member import Member
 
 _MAX_HISTORY = 10_000
+# The longest line is the last of a run, which describes every member.
+_MAX_LINE_SIZE = 64 * MiB
 
 #: Also gets the figures of each step and evaluation.
 Track = Callable[[dict[str, float]], object]
+
+
+class _Line(msgspec.Struct):
+    event: str
+    step: int = 0
+
+
+# What is read of each kind of line, here or by the dashboard.
+_NEEDED: dict[str, dict[str, type]] = {
+    "step": {"step": int, "delta_bytes": float},
+    "evaluation": {"step": int, "accuracy": float},
+    "warning": {"step": int, "warning": str},
+}
+
+
+def _checked(event: Any) -> dict[str, Any]:
+    """Raises for a stored line that would break whatever shows it."""
+    kind = msgspec.convert(event, _Line).event
+    for name, shape in _NEEDED.get(kind, {}).items():
+        msgspec.convert(event.get(name), shape)
+    if kind == "step":
+        msgspec.convert([event[name] for name in event.keys() - {"event"}], list[float])
+    return dict(event)
 
 
 class Events:
@@ -36,10 +62,9 @@ class Events:
         self.accuracy: dict[int, float] = {}
         self.warnings = deque[str](maxlen=3)
         drop_cut_line(metrics)
-        for line in metrics.read_text().splitlines() if metrics.exists() else ():
-            with suppress(ValueError):
-                if (event := json.loads(line)).get("step", math.inf) <= first_step:
-                    self._remember(event)
+        for event in read_log(metrics, _MAX_LINE_SIZE, _checked):
+            if event.get("step", 0) <= first_step:
+                self._remember(event)
 
     def ready(self, address: str, run_id: str, step: int, url: str) -> None:
         text = f"Ready. Run {run_id} at {address}" + (f", resumed at step {step}" if step else "")

@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from node.rewards.code import Tests
+from node.runtime.documents import TOO_DEEP, parse_json, shallow
 
 
 def decoded(value: Any) -> Any:
@@ -15,12 +16,20 @@ def decoded(value: Any) -> Any:
     while isinstance(value, str):
         try:
             value = json.loads(value)
-        except (ValueError, RecursionError):
+        except RecursionError:
+            raise ValueError(TOO_DEEP) from None
+        except ValueError:
             try:
                 value = ast.literal_eval(value.strip())
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 raise ValueError(f"{value[:40]!r} is neither JSON nor a Python literal") from None
-    return value
+    return shallow(value)
+
+
+def texts(value: Any, name: str) -> list[str]:
+    if not isinstance(items := decoded(value), list | tuple | set):
+        raise ValueError(f"{name} must hold a list")
+    return [str(each) for each in items]
 
 
 def from_cases(cases: Any) -> Tests:
@@ -54,8 +63,10 @@ def from_asserts(asserts: list[str], setup: str = "", function: str = "") -> Tes
     for source in (setup, *asserts):
         try:
             ast.parse(source)
-        except (SyntaxError, RecursionError) as error:
+        except SyntaxError as error:
             raise ValueError(f"the task's own code is not Python ({error})") from None
+        except (RecursionError, MemoryError):  # The parser reports its full stack as either.
+            raise ValueError("the task's own code is nested too deeply for Python") from None
     return Tests(1, "asserts", asserts, function=function, setup=setup)
 
 
@@ -67,8 +78,8 @@ def _call(given: Any, expected: Any) -> tuple[str, str]:
     """Arguments are a list, or one JSON value a line; then the expected value is JSON too."""
     try:
         if isinstance(given, str):
-            given = [json.loads(line) for line in given.split("\n") if line.strip()]
-            expected = json.loads(expected) if isinstance(expected, str) else expected
+            given = [parse_json(line) for line in given.split("\n") if line.strip()]
+            expected = parse_json(expected) if isinstance(expected, str) else expected
         return json.dumps(list(given)), json.dumps(expected)
     except (ValueError, TypeError) as error:
         raise ValueError(f"a call's arguments or result are not JSON ({error})") from None

@@ -6,18 +6,23 @@ import io
 import itertools
 import json
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from node.errors import UserError
 from node.protocol.fields import MiB
+from node.runtime.documents import TOO_DEEP
 
 MAX_ROW_SIZE = 16 * MiB
 #: Of a JSON document that is not a row a line, which is read whole.
 MAX_DOCUMENT_SIZE = 512 * MiB
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz")
-_TITLE_LINES = 20
+#: What may lie between two rows. A spreadsheet can export its whole million of empty rows.
+MAX_GAP_LINES, MAX_GAP_SIZE = 2_000_000, 128 * MiB
+_TITLE_LINES, _MAX_HEADER_SIZE = 20, 1 * MiB
+# Files that were joined have one each.
+_MARK = "\ufeff"
 
 #: Where a row is, for messages, and its cells by column.
 Row = tuple[str, dict[str, Any]]
@@ -54,8 +59,7 @@ def read_rows(path: Path, prompts: Collection[str]) -> Iterator[Row]:
                 raise UserError(f"{path} is a workbook or a zip file; save it as CSV in UTF-8")
             else:
                 encoding = json.detect_encoding(start)
-                lines = _lines(path, io.TextIOWrapper(file, encoding, "surrogateescape"))
-                yield from _text(path, lines, prompts)
+                yield from _text(path, io.TextIOWrapper(file, encoding, "surrogateescape"), prompts)
     except FileNotFoundError:
         raise UserError(f"the task file {path} does not exist") from None
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
@@ -63,27 +67,59 @@ def read_rows(path: Path, prompts: Collection[str]) -> Iterator[Row]:
 
 
 def _lines(path: Path, text: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_SIZE + 1), ""), 1):
-        if len(line) > (MAX_DOCUMENT_SIZE if number == 1 else MAX_ROW_SIZE):
-            raise UserError(f"{path}, line {number}: over {MAX_ROW_SIZE} characters long")
-        try:
-            line.isascii() or line.encode()
-        except UnicodeEncodeError:
-            raise UserError(f"{path}, line {number}: not UTF-8; save the file as UTF-8") from None
-        yield line.removeprefix("\ufeff")  # Files that were joined have a mark each.
+    limit = MAX_DOCUMENT_SIZE  # The first line may be a whole document.
+    for number in itertools.count(1):
+        if not (line := text.readline(limit + 1)):
+            return
+        if len(line) > limit:
+            raise UserError(f"{path}, line {number}: over {limit} characters long")
+        limit = MAX_ROW_SIZE
+        yield _checked(path, line, number).removeprefix(_MARK)
 
 
-def _text(path: Path, lines: Iterator[str], prompts: Collection[str]) -> Iterator[Row]:
+def _checked(path: Path, text: str, first_line: int) -> str:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        number = first_line + text.count("\n", 0, error.start)
+        raise UserError(f"{path}, line {number}: not UTF-8; save the file as UTF-8") from None
+    return text
+
+
+def _text(path: Path, text: TextIO, prompts: Collection[str]) -> Iterator[Row]:
+    lines = _lines(path, text)
     top = list(itertools.islice(lines, _TITLE_LINES))
     first = next((line.strip() for line in top if line.strip()), "")
     every = itertools.chain(top, lines)
     if not first:
         return iter(())
     if not first.startswith(("{", "[")) and not {".json", ".jsonl"} & set(path.suffixes):
-        return _table(path, top, every, prompts)
+        return _without_long_gaps(path, every, lambda some: _table(path, top, some, prompts))
     if first.startswith("{") and first.endswith("}") and sum(bool(e.strip()) for e in top) > 1:
-        return _json_lines(path, every)
-    return _json_document(path, every)
+        return _without_long_gaps(path, every, lambda some: _json_lines(path, some))
+    return _json_document(path, top, text)
+
+
+def _without_long_gaps(
+    path: Path, lines: Iterable[str], parse: Callable[[Iterator[str]], Iterator[Row]]
+) -> Iterator[Row]:
+    """A stream has no limit, but must keep giving rows: a small gzip can hold endless blanks."""
+    count = size = 0
+
+    def counted() -> Iterator[str]:
+        nonlocal count, size
+        for number, line in enumerate(lines, 1):
+            if count > MAX_GAP_LINES or size > MAX_GAP_SIZE:
+                raise UserError(
+                    f"{path}, line {number - count}: no task follows within {MAX_GAP_LINES} lines "
+                    f"or {MAX_GAP_SIZE // MiB} MiB; delete the empty rows"
+                )
+            count, size = count + 1, size + len(line)
+            yield line
+
+    for row in parse(counted()):
+        count = size = 0
+        yield row
 
 
 def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[Row]:
@@ -92,14 +128,23 @@ def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[Row]:
             yield _object(f"{path}, line {number}", _parse(path, line.rstrip(), number))
 
 
-def _json_document(path: Path, lines: Iterable[str]) -> Iterator[Row]:
-    text = io.StringIO()
-    for line in lines:
-        if text.tell() + len(line) > MAX_DOCUMENT_SIZE:
-            raise UserError(f"{path} is over {MAX_DOCUMENT_SIZE} characters; save it as JSONL")
-        text.write(line)
-    rows = _parse(path, text.getvalue(), 1)
-    text.close()
+def _whole(path: Path, top: list[str], rest: TextIO) -> str:
+    """In large pieces, since a line at a time takes minutes to reach the limit."""
+    pieces, size, number = [*top], sum(map(len, top)), len(top) + 1
+    while size <= MAX_DOCUMENT_SIZE and (piece := rest.read(MAX_ROW_SIZE)):
+        if len(piece) == MAX_ROW_SIZE and piece.isspace():
+            raise UserError(
+                f"{path}, line {number}: over {MAX_ROW_SIZE // MiB} MiB of blanks; delete them"
+            )
+        pieces.append(_checked(path, piece, number))
+        size, number = size + len(piece), number + piece.count("\n")
+    if size > MAX_DOCUMENT_SIZE:
+        raise UserError(f"{path} is over {MAX_DOCUMENT_SIZE} characters; save it as JSONL")
+    return "".join(pieces).replace(f"\n{_MARK}", "\n")
+
+
+def _json_document(path: Path, top: list[str], rest: TextIO) -> Iterator[Row]:
+    rows = _parse(path, _whole(path, top, rest), 1)
     if isinstance(rows, dict):  # Rows under a key, as in {"data": [...]}, or a single row.
         lists = [v for v in rows.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
         rows = lists[0] if len(lists) == 1 and "role" not in lists[0][0] else [rows]
@@ -110,7 +155,9 @@ def _json_document(path: Path, lines: Iterable[str]) -> Iterator[Row]:
 def _parse(path: Path, text: str, line: int) -> Any:
     try:
         return _DECODER.decode(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{path}, line {line}: {TOO_DEEP}") from None
+    except ValueError as error:
         place = f"{path}, line {line + getattr(error, 'lineno', 1) - 1}"
         raise UserError(f"{place}: not JSON ({getattr(error, 'msg', error)})") from error
 
@@ -137,9 +184,10 @@ def _table(
     headers = [
         (number, -len(cells), delimiter, [cell.strip() for cell in cells])
         for number, line in enumerate(top, 1)
+        if len(line) <= _MAX_HEADER_SIZE
         for delimiter in ",;\t|"
         for cells in csv.reader([line], delimiter=delimiter)
-        if any(column_name(cell) in prompts for cell in cells)
+        if any(column_name(cell) in prompts for cell in set(cells))
     ]
     if not headers:
         raise UserError(
@@ -159,16 +207,17 @@ def _table(
                 return
         except csv.Error as error:
             raise UserError(f"{place}: {error}; check its quotes") from error
+        if not "".join(cells).strip():
+            continue
         if [cell.strip() for cell in cells] == names:
             raise UserError(f"{place}: the header is repeated; delete that line")
         if any(cell.strip() for cell in cells[len(names) :]):
             raise UserError(
                 f"{place}: more cells than columns; quote a cell that has {delimiter!r}"
             )
-        if any(cell.strip() for cell in cells):
-            kind = DecimalComma if delimiter == ";" else str
-            pairs = zip(names, cells, strict=False)
-            yield place, {name: kind(cell) for name, cell in pairs if name}
+        kind = DecimalComma if delimiter == ";" else str
+        pairs = zip(names, cells, strict=False)
+        yield place, {name: kind(cell) for name, cell in pairs if name}
 
 
 def _parquet(path: Path, file: Any) -> Iterator[Row]:

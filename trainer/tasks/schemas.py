@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from decimal import Decimal
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from node.errors import UserError
 from node.protocol.run import is_plugin
 from node.rewards.answers import ALTERNATIVE, boxes
 from node.rewards.code import Tests
+from node.runtime.documents import shallow
 from trainer.config import SourceConfig
 from trainer.tasks import code_tests
 from trainer.tasks.problem import Problem, Turns
@@ -31,6 +33,8 @@ _GOLD_CODE = ("canonical_solution", "gold_standard_solution")
 _SPREADSHEET_NUMBER = re.compile(
     r"-?(\d+(\.\d+)?(E[+-]?\d\d?|e[+-]\d\d)|\d{1,3}(\s\d{3})+(\.\d+)?|[\uff10-\uff19]+(\.\d+)?)"
 )
+# Numbers are written out in full, so that 1e-999999999 would fill a gigabyte.
+_MAX_EXPONENT = 10_000
 _TASK_TYPES = {"verifiable_math": "math", "verifiable_code": "code", "prime_rl_code": "code"}
 
 
@@ -53,7 +57,7 @@ def understand(row: Row, source: SourceConfig, grader: str | None) -> Problem:
     """`grader` is the label of the source's grader, or None to go by the row."""
     place, cells = row
     try:
-        problem = _problem(cells, source, grader)
+        problem = _problem(shallow(cells), source, grader)
         if len(problem.question.encode()) + len(problem.answer.encode()) > MAX_ROW_SIZE:
             raise ValueError(f"the task is over {MAX_ROW_SIZE} bytes long")
     except ValueError as error:
@@ -105,8 +109,8 @@ def _verification(cells: dict[str, Any], prompt: Any) -> str | Tests | None:
             [str(test), f"check({function})"], str(prompt), str(function)
         )
     if (asserts := cell(cells, "test_list")) is not None:
-        imports = code_tests.decoded(cell(cells, "test_imports") or [])
-        return code_tests.from_asserts([*map(str, code_tests.decoded(asserts))], "\n".join(imports))
+        imports = code_tests.texts(cell(cells, "test_imports") or [], "test_imports")
+        return code_tests.from_asserts(code_tests.texts(asserts, "test_list"), "\n".join(imports))
     return None
 
 
@@ -119,7 +123,7 @@ def _column(cells: dict[str, Any], names: tuple[str, ...], key: str) -> str:
         if column_name(name) in present:
             raise ValueError(f"{name!r} is empty")
     known = " or ".join(repr(name) for name in names[:4])
-    raise ValueError(f"no {known} among the columns {[*cells]}; name one with {key}")
+    raise ValueError(f"no {known} among the columns {[*cells]!r:.1000}; name one with {key}")
 
 
 def _messages(value: Any) -> Any:
@@ -150,7 +154,7 @@ def _answer(value: Any, name: str) -> str:
     if _SPREADSHEET_NUMBER.fullmatch(text):
         return format(Decimal("".join(text.split())), "f")
     # Worked solutions: GSM8K's end in "#### 18" or "A: 18", and MATH's have a box.
-    if ending := re.search(r"(?:####|\nA:)([^\n]*)\Z", text):
+    if ending := re.search(r"(?:####|\nA:)(.*)", text[max(0, text.rfind("\n")) :]):
         return _text(ending[1], name)
     if boxed := boxes(text):
         return _text(boxed[-1], name)
@@ -162,7 +166,11 @@ def _answer(value: Any, name: str) -> str:
 def _text(value: Any, name: str) -> str:
     if isinstance(value, float | Decimal) and math.isfinite(value):
         # Never in the form 1e-07, in which math-verify would see Euler's number.
-        return format(Decimal(value.text if isinstance(value, Written) else str(value)), "f")
+        with suppress(InvalidOperation):
+            number = Decimal(value.text if isinstance(value, Written) else str(value))
+            if abs(number.adjusted()) <= _MAX_EXPONENT:
+                return format(number, "f")
+        raise ValueError(f"{name!r} is a number with an exponent beyond {_MAX_EXPONENT}")
     if type(value) is int:
         return str(value)
     if not isinstance(value, str) or not value.strip():

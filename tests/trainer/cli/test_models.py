@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from tests.support.damage import DAMAGE
 from trainer.cli import filtering
 from trainer.cli.models import pass_at
 from trainer.tasks.problem import Problem
@@ -49,6 +50,26 @@ def test_filter_samples_again_only_what_it_had_not_finished(tmp_path):
     assert firsts == [0, 32, 32, 64]
     next(rate("another model"))
     assert firsts[-1] == 0
+
+
+def test_filter_passes_over_the_damaged_lines_of_its_journal(tmp_path):
+    tasks = [(("", {}), Problem(str(n), "1", "math")) for n in range(96)]
+    firsts, journal = [], tmp_path / "journal"
+
+    def sample(problems, first):
+        firsts.append(first)
+        return [[1, 0] for _ in problems]
+
+    list(filtering.rates_from_model(tasks, sample, "", journal))
+    good, short, odd = lines(journal.read_text())
+    notes = [short | {"rates": [0.5]}, odd | {"rates": ["x"] * 32}, good]
+    journal.write_bytes(
+        b"\n".join([*DAMAGE.values(), *(json.dumps(n).encode() for n in notes), b""])
+    )
+    assert [rate for _, rate in filtering.rates_from_model(tasks, sample, "", journal)] == [
+        0.5
+    ] * 96
+    assert firsts == [0, 32, 64, 32, 64]
 
 
 def test_filter_by_model_keeps_what_is_sometimes_solved(commands):

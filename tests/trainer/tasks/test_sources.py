@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 
 import pyarrow as pa
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from node.errors import UserError
 from node.rewards.abilities import Abilities
+from tests.support.damage import DEEP
 from tests.support.data import outside
 from trainer.config import SourceConfig
 from trainer.tasks.sources import load_problems
@@ -227,3 +229,66 @@ def test_any_row_is_a_task_or_a_message(tmp_path_factory, row):
 )
 def test_a_number_as_a_spreadsheet_writes_it_is_understood(read, typed, meant):
     assert read(f"question,answer\nq,{typed}", "a.csv")[0].answer == meant
+
+
+ROW = '{"question": "a", "answer": "1"}\n'
+
+
+@pytest.mark.parametrize(
+    ("start", "blank", "message"),
+    [
+        (ROW * 2, "\n", "line 3: no task follows"),
+        (ROW * 2, " " * 4095 + "\n", "line 3: no task follows"),
+        ("question,answer\na,1\n", ",\n", "line 3: no task follows"),
+        ('question,answer\na,1\n"', "\n", "line 3: no task follows"),
+        (ROW, "\n", "16 MiB of blanks"),
+        ("[", "\n", "16 MiB of blanks"),
+        ("", "\n", "holds no tasks"),
+    ],
+    ids=["jsonl", "spaces", "csv", "quoted", "one row", "document", "nothing"],
+)
+def test_a_gzip_of_endless_blanks_is_refused(read, monkeypatch, start, blank, message):
+    monkeypatch.setattr("trainer.tasks.rows.MAX_GAP_LINES", 10_000)
+    monkeypatch.setattr("trainer.tasks.rows.MAX_GAP_SIZE", 1 << 20)
+    blanks = gzip.compress(blank.encode() * ((1 << 20) // len(blank)))
+    with pytest.raises(UserError, match=rf"a\.gz.*{message}"):
+        read(gzip.compress(start.encode()) + blanks * 4096, "a.gz")
+
+
+def test_a_whole_sheet_of_empty_rows_is_no_obstacle(read):
+    found = read("question,answer\na,1\n" + ",\n" * (1 << 20) + "b,2", "a.csv")
+    assert [each.answer for each in found] == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (f'"answer": {DEEP}', "nested more than 100"),
+        (f'"answer": {"[" * 600}1{"]" * 600}', "nested more than 100"),
+        (f'"verification_info": "{DEEP}"', "nested more than 100"),
+        (f""""verification_info": "{{'ground_truth': {"[" * 150}1{"]" * 150}}}" """, "nested more"),
+        (f'"test_list": ["{"-" * 100_000}1"]', "nested too deeply"),
+        ('"test_list": 5', "test_list must hold a list"),
+        ('"test_list": ["assert 1"], "test_imports": 5', "test_imports must hold a list"),
+        (
+            '"verification_info": {"test_cases": '
+            f'{{"fn_name": "f", "inputs": ["{DEEP}"], "outputs": [1]}}}}',
+            "nested more than 100",
+        ),
+        ('"answer": 1e-99999999', "exponent beyond"),
+        (f'"answer": 1e-{"9" * 30}', "exponent beyond"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_deep_or_huge_cell_names_its_line(read, cells, message):
+    with pytest.raises(UserError, match=rf"a\.jsonl, line 2: .*{message}"):
+        read(f'{ROW}{{"question": "a", {cells}}}')
+
+
+def test_a_huge_first_line_is_no_header(read):
+    with pytest.raises(UserError, match=r"a\.csv: no header"):
+        read("a" * (17 << 20), "a.csv")
+
+
+def test_a_long_answer_is_searched_only_in_its_last_line(read):
+    assert read({"question": "a", "answer": "#" * 1_000_000 + "\n#### 4"})[0].answer == "4"
