@@ -214,7 +214,9 @@ def read_toml(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise UserError(f"{path} is not valid TOML: {TOO_DEEP}") from None
     except ValueError as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from error
+        # Text that was copied from a web page has these, and they look like any other space.
+        hint = "; it has no-break spaces, so retype them" if b"\xc2\xa0" in data else ""
+        raise UserError(f"{path} is not valid TOML: {error}{hint}") from error
 
 
 T = TypeVar("T", bound=Table)

@@ -31,6 +31,7 @@ GOOD = 'model = "tiny"\nsteps = 1\n[tasks]\nsource = "tiny"\n'
         (GOOD + "[length]\nsentence = 'Think.'", "length.sentence must hold"),
         (GOOD + "[verification.thresholds]\nnose = 1", "'verification.thresholds.nose'"),
         (GOOD + "steps = = 2", r"not valid TOML.*line 5"),
+        (GOOD + "split =\xa0'test'", "line 5.*no-break spaces"),
     ],
 )
 def test_a_bad_config_names_the_key(tmp_path, text, message):
