@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 from node.proof.rollouts import Completion
 from node.protocol.tasks import Assignment
 from node.rewards.grading import Graders
+from node.runtime.watchdog import patiently, report_progress
 
 
 def grade_completions(
@@ -21,4 +22,6 @@ def grade_completions(
     # Some templates open the thinking in the prompt. If it never ends, there is no answer.
     if tokenizer.decode(list(assignment.task.prompt[-8:])).rstrip().endswith("<think>"):
         texts = [f"<think>{text}" for text in texts]
-    return graders.grade(assignment.grader, texts, assignment.task.answer, tokens)
+    report_progress()
+    with patiently():  # A program in the sandbox may sleep for as long as its own limit allows.
+        return graders.grade(assignment.grader, texts, assignment.task.answer, tokens)

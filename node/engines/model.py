@@ -18,6 +18,7 @@ from node.errors import UserError
 from node.protocol.fields import MiB
 from node.protocol.run import Precision
 from node.runtime.documents import parse_json, read_limited
+from node.runtime.watchdog import patiently, report_progress
 
 # Those whose logits are a plain linear map of the final hidden state, as the proofs assume.
 ARCHITECTURES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
@@ -41,6 +42,9 @@ def _attend(
     scaling: float | None = None,
     **_: object,
 ) -> tuple[torch.Tensor, None]:
+    report_progress()
+    if query.requires_grad:  # The backward pass reports each layer too.
+        query.register_hook(lambda _: report_progress())
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     return attention(module.layer_idx, query, key, value, scale).transpose(1, 2), None
 
@@ -80,7 +84,8 @@ def find_model(name: str) -> Path:
         return folder
     try:
         wanted = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        with patiently():
+            return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -127,6 +132,7 @@ def load_weights(model: PreTrainedModel, folder: Path, names: Container[str] | N
                     if stored.shape != parameter.shape:
                         raise UserError(f"{name} in {path} does not have the shape in config.json")
                     parameter.copy_(stored)
+                    report_progress()
         except SafetensorError as error:
             raise UserError(f"cannot read {path}: {error}") from error
     if waiting:
@@ -147,4 +153,5 @@ def hidden_states(
 
 
 def logits_of(model: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
+    report_progress()
     return cast(torch.Tensor, cast(Any, model).lm_head(hidden))

@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from node.engines.model import hidden_states
+from node.runtime.watchdog import report_progress
 
 # A tree's mask is dense, so its attention costs the square of this. A longer sequence gets a tree
 # to itself, and that needs no mask.
@@ -73,6 +74,7 @@ def grow_trees(sequences: Sequence[Sequence[int]], limit: int = TREE_TOKENS) -> 
     """Trees that together hold every sequence, each under its number in `sequences`."""
     tree = Tree()
     for number in sorted(range(len(sequences)), key=lambda number: tuple(sequences[number])):
+        report_progress()
         if not tree.add(number, sequences[number], limit):
             yield tree
             tree = Tree()

@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from node.engines.interface import Request
 from node.engines.model import DTYPES, safe_settings
 from node.proof.rollouts import Completion
 from node.protocol.run import Precision, Sampling
+from node.runtime.watchdog import patiently
 
 # vLLM reads these as it is imported. The hook needs the first two, whatever the user has set.
 _REQUIRED = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_V2_MODEL_RUNNER": "0"}
@@ -34,6 +36,7 @@ _CPU_DEFAULTS = {
 class VllmEngine:
     """`longest` is the most tokens in a prompt and its completion. `options` go to `vllm.LLM`."""
 
+    @patiently()
     def __init__(
         self,
         folder: Path,
@@ -52,6 +55,8 @@ class VllmEngine:
         config = tempfile.TemporaryDirectory(prefix="intellect-vllm-")
         Path(config.name, "config.json").write_text(json.dumps(settings))
         self._vocabulary: int = settings["vocab_size"]
+        # With several devices the hook runs in vLLM's own processes, whose reports nobody reads.
+        self._generating = patiently if tensor_parallel > 1 else nullcontext
         self.llm = LLM(
             str(folder),
             hf_config_path=config.name,
@@ -69,6 +74,7 @@ class VllmEngine:
         config.cleanup()
         self.llm.collective_rpc("intellect_install")
 
+    @patiently()
     def load(self, folder: Path) -> None:
         self.llm.collective_rpc("intellect_load", args=(str(folder),))
         self.llm.reset_prefix_cache()
@@ -92,7 +98,8 @@ class VllmEngine:
         ]
         prompts = [{"prompt_token_ids": list(prompt)} for prompt, _ in samples]
         self.llm.collective_rpc("intellect_begin", args=(sampling.temperature,))
-        outputs = self.llm.generate(prompts, parameters, use_tqdm=False)
+        with self._generating():
+            outputs = self.llm.generate(prompts, parameters, use_tqdm=False)
         tokens = [tuple(output.outputs[0].token_ids) for output in outputs]
         lengths = dict(enumerate(map(len, tokens)))
         proofs = self.llm.collective_rpc("intellect_finish", args=(lengths,))[0]

@@ -11,6 +11,7 @@ import torch
 
 from node.proof.recorder import Recorder
 from node.proof.sampling import Distributions
+from node.runtime.watchdog import report_progress
 
 
 class Extension:
@@ -26,6 +27,7 @@ class Extension:
         stock = model.compute_logits
 
         def compute_logits(hidden: torch.Tensor) -> torch.Tensor | None:
+            report_progress()
             logits: torch.Tensor | None = stock(hidden)
             if logits is not None and self._intellect_recorder:
                 self._intellect_step(self._intellect_recorder, hidden, logits)

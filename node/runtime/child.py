@@ -11,12 +11,17 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import reduce
 from multiprocessing.connection import Connection
 from typing import Any, Generic, TypeVar, TypeVarTuple, cast
 
+import psutil
+
 from node.errors import Refused, Unavailable, UserError
+from node.runtime import watchdog
+from node.runtime.watchdog import join_board, new_board, patiently
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -31,17 +36,21 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+# A killed process may take a while to give back a GPU, and for ever if a driver has hung.
+_EXIT_SECONDS = 60.0
 
 
 class ChildFailed(Exception):
-    """The child died, ran out of time or raised something unforeseen. The next call restarts it."""
+    """The child died, hung or raised something unforeseen. The next call restarts it."""
 
 
 class Child(Generic[T]):
     """Runs `factory(*arguments)` in a new interpreter, which imports the factory by its name.
 
-    The methods of `remote` block, and run one at a time. The child ends when its parent does. One
-    whose state cannot be made again from its arguments needs `restarts=False`.
+    The methods of `remote` block, and run one at a time. The child ends when its parent does, and
+    when `node.runtime.watchdog` finds that it has hung. Code that makes no reports to that, such as
+    a user's, needs a `timeout` for each call. A child whose state cannot be made again from its
+    arguments needs `restarts=False`.
     """
 
     def __init__(
@@ -58,7 +67,7 @@ class Child(Generic[T]):
         self._restarts = restarts
         self._lock = threading.Lock()
         self._closed = False
-        self._start()
+        self._process = _Process()
 
     def __enter__(self) -> "Child[T]":
         return self
@@ -68,43 +77,26 @@ class Child(Generic[T]):
 
     def close(self) -> None:
         self._closed = True
-        self._kill()
+        self._process.end("was stopped")
         with self._lock:
-            self._kill()
-            self._connection.close()
+            self._process.close()
 
     @property
     def is_running(self) -> bool:
-        return self._process.poll() is None
+        return self._process.is_running
 
     def restart(self) -> None:
-        """End the process. The next call starts another."""
-        with self._lock:
-            self._kill()
+        """End the process, without waiting. A call in progress fails, and the next starts anew."""
+        self._process.end("was restarted")
 
     def wait_until_ready(self) -> None:
         """Returns once the factory has."""
         with self._lock:
             self._set_up()
 
-    def _start(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,
-                stdout=sys.__stderr__,
-                env=_ENVIRONMENT | dict(os.environ),
-            )
-        self._connection = Connection(ours.detach())
-        self._ready = False
-
-    def _kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        if self._process.stdin:
-            self._process.stdin.close()
+    def watched(self) -> AbstractContextManager[None]:
+        """For awaiting what the child does between calls. If it hangs, `is_running` turns false."""
+        return self._process.watched(None, is_patient=False)
 
     def _call(self, path: tuple[str, ...], arguments: tuple[object, ...]) -> object:
         with self._lock:
@@ -112,33 +104,111 @@ class Child(Generic[T]):
             return self._exchange((path, arguments), self._timeout)
 
     def _set_up(self) -> None:
+        if self._restarts and not self._closed and not self.is_running:
+            self._process.close()
+            self._process = _Process()
         if self._closed:
             raise ChildFailed("the compute process was stopped")
-        if self._restarts and not self.is_running:
-            self._kill()
-            self._connection.close()
-            self._start()
-        if not self._ready:
+        if not self._process.is_ready:
             self._exchange(self._setup, None)
-            self._ready = True
+            self._process.is_ready = True
 
     def _exchange(self, request: object, timeout: float | None) -> object:
+        # This process may itself be a child, which has not hung while it watches its own.
+        with patiently(), self._process.watched(timeout, is_patient=self._timeout is not None):
+            error, result = self._process.exchange(request)
+        if isinstance(error, ChildFailed):
+            self._process.end(f"failed: {error}")
+        if error:
+            raise error
+        return result
+
+
+class _Process:
+    """One life of a child. Any thread may `end` it, which wakes the one that is in `exchange`."""
+
+    def __init__(self) -> None:
+        self.is_ready = False
+        self._cause: str | None = None
+        self._socket, theirs = socket.socketpair()
+        with theirs, new_board() as (self._board, board):
+            self._popen = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(board)],
+                pass_fds=[theirs.fileno(), board],
+                stdin=subprocess.PIPE,
+                stdout=sys.__stderr__,
+                env=_ENVIRONMENT | dict(os.environ),
+            )
+        self._connection = Connection(os.dup(self._socket.fileno()))
+
+    @property
+    def is_running(self) -> bool:
+        return self._cause is None and self._popen.poll() is None
+
+    def end(self, cause: str) -> None:
+        self._cause = self._cause or cause
+        self._popen.kill()
+        self._hang_up()
+
+    def close(self) -> None:
+        """Returns once its memory is free."""
+        self.end("was stopped")
+        self._reap()
+        self._connection.close()
+        self._socket.close()
+        if self._popen.stdin:
+            self._popen.stdin.close()
+
+    def exchange(self, request: object) -> tuple[Exception | None, object]:
         try:
             self._connection.send(request)
-            if not self._connection.poll(timeout):
-                raise ChildFailed(f"the compute process gave no answer in {timeout:g} s")
-            error, result = self._connection.recv()
-            if error:
-                raise error
-        except (EOFError, ConnectionError):
-            self._kill()
-            code = self._process.returncode
-            cause = "was killed, perhaps for lack of memory" if code == -9 else f"exited ({code})"
-            raise ChildFailed(f"the compute process {cause}") from None
-        except ChildFailed:
-            self._kill()
-            raise
-        return result
+            return cast(tuple[Exception | None, object], self._connection.recv())
+        except (EOFError, OSError):
+            if self._cause is None:
+                self._popen.kill()
+                code = self._reap()
+                killed = "was killed, perhaps for lack of memory"
+                self.end(killed if code == -signal.SIGKILL else f"exited ({code})")
+            raise ChildFailed(f"the compute process {self._cause}") from None
+
+    @contextmanager
+    def watched(self, timeout: float | None, is_patient: bool) -> Iterator[None]:
+        # In a thread, because sending to a stopped child blocks just as waiting for it does.
+        done = threading.Event()
+        threading.Thread(target=self._watch, args=(done, timeout, is_patient), daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _watch(self, done: threading.Event, timeout: float | None, is_patient: bool) -> None:
+        dog, watched = None, 0.0
+        while not done.wait(watchdog.LOOK_SECONDS):
+            if not self.is_running:
+                return self._hang_up()
+            watched += watchdog.LOOK_SECONDS
+            if timeout is not None and watched >= timeout:
+                return self.end(f"gave no answer in {timeout:g} s")
+            look = watchdog.look_at(self._popen.pid, self._board)
+            dog = dog or watchdog.Watchdog(look, is_patient)
+            if (hang := dog.hang(look)) and not done.is_set():
+                # What hangs may be a child of its own, which would go on holding a GPU.
+                descendants = watchdog.family_of(self._popen.pid)[1:]
+                self.end(f"{hang}, so it was ended as hung")
+                for process in descendants:
+                    with suppress(psutil.Error):
+                        process.kill()
+        return None
+
+    def _hang_up(self) -> None:
+        """Its end stays open after it has gone, if a process that it forked is still there."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _reap(self) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            self._popen.wait(_EXIT_SECONDS)
+        return self._popen.returncode
 
 
 class _Proxy:
@@ -198,6 +268,7 @@ if __name__ == "__main__":
     # These reach a whole process group, and the parent may need the child in order to stop well.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    join_board(int(sys.argv[2]))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         child._serve(Connection(int(sys.argv[1])))

@@ -13,6 +13,7 @@ from node.errors import UserError
 from node.protocol.run import Recipe
 from node.protocol.tasks import Assignment
 from node.rewards.abilities import Abilities
+from node.runtime.watchdog import patiently
 from trainer.config import Config
 from trainer.learner.starting_model import StartingModel, choose_precision
 from trainer.tasks.problem import Problem, ProblemSet
@@ -34,6 +35,7 @@ class Sampler:
         recipe = Recipe(model, choose_precision(config.precision), sampling, (), room)
         self._generator = start_compute(recipe, engine, abilities).generator
 
+    @patiently()
     def held_out(self, problems: list[Problem], count: int) -> list[Problem]:
         """Those that a run of this seed, on this source alone and with no targets, holds out."""
         return held_out_of(tokenise(problems, self._starting.tokenizer), count, self._config.seed)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from node.protocol.fields import GiB
+from node.runtime.watchdog import report_progress
 
 _FILE_SIZE = 4 * GiB
 
@@ -40,6 +41,7 @@ def write_policy(
                 if not tensor.sum().isfinite():
                     raise FloatingPointError(f"{key} is not finite, so the policy is not published")
                 file.write(tensor.view(torch.uint8).numpy().data)
+                report_progress()
     draft.rename(folder)
 
 

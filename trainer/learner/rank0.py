@@ -9,6 +9,7 @@ from typing import Any
 from node.proof.rollouts import Group
 from node.protocol.run import Recipe
 from node.rewards.abilities import Abilities
+from node.runtime.watchdog import patiently
 from trainer.config import Config
 from trainer.learner.learner import Learner
 from trainer.learner.logprobs import check_memory
@@ -27,6 +28,7 @@ class Rank0:
         self._config = config
         self._ranks = Ranks()
 
+    @patiently()  # It downloads and tokenises, for hours if the data set is large.
     def prepare(self, description: Path, pages: Path) -> tuple[Recipe, Tasks]:
         """Writes the two folders. All that is wrong with a config shows by the end of this."""
         config = self._config
@@ -44,8 +46,9 @@ class Rank0:
         return Recipe(starting.describe(description), precision, *parts), tasks
 
     def start(self, description: Path, saved: Path | None) -> None:
-        self._ranks.share(("start", (self._config, description)))
-        self._learner = Learner(self._config, description, self._ranks)
+        with self._ranks.together():
+            self._ranks.share(("start", (self._config, description)))
+            self._learner = Learner(self._config, description, self._ranks)
         if saved:
             self._all("restore", saved)
 
@@ -62,8 +65,9 @@ class Rank0:
         self._all("save", folder)
 
     def _all(self, method: str, *arguments: object) -> Any:
-        self._ranks.share((method, arguments))
-        return getattr(self._learner, method)(*arguments)
+        with self._ranks.together():
+            self._ranks.share((method, arguments))
+            return getattr(self._learner, method)(*arguments)
 
 
 def follow() -> None:

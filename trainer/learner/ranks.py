@@ -4,6 +4,7 @@ Rank 0 is the daemon's learner process. It repeats each call that it gets to the
 """
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from node.engines.model import best_device
+from node.runtime.watchdog import patiently
 from trainer.config import INIT_VARIABLE
 
 # The other ranks wait in a broadcast for as long as the swarm takes over a batch.
@@ -31,11 +33,16 @@ class Ranks:
                 torch.cuda.set_device(self.device)
             backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
             method = os.environ.get(INIT_VARIABLE)
-            dist.init_process_group(backend, method, world_size=self.count, rank=self.own)
-            # A group serves one thread, and the publishing thread runs beside a training step.
-            self._calls, self._publishing = (
-                dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)
-            )
+            with self.together():
+                dist.init_process_group(backend, method, world_size=self.count, rank=self.own)
+                # A group serves one thread, and the publishing thread runs beside a training step.
+                self._calls, self._publishing = (
+                    dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)
+                )
+
+    def together(self) -> AbstractContextManager[None]:
+        """Around work with collectives, in which a rank that waits for the others has not hung."""
+        return patiently() if self.count > 1 else nullcontext()
 
     def share(self, value: object = None) -> Any:
         """Rank 0's value, on every rank."""
@@ -64,5 +71,6 @@ class Ranks:
         local = weight.detach().to_local()  # type: ignore[attr-defined]
         own[: len(local)] = local
         whole = own.new_empty(0 if self.own else self.count, *own.shape)
-        dist.gather(own, None if self.own else list(whole), 0, self._publishing)
+        with self.together():
+            dist.gather(own, None if self.own else list(whole), 0, self._publishing)
         return whole.flatten(0, 1)[: len(weight)]

@@ -9,6 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from node.errors import UserError
+from node.runtime.watchdog import patiently
 from trainer.learner.policy_files import write_policy
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -19,6 +20,7 @@ _dcp = cast(Any, dcp)
 Weights = Mapping[str, torch.Tensor]
 
 
+@patiently()
 def save_state(weights: Weights, optimizer: torch.optim.Optimizer, folder: Path) -> None:
     try:
         _dcp.save(_tensors(weights, optimizer), checkpoint_id=folder)
@@ -26,6 +28,7 @@ def save_state(weights: Weights, optimizer: torch.optim.Optimizer, folder: Path)
         raise UserError(f"cannot save the training state in {folder}: {_cause(error)}") from None
 
 
+@patiently()
 def load_state(weights: Weights, optimizer: torch.optim.Optimizer, folder: Path) -> None:
     _load(tensors := _tensors(weights, optimizer), folder)
     for state in optimizer.state.values():

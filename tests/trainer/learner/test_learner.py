@@ -12,7 +12,9 @@ from msgspec.structs import replace as replace_field
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.engines.model import build_model
+from node.engines.prefill import pack
 from node.errors import UserError
+from node.runtime import watchdog
 from sim.swarm.processes import torchrun
 from tests.support.models import random_model
 from tests.support.tiny import tiny_config, write
@@ -163,3 +165,14 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 800}')
     with pytest.raises(UserError, match=r"^model: training .* takes over 30\d\d"):
         check_memory(StartingModel(str(tmp_path)), tiny_config(), "fp32", Ranks())
+
+
+def test_each_layer_reports_progress_forwards_and_backwards(tiny):
+    def reports():
+        return watchdog.look_at(os.getpid(), watchdog._own).reports
+
+    model, (each,) = build_model(tiny.folder, "fp32"), pack([((1, 2), (3, 4))], 64)
+    before, hidden = reports(), each.run(model.requires_grad_(True)).hidden
+    assert reports() == before + 2
+    hidden.sum().backward()
+    assert reports() == before + 4

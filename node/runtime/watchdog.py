@@ -1,0 +1,170 @@
+"""Tells a child that has hung from one that is only slow. A call may take any time in all.
+
+The child calls `report_progress` as it works, and marks what it cannot report on with `patiently`.
+The parent looks at that and at the system's counters, so it needs no answer from the child.
+
+Time is counted in looks, never read from a clock. A machine that sleeps, or a group of processes
+that is frozen, takes no looks meanwhile, so no time has passed when it wakes.
+"""
+
+import mmap
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+
+from node.protocol.fields import KiB
+
+LOOK_SECONDS = 1.0
+# How long a child may be stopped, or asleep with nothing to wait for.
+_STILL_SECONDS = 60.0
+# How long it may compute between reports. One layer of a 32B model over 32,000 tokens takes a CPU
+# some minutes. Only the time for which it really had a core counts.
+_SPIN_SECONDS = 900.0
+# How long it may wait for a disk, for a core, or in `patiently`. A collective gives up sooner.
+_PATIENT_SECONDS = 3600.0
+# Libraries' threads poll even in a deadlock. Less than these is their noise, and not work.
+_SOME_CPU_SHARE, _SOME_BYTES = 0.02, 64 * KiB
+
+_REPORTS, _PATIENT = range(2)
+_SIZE = 16
+
+
+class Board:
+    """Two counters in memory that a child and its parent share, by a file with no name."""
+
+    def __init__(self, descriptor: int = -1) -> None:
+        self.counts = memoryview(mmap.mmap(descriptor, _SIZE)).cast("q")
+
+
+# In a process that is nobody's child, it is written and never read.
+_own = Board()
+_patience = threading.Lock()
+
+
+def report_progress() -> None:
+    """Says that a piece of the work is done. It is cheap enough for every layer of every token."""
+    _own.counts[_REPORTS] += 1
+
+
+@contextmanager
+def patiently() -> Iterator[None]:
+    """For waiting on another process or machine, and for a library's work that makes no reports."""
+    with _patience:
+        _own.counts[_PATIENT] += 1
+    try:
+        yield
+    finally:
+        with _patience:
+            _own.counts[_PATIENT] -= 1
+
+
+@contextmanager
+def new_board() -> Iterator[tuple[Board, int]]:
+    """A board, and the descriptor with which a child that is started in the block can join it."""
+    # A volunteer's temporary folder may be full, so memory is preferred.
+    has_memory_files = hasattr(os, "memfd_create")
+    with (
+        open(os.memfd_create("board"), "wb") if has_memory_files else tempfile.TemporaryFile() as f
+    ):
+        os.write(f.fileno(), bytes(_SIZE))
+        yield Board(f.fileno()), f.fileno()
+
+
+def join_board(descriptor: int) -> None:
+    _own.counts = Board(descriptor).counts
+    os.close(descriptor)
+
+
+@dataclass(frozen=True)
+class Look:
+    """A child at one moment. `cpu` seconds and `moved` bytes include those of its descendants."""
+
+    reports: int = 0
+    cpu: float = 0.0
+    moved: int = 0
+    is_stopped: bool = False
+    #: It has said that it is waiting, or is doing work on which it cannot report.
+    is_patient: bool = False
+    #: A thread of it is running, or waits for a core or a disk.
+    is_awake: bool = False
+
+
+def look_at(pid: int, board: Board) -> Look:
+    cpu, moved, states = 0.0, 0, []
+    for process in family_of(pid):
+        with suppress(psutil.Error):
+            cpu += sum(process.cpu_times()[:4])  # With its children's that have ended.
+            if hasattr(process, "io_counters"):  # macOS has none.
+                counters = process.io_counters()
+                moved += counters.read_chars + counters.write_chars + counters.read_bytes
+        with suppress(psutil.Error):
+            states.append(process.status())
+            if psutil.LINUX:  # Its first thread may sleep while the others wait for a core.
+                states += [psutil.Process(thread.id).status() for thread in process.threads()]
+    return Look(
+        reports=board.counts[_REPORTS],
+        cpu=cpu,
+        moved=moved,
+        is_stopped=states[:1] in ([psutil.STATUS_STOPPED], [psutil.STATUS_TRACING_STOP]),
+        is_patient=board.counts[_PATIENT] > 0,
+        is_awake=psutil.STATUS_RUNNING in states or psutil.STATUS_DISK_SLEEP in states,
+    )
+
+
+def family_of(pid: int) -> list[psutil.Process]:
+    """A process and then its descendants, or nothing if it has gone."""
+    try:
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+class Watchdog:
+    """Judges one call from a look every `LOOK_SECONDS`. No I/O.
+
+    With `is_patient`, all of the call is taken to be in `patiently`.
+    """
+
+    def __init__(self, first: Look, is_patient: bool = False) -> None:
+        self._is_patient = is_patient
+        self._last = first
+        self._stopped = 0.0
+        self._note_progress()
+
+    def hang(self, look: Look) -> str | None:
+        """What the child has done instead of making progress, once that has lasted too long."""
+        last, self._last = self._last, look
+        is_patient, cpu = self._is_patient or look.is_patient, max(0.0, look.cpu - last.cpu)
+        self._stopped = self._stopped + LOOK_SECONDS if look.is_stopped else 0.0
+        self._cpu += cpu
+        self._moved += max(0, look.moved - last.moved)
+        self._waited += LOOK_SECONDS
+        if not is_patient:
+            self._spun += min(cpu, LOOK_SECONDS)
+            self._slept += 0.0 if look.is_awake or look.is_stopped else LOOK_SECONDS
+        if look.reports != last.reports or self._moved >= _SOME_BYTES:
+            self._note_progress()
+        elif self._cpu >= _SOME_CPU_SHARE * _STILL_SECONDS:
+            self._note_life()
+        for what, lasted, limit in (
+            ("was stopped", self._stopped, _STILL_SECONDS),
+            ("did nothing", self._slept, _STILL_SECONDS),
+            ("computed with no progress", self._spun, _SPIN_SECONDS),
+            ("waited with no progress", self._waited, _PATIENT_SECONDS),
+        ):
+            if lasted >= limit:
+                return f"{what} for {limit:g} s"
+        return None
+
+    def _note_progress(self) -> None:
+        self._moved, self._spun = 0, 0.0
+        self._note_life()
+
+    def _note_life(self) -> None:
+        self._cpu = self._slept = self._waited = 0.0
