@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import tomli_w
@@ -19,17 +19,23 @@ from node.cli.options import (
 )
 from node.compute.launch import start_calibration, start_compute
 from node.errors import UserError
+from node.protocol.pool import Finding
 from node.protocol.run import Precision
 from node.rewards.abilities import abilities_from
 from node.runtime.child import Child
 from node.runtime.output import emit
 
+if TYPE_CHECKING:
+    from node.proof.evidence import Exhibit
+
 
 def verify(
     path: Annotated[Path, typer.Argument(metavar="FILE")],
     model: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The checkpoint. Default: the one kept beside FILE."),
+        list[Path] | None,
+        typer.Option(
+            metavar="DIR", help="A checkpoint; may be repeated. Default: those kept beside FILE."
+        ),
     ] = None,
     allow_code: AllowCodeOption = False,
     plugin: PluginOption = None,
@@ -37,28 +43,63 @@ def verify(
 ) -> None:
     """Replay the evidence of a slash. Exits with 1 if the accused's work passes the checks."""
     require_compute("verify")
-    from node.proof.evidence import open_evidence
+    from node.proof.evidence import FEWEST_MARGINAL, Tally, open_evidence
 
-    exhibit = asyncio.run(open_evidence(path))
-    charge, folder = exhibit.charge, model or path.parent / exhibit.manifest.digest
-    exhibit.check_model(folder)
-    abilities, used = abilities_from(allow_code, plugin), exhibit.file.assignments
-    for source in exhibit.recipe.sources:
-        if (lack := abilities.lacks(source)) and any(a.grader == source.reward for a in used):
+    *_, last = exhibits = asyncio.run(open_evidence(path))
+    folders, missing = _find_checkpoints(exhibits, path, model or [])
+    abilities = abilities_from(allow_code, plugin)
+    used = {each.grader for exhibit in exhibits for each in exhibit.file.assignments}
+    for source in last.recipe.sources:
+        if (lack := abilities.lacks(source)) and source.reward in used:
             raise UserError(f"cannot regrade this evidence: {lack}")
-    with Child(start_compute, exhibit.recipe, None, abilities) as child:
-        (replayed,) = child.remote.checker.validate(folder, [exhibit.file], charge.thresholds)
-    findings = exhibit.of_the_accused(replayed)
+    tally = Tally()
+    with Child(start_compute, last.recipe, None, abilities) as child:
+        for exhibit in exhibits:
+            if (folder := folders.get(exhibit.manifest.digest)) is None:
+                tally.skip()
+                continue
+            rules = exhibit.charge.thresholds
+            (replayed,) = child.remote.checker.validate(folder, [exhibit.file], rules)
+            tally.add(exhibit, findings := exhibit.of_the_accused(replayed))
+            _show(exhibit, findings, exhibit is not last, as_json)
+    run, charge = last.run.digest, last.charge
+    text = f"Run {run} slashed the key {charge.accused} for {charge.reason}. "
+    if tally.marginal:
+        text += f"Marginal groups: {tally.marginal}, and {FEWEST_MARGINAL} confirm a slash. "
+    if missing:
+        text += f"Checkpoints that are missing, so that strikes were left out: {len(missing)}. "
+    fields = {"run": run, "accused": charge.accused, "reason": charge.reason}
+    counts = {"marginal": tally.marginal, "missing": missing}
+    outcome = tally.outcome
+    emit(as_json, f"{text}The replay finds: {outcome}.", outcome=outcome, **fields, **counts)
+    sys.exit(outcome == "accepted")
+
+
+def _find_checkpoints(
+    exhibits: list["Exhibit"], path: Path, given: list[Path]
+) -> tuple[dict[str, Path], list[str]]:
+    """Folders by manifest, and the manifests that have none. Only the slash's own is a must."""
+    *earlier, last = exhibits
+    folders = {last.manifest.digest: last.find_checkpoint(path, given)}
+    missing: list[str] = []
+    for exhibit in earlier:
+        if (manifest := exhibit.manifest.digest) not in (*folders, *missing):
+            try:
+                folders[manifest] = exhibit.find_checkpoint(path, given)
+            except UserError as error:
+                print(f"warning: cannot replay an earlier strike: {error}", file=sys.stderr)
+                missing.append(manifest)
+    return folders, missing
+
+
+def _show(exhibit: "Exhibit", findings: dict[int, Finding], earlier: bool, as_json: bool) -> None:
+    place = {"step": exhibit.step, "submission": exhibit.charge.submission, "earlier": earlier}
+    prefix = f"earlier, step {exhibit.step}, " if earlier else ""
     for slot, finding in findings.items():
         cause = "" if finding.judgement == "accepted" else f" ({finding})"
         fields = msgspec.to_builtins(msgspec.structs.replace(finding, witnesses=()))
-        emit(as_json, f"slot {slot}: {finding.judgement}{cause}", slot=slot, **fields)
-    judgements = {finding.judgement for finding in findings.values()}
-    outcome = next((each for each in ("fraud", "inconclusive") if each in judgements), "accepted")
-    text = f"Run {exhibit.run.digest} slashed the key {charge.accused} for {charge.reason}. "
-    fields = {"run": exhibit.run.digest, "accused": charge.accused, "reason": charge.reason}
-    emit(as_json, f"{text}The replay finds: {outcome}.", outcome=outcome, **fields)
-    sys.exit(outcome == "accepted")
+        text = f"{prefix}slot {slot}: {finding.judgement}{cause}"
+        emit(as_json, text, slot=slot, **fields, **place)
 
 
 def calibrate(

@@ -1,8 +1,11 @@
 """The file that a slash leaves behind, and its replay. Only signed records in it are believed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from node.errors import Refused, UserError
 from node.proof.audit import audit
@@ -11,12 +14,17 @@ from node.protocol.assignments import Assignments
 from node.protocol.envelope import Record, Signed, verify
 from node.protocol.fields import Digest, Fields, KiB, MiB, PublicKey, Sentence, decode, digest_of
 from node.protocol.manifest import Manifest
-from node.protocol.pool import Finding, Invite, Job, Submission, Verdict
+from node.protocol.pool import Finding, Invite, Job, Judgement, Submission, Verdict
 from node.protocol.run import Recipe, Run, Thresholds
 from node.protocol.tasks import GroupFile
 from node.runtime.files import hash_file
 
 MAX_EVIDENCE_SIZE = 256 * MiB
+MAX_EARLIER_STRIKES = 16
+#: The fewest marginal groups for which the sequential test, in `trainer.pool.trust`, slashes a key.
+FEWEST_MARGINAL = 5
+#: Beside the evidence, the folder of the checkpoints that only earlier strikes need.
+EARLIER_FOLDER = "earlier"
 
 
 class Charge(Record, frozen=True):
@@ -33,7 +41,11 @@ class Charge(Record, frozen=True):
 
 
 class Evidence(Fields, frozen=True):
-    """`tasks` has the pages that the slots draw on. A validator's has `job` and `verdict`."""
+    """`tasks` has the pages that the slots draw on. A validator's has `job` and `verdict`.
+
+    `earlier` has the strikes that added up to the slash, oldest first. Each has a charge of its
+    own, but its `run` is empty, and its `tasks` lack the pages that the file has elsewhere.
+    """
 
     run: bytes
     charge: bytes
@@ -44,28 +56,43 @@ class Evidence(Fields, frozen=True):
     job: bytes | None = None
     verdict: bytes | None = None
     version: Literal[1] = 1
+    earlier: Annotated[tuple["Evidence", ...], Meta(max_length=MAX_EARLIER_STRIKES)] = ()
 
 
 @dataclass(frozen=True)
 class Exhibit:
-    """Evidence whose signatures hold. `claimed` has an accused validator's findings, by slot."""
+    """One strike, whose signatures hold. `claimed` has an accused validator's findings, by slot."""
 
     run: Signed[Run]
     recipe: Recipe
     charge: Charge
     manifest: Signed[Manifest]
+    step: int
     file: GroupFile
     claimed: dict[int, Finding] | None
 
-    def check_model(self, folder: Path) -> None:
+    def find_checkpoint(self, evidence: Path, given: Sequence[Path]) -> Path:
+        """The first folder that has it: of those given, or else of those kept beside the file."""
+        places = (evidence.parent, evidence.parent / EARLIER_FOLDER)
+        folders = [*given, *(place / self.manifest.digest for place in places)]
+        differences = []
+        for folder in folders:
+            if (name := self._first_difference(folder)) is None:
+                return folder
+            differences.append(f"in {folder}, {name} is missing or differs")
+        step = self.manifest.body.step
+        raise UserError(
+            f"the checkpoint of step {step} was not found "
+            f"({'; '.join(differences[: len(given) or 1])}); pass --model DIR, after "
+            f"'intellect-node fetch {self.run.digest} --step {step} --out DIR' if you lack it"
+        )
+
+    def _first_difference(self, folder: Path) -> str | None:
         files = {file.name: file.sha256 for file in self.manifest.body.files}
-        fetch = f"intellect-node fetch {self.run.digest} --step {self.manifest.body.step} --out DIR"
         for name in sorted({*files, *(path.name for path in folder.glob("*.safetensors"))}):
             if not (folder / name).is_file() or hash_file(folder / name) != files.get(name):
-                raise UserError(
-                    f"{folder} is not the checkpoint of this evidence ({name} is missing or "
-                    f"differs); pass --model DIR, after '{fetch}' if you lack it"
-                )
+                return name
+        return None
 
     def of_the_accused(self, replayed: list[Finding]) -> dict[int, Finding]:
         """By slot, from the findings of a replay of the submission."""
@@ -81,20 +108,61 @@ class Exhibit:
         }
 
 
-async def open_evidence(path: Path) -> Exhibit:
+class Tally:
+    """What the replays of a file's strikes add up to. No group counts twice."""
+
+    def __init__(self) -> None:
+        self._judgements: set[Judgement] = set()
+        self._marginal: set[tuple[str, str, int, int]] = set()
+
+    def add(self, exhibit: Exhibit, findings: dict[int, Finding]) -> None:
+        """`findings` are those of `Exhibit.of_the_accused`."""
+        is_validator = exhibit.claimed is not None
+        for slot, finding in findings.items():
+            self._judgements.add(finding.judgement)
+            # An audit has no lesser doubts: all that it leaves open count against the validator.
+            if finding.is_marginal or (is_validator and finding.judgement == "inconclusive"):
+                author, policy = exhibit.charge.invite.key, exhibit.manifest.digest
+                self._marginal.add((author, policy, exhibit.step, slot))
+
+    def skip(self) -> None:
+        """A strike could not be replayed, so the rest cannot clear the accused."""
+        self._judgements.add("inconclusive")
+
+    @property
+    def marginal(self) -> int:
+        return len(self._marginal)
+
+    @property
+    def outcome(self) -> Judgement:
+        if "fraud" in self._judgements or self.marginal >= FEWEST_MARGINAL:
+            return "fraud"
+        return "inconclusive" if "inconclusive" in self._judgements else "accepted"
+
+
+async def open_evidence(path: Path) -> list[Exhibit]:
+    """The earlier strikes, oldest first, and then the one for which the key was slashed."""
     try:
         with path.open("rb") as file:
             if len(data := file.read(MAX_EVIDENCE_SIZE + 1)) > MAX_EVIDENCE_SIZE:
                 raise Refused("oversized", f"the limit is {MAX_EVIDENCE_SIZE} bytes")
-        return await _verify(decode(data, Evidence))
+        return await _verify_all(decode(data, Evidence))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except Refused as refusal:
         raise UserError(f"{path} is not valid evidence: {refusal}") from refusal
 
 
-async def _verify(evidence: Evidence) -> Exhibit:
-    run = verify(evidence.run, Run)
+async def _verify_all(evidence: Evidence) -> list[Exhibit]:
+    run, strikes = verify(evidence.run, Run), (*evidence.earlier, evidence)
+    pages = {digest_of(blob): blob for strike in strikes for blob in strike.tasks}
+    exhibits = [await _verify(strike, run, pages) for strike in strikes]
+    if len({exhibit.charge.accused for exhibit in exhibits}) > 1:
+        raise Refused("damaged", "an earlier strike is against another key")
+    return exhibits
+
+
+async def _verify(evidence: Evidence, run: Signed[Run], pages: dict[str, bytes]) -> Exhibit:
     charge = verify(evidence.charge, Charge, run.digest, run.signer).body
     manifest = verify(evidence.manifest, Manifest, run.digest, run.signer)
     submission = verify(evidence.submission, Submission, run.digest, charge.invite.key)
@@ -104,7 +172,6 @@ async def _verify(evidence: Evidence) -> Exhibit:
         raise Refused("damaged", "its parts do not belong together")
     if body.rewards != charge.invite.rewards:
         raise Refused("damaged", "the submission was drawn with another invite")
-    pages = {digest_of(blob): blob for blob in evidence.tasks}
 
     async def fetch(digest: str, _: int) -> bytes:
         if digest not in pages:
@@ -118,10 +185,13 @@ async def _verify(evidence: Evidence) -> Exhibit:
         verdict = verify(evidence.verdict or b"", Verdict, run.digest, charge.accused).body
         if verdict.job != job.digest:
             raise Refused("damaged", "the verdict is on another job")
+        if job.body.manifest != manifest.digest:
+            raise Refused("damaged", "the job is for another policy")
         claimed = {
             slot: finding
             for entry, findings in zip(job.body.entries, verdict.findings, strict=False)
             if (entry.invite, entry.step) == (charge.invite, body.step)
             for slot, finding in zip(entry.slots, findings, strict=False)
         }
-    return Exhibit(run, recipe, charge, manifest, GroupFile(work, evidence.parquet), claimed)
+    file = GroupFile(work, evidence.parquet, wants_witnesses=claimed is not None)
+    return Exhibit(run, recipe, charge, manifest, body.step, file, claimed)

@@ -42,6 +42,7 @@ class Validator:
         self._checkpoints = checkpoints
         self._assignments = assignments
         self._checker = checker
+        self._failure: Activity | None = None
 
     async def run(self) -> None:
         while True:
@@ -57,12 +58,10 @@ class Validator:
         caller = self._caller
         if not self._checkpoints.whole():
             # The first download is long, and a job would wait for all of it.
-            self._status.doing(
-                Activity("working", f"fetching policy {self._heads.current.base.step}")
-            )
+            self._doing(Activity("working", f"fetching policy {self._heads.current.base.step}"))
             async with self._checkpoints.use(self._heads.current.base.manifest):
                 pass
-        self._status.doing(Activity("waiting", "waiting for submissions"))
+        self._doing(Activity("waiting", "waiting for submissions"))
         request = caller.sign(JobRequest(caller.next_sequence()))
         reply = await caller.call(request, Job)
         if job := reply.get(Job):
@@ -85,7 +84,7 @@ class Validator:
         ]
         groups = sum(len(entry.slots) for entry in entries)
         async with self._checkpoints.use(manifest) as folder:
-            self._status.doing(
+            self._doing(
                 Activity("working", f"validating {groups} groups for step {entries[0].step}")
             )
             thresholds = job.body.thresholds
@@ -96,4 +95,12 @@ class Validator:
                 log.warning("could not validate: %s", error)
                 failure = Finding("inconclusive", ENGINE_FAILURE, str(error)[:MAX_SENTENCE])
                 findings = [[failure] * len(entry.slots) for entry in entries]
+                self._failure = Activity("stuck", f"could not validate the last job: {error}")
+                self._status.doing(self._failure)
+            else:
+                self._failure = None
         return Verdict(job.digest, tuple(map(tuple, findings)))
+
+    def _doing(self, activity: Activity) -> None:
+        """Waiting for a job, or starting one, does not show that a failed child works again."""
+        self._status.doing(self._failure or activity)

@@ -1,15 +1,36 @@
-"""Keeps the evidence of each slash, in the form that `node.proof.evidence` replays."""
+"""Keeps the evidence of each slash, in the form that `node.proof.evidence` replays.
+
+KEY.evidence       a key's latest slash
+KEY.1.evidence     its first, if it was pardoned and slashed again, and so on
+MANIFEST/          a checkpoint that a slash needs
+earlier/MANIFEST/  one that only the strikes before a slash need
+.strikes/          the strikes that have slashed nobody so far, and their checkpoints
+"""
 
 import asyncio
 import logging
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from typing import Literal
 
-from node.errors import Unavailable
-from node.proof.evidence import Charge, Evidence
+from msgspec.structs import replace
+
+from node.errors import NoRoom, Refused, Unavailable
+from node.proof.evidence import (
+    EARLIER_FOLDER,
+    FEWEST_MARGINAL,
+    MAX_EARLIER_STRIKES,
+    MAX_EVIDENCE_SIZE,
+    Charge,
+    Evidence,
+)
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import RunKey, Signed
-from node.protocol.fields import encode
+from node.protocol.fields import Fields, GiB, decode, encode, short
 from node.protocol.run import Run, Thresholds, recipe_of
 from node.runtime.files import export_folder, write_atomically
 from node.transfer.blobs import Blobs
@@ -17,11 +38,89 @@ from node.transfer.checkpoints import Checkpoints
 from trainer.pool.member import Member
 from trainer.rollouts.review import Strike
 
+# Of all keys together. Honest keys have marginal groups too, and never come to a slash.
+_MAX_STRIKES, _MAX_STRIKES_SIZE = 1024, 2 * GiB
+# For all earlier strikes together: enough for a slash whose every group had another policy.
+_EARLIER_CHECKPOINTS = FEWEST_MARGINAL - 1
+_ANY_DIGEST = "[0-9a-f]" * 64
+
 log = logging.getLogger(__name__)
 
 
+class _Draft(Fields, frozen=True):
+    """Evidence whose charge is not signed, because the owner charges only a key that it slashes."""
+
+    charge: Charge
+    evidence: Evidence
+    version: Literal[1] = 1
+
+
+@dataclass(frozen=True, order=True)
+class _Stored:
+    """A draft on disk, as its name describes it."""
+
+    number: int
+    key: str
+    manifest: str
+    path: Path
+
+
+class _Strikes:
+    """The drafts of strikes that may yet add up to a slash."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._members: dict[str, Member] = {}
+
+    def add(self, member: Member, manifest: str, draft: _Draft) -> None:
+        key = member.invite.key
+        self._members[key] = member
+        number = 1 + max((each.number for each in self.ranked()), default=0)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.folder / f"{number:016}-{key}-{manifest}", encode(draft))
+        for each in self.of(key)[MAX_EARLIER_STRIKES:]:
+            each.path.unlink()
+        size = 0
+        for place, each in enumerate(self.ranked()):
+            size += each.path.stat().st_size
+            if place >= _MAX_STRIKES or size > _MAX_STRIKES_SIZE:
+                each.path.unlink()
+        self._members = {
+            e.key: self._members[e.key] for e in self.ranked() if e.key in self._members
+        }
+
+    def clear(self, key: str) -> None:
+        for each in self.of(key):
+            each.path.unlink()
+
+    def of(self, key: str) -> list[_Stored]:
+        """The newest first."""
+        return sorted((each for each in self._all() if each.key == key), reverse=True)
+
+    def drafts(self, key: str) -> Iterator[_Draft]:
+        """The newest first, less any that is damaged."""
+        for each in self.of(key):
+            with _tolerating(f"read {each.path}"):
+                with each.path.open("rb") as file:
+                    draft = decode(file.read(MAX_EVIDENCE_SIZE), _Draft)
+                yield draft
+
+    def ranked(self) -> list[_Stored]:
+        """Those most worth their room first: of the key that is nearest a slash, and the newest."""
+        scores = {key: member.trust.score for key, member in self._members.items()}
+        return sorted(self._all(), key=lambda each: (scores.get(each.key, 0), each), reverse=True)
+
+    def _all(self) -> Iterator[_Stored]:
+        for path in self.folder.glob(f"{'[0-9]' * 16}-{_ANY_DIGEST}-{_ANY_DIGEST}"):
+            number, key, manifest = path.name.split("-")
+            yield _Stored(int(number), key, manifest, path)
+
+
 class Archive:
-    """Beside the files lie up to `keep` of the checkpoints that they need, named by manifest."""
+    """`slashes` takes every strike, and `on_kept` hears of those that slash.
+
+    It keeps up to `keep` checkpoints for slashes and, unless that is 0, a few for earlier strikes.
+    """
 
     def __init__(
         self,
@@ -36,6 +135,8 @@ class Archive:
     ) -> None:
         self.slashes: asyncio.Queue[Strike] = asyncio.Queue()
         self._folder = folder
+        self._earlier = folder / EARLIER_FOLDER
+        self._strikes = _Strikes(folder / ".strikes")
         self._keep = keep
         self._run = run
         self._key = key
@@ -46,21 +147,42 @@ class Archive:
 
     async def run(self) -> None:
         while True:
-            slash = await self.slashes.get()
-            path = self._folder / f"{slash.member.invite.key}.evidence"
-            try:
-                self._folder.mkdir(exist_ok=True)
-                await asyncio.to_thread(write_atomically, path, encode(await self._gather(slash)))
-                await self._keep_checkpoint(slash.submission.record.body.manifest)
-            except (OSError, Unavailable) as error:
-                log.warning("could not keep all the evidence for %s: %s", path, error)
-            self._on_kept(slash.member, path)
+            strike = await self.slashes.get()
+            key = strike.member.invite.key
+            path = self._folder / f"{key}.evidence"
+            with _tolerating(f"keep all the evidence against {short(key)}"):
+                if strike.is_first:
+                    await asyncio.to_thread(self._strikes.clear, key)
+                await (
+                    self._keep_slash(strike, path) if strike.slashes else self._keep_strike(strike)
+                )
+            with _tolerating("keep the checkpoints of strikes"):
+                await self._hold_checkpoints(strike.submission.record.body.manifest)
+            if strike.slashes:
+                self._on_kept(strike.member, path)
             self.slashes.task_done()
 
-    async def _gather(self, slash: Strike) -> Evidence:
-        run, submission, report = self._run, slash.submission.record, slash.report
+    async def _keep_strike(self, strike: Strike) -> None:
+        manifest, draft = strike.submission.record.body.manifest, await self._gather(strike)
+        await asyncio.to_thread(self._strikes.add, strike.member, manifest, draft)
+
+    async def _keep_slash(self, slash: Strike, path: Path) -> None:
+        key, manifest = slash.member.invite.key, slash.submission.record.body.manifest
+        await asyncio.to_thread(self._write, await self._gather(slash), path)
+        earlier = [each.manifest for each in self._strikes.of(key)]
+        await asyncio.to_thread(self._strikes.clear, key)
+        if len(_checkpoints_in(self._folder)) < self._keep:
+            with _tolerating(f"keep the checkpoint {short(manifest)}"):
+                await self._copy(manifest, self._folder)
+        for each in earlier:
+            if self._room_for_earlier() and self._is_at_hand(each):
+                await self._copy(each, self._earlier)
+
+    async def _gather(self, strike: Strike) -> _Draft:
+        reason, accused = strike.member.slashed or "", strike.member.invite.key
+        run, submission, report = self._run, strike.submission.record, strike.report
         manifest = await self._blobs.manifest(submission.body.manifest)
-        invite = slash.submission.invite
+        invite = strike.submission.invite
         pages: dict[str, bytes] = {}
 
         async def fetch(digest: str, size: int) -> bytes:
@@ -68,20 +190,92 @@ class Archive:
 
         body = submission.body
         await Assignments(run.digest, recipe_of(run), fetch).of(invite, body.step, body.slots)
-        accused, reason = slash.member.invite.key, slash.member.slashed or ""
-        charge = Charge(accused, reason, submission.digest, invite, self._thresholds)
-        return Evidence(
-            run.raw,
-            self._key.sign(charge).raw,
+        evidence = Evidence(
+            b"",
+            b"",
             manifest.raw,
             submission.raw,
-            slash.submission.parquet,
+            strike.submission.parquet,
             tuple(pages.values()),
             *((report.job.raw, report.verdict.raw) if report else ()),
         )
+        return _Draft(
+            Charge(accused, reason, submission.digest, invite, self._thresholds), evidence
+        )
 
-    async def _keep_checkpoint(self, manifest: str) -> None:
-        kept = [path.name for path in self._folder.glob("[!.]*") if path.is_dir()]
-        if manifest not in kept and len(kept) < self._keep:
-            async with self._checkpoints.use(manifest) as source:
-                await asyncio.to_thread(export_folder, source, self._folder / manifest)
+    def _write(self, slash: _Draft, path: Path) -> None:
+        data = encode(self._bundle(slash, self._strikes.drafts(slash.charge.accused)))
+        self._folder.mkdir(exist_ok=True)
+        if path.exists():
+            names = (path.with_suffix(f".{number}.evidence") for number in count(1))
+            path.rename(next(name for name in names if not name.exists()))
+        write_atomically(path, data)
+
+    def _bundle(self, slash: _Draft, earlier: Iterable[_Draft]) -> Evidence:
+        """With as many of the earlier strikes, which come newest first, as a file may hold."""
+
+        def charged(draft: _Draft) -> Evidence:
+            charge = self._key.sign(replace(draft.charge, reason=slash.charge.reason))
+            return replace(draft.evidence, charge=charge.raw)
+
+        whole = replace(charged(slash), run=self._run.raw)
+        # A longer list takes two more bytes to announce.
+        pages, room = set(whole.tasks), MAX_EVIDENCE_SIZE - len(encode(whole)) - 2
+        for draft in earlier:
+            new = tuple(page for page in draft.evidence.tasks if page not in pages)
+            strike = replace(charged(draft), tasks=new)
+            size = len(encode(strike))
+            if size <= room and len(whole.earlier) < MAX_EARLIER_STRIKES:
+                whole, room = replace(whole, earlier=(strike, *whole.earlier)), room - size
+                pages.update(new)
+        return whole
+
+    async def _hold_checkpoints(self, newest: str) -> None:
+        """The store will have dropped a strike's policy by the time that the slash comes."""
+        folder, ranked = self._strikes.folder, await asyncio.to_thread(self._strikes.ranked)
+        manifests = dict.fromkeys(each.manifest for each in ranked)
+        wanted = [
+            m for m in manifests if not self._is_kept(m) and (m == newest or self._is_at_hand(m))
+        ]
+        del wanted[self._room_for_earlier() :]
+        for manifest in _checkpoints_in(folder).difference(wanted):
+            # Under another name first, so that half a checkpoint is never taken for a whole one.
+            await asyncio.to_thread(shutil.rmtree, dropped := folder / ".dropped", True)
+            await asyncio.to_thread(shutil.rmtree, (folder / manifest).rename(dropped))
+        for manifest in wanted:
+            await self._copy(manifest, folder)
+
+    async def _copy(self, manifest: str, folder: Path) -> None:
+        target, held = folder / manifest, self._strikes.folder / manifest
+        if target.is_dir() or self._is_kept(manifest):
+            return
+        if held.is_dir():
+            folder.mkdir(exist_ok=True)
+            held.rename(target)
+            return
+        async with self._checkpoints.use(manifest) as source:
+            await asyncio.to_thread(export_folder, source, target)
+
+    def _room_for_earlier(self) -> int:
+        return (
+            max(0, _EARLIER_CHECKPOINTS - len(_checkpoints_in(self._earlier))) if self._keep else 0
+        )
+
+    def _is_kept(self, manifest: str) -> bool:
+        return (self._folder / manifest).is_dir() or (self._earlier / manifest).is_dir()
+
+    def _is_at_hand(self, manifest: str) -> bool:
+        return (self._strikes.folder / manifest).is_dir() or manifest in self._checkpoints.whole()
+
+
+def _checkpoints_in(folder: Path) -> set[str]:
+    return {path.name for path in folder.glob(_ANY_DIGEST)}
+
+
+@contextmanager
+def _tolerating(what: str) -> Iterator[None]:
+    """A run goes on without evidence."""
+    try:
+        yield
+    except (OSError, NoRoom, Refused, Unavailable) as error:
+        log.warning("could not %s: %s", what, error)

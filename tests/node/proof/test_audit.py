@@ -22,6 +22,13 @@ def find(tiny, group, certified, thresholds=FP32):
     return tiny.compute.checker.validate(tiny.folder, [file], thresholds)[0][0]
 
 
+@pytest.fixture(scope="module")
+def honest_work(tiny):
+    """A group, and what an uncertified and a certified validator find in it."""
+    (group,) = tiny.groups([0])
+    return group, find(tiny, group, certified=False), find(tiny, group, certified=True)
+
+
 def audited(tiny, group, claimed, certified, thresholds=FP32):
     result = audit(group, claimed, certified, tiny.recipe.model.width, thresholds)
     return result.judgement, result.check
@@ -59,9 +66,8 @@ def test_proofs_that_pass_as_a_whole_but_are_wrong_at_the_end_do_not_frame_a_val
 
 @pytest.mark.parametrize("proof", [b"\xff\xd9" * 129, bytes(258)], ids=["wrong", "malformed"])
 @pytest.mark.parametrize("gives_witnesses", [True, False], ids=["today", "first release"])
-def test_no_proof_has_a_say_in_an_audit(tiny, proof, gives_witnesses):
-    (group,) = tiny.groups([0])
-    claimed, certified = find(tiny, group, certified=False), find(tiny, group, certified=True)
+def test_no_proof_has_a_say_in_an_audit(tiny, honest_work, proof, gives_witnesses):
+    group, claimed, certified = honest_work
     certified = certified if gives_witnesses else replace_field(certified, witnesses=())
     forged = with_last_proofs(group, [proof] * 8)
     assert check_witnesses(group, claimed, tiny.recipe.model.width, FP32).judgement == "accepted"
@@ -70,9 +76,8 @@ def test_no_proof_has_a_say_in_an_audit(tiny, proof, gives_witnesses):
         assert audited(tiny, forged, claimed, found)[0] == "accepted"
 
 
-def test_witnesses_that_differ_from_the_certified_ones_are_fraud(tiny):
-    (group,) = tiny.groups([0])
-    honest, certified = find(tiny, group, certified=False), find(tiny, group, certified=True)
+def test_witnesses_that_differ_from_the_certified_ones_are_fraud(tiny, honest_work):
+    group, honest, certified = honest_work
     tops = list(map(top_values, honest.witnesses))
     for made_up in (
         [polynomial.pack_witness(top.indices, top.bits ^ 0x40) for top in tops],
@@ -101,23 +106,22 @@ def test_a_validator_in_league_with_a_worker_is_caught_although_only_the_proofs_
 
 
 @pytest.mark.parametrize("witnesses", [(), (bytes(768),) * 8, (b"short",) * 8])
-def test_missing_or_malformed_witnesses_are_proof_by_themselves(tiny, witnesses):
-    (group,) = tiny.groups([0])
-    claimed = Finding("accepted", witnesses=witnesses)
+def test_missing_or_malformed_witnesses_are_proof_by_themselves(tiny, honest_work, witnesses):
+    group, claimed = honest_work[0], Finding("accepted", witnesses=witnesses)
     assert audited(tiny, group, claimed, Finding("accepted")) == ("fraud", "witness")
 
 
-def test_a_failure_of_either_machine_is_nobodys_fault(tiny):
-    (group,) = tiny.groups([0])
-    failed, honest = Finding("inconclusive", ENGINE_FAILURE), find(tiny, group, certified=False)
-    assert audited(tiny, group, failed, find(tiny, group, certified=True))[0] == "accepted"
+def test_a_failure_of_either_machine_is_nobodys_fault(tiny, honest_work):
+    group, honest, certified = honest_work
+    failed = Finding("inconclusive", ENGINE_FAILURE)
+    assert audited(tiny, group, failed, certified)[0] == "accepted"
     assert audited(tiny, group, honest, failed)[0] == "accepted"
 
 
-def test_a_margin_that_a_worker_put_between_close_thresholds_blames_no_validator(tiny):
-    (group,) = tiny.groups([0])
+def test_a_margin_that_a_worker_put_between_close_thresholds_blames_no_validator(tiny, honest_work):
+    group, approval, _ = honest_work
     close = Thresholds(Figures(8, 1, 1, 1.0, 1.0), Figures(8, 1, 1, 1.1, 3.0))
-    approval, accusation = find(tiny, group, certified=False), Finding("fraud", "sampling")
+    accusation = Finding("fraud", "sampling")
 
     def against(claimed, judgement, margin):
         figures = {"worst_margin": margin, "mean_margin": 0.0}
