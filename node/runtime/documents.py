@@ -1,6 +1,5 @@
-"""Reading what a user or a stranger wrote, within limits of size and depth."""
+"""Reading files that may be huge or odd, within a limit of size."""
 
-import json
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,11 +9,7 @@ import msgspec
 
 from node.errors import UserError
 from node.protocol.fields import MiB
-
-#: Real documents have about five levels. Code that walks one by recursion fails at a few hundred.
-MAX_DEPTH = 100
-TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
-_CONTAINERS = (dict, list, tuple)
+from node.runtime.nesting import parse_json
 
 T = TypeVar("T")
 
@@ -30,25 +25,6 @@ def read_limited(path: Path, limit: int) -> bytes:
     if len(data) > limit:
         raise UserError(f"{path} is over the limit of {limit // MiB} MiB; is it the right file?")
     return data
-
-
-def shallow(value: T) -> T:
-    """The value itself, or `ValueError` if it is nested too deeply."""
-    level: list[Any] = [value] if isinstance(value, _CONTAINERS) else []
-    for _ in range(MAX_DEPTH):
-        contents = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in contents for item in items if isinstance(item, _CONTAINERS)]
-        if not level:
-            return value
-    raise ValueError(TOO_DEEP)
-
-
-def parse_json(text: str | bytes) -> Any:
-    """Whatever is wrong with the text, the error is a `ValueError`."""
-    try:
-        return shallow(json.loads(text))
-    except RecursionError:
-        raise ValueError(TOO_DEEP) from None
 
 
 def read_log(path: Path, limit: int, understand: Callable[[Any], T]) -> Iterator[T]:

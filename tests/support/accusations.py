@@ -14,8 +14,9 @@ from node.protocol.run import Sampling, Source
 from node.protocol.tasks import Index, Page, Task
 from node.runtime.concurrency import background
 from tests.support.weights import read_files
-from trainer.pool.members import Member
-from trainer.rollouts.jobs import PendingSubmission, Report
+from trainer.pool.member import Member
+from trainer.rollouts.jobs import Report
+from trainer.rollouts.journal import PendingSubmission
 from trainer.state.evidence import Archive
 
 FP32 = PROFILES["fp32"]

@@ -20,8 +20,8 @@ from node.protocol.pool import Heartbeat
 from node.protocol.run import Run
 from node.runtime.concurrency import background
 from node.runtime.files import write_atomically
-from node.runtime.home import read_json
 from node.runtime.output import emit
+from node.runtime.stored import read_json
 from node.settings import Settings
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.layout import cut_file
