@@ -1,15 +1,19 @@
-"""The share of a core that a trainer spends on 1,000 members, each beating every 15 s.
+"""The share of a core that a trainer spends on 250, 500 and 1,000 members.
 
-    .venv/bin/python benchmarks/heartbeats.py
+    .venv/bin/python benchmarks/heartbeats.py [MEMBERS...]
 
-Each member has its own key and TLS connection, straight to the trainer, with no relay. All are
-admitted in one round, and the next two are measured. The peer is the same trainer with no members.
+Each member has its own key and TLS connections, straight to the trainer, with no relay. It beats
+every 15 s and always has a request for work open: half ask for slots, and half for jobs. Five times
+a second the owner gives an order that changes nothing, which stands for the events of a busy run.
+The run is paused, so that every request is held. All members are admitted in one round, and the
+next two are measured. The peer is the same trainer with the same orders and no members.
 """
 
 import asyncio
+import itertools
 import resource
-import time
-from contextlib import AsyncExitStack
+import sys
+from pathlib import Path
 
 import psutil
 from loopback import open_run
@@ -20,12 +24,22 @@ from node.net.client import open_client
 from node.net.peers import Peer
 from node.net.uploads import Uploads
 from node.protocol.envelope import Key, kind_of, verify
+from node.protocol.features import FEATURES
 from node.protocol.fields import MiB, encode
 from node.protocol.peer import Hardware, NodeRecord
-from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Parcel, open_parcel
+from node.protocol.pool import (
+    HEARTBEAT_SECONDS,
+    Heartbeat,
+    JobRequest,
+    Parcel,
+    SlotRequest,
+    open_parcel,
+)
 from node.runtime.addresses import Endpoint
+from node.runtime.concurrency import background
+from trainer.cli.control import _ask
 
-MEMBERS, ROUNDS = 1000, 3
+ROUNDS = 3
 
 
 async def share_of_a_core(trainer: psutil.Process, seconds: float) -> float:
@@ -34,37 +48,70 @@ async def share_of_a_core(trainer: psutil.Process, seconds: float) -> float:
     return (sum(trainer.cpu_times()[:2]) - before) / seconds
 
 
-async def main() -> None:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+async def keep_ordering(home: Path) -> None:
+    while True:
+        await asyncio.to_thread(_ask, home, "pause")
+        await asyncio.sleep(0.2)
+
+
+async def member(owner: Peer, run_id: str, role: str, delay: float) -> None:
+    key, sequence = Key(), itertools.count().__next__
+
+    async def call(body) -> list[str]:
+        parcel = encode(Parcel((key.sign(body, run_id).raw,)))
+        reply = await client.request(owner, f"runs/{run_id}/calls", MiB, parcel, HEARTBEAT_SECONDS)
+        return [kind_of(each) for each in open_parcel(reply).records]
+
+    async def beat() -> None:
+        body = Heartbeat(sequence(), role, (role,), ("number",), Hardware(1, 1), "", {}, FEATURES)
+        assert "standing" in await call(body)
+
+    async def keep_asking() -> None:
+        while True:
+            is_worker = role == "inference"
+            assert "refusal" not in await call(
+                SlotRequest(sequence(), {}, 8) if is_worker else JobRequest(sequence())
+            )
+
+    await asyncio.sleep(delay)
+    async with open_client(key, Uploads(None)) as client:
+        await beat()
+        async with background(keep_asking()):
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                await beat()
+
+
+async def measure(count: int) -> None:
     with open_run() as (run, ready):
-        idle = await share_of_a_core(run.daemons["trainer"], 10)
         async with open_dht(Key(), Endpoint("127.0.0.1", 0)) as dht:
             await dht.join([run.joining[1]])
-            (owner,) = await dht.providers(entries.RUNS_TOPIC)
-            peer = Peer(verify(await dht.get(entries.node_key(owner)), NodeRecord))
-
-        async def member(number: int) -> None:
-            async with AsyncExitStack() as stack:
-                client = await stack.enter_async_context(open_client(key := Key(), Uploads(None)))
-                for turn in range(ROUNDS):
-                    due = start + (turn + number / MEMBERS) * HEARTBEAT_SECONDS
-                    await asyncio.sleep(due - time.monotonic())
-                    beat = Heartbeat(
-                        turn, str(number), ("inference",), ("number",), Hardware(1, 1), ""
-                    )
-                    parcel = encode(Parcel((key.sign(beat, ready["run"]).raw,)))
-                    reply = await client.request(peer, f"runs/{ready['run']}/calls", MiB, parcel)
-                    assert kind_of(open_parcel(reply).records[1]) == "standing"
-
-        start = time.monotonic() + 2
-        members = asyncio.gather(*map(member, range(MEMBERS)))
-        await asyncio.sleep(2 + HEARTBEAT_SECONDS)
-        busy = await share_of_a_core(run.daemons["trainer"], (ROUNDS - 1) * HEARTBEAT_SECONDS)
-        await members
-        alive = run.command("trainer", "nodes", "--home", "trainer").count(" alive ")
-    print(f"{alive} members alive: {busy:.1%} of a core, against {idle:.1%} with none")
+            while not (owners := await dht.providers(entries.RUNS_TOPIC)):
+                await asyncio.sleep(1)
+            owner = Peer(verify(await dht.get(entries.node_key(owners[0])), NodeRecord))
+        members = (
+            member(
+                owner,
+                ready["run"],
+                ("inference", "validator")[n % 2],
+                n / count * HEARTBEAT_SECONDS,
+            )
+            for n in range(count)
+        )
+        async with background(keep_ordering(run.folder / "trainer")):
+            idle = await share_of_a_core(run.daemons["trainer"], 8)
+            async with background(*members):
+                await asyncio.sleep(2 + HEARTBEAT_SECONDS)
+                busy = await share_of_a_core(
+                    run.daemons["trainer"], (ROUNDS - 1) * HEARTBEAT_SECONDS
+                )
+                alive = run.command("trainer", "nodes", "--home", "trainer").count(" alive ") - 1
+    each = (busy - idle) / alive
+    print(f"{alive} members: {busy:.1%} of a core, against {idle:.1%} with none; {each:.4%} each")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    for each in map(int, sys.argv[1:] or (250, 500, 1000)):
+        asyncio.run(measure(each))

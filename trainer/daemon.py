@@ -190,7 +190,7 @@ class _Trainer:
     async def _finish(self, reason: str, copy: LedgerCopy) -> None:
         network, swarm, pool = self._resources.network, self._resources.swarm, self._pipeline.pool
         newest, folder = swarm.heads.current.newest, self._resources.results.folder
-        await self._archive.slashes.join()
+        await self._archive.strikes.join()
         async with self._checkpoints.use(newest.manifest) as policy:
             await asyncio.to_thread(export_folder, policy, folder / "model")
         self._keeper.finish(reason)
@@ -230,7 +230,7 @@ class _Trainer:
     def _build_desk(self) -> Desk:
         pipeline, relays = self._pipeline, self._config.pool.relays
         save = partial(self._resources.database.record, pipeline)
-        on_strike = self._archive.slashes.put_nowait
+        on_strike = self._archive.strikes.put_nowait
         return Desk(self._key, self._resources.swarm, pipeline, relays, save, on_strike)
 
     def _build_keeper(self) -> HeadKeeper:

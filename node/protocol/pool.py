@@ -233,8 +233,8 @@ class Job(Record, frozen=True):
 class Finding(Fields, frozen=True):
     """The judgement of one group. `check` names the check that it failed.
 
-    A validator that had no proofs gives `witnesses`: its own top values for the last chunk of each
-    of the first samples, which the owner compares with the worker's proofs.
+    `witnesses` are the validator's own top values for the last chunk of each of the first samples.
+    It gives them if it had no proofs, or if the job asks; see `node.proof.audit`.
     """
 
     judgement: Judgement

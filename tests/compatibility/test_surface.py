@@ -15,6 +15,7 @@ from node.proof.evidence import Charge
 from node.proof.toploc import build_proofs
 from node.protocol.envelope import Record
 from sim.cli import app as sim
+from sim.plan.spec import PlanFile
 from sim.scenarios.loading import _File
 from trainer.cli.app import app as trainer
 from trainer.config import Config
@@ -45,7 +46,7 @@ def surface():
         for each in Record.__subclasses__()
         if each.__module__.startswith("node.")
     }
-    for name, shape in (shapes | {"config": Config, "scenario": _File}).items():
+    for name, shape in (shapes | {"config": Config, "scenario": _File, "plan": PlanFile}).items():
         yield from keys(msgspec.inspect.type_info(shape), f"{name} ")
     for route in Server(0, "", Uploads(None), Blocklist()).routes():
         yield f"route {route.method} {route.path}"

@@ -79,8 +79,8 @@ class Court:
         archive = Archive(self.folder, keep, *parts, lambda _, path: self.kept.append(path))
 
         async def put(strike):
-            archive.slashes.put_nowait(strike)
-            await archive.slashes.join()
+            archive.strikes.put_nowait(strike)
+            await archive.strikes.join()
 
         async with background(archive.run()):
             yield put

@@ -65,19 +65,24 @@ class Policies:
 
     async def publish(self, step: int) -> tuple[Policy, int]:
         """Once the learner has written it. Also returns the size of its delta."""
-        folder = self._folder(step)
-        # The learner is busy with the next step, so it can only tell through the folder.
-        while not folder.exists():
-            if (failure := folder.with_suffix(".failed")).exists():
-                raise GaveUp(f"cannot write policy {step}: {failure.read_text()}")
-            if not self._learner.is_running:
-                raise ChildFailed("the learner's process has ended; the same command resumes")
-            await asyncio.sleep(_POLL_SECONDS)
+        folder = await self._until_written(step)
         self._database.advance(signed=step)
         keep = min(step - self._database.progress.saved + 1, _MAX_HELD_VERSIONS)
         manifest = await self._publisher.add(folder, step, keep)
         self._database.advance(versions=[each.digest for each in self._publisher.versions])
         return Policy(step, manifest.digest), manifest.body.delta_size
+
+    async def _until_written(self, step: int) -> Path:
+        """The learner is busy with the next step, so it can only tell through the folder."""
+        folder = self._folder(step)
+        with self._learner.watched():
+            while not folder.exists():
+                if (failure := folder.with_suffix(".failed")).exists():
+                    raise GaveUp(f"cannot write policy {step}: {failure.read_text()}")
+                if not self._learner.is_running:
+                    raise ChildFailed("the learner's process has ended; the same command resumes")
+                await asyncio.sleep(_POLL_SECONDS)
+        return folder
 
     def _folder(self, step: int) -> Path:
         return self._scratch / f"step-{step}"

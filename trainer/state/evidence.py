@@ -10,16 +10,12 @@ earlier/MANIFEST/  one that only the strikes before a slash need
 import asyncio
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
-from typing import Literal
 
 from msgspec.structs import replace
 
-from node.errors import NoRoom, Refused, Unavailable
 from node.proof.evidence import (
     EARLIER_FOLDER,
     FEWEST_MARGINAL,
@@ -30,94 +26,23 @@ from node.proof.evidence import (
 )
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import RunKey, Signed
-from node.protocol.fields import Fields, GiB, decode, encode, short
+from node.protocol.fields import encode, short
 from node.protocol.run import Run, Thresholds, recipe_of
 from node.runtime.files import export_folder, write_atomically
 from node.transfer.blobs import Blobs
 from node.transfer.checkpoints import Checkpoints
 from trainer.pool.member import Member
 from trainer.rollouts.review import Strike
+from trainer.state.strikes import ANY_DIGEST, DraftEvidence, StrikeFiles, tolerating
 
-# Of all keys together. Honest keys have marginal groups too, and never come to a slash.
-_MAX_STRIKES, _MAX_STRIKES_SIZE = 1024, 2 * GiB
 # For all earlier strikes together: enough for a slash whose every group had another policy.
 _EARLIER_CHECKPOINTS = FEWEST_MARGINAL - 1
-_ANY_DIGEST = "[0-9a-f]" * 64
 
 log = logging.getLogger(__name__)
 
 
-class _Draft(Fields, frozen=True):
-    """Evidence whose charge is not signed, because the owner charges only a key that it slashes."""
-
-    charge: Charge
-    evidence: Evidence
-    version: Literal[1] = 1
-
-
-@dataclass(frozen=True, order=True)
-class _Stored:
-    """A draft on disk, as its name describes it."""
-
-    number: int
-    key: str
-    manifest: str
-    path: Path
-
-
-class _Strikes:
-    """The drafts of strikes that may yet add up to a slash."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._members: dict[str, Member] = {}
-
-    def add(self, member: Member, manifest: str, draft: _Draft) -> None:
-        key = member.invite.key
-        self._members[key] = member
-        number = 1 + max((each.number for each in self.ranked()), default=0)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.folder / f"{number:016}-{key}-{manifest}", encode(draft))
-        for each in self.of(key)[MAX_EARLIER_STRIKES:]:
-            each.path.unlink()
-        size = 0
-        for place, each in enumerate(self.ranked()):
-            size += each.path.stat().st_size
-            if place >= _MAX_STRIKES or size > _MAX_STRIKES_SIZE:
-                each.path.unlink()
-        self._members = {
-            e.key: self._members[e.key] for e in self.ranked() if e.key in self._members
-        }
-
-    def clear(self, key: str) -> None:
-        for each in self.of(key):
-            each.path.unlink()
-
-    def of(self, key: str) -> list[_Stored]:
-        """The newest first."""
-        return sorted((each for each in self._all() if each.key == key), reverse=True)
-
-    def drafts(self, key: str) -> Iterator[_Draft]:
-        """The newest first, less any that is damaged."""
-        for each in self.of(key):
-            with _tolerating(f"read {each.path}"):
-                with each.path.open("rb") as file:
-                    draft = decode(file.read(MAX_EVIDENCE_SIZE), _Draft)
-                yield draft
-
-    def ranked(self) -> list[_Stored]:
-        """Those most worth their room first: of the key that is nearest a slash, and the newest."""
-        scores = {key: member.trust.score for key, member in self._members.items()}
-        return sorted(self._all(), key=lambda each: (scores.get(each.key, 0), each), reverse=True)
-
-    def _all(self) -> Iterator[_Stored]:
-        for path in self.folder.glob(f"{'[0-9]' * 16}-{_ANY_DIGEST}-{_ANY_DIGEST}"):
-            number, key, manifest = path.name.split("-")
-            yield _Stored(int(number), key, manifest, path)
-
-
 class Archive:
-    """`slashes` takes every strike, and `on_kept` hears of those that slash.
+    """`strikes` takes every strike, and `on_kept` hears of those that slash.
 
     It keeps up to `keep` checkpoints for slashes and, unless that is 0, a few for earlier strikes.
     """
@@ -133,10 +58,10 @@ class Archive:
         checkpoints: Checkpoints,
         on_kept: Callable[[Member, Path], None],
     ) -> None:
-        self.slashes: asyncio.Queue[Strike] = asyncio.Queue()
+        self.strikes: asyncio.Queue[Strike] = asyncio.Queue()
         self._folder = folder
         self._earlier = folder / EARLIER_FOLDER
-        self._strikes = _Strikes(folder / ".strikes")
+        self._strikes = StrikeFiles(folder / ".strikes")
         self._keep = keep
         self._run = run
         self._key = key
@@ -147,20 +72,20 @@ class Archive:
 
     async def run(self) -> None:
         while True:
-            strike = await self.slashes.get()
+            strike = await self.strikes.get()
             key = strike.member.invite.key
             path = self._folder / f"{key}.evidence"
-            with _tolerating(f"keep all the evidence against {short(key)}"):
+            with tolerating(f"keep all the evidence against {short(key)}"):
                 if strike.is_first:
                     await asyncio.to_thread(self._strikes.clear, key)
                 await (
                     self._keep_slash(strike, path) if strike.slashes else self._keep_strike(strike)
                 )
-            with _tolerating("keep the checkpoints of strikes"):
+            with tolerating("keep the checkpoints of strikes"):
                 await self._hold_checkpoints(strike.submission.record.body.manifest)
             if strike.slashes:
                 self._on_kept(strike.member, path)
-            self.slashes.task_done()
+            self.strikes.task_done()
 
     async def _keep_strike(self, strike: Strike) -> None:
         manifest, draft = strike.submission.record.body.manifest, await self._gather(strike)
@@ -172,13 +97,13 @@ class Archive:
         earlier = [each.manifest for each in self._strikes.of(key)]
         await asyncio.to_thread(self._strikes.clear, key)
         if len(_checkpoints_in(self._folder)) < self._keep:
-            with _tolerating(f"keep the checkpoint {short(manifest)}"):
+            with tolerating(f"keep the checkpoint {short(manifest)}"):
                 await self._copy(manifest, self._folder)
         for each in earlier:
             if self._room_for_earlier() and self._is_at_hand(each):
                 await self._copy(each, self._earlier)
 
-    async def _gather(self, strike: Strike) -> _Draft:
+    async def _gather(self, strike: Strike) -> DraftEvidence:
         reason, accused = strike.member.slashed or "", strike.member.invite.key
         run, submission, report = self._run, strike.submission.record, strike.report
         manifest = await self._blobs.manifest(submission.body.manifest)
@@ -199,11 +124,11 @@ class Archive:
             tuple(pages.values()),
             *((report.job.raw, report.verdict.raw) if report else ()),
         )
-        return _Draft(
+        return DraftEvidence(
             Charge(accused, reason, submission.digest, invite, self._thresholds), evidence
         )
 
-    def _write(self, slash: _Draft, path: Path) -> None:
+    def _write(self, slash: DraftEvidence, path: Path) -> None:
         data = encode(self._bundle(slash, self._strikes.drafts(slash.charge.accused)))
         self._folder.mkdir(exist_ok=True)
         if path.exists():
@@ -211,10 +136,10 @@ class Archive:
             path.rename(next(name for name in names if not name.exists()))
         write_atomically(path, data)
 
-    def _bundle(self, slash: _Draft, earlier: Iterable[_Draft]) -> Evidence:
+    def _bundle(self, slash: DraftEvidence, earlier: Iterable[DraftEvidence]) -> Evidence:
         """With as many of the earlier strikes, which come newest first, as a file may hold."""
 
-        def charged(draft: _Draft) -> Evidence:
+        def charged(draft: DraftEvidence) -> Evidence:
             charge = self._key.sign(replace(draft.charge, reason=slash.charge.reason))
             return replace(draft.evidence, charge=charge.raw)
 
@@ -269,13 +194,4 @@ class Archive:
 
 
 def _checkpoints_in(folder: Path) -> set[str]:
-    return {path.name for path in folder.glob(_ANY_DIGEST)}
-
-
-@contextmanager
-def _tolerating(what: str) -> Iterator[None]:
-    """A run goes on without evidence."""
-    try:
-        yield
-    except (OSError, NoRoom, Refused, Unavailable) as error:
-        log.warning("could not %s: %s", what, error)
+    return {path.name for path in folder.glob(ANY_DIGEST)}

@@ -12,7 +12,16 @@ from node.net.calls import Caller, PeerCarrier
 from node.proof.rollouts import write_groups
 from node.protocol.envelope import RunKey, verify
 from node.protocol.fields import digest_of, encode
-from node.protocol.pool import JobRequest, Parcel, Receipt, Refusal, Submission, open_parcel
+from node.protocol.pool import (
+    Allowance,
+    JobRequest,
+    Parcel,
+    Receipt,
+    Refusal,
+    SlotRequest,
+    Submission,
+    open_parcel,
+)
 from node.protocol.run import Policy
 from node.roles.membership import Introduction, Membership
 from node.runtime.concurrency import background
@@ -62,6 +71,26 @@ async def test_a_malformed_submission_is_refused_by_name_and_the_owner_carries_o
     with refused("whole-groups"):
         await submit(member, write_groups(tiny.groups(range(1))))
     assert await submit(member, write_groups(tiny.groups())) == "pending"
+
+
+async def test_a_request_for_slots_is_answered_alike_through_two_carriers_and_never_again(
+    loopback, owner
+):
+    member = await admitted((await loopback.node()).meets(owner), owner)
+    first, second = (member.caller.sign(SlotRequest(number, {}, 8)) for number in (10, 11))
+
+    async def keep_handing_out():
+        while True:
+            await owner.desk.changes.next(0.05)
+            owner.desk.hand_out()
+
+    async with background(keep_handing_out()):
+        replies = await asyncio.gather(*(member.caller.call(first, Allowance) for _ in range(2)))
+        (allowance,) = {each.need(Allowance).body for each in replies}
+        assert (allowance.opening.step, allowance.first_slot, allowance.opening.slots) == (0, 0, 1)
+        await member.caller.call(second, Allowance)
+    with refused("replayed"):
+        await member.caller.call(first, Allowance)
 
 
 async def test_a_forged_call_gets_a_signed_refusal(loopback, owner):

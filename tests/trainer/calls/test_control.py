@@ -57,6 +57,12 @@ def test_the_owner_commands_the_pool_and_everyone_agrees_on_the_ledger(commands)
     assert "0 members match" in commands.mistake("trainer", "ban", "nobody", "--home", "trainer")
     owner("certify", "relay")
     assert members()["relay"]["trust"] == "certified"
+    owner("ban", NAME)
+    assert worker.wait(60) == 1
+    owner("pardon", NAME)
+    assert "nothing to pardon" in commands.mistake("trainer", "pardon", NAME, "--home", "trainer")
+    worker, its = commands.start("worker", "node", "start", *options, before=WRONG_CLOCK)
+    wait_for(lambda: "to be resumed" in commands.status("worker")["activity"])
     owner("ban", "relay")
 
     control = json.loads((commands.folder / "trainer" / "control.json").read_text())

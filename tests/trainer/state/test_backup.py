@@ -55,7 +55,6 @@ def test_a_backup_resumes_the_run_and_a_worker_that_stayed_up_carries_on(command
     run_from_the_manual(commands, "tar -x")
     trainer, restored, lines = start_trainer()
     assert (restored["run"], restored["step"]) == (first["run"], backed_up["step"])
-    commands.json("trainer", "restart", "--home", "trainer")
     wait_for(lambda: len(steps_in(lines)) >= 5, 180)
     assert steps_in(lines)[0] == backed_up["step"] + 1
     (old,) = wait_for(lambda: list(ledgers.glob("*.forked-*")))

@@ -13,6 +13,7 @@ from tests.support.accusations import open_court
 from trainer.pool.trust import Trust
 from trainer.rollouts.review import Strike
 from trainer.state import evidence
+from trainer.state import strikes as strike_files
 
 
 @pytest.fixture
@@ -126,7 +127,11 @@ async def test_the_oldest_strikes_give_way_to_each_limit(court, monkeypatch, lim
     size = sum(path.stat().st_size for path in (court.folder / ".strikes").glob("*-*"))
     await court.archive(slash(worker, sent[3]))
     sizes = {"_MAX_STRIKES_SIZE": size, "MAX_EVIDENCE_SIZE": court.kept[0].stat().st_size}
-    monkeypatch.setattr(evidence, limit, sizes[limit] + 200 if limit in sizes else 2)
+    monkeypatch.setattr(
+        evidence if hasattr(evidence, limit) else strike_files,
+        limit,
+        sizes[limit] + 200 if limit in sizes else 2,
+    )
     await court.archive(*(earlier(worker, each) for each in sent[:3]), slash(worker, sent[3]))
     assert await slots_in(court.kept[-1]) == [1, 2, 3]
 
