@@ -110,7 +110,7 @@ class Network:
             work.append(presence.announce_heads())
         else:
             upstream = peers.owner if "relay" in roles else peers.towards_owner
-            work += [exchange.follow_head(upstream), exchange.follow_head(peers.ready)]
+            work += [exchange.follow_head(upstream), exchange.overhear_head()]
         with self.server.serving(swarm.site(self.scope, answer, call_queue)):
             async with background(*work):
                 yield

@@ -9,6 +9,7 @@ from node.net.bans import Bans
 from node.net.blocklist import Blocklist
 from node.net.call_queue import Answer, CallQueue
 from node.net.client import Client, RunClient
+from node.net.flow.budget import Budget
 from node.net.heads import Heads
 from node.net.peer_exchange import PeerExchange
 from node.net.peers import Peers
@@ -43,7 +44,10 @@ class Swarm:
         self.catalog = catalog = Catalog(store.manifests())
         self.heads = heads = Heads(run, store.root / "head")
         self.bans = Bans(heads)
-        self.peers = peers = Peers(own_key, run.digest, run.signer, blocklist)
+        self.peers = peers = Peers(
+            own_key, run.digest, run.signer, blocklist, named_relays=heads.named_relays
+        )
+        self.budget = Budget()
         self.client = RunClient(client, run.digest, peers)
         self.exchange = PeerExchange(heads, peers, self.client)
         self.blobs = Blobs(run, store, catalog, peers, self.client)
@@ -60,5 +64,5 @@ class Swarm:
     def site(
         self, scope: Scope, answer: Answer | None = None, call_queue: CallQueue | None = None
     ) -> Site:
-        parts = (self.run, self.bans, self.peers, scope, self.pieces.look_up)
+        parts = (self.run, self.bans, self.peers, scope, self.budget, self.pieces.look_up)
         return Site(*parts, answer, call_queue)

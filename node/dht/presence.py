@@ -10,7 +10,7 @@ from node.net.heads import Heads
 from node.net.peers import Peers
 from node.protocol.envelope import Signed
 from node.protocol.peer import NodeRecord
-from node.protocol.run import Run
+from node.protocol.run import MAX_OWN_RELAYS, Run
 
 _DISCOVER_SECONDS = 30.0
 _REANNOUNCE_SECONDS = 120.0
@@ -58,9 +58,9 @@ class Presence:
         """The DHT is the fallback for peers and heads, so a slow one never delays a step."""
         peers, is_owner = self._peers, self._own_key == self._run.signer
 
-        async def look_up(keys: list[str]) -> None:
+        async def look_up(keys: list[str], most: int = _ENOUGH_PEERS) -> None:
             wanted = [key for key in keys if key != self._own_key and key not in peers]
-            for key in random.sample(wanted, min(len(wanted), _ENOUGH_PEERS)):
+            for key in random.sample(wanted, min(len(wanted), most)):
                 if key in peers:
                     continue  # Another peer has told of it meanwhile.
                 if raw := await self._dht.get(entries.node_key(key), thorough):
@@ -73,6 +73,7 @@ class Presence:
         pause = 1.0
         for thorough in now_and_then():
             await look_up([self._run.signer])
+            await look_up(list(named := self._heads.named_relays()), MAX_OWN_RELAYS)
             await look_up(
                 await self._dht.providers(entries.relay_topic(self._run.digest), thorough)
             )
@@ -86,4 +87,6 @@ class Presence:
             await asyncio.sleep(pause)
             deadline = time.monotonic() + _DISCOVER_SECONDS
             while not is_lost() and time.monotonic() < deadline:
+                if self._heads.named_relays() != named:
+                    break
                 await asyncio.sleep(1.0)

@@ -1,105 +1,142 @@
 """How a relay carries calls to an owner that it never dials.
 
-The owner long-polls the relay for waiting calls and posts each reply back. The relay keeps nothing:
-a call that is lost is simply made again. Both ends sign, so the relay can delay but not alter.
+The owner long-polls the relay for waiting calls, fetches each large one apart, and posts each reply
+back. The relay keeps nothing: a call that is lost is simply made again. Both ends sign, so the
+relay can delay but not alter.
 """
 
 import asyncio
 import itertools
+import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 
 from node.errors import Busy, Unavailable
-from node.protocol.fields import MiB, Name
+from node.net.flow.progress import SMALL_SIZE, Moved, unheeded
+from node.protocol.fields import Count, Name
 from node.protocol.pool import MAX_PARCEL_SIZE
 from node.runtime.concurrency import Changes
 
 #: The longest that any request is held open.
 POLL_SECONDS = 15.0
+#: The longest that a relay keeps a call while none of it, or of its reply, moves.
 CALL_SECONDS = 60.0
 MAX_CALLS_AT_ONCE = 256
-_MAX_WAITING_CALLS = 4096
-_MAX_WAITING_SIZE = 256 * MiB
-# An owner that is attached polls again at once; this allows for a slow link.
-_ABSENT_SECONDS = 5.0
+# An owner that is attached polls again at once; this allows for a line that is full.
+_ABSENT_SECONDS = 20.0
+# What a call takes in a list, beside its parcel.
+_ENTRY_SIZE = 96
 
 #: In place of a caller's subnet: the relay's own GET, for an owner that it cannot dial.
 TUNNEL = "tunnel"
 #: What a tunnelled answer opens with.
 FOUND, ABSENT, BUSY = b"+", b"-", b"!"
 
-#: Each call's number, its parcel, and its caller's subnet.
-Calls = list[tuple[int, bytes, Name]]
+#: Each call's number, its parcel or the size of one to fetch apart, and its caller's subnet.
+Calls = list[tuple[int, bytes | Count, Name]]
 Answer = Callable[[bytes, str], Awaitable[bytes]]
 
 
+@dataclass(frozen=True)
+class _Call:
+    parcel: bytes
+    subnet: str
+    reply: asyncio.Future[bytes]
+    timeout: asyncio.Timeout
+    on_moved: Moved
+
+
 class CallQueue:
+    """The server's budget bounds what is in here."""
+
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._uncollected: dict[int, tuple[bytes, str]] = {}
-        self._replies: dict[int, asyncio.Future[bytes]] = {}
-        self._size = 0
+        self._calls: dict[int, _Call] = {}
+        self._uncollected: dict[int, _Call] = {}
+        self._unfetched: set[int] = set()
         self._changes = Changes()
         self._polls = 0
-        self._last_poll = -_ABSENT_SECONDS
+        self._last_heard = -math.inf
         self.carried = 0
 
     @property
     def attached(self) -> bool:
-        return self._polls > 0 or time.monotonic() - self._last_poll < _ABSENT_SECONDS
+        return self._polls > 0 or time.monotonic() - self._last_heard < _ABSENT_SECONDS
 
-    async def call(self, parcel: bytes, subnet: str = "") -> bytes:
+    def __contains__(self, number: int) -> bool:
+        return number in self._calls
+
+    async def call(self, parcel: bytes, subnet: str = "", on_moved: Moved = unheeded) -> bytes:
         if not self.attached:
             raise Unavailable("the owner is not attached to this relay")
-        if len(self._replies) >= _MAX_WAITING_CALLS or self._size + len(parcel) > _MAX_WAITING_SIZE:
-            raise Unavailable("this relay is full")
-        number = next(self._numbers)
-        self._uncollected[number] = parcel, subnet
-        self._replies[number] = asyncio.get_running_loop().create_future()
-        self._size += len(parcel)
-        self._changes.notify()
+        number, future = next(self._numbers), asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.timeout(CALL_SECONDS):
-                reply = await self._replies[number]
+            async with asyncio.timeout(CALL_SECONDS) as timeout:
+                call = _Call(parcel, subnet, future, timeout, on_moved)
+                self._calls[number] = self._uncollected[number] = call
+                self._changes.notify()
+                reply = await call.reply
         except TimeoutError:
             raise Unavailable("the owner did not reply") from None
         finally:
+            del self._calls[number]
             self._uncollected.pop(number, None)
-            del self._replies[number]
-            self._size -= len(parcel)
+            self._unfetched.discard(number)
         self.carried += 1
         return reply
 
-    async def tunnel(self, path: str, body: bytes | None) -> bytes | None:
+    async def tunnel(self, path: str, body: bytes | None, on_moved: Moved) -> bytes | None:
         """One of this relay's own requests to the owner."""
         if body is not None:
-            return await self.call(body) if path == "calls" else None
-        answer = await self.call(path.encode(), TUNNEL)
+            return await self.call(body, "", on_moved) if path.split("?")[0] == "calls" else None
+        answer = await self.call(path.encode(), TUNNEL, on_moved)
         if answer[:1] == BUSY:
             raise Busy(answer[1:400].decode(errors="replace"))
         return answer[1:] if answer[:1] == FOUND else None
 
-    async def collect(self, anew: bool = False) -> Calls:
-        """Numbered calls, together no larger than one parcel may be.
+    async def collect(self, anew: bool = False, apart: bool = False) -> Calls:
+        """Numbered calls. With `apart` the list is small, and else no larger than a parcel may be.
 
         An owner that attaches `anew` will not answer what it, or its last process, took before.
         """
-        for number, reply in self._replies.items():
-            if anew and number not in self._uncollected and not reply.done():
-                reply.set_exception(Unavailable("the owner has attached anew"))
+        for number in self._calls.keys() - self._uncollected.keys() if anew else ():
+            self.fail(number, "the owner has attached anew")
         self._polls += 1
         try:
             await self._changes.until(lambda: self._uncollected, POLL_SECONDS)
         finally:
             self._polls -= 1
-            self._last_poll = time.monotonic()
-        calls, size = [], 0
-        for number in list(itertools.islice(self._uncollected, MAX_CALLS_AT_ONCE)):
-            if (size := size + len(self._uncollected[number][0])) > MAX_PARCEL_SIZE:
-                break
-            calls.append((number, *self._uncollected.pop(number)))
+            self._last_heard = time.monotonic()
+        calls: Calls = []
+        room = SMALL_SIZE if apart else MAX_PARCEL_SIZE + _ENTRY_SIZE
+        for number, call in list(itertools.islice(self._uncollected.items(), MAX_CALLS_AT_ONCE)):
+            is_listed = apart and len(call.parcel) + _ENTRY_SIZE > SMALL_SIZE
+            if (size := _ENTRY_SIZE + (0 if is_listed else len(call.parcel))) <= room:
+                room -= size
+                calls.append((number, len(call.parcel) if is_listed else call.parcel, call.subnet))
+                del self._uncollected[number]
+                if is_listed:
+                    self._unfetched.add(number)
         return calls
 
+    def fetch(self, number: int) -> bytes | None:
+        """A parcel that `collect` gave the size of. None if its caller has left."""
+        self._unfetched.discard(number)
+        return call.parcel if (call := self._calls.get(number)) else None
+
+    def moved(self, numbers: Iterable[int]) -> None:
+        """These calls or their replies are on the owner's line, and others wait their turn."""
+        self._last_heard = now = time.monotonic()
+        for number in itertools.chain(numbers, self._uncollected, self._unfetched):
+            if (call := self._calls.get(number)) and not call.timeout.expired():
+                call.timeout.reschedule(now + CALL_SECONDS)
+                call.on_moved(0)
+
     def reply(self, number: int, parcel: bytes) -> None:
-        if (waiting := self._replies.get(number)) and not waiting.done():
-            waiting.set_result(parcel)
+        if (call := self._calls.get(number)) and not call.reply.done():
+            call.reply.set_result(parcel)
+
+    def fail(self, number: int, cause: str) -> None:
+        if (call := self._calls.get(number)) and not call.reply.done():
+            call.reply.set_exception(Unavailable(cause))

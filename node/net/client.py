@@ -1,4 +1,4 @@
-"""HTTPS requests to peers: pinned, bounded in size and in time."""
+"""HTTPS requests to peers: pinned, bounded in size, and given up on when they stall."""
 
 import asyncio
 import base64
@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 
 from node.errors import Busy, Refused, Unavailable
+from node.net.flow.bodies import FILLED, FILLER
+from node.net.flow.progress import SMALL_SIZE, Moved, Progress, unheeded, watching
 from node.net.peers import MAX_PEERS, Peer, Peers
 from node.net.uploads import Uploads
 from node.protocol.envelope import Key
@@ -20,12 +23,10 @@ from node.protocol.fields import KiB, short
 from node.protocol.peer import NodeRecord, Pass
 from node.runtime.addresses import Scope
 
-_CONNECT_SECONDS = 5.0
-_SILENCE_SECONDS = 20.0
+# A handshake takes two round trips, and each takes seconds on a line that is full.
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10.0)
 # Longer than between two heartbeats, which would otherwise each cost a TLS handshake.
 _KEEP_SECONDS = 30.0
-# A peer that trickles bytes is given up on, like one that sends none.
-_SLOWEST_RATE = 32 * KiB
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,32 @@ class _Line:
     hosts: list[str]
     pin: aiohttp.Fingerprint
     headers: dict[str, str]
+
+
+class _Upload(aiohttp.Payload):
+    """A request's body. Only a payload gets to see the connection that it goes out on."""
+
+    def __init__(self, body: bytes, uploads: Uploads, progress: Progress, wait: float) -> None:
+        super().__init__(body, content_type="application/octet-stream")
+        self._size = len(body)
+        self._uploads = uploads
+        self._progress = progress
+        self._wait = wait
+        self._transport: asyncio.Transport | None = None
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        self._transport = getattr(writer, "transport", None)
+        chunks = self._uploads.paced(self._value, ahead=len(self._value) <= SMALL_SIZE)
+        await self._progress.send(chunks, writer.write, self._transport)
+        self._progress.allow(self._wait)
+
+    def abandon(self) -> None:
+        """A connection that is merely closed goes on sending what its buffers hold."""
+        if self._transport and self._transport.is_closing():
+            self._transport.abort()
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        raise TypeError("a body is not text")
 
 
 class Client:
@@ -56,44 +83,46 @@ class Client:
         self._invite = invite
 
     async def request(
-        self, peer: Peer, path: str, limit: int, body: bytes | None = None, wait: float = 0
+        self,
+        peer: Peer,
+        path: str,
+        limit: int,
+        body: bytes | None = None,
+        wait: float = 0,
+        on_moved: Moved = unheeded,
     ) -> bytes | None:
         """GET, or POST if there is a body. None if the peer has nothing to give.
 
         `limit` is the most bytes that the answer may have, and `wait` how long the peer may hold
-        the request before it answers.
+        the request before it answers. `on_moved` hears of the bytes in both directions.
         """
         record = peer.record.body
         line = self._line(record)
-        silence = wait + _SILENCE_SECONDS
-        timeout = aiohttp.ClientTimeout(
-            total=silence + (limit + len(body or b"")) / _SLOWEST_RATE,
-            sock_connect=_CONNECT_SECONDS,
-            sock_read=silence,
-        )
         headers = dict(line.headers)
         if self._invite:
             headers["Invite"] = base64.b64encode(self._invite).decode()
-        if body:
-            headers["Content-Length"] = str(len(body))
         cause = "it has no address that may be dialled from here"
         async for host, ip in self._addresses(line.hosts):
             authority = f"[{ip}]" if ":" in ip else ip
+            url, upload = f"https://{authority}:{record.port}/v1/{path}", None
             try:
-                async with self._session.request(
-                    "GET" if body is None else "POST",
-                    f"https://{authority}:{record.port}/v1/{path}",
-                    data=self._uploads.paced(body) if body else None,
-                    headers=headers,
-                    ssl=line.pin,
-                    timeout=timeout,
-                    allow_redirects=False,
-                ) as response:
-                    line.hosts.sort(key=host.__ne__)
-                    self._scope.met(ip)
-                    answer = await _read(response, limit)
-                    self.received += len(answer or b"")
-                    return answer
+                async with watching(on_moved) as progress:
+                    upload = _Upload(body, self._uploads, progress, wait) if body else None
+                    progress.allow(0 if upload else wait)
+                    async with self._session.request(
+                        "GET" if body is None else "POST",
+                        url,
+                        data=upload,
+                        headers=headers,
+                        ssl=line.pin,
+                        timeout=_TIMEOUT,
+                        allow_redirects=False,
+                    ) as response:
+                        line.hosts.sort(key=host.__ne__)
+                        self._scope.met(ip)
+                        answer = await _read(response, limit, progress)
+                        self.received += len(answer or b"")
+                        return answer
             except aiohttp.ServerFingerprintMismatch:
                 cause = "its certificate is not the one in its record"
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError):
@@ -101,6 +130,9 @@ class Client:
             except (aiohttp.ClientError, TimeoutError) as error:
                 cause = str(error) or "it stalled"
                 break
+            finally:
+                if upload:
+                    upload.abandon()
         raise Unavailable(f"peer {short(peer.key)}: {cause}")
 
     async def _addresses(self, hosts: list[str]) -> AsyncIterator[tuple[str, str]]:
@@ -128,15 +160,21 @@ class RunClient:
         self._peers = peers
 
     async def ask(
-        self, peer: Peer, path: str, limit: int, body: bytes | None = None, wait: float = 0
+        self,
+        peer: Peer,
+        path: str,
+        limit: int,
+        body: bytes | None = None,
+        wait: float = 0,
+        on_moved: Moved = unheeded,
     ) -> bytes | None:
         """As `Client.request`, but a peer that breaks a rule is dropped."""
         try:
             if peer.tunnel:
-                answer = await peer.tunnel(path, body)
+                answer = await peer.tunnel(path, body, on_moved)
             else:
                 answer = await self._client.request(
-                    peer, f"runs/{self._run_id}/{path}", limit, body, wait
+                    peer, f"runs/{self._run_id}/{path}", limit, body, wait, on_moved
                 )
         except Busy:
             raise
@@ -161,7 +199,7 @@ async def _resolve(name: str) -> list[str]:
     return []
 
 
-async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes | None:
+async def _read(response: aiohttp.ClientResponse, limit: int, progress: Progress) -> bytes | None:
     if response.status in (204, 404):
         return None
     if response.status != 200:
@@ -171,6 +209,11 @@ async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes | None:
         raise aiohttp.ClientError(f"HTTP {response.status} {text}")
     chunks, size = [], 0
     async for chunk in response.content.iter_any():
+        if not size and FILLED in response.headers and not (chunk := chunk.lstrip(FILLER)):
+            progress.moved(0)
+            continue
+        progress.allow(0)
+        progress.moved(len(chunk))
         chunks.append(chunk)
         if (size := size + len(chunk)) > limit:
             raise Refused("oversized", f"an answer of more than {limit} bytes")

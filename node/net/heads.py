@@ -20,7 +20,7 @@ class Heads:
         self._path = path
         self._floor = 0
         with suppress(OSError, Refused):
-            self._floor = verify(path.read_bytes(), Head, run.digest, run.signer).body.sequence
+            self._floor = self.open(path.read_bytes()).body.sequence
 
     @property
     def current(self) -> Head:
@@ -37,14 +37,22 @@ class Heads:
     def has_finished(self) -> bool:
         return self.signed is not None and self.current.state == "finished"
 
+    def named_relays(self) -> tuple[str, ...]:
+        return self.signed.body.relays if self.signed else ()
+
+    def open(self, raw: bytes) -> Signed[Head]:
+        return verify(raw, Head, self._run.digest, self._run.signer)
+
     def offer(self, raw: bytes) -> bool:
         """Take the head if it is the owner's and newer. Returns whether it was newer."""
-        head = verify(raw, Head, self._run.digest, self._run.signer)
+        return self.take(self.open(raw))
+
+    def take(self, head: Signed[Head]) -> bool:
         if head.body.sequence <= self.sequence or head.body.sequence < self._floor:
             return False
         if not self.signed or self.current.newest != head.body.newest:
             with suppress(OSError):
-                write_atomically(self._path, raw, durable=False)
+                write_atomically(self._path, head.raw, durable=False)
         self.signed = head
         self.changes.notify()
         return True

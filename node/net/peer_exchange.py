@@ -10,13 +10,17 @@ from node.net.call_queue import POLL_SECONDS
 from node.net.client import RunClient
 from node.net.heads import Heads
 from node.net.peers import Peer, Peers
+from node.net.routing.head_follower import HeadFollower
 from node.protocol.envelope import Signed
 from node.protocol.fields import KiB, decode
 from node.protocol.peer import NodeRecord
 from node.protocol.run import Head
+from node.runtime.concurrency import background
 
 MAX_RECORDS_EXCHANGED = 32
 _EXCHANGE_SECONDS = 30.0
+# How far behind this node a peer may be before its poll is given up.
+_BEHIND_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +32,23 @@ class PeerExchange:
         self._client = client
 
     async def follow_head(self, candidates: Callable[[], list[Peer]]) -> None:
-        """Long-poll the first candidate, choosing again after every answer."""
+        """Long-poll the candidates that have been quickest with new heads."""
+        await HeadFollower(self._heads, self._peers, candidates, self._poll_head).run()
+
+    async def overhear_head(self) -> None:
+        """Long-poll any peer, another each time, which shows up a relay that is behind."""
+
+        async def give_up(asked: int, timeout: asyncio.Timeout) -> None:
+            await self._heads.after(asked)
+            timeout.reschedule(asyncio.get_running_loop().time() + _BEHIND_SECONDS)
+
         while True:
-            while not (peers := candidates()):
-                await self._peers.changes.until(candidates, 1.0)
+            while not (peers := self._peers.ready()):
+                await self._peers.changes.until(self._peers.ready, 1.0)
             asked = self._heads.sequence
-            await self._ask_head(peers[0], f"head?after={asked}", POLL_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as timeout, background(give_up(asked, timeout)):
+                    await self._poll_head(peers[0], asked)
             await self._heads.after(asked, 0.5)  # A peer that never holds us must not spin us.
 
     async def canvass(self) -> None:
@@ -68,10 +83,16 @@ class PeerExchange:
                 for raw in decode(answer, list[bytes])[:MAX_RECORDS_EXCHANGED]:
                     self._peers.offer(raw)
 
-    async def _ask_head(self, peer: Peer, path: str, wait: float) -> None:
+    async def _poll_head(self, peer: Peer, after: int) -> bool:
+        return await self._ask_head(peer, f"head?after={after}", POLL_SECONDS) > after
+
+    async def _ask_head(self, peer: Peer, path: str, wait: float) -> int:
+        """The sequence number of the head that the peer gave, or -1."""
         with self._asking(peer, "head"):
             if raw := await self._client.ask(peer, path, Head.LIMIT, wait=wait):
-                self._heads.offer(raw)
+                self._heads.take(head := self._heads.open(raw))
+                return head.body.sequence
+        return -1
 
     @contextmanager
     def _asking(self, peer: Peer, what: str) -> Iterator[None]:

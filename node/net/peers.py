@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from node.bounded import keep_newest
 from node.net.blocklist import Blocklist
+from node.net.flow.progress import Moved
 from node.protocol.envelope import Signed, verify
 from node.protocol.peer import Hardware, NodeRecord, Role
 from node.runtime.concurrency import Changes
@@ -22,6 +23,9 @@ _ASSUMED_BANDWIDTH = 1e6
 # Anything smaller measures the round trip, and would make a fast peer look slow.
 _LEAST_TIMED_SIZE = 32_000
 
+#: Takes a request's path and body in place of HTTPS.
+Tunnel = Callable[[str, bytes | None, Moved], Awaitable[bytes | None]]
+
 
 @dataclass
 class Peer:
@@ -30,8 +34,8 @@ class Peer:
     rests_until: float = 0.0
     success: float = 1.0
     bandwidth: float | None = None
-    #: For an owner that has no address: takes a request's path and body in place of HTTPS.
-    tunnel: Callable[[str, bytes | None], Awaitable[bytes | None]] | None = None
+    #: For an owner that has no address.
+    tunnel: Tunnel | None = None
 
     @property
     def key(self) -> str:
@@ -46,7 +50,10 @@ class Peers:
         owner: str,
         blocklist: Blocklist,
         clock: Callable[[], float] = time.monotonic,
+        named_relays: Callable[[], Collection[str]] = tuple,
     ) -> None:
+        #: The keys of the relays that the owner names as its own.
+        self.named_relays = named_relays
         #: Notified of a new peer, and of a wish for more.
         self.changes = Changes()
         #: Whether a download could use more peers than are known.
@@ -66,6 +73,16 @@ class Peers:
     def __contains__(self, key: str) -> bool:
         return key in self._peers and not self._peers[key].failures
 
+    def knows(self, peer: Peer) -> bool:
+        """False once the peer has been dropped, or has a newer record."""
+        return self._peers.get(peer.key) is peer
+
+    def is_owner(self, key: str) -> bool:
+        return key == self._owner
+
+    def is_trusted(self, key: str) -> bool:
+        return key == self._owner or key in self.named_relays()
+
     def add(self, record: Signed[NodeRecord]) -> bool:
         """Whether the record was news."""
         key, known = record.signer, self._peers.get(record.signer)
@@ -79,9 +96,9 @@ class Peers:
             return False
         if not known and len(self._peers) >= MAX_PEERS:
             # A flood of new keys must not push out peers that work.
-            others = (peer for peer in self._peers.values() if peer.key != self._owner)
+            others = (peer for peer in self._peers.values() if not self.is_trusted(peer.key))
             worst = max(others, key=lambda peer: peer.failures)
-            if not worst.failures and key != self._owner:
+            if not worst.failures and not self.is_trusted(key):
                 return False
             del self._peers[worst.key]
         self._peers[key] = Peer(record)
@@ -105,9 +122,7 @@ class Peers:
             return True
         return "relay" in record.body.roles and (not trusted or record.signer in trusted)
 
-    def tunnel_to_owner(
-        self, tunnel: Callable[[str, bytes | None], Awaitable[bytes | None]]
-    ) -> None:
+    def tunnel_to_owner(self, tunnel: Tunnel) -> None:
         """The record is a blank, which is never passed on, and which any real one replaces."""
         blank = NodeRecord(-1, (), 0, "", ("trainer",), (self._run_id,), Hardware(0, 0), "")
         self._peers[self._owner] = Peer(
@@ -130,8 +145,9 @@ class Peers:
         return any(not peer.failures for peer in self._peers.values())
 
     def towards_owner(self) -> list[Peer]:
-        """Relays, which spare the owner, and then the owner."""
-        return self.ready("relay") + self.owner()
+        """The surest come last: volunteer relays, then those that it names, then the owner."""
+        relays = sorted(self.ready("relay"), key=lambda peer: self.is_trusted(peer.key))
+        return [peer for peer in relays if peer.key != self._owner] + self.owner()
 
     def owner(self) -> list[Peer]:
         return [peer for peer in self.ready() if peer.key == self._owner]

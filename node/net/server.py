@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -15,23 +16,25 @@ from node.errors import Busy, Refused, Unavailable
 from node.net.bans import Bans
 from node.net.blocklist import Blocklist
 from node.net.call_queue import Answer, CallQueue
+from node.net.flow.bodies import Bodies
+from node.net.flow.budget import Budget, Hold
+from node.net.flow.progress import SMALL_SIZE
 from node.net.limits import Guard, check_invite, network_of, subnet_of
 from node.net.peer_exchange import MAX_RECORDS_EXCHANGED
 from node.net.peers import Peers
 from node.net.tls import new_certificate
 from node.net.uploads import Uploads
 from node.protocol.envelope import Signed
-from node.protocol.fields import MiB, encode
+from node.protocol.fields import encode
 from node.protocol.peer import NodeRecord
 from node.protocol.pool import MAX_PARCEL_SIZE
 from node.protocol.run import Run
 from node.runtime.addresses import Endpoint, Scope, is_public
+from node.runtime.concurrency import background
 
-_BODY_SECONDS = 1200.0
-_WRITE_SECONDS = 60.0
-_MAX_INCOMING_SIZE = 256 * MiB
-# Heads and bitmaps do not queue behind shards for the upload cap.
+# Bitmaps, and most heads and replies, do not count towards the upload cap.
 _UNPACED_SIZE = 2048
+_NUMBER = "[0-9]{1,18}"
 _STATUSES = {"oversized": 413, "rate-limit": 429, "blocked": 403, "not-invited": 403}
 
 log = logging.getLogger(__name__)
@@ -49,6 +52,7 @@ class Site:
     bans: Bans
     peers: Peers
     scope: Scope
+    budget: Budget
     look_up: LookUp
     answer: Answer | None = None
     call_queue: CallQueue | None = None
@@ -61,6 +65,8 @@ class _Visit:
     request: web.Request
     site: Site
     key: str
+    hold: Hold
+    bodies: Bodies
 
 
 _View = Callable[[_Visit], Awaitable[web.StreamResponse]]
@@ -75,7 +81,6 @@ class Server:
         self._uploads = uploads
         self._sites: dict[str, Site] = {}
         self._guard = Guard(certificate, blocklist)
-        self._incoming = 0
 
     @contextmanager
     def serving(self, site: Site) -> Iterator[None]:
@@ -87,7 +92,7 @@ class Server:
             del self._sites[site.run.digest]
 
     def routes(self) -> list[web.RouteDef]:
-        run, number = "/v1/runs/{run}", "{number:[0-9]{1,18}}"
+        run, number = "/v1/runs/{run}", f"{{number:{_NUMBER}}}"
         return [
             web.get(f"{run}/head", self._guarded(self._get, public=True)),
             web.post(f"{run}/peers", self._guarded(self._peers, public=True)),
@@ -109,7 +114,15 @@ class Server:
             key = self._guard.admit(request.remote or "", authorization, run.signer, banned)
             if run.body.members_only and not public and key != run.signer:
                 check_invite(headers.get("Invite", ""), key, run, site.bans.invites_from)
-            return await view(_Visit(request, site, key))
+            holders = () if key == run.signer else (key, network_of(request.remote or ""))
+            with site.budget.hold(*holders) as hold:
+                visit = _Visit(request, site, key, hold, Bodies(request, hold))
+                try:
+                    return await view(visit)
+                except Unavailable as error:
+                    if visit.bodies.response.prepared:  # It is too late for a status.
+                        raise ConnectionAbortedError from error
+                    raise
 
         return handle
 
@@ -119,37 +132,61 @@ class Server:
         async with visit.site.look_up(target, visit.key, address) as data:
             if data is None and target.startswith("head"):
                 return web.Response(status=204)
-            return await self._send(visit, data)
+            response = await self._send(visit, data)
+        await visit.bodies.flush()
+        return response
 
     async def _peers(self, visit: _Visit) -> web.StreamResponse:
         peers = visit.site.peers
-        record = await self._body(visit.request, NodeRecord.LIMIT)
+        record = await visit.bodies.receive(NodeRecord.LIMIT)
         # A node that still dials private addresses must not be told any by a public peer.
         from_outside = is_public(visit.request.remote or "::1")
         if record and (visit.site.scope.is_public or not from_outside):
             peers.offer(record)
-        best = peers.owner() + peers.ready("relay")[:8] + peers.ready()
+        best = peers.towards_owner()[::-1][:12] + peers.ready()
         records = dict.fromkeys(
             peer.record.raw for peer in best if not peer.failures and not peer.tunnel
         )
         return web.Response(body=encode(list(records)[:MAX_RECORDS_EXCHANGED]))
 
     async def _call(self, visit: _Visit) -> web.StreamResponse:
-        site = visit.site
-        if (answer := site.call_queue.call if site.call_queue else site.answer) is None:
-            raise web.HTTPNotFound
-        parcel = await self._body(visit.request, MAX_PARCEL_SIZE)
-        return await self._send(visit, await answer(parcel, subnet_of(visit.request.remote)))
+        reply = await self._answer(visit)
+        visit.hold.resize(len(reply))
+        return await self._send_whole(visit, reply)
+
+    async def _answer(self, visit: _Visit) -> bytes:
+        site, bodies, subnet = visit.site, visit.bodies, subnet_of(visit.request.remote)
+        if site.call_queue is None:
+            if site.answer is None:
+                raise web.HTTPNotFound
+            return await site.answer(await bodies.receive(MAX_PARCEL_SIZE), subnet)
+        if not site.call_queue.attached:  # Before a slow line has brought the whole parcel.
+            raise Unavailable("the owner is not attached to this relay")
+        parcel, onward = await bodies.receive(MAX_PARCEL_SIZE), asyncio.Event()
+        async with background(*([bodies.fill(onward)] if "filler" in visit.request.query else [])):
+            return await site.call_queue.call(parcel, subnet, lambda _: onward.set())
 
     async def _collect(self, visit: _Visit) -> web.StreamResponse:
         call_queue, query = self._for_owner(visit), visit.request.query
-        if "hidden" in query and "anew" in query:
-            visit.site.peers.tunnel_to_owner(call_queue.tunnel)
-        return await self._send(visit, encode(await call_queue.collect("anew" in query)))
+        data: bytes | None
+        if "number" in query:
+            if not re.fullmatch(_NUMBER, query["number"]):
+                raise Refused("malformed", "'number' is not a number")
+            numbers = [int(query["number"])]
+            data = call_queue.fetch(numbers[0])
+        else:
+            if "hidden" in query and "anew" in query:
+                visit.site.peers.tunnel_to_owner(call_queue.tunnel)
+            calls = await call_queue.collect("anew" in query, "apart" in query)
+            numbers, data = [call[0] for call in calls], encode(calls)
+        with _on_the_line(visit, call_queue, numbers):
+            return await self._send_whole(visit, data)
 
     async def _reply(self, visit: _Visit) -> web.StreamResponse:
         call_queue, number = self._for_owner(visit), int(visit.request.match_info["number"])
-        call_queue.reply(number, await self._body(visit.request, MAX_PARCEL_SIZE))
+        if number in call_queue:
+            with _on_the_line(visit, call_queue, [number]):
+                call_queue.reply(number, await visit.bodies.receive(MAX_PARCEL_SIZE))
         return web.Response(status=204)
 
     def _for_owner(self, visit: _Visit) -> CallQueue:
@@ -162,34 +199,30 @@ class Server:
     async def _send(self, visit: _Visit, data: bytes | None) -> web.StreamResponse:
         if data is None:
             raise web.HTTPNotFound
-        response = web.StreamResponse()
-        response.content_length = len(data)
-        await response.prepare(visit.request)
-        if len(data) <= _UNPACED_SIZE:
-            await response.write(data)
-            return response
-        async for chunk in self._uploads.paced(data):
-            async with asyncio.timeout(_WRITE_SECONDS):
-                await response.write(chunk)
+        if len(data) <= _UNPACED_SIZE and not visit.bodies.response.prepared:
+            return web.Response(body=data)
+        is_download = "rest" in visit.request.match_info
+        ahead = not is_download and len(data) <= SMALL_SIZE
+        await visit.bodies.send(len(data), self._uploads.paced(data, ahead))
+        return visit.bodies.response
+
+    async def _send_whole(self, visit: _Visit, data: bytes | None) -> web.StreamResponse:
+        response = await self._send(visit, data)
+        await visit.bodies.flush()
         return response
 
-    async def _body(self, request: web.Request, limit: int) -> bytes:
-        if (request.content_length or 0) > limit:
-            raise Refused("oversized", f"a body of {request.content_length} bytes; limit {limit}")
-        chunks, size = [], 0
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                async for chunk in request.content.iter_any():
-                    chunks.append(chunk)
-                    size += len(chunk)
-                    self._incoming += len(chunk)
-                    if size > limit:
-                        raise Refused("oversized", f"a body of more than {limit} bytes")
-                    if self._incoming > _MAX_INCOMING_SIZE:
-                        raise Busy("this node is receiving too much at once")
-        finally:
-            self._incoming -= size
-        return b"".join(chunks)
+
+@contextmanager
+def _on_the_line(visit: _Visit, call_queue: CallQueue, numbers: list[int]) -> Iterator[None]:
+    """The calls last for as long as the block's transfer moves, and fail with it."""
+
+    visit.bodies.on_moved = lambda _: call_queue.moved(numbers)
+    try:
+        yield
+    except BaseException:
+        for number in numbers:
+            call_queue.fail(number, "the line to the owner broke")
+        raise
 
 
 @web.middleware

@@ -17,6 +17,8 @@ _MAX_OPEN_SECONDS = 8.0
 _MAX_OPEN_A_KEY, _MAX_OPEN_AN_ADDRESS = 4, 32
 # An origin turns repeats away only while first copies are being taken at least this often.
 _FRESH_SECONDS = 2.0
+# The share of a cap that may go ahead of the queue, so that a flood of it cannot starve the rest.
+_AHEAD_SHARE = 0.5
 
 
 class Uploads:
@@ -29,18 +31,22 @@ class Uploads:
         self._rate = rate
         self._room = min(MAX_OPEN_SIZE, (rate or MAX_OPEN_SIZE) * _MAX_OPEN_SECONDS)
         self._free_at = 0.0
+        self._ahead_free_at = 0.0
         self._last_closed = -math.inf
         self._open_size = 0
         self._open: Counter[str] = Counter()
 
-    async def paced(self, data: bytes) -> AsyncIterator[memoryview]:
-        """The data in chunks, each when its turn has come."""
+    async def paced(self, data: bytes, ahead: bool = False) -> AsyncIterator[memoryview]:
+        """The data in chunks, each when its turn has come. What goes `ahead` delays the rest."""
         for offset in range(0, len(data), self._chunk_size):
             chunk = memoryview(data)[offset : offset + self._chunk_size]
             if self._rate is not None:
                 now = time.monotonic()
                 start = max(now, self._free_at)
                 self._free_at = start + len(chunk) / self._rate
+                if ahead and self._ahead_free_at < start:
+                    start = max(now, self._ahead_free_at)
+                    self._ahead_free_at = start + len(chunk) / (_AHEAD_SHARE * self._rate)
                 await asyncio.sleep(start - now)
             self.sent += len(chunk)
             yield chunk

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 
 from node.errors import Refused
 from node.protocol.envelope import R, Record, Signed, kind_of, verify
-from node.protocol.pool import Refusal, open_parcel
+from node.protocol.fields import digest_of
+from node.protocol.pool import (
+    Acknowledgement,
+    Allowance,
+    Invite,
+    Job,
+    Receipt,
+    Refusal,
+    Standing,
+    open_parcel,
+)
 from node.protocol.run import Run
 
 
@@ -26,18 +36,51 @@ class Reply:
 
 
 def read_reply(
-    run: Signed[Run], call: str, expected: Sequence[type[Record]], answer: bytes
+    run: Signed[Run],
+    call: Signed[R],
+    expected: Sequence[type[Record]],
+    answer: bytes,
+    unsigned: bool = False,
 ) -> Reply:
-    """`call` is the digest of the call's record. Raises `Refused` for what a carrier has done."""
+    """Raises `Refused` for what a carrier has done.
+
+    `unsigned` allows for the first release, whose reply is empty where it has nothing to say.
+    """
     parcel = open_parcel(answer)
-    kinds = {kind.KIND: kind for kind in expected} | {Refusal.KIND: Refusal}
+    wanted: list[type[Record]] = [*expected, Refusal, Acknowledgement]
+    kinds = {kind.KIND: kind for kind in wanted}
     records = {
         kind: verify(raw, kinds[kind], run.digest, run.signer)
         for raw in parcel.records
         if (kind := kind_of(raw)) in kinds
     }
     reply = Reply(records, parcel.files)
-    refusal = reply.get(Refusal)
-    if refusal and (refusal.body.call != call or refusal.body.reason == "damaged"):
+    named = {_call_named_by(record.body) for record in records.values()} - {None}
+    if (refusal := reply.get(Refusal)) and refusal.body.reason == "damaged":
         raise Refused("damaged", "the owner did not get the call as it was sent")
+    if named - {call.digest}:
+        raise Refused("replayed", "the reply is to another call")
+    if not named and not (unsigned and set(expected) <= {Job}):
+        raise Refused("unsigned", "nothing in the reply shows that the owner has had the call")
+    if reply.get(Standing) and Invite in expected and reply.need(Invite).body.key != call.signer:
+        raise Refused("replayed", "the invite is for another key")
+    if (job := reply.get(Job)) and not _are_its_files(job.body, parcel.files):
+        raise Refused("damaged", "the job's files are not those that the owner signed")
     return reply
+
+
+def _call_named_by(body: Record) -> str | None:
+    match body:
+        case Acknowledgement() | Refusal():
+            return body.call
+        case Allowance() | Job():
+            return body.request
+        case Receipt():
+            return body.submission
+        case Standing():
+            return body.heartbeat
+    return None
+
+
+def _are_its_files(job: Job, files: tuple[bytes, ...]) -> bool:
+    return [entry.parquet for entry in job.entries] == list(map(digest_of, files))

@@ -62,7 +62,6 @@ class Membership:
             try:
                 return await self._exchange(self._caller.sign(self._heartbeat()))
             except Refused as refusal:
-                self._caller.reconsider()
                 self._status.doing(Activity("stuck", f"waiting to be admitted: {refusal}"))
                 await asyncio.sleep(2.0)
 
@@ -94,8 +93,6 @@ class Membership:
     async def _exchange(self, heartbeat: Signed[Heartbeat]) -> None:
         reply = await self._caller.call(heartbeat, Invite, Standing, Head)
         invite, standing = reply.need(Invite), reply.need(Standing).body
-        if invite.body.key != heartbeat.signer or standing.heartbeat != heartbeat.digest:
-            raise Refused("replayed", "the reply is to another heartbeat")
         if head := reply.get(Head):
             self._heads.offer(head.raw)
         self._on_invite(invite.raw)
@@ -133,7 +130,7 @@ def join_pool(
             client.show_invite(invite)
 
     carrier = PeerCarrier(run.signer, swarm.peers, swarm.client, status)
-    caller = Caller(run, home.key, home.next_sequence, carrier)
+    caller = Caller(run, home.key, home.next_sequence, carrier, swarm.heads)
     # The owner has no need to know of plug-ins that its run does not use.
     used = tuple(name for name in graders if name in run.body.graders)
     introduction = Introduction(used, shares_log, metrics)

@@ -1,4 +1,4 @@
-"""The owner's end of every call: it finds the handler, and signs any refusal."""
+"""The owner's end of every call: it finds the handler, and sees that the reply is signed."""
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from node.errors import Refused
 from node.protocol.envelope import RunKey, kind_of
 from node.protocol.fields import MAX_SENTENCE, digest_of, encode
-from node.protocol.pool import Parcel, Refusal, open_parcel
+from node.protocol.pool import Acknowledgement, Parcel, Refusal, open_parcel
 
 log = logging.getLogger(__name__)
 
@@ -47,5 +47,7 @@ class Dispatch:
             log.info("refused a call: %s", refusal)
             body = Refusal(digest_of(raw), refusal.reason, refusal.detail[:MAX_SENTENCE])
             reply = Parcel((self._key.sign(body).raw,))
+        if not reply.records:  # Any carrier could make up an empty reply, and swallow the call.
+            reply = Parcel((self._key.sign(Acknowledgement(digest_of(raw))).raw,))
         self._save()
         return encode(reply)

@@ -5,9 +5,11 @@ An owner that cannot be dialled also answers its relays' downloads that way.
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from node.bounded import keep_newest
 from node.errors import Busy, Refused, Unavailable
 from node.net.call_queue import (
     ABSENT,
@@ -20,16 +22,22 @@ from node.net.call_queue import (
     Calls,
 )
 from node.net.client import RunClient
-from node.net.peers import Peer, Peers
+from node.net.flow.budget import Budget, Hold
+from node.net.flow.progress import SMALL_SIZE
+from node.net.peers import MAX_PEERS, Peer, Peers
 from node.net.server import LookUp
 from node.network import Network
 from node.protocol.fields import KiB, decode
 from node.protocol.pool import MAX_PARCEL_SIZE
+from node.runtime.concurrency import task_group
 from node.swarm import Swarm
 from trainer.pool.members import Pool
 
 _MAX_RELAYS = 16
-_MAX_OPEN_SIZE = 2 * MAX_PARCEL_SIZE
+# A relay that brings no call for this long, not even its own heartbeat, gives up
+# its place, if another waits for one.
+_IDLE_SECONDS = 30.0
+_PAUSE_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +49,7 @@ class Relays:
         self,
         peers: Peers,
         client: RunClient,
+        budget: Budget,
         answer: Answer,
         look_up: LookUp,
         trusted: tuple[str, ...] = (),
@@ -49,11 +58,13 @@ class Relays:
         self.attached: set[str] = set()
         self._peers = peers
         self._client = client
+        self._budget = budget
         self._answer = answer
         self._look_up = look_up
         self._trusted = trusted
         self._may_download = may_download
         self._is_hidden = False
+        self._left_at: dict[str, float] = {}
 
     def hide(self) -> None:
         """For an owner that nobody can dial. It deals with its relays alone from now on."""
@@ -62,12 +73,13 @@ class Relays:
 
     async def attend(self) -> None:
         def candidates() -> list[Peer]:
-            relays = [p for p in self._peers.ready("relay") if p.key not in self.attached]
-            return [p for p in relays if self._trusts(p.key)][: _MAX_RELAYS - len(self.attached)]
+            return self._waiting()[: _MAX_RELAYS - len(self.attached)]
 
         async def attend(relay: Peer) -> None:
             await self._collect(relay)
             self.attached.remove(relay.key)
+            self._left_at[relay.key] = time.monotonic()
+            keep_newest(self._left_at, MAX_PEERS)
 
         async with asyncio.TaskGroup() as group:
             while True:
@@ -76,46 +88,94 @@ class Relays:
                     self.attached.add(relay.key)
                     group.create_task(attend(relay))
 
-    def _trusts(self, key: str) -> bool:
-        return not self._trusted or key in self._trusted
+    def _waiting(self) -> list[Peer]:
+        """The relays that could be attached, each in its turn."""
+        relays = [p for p in self._peers.ready("relay") if p.key not in self.attached]
+        relays = [p for p in relays if not self._trusted or p.key in self._trusted]
+        return sorted(relays, key=lambda peer: self._left_at.get(peer.key, 0.0))
+
+    def _is_crowded(self) -> bool:
+        return len(self.attached) >= _MAX_RELAYS and bool(self._waiting())
 
     async def _collect(self, relay: Peer) -> None:
-        """Until the relay fails."""
-        open_calls = dict[asyncio.Task[None], int]()
-        path = "calls?anew=1&hidden=1" if self._is_hidden else "calls?anew=1"
-        async with asyncio.TaskGroup() as group:
-            while True:
-                while (
-                    len(open_calls) > MAX_CALLS_AT_ONCE or sum(open_calls.values()) > _MAX_OPEN_SIZE
-                ):
-                    await asyncio.wait(list(open_calls), return_when=asyncio.FIRST_COMPLETED)
+        """Until the relay fails or is of no use. Held and large calls never stop the polls."""
+        open_calls = dict[asyncio.Task[None], str]()
+        path = "calls?apart=1&anew=1" + "&hidden=1" * self._is_hidden
+        last_call = time.monotonic()
+        async with task_group() as group:
+            while time.monotonic() - last_call < _IDLE_SECONDS or not self._is_crowded():
                 try:
-                    raw = await self._client.ask(
-                        relay, path, MAX_PARCEL_SIZE + 32 * KiB, wait=POLL_SECONDS
-                    )
-                    calls = decode(raw, Calls)[:MAX_CALLS_AT_ONCE] if raw else []
-                    path = "calls" if raw else path
-                except Refused as refusal:
-                    self._client.drop(relay, refusal)
-                    return
-                except Unavailable:
-                    await asyncio.sleep(0.5)
-                    return
-                for call in calls:
-                    task = group.create_task(self._reply(relay, *call))
-                    open_calls[task] = len(call[1])
+                    calls = await self._poll(relay, path)
+                except Unavailable as error:
+                    await asyncio.sleep(_PAUSE_SECONDS)
+                    # To attach anew would fail the calls that are still on their way.
+                    if (open_calls or isinstance(error, Busy)) and self._peers.knows(relay):
+                        continue
+                    break
+                path = path if calls is None else "calls?apart=1"
+                for number, parcel, subnet in calls or ():
+                    task = group.create_task(self._take(relay, number, parcel, subnet))
+                    open_calls[task] = subnet
                     task.add_done_callback(open_calls.pop)
-                if not calls:
-                    await asyncio.sleep(0.5)  # A relay that never holds the poll must not spin us.
+                if any(subnet != TUNNEL for subnet in open_calls.values()):
+                    last_call = time.monotonic()
+                # A relay that never holds the poll must not spin us.
+                await asyncio.sleep(0 if calls else _PAUSE_SECONDS)
+            for task in open_calls:
+                task.cancel()
 
-    async def _reply(self, relay: Peer, number: int, parcel: bytes, subnet: str) -> None:
+    async def _poll(self, relay: Peer, path: str) -> Calls | None:
+        """A relay of the first release puts large parcels in the list too."""
+        received = 0
+
+        def count(size: int) -> None:
+            nonlocal received
+            hold.resize(received := received + size)
+
+        with self._budget.hold(address=relay.key) as hold:
+            hold.resize(SMALL_SIZE)  # Without room, calls are better left at the relay.
+            hold.release()
+            limit = MAX_PARCEL_SIZE + 32 * KiB
+            raw = await self._client.ask(relay, path, limit, wait=POLL_SECONDS, on_moved=count)
+        try:
+            return decode(raw, Calls)[:MAX_CALLS_AT_ONCE] if raw else None
+        except Refused as refusal:
+            raise self._client.drop(relay, refusal) from refusal
+
+    async def _take(self, relay: Peer, number: int, parcel: bytes | int, subnet: str) -> None:
+        """If anything fails, the member makes its call again."""
+        with suppress(Unavailable, TimeoutError), self._budget.hold(address=relay.key) as hold:
+            if isinstance(parcel, int):
+                parcel = await self._fetch(relay, number, min(parcel, MAX_PARCEL_SIZE), hold)
+            hold.resize(len(parcel))
+            if subnet == TUNNEL:
+                await self._serve(relay, number, parcel[:400].decode(errors="replace"))
+                return
+            reply = await self._answer(parcel, subnet)
+            del parcel
+            hold.resize(len(reply))
+            async with hold.moving():
+                await self._client.ask(relay, f"calls/{number}", 0, reply, on_moved=hold.moved)
+
+    async def _fetch(self, relay: Peer, number: int, size: int, hold: Hold) -> bytes:
+        """The parcel waits at the relay until there is room for it here."""
+        with self._budget.hold(address=relay.key) as place:
+            place.resize(0)
+            while not hold.try_resize(size):
+                await asyncio.sleep(_PAUSE_SECONDS)
+        async with hold.moving():
+            path = f"calls?number={number}"
+            if parcel := await self._client.ask(relay, path, size, on_moved=hold.moved):
+                return parcel
+        raise Unavailable("its caller has left")
+
+    async def _serve(self, relay: Peer, number: int, target: str) -> None:
+        """Answer one of the relay's own GETs."""
+
         async def send(reply: bytes) -> None:
             with suppress(Unavailable):
                 await self._client.ask(relay, f"calls/{number}", 0, reply)
 
-        if subnet != TUNNEL:
-            return await send(await self._answer(parcel, subnet))
-        target = parcel[:400].decode(errors="replace")
         if not target.startswith("head") and not self._may_download(relay.key):
             return await send(ABSENT)
         address = f"via {relay.key}"
@@ -130,7 +190,8 @@ def build_relays(swarm: Swarm, pool: Pool, answer: Answer, trusted: tuple[str, .
     def may_download(key: str) -> bool:
         return key not in pool.banned and (key in pool.members or not swarm.run.body.members_only)
 
-    return Relays(swarm.peers, swarm.client, answer, swarm.pieces.look_up, trusted, may_download)
+    parts = (swarm.peers, swarm.client, swarm.budget, answer, swarm.pieces.look_up)
+    return Relays(*parts, trusted, may_download)
 
 
 async def join_as_owner(network: Network, relays: Relays, run_id: str) -> None:
