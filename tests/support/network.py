@@ -1,22 +1,55 @@
 """Nodes of one run with real HTTPS servers on loopback, introduced to each other by hand."""
 
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+import asyncio
+import base64
+import itertools
+import socket
+import ssl
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from node.net.blocklist import Blocklist
+from node.net.calls import Caller, PeerCarrier
 from node.net.client import Client, open_client
 from node.net.server import Server, open_server
 from node.net.uploads import Uploads
-from node.protocol.envelope import Key, Signed
-from node.protocol.fields import Blob
-from node.protocol.peer import Hardware, NodeRecord
-from node.protocol.run import Head, Model, Policy, Recipe, Run, Sampling, Source
+from node.protocol.envelope import Key, RunKey, Signed
+from node.protocol.features import FEATURES
+from node.protocol.fields import Blob, digest_of
+from node.protocol.peer import Hardware, NodeRecord, Pass
+from node.protocol.pool import (
+    Heartbeat,
+    Invite,
+    Job,
+    JobEntry,
+    JobRequest,
+    Log,
+    Parcel,
+    SlotRequest,
+    Submission,
+    Verdict,
+)
+from node.protocol.run import (
+    Figures,
+    Head,
+    Model,
+    Policy,
+    Recipe,
+    Run,
+    Sampling,
+    Source,
+    Thresholds,
+)
 from node.runtime.addresses import Endpoint, Scope
 from node.runtime.home import Home
+from node.runtime.status import Status
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
 from tests.support.weights import read_files, write_files
+from trainer.calls.dispatch import Dispatch
 from trainer.publishing.publisher import build_publisher
 
 RECIPE = Recipe(
@@ -32,9 +65,71 @@ def node_record(sequence=1, port=1, certificate="0" * 64, roles=(), runs=()):
     return NodeRecord(sequence, ("127.0.0.1",), port, certificate, roles, runs, Hardware(1, 1), "0")
 
 
-def head_record(sequence, newest=None, base=None):
+def head_record(sequence, newest=None, base=None, **fields):
     newest = newest or Policy(0, "0" * 64)
-    return Head(sequence, "running", newest, base or newest)
+    return Head(sequence, "running", newest, base or newest, **fields)
+
+
+def heartbeat(sequence=1):
+    return Heartbeat(sequence, "member", (), (), Hardware(1, 1), "")
+
+
+def job_for(request, file):
+    entry = JobEntry(Invite("0" * 64, "0" * 64, (), False), 0, (0,), digest_of(file))
+    thresholds = Thresholds(*[Figures(*[1] * len(Figures.__struct_fields__))] * 2)
+    return Job(digest_of(request), "0" * 64, thresholds, False, (entry,))
+
+
+async def never(*_):
+    await asyncio.Event().wait()
+
+
+class Line:
+    """A TCP proxy whose connections share `rate` bytes a second in each direction."""
+
+    def __init__(self, port, rate):
+        self.carried = 0
+        #: Once it has carried this much, it drops everything without a word.
+        self.vanishes_at = float("inf")
+        self._port, self._rate = port, rate
+        self._turns = asyncio.Lock(), asyncio.Lock()
+        self.tasks = set()
+
+    async def connect(self, reader, writer):
+        self.tasks.add(asyncio.current_task())
+        far_reader, far_writer = await asyncio.open_connection(
+            sock=_narrow(socket.create_connection(("127.0.0.1", self._port)))
+        )
+        try:
+            with suppress(asyncio.CancelledError):
+                await asyncio.gather(
+                    self._pump(reader, far_writer, self._turns[0]),
+                    self._pump(far_reader, writer, self._turns[1]),
+                )
+        finally:
+            writer.close()
+            far_writer.close()
+
+    async def _pump(self, reader, writer, turn):
+        with suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                if self.carried >= self.vanishes_at:
+                    await never()
+                async with turn:
+                    await asyncio.sleep(len(data) / self._rate)
+                self.carried += len(data)
+                writer.write(data)
+                await writer.drain()
+        if self.carried < self.vanishes_at:
+            writer.close()
+        else:
+            await never()
+
+
+def _narrow(end):
+    """A proxy's own buffers would acknowledge megabytes that it has yet to carry."""
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
+    return end
 
 
 @dataclass
@@ -78,6 +173,11 @@ class Node:
         async with self.checkpoints.use(manifest.digest) as folder:
             return read_files(folder)
 
+    def new_caller(self):
+        swarm, self.status = self.swarm, Status(self.key.public, "member")
+        carrier = PeerCarrier(swarm.run.signer, swarm.peers, swarm.client, self.status)
+        return Caller(swarm.run, self.key, itertools.count().__next__, carrier, swarm.heads)
+
     def peer(self, other):
         (found,) = [peer for peer in self.swarm.peers.ready() if peer.key == other.key.public]
         return found
@@ -110,8 +210,45 @@ class Loopback:
         client = await enter(open_client(key, uploads, scope := Scope()))
         swarm = Swarm(self.run, key.public, client, uploads, Store(home / "store", disk), blocklist)
         record = node_record(1, server.port, server.certificate, (role,), (self.run.digest,))
-        parts = (swarm, key.sign(record), swarm.new_checkpoints(spare=1), ExitStack())
+        serving = self._stack.enter_context(ExitStack())
+        parts = (swarm, key.sign(record), swarm.new_checkpoints(spare=1), serving)
         return Node(key, server, client, uploads, scope, *parts).serve()
+
+    def answer(self, handler=None):
+        """An owner that gives every call to `handler`, or else only acknowledges it."""
+
+        async def handle(call):
+            return (handler and await handler(call)) or Parcel()
+
+        kinds = (Heartbeat, JobRequest, Log, SlotRequest, Submission, Verdict)
+        key = RunKey(self.key, self.run.digest)
+        return Dispatch(key, {kind.KIND: handle for kind in kinds}).answer
+
+    def head(self, sequence, features=FEATURES, **fields):
+        return self.sign(head_record(sequence, features=features, **fields)).raw
+
+    async def line(self, node, to, rate):
+        """From now on `node` reaches the other only over the line that this returns."""
+        line = Line(to.server.port, rate)
+        listening = _narrow(socket.create_server(("127.0.0.1", 0)))
+        server = await asyncio.start_server(line.connect, sock=listening)
+        self._stack.callback(server.close)
+        self._stack.callback(lambda: [task.cancel() for task in line.tasks])
+        record = replace(to.record.body, sequence=2, port=listening.getsockname()[1])
+        node.swarm.peers.add(to.key.sign(record))
+        return line
+
+    async def stalled_upload(self, to, sent, promised):
+        """A call from a new key, of which only a part ever comes. Returns what reads its answer."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        reader, writer = await asyncio.open_connection("127.0.0.1", to.server.port, ssl=context)
+        self._stack.callback(lambda: writer.transport.abort())
+        token = base64.b64encode(Key().sign(Pass(to.server.certificate)).raw).decode()
+        start = f"POST /v1/runs/{self.run.digest}/calls HTTP/1.1\r\nHost: peer\r\n"
+        headers = f"Authorization: Pass {token}\r\nContent-Length: {promised}\r\n\r\n"
+        writer.write((start + headers).encode() + bytes(sent))
+        return reader
 
     def sign(self, body):
         return self.key.sign(body, self.run.digest)

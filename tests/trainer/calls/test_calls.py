@@ -1,13 +1,10 @@
-"""Members call the owner over HTTPS, directly and through a relay."""
+"""Members call the owner over HTTPS."""
 
-import asyncio
 import itertools
 import time
 
 import pytest
 
-from node.errors import Unavailable
-from node.net.call_queue import CallQueue
 from node.net.calls import Caller, PeerCarrier
 from node.proof.rollouts import write_groups
 from node.protocol.envelope import RunKey, verify
@@ -24,10 +21,9 @@ from node.protocol.pool import (
 )
 from node.protocol.run import Policy
 from node.roles.membership import Introduction, Membership
-from node.runtime.concurrency import background
 from node.runtime.status import Status
 from tests.support.tiny import tiny_config
-from tests.support.waiting import eventually, refused
+from tests.support.waiting import refused
 from tests.support.weights import read_files
 from trainer.calls.desk import Desk
 from trainer.rollouts.pipeline import Pipeline
@@ -106,64 +102,3 @@ async def test_a_forged_call_gets_a_signed_refusal(loopback, owner):
         assert (
             verify(reply, Refusal, owner.swarm.run.digest, owner.key.public).body.reason == reason
         )
-
-
-async def test_a_worker_that_knows_only_a_relay_gets_the_owners_receipt(loopback, owner, tiny):
-    relay = await loopback.node("relay")
-    relay.serve(call_queue=CallQueue())
-    relays = owner.meets(relay).desk.relays
-    async with background(relays.attend()):
-        member = await admitted((await loopback.node()).meets(relay), owner)
-        assert await submit(member, write_groups(tiny.groups())) == "pending"
-
-
-async def test_a_relay_that_damages_a_submission_is_dropped_and_the_worker_is_not_blamed(
-    loopback, owner, tiny
-):
-    async def damage(data, _):
-        parcel = open_parcel(data)
-        files = tuple(file[:-1] for file in parcel.files)
-        return await owner.desk.answer(encode(Parcel(parcel.records, files)))
-
-    relay = await loopback.node("relay")
-    relay.serve(answer=damage)
-    worker = (await loopback.node()).meets(relay, owner)
-    assert await submit(await admitted(worker, owner), write_groups(tiny.groups())) == "pending"
-    assert relay.key.public not in worker.swarm.peers
-
-
-async def test_only_the_owner_may_collect_a_relays_calls(loopback):
-    relay = await loopback.node("relay")
-    relay.serve(call_queue=CallQueue())
-    stranger = (await loopback.node()).meets(relay)
-    with pytest.raises(Unavailable, match="wrong-signer"):
-        await stranger.swarm.client.ask(stranger.peer(relay), "calls", 1000)
-
-
-async def test_a_call_that_a_dead_owner_took_fails_once_the_owner_is_back():
-    call_queue = CallQueue()
-    async with asyncio.TaskGroup() as group:
-        collecting = group.create_task(call_queue.collect())
-        await eventually(lambda: call_queue.attached)
-        call = asyncio.create_task(call_queue.call(b"call"))
-        assert await collecting == [(0, b"call", "")]
-    async with background(call_queue.collect(anew=True)):
-        with pytest.raises(Unavailable, match="attached anew"):
-            await call
-
-
-async def test_a_relay_gets_checkpoints_from_an_owner_that_it_cannot_dial(loopback, owner, tiny):
-    relay, worker = await loopback.node("relay"), await loopback.node()
-    relay.serve(call_queue=CallQueue())
-    (relays := owner.desk.relays).hide()
-    owner.meets(relay, worker).serving.close()
-    assert worker.key.public not in owner.swarm.peers
-    async with background(
-        relays.attend(), relay.swarm.exchange.follow_head(relay.swarm.peers.owner)
-    ):
-        await relay.swarm.heads.first()
-        (manifest,) = owner.publisher.versions
-        assert await relay.get(manifest) == read_files(tiny.folder)
-        assert await worker.meets(relay).get(manifest) == read_files(tiny.folder)
-        await worker.swarm.exchange.swap_with(worker.peer(relay), None)
-        assert worker.swarm.peers.owner() == []

@@ -1,0 +1,130 @@
+"""A tiny run's pace beside selfish peers, as a share of its pace alone. The target is 0.8.
+
+    .venv/bin/python benchmarks/selfish_peers.py [SECONDS]
+
+One run, with one real worker, is measured for SECONDS (60) in each of four phases: alone, beside a
+deaf relay, alone again, and beside 200 keys that call themselves workers and only send heartbeats.
+The deaf relay is a real one that holds every call and every poll for the head, and answers none.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from loopback import Run, open_run
+
+from node.cli.app import main as node_main
+from node.dht import entries
+from node.dht.client import open_dht
+from node.errors import Unavailable
+from node.net.call_queue import CallQueue
+from node.net.client import open_client
+from node.net.peers import Peer
+from node.net.uploads import Uploads
+from node.protocol.envelope import Key, verify
+from node.protocol.features import FEATURES
+from node.protocol.fields import MiB, encode
+from node.protocol.peer import Hardware, NodeRecord
+from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Parcel
+from node.runtime.addresses import Endpoint
+from node.runtime.concurrency import background
+from node.transfer.serve import PieceServer
+
+SILENT_KEYS = 200
+
+
+def be_a_deaf_relay() -> None:
+    look_up = PieceServer.look_up
+
+    class Never:
+        async def __aenter__(self) -> None:
+            print("holding a request", file=sys.stderr, flush=True)
+            await asyncio.Event().wait()
+
+        async def __aexit__(self, *_: object) -> None:
+            pass
+
+    CallQueue.call = lambda *_: Never().__aenter__()
+    PieceServer.look_up = lambda self, target, *asker: (
+        Never() if target.startswith("head") else look_up(self, target, *asker)
+    )
+    node_main()
+
+
+def steps(run: Run) -> int:
+    lines = (run.folder / "trainer.out").read_text().split("\n")[:-1]
+    return sum(json.loads(line)["event"] == "step" for line in lines)
+
+
+async def pace(run: Run, seconds: float) -> float:
+    before = steps(run)
+    await asyncio.sleep(seconds)
+    return (steps(run) - before) / seconds
+
+
+async def stay_silent(trainer: Peer, run_id: str, number: int) -> None:
+    await asyncio.sleep(number / SILENT_KEYS * HEARTBEAT_SECONDS)
+    async with open_client(key := Key(), Uploads(None)) as client:
+        for turn in range(sys.maxsize):
+            about = (str(number), ("inference",), ("number",), Hardware(1, 1), "")
+            beat = key.sign(Heartbeat(turn, *about, features=FEATURES), run_id)
+            with suppress(Unavailable):
+                parcel = encode(Parcel((beat.raw,)))
+                await client.request(trainer, f"runs/{run_id}/calls", MiB, parcel)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+async def find_trainer(run: Run) -> Peer:
+    async with open_dht(Key(), Endpoint("127.0.0.1", 0)) as dht:
+        await dht.join([run.joining[1]])
+        (owner,) = await dht.providers(entries.RUNS_TOPIC)
+        return Peer(verify(await dht.get(entries.node_key(owner)), NodeRecord))
+
+
+async def until(condition, what: str) -> None:
+    deadline = time.monotonic() + 300
+    while not condition():
+        if time.monotonic() > deadline:
+            sys.exit(f"{what} within 5 minutes")
+        await asyncio.sleep(0.2)
+
+
+async def main(seconds: float) -> None:
+    with open_run() as (run, ready):
+        trainer = await find_trainer(run)
+        run.start("worker", "node", "--role", "inference")
+        await until(lambda: steps(run) >= 10, "the run did not take 10 steps")
+        first = await pace(run, seconds)
+
+        # So that `python -m` finds this file from the run's folder.
+        paths = (str(Path(__file__).absolute().parent), os.environ.get("PYTHONPATH"))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        run.start("deaf", "selfish_peers", "--role", "relay")
+        log = run.folder / "deaf.log"
+        await until(lambda: "holding" in log.read_text(), "nobody asked the relay")
+        beside_deaf = await pace(run, seconds)
+        held = log.read_text().count("holding")
+        run.daemons["deaf"].kill()
+        second = await pace(run, seconds)
+
+        async with background(*(stay_silent(trainer, ready["run"], n) for n in range(SILENT_KEYS))):
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            beside_silent = await pace(run, seconds)
+    alone = (first + second) / 2
+    print(f"alone: {first:.2f} steps a second, and later {second:.2f}")
+    for company, rate in [
+        (f"a deaf relay, which held {held} requests", beside_deaf),
+        (f"{SILENT_KEYS} silent keys", beside_silent),
+    ]:
+        print(f"beside {company}: {rate:.2f} steps a second, {rate / alone:.2f} of the pace alone")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["start"]:
+        be_a_deaf_relay()
+    else:
+        asyncio.run(main(float(sys.argv[1]) if sys.argv[1:] else 60))

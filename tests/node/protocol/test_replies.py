@@ -1,0 +1,64 @@
+import pytest
+
+from node.protocol.envelope import Key, RunKey
+from node.protocol.fields import encode
+from node.protocol.pool import (
+    Acknowledgement,
+    Allowance,
+    Invite,
+    Job,
+    Parcel,
+    Receipt,
+    Refusal,
+    Standing,
+    Totals,
+)
+from node.protocol.replies import read_reply
+from node.protocol.run import Run
+from tests.support.network import heartbeat, job_for
+from tests.support.waiting import refused
+
+OWNER = Key()
+RUN = OWNER.sign(Run("test", "0" * 64, None, False))
+CALL, EARLIER = (RunKey(Key(bytes(32)), RUN.digest).sign(heartbeat(n)) for n in (2, 1))
+
+
+def read(bodies, expected, unsigned=False):
+    records = tuple(OWNER.sign(body, RUN.digest).raw for body in bodies)
+    return read_reply(RUN, CALL, expected, encode(Parcel(records, (b"file",))), unsigned)
+
+
+def standing(call):
+    return Standing(call.digest, Totals(), {}, (), None)
+
+
+@pytest.mark.parametrize(
+    "reply_to",
+    [
+        standing,
+        lambda call: Acknowledgement(call.digest),
+        lambda call: Allowance(call.digest, None),
+        lambda call: Receipt(call.digest, 0, "pending"),
+        lambda call: Refusal(call.digest, "busy", ""),
+        lambda call: job_for(call.raw, b"file"),
+    ],
+)
+def test_a_reply_counts_only_for_the_call_that_it_names(reply_to):
+    kind = type(body := reply_to(CALL))
+    assert read([body], [kind]).need(kind).body == body
+    with refused("replayed"):
+        read([reply_to(EARLIER)], [kind], unsigned=True)
+
+
+def test_an_empty_reply_counts_only_where_the_first_release_gives_one():
+    assert read([], [], unsigned=True).records == read([], [Job], unsigned=True).records == {}
+    for expected, unsigned in [([], False), ([Job], False), ([Receipt], True)]:
+        with refused("unsigned"):
+            read([], expected, unsigned)
+
+
+def test_a_standing_must_come_with_the_callers_own_invite():
+    with refused("malformed"):
+        read([standing(CALL)], [Invite, Standing])
+    with refused("replayed"):
+        read([Invite(OWNER.public, "0" * 64, (), False), standing(CALL)], [Invite, Standing])
