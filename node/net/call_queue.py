@@ -9,7 +9,7 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from node.errors import Busy, Unavailable
@@ -125,10 +125,15 @@ class CallQueue:
         self._unfetched.discard(number)
         return call.parcel if (call := self._calls.get(number)) else None
 
-    def moved(self, numbers: Iterable[int]) -> None:
-        """These calls or their replies are on the owner's line, and others wait their turn."""
+    def moved(self, numbers: list[int]) -> None:
+        """These calls or their replies are on the owner's line, and later ones wait their turn.
+
+        An earlier one that is still unfetched may have been lost, so it is left to run out.
+        """
         self._last_heard = now = time.monotonic()
-        for number in itertools.chain(numbers, self._uncollected, self._unfetched):
+        first = min(numbers, default=math.inf)
+        later = [number for number in (*self._uncollected, *self._unfetched) if number > first]
+        for number in numbers + later:
             if (call := self._calls.get(number)) and not call.timeout.expired():
                 call.timeout.reschedule(now + CALL_SECONDS)
                 call.on_moved(0)

@@ -5,6 +5,7 @@ import base64
 import ipaddress
 import logging
 import socket
+import struct
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from node.runtime.addresses import Scope
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10.0)
 # Longer than between two heartbeats, which would otherwise each cost a TLS handshake.
 _KEEP_SECONDS = 30.0
+_NO_LINGERING = struct.pack("ii", 1, 0)
 
 log = logging.getLogger(__name__)
 
@@ -50,17 +52,22 @@ class _Upload(aiohttp.Payload):
         self._progress = progress
         self._wait = wait
         self._transport: asyncio.Transport | None = None
+        self._socket: socket.socket | None = None
 
     async def write(self, writer: AbstractStreamWriter) -> None:
         self._transport = getattr(writer, "transport", None)
+        if self._transport and not self._transport.is_closing():
+            self._socket = self._transport.get_extra_info("socket")
         chunks = self._uploads.paced(self._value, ahead=len(self._value) <= SMALL_SIZE)
         await self._progress.send(chunks, writer.write, self._transport)
         self._progress.allow(self._wait)
 
     def abandon(self) -> None:
         """A connection that is merely closed goes on sending what its buffers hold."""
-        if self._transport and self._transport.is_closing():
-            self._transport.abort()
+        if self._transport and self._socket and self._transport.is_closing():
+            with suppress(OSError):  # asyncio ignores `abort` once aiohttp has called `close`.
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGERING)
+                self._socket.shutdown(socket.SHUT_RDWR)
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
         raise TypeError("a body is not text")

@@ -79,5 +79,5 @@ class HeadFollower:
         if any(map(peers.is_owner, asking)) or len(sure) >= 2:
             return []
         count = 1 if len(polls) < 2 or any(map(peers.is_trusted, asking)) else 2 * len(polls)
-        others = [peer for peer in self._candidates() if peer.key not in polls]
+        others = [peer for peer in self._candidates() if peer.key not in asking]
         return ranking.order(others, _KIND)[: min(count, _MAX_POLLS - len(asking))]

@@ -58,6 +58,7 @@ class _Attempt:
         self.started = started
         self.due = started + patience
         self.has_moved = False
+        self._size = 0
         self._bulk = errand.bulk
         self._slack = progress.LAG_SECONDS if errand.brings_files else patience
         rate = progress.LAG_RATE if is_trusted else _VOLUNTEERS_RATE
@@ -67,8 +68,10 @@ class _Attempt:
         if self._bulk:
             now = time.monotonic()
             bought = size / progress.LAG_RATE if size else self._slack
-            self.due = min(max(now, self.due) + bought, now + self._slack, self._latest)
-            self.has_moved = True
+            due = min(max(now, self.due) + bought, now + self._slack, self._latest)
+            self.due = max(self.due, due)
+            self._size += size
+            self.has_moved |= not size or self._size > progress.SMALL_SIZE
 
 
 class Race:

@@ -96,6 +96,18 @@ async def test_a_call_that_a_dead_owner_took_fails_once_the_owner_is_back():
             await call
 
 
+async def test_a_large_call_that_the_owner_never_fetches_runs_out_beside_later_ones(monkeypatch):
+    monkeypatch.setattr(call_queue, "CALL_SECONDS", 0.2)
+    queue = CallQueue()
+    collecting = asyncio.create_task(queue.collect(apart=True))
+    await eventually(lambda: queue.attached)
+    call = asyncio.create_task(queue.call(bytes(MiB)))
+    assert await collecting == [(0, MiB, "")]
+    await eventually(lambda: queue.moved([1]) or call.done())
+    with pytest.raises(Unavailable, match="did not reply"):
+        await call
+
+
 async def test_a_relay_gets_checkpoints_from_an_owner_that_it_cannot_dial(loopback):
     owner, relay, worker = await loopback.owner(), await new_relay(loopback), await loopback.node()
     manifest = await owner.publish(files := checkpoint(0, 100_000), 0)

@@ -10,6 +10,7 @@ from node.net.flow.progress import Pace
 from node.net.uploads import Uploads
 from node.protocol.fields import KiB, MiB
 from node.protocol.pool import MAX_PARCEL_SIZE
+from node.runtime.concurrency import background
 from tests.support.waiting import eventually
 
 
@@ -40,6 +41,16 @@ async def test_an_upload_whose_connection_vanishes_ends_at_both_ends(
         with pytest.raises(Unavailable, match="it stalled"):
             await node.swarm.client.ask(node.peer(owner), "calls", MiB, bytes(30 * MiB), wait=600)
     await eventually(lambda: owner.swarm.budget.used == 0)
+
+
+async def test_an_upload_that_is_given_up_leaves_the_line_at_once(loopback):
+    owner, node = (await loopback.owner()).serve(answer=loopback.answer()), await loopback.node()
+    line = await loopback.line(node, owner, rate=MiB)
+    async with background(node.swarm.client.ask(node.peer(owner), "calls", 0, bytes(30 * MiB))):
+        await eventually(lambda: owner.swarm.budget.used > 64 * KiB)
+    before = line.carried
+    await eventually(lambda: owner.swarm.budget.used == 0)
+    assert line.carried - before < MiB  # Only what the proxy had already taken.
 
 
 async def test_under_a_cap_small_calls_go_ahead_and_the_rest_make_up_for_them(monkeypatch):

@@ -1,5 +1,8 @@
 """No poll times out within a test, so a head that arrives has gone round the deaf relays."""
 
+from contextlib import asynccontextmanager
+from functools import partial
+
 import pytest
 
 from node.net.flow import progress
@@ -39,6 +42,23 @@ async def test_a_relay_that_stops_passing_heads_on_is_left(loopback):
         await spread(loopback, [relay], node, range(1, 4))
         node.meets(owner)
         await spread(loopback, [owner], node, range(4, 8))
+
+
+async def test_the_owner_is_asked_again_while_a_deaf_relay_still_holds_its_poll(loopback):
+    relay, owner, polls = await loopback.node("relay"), await loopback.owner(), []
+    relay.swarm.pieces.look_up = lambda *_: hold(never)
+    owner.swarm.pieces.look_up = lambda *asked: hold(partial(note, asked))
+
+    async def note(asked):
+        polls.append(asked)
+
+    @asynccontextmanager
+    async def hold(wait):
+        yield await wait()
+
+    swarm = (await loopback.node()).meets(relay.serve(), owner.serve()).swarm
+    async with background(swarm.exchange.follow_head(swarm.peers.towards_owner)):
+        await eventually(lambda: len(polls) >= 3)
 
 
 async def test_a_poll_at_any_peer_is_given_up_once_the_head_has_come_another_way(loopback):

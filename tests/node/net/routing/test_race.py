@@ -140,6 +140,14 @@ async def test_held_and_large_calls_go_to_the_owner_before_a_volunteer(loopback,
     assert not relay.asked
 
 
+async def test_a_request_that_the_owner_holds_is_not_taken_for_a_lost_one(loopback, monkeypatch):
+    monkeypatch.setattr(progress, "LAG_SECONDS", 0.1)
+    relay = await relay_with(loopback, loopback.answer())
+    owner = (await loopback.owner()).serve(answer=loopback.answer(lambda _: asyncio.sleep(0.6)))
+    await call(await member_of(loopback, owner, relay), JobRequest(1), Job)
+    assert not relay.asked
+
+
 async def test_the_relay_that_the_head_names_goes_first(loopback, owner, monkeypatch):
     monkeypatch.setattr(race, "HEDGE_SECONDS", 10)
     named, other = [await relay_with(loopback, loopback.answer()) for _ in range(2)]
