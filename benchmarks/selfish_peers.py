@@ -57,7 +57,7 @@ def be_a_deaf_relay() -> None:
 
 def steps(run: Run) -> int:
     lines = (run.folder / "trainer.out").read_text().split("\n")[:-1]
-    return sum(json.loads(line)["event"] == "step" for line in lines)
+    return sum(json.loads(line).get("event") == "step" for line in lines)
 
 
 async def pace(run: Run, seconds: float) -> float:
@@ -95,9 +95,9 @@ async def until(condition, what: str) -> None:
 
 async def main(seconds: float) -> None:
     with open_run() as (run, ready):
-        trainer = await find_trainer(run)
         run.start("worker", "node", "--role", "inference")
         await until(lambda: steps(run) >= 10, "the run did not take 10 steps")
+        trainer = await find_trainer(run)
         first = await pace(run, seconds)
 
         # So that `python -m` finds this file from the run's folder.
