@@ -5,6 +5,7 @@
 One run, with one real worker, is measured for SECONDS (60) in each of four phases: alone, beside a
 deaf relay, alone again, and beside 200 keys that call themselves workers and only send heartbeats.
 The deaf relay is a real one that holds every call and every poll for the head, and answers none.
+It keeps no checkpoints, since rebuilding them would take the run's own cores on this one machine.
 """
 
 import asyncio
@@ -32,6 +33,7 @@ from node.protocol.peer import Hardware, NodeRecord
 from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Parcel
 from node.runtime.addresses import Endpoint
 from node.runtime.concurrency import background
+from node.transfer.checkpoints import Checkpoints
 from node.transfer.serve import PieceServer
 
 SILENT_KEYS = 200
@@ -41,14 +43,15 @@ def be_a_deaf_relay() -> None:
     look_up = PieceServer.look_up
 
     class Never:
-        async def __aenter__(self) -> None:
-            print("holding a request", file=sys.stderr, flush=True)
+        async def __aenter__(self, what: str = "poll") -> None:
+            print(f"holding a {what}", file=sys.stderr, flush=True)
             await asyncio.Event().wait()
 
         async def __aexit__(self, *_: object) -> None:
             pass
 
-    CallQueue.call = lambda *_: Never().__aenter__()
+    CallQueue.call = lambda *_: Never().__aenter__("call")
+    Checkpoints.keep_up = lambda _: asyncio.Event().wait()
     PieceServer.look_up = lambda self, target, *asker: (
         Never() if target.startswith("head") else look_up(self, target, *asker)
     )
@@ -107,7 +110,7 @@ async def main(seconds: float) -> None:
         log = run.folder / "deaf.log"
         await until(lambda: "holding" in log.read_text(), "nobody asked the relay")
         beside_deaf = await pace(run, seconds)
-        held = log.read_text().count("holding")
+        calls, polls = (log.read_text().count(f"holding a {each}") for each in ("call", "poll"))
         run.daemons["deaf"].kill()
         second = await pace(run, seconds)
 
@@ -117,7 +120,7 @@ async def main(seconds: float) -> None:
     alone = (first + second) / 2
     print(f"alone: {first:.2f} steps a second, and later {second:.2f}")
     for company, rate in [
-        (f"a deaf relay, which held {held} requests", beside_deaf),
+        (f"a deaf relay, which held {calls} calls and {polls} polls", beside_deaf),
         (f"{SILENT_KEYS} silent keys", beside_silent),
     ]:
         print(f"beside {company}: {rate:.2f} steps a second, {rate / alone:.2f} of the pace alone")
