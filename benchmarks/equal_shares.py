@@ -17,8 +17,8 @@ from node.errors import Refused
 from node.roles import outbox
 from sim.plan.forecast import Pace, pace_of
 from sim.plan.spec import PoolPlan, load_plan
-from trainer.rollouts.allowances import Allowances
 from trainer.rollouts.intake import Intake
+from trainer.rollouts.sharing.allowances import Allowances
 from trainer.rollouts.slots import EVERYONE
 
 

@@ -18,7 +18,7 @@ from node.cli.options import AnnounceOption, MonitorOption, check_monitor
 from node.dht.multiaddrs import check_announce, check_bootstraps, choose_endpoint
 from node.runtime.addresses import Endpoint
 from node.runtime.home import Home, default_home
-from node.runtime.output import emit
+from node.runtime.terminal.output import emit
 
 DEFAULT_PORT = 4600
 

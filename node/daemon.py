@@ -24,8 +24,8 @@ from node.roles.membership import Membership, join_pool
 from node.roles.supervisor import Supervisor, WorkSettings
 from node.runtime.concurrency import background
 from node.runtime.hardware import detect_hardware
-from node.runtime.progress import log_progress
 from node.runtime.status import Activity, Status
+from node.runtime.terminal.progress import log_progress
 from node.settings import Settings
 from node.swarm import Swarm
 

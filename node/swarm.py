@@ -19,7 +19,7 @@ from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
 from node.protocol.run import Run, recipe_of
 from node.runtime.addresses import Scope
-from node.runtime.progress import Report
+from node.runtime.terminal.progress import Report
 from node.transfer.blobs import Blobs
 from node.transfer.catalog import Catalog
 from node.transfer.checkpoints import Checkpoints

@@ -21,7 +21,7 @@ from node.cli.command import (
 from node.errors import UserError
 from node.runtime.files import write_atomically
 from node.runtime.home import is_in_use
-from node.runtime.output import emit, print_table
+from node.runtime.terminal.output import emit, print_table
 from sim.scenarios.loading import load_scenario
 
 app = new_app("Run a whole swarm on this machine, with the production code.")

@@ -18,7 +18,7 @@ from node.protocol.features import FEATURES, Features
 from node.protocol.fields import GiB, MiB, PublicKey
 from node.protocol.peer import Hardware
 from node.protocol.run import Thresholds
-from node.runtime.nesting import TOO_DEEP, shallow
+from node.runtime.documents.nesting import TOO_DEEP, shallow
 
 _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
 _Natural = Annotated[int, Meta(ge=0, le=1 << 62)]

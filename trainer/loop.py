@@ -17,13 +17,13 @@ from node.protocol.tasks import Draw
 from node.runtime.child import ChildFailed
 from node.runtime.concurrency import Changes, task_group
 from trainer.config import Config
+from trainer.learner.length import with_length_penalty
 from trainer.metrics.evaluation import Evaluation
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
 from trainer.pool.orders import Orders
 from trainer.publishing.policies import Policies
 from trainer.rollouts.batches import AcceptedGroup
-from trainer.rollouts.length import with_length_penalty
 from trainer.rollouts.steps import Steps
 from trainer.state.database import Database
 from trainer.state.results import Results

@@ -18,8 +18,8 @@ from node import __version__
 from node.errors import GaveUp, UserError
 from node.runtime.child import ChildFailed
 from node.runtime.hardware import has_compute
-from node.runtime.logs import start_logging
-from node.runtime.output import printable
+from node.runtime.terminal.logs import start_logging
+from node.runtime.terminal.output import printable
 
 Command = Callable[..., None]
 

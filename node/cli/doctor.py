@@ -19,7 +19,7 @@ from node.rewards.abilities import abilities_from
 from node.rewards.sandbox import sandbox_problem
 from node.runtime.hardware import detect_hardware, has_compute
 from node.runtime.home import remembered_bootstraps
-from node.runtime.output import emit, print_table
+from node.runtime.terminal.output import emit, print_table
 from node.settings import Settings
 
 

@@ -23,7 +23,7 @@ from node.protocol.pool import Finding
 from node.protocol.run import Precision
 from node.rewards.abilities import abilities_from
 from node.runtime.child import Child
-from node.runtime.output import emit
+from node.runtime.terminal.output import emit
 
 if TYPE_CHECKING:
     from node.proof.evidence import Exhibit

@@ -32,8 +32,8 @@ from node.protocol.fields import short
 from node.protocol.peer import Role
 from node.rewards.abilities import abilities_from
 from node.runtime.home import default_home, is_in_use
-from node.runtime.output import emit, printable
 from node.runtime.status import Status, read_status
+from node.runtime.terminal.output import emit, printable
 
 
 class RoleChoice(enum.StrEnum):
@@ -145,7 +145,7 @@ def fetch(
     with options.open("fetch") as settings:
         settings.require_bootstrap()
         from node.roles.fetch import Fetch
-        from node.runtime.progress import progress_bar
+        from node.runtime.terminal.progress import progress_bar
 
         with progress_bar() as report:
             work = Fetch(run_id, step, out, patience, report)

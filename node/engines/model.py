@@ -17,8 +17,8 @@ from transformers.initialization import no_init_weights
 from node.errors import UserError
 from node.protocol.fields import MiB
 from node.protocol.run import Precision
-from node.runtime.documents import read_limited
-from node.runtime.nesting import parse_json
+from node.runtime.documents.nesting import parse_json
+from node.runtime.documents.reading import read_limited
 from node.runtime.watchdog import patiently, report_progress
 
 # Those whose logits are a plain linear map of the final hidden state, as the proofs assume.

@@ -15,8 +15,8 @@ from node.protocol.manifest import Manifest
 from node.protocol.run import Head
 from node.roles.membership import join_pool
 from node.runtime.files import export_folder, hash_file
-from node.runtime.progress import Report
 from node.runtime.status import Activity, Status
+from node.runtime.terminal.progress import Report
 from node.settings import Settings
 from node.swarm import Swarm
 from node.transfer.catalog import Catalog

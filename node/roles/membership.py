@@ -18,8 +18,8 @@ from node.protocol.run import Head
 from node.rewards.abilities import BUILT_IN
 from node.runtime.concurrency import Changes
 from node.runtime.hardware import detect_hardware
-from node.runtime.logs import RECENT_LOG
 from node.runtime.status import Activity, Status
+from node.runtime.terminal.logs import RECENT_LOG
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
 

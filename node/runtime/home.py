@@ -12,10 +12,10 @@ import platformdirs
 
 from node.errors import UserError
 from node.protocol.envelope import Key
+from node.runtime.documents.stored import Damaged, read_or_set_aside
+from node.runtime.documents.stored import read_json as read_json
 from node.runtime.files import write_atomically
 from node.runtime.sequences import MAX_STORED, Sequences, Stored
-from node.runtime.stored import Damaged, read_or_set_aside
-from node.runtime.stored import read_json as read_json
 
 MAX_REMEMBERED = 32
 _MEMORY_FILE, _COUNT_FILE = "home.json", "sequence.json"

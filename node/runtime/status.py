@@ -13,8 +13,8 @@ from msgspec.structs import asdict
 
 from node.protocol.peer import Roles
 from node.protocol.pool import Receipt, Standing, Totals
+from node.runtime.documents.stored import read_json, read_or_set_aside
 from node.runtime.files import write_atomically
-from node.runtime.stored import read_json, read_or_set_aside
 
 #: A node is `waiting` for something that is normal, such as open slots. It is `cut-off` from the
 #: owner, or `stuck` on something else that should have worked.

@@ -19,7 +19,7 @@ from node.protocol.fields import Blob
 from node.protocol.manifest import Manifest, Part
 from node.protocol.run import Policy
 from node.runtime.child import Child, ChildFailed
-from node.runtime.progress import Report
+from node.runtime.terminal.progress import Report
 from node.transfer.blobs import Blobs
 from node.transfer.catalog import Catalog
 from node.transfer.codecs.shard import Patcher

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from node.runtime.output import printable
+from node.runtime.terminal.output import printable
 from sim.swarm.progress import Progress
 
 _BARS = "▁▂▃▄▅▆▇█"

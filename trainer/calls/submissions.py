@@ -13,8 +13,8 @@ from trainer.calls.dispatch import Call
 from trainer.calls.held import Held
 from trainer.metrics.timeline import Timeline
 from trainer.pool.members import Pool
-from trainer.rollouts.allowances import Allowances
 from trainer.rollouts.intake import Intake
+from trainer.rollouts.sharing.allowances import Allowances
 from trainer.rollouts.steps import Steps
 
 

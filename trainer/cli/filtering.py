@@ -11,7 +11,7 @@ import msgspec
 
 from node.errors import UserError
 from node.protocol.fields import MiB, digest_of, encode
-from node.runtime.documents import read_log
+from node.runtime.documents.reading import read_log
 from node.runtime.files import drop_cut_line, writing_atomically
 from trainer.tasks.problem import Problem
 from trainer.tasks.rows import Row

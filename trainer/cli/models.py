@@ -17,7 +17,7 @@ from node.errors import UserError
 from node.rewards.abilities import Abilities, abilities_from
 from node.runtime.child import Child
 from node.runtime.home import default_home
-from node.runtime.output import emit, print_table
+from node.runtime.terminal.output import emit, print_table
 from trainer.cli import filtering
 from trainer.cli.tasks import Reading, SourceArgument
 from trainer.config import config_from

@@ -12,7 +12,7 @@ from node.cli.options import AllowCodeOption, JoinOptions, PluginOption, joins
 from node.errors import UserError
 from node.rewards.abilities import abilities_from
 from node.runtime.files import write_atomically
-from node.runtime.output import emit
+from node.runtime.terminal.output import emit
 from trainer.cli.template import DEFAULT_MODEL, render_config
 from trainer.config import BUILT_IN_TASKS, load_config
 from trainer.learner.launch import follow_rank0

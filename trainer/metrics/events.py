@@ -10,9 +10,9 @@ import msgspec
 
 from node.bounded import keep_newest
 from node.protocol.fields import MiB, short
-from node.runtime.documents import read_log
+from node.runtime.documents.reading import read_log
 from node.runtime.files import drop_cut_line
-from node.runtime.output import emit
+from node.runtime.terminal.output import emit
 from trainer.metrics.collapse import CollapseWatch
 from trainer.pool.member import Member
 

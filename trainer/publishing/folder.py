@@ -19,9 +19,9 @@ from node.protocol.manifest import FILE_NAME
 from node.protocol.pool import Heartbeat
 from node.protocol.run import Run
 from node.runtime.concurrency import background
+from node.runtime.documents.stored import read_json
 from node.runtime.files import write_atomically
-from node.runtime.output import emit
-from node.runtime.stored import read_json
+from node.runtime.terminal.output import emit
 from node.settings import Settings
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.layout import cut_file

@@ -1,7 +1,7 @@
 """Whether a submission is let in, on its way to `trainer.rollouts.review`. No I/O.
 
 Slots that were allowed are taken in however far behind the validators are. It is
-`trainer.rollouts.allowances` that holds workers back, before they have done the work.
+`trainer.rollouts.sharing.allowances` that holds workers back, before they have done the work.
 """
 
 from collections.abc import Iterable
@@ -13,10 +13,10 @@ from node.protocol.envelope import Signed
 from node.protocol.pool import Receipt, Submission
 from trainer.pool.members import Pool
 from trainer.rollouts.batches import AcceptedGroup, Batches
-from trainer.rollouts.grants import Grants
 from trainer.rollouts.jobs import Jobs
 from trainer.rollouts.journal import PendingSubmission
 from trainer.rollouts.review import Review
+from trainer.rollouts.sharing.grants import Grants
 from trainer.rollouts.slots import Slots
 from trainer.rollouts.steps import Steps
 

@@ -8,13 +8,13 @@ from node.protocol.run import Run, recipe_of
 from trainer.config import Config
 from trainer.pool.members import Pool
 from trainer.pool.orders import Orders
-from trainer.rollouts.allowances import Allowances
 from trainer.rollouts.batches import Batches
-from trainer.rollouts.grants import Grants
 from trainer.rollouts.intake import Intake
 from trainer.rollouts.jobs import Jobs
 from trainer.rollouts.journal import Journal
 from trainer.rollouts.review import Review
+from trainer.rollouts.sharing.allowances import Allowances
+from trainer.rollouts.sharing.grants import Grants
 from trainer.rollouts.slots import Slots
 from trainer.rollouts.speeds import Speeds
 from trainer.rollouts.steps import Steps

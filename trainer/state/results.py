@@ -16,9 +16,9 @@ from node.errors import Refused, UserError
 from node.protocol.envelope import Signed, verify
 from node.protocol.fields import short
 from node.protocol.run import Recipe, Run
+from node.runtime.documents.stored import Damaged, read_json
 from node.runtime.files import export_folder, write_atomically
 from node.runtime.home import Home
-from node.runtime.stored import Damaged, read_json
 from trainer.config import Config
 
 _FILE = "run.json"

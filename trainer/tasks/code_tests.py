@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from node.rewards.code import Tests
-from node.runtime.nesting import TOO_DEEP, parse_json, shallow
+from node.runtime.documents.nesting import TOO_DEEP, parse_json, shallow
 
 
 def decoded(value: Any) -> Any:

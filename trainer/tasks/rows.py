@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from node.errors import UserError
 from node.protocol.fields import MiB
-from node.runtime.nesting import TOO_DEEP
+from node.runtime.documents.nesting import TOO_DEEP
 
 MAX_ROW_SIZE = 16 * MiB
 #: Of a JSON document that is not a row a line, which is read whole.

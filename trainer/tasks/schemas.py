@@ -13,7 +13,7 @@ from node.errors import UserError
 from node.protocol.run import is_plugin
 from node.rewards.answers import ALTERNATIVE, boxes
 from node.rewards.code import Tests
-from node.runtime.nesting import shallow
+from node.runtime.documents.nesting import shallow
 from trainer.config import SourceConfig
 from trainer.tasks import code_tests
 from trainer.tasks.problem import Problem, Turns

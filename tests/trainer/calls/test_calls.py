@@ -1,5 +1,6 @@
 """Members call the owner over HTTPS."""
 
+import asyncio
 import itertools
 import time
 
@@ -21,6 +22,7 @@ from node.protocol.pool import (
 )
 from node.protocol.run import Policy
 from node.roles.membership import Introduction, Membership
+from node.runtime.concurrency import background
 from node.runtime.status import Status
 from tests.support.tiny import tiny_config
 from tests.support.waiting import refused

@@ -11,8 +11,8 @@ from node.protocol.tasks import Index, Page
 from node.rewards.abilities import Abilities
 from tests.support.tiny import tiny_config
 from trainer.config import LengthConfig, SamplingConfig, SourceConfig, TasksConfig
+from trainer.learner.length import with_length_penalty
 from trainer.learner.starting_model import StartingModel
-from trainer.rollouts.length import with_length_penalty
 from trainer.tasks import built_in
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.problem import Problem, ProblemSet

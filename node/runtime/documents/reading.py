@@ -9,7 +9,7 @@ import msgspec
 
 from node.errors import UserError
 from node.protocol.fields import MiB
-from node.runtime.nesting import parse_json
+from node.runtime.documents.nesting import parse_json
 
 T = TypeVar("T")
 

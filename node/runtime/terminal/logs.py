@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import suppress
 
 from node.protocol.pool import MAX_LOG_LINES
-from node.runtime.output import printable
+from node.runtime.terminal.output import printable
 
 RECENT_LOG = deque[str](maxlen=MAX_LOG_LINES)
 

@@ -16,9 +16,9 @@ from node.protocol.features import ALLOWANCES
 from node.protocol.pool import MAX_SUBMISSION_GROUPS
 from trainer.pool.members import Pool
 from trainer.rollouts.batches import Batches
-from trainer.rollouts.grants import Coming, Forecast, Grant, Grants
 from trainer.rollouts.jobs import Jobs, PendingGroups
 from trainer.rollouts.requests import Requests
+from trainer.rollouts.sharing.grants import Coming, Forecast, Grant, Grants
 from trainer.rollouts.slots import EVERYONE, Slots
 from trainer.rollouts.speeds import Speeds
 from trainer.rollouts.steps import Steps

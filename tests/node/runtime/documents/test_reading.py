@@ -6,7 +6,7 @@ import pytest
 
 from node.engines.model import safe_settings
 from node.errors import UserError
-from node.runtime.nesting import MAX_DEPTH, parse_json
+from node.runtime.documents.nesting import MAX_DEPTH, parse_json
 from node.transfer.layout import cut_file
 from tests.support.damage import DEEP
 

@@ -1,0 +1,1 @@
+"""What a command shows: results, the log, and progress. Start with `output.py`."""
