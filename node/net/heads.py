@@ -37,6 +37,11 @@ class Heads:
     def has_finished(self) -> bool:
         return self.signed is not None and self.current.state == "finished"
 
+    @property
+    def least_next(self) -> int:
+        """The lowest sequence number that a new head can have."""
+        return max(self.sequence, self._floor) + 1
+
     def named_relays(self) -> tuple[str, ...]:
         return self.signed.body.relays if self.signed else ()
 

@@ -10,7 +10,7 @@ from node.net.heads import Heads
 from node.proof.audit import ENGINE_FAILURE
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
-from node.protocol.fields import MAX_SENTENCE, digest_of
+from node.protocol.fields import MAX_SENTENCE
 from node.protocol.pool import Finding, Job, JobRequest, Verdict
 from node.protocol.tasks import GroupFile
 from node.roles.membership import Membership
@@ -65,14 +65,10 @@ class Validator:
         request = caller.sign(JobRequest(caller.next_sequence()))
         reply = await caller.call(request, Job)
         if job := reply.get(Job):
-            if job.body.request != request.digest:
-                raise Refused("replayed", "the job is for another request")
             await caller.call(caller.sign(await self._check(job, reply.files)))
 
     async def _check(self, job: Signed[Job], files: tuple[bytes, ...]) -> Verdict:
         entries, manifest = job.body.entries, job.body.manifest
-        if [entry.parquet for entry in entries] != [digest_of(file) for file in files]:
-            raise Refused("damaged", "the job's files are not those that the owner signed")
         work = [
             GroupFile(
                 await self._assignments.of(entry.invite, entry.step, entry.slots),

@@ -85,7 +85,7 @@ class Publisher:
         )
         head = replace(Head(heads.sequence, "running", newest, base, features=FEATURES), **fields)
         if heads.signed is None or head != heads.current:
-            numbered = replace(head, sequence=self._next_sequence())
+            numbered = replace(head, sequence=max(self._next_sequence(), heads.least_next))
             heads.offer(self._key.sign(numbered).raw)
 
 

@@ -21,8 +21,8 @@ from node.runtime.concurrency import Changes, task_group
 HEDGE_SECONDS, _LONGEST_HEDGE_SECONDS = 0.5, 10.0
 # A large one may stand still for a few ticks, and for as long as the owner takes to read it.
 _STILL_TICKS, _READING_RATE = 3, 2 * MiB
-# A volunteer may only seem to be at work, so it gets no longer than an eighth of 1 Mbit/s needs.
-_VOLUNTEERS_RATE = 16 * KiB
+# A stranger may only seem to be at work, so it gets no longer than an eighth of 1 Mbit/s needs.
+_STRANGERS_RATE = 16 * KiB
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 8.0
 _LOOK_SECONDS = 0.25
 
@@ -61,7 +61,7 @@ class _Attempt:
         self._size = 0
         self._bulk = errand.bulk
         self._slack = progress.LAG_SECONDS if errand.brings_files else patience
-        rate = progress.LAG_RATE if is_trusted else _VOLUNTEERS_RATE
+        rate = progress.LAG_RATE if is_trusted else _STRANGERS_RATE
         self._latest = self.due + errand.bulk / rate
 
     def moved(self, size: int) -> None:
@@ -122,7 +122,7 @@ class Race:
         errand, carriers = self._errand, self._peers.towards_owner()
         if all(self._failures[key] for key in (*self._open, *(peer.key for peer in carriers))):
             self._on_cut_off(self._cause)
-        # A volunteer goes first only where its delay shows at once, and a second try is cheap.
+        # A stranger goes first only where its delay shows at once, and a second try is cheap.
         ventures = not (errand.is_held or errand.bulk or self._open or self._failures)
         idle = [
             peer

@@ -1,8 +1,8 @@
 """The order in which to ask carriers, by what each has delivered. No I/O.
 
-The owner and the relays that it names are trusted. Any other relay is a volunteer, which spares the
-owner if it works. Keys are free, so to punish each bad volunteer is not enough: the time that they
-have cost is added up, and volunteers go first only while it is a small share of all time.
+The owner and the relays that it names are trusted. Any other relay is a stranger, which spares the
+owner if it works. Keys are free, so to punish each bad stranger is not enough: the time that they
+have cost is added up, and strangers go first only while it is a small share of all time.
 """
 
 import math
@@ -45,7 +45,7 @@ class Ranking:
         self._paid_back_at = -math.inf
 
     def order(self, carriers: list[Peer], kind: str, ventures: bool = False) -> list[Peer]:
-        """The surest first. If the caller `ventures`, a volunteer may go before it."""
+        """The surest first. If the caller `ventures`, a stranger may go before it."""
         order = sorted(carriers, key=lambda peer: self._doubt(peer.key, kind))
         may_venture = self._paid_back_at <= self._clock() + _PAYBACK * _FORGIVEN_SECONDS
         if order and ventures and may_venture and not self._peers.named_relays():

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,11 +22,12 @@ from node.protocol.pool import (
     open_parcel,
 )
 from node.protocol.run import Policy
+from node.roles.inference import Inference
 from node.roles.membership import Introduction, Membership
 from node.runtime.concurrency import background
 from node.runtime.status import Status
 from tests.support.tiny import tiny_config
-from tests.support.waiting import refused
+from tests.support.waiting import eventually, refused
 from tests.support.weights import read_files
 from trainer.calls.desk import Desk
 from trainer.rollouts.pipeline import Pipeline
@@ -46,7 +48,8 @@ async def admitted(node, owner):
     swarm, status = node.swarm, Status("key", "worker", roles=("inference",))
     carrier = PeerCarrier(owner.key.public, swarm.peers, swarm.client, status)
     node.caller = Caller(swarm.run, node.key, itertools.count().__next__, carrier)
-    await Membership(node.caller, swarm.heads, status, Introduction()).beat()
+    node.member = Membership(node.caller, swarm.heads, status, Introduction())
+    await node.member.beat()
     owner.pipeline.slots.allow(node.key.public, 0, 2)
     return node
 
@@ -104,3 +107,29 @@ async def test_a_forged_call_gets_a_signed_refusal(loopback, owner):
         assert (
             verify(reply, Refusal, owner.swarm.run.digest, owner.key.public).body.reason == reason
         )
+
+
+async def test_a_worker_keeps_its_groups_while_the_owner_is_busy(
+    loopback, owner, tiny, monkeypatch, caplog
+):
+    monkeypatch.setattr("trainer.rollouts.jobs._MAX_WAITING_SIZE", 0)
+    monkeypatch.setattr("node.roles.inference._BUSY_SECONDS", 0.05)
+    node, made = await admitted((await loopback.node()).meets(owner), owner), []
+    owner.publisher.announce(features=(), openings=(owner.pipeline.steps.opening(0, 2),))
+
+    async def assign(_, step, slots):
+        made.extend(slots)
+        return tiny.assignments(slots)
+
+    parts = (node.caller, node.member, Status("key", "worker"), node.meets(owner).swarm.heads)
+    work = (
+        SimpleNamespace(of=assign),
+        tiny.sampling,
+        tiny.compute.generator,
+        SimpleNamespace(passed=True),
+    )
+    async with background(Inference(*parts, node.checkpoints, *work).run()):
+        await eventually(lambda: caplog.text.count("busy: ") >= 3)
+        monkeypatch.setattr("trainer.rollouts.jobs._MAX_WAITING_SIZE", 1 << 30)
+        await eventually(lambda: owner.pipeline.jobs.groups == 2)
+    assert made == [0, 1]

@@ -18,7 +18,8 @@ from trainer.pool.members import Pool
 from trainer.rollouts.batches import Batches
 from trainer.rollouts.jobs import Jobs, PendingGroups
 from trainer.rollouts.requests import Requests
-from trainer.rollouts.sharing.grants import Coming, Forecast, Grant, Grants
+from trainer.rollouts.sharing.grants import Grant, Grants
+from trainer.rollouts.sharing.outlook import Coming, Outlook
 from trainer.rollouts.slots import EVERYONE, Slots
 from trainer.rollouts.speeds import Speeds
 from trainer.rollouts.steps import Steps
@@ -104,14 +105,14 @@ class Allowances:
         backlog = max(_LEAST_BACKLOG, _BACKLOG_BATCHES * self._groups_per_step)
         if not short or sum(len(each.groups) for each in expected) >= backlog:
             return {}
-        forecast = Forecast(self._steps, pending, self._coming(), self._clock())
-        if not forecast.lacking(0.0):
+        outlook = Outlook(self._steps, pending, self._coming(), self._clock())
+        if not outlook.lacking(0.0):
             return {}
         self._ask_for_released(short)
-        return self._serve(self._requests.open(), forecast, expected)
+        return self._serve(self._requests.open(), outlook, expected)
 
     def _serve(
-        self, requests: dict[str, _Request], forecast: Forecast, expected: list[PendingGroups]
+        self, requests: dict[str, _Request], outlook: Outlook, expected: list[PendingGroups]
     ) -> dict[str, Grant]:
         within = max(_REMEMBERED_SECONDS, _REMEMBERED_STEPS * self._steps.pace)
         keys = [
@@ -132,29 +133,29 @@ class Allowances:
                 self._held_back[key] = "its earlier groups await a verdict"
                 continue
             if speed := speeds[key]:
-                offer = self._offer(key, request, forecast, speed, total, fastest)
+                offer = self._offer(key, request, outlook, speed, total, fastest)
             else:
-                offer = self._offer_probe(request, forecast)
+                offer = self._offer_probe(request, outlook)
             if offer:
                 given[key] = grant = self._grant(key, request, *offer, speed)
-                forecast.add(self._as_coming(key, grant))
+                outlook.add(self._as_coming(key, grant))
         return {key: grant for key, grant in given.items() if requests[key].step is None}
 
     def _offer(
         self,
         key: str,
         request: _Request,
-        forecast: Forecast,
+        outlook: Outlook,
         speed: float,
         total: float,
         fastest: float,
     ) -> tuple[int, int] | None:
         """A step, and a number of slots in it. `total` is the speed of all the workers."""
         each = self._batches.group_tokens / speed
-        most = self._groups_for(max(forecast.lacking(0.0).values(), default=0))
+        most = self._groups_for(max(outlook.lacking(0.0).values(), default=0))
         share = math.ceil(self._groups_for(self._groups_per_step) * speed / total)
         count = min(share, request.at_once, most)
-        lacking = forecast.lacking(_QUICKER * count * each)
+        lacking = outlook.lacking(_QUICKER * count * each)
         if not (steps := [step for step in lacking if request.step in (None, step)]):
             return None
 
@@ -174,13 +175,13 @@ class Allowances:
             self._held_back[key] = f"a group takes it {each:.0f} s, and would be stale by then"
         return (step, count) if count else None
 
-    def _offer_probe(self, request: _Request, forecast: Forecast) -> tuple[int, int] | None:
+    def _offer_probe(self, request: _Request, outlook: Outlook) -> tuple[int, int] | None:
         now, pace = self._clock(), self._steps.pace
         while self._probed and now - self._probed[0] > min(pace, _PROBE_SECONDS):
             self._probed.popleft()
         if len(self._probed) >= _PROBED_STEPS * self._groups_for(self._groups_per_step):
             return None
-        if not (steps := [step for step in forecast.lacking(pace) if request.step in (None, step)]):
+        if not (steps := [step for step in outlook.lacking(pace) if request.step in (None, step)]):
             return None
         self._probed.append(now)
         # Until some speed is known, the probes are all that the learner can hope for.

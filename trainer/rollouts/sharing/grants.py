@@ -1,15 +1,13 @@
 """The slots that workers were given and have not yet filled, and when to expect them. No I/O."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from node.bounded import keep_newest
 from trainer.pool.seats import MAX_MEMBERS
 from trainer.rollouts.slots import Slots
 from trainer.rollouts.speeds import Speeds
-from trainer.rollouts.steps import Steps
 
 
 @dataclass(frozen=True)
@@ -64,51 +62,3 @@ class Grants:
 
     def unfilled(self, key: str, grant: Grant) -> int:
         return grant.slots.stop - max(grant.slots.start, self._slots.filled(key, grant.step))
-
-
-@dataclass(frozen=True)
-class Coming:
-    """So many groups with signal, made for this step, are expected at this time."""
-
-    step: int
-    groups: float
-    at: float
-
-
-class Forecast:
-    """What each step lacks, once the groups that are being generated have come."""
-
-    def __init__(
-        self, steps: Steps, pending: Mapping[int, float], coming: list[Coming], now: float
-    ) -> None:
-        self._steps = steps
-        self._coming = coming
-        self._now = now
-        self._pending = pending
-        self._left = {step: steps.seconds_until(step) for step in steps.shortfall(self._pending)}
-        self._known: dict[float, dict[int, float]] = {}
-        # With this much patience or more, nothing lacks.
-        self._enough = math.inf
-
-    def add(self, coming: Coming) -> None:
-        if coming.at < math.inf:
-            self._coming.append(coming)
-            self._known.clear()
-
-    def lacking(self, patience: float) -> dict[int, float]:
-        """It counts what comes in time for a step, or at least within `patience` seconds."""
-        if patience >= self._enough:
-            return {}
-        if patience not in self._known:
-            counted = defaultdict[int, defaultdict[int, float]](lambda: defaultdict(float))
-            for each in self._coming:
-                seconds = each.at - self._now
-                in_time = (
-                    step for step, left in self._left.items() if seconds <= max(left, patience)
-                )
-                if (step := next(in_time, None)) is not None:
-                    counted[step][each.step] += each.groups
-            self._known[patience] = self._steps.shortfall(self._pending, counted)
-            if not self._known[patience]:
-                self._enough = patience
-        return self._known[patience]
