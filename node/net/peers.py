@@ -145,7 +145,7 @@ class Peers:
         return any(not peer.failures for peer in self._peers.values())
 
     def towards_owner(self) -> list[Peer]:
-        """The surest come last: volunteer relays, then those that it names, then the owner."""
+        """The surest come last: strangers, then those that it names, then the owner."""
         relays = sorted(self.ready("relay"), key=lambda peer: self.is_trusted(peer.key))
         return [peer for peer in relays if peer.key != self._owner] + self.owner()
 

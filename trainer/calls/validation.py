@@ -21,6 +21,7 @@ from trainer.rollouts.review import Review, Strike
 class _HandedOut:
     job: Signed[Job]
     queued: list[PendingGroups]
+    files: tuple[bytes, ...]
 
 
 class Validation:
@@ -61,6 +62,8 @@ class Validation:
             self._changes.notify()
         if not (queued := await self._held.wait(key)):
             return Parcel()
+        if (handed := self._handed_out.get(key)) and handed.job.body.request == request.digest:
+            return Parcel((handed.job.raw,), handed.files)
         return await self._make_job(request, queued, self._pool.members[key].invite.certified)
 
     async def _make_job(
@@ -76,7 +79,7 @@ class Validation:
         body = Job(request.digest, queued[0].manifest, thresholds, has_proofs, entries)
         job = self._key.sign(body)
         if self._held.has(request):  # It may have asked anew while the files were made.
-            self._handed_out[request.signer] = _HandedOut(job, queued)
+            self._handed_out[request.signer] = _HandedOut(job, queued, files)
         return Parcel((job.raw,), files)
 
     async def answer_verdict(self, call: Call) -> Parcel:

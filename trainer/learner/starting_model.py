@@ -50,7 +50,7 @@ class StartingModel:
     def tokenizer(self) -> Any:
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"cannot load the tokenizer of {self.name!r}: {cause}") from error
         if not tokenizer("0 a", add_special_tokens=False)["input_ids"]:
@@ -85,7 +85,11 @@ class StartingModel:
     @cached_property
     def _generation(self) -> GenerationConfig:
         if (self.folder / "generation_config.json").exists():
-            return GenerationConfig.from_pretrained(self.folder)
+            try:
+                return GenerationConfig.from_pretrained(self.folder)
+            except (OSError, ValueError, RecursionError) as error:
+                path = self.folder / "generation_config.json"
+                raise UserError(f"cannot read {path}: {error}") from error
         return GenerationConfig.from_model_config(self.outline.config)
 
 

@@ -5,7 +5,8 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-#: The owner holds a request for work this long, and then answers that there is none.
+#: The owner holds a request for work this long, and then answers that there is none. Members take
+#: a carrier for deaf if this is above `node.net.call_queue.POLL_SECONDS`.
 REQUEST_SECONDS = 15.0
 
 

@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -176,3 +177,11 @@ def test_each_layer_reports_progress_forwards_and_backwards(tiny):
     assert reports() == before + 2
     hidden.sum().backward()
     assert reports() == before + 4
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "generation_config.json"])
+def test_a_deeply_nested_file_of_a_model_gets_one_message(tiny, tmp_path, name):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    (folder / name).write_text("[" * 100_000)
+    with pytest.raises(UserError, match=r"^cannot (load the tokenizer|read)"):
+        StartingModel(str(folder)).describe(tmp_path / "description")
