@@ -17,9 +17,6 @@ from node.protocol.pool import MAX_WITNESSES, Finding
 from node.protocol.run import Figures, Thresholds
 from node.protocol.tasks import CHUNK_TOKENS
 
-#: The check of a finding that says only that the validator's own machine failed.
-ENGINE_FAILURE = "engine"
-
 _NO_PREFILL = Finding("fraud", "witness", "it does not show a prefill of every sample")
 _MARGINS = ("worst_margin", "mean_margin")
 

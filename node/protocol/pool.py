@@ -32,6 +32,8 @@ MAX_PARCEL_SIZE = MAX_FILES_SIZE + 4 * MiB
 
 Judgement = Literal["accepted", "inconclusive", "fraud"]
 Outcome = Literal["pending", "accepted", "stale", "duplicate", "inconclusive", "fraud"]
+#: The check of a finding that says only that the validator's own machine failed.
+ENGINE_FAILURE = "engine"
 _MARGINAL_CHECKS = ("toploc", "sampling", "regrading")
 _Rewards = Annotated[tuple[Name, ...], Meta(max_length=64)]
 

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 from node.errors import Refused, Unavailable
 from node.net.calls import Caller
 from node.net.heads import Heads
-from node.proof.audit import ENGINE_FAILURE
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
 from node.protocol.fields import MAX_SENTENCE
-from node.protocol.pool import Finding, Job, JobRequest, Verdict
+from node.protocol.pool import ENGINE_FAILURE, Finding, Job, JobRequest, Verdict
 from node.protocol.tasks import GroupFile
 from node.roles.membership import Membership
 from node.runtime.child import ChildFailed

@@ -5,10 +5,10 @@ import pytest
 from msgspec.structs import replace as replace_field
 
 from node.proof import polynomial
-from node.proof.audit import ENGINE_FAILURE, audit, check_witnesses
+from node.proof.audit import audit, check_witnesses
 from node.proof.rollouts import Completion, read_groups, write_groups
 from node.proof.thresholds import PROFILES
-from node.protocol.pool import Finding
+from node.protocol.pool import ENGINE_FAILURE, Finding
 from node.protocol.run import Figures, Thresholds
 from node.protocol.tasks import GroupFile
 from sim.cheats.workers import QuantisedWeights

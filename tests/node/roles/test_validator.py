@@ -5,11 +5,18 @@ import signal
 import pytest
 
 from node.net.calls import Caller, LocalCarrier
-from node.proof.audit import ENGINE_FAILURE
 from node.proof.thresholds import PROFILES
 from node.protocol.envelope import Key, kind_of, verify
 from node.protocol.fields import digest_of, encode
-from node.protocol.pool import Acknowledgement, Job, JobEntry, Parcel, Verdict, open_parcel
+from node.protocol.pool import (
+    ENGINE_FAILURE,
+    Acknowledgement,
+    Job,
+    JobEntry,
+    Parcel,
+    Verdict,
+    open_parcel,
+)
 from node.roles.validator import Validator
 from node.runtime import watchdog
 from node.runtime.child import Child
