@@ -1,10 +1,12 @@
 """Small things that are found by their digest: manifests, task pages and ledger entries."""
 
 import asyncio
+import time
 
+from node.bounded import keep_newest
 from node.errors import Refused, Unavailable
 from node.net.client import RunClient
-from node.net.peers import Peer, Peers
+from node.net.peers import MAX_PEERS, Peer, Peers
 from node.protocol.envelope import Signed, verify
 from node.protocol.fields import digest_of, short
 from node.protocol.manifest import Manifest
@@ -14,6 +16,9 @@ from node.transfer.catalog import Catalog
 from node.transfer.store import Store
 
 _HEDGE_SECONDS = 1.0
+# A peer that was overtaken is asked last for this long. Manifests come one after another, so a
+# frozen peer would otherwise cost a wait for many of the steps that a node has to catch up on.
+_BENCH_SECONDS = 60.0
 
 
 class Blobs:
@@ -26,6 +31,7 @@ class Blobs:
         self._peers = peers
         self._client = client
         self._manifest_lock = asyncio.Lock()
+        self._benched_until: dict[str, float] = {}
 
     async def get(self, digest: str, limit: int) -> bytes:
         """A task page or ledger entry: from the store, or downloaded into it and served on."""
@@ -63,22 +69,31 @@ class Blobs:
                 causes.append(str(error))
             answers.notify()
 
-        anyone = self._peers.ready()
-        order = {p.key: p for p in anyone[:2] + self._peers.towards_owner()[-4:] + anyone[2:12]}
         async with task_group() as group:
-            tasks = []
-            for peer in order.values():
-                tasks.append(group.create_task(ask(peer)))
+            tasks: dict[asyncio.Task[None], tuple[str, float]] = {}
+            for peer in self._whom_to_ask():
+                tasks[group.create_task(ask(peer))] = peer.key, time.monotonic()
                 await answers.next(_HEDGE_SECONDS)
                 if found:
                     break
             while not found and (pending := [task for task in tasks if not task.done()]):
                 await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            for task in tasks:
-                task.cancel()
+            for task, (key, started) in tasks.items():
+                if task.cancel() and time.monotonic() - started >= _HEDGE_SECONDS:
+                    self._bench(key)
         if not found:
             raise Unavailable(f"cannot get {short(digest)}: {causes[-1]}")
         return found[0]
+
+    def _whom_to_ask(self) -> list[Peer]:
+        anyone, now = self._peers.ready(), time.monotonic()
+        order = {p.key: p for p in anyone[:2] + self._peers.towards_owner()[-4:] + anyone[2:12]}
+        return sorted(order.values(), key=lambda peer: self._benched_until.get(peer.key, 0) > now)
+
+    def _bench(self, key: str) -> None:
+        self._benched_until.pop(key, None)
+        self._benched_until[key] = time.monotonic() + _BENCH_SECONDS
+        keep_newest(self._benched_until, MAX_PEERS)
 
 
 def _check_pins(manifest: Manifest, model: Model) -> None:

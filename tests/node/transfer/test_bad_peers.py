@@ -8,6 +8,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from node.errors import Unavailable
+from node.protocol.fields import digest_of
 from tests.support.network import head_record
 from tests.support.waiting import eventually, refused
 from tests.support.weights import checkpoint
@@ -95,6 +96,18 @@ async def test_a_stalled_peer_does_not_hold_up_a_manifest(loopback):
         node = (await loopback.node()).meets(slow, owner)
         assert await node.swarm.blobs.manifest(manifest.digest) == manifest
         assert slow.key.public in node.swarm.peers  # It was not waited for until it timed out.
+
+
+async def test_a_stalled_peer_is_waited_for_once_in_a_long_row_of_blobs(loopback):
+    owner, slow, asked = await loopback.owner(), await loopback.node("relay"), []
+    blobs = [bytes([number]) for number in range(30)]
+    for blob in blobs:
+        owner.swarm.store.put(blob)
+        slow.swarm.store.put(blob)
+    slow.server._send = lambda visit, data: asked.append(data) or stall(visit, data)
+    node = (await loopback.node()).meets(slow, owner)
+    assert [await node.swarm.blobs.get(digest_of(blob), 1) for blob in blobs] == blobs
+    assert len(asked) == 1
 
 
 async def test_an_older_head_is_ignored_after_a_restart_too(loopback):
