@@ -19,6 +19,7 @@ from node.protocol.fields import GiB, MiB, PublicKey
 from node.protocol.peer import Hardware
 from node.protocol.run import Thresholds
 from node.runtime.documents.nesting import TOO_DEEP, shallow
+from node.runtime.documents.reading import read_limited
 
 _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
 _Natural = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -205,13 +206,7 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_TOML_SIZE + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > _MAX_TOML_SIZE:
-        raise UserError(f"{path} is over the limit of {_MAX_TOML_SIZE // MiB} MiB")
+    data = read_limited(path, _MAX_TOML_SIZE)
     try:
         text = data.decode(json.detect_encoding(data))
         if _LONG_KEY.search(text):

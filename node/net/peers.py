@@ -22,6 +22,9 @@ _AVERAGING, _HEALING = 0.3, 0.01
 _ASSUMED_BANDWIDTH = 1e6
 # Anything smaller measures the round trip, and would make a fast peer look slow.
 _LEAST_TIMED_SIZE = 32_000
+# A peer that was overtaken is asked last for this long. Manifests come one after another, so a
+# frozen peer would otherwise cost a wait for many of the steps that a node has to catch up on.
+_LAG_SECONDS = 60.0
 
 #: Takes a request's path and body in place of HTTPS.
 Tunnel = Callable[[str, bytes | None, Moved], Awaitable[bytes | None]]
@@ -32,6 +35,7 @@ class Peer:
     record: Signed[NodeRecord]
     failures: int = 0
     rests_until: float = 0.0
+    lags_until: float = 0.0
     success: float = 1.0
     bandwidth: float | None = None
     #: For an owner that has no address.
@@ -173,6 +177,13 @@ class Peers:
         if (peer := self._peers.get(key)) is None:
             return 1.0
         return max(1.0, peer.success * (peer.bandwidth or _ASSUMED_BANDWIDTH))
+
+    def overtaken(self, peer: Peer) -> None:
+        """Another, which was asked later, answered first."""
+        peer.lags_until = self._clock() + _LAG_SECONDS
+
+    def lags(self, peer: Peer) -> bool:
+        return peer.lags_until > self._clock()
 
     def failed(self, peer: Peer) -> None:
         peer.success *= 1 - _AVERAGING

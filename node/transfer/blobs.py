@@ -3,10 +3,9 @@
 import asyncio
 import time
 
-from node.bounded import keep_newest
 from node.errors import Refused, Unavailable
 from node.net.client import RunClient
-from node.net.peers import MAX_PEERS, Peer, Peers
+from node.net.peers import Peer, Peers
 from node.protocol.envelope import Signed, verify
 from node.protocol.fields import digest_of, short
 from node.protocol.manifest import Manifest
@@ -16,9 +15,6 @@ from node.transfer.catalog import Catalog
 from node.transfer.store import Store
 
 _HEDGE_SECONDS = 1.0
-# A peer that was overtaken is asked last for this long. Manifests come one after another, so a
-# frozen peer would otherwise cost a wait for many of the steps that a node has to catch up on.
-_BENCH_SECONDS = 60.0
 
 
 class Blobs:
@@ -31,7 +27,6 @@ class Blobs:
         self._peers = peers
         self._client = client
         self._manifest_lock = asyncio.Lock()
-        self._benched_until: dict[str, float] = {}
 
     async def get(self, digest: str, limit: int) -> bytes:
         """A task page or ledger entry: from the store, or downloaded into it and served on."""
@@ -70,30 +65,25 @@ class Blobs:
             answers.notify()
 
         async with task_group() as group:
-            tasks: dict[asyncio.Task[None], tuple[str, float]] = {}
+            tasks: dict[asyncio.Task[None], tuple[Peer, float]] = {}
             for peer in self._whom_to_ask():
-                tasks[group.create_task(ask(peer))] = peer.key, time.monotonic()
+                tasks[group.create_task(ask(peer))] = peer, time.monotonic()
                 await answers.next(_HEDGE_SECONDS)
                 if found:
                     break
             while not found and (pending := [task for task in tasks if not task.done()]):
                 await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            for task, (key, started) in tasks.items():
+            for task, (peer, started) in tasks.items():
                 if task.cancel() and time.monotonic() - started >= _HEDGE_SECONDS:
-                    self._bench(key)
+                    self._peers.overtaken(peer)
         if not found:
             raise Unavailable(f"cannot get {short(digest)}: {causes[-1]}")
         return found[0]
 
     def _whom_to_ask(self) -> list[Peer]:
-        anyone, now = self._peers.ready(), time.monotonic()
+        anyone = self._peers.ready()
         order = {p.key: p for p in anyone[:2] + self._peers.towards_owner()[-4:] + anyone[2:12]}
-        return sorted(order.values(), key=lambda peer: self._benched_until.get(peer.key, 0) > now)
-
-    def _bench(self, key: str) -> None:
-        self._benched_until.pop(key, None)
-        self._benched_until[key] = time.monotonic() + _BENCH_SECONDS
-        keep_newest(self._benched_until, MAX_PEERS)
+        return sorted(order.values(), key=self._peers.lags)
 
 
 def _check_pins(manifest: Manifest, model: Model) -> None:
