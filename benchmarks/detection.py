@@ -25,8 +25,9 @@ from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
 from node.proof.thresholds import PROFILES, suggest, worst_of
 from node.protocol.fields import Blob
-from node.protocol.run import Figures, Recipe, Sampling, Source
+from node.protocol.run import Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
+from node.protocol.thresholds import Figures
 from node.rewards.grading import Graders
 from sim.cheats import workers as cheats
 from trainer.cli.template import DEFAULT_MODEL

@@ -22,7 +22,8 @@ from transformers import AutoModelForCausalLM
 from node.compute.launch import start_compute
 from node.engines import torch_engine
 from node.engines.interface import Request
-from node.engines.model import find_model
+from node.engines.model import build_model
+from node.engines.weights import find_model
 from node.proof.rollouts import write_groups
 from node.proof.thresholds import PROFILES
 from node.protocol.fields import Blob
@@ -51,7 +52,7 @@ class Multinomial:
 
 
 def torch_pair(folder: Path) -> Pair:
-    engine = torch_engine.TorchEngine(folder, "fp32")
+    engine = torch_engine.TorchEngine(build_model(folder, "fp32"))
 
     def stock():
         with patch.multiple(torch_engine, Distributions=Multinomial, _prove_chunks=lambda _: None):

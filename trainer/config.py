@@ -17,7 +17,7 @@ from node.errors import UserError
 from node.protocol.features import FEATURES, Features
 from node.protocol.fields import GiB, MiB, PublicKey
 from node.protocol.peer import Hardware
-from node.protocol.run import Thresholds
+from node.protocol.thresholds import Thresholds
 from node.runtime.documents.nesting import TOO_DEEP, shallow
 from node.runtime.documents.reading import read_limited
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from node.compute.launch import Compute, start_compute
+from node.engines.choice import EngineChoice
 from node.network import Network, open_network
 from node.proof.rollouts import Group, read_groups
 from node.protocol.envelope import RunKey, Signed
@@ -75,16 +76,26 @@ class _Resources:
 
 
 async def run_trainer(
-    settings: Settings, config: Config, abilities: Abilities, fresh: bool, as_json: bool
+    settings: Settings,
+    config: Config,
+    abilities: Abilities,
+    engine: EngineChoice,
+    fresh: bool,
+    as_json: bool,
 ) -> None:
-    async with _open(settings, config, abilities, fresh, as_json) as resources:
+    async with _open(settings, config, abilities, engine, fresh, as_json) as resources:
         await _Trainer(config, resources).run()
     shutil.rmtree(resources.swarm.store.root, ignore_errors=True)
 
 
 @asynccontextmanager
 async def _open(
-    settings: Settings, config: Config, abilities: Abilities, fresh: bool, as_json: bool
+    settings: Settings,
+    config: Config,
+    abilities: Abilities,
+    engine: EngineChoice,
+    fresh: bool,
+    as_json: bool,
 ) -> AsyncIterator[_Resources]:
     home, scratch = settings.home, settings.home.path / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
@@ -104,7 +115,7 @@ async def _open(
         swarm = await network.open_swarm(results.run)
         await asyncio.to_thread(_take_pages, pages, swarm.store)
         # Apart, so that no job waits for an evaluation, which may take as long as a step.
-        new_compute = partial(Child, start_compute, recipe_of(results.run), None, abilities)
+        new_compute = partial(Child, start_compute, recipe_of(results.run), engine, abilities)
         validator, evaluator = (stack.enter_context(new_compute()) for _ in range(2))
         database = stack.enter_context(closing(Database(results.database)))
         step = database.progress.saved

@@ -8,13 +8,15 @@ from tokenizers import Tokenizer
 from node.compute.generator import Generator
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
-from node.engines.model import build_model, find_model, safe_settings
+from node.engines.model import build_model, safe_settings
 from node.engines.replay import measure
+from node.engines.weights import find_model
 from node.errors import UserError
 from node.proof.checks import AssignedGroup
 from node.protocol.fields import MAX_SENTENCE, Blob
-from node.protocol.run import Figures, Model, Precision, Recipe, Sampling, Source
+from node.protocol.run import Model, Precision, Recipe, Sampling, Source, precision_keys
 from node.protocol.tasks import Assignment, Task
+from node.protocol.thresholds import Figures
 from node.rewards.grading import Graders
 
 _GROUP_SIZE = 4
@@ -41,7 +43,13 @@ class Calibration:
         model = Model(name[:MAX_SENTENCE], "", "", 0, settings["vocab_size"], 1)
         sources = (Source("number", 1, 1, Blob("", 1)),)
         sampling = Sampling(_GROUP_SIZE, tokens, 1.0)
-        self._recipe = Recipe(model, precision, sampling, sources, _LONGEST_PROMPT)
+        self._recipe = Recipe(
+            model,
+            sampling=sampling,
+            sources=sources,
+            longest_prompt=_LONGEST_PROMPT,
+            **precision_keys(precision),
+        )
 
     def generate(self, engine: EngineChoice, groups: int, seed: int) -> list[AssignedGroup]:
         rng = random.Random(seed)
@@ -58,6 +66,6 @@ class Calibration:
 
     def measure(self, assigned: list[AssignedGroup], on_cpu: bool) -> list[tuple[Figures, int]]:
         device = torch.device("cpu") if on_cpu else None
-        model = build_model(self._folder, self._recipe.precision, device)
+        model = build_model(self._folder, self._recipe.computes_in, device)
         pairs = zip(measure(model, assigned, 1.0), assigned, strict=True)
         return [(measured.figures, group.token_count) for measured, (_, group) in pairs]

@@ -14,8 +14,9 @@ from node.proof.rollouts import Group, read_groups
 from node.proof.thresholds import judge
 from node.protocol.fields import MAX_SENTENCE
 from node.protocol.pool import Finding
-from node.protocol.run import Sampling, Thresholds
+from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, GroupFile
+from node.protocol.thresholds import Thresholds
 from node.rewards.grading import Graders, is_repeatable
 
 

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from node.engines.choice import EngineChoice
 from node.engines.interface import Engine
+from node.engines.model import best_device, build_model
 from node.engines.torch_engine import TorchEngine
 from node.protocol.run import Recipe
 
@@ -39,8 +40,10 @@ class LoadedPolicy:
 
     def _start(self, folder: Path, name: str) -> Engine:
         if name == "torch":
-            return TorchEngine(folder, self.recipe.precision)
+            return TorchEngine(
+                build_model(folder, self.recipe.computes_in, best_device(self._choice.device))
+            )
         from node.engines.vllm_engine import VllmEngine
 
         longest = self.recipe.longest_prompt + self.recipe.sampling.max_tokens
-        return VllmEngine(folder, self.recipe.precision, longest, self._choice.tensor_parallel)
+        return VllmEngine(folder, self.recipe.computes_in, longest, self._choice.tensor_parallel)

@@ -15,6 +15,10 @@ SUPPORTED_VLLM = "0.32"
 class EngineChoice:
     name: Literal["torch", "vllm"] = "torch"
     tensor_parallel: int = 1
+    #: As torch names it.
+    device: str = "auto"
+    #: In bytes. A model that does not fit is streamed through the device, a layer at a time.
+    max_memory: int | None = None
 
 
 def installed_vllm() -> str | None:

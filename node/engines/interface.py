@@ -1,9 +1,9 @@
 """What the rest of the program asks of an engine."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from node.proof.rollouts import Completion
 from node.protocol.run import Sampling
@@ -17,9 +17,41 @@ class Request:
     seeds: tuple[int, ...]
 
 
-class Engine(Protocol):
+class Engine(ABC):
+    """Requests may be added while others are being decoded, and each is returned as it ends.
+
+    Tokens are drawn with `node.proof.sampling`, or greedily at temperature 0, and each completion
+    has its proofs. All the requests that are in hand at one time have the same `Sampling`.
+    """
+
+    @abstractmethod
     def load(self, folder: Path) -> None:
-        """Swap in the weights of another checkpoint of the same model."""
+        """Swap in another checkpoint of the same model. No request may be in hand."""
+
+    @abstractmethod
+    def capacity(self, sampling: Sampling, longest_prompt: int) -> int:
+        """How many samples in hand keep it busy. More than these wait for their turn."""
+
+    @abstractmethod
+    def add(self, ticket: int, request: Request, sampling: Sampling) -> None:
+        """`ticket` is the caller's name for the request."""
+
+    @abstractmethod
+    def advance(self) -> dict[int, list[Completion]]:
+        """Decode about one more token of each sample. Returns the requests that have ended."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Give up every request that is in hand."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """Draw with `node.proof.sampling`, or greedily at temperature 0, and prove each result."""
+        """These requests from start to end. No other may be in hand."""
+        ended: dict[int, list[Completion]] = {}
+        try:
+            for ticket, request in enumerate(requests):
+                self.add(ticket, request, sampling)
+            while len(ended) < len(requests):
+                ended |= self.advance()
+        finally:
+            self.clear()
+        return [ended[ticket] for ticket in range(len(requests))]

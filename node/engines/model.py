@@ -4,27 +4,30 @@ Attention is handed in with each forward pass. That is how one model serves pref
 decoder's cache and training, with no mask or cache of the library's own.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from node.engines.weights import load_weights
 from node.errors import UserError
 from node.protocol.fields import MiB
 from node.protocol.run import Precision
 from node.runtime.documents.nesting import parse_json
 from node.runtime.documents.reading import read_limited
-from node.runtime.watchdog import patiently, report_progress
+from node.runtime.watchdog import report_progress
 
 # Those whose logits are a plain linear map of the final hidden state, as the proofs assume.
 ARCHITECTURES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 ATTENTION = "intellect_node"
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES: dict[Precision, torch.dtype] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
 # Settings through which a config can make transformers fetch or run code.
 _UNSAFE = ("auto_map", "quantization_config", "implementation", "kernel")
 
@@ -53,7 +56,10 @@ def _attend(
 AttentionInterface.register(ATTENTION, _attend)
 
 
-def best_device() -> torch.device:
+def best_device(name: str = "auto") -> torch.device:
+    """`name` is what the user gave to --device."""
+    if name != "auto":
+        return torch.device(name)
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
@@ -79,22 +85,6 @@ def safe_settings(folder: Path) -> dict[str, Any]:
     }
 
 
-def find_model(name: str) -> Path:
-    """The folder of this name, or else the Hugging Face model, downloaded."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    try:
-        wanted = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
-        with patiently():
-            return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"cannot load the model {name!r}: it is not a folder, "
-            f"and Hugging Face did not give it ({cause})"
-        ) from error
-
-
 def empty_model(folder: Path, precision: Precision, device: torch.device) -> PreTrainedModel:
     """On a CPU, weights that have not been written to take no memory."""
     config = AutoConfig.for_model(**safe_settings(folder))
@@ -117,27 +107,21 @@ def build_model(
     return model
 
 
-@torch.no_grad()
-def load_weights(model: PreTrainedModel, folder: Path, names: Container[str] | None = None) -> None:
-    """Overwrite these parameters in place, or all, one tensor at a time."""
-    waiting = {n: each for n, each in model.named_parameters() if names is None or n in names}
-    for path in sorted(folder.glob("*.safetensors")):
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    # GPT-2's files name the tensors of the base model.
-                    name = key if key in waiting else f"{model.base_model_prefix}.{key}"
-                    if (parameter := waiting.pop(name, None)) is None:
-                        continue
-                    stored = file.get_tensor(key)
-                    if stored.shape != parameter.shape:
-                        raise UserError(f"{name} in {path} does not have the shape in config.json")
-                    parameter.copy_(stored)
-                    report_progress()
-        except SafetensorError as error:
-            raise UserError(f"cannot read {path}: {error}") from error
-    if waiting:
-        raise UserError(f"the checkpoint {folder} lacks the tensor {next(iter(waiting))}")
+def knows_attention(model: PreTrainedModel) -> bool:
+    """Whether the model takes our attention. If not, each sequence needs a pass of its own."""
+    return bool(model.config._attn_implementation == ATTENTION)
+
+
+def layers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
+    """The decoder's layers, in order: the list of modules that holds the most weights."""
+    lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList)]
+    return list(max(lists, key=lambda each: sum(p.numel() for p in each.parameters())))
+
+
+def is_released_architecture(settings: dict[str, Any]) -> bool:
+    """Whether the first release runs a model of this config.json."""
+    slides = settings.get("sliding_window") and settings.get("use_sliding_window", True)
+    return settings.get("model_type") in ARCHITECTURES and not slides
 
 
 def hidden_states(

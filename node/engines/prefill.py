@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from node.engines.model import logits_of
+from node.engines.model import knows_attention, logits_of
 from node.engines.tree import TREE_TOKENS, Tree, grow_trees, pack_trees, paths_in, run_trees
 
 # Logits are made this many at a time, so that memory does not grow as length x vocabulary.
@@ -92,4 +92,4 @@ def pack(samples: Sequence[Sample], tokens: int, tree_tokens: int = TREE_TOKENS)
 def prefill(model: PreTrainedModel, samples: Sequence[Sample]) -> Iterator[Prefill]:
     """For a model that is not being trained. A CPU gains nothing from packs beyond one tree."""
     tokens = TREE_TOKENS if model.device.type == "cpu" else _GPU_PACK_TOKENS
-    return (each.run(model) for each in pack(samples, tokens))
+    return (each.run(model) for each in pack(samples, tokens * knows_attention(model)))

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import psutil
 import torch
+from transformers import PreTrainedModel
 
 from node.engines.cache import Cache
-from node.engines.interface import Request
-from node.engines.model import build_model, hidden_states, load_weights, logits_of
+from node.engines.interface import Engine, Request
+from node.engines.model import hidden_states, logits_of
+from node.engines.weights import load_weights
 from node.proof.rollouts import Completion
 from node.proof.sampling import Distributions
 from node.proof.toploc import prove
-from node.protocol.run import Precision, Sampling
+from node.protocol.run import Sampling
 from node.protocol.tasks import CHUNK_TOKENS
 
 # Bounds the logits of one decoding step.
@@ -45,13 +47,28 @@ class _Branch:
         ]
 
 
-class TorchEngine:
-    def __init__(self, folder: Path, precision: Precision) -> None:
-        self.model = build_model(folder, precision)
+class TorchEngine(Engine):
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self._waiting: dict[int, Request] = {}
         self._most = _MAX_BATCH_SAMPLES
 
     def load(self, folder: Path) -> None:
         load_weights(self.model, folder)
+
+    def capacity(self, sampling: Sampling, longest_prompt: int) -> int:
+        return 64
+
+    def add(self, ticket: int, request: Request, sampling: Sampling) -> None:
+        self._waiting[ticket], self._sampling = request, sampling
+
+    def advance(self) -> dict[int, list[Completion]]:
+        waiting, self._waiting = self._waiting, {}
+        made = self.generate(list(waiting.values()), self._sampling) if waiting else []
+        return dict(zip(waiting, made, strict=True))
+
+    def clear(self) -> None:
+        self._waiting = {}
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from node.engines.interface import Request
+from node.engines.interface import Engine, Request
 from node.engines.model import DTYPES, safe_settings
 from node.proof.rollouts import Completion
 from node.protocol.run import Precision, Sampling
@@ -33,7 +33,7 @@ _CPU_DEFAULTS = {
 }
 
 
-class VllmEngine:
+class VllmEngine(Engine):
     """`longest` is the most tokens in a prompt and its completion. `options` go to `vllm.LLM`."""
 
     @patiently()
@@ -45,6 +45,7 @@ class VllmEngine:
         tensor_parallel: int = 1,
         **options: Any,
     ) -> None:
+        self._waiting: dict[int, Request] = {}
         on_cpu = not torch.cuda.is_available()
         os.environ |= _DEFAULTS | (_CPU_DEFAULTS if on_cpu else {}) | dict(os.environ) | _REQUIRED
         from vllm import LLM
@@ -78,6 +79,20 @@ class VllmEngine:
     def load(self, folder: Path) -> None:
         self.llm.collective_rpc("intellect_load", args=(str(folder),))
         self.llm.reset_prefix_cache()
+
+    def capacity(self, sampling: Sampling, longest_prompt: int) -> int:
+        return 64
+
+    def add(self, ticket: int, request: Request, sampling: Sampling) -> None:
+        self._waiting[ticket], self._sampling = request, sampling
+
+    def advance(self) -> dict[int, list[Completion]]:
+        waiting, self._waiting = self._waiting, {}
+        made = self.generate(list(waiting.values()), self._sampling) if waiting else []
+        return dict(zip(waiting, made, strict=True))
+
+    def clear(self) -> None:
+        self._waiting = {}
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         from vllm import SamplingParams

@@ -14,8 +14,8 @@ from node.proof.polynomial import TOP, Distance, Witness
 from node.proof.rollouts import Group
 from node.proof.thresholds import allowance, judge
 from node.protocol.pool import MAX_WITNESSES, Finding
-from node.protocol.run import Figures, Thresholds
 from node.protocol.tasks import CHUNK_TOKENS
+from node.protocol.thresholds import Figures, Thresholds
 
 _NO_PREFILL = Finding("fraud", "witness", "it does not show a prefill of every sample")
 _MARGINS = ("worst_margin", "mean_margin")

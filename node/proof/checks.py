@@ -21,8 +21,9 @@ import torch
 from node.proof.polynomial import Distance, is_well_formed
 from node.proof.rollouts import Group
 from node.protocol.pool import Finding
-from node.protocol.run import Figures, Sampling
+from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment
+from node.protocol.thresholds import Figures
 
 AssignedGroup = tuple[Assignment, Group]
 

@@ -15,8 +15,9 @@ from node.protocol.envelope import Record, Signed, verify
 from node.protocol.fields import Digest, Fields, KiB, MiB, PublicKey, Sentence, decode, digest_of
 from node.protocol.manifest import Manifest
 from node.protocol.pool import Finding, Invite, Job, Judgement, Submission, Verdict
-from node.protocol.run import Recipe, Run, Thresholds
+from node.protocol.run import Recipe, Run
 from node.protocol.tasks import GroupFile
+from node.protocol.thresholds import Thresholds
 from node.runtime.files import hash_file
 
 MAX_EVIDENCE_SIZE = 256 * MiB

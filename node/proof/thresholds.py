@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from msgspec.structs import asdict
 
 from node.protocol.pool import Finding, Judgement
-from node.protocol.run import Figures, Precision, Thresholds
+from node.protocol.run import Precision
+from node.protocol.thresholds import Figures, Thresholds
 
 #: Thresholds are stated for a group of this many completion tokens.
 REFERENCE_TOKENS = 1024

@@ -18,9 +18,13 @@ Features = Annotated[tuple[Name, ...], Meta(max_length=64)]
 ACKNOWLEDGEMENTS = "acknowledgements"
 #: A worker asks the owner for slots of its own, in place of filling those in the head.
 ALLOWANCES = "allowances"
+#: The run computes in fp16, which its recipe names in the key `dtype`.
+FP16 = "fp16"
+#: The model is not one that the first release can run.
+ARCHITECTURES = "architectures"
 
 #: What this release can do and the first could not. A name is never taken out or used again.
-FEATURES: Features = (ACKNOWLEDGEMENTS, ALLOWANCES)
+FEATURES: Features = (ACKNOWLEDGEMENTS, ALLOWANCES, FP16, ARCHITECTURES)
 
 
 def upgrade_needed(required: Collection[str], has: Collection[str]) -> str | None:

@@ -18,7 +18,8 @@ from node.protocol.envelope import Record
 from node.protocol.features import Features
 from node.protocol.fields import Count, Digest, Fields, KiB, MiB, Name, PublicKey, Sentence, decode
 from node.protocol.peer import Hardware, Roles
-from node.protocol.run import Opening, Thresholds
+from node.protocol.run import Opening
+from node.protocol.thresholds import Thresholds
 
 HEARTBEAT_SECONDS = 15.0
 MAX_SUBMISSION_GROUPS = 256

@@ -1,6 +1,6 @@
 """A run: what never changes (`Run`) and what does (`Head`)."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, UnsetType
 
@@ -20,6 +20,7 @@ from node.protocol.fields import (
     short,
 )
 from node.protocol.peer import Hardware, Roles
+from node.protocol.thresholds import Thresholds
 
 #: A head names only the keys that were banned last.
 MAX_BANNED = 64
@@ -29,8 +30,7 @@ MAX_OWN_RELAYS = 8
 #: A plug-in's rewards lie within this of 0. The built-in ones are 0 or 1.
 MAX_REWARD = 1e6
 
-Precision = Literal["fp32", "bf16"]
-_Figure = Annotated[float, Meta(ge=0, le=1e6)]
+Precision = Literal["fp32", "bf16", "fp16"]
 
 
 class Sampling(Fields, frozen=True):
@@ -85,11 +85,25 @@ class Recipe(Fields, frozen=True):
     """All that a worker and a validator must agree on to get the same rollouts."""
 
     model: Model
-    precision: Precision
+    #: Read `computes_in`. The first release rejects a whole run that has any other value here.
+    precision: Literal["fp32", "bf16"]
     sampling: Sampling
     sources: Annotated[tuple[Source, ...], Meta(min_length=1, max_length=32)]
     longest_prompt: Annotated[int, Meta(ge=1, le=1 << 17)]
     targets: Annotated[tuple[Target, ...], Meta(max_length=16)] = ()
+    #: A precision that the first release lacks, in place of `precision`.
+    dtype: Name | UnsetType = UNSET
+
+    @property
+    def computes_in(self) -> Precision:
+        return "fp16" if self.dtype == "fp16" else self.precision
+
+
+def precision_keys(precision: Precision) -> dict[str, Any]:
+    """The keys by which a recipe names a precision. Both halves take the same memory."""
+    if precision == "fp16":
+        return {"precision": "bf16", "dtype": precision}
+    return {"precision": precision}
 
 
 class Run(Record, frozen=True):
@@ -135,27 +149,6 @@ def recipe_of(run: Signed[Run]) -> Recipe:
     if run.body.recipe is None:
         raise UserError(f"run {short(run.digest)} only publishes checkpoints; relay or fetch it")
     return run.body.recipe
-
-
-class Figures(Fields, frozen=True):
-    """How far a group is from the validator's own computation, or a bound on that.
-
-    The first three are TOPLOC's, by chunk: exponent mismatches in the worst, and the mean mantissa
-    error in the worst and over all. A margin is by how many nats a token lost its replayed draw.
-    """
-
-    exponent_mismatches: _Figure
-    worst_mantissa: _Figure
-    mean_mantissa: _Figure
-    worst_margin: _Figure
-    mean_margin: _Figure
-
-
-class Thresholds(Fields, frozen=True):
-    """Within `noise` a group is accepted, beyond `gross` it is fraud, in between inconclusive."""
-
-    noise: Figures
-    gross: Figures
 
 
 class Policy(Fields, frozen=True):

@@ -6,8 +6,8 @@ from pathlib import Path
 from node.compute.launch import Compute
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
-from node.protocol.run import Thresholds
 from node.protocol.tasks import GroupFile
+from node.protocol.thresholds import Thresholds
 from node.runtime.child import Child
 
 # One marginal group can be chance. This many in a row, without an accepted one, are not.

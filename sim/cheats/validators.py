@@ -4,8 +4,8 @@ from pathlib import Path
 
 from node.compute.checker import Checker
 from node.protocol.pool import Finding
-from node.protocol.run import Thresholds
 from node.protocol.tasks import GroupFile
+from node.protocol.thresholds import Thresholds
 from sim.cheats.confessions import confess
 
 

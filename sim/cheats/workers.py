@@ -16,6 +16,7 @@ from msgspec.structs import replace as replace_field
 
 from node.compute.generator import Generator
 from node.engines.interface import Request
+from node.engines.model import build_model
 from node.engines.prefill import prefill
 from node.engines.torch_engine import TorchEngine
 from node.proof.rollouts import Completion, Group, write_groups
@@ -62,7 +63,7 @@ class _OtherWeights(Cheat):
         """The engine has the weights of the last call, or at first those of this policy."""
 
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
-        self._fake = self._fake or TorchEngine(folder, self.recipe.precision)
+        self._fake = self._fake or TorchEngine(build_model(folder, self.recipe.computes_in))
         self.tamper(self._fake, folder)
         requests = [Request(each.task.prompt, each.seeds) for each in work]
         return list(map(self.graded, work, self._fake.generate(requests, self.recipe.sampling)))

@@ -1,6 +1,9 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from node.engines.model import build_model
+from node.engines.torch_engine import TorchEngine
+
 
 def random_model(architecture, folder, seed=0, width=32, **settings):
     torch.manual_seed(seed)
@@ -14,3 +17,7 @@ def random_model(architecture, folder, seed=0, width=32, **settings):
     model = AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained(folder)
     return model
+
+
+def torch_engine(folder, precision):
+    return TorchEngine(build_model(folder, precision))

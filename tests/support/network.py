@@ -31,17 +31,8 @@ from node.protocol.pool import (
     Submission,
     Verdict,
 )
-from node.protocol.run import (
-    Figures,
-    Head,
-    Model,
-    Policy,
-    Recipe,
-    Run,
-    Sampling,
-    Source,
-    Thresholds,
-)
+from node.protocol.run import Head, Model, Policy, Recipe, Run, Sampling, Source
+from node.protocol.thresholds import Figures, Thresholds
 from node.runtime.addresses import Endpoint, Scope
 from node.runtime.home import Home
 from node.runtime.status import Status

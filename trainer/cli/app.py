@@ -4,8 +4,9 @@ from node.cli.command import new_app, run_app
 from node.cli.ledger import ledger_command
 from trainer.cli.control import add_commands
 from trainer.cli.models import evaluate, export, filter_tasks
-from trainer.cli.runs import init, publish, start
+from trainer.cli.runs import publish, start
 from trainer.cli.tasks import grade, tasks
+from trainer.cli.template import init
 
 app = new_app("Own a run: train with GRPO on the swarm's rollouts, and publish each policy.")
 

@@ -1,4 +1,4 @@
-"""`intellect-trainer init`, `start` and `publish`. The heavy libraries are imported late."""
+"""`intellect-trainer start` and `publish`. The heavy libraries are imported late."""
 
 import importlib.util
 import os
@@ -9,41 +9,11 @@ import typer
 
 from node.cli.command import JsonOption, check_hex, require_compute, run_until_stopped
 from node.cli.options import AllowCodeOption, JoinOptions, PluginOption, joins
+from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.rewards.abilities import abilities_from
-from node.runtime.files import write_atomically
-from node.runtime.terminal.output import emit
-from trainer.cli.template import DEFAULT_MODEL, render_config
-from trainer.config import BUILT_IN_TASKS, load_config
+from trainer.config import load_config
 from trainer.learner.launch import follow_rank0
-from trainer.tasks.rows import SUFFIXES
-
-
-def init(
-    path: Annotated[Path, typer.Argument(metavar="[RUN.toml]")] = Path("run.toml"),
-    model: Annotated[
-        str | None, typer.Option(help=f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}")
-    ] = None,
-    source: Annotated[
-        str, typer.Option("--tasks", help="lookup, tiny, a file, or a Hugging Face data set.")
-    ] = "lookup",
-    as_json: JsonOption = False,
-) -> None:
-    """Write a commented config for a run that a laptop can train."""
-    if path.exists():
-        raise UserError(f"{path} exists already; name another file, or move this one away")
-    name = Path(source).stem[:64] or "run"
-    if source not in BUILT_IN_TASKS and (file := Path(source).expanduser()).exists():
-        source = str(file.resolve())
-    elif source.lower().endswith(SUFFIXES):
-        raise UserError(f"the task file {source} does not exist")
-    if model and Path(model).expanduser().is_dir():
-        model = str(Path(model).expanduser().resolve())
-    try:
-        write_atomically(path, render_config(name, model, source).encode())
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
-    emit(as_json, f"Wrote {path}. Next: intellect-trainer start {path}", config=str(path))
 
 
 @joins
@@ -67,7 +37,7 @@ def start(
     with options.open("trainer") as settings:
         from trainer.daemon import run_trainer
 
-        run_until_stopped(run_trainer(settings, config, abilities, fresh, as_json))
+        run_until_stopped(run_trainer(settings, config, abilities, EngineChoice(), fresh, as_json))
 
 
 @joins

@@ -1,8 +1,17 @@
-"""The commented config that `intellect-trainer init` writes, sized for a laptop."""
+"""`intellect-trainer init`, and the commented config that it writes, sized for a laptop."""
 
 import json
+from pathlib import Path
+from typing import Annotated
 
-from trainer.config import TINY_MODEL
+import typer
+
+from node.cli.command import JsonOption
+from node.errors import UserError
+from node.runtime.files import write_atomically
+from node.runtime.terminal.output import emit
+from trainer.config import BUILT_IN_TASKS, TINY_MODEL
+from trainer.tasks.rows import SUFFIXES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -66,6 +75,33 @@ invited = []
 # Whether peers serve checkpoints and tasks to members of the pool alone.
 members_only = false
 """
+
+
+def init(
+    path: Annotated[Path, typer.Argument(metavar="[RUN.toml]")] = Path("run.toml"),
+    model: Annotated[
+        str | None, typer.Option(help=f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}")
+    ] = None,
+    source: Annotated[
+        str, typer.Option("--tasks", help="lookup, tiny, a file, or a Hugging Face data set.")
+    ] = "lookup",
+    as_json: JsonOption = False,
+) -> None:
+    """Write a commented config for a run that a laptop can train."""
+    if path.exists():
+        raise UserError(f"{path} exists already; name another file, or move this one away")
+    name = Path(source).stem[:64] or "run"
+    if source not in BUILT_IN_TASKS and (file := Path(source).expanduser()).exists():
+        source = str(file.resolve())
+    elif source.lower().endswith(SUFFIXES):
+        raise UserError(f"the task file {source} does not exist")
+    if model and Path(model).expanduser().is_dir():
+        model = str(Path(model).expanduser().resolve())
+    try:
+        write_atomically(path, render_config(name, model, source).encode())
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
+    emit(as_json, f"Wrote {path}. Next: intellect-trainer start {path}", config=str(path))
 
 
 def render_config(name: str, model: str | None, source: str) -> str:

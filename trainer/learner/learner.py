@@ -17,8 +17,9 @@ from trainer.config import Config
 from trainer.learner import grpo, saved_state
 from trainer.learner.logprobs import LogprobModel
 from trainer.learner.policy_files import write_policy
+from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
-from trainer.learner.starting_model import StartingModel, choose_precision
+from trainer.learner.starting_model import StartingModel
 
 _FILLER: Sample = ((0,), (0,))
 

@@ -3,16 +3,14 @@
 from functools import partial
 from typing import Any, cast
 
-import psutil
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from node.engines.model import DTYPES, empty_model, load_weights
+from node.engines.model import DTYPES, empty_model
 from node.engines.prefill import Pack
-from node.errors import UserError
-from node.protocol.fields import GiB
+from node.engines.weights import load_weights
 from node.protocol.run import Precision
 from trainer.config import Config
 from trainer.learner.ranks import Ranks
@@ -57,21 +55,3 @@ class LogprobModel(torch.nn.Module):
         """`Prefill.scores`. FSDP gathers the embeddings and the head only around this call."""
         with torch.autocast(self.model.device.type, torch.bfloat16, self._autocast):
             return pack.run(self.model).scores(self.model, self._temperature)
-
-
-def check_memory(
-    starting: StartingModel, config: Config, precision: Precision, ranks: Ranks
-) -> None:
-    """Counts weights, gradients, Adam's two moments and the reference, but no activations."""
-    reference = DTYPES[precision].itemsize if config.training.kl_coefficient else 0
-    needed = starting.outline.num_parameters() * (16 + reference) / ranks.count
-    if ranks.device.type == "cuda":
-        has = torch.cuda.get_device_properties(ranks.device).total_memory
-    else:
-        has = psutil.virtual_memory().total // ranks.local_count
-    if needed > has:
-        raise UserError(
-            f"model: training {starting.name!r} takes over {needed / GiB:.1f} GiB on each of "
-            f"{ranks.count} devices, which have {has / GiB:.1f}; choose a smaller model, "
-            "start more ranks with torchrun, or set training.kl_coefficient = 0"
-        )

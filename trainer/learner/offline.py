@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from node.compute.launch import start_compute
 from node.engines.choice import EngineChoice
 from node.errors import UserError
-from node.protocol.run import Recipe
+from node.protocol.run import Recipe, precision_keys
 from node.protocol.tasks import Assignment
 from node.rewards.abilities import Abilities
 from node.runtime.watchdog import patiently
 from trainer.config import Config
-from trainer.learner.starting_model import StartingModel, choose_precision
+from trainer.learner.precision import choose_precision
+from trainer.learner.starting_model import StartingModel
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.prompts import sampling_for, tokenise
 from trainer.tasks.split import held_out_of
@@ -32,7 +33,13 @@ class Sampler:
             model = starting.describe(Path(folder))
         sampling = sampling_for(config, [ProblemSet(())], starting)
         room = starting.context - sampling.max_tokens
-        recipe = Recipe(model, choose_precision(config.precision), sampling, (), room)
+        recipe = Recipe(
+            model,
+            sampling=sampling,
+            sources=(),
+            longest_prompt=room,
+            **precision_keys(choose_precision(config.precision)),
+        )
         self._generator = start_compute(recipe, engine, abilities).generator
 
     @patiently()

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from node.proof.rollouts import Group
-from node.protocol.run import Recipe
+from node.protocol.run import Recipe, precision_keys
 from node.rewards.abilities import Abilities
 from node.runtime.watchdog import patiently
 from trainer.config import Config
 from trainer.learner.learner import Learner
-from trainer.learner.logprobs import check_memory
+from trainer.learner.memory import check_memory
+from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
-from trainer.learner.starting_model import StartingModel, choose_precision
+from trainer.learner.starting_model import StartingModel
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import Tasks
 from trainer.tasks.sources import load_problems
@@ -42,8 +43,14 @@ class Rank0:
         )
         check_memory(starting, config, precision, self._ranks)
         tasks = prepare_tasks(config, sets, starting, self._abilities, pages)
-        parts = (tasks.sampling, tasks.sources, tasks.longest_prompt, tasks.targets)
-        return Recipe(starting.describe(description), precision, *parts), tasks
+        return Recipe(
+            model=starting.describe(description),
+            sampling=tasks.sampling,
+            sources=tasks.sources,
+            longest_prompt=tasks.longest_prompt,
+            targets=tasks.targets,
+            **precision_keys(precision),
+        ), tasks
 
     def start(self, description: Path, saved: Path | None) -> None:
         with self._ranks.together():

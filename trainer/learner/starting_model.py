@@ -18,10 +18,11 @@ from transformers import (
     Qwen2Config,
 )
 
-from node.engines.model import best_device, empty_model, find_model
+from node.engines.model import empty_model
+from node.engines.weights import find_model
 from node.errors import UserError
 from node.protocol.fields import MAX_SENTENCE
-from node.protocol.run import Model, Precision
+from node.protocol.run import Model
 from node.runtime.files import hash_file
 from trainer.config import TINY_MODEL
 
@@ -91,11 +92,6 @@ class StartingModel:
                 path = self.folder / "generation_config.json"
                 raise UserError(f"cannot read {path}: {error}") from error
         return GenerationConfig.from_model_config(self.outline.config)
-
-
-def choose_precision(wanted: str) -> Precision:
-    on_gpu = best_device().type == "cuda"
-    return "bf16" if wanted == "bf16" or (wanted == "auto" and on_gpu) else "fp32"
 
 
 def _tiny_model() -> PreTrainedModel:

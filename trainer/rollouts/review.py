@@ -60,7 +60,7 @@ class Review:
         lot: Callable[[], float],
     ) -> None:
         self._run_id, self._recipe = run.digest, recipe_of(run)
-        self.thresholds = rules.thresholds or PROFILES[self._recipe.precision]
+        self.thresholds = rules.thresholds or PROFILES[self._recipe.computes_in]
         self._rules = rules
         self._width = self._recipe.model.width
         self._pool = pool

@@ -27,7 +27,8 @@ from node.proof.evidence import (
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.fields import encode, short
-from node.protocol.run import Run, Thresholds, recipe_of
+from node.protocol.run import Run, recipe_of
+from node.protocol.thresholds import Thresholds
 from node.runtime.files import export_folder, write_atomically
 from node.transfer.blobs import Blobs
 from node.transfer.checkpoints import Checkpoints

@@ -9,8 +9,8 @@ from node.compute.launch import start_compute
 from node.proof.checks import check_rewards
 from node.proof.rollouts import Completion, write_groups
 from node.proof.thresholds import PROFILES, judge, suggest
-from node.protocol.run import Figures
 from node.protocol.tasks import GroupFile
+from node.protocol.thresholds import Figures
 from sim.cheats import workers as cheats
 
 FP32 = PROFILES["fp32"]

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from node.engines.interface import Request
 from node.engines.model import build_model
 from node.engines.replay import measure
-from node.engines.torch_engine import TorchEngine
 from node.engines.vllm_engine import VllmEngine
 from node.proof.checks import check_form
 from node.proof.rollouts import Group
@@ -18,7 +17,7 @@ from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
 from node.runtime.child import Child
 from tests.support import cramped_vllm
-from tests.support.models import random_model
+from tests.support.models import random_model, torch_engine
 
 SAMPLING = Sampling(4, 70, 1.0, stop=frozenset(range(8)))
 REQUESTS = [
@@ -27,8 +26,8 @@ REQUESTS = [
     Request((20,), (7, 7, 8)),
 ]
 ENGINES = {
-    "torch": (TorchEngine, "llama", True, ()),
-    "torch-untied": (TorchEngine, "qwen2", False, ()),
+    "torch": (torch_engine, "llama", True, ()),
+    "torch-untied": (torch_engine, "qwen2", False, ()),
     "vllm": (VllmEngine, "llama", True, (640,)),
     # Too small a budget for one prompt, and too few blocks for one batch.
     "vllm-cramped": (cramped_vllm.start, "qwen2", False, (640,)),

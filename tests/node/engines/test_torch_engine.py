@@ -29,7 +29,7 @@ REQUESTS = [
 @torch.no_grad()
 def test_each_completion_is_what_stock_transformers_would_draw(architecture, tmp_path):
     reference = random_model(architecture, tmp_path)
-    results = TorchEngine(tmp_path, "fp32").generate(REQUESTS, SAMPLING)
+    results = TorchEngine(build_model(tmp_path, "fp32")).generate(REQUESTS, SAMPLING)
     assert max(len(each.tokens) for result in results for each in result) > 32
     for request, completions in zip(REQUESTS, results, strict=True):
         for seed, completion in zip(request.seeds, completions, strict=True):
@@ -45,7 +45,7 @@ def test_each_completion_is_what_stock_transformers_would_draw(architecture, tmp
 
 def test_the_batch_size_does_not_change_the_tokens(tmp_path, monkeypatch):
     random_model("llama", tmp_path)
-    engine = TorchEngine(tmp_path, "fp32")
+    engine = TorchEngine(build_model(tmp_path, "fp32"))
 
     def tokens():
         return [[each.tokens for each in group] for group in engine.generate(REQUESTS, SAMPLING)]
@@ -97,7 +97,7 @@ def test_a_strangers_config_cannot_name_code_to_run(tiny, tmp_path):
 
 def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch):
     random_model("llama", tmp_path)
-    engine, sizes = TorchEngine(tmp_path, "fp32"), []
+    engine, sizes = TorchEngine(build_model(tmp_path, "fp32")), []
     expected, decode = engine.generate(REQUESTS, SAMPLING), engine._decode
 
     def cramped(batch, sampling):

@@ -9,8 +9,8 @@ from node.proof.audit import audit, check_witnesses
 from node.proof.rollouts import Completion, read_groups, write_groups
 from node.proof.thresholds import PROFILES
 from node.protocol.pool import ENGINE_FAILURE, Finding
-from node.protocol.run import Figures, Thresholds
 from node.protocol.tasks import GroupFile
+from node.protocol.thresholds import Figures, Thresholds
 from sim.cheats.workers import QuantisedWeights
 
 FP32 = PROFILES["fp32"]

@@ -21,7 +21,7 @@ from tests.support.models import random_model
 from tests.support.tiny import tiny_config, write
 from trainer.learner import policy_files
 from trainer.learner.learner import Learner
-from trainer.learner.logprobs import check_memory
+from trainer.learner.memory import check_memory
 from trainer.learner.ranks import Ranks
 from trainer.learner.starting_model import StartingModel
 
