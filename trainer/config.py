@@ -145,7 +145,7 @@ class Config(Table, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1)]
     steps: _Positive
     seed: _Natural = 0
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
     evaluate_every: _Natural = 10
     tasks: TasksConfig
     sampling: SamplingConfig = field(default_factory=SamplingConfig)

@@ -15,6 +15,7 @@ REFERENCE_TOKENS = 1024
 # `benchmarks/detection.py` calibrates these and tests them on other seeds.
 PROFILES: dict[Precision, Thresholds] = {
     "fp32": Thresholds(Figures(8, 1.0, 0.02, 0.01, 1e-5), Figures(32, 8, 0.5, 0.5, 0.002)),
+    "fp16": Thresholds(Figures(10, 1.5, 0.5, 0.12, 2e-4), Figures(36, 8, 2, 1, 0.004)),
     "bf16": Thresholds(Figures(16, 5, 2.2, 1.0, 0.0045), Figures(48, 16, 7, 5, 0.03)),
 }
 # What a calibration cannot go below: a few rounding flips that its sample happened not to hold.

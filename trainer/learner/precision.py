@@ -1,9 +1,13 @@
 """What a run computes in."""
 
+from typing import Literal
+
 from node.engines.model import best_device
 from node.protocol.run import Precision
 
 
-def choose_precision(wanted: str) -> Precision:
-    on_gpu = best_device().type == "cuda"
-    return "bf16" if wanted == "bf16" or (wanted == "auto" and on_gpu) else "fp32"
+def choose_precision(wanted: Precision | Literal["auto"]) -> Precision:
+    """`auto` never means fp16: a config of the first release must go on giving the same run."""
+    if wanted != "auto":
+        return wanted
+    return "bf16" if best_device().type == "cuda" else "fp32"
