@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,7 +15,7 @@ from node.engines.choice import EngineChoice, choose_engine, installed_vllm
 from node.errors import UserError
 from node.net.blocklist import Blocklist
 from node.runtime.addresses import Endpoint
-from node.runtime.hardware import detect_hardware
+from node.runtime.hardware import check_device, detect_hardware, use_device
 from node.runtime.home import Home, default_home
 from node.settings import Settings
 
@@ -112,6 +112,69 @@ PluginOption = Annotated[
         metavar="FILE.py:FUNCTION", help="A reward function or task generator. Repeatable."
     ),
 ]
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    """Where a model computes."""
+
+    device: Annotated[
+        str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N, mps or xpu.")
+    ] = "auto"
+    max_memory: Annotated[
+        float | None,
+        typer.Option(
+            metavar="GB", help="Of the device. A larger model is checked a layer at a time."
+        ),
+    ] = None
+
+    def choose(self) -> EngineChoice:
+        """The torch engine. From here on, this process and its children see only the device."""
+        return EngineChoice(device=use_device(self.device), max_memory=self._bytes())
+
+    def choose_beside_ranks(self) -> EngineChoice:
+        """As `choose`, but the other cards stay visible, since torchrun's ranks need them."""
+        check_device(self.device)
+        return EngineChoice(device=self.device, max_memory=self._bytes())
+
+    def _bytes(self) -> int | None:
+        if self.max_memory is not None and not 1e-3 <= self.max_memory < 1e9:
+            raise UserError("--max-memory takes a number of GB, such as 7.5")
+        return None if self.max_memory is None else int(self.max_memory * 1e9)
+
+
+@dataclass(frozen=True)
+class EngineOptions(DeviceOptions):
+    """Where a model computes, and what generates with it."""
+
+    engine: Annotated[
+        Literal["auto", "torch", "vllm"],
+        typer.Option(help="What generates. auto: vLLM if it is installed and there is a GPU."),
+    ] = "auto"
+    tensor_parallel: Annotated[
+        int, typer.Option(min=1, metavar="N", help="GPUs that vLLM splits the model over.")
+    ] = 1
+    gpu_share: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", help="Of each GPU's memory, for vLLM. Default: 0.9 of what is free."
+        ),
+    ] = None
+
+    def choose_engine(self) -> EngineChoice:
+        """As `choose`, with the engine that was asked for."""
+        if self.gpu_share is not None and not 0 < self.gpu_share <= 1:
+            raise UserError("--gpu-share takes a share above 0 and up to 1, such as 0.5")
+        device, limit = use_device(self.device, self.tensor_parallel), self._bytes()
+        found = choose_engine(
+            self.engine, self.tensor_parallel, detect_hardware(), installed_vllm()
+        )
+        if found.name == "torch" and self.gpu_share is not None:
+            raise UserError("--gpu-share needs the vLLM engine; --max-memory limits torch")
+        return replace(found, device=device, max_memory=limit, gpu_share=self.gpu_share)
+
+
+# For `calibrate`, until it takes `EngineOptions`.
 EngineOption = Annotated[
     Literal["auto", "torch", "vllm"],
     typer.Option(help="What generates. auto: vLLM if it is installed and there is a GPU."),

@@ -16,17 +16,9 @@ from node.cli.command import (
     make_folder,
     require_compute,
     run_until_stopped,
+    takes,
 )
-from node.cli.options import (
-    AllowCodeOption,
-    EngineOption,
-    JoinOptions,
-    PluginOption,
-    TensorParallelOption,
-    engine_from,
-    joins,
-)
-from node.engines.choice import EngineChoice
+from node.cli.options import AllowCodeOption, EngineOptions, JoinOptions, PluginOption, joins
 from node.errors import UserError
 from node.protocol.fields import short
 from node.protocol.peer import Role
@@ -44,8 +36,10 @@ class RoleChoice(enum.StrEnum):
 
 
 @joins
+@takes("computing", EngineOptions)
 def start(
     options: JoinOptions,
+    computing: EngineOptions,
     context: typer.Context,
     role: Annotated[
         RoleChoice, typer.Option(help="auto goes by the machine and the run.")
@@ -54,8 +48,6 @@ def start(
         str | None, typer.Option(metavar="ID", help="Needed if several runs are on offer.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="What the run's owner calls this node.")] = None,
-    engine: EngineOption = "auto",
-    tensor_parallel: TensorParallelOption = 1,
     allow_code: AllowCodeOption = False,
     plugin: PluginOption = None,
     share_log: Annotated[
@@ -70,7 +62,7 @@ def start(
     if role in (RoleChoice.inference, RoleChoice.validator):
         require_compute(f"the {role} role")
     generates = role in (RoleChoice.auto, RoleChoice.inference)
-    choice = engine_from(engine, tensor_parallel) if generates else EngineChoice()
+    choice = computing.choose_engine() if generates else computing.choose()
     abilities = abilities_from(allow_code, plugin)
     with options.open("node") as settings:
         settings.require_bootstrap()

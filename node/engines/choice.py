@@ -19,6 +19,10 @@ class EngineChoice:
     device: str = "auto"
     #: In bytes. A model that does not fit is streamed through the device, a layer at a time.
     max_memory: int | None = None
+    #: Of each GPU's memory, for vLLM. By default it takes most of what is free.
+    gpu_share: float | None = None
+    #: Whether torch may generate in vLLM's place, for a model that vLLM cannot run.
+    falls_back: bool = False
 
 
 def installed_vllm() -> str | None:
@@ -44,4 +48,5 @@ def choose_engine(
         raise UserError(
             f"vLLM {vllm} is not supported; install vllm=={SUPPORTED_VLLM}.* or pass --engine torch"
         )
-    return EngineChoice("vllm", tensor_parallel)
+    falls_back = wanted == "auto" and tensor_parallel == 1
+    return EngineChoice("vllm", tensor_parallel, falls_back=falls_back)

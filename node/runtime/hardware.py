@@ -1,28 +1,114 @@
-"""What this machine has, found without importing torch."""
+"""What this machine has, and which of its devices is used, found without importing torch.
+
+The choice of a device is kept in the environment, where children, torch and vLLM all find it.
+"""
 
 import importlib.util
+import os
+import re
+import sys
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import psutil
 import pynvml
 
+from node.errors import UserError
 from node.protocol.peer import Hardware
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_DEVICE = "INTELLECT_DEVICE"
+
+
+@dataclass(frozen=True)
+class Card:
+    """`entry` is how CUDA_VISIBLE_DEVICES names it. `memory` and `free` are in bytes."""
+
+    entry: str
+    name: str
+    memory: int
+    free: int
 
 
 @cache
 def detect_hardware() -> Hardware:
-    return Hardware(psutil.cpu_count() or 1, psutil.virtual_memory().total, *_first_gpu())
+    """With the first card that is visible, which is the one that computes."""
+    gpu = [(card.name[:64], card.memory) for card in visible_cards()] or [("", 0)]
+    return Hardware(psutil.cpu_count() or 1, psutil.virtual_memory().total, *gpu[0])
 
 
 def has_compute() -> bool:
     return all(importlib.util.find_spec(name) for name in ("torch", "transformers", "pyarrow"))
 
 
-def _first_gpu() -> tuple[str, int]:
-    """Its name and its memory. NVML fails where there is no driver or no card."""
+def visible_cards() -> list[Card]:
+    """Those that CUDA_VISIBLE_DEVICES leaves, in its order. NVML itself ignores that variable."""
+    cards: list[Card] = []
     try:
         pynvml.nvmlInit()
-        card = pynvml.nvmlDeviceGetHandleByIndex(0)
-        return pynvml.nvmlDeviceGetName(card)[:64], pynvml.nvmlDeviceGetMemoryInfo(card).total
+        every = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
+        for entry in map(str.strip, os.environ.get(_VISIBLE, every).split(",")):
+            if (handle := _handle_of(entry)) is None:
+                break  # As CUDA does, at the first entry that names no card.
+            cards.append(Card(entry, pynvml.nvmlDeviceGetName(handle), *_memory_of(handle)))
     except pynvml.NVMLError:
-        return "", 0
+        pass  # There is no driver, or no such card.
+    return cards
+
+
+def check_device(name: str, count: int = 1) -> list[Card]:
+    """The `count` cards from the one that --device names on; none if it names no NVIDIA card."""
+    # CUDA would put the fastest card first, and so number them unlike NVML and nvidia-smi.
+    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:(0|[1-9][0-9]{0,2}))?", name):
+        raise UserError(f"bad --device {name!r}; expected auto, cpu, cuda, cuda:N, mps or xpu")
+    if name == "mps" and sys.platform != "darwin":
+        raise UserError("--device mps needs a Mac")
+    if not name.startswith("cuda"):
+        return []
+    cards, first = visible_cards(), int(name.partition(":")[2] or 0)
+    if first + count > len(cards):
+        wanted = f"--device {name}" + (f" with --tensor-parallel {count}" if count > 1 else "")
+        found = ", ".join(f"cuda:{number} ({card.name})" for number, card in enumerate(cards))
+        hidden = f" with {_VISIBLE}={os.environ[_VISIBLE]!r}" if _VISIBLE in os.environ else ""
+        raise UserError(
+            f"{wanted} cannot be had: NVIDIA's driver shows {found or 'no GPU'}{hidden}"
+        )
+    return cards[first : first + count]
+
+
+def use_device(name: str, count: int = 1) -> str:
+    """Hides every other card from this process and its children. Returns the name it has then."""
+    cards = check_device(name, count)
+    if name != "auto":
+        os.environ[_VISIBLE] = ",".join(card.entry for card in cards)
+        detect_hardware.cache_clear()
+    os.environ[_DEVICE] = "cuda" if cards else name
+    return used_device()
+
+
+def used_device() -> str:
+    """What `use_device` has returned, here or in a parent."""
+    return os.environ.get(_DEVICE, "auto")
+
+
+def _handle_of(entry: str) -> Any:
+    if entry.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(entry))
+    if entry.startswith("MIG-"):
+        return pynvml.nvmlDeviceGetHandleByUUID(entry)
+    if not entry.startswith("GPU-"):
+        return None
+    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    found = [each for each in handles if pynvml.nvmlDeviceGetUUID(each).startswith(entry)]
+    return found[0] if len(found) == 1 else None
+
+
+def _memory_of(handle: Any) -> tuple[int, int]:
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError_NotSupported:  # The card shares the machine's memory.
+        shared = psutil.virtual_memory()
+        return shared.total, shared.available
+    return memory.total, memory.free

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from node.cli.command import HomeOption, JsonOption, make_folder, require_compute, takes
-from node.cli.options import AllowCodeOption, EngineOption, TensorParallelOption, engine_from
+from node.cli.options import AllowCodeOption, EngineOptions
+from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.rewards.abilities import Abilities, abilities_from
 from node.runtime.child import Child
@@ -34,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Drawing:
+class Drawing(EngineOptions):
     """How to sample a model."""
 
     samples: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="For each task.")] = 8
@@ -43,16 +45,18 @@ class Drawing:
         float, typer.Option(min=0, max=100, metavar="T", help="0 is greedy.")
     ] = 1.0
     seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0
-    engine: EngineOption = "auto"
-    tensor_parallel: TensorParallelOption = 1
     allow_code: AllowCodeOption = False
 
     def sampler(self, model: str, abilities: Abilities) -> "Child[Sampler]":
         require_compute("sampling a model")
         table = {"model": model, "seed": self.seed, "steps": 1, "tasks": {"source": "tiny"}}
         config = config_from(table | {"sampling": {"max_tokens": self.max_tokens}}, Path("options"))
-        engine = engine_from(self.engine, self.tensor_parallel)
-        return Child(start_sampler, config, engine, abilities)
+        return Child(start_sampler, config, self._engine, abilities)
+
+    @cached_property
+    def _engine(self) -> EngineChoice:
+        """Chosen once, since the cards have other numbers afterwards."""
+        return self.choose_engine()
 
 
 @takes("reading", Reading)

@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from node.cli.command import JsonOption, check_hex, require_compute, run_until_stopped
-from node.cli.options import AllowCodeOption, JoinOptions, PluginOption, joins
-from node.engines.choice import EngineChoice
+from node.cli.command import JsonOption, check_hex, require_compute, run_until_stopped, takes
+from node.cli.options import AllowCodeOption, DeviceOptions, JoinOptions, PluginOption, joins
 from node.errors import UserError
 from node.rewards.abilities import abilities_from
 from trainer.config import load_config
@@ -17,8 +16,10 @@ from trainer.learner.launch import follow_rank0
 
 
 @joins
+@takes("computing", DeviceOptions)
 def start(
     options: JoinOptions,
+    computing: DeviceOptions,
     path: Annotated[Path, typer.Argument(metavar="RUN.toml")],
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Begin a new run even if this config has one.")
@@ -29,6 +30,8 @@ def start(
 ) -> None:
     """Announce a run, or resume it, and train until it ends. Under torchrun, shard the model."""
     require_compute("the trainer")
+    is_sharded = os.environ.get("WORLD_SIZE", "1") != "1"
+    engine = computing.choose_beside_ranks() if is_sharded else computing.choose()
     if os.environ.get("RANK", "0") != "0":
         follow_rank0()
     config, abilities = load_config(path), abilities_from(allow_code, plugin)
@@ -37,7 +40,7 @@ def start(
     with options.open("trainer") as settings:
         from trainer.daemon import run_trainer
 
-        run_until_stopped(run_trainer(settings, config, abilities, EngineChoice(), fresh, as_json))
+        run_until_stopped(run_trainer(settings, config, abilities, engine, fresh, as_json))
 
 
 @joins

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from node.engines.model import best_device
+from node.runtime.hardware import used_device
 from node.runtime.watchdog import patiently
 from trainer.config import INIT_VARIABLE
 
@@ -24,7 +25,7 @@ class Ranks:
         self.count = int(os.environ.get("WORLD_SIZE", "1"))
         self.local_count = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         self.own = int(os.environ.get("RANK", "0"))
-        self.device = best_device()
+        self.device = best_device(used_device())
         if self.count > 1:
             on_gpu = self.device.type == "cuda"
             index = int(os.environ["LOCAL_RANK"])
