@@ -13,14 +13,20 @@ _SIZE = 32
 
 
 class GoldSample:
-    def __init__(self, seed: int) -> None:
+    """Gold programs are left out unless the trainer may run code."""
+
+    def __init__(self, seed: int, abilities: Abilities) -> None:
+        self._abilities = abilities
+        self._unchecked = 0
         self._rng = random.Random(seed)
         self._sample: list[Problem] = []
         self._seen = 0
         self._of_plugins: dict[str, Problem] = {}
 
     def offer(self, problem: Problem) -> None:
-        if problem.gold is not None:
+        if problem.gold is not None and problem.grader == "code" and not self._abilities.code:
+            self._unchecked += 1
+        elif problem.gold is not None:
             self._seen += 1
             if len(self._sample) < _SIZE:
                 self._sample.append(problem)
@@ -29,9 +35,9 @@ class GoldSample:
         elif is_plugin(problem.grader):
             self._of_plugins.setdefault(problem.grader, problem)
 
-    def check(self, abilities: Abilities) -> list[str]:
+    def check(self) -> list[str]:
         """Lines for the log. A plug-in has no gold, but must at least give a number."""
-        with closing(Graders(abilities)) as graders:
+        with closing(Graders(self._abilities)) as graders:
             for name, problem in self._of_plugins.items():
                 if graders.grade(name, ["1"], problem.answer, [[0]]) == [None]:
                     raise UserError(f"the reward {name} fails on the first task; see above")
@@ -40,6 +46,9 @@ class GoldSample:
                 for each in self._sample
                 if graders.grade(each.grader, [each.gold or ""], each.answer) != [1]
             ]
-        if not (count := len(self._sample)):
-            return []
-        return [f"{count - len(failed)} of {count} sampled gold answers score 1", *failed]
+        lines = []
+        if count := len(self._sample):
+            lines += [f"{count - len(failed)} of {count} sampled gold answers score 1", *failed]
+        if self._unchecked:
+            lines.append(f"{self._unchecked} gold programs are not checked without --allow-code")
+        return lines

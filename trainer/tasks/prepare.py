@@ -41,7 +41,7 @@ def prepare_tasks(
             books[kind].add(task)
 
     longest = too_long = 0
-    golds = GoldSample(config.seed)
+    golds = GoldSample(config.seed, abilities)
     for number, problems in enumerate(sets):
         for problem, task in tokenise(problems.problems, model.tokenizer, bool(targets)):
             if (length := len(task.prompt) + sentence) > room:
@@ -65,9 +65,26 @@ def prepare_tasks(
     target = max(targets, key=lambda each: each.tokens, default=None)
     held_out = [(grader, task.asking_for(target)) for (_, grader), task in split.held_out()]
     sources = _sources(config, books, abilities)
-    if not abilities.code and "code" in {*(s.reward for s in sources), *(r for r, _ in held_out)}:
-        raise UserError("the tasks include code, which the trainer must run too; pass --allow-code")
-    return Tasks(sources, held_out, sampling, targets, longest, too_long, golds.check(abilities))
+    if not abilities.code:
+        _refuse_to_run_code(config, sources, held_out)
+    return Tasks(sources, held_out, sampling, targets, longest, too_long, golds.check())
+
+
+def _refuse_to_run_code(
+    config: Config, sources: Sequence[Source], held_out: list[tuple[str, Task]]
+) -> None:
+    """Where only other machines grade the code, the trainer needs no sandbox."""
+    graders = {
+        "pool.own_validator = false": (
+            config.pool.own_validator and any(each.reward == "code" for each in sources)
+        ),
+        "tasks.held_out = 0": any(grader == "code" for grader, _ in held_out),
+    }
+    if settings := [setting for setting, runs_code in graders.items() if runs_code]:
+        raise UserError(
+            "the tasks include code, which the trainer would run too; pass --allow-code, "
+            f"or leave that to other machines with {' and '.join(settings)}"
+        )
 
 
 class _Book:

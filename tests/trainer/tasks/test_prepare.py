@@ -10,7 +10,7 @@ from node.protocol.run import Recipe, Target
 from node.protocol.tasks import Index, Page
 from node.rewards.abilities import Abilities
 from tests.support.tiny import tiny_config
-from trainer.config import LengthConfig, SamplingConfig, SourceConfig, TasksConfig
+from trainer.config import LengthConfig, PoolConfig, SamplingConfig, SourceConfig, TasksConfig
 from trainer.learner.length import with_length_penalty
 from trainer.learner.starting_model import StartingModel
 from trainer.tasks import built_in
@@ -68,9 +68,37 @@ def test_a_gold_answer_that_cannot_be_earned_is_reported(prepare):
     ]
 
 
-def test_code_tasks_need_the_owners_consent(prepare):
-    with pytest.raises(UserError, match="pass --allow-code"):
-        prepare([Problem("1", "{}", "code")])
+CODE = [Problem(problem.question, "{}", "code", gold="pass") for problem in TINY[:20]]
+
+
+@pytest.mark.parametrize(
+    ("own_validator", "held_out", "advice"),
+    [
+        (True, 0, "pool.own_validator = false"),
+        (False, 2, "tasks.held_out = 0"),
+        (True, 2, "pool.own_validator = false and tasks.held_out = 0"),
+    ],
+)
+def test_a_trainer_that_would_run_code_needs_the_owners_consent(
+    prepare, own_validator, held_out, advice
+):
+    pool, tasks = (
+        PoolConfig(own_validator=own_validator),
+        TasksConfig(source="tiny", held_out=held_out),
+    )
+    with pytest.raises(UserError, match=f"pass --allow-code, or .* machines with {advice}$"):
+        prepare(CODE, pool=pool, tasks=tasks)
+
+
+def test_a_trainer_that_leaves_code_to_others_runs_none(prepare):
+    problems = [*CODE, Problem("1", "1", "number", gold="1")]
+    pool, tasks = PoolConfig(own_validator=False), TasksConfig(source="tiny", held_out=0)
+    prepared = prepare(problems, pool=pool, tasks=tasks)
+    assert {each.reward: each.count for each in prepared.sources} == {"code": 20, "number": 1}
+    assert prepared.gold_report == [
+        "1 of 1 sampled gold answers score 1",
+        "20 gold programs are not checked without --allow-code",
+    ]
 
 
 async def test_the_seed_draws_a_target_whose_sentence_follows_the_question(prepare, tiny, tmp_path):
