@@ -1,17 +1,52 @@
 """A policy as a Hugging Face folder in bf16, written one tensor at a time."""
 
 import json
-import math
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
+from node.engines.folder.conversions import Tensors, plan_conversions, stored_form, tensors_of
+from node.engines.model import empty_model
+from node.engines.weights import load_weights
 from node.protocol.fields import GiB
+from node.runtime.documents.model_files import INDEX, WHOLE
 from node.runtime.watchdog import report_progress
 
 _FILE_SIZE = 4 * GiB
+# In a run's description: the tensors that no step changes, such as the biases of a router.
+_BUFFERS = "buffers.safetensors"
+_DTYPES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def keep_buffers(starting: Path, description: Path) -> None:
+    """Copies the starting model's persistent buffers, if it has any, for `write_policy`."""
+    outline = empty_model(description, "fp32", torch.device("meta"))
+    parameters = dict(outline.named_parameters(remove_duplicate=False))
+    buffers = {
+        name: torch.empty_like(each, device="cpu")
+        for name, each in tensors_of(outline).items()
+        if name not in parameters
+    }
+    for name, buffer in buffers.items():
+        owner, _, own_name = name.rpartition(".")
+        outline.get_submodule(owner).register_buffer(own_name, buffer)
+    if buffers:
+        load_weights(outline, starting, buffers)
+        save_file(buffers, description / _BUFFERS)
 
 
 def write_policy(
@@ -20,44 +55,79 @@ def write_policy(
     description: Path,
     folder: Path,
 ) -> None:
-    """`read` is called once for each name, in order. `folder` appears whole or not at all."""
+    """`read` is called once for each parameter, in order. `folder` appears whole or not at all."""
     draft = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
-    shutil.copytree(description, draft, ignore=lambda *_: ["additional_chat_templates"])
-    files = _plan(shapes)
+    shutil.copytree(description, draft, ignore=lambda *_: ["additional_chat_templates", _BUFFERS])
+    buffers = load_file(path) if (path := description / _BUFFERS).exists() else {}
+    outlines = {n: torch.empty(s, dtype=torch.bfloat16, device="meta") for n, s in shapes.items()}
+    outlines |= {name: each.to("meta") for name, each in buffers.items()}
+    layout = _layout_of(description, (description / "config.json").read_bytes())
+    stored = dict(layout.convert(outlines, outlines.__getitem__))
+    files = _plan(stored)
     if len(files) > 1:
         places = {name: file for file, header in files.items() for name in header}
-        size = sum(2 * math.prod(shape) for shape in shapes.values())
+        size = sum(each.nbytes for each in stored.values())
         index = {"metadata": {"total_size": size}, "weight_map": places}
-        (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        (draft / INDEX).write_text(json.dumps(index, indent=2))
+
+    def checked(name: str) -> torch.Tensor:
+        if name in buffers:
+            return buffers[name]
+        if not (tensor := read(name).bfloat16()).sum().isfinite():
+            raise FloatingPointError(f"{name} is not finite, so the policy is not published")
+        return tensor
+
+    tensors = layout.convert(outlines, checked)
     for name, header in files.items():
         # The safetensors library would want every tensor of a file in memory at once.
         text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
         text += b" " * (-len(text) % 8)
         with (draft / name).open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
-            for key in header:
-                tensor = read(key).bfloat16().contiguous()
-                if not tensor.sum().isfinite():
-                    raise FloatingPointError(f"{key} is not finite, so the policy is not published")
-                file.write(tensor.view(torch.uint8).numpy().data)
+            for _, tensor in islice(tensors, len(header)):
+                file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
                 report_progress()
     draft.rename(folder)
 
 
-def _plan(shapes: Mapping[str, Sequence[int]]) -> dict[str, dict[str, object]]:
+class _Layout:
+    """How `save_pretrained` stores a model's tensors: under other names, and each expert apart."""
+
+    def __init__(self, description: Path) -> None:
+        self._model = model = empty_model(description, "fp32", torch.device("meta"))
+        self._conversions = plan_conversions(model, stored_form(model, tensors_of(model)))
+
+    def convert(
+        self, names: Iterable[str], read: Callable[[str], torch.Tensor]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Reads in order, and holds a tensor only until those that are stored with it are read."""
+        held: Tensors = {}
+        for name in names:
+            held[name], conversion = read(name), self._conversions[name]
+            if all(each in held for each in conversion.names):
+                together = {each: held.pop(each) for each in conversion.names}
+                yield from conversion.to_stored(self._model, together).items()
+
+
+@lru_cache(maxsize=1)
+def _layout_of(description: Path, config: bytes) -> _Layout:
+    return _Layout(description)
+
+
+def _plan(tensors: Tensors) -> dict[str, dict[str, object]]:
     """For each file, the header's entry of each tensor."""
     headers: list[dict[str, object]] = [{}]
     start = 0
-    for name, shape in shapes.items():
-        size = 2 * math.prod(shape)
+    for name, tensor in tensors.items():
+        size, dtype, shape = tensor.nbytes, _DTYPES[tensor.dtype], tensor.shape
         if start and start + size > _FILE_SIZE:
             headers.append({})
             start = 0
         offsets = [start, start := start + size]
-        headers[-1][name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": offsets}
+        headers[-1][name] = {"dtype": dtype, "shape": list(shape), "data_offsets": offsets}
     if len(headers) == 1:
-        return {"model.safetensors": headers[0]}
+        return {WHOLE: headers[0]}
     return {
         f"model-{number:05}-of-{len(headers):05}.safetensors": header
         for number, header in enumerate(headers, 1)

@@ -25,6 +25,7 @@ from node.protocol.fields import MAX_SENTENCE
 from node.protocol.run import Model
 from node.runtime.files import hash_file
 from trainer.config import TINY_MODEL
+from trainer.learner.policy_files import keep_buffers
 
 _TINY_VOCABULARY = ["0", "1", "2", "3", "4", "=", "<eos>", "<unk>"]
 
@@ -72,6 +73,7 @@ class StartingModel:
         settings |= {"dtype": "bfloat16", "architectures": [type(self.outline).__name__]}
         (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
         self._generation.to_json_file(folder / "generation_config.json")
+        keep_buffers(self.folder, folder)
         # The owner's paths are nobody else's business.
         name = Path(self.name).name if Path(self.name).is_absolute() else self.name
         return Model(
