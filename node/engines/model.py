@@ -1,17 +1,24 @@
-"""A transformers model that is built from a stranger's folder without running any of it.
+"""Any causal language model of transformers, built from a stranger's folder that is never run.
 
-Attention is handed in with each forward pass. That is how one model serves prefix trees, the
-decoder's cache and training, with no mask or cache of the library's own.
+The architectures in `OUR_ATTENTION` take `node.engines.attention`, which is the fast path. Every
+other runs one sequence at a time, through the library's own attention and cache.
 """
 
-from collections.abc import Callable
+import copy
+import os
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from torch.nn.functional import linear
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import __version__ as transformers_version
 from transformers.initialization import no_init_weights
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import ModelOutput
 
+from node.engines.attention import ATTENTION, Attention
 from node.engines.weights import load_weights
 from node.errors import UserError
 from node.protocol.fields import MiB
@@ -20,9 +27,15 @@ from node.runtime.documents.nesting import parse_json
 from node.runtime.documents.reading import read_limited
 from node.runtime.watchdog import report_progress
 
-# Those whose logits are a plain linear map of the final hidden state, as the proofs assume.
-ARCHITECTURES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
-ATTENTION = "intellect_node"
+# Some models would download a kernel from the hub and run it.
+os.environ["USE_HUB_KERNELS"] = "0"
+
+_RELEASED = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+#: Tokens meet only in these models' attention, and each layer of that has the same shape.
+OUR_ATTENTION = (
+    *_RELEASED,
+    *("gemma2", "gemma3_text", "granite", "mixtral", "olmo2", "phi3", "qwen3_moe", "smollm3"),
+)
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
     "bf16": torch.bfloat16,
@@ -30,30 +43,10 @@ DTYPES: dict[Precision, torch.dtype] = {
 }
 # Settings through which a config can make transformers fetch or run code.
 _UNSAFE = ("auto_map", "quantization_config", "implementation", "kernel")
-
-# (layer, query, key, value, scale) -> output. Each tensor is [1, heads, tokens, head width].
-Attention = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tensor]
-
-
-def _attend(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: None,
-    *,
-    attention: Attention,
-    scaling: float | None = None,
-    **_: object,
-) -> tuple[torch.Tensor, None]:
-    report_progress()
-    if query.requires_grad:  # The backward pass reports each layer too.
-        query.register_hook(lambda _: report_progress())
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return attention(module.layer_idx, query, key, value, scale).transpose(1, 2), None
-
-
-AttentionInterface.register(ATTENTION, _attend)
+# For a model that names no limit, as a recurrent one. It is above the longest prompt and answer.
+_ENDLESS_CONTEXT = 1 << 20
+# A head is widened to fp32 this many weights at a time.
+_HEAD_SLICE = 1 << 20
 
 
 def best_device(name: str = "auto") -> torch.device:
@@ -63,12 +56,10 @@ def best_device(name: str = "auto") -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def check_architecture(settings: dict[str, Any]) -> None:
-    kind = settings.get("model_type")
-    if kind not in ARCHITECTURES:
-        raise UserError(f"the architecture {kind!r} is not one of {', '.join(ARCHITECTURES)}")
-    if settings.get("sliding_window") and settings.get("use_sliding_window", True):
-        raise UserError("models with sliding-window attention are not supported")
+def is_released_architecture(settings: dict[str, Any]) -> bool:
+    """Whether the first release runs a model of this config.json."""
+    slides = settings.get("sliding_window") and settings.get("use_sliding_window", True)
+    return settings.get("model_type") in _RELEASED and not slides
 
 
 def safe_settings(folder: Path) -> dict[str, Any]:
@@ -77,25 +68,91 @@ def safe_settings(folder: Path) -> dict[str, Any]:
         settings = dict(parse_json(read_limited(path, 16 * MiB)))
     except (ValueError, TypeError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
-    check_architecture(settings)
+    if str(kind := settings.get("model_type")) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise UserError(
+            f"the architecture {kind!r} is not a causal language model of transformers "
+            f"{transformers_version}; a newer one may have it, but a model's own code is never run"
+        )
+    return _without_unsafe(settings)
+
+
+def _without_unsafe(settings: dict[str, Any]) -> dict[str, Any]:
+    """A number names no code, and some models need theirs, such as `conv_kernel`."""
     return {
-        name: value
+        name: _without_unsafe(value) if isinstance(value, dict) else value
         for name, value in settings.items()
-        if not name.startswith("_") and not any(word in name for word in _UNSAFE)
+        if not name.startswith("_")
+        and (type(value) is int or not any(word in name for word in _UNSAFE))
     }
 
 
+def context_of(config: PreTrainedConfig) -> int:
+    """The most tokens that a prompt and its completion may have together."""
+    config = config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
+        # Beyond this, a prefill turns the early tokens by other angles than their decoder did.
+        return int(rope["original_max_position_embeddings"])
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
+    return int(limit) if limit and limit > 0 else _ENDLESS_CONTEXT
+
+
+@torch.inference_mode(False)  # Weights that are made in it cannot be loaded outside it.
 def empty_model(folder: Path, precision: Precision, device: torch.device) -> PreTrainedModel:
     """On a CPU, weights that have not been written to take no memory."""
-    config = AutoConfig.for_model(**safe_settings(folder))
-    with device, no_init_weights():
-        model: PreTrainedModel = cast(Any, AutoModelForCausalLM).from_config(
-            config, dtype=DTYPES[precision], attn_implementation=ATTENTION
-        )
+    settings = safe_settings(folder)
+    try:
+        config = AutoConfig.for_model(**settings)
+        with device, no_init_weights():
+            model: PreTrainedModel = cast(Any, AutoModelForCausalLM).from_config(
+                config, dtype=DTYPES[precision], attn_implementation=_attention_for(config)
+            )
+    except Exception as error:  # Each architecture refuses a bad setting in a way of its own.
+        if is_out_of_memory(error):
+            raise
+        raise UserError(f"cannot build a model from {folder / 'config.json'}: {error}") from error
     model.tie_weights()
     # Never in training mode: dropout would make the trainer's policy differ from the workers'.
     model.train(False)
+    for layer in layers_of(model):
+        layer.register_forward_hook(_report_layer)
+    if precision == "fp16":
+        head = model.get_output_embeddings()
+        head.forward = partial(_head_in_fp32, head)
     return model
+
+
+def _attention_for(config: PreTrainedConfig) -> str | None:
+    """None leaves the choice to the library."""
+    text = config.get_text_config(decoder=True)
+    if getattr(text, "use_bidirectional_attention", False) in (True, "all") or (
+        not getattr(text, "is_decoder", True) and config.model_type not in _DECODERS_ANYHOW
+    ):
+        raise ValueError("its tokens see those that follow them, so it is not a causal model")
+    if config.model_type in OUR_ATTENTION:
+        return ATTENTION
+    return "eager" if getattr(text, "attn_logit_softcapping", None) else None
+
+
+_DECODERS_ANYHOW: tuple[str, ...] = ()
+
+
+def _report_layer(_: torch.nn.Module, inputs: object, output: Any) -> None:
+    report_progress()
+    hidden = output[0] if isinstance(output, tuple) else output
+    if getattr(hidden, "requires_grad", False):  # The backward pass reports each layer too.
+        hidden.register_hook(lambda _: report_progress())
+
+
+def _head_in_fp32(head: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """The weights stay in fp16, where they may be the embeddings too."""
+    if hidden.is_cuda:
+        product = torch.mm(hidden.flatten(0, -2), head.weight.T, out_dtype=torch.float32)
+        logits = product.unflatten(0, hidden.shape[:-1])
+    else:
+        wide, slices = hidden.float(), head.weight.split(max(1, _HEAD_SLICE // hidden.shape[-1]))
+        logits = torch.cat([linear(wide, each.float()) for each in slices], -1)
+    return logits if head.bias is None else logits + head.bias
 
 
 def build_model(
@@ -107,6 +164,14 @@ def build_model(
     return model
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """MPS and the CPU's allocator raise a plain `RuntimeError`."""
+    said = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 def knows_attention(model: PreTrainedModel) -> bool:
     """Whether the model takes our attention. If not, each sequence needs a pass of its own."""
     return bool(model.config._attn_implementation == ATTENTION)
@@ -116,12 +181,6 @@ def layers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
     """The decoder's layers, in order: the list of modules that holds the most weights."""
     lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList)]
     return list(max(lists, key=lambda each: sum(p.numel() for p in each.parameters())))
-
-
-def is_released_architecture(settings: dict[str, Any]) -> bool:
-    """Whether the first release runs a model of this config.json."""
-    slides = settings.get("sliding_window") and settings.get("use_sliding_window", True)
-    return settings.get("model_type") in ARCHITECTURES and not slides
 
 
 def hidden_states(
@@ -137,6 +196,37 @@ def hidden_states(
     return cast(torch.Tensor, output.last_hidden_state[0])
 
 
+def run_body(model: PreTrainedModel, tokens: list[list[int]], **options: object) -> ModelOutput:
+    """Sequences of one length, through all of the model but its head, in the library's own way."""
+    body = getattr(model, _body_name(model))
+    inputs = torch.tensor(tokens, device=model.device)
+    return cast(ModelOutput, body(input_ids=inputs, return_dict=True, **options))
+
+
 def logits_of(model: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
+    """Models scale and cap their logits in many ways, so this runs the model's own code for it."""
     report_progress()
-    return cast(torch.Tensor, cast(Any, model).lm_head(hidden))
+    top = copy.copy(model)
+    top._modules = model._modules | {_body_name(model): cast(Any, _KnownBody(hidden[None]))}
+    return cast(torch.Tensor, top.forward(inputs_embeds=hidden[None], return_dict=True).logits[0])
+
+
+def _body_name(model: PreTrainedModel) -> str:
+    return next(n for n, each in model.named_children() if isinstance(each, PreTrainedModel))
+
+
+class _KnownBody:
+    """Stands for a model's body and for that body's output, whose hidden states are known."""
+
+    def __init__(self, hidden: torch.Tensor) -> None:
+        self.last_hidden_state = hidden
+        self.decoder = self
+
+    def __call__(self, *_: object, **options: object) -> "_KnownBody":
+        return self
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self.last_hidden_state
+
+    def __getattr__(self, name: str) -> None:
+        return None

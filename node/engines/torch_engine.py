@@ -1,186 +1,199 @@
-"""Batched generation in plain torch. Samples that agree so far are computed once."""
+"""Generation in plain torch. A request enters the batch as soon as there is room for it.
+
+Room is counted in tokens of cache. A sample is expected to be as long as those before it were. If
+the cache fills up all the same, the newest branches leave it, and are prefilled again later.
+"""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 import torch
 from transformers import PreTrainedModel
 
-from node.engines.cache import Cache
+from node.engines.decoding.branches import Branch, Chunk, prove_chunks
+from node.engines.decoding.decoder import Decoder, cache_bytes_a_token, cache_type
+from node.engines.decoding.library import LibraryDecoder
+from node.engines.decoding.packing import Packing
+from node.engines.decoding.paged import PagedDecoder
 from node.engines.interface import Engine, Request
-from node.engines.model import hidden_states, logits_of
+from node.engines.model import is_out_of_memory, knows_attention, logits_of
 from node.engines.weights import load_weights
 from node.proof.rollouts import Completion
 from node.proof.sampling import Distributions
-from node.proof.toploc import prove
 from node.protocol.run import Sampling
-from node.protocol.tasks import CHUNK_TOKENS
 
-# Bounds the logits of one decoding step.
-_MAX_BATCH_SAMPLES = 512
-
-
-@dataclass
-class _Branch:
-    """Samples that have drawn the same tokens. `chunk` holds the hidden states not yet proved."""
-
-    samples: list[int]
-    tokens: list[int] = field(default_factory=list)
-    chunk: list[torch.Tensor] = field(default_factory=list)
-    proofs: list[bytes] = field(default_factory=list)
-
-    def fork(self, drawn: dict[int, int], hidden: torch.Tensor) -> list["_Branch"]:
-        """Add each sample's token, giving a branch for each different one."""
-        self.chunk.append(hidden)
-        by_token: dict[int, list[int]] = {}
-        for sample in self.samples:
-            by_token.setdefault(drawn[sample], []).append(sample)
-        if len(by_token) == 1:
-            self.tokens.extend(by_token)
-            return [self]
-        return [
-            _Branch(samples, [*self.tokens, token], [*self.chunk], [*self.proofs])
-            for token, samples in by_token.items()
-        ]
+# Bounds the logits of one step.
+_MAX_SAMPLES = 512
+# On a CPU, a larger batch of long samples makes each of them late, and no more tokens a second.
+_CPU_SAMPLES, _CPU_TOKENS = 64, 1 << 12
+# The rest is for a prefill's activations, the logits, and pages that are not full.
+_CACHE_SHARE = 0.6
+_CHUNKS_AT_ONCE = 128
 
 
 class TorchEngine(Engine):
-    def __init__(self, model: PreTrainedModel) -> None:
+    """`room` is the bytes that it may take beside the model. By default, that is what is free.
+
+    Without `packs`, it keeps no copy of any weight.
+    """
+
+    def __init__(self, model: PreTrainedModel, room: int | None = None, packs: bool = True) -> None:
         self.model = model
-        self._waiting: dict[int, Request] = {}
-        self._most = _MAX_BATCH_SAMPLES
+        room = _free_memory(model.device) if room is None else room
+        self._packing = Packing(model, room // 2 * packs)
+        each = cache_bytes_a_token(model.config, cache_type(model.dtype, model.device))
+        self._room_tokens = int((room - self._packing.size) * _CACHE_SHARE) // each
+        #: The share of `max_tokens` that the samples of recent requests have taken.
+        self._filled = 1.0
+        self.clear()
 
     def load(self, folder: Path) -> None:
         load_weights(self.model, folder)
 
     def capacity(self, sampling: Sampling, longest_prompt: int) -> int:
-        return 64
+        sharers = sampling.group_size if knows_attention(self.model) else 1
+        each = self._expected(sampling) + longest_prompt // sharers
+        return max(1, min(self._most_samples(sampling), self._room_tokens // each))
 
     def add(self, ticket: int, request: Request, sampling: Sampling) -> None:
-        self._waiting[ticket], self._sampling = request, sampling
-
-    def advance(self) -> dict[int, list[Completion]]:
-        waiting, self._waiting = self._waiting, {}
-        made = self.generate(list(waiting.values()), self._sampling) if waiting else []
-        return dict(zip(waiting, made, strict=True))
+        self._sampling = sampling
+        self._waiting.append(Branch(ticket, request, list(range(len(request.seeds)))))
+        self._ended[ticket] = {}
 
     def clear(self) -> None:
-        self._waiting = {}
+        self._waiting: deque[Branch] = deque()
+        #: For each request in hand, the samples that have ended.
+        self._ended: dict[int, dict[int, Branch]] = {}
+        self._unproved: list[Chunk] = []
+        #: Each with the decoder's row that has all but its last token.
+        self._running: list[tuple[Branch, int]] = []
+        self._decoder: Decoder | None = None
 
     @torch.inference_mode()
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        finished: list[Completion] = []
-        limit = min(self._most, self._samples_that_fit(requests, sampling))
-        waiting = deque(_batches(requests, limit))
-        while waiting:
-            size = sum(len(request.seeds) for request in waiting[0])
-            try:
-                finished += self._decode(waiting[0], sampling)
-                waiting.popleft()
-            except torch.OutOfMemoryError:
-                if size == 1:
-                    raise
-                self._most = size // 2
-                waiting = deque(_batches([each for batch in waiting for each in batch], self._most))
-        completions = iter(finished)
-        return [[next(completions) for _ in request.seeds] for request in requests]
+    def advance(self) -> dict[int, list[Completion]]:
+        self._make_room()
+        branches = [branch for branch, _ in self._running]
+        branches += (entering := self._admit())
+        if not branches:
+            return {}
+        try:
+            with self._packing.in_use():
+                hidden = self._decode(entering)
+                drawn = self._draw(branches, logits_of(self.model, hidden))
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or sum(len(each.samples) for each in branches) == 1:
+                raise
+            self._room_tokens = min(self._room_tokens, sum(map(self._need, branches))) // 2
+            self._waiting.extendleft(reversed(branches))
+            self._running, self._decoder = [], None
+            return {}
+        return self._record(branches, drawn, hidden)
 
-    def _decode(self, requests: list[Request], sampling: Sampling) -> list[Completion]:
-        width = max(len(request.seeds) for request in requests)
-        cache = Cache(self.model, [request.prompt for request in requests], width)
-        seeds: dict[int, int] = {}
-        branches = []
-        for number, request in enumerate(requests):
-            own = dict(enumerate(request.seeds, number * width))
-            seeds |= own
-            branches.append(_Branch(list(own)))
+    def _make_room(self) -> None:
+        """Sets the newest branches aside while the cache is over its limit."""
+        used = sum(self._need(branch, 0) for branch, _ in self._running)
+        while used > self._room_tokens and len(self._running) > 1:
+            self._waiting.appendleft(self._running.pop()[0])
+            used -= self._need(self._waiting[0], 0)
 
-        hidden = cache.first
-        ended: list[_Branch] = []
-        for position in range(sampling.max_tokens):
-            drawn = self._draw(hidden, _rows(branches), seeds, position, sampling.temperature)
-            forks = [
-                fork
-                for branch, state in zip(branches, hidden.bfloat16().cpu(), strict=True)
-                for fork in branch.fork(drawn, state)
-            ]
-            last = position + 1 == sampling.max_tokens
-            branches = []
-            for fork in forks:
-                (ended if last or sampling.stops_at(fork.tokens[-1]) else branches).append(fork)
-            if not branches or (position + 1) % CHUNK_TOKENS == 0:
-                _prove_chunks(branches + ended)
-            if not branches:
-                break
-            hidden = hidden_states(
-                self.model,
-                [branch.tokens[-1] for branch in branches],
-                [len(requests[each.samples[0] // width].prompt) + position for each in branches],
-                cache.step(_rows(branches)),
+    def _admit(self) -> list[Branch]:
+        """In order of arrival. A request is split only if it would not fit even by itself."""
+        entering: list[Branch] = []
+        if not self._waiting:
+            return entering
+        tokens = self._room_tokens - sum(self._need(branch) for branch, _ in self._running)
+        samples = _MAX_SAMPLES - sum(len(branch.samples) for branch, _ in self._running)
+        while self._waiting:
+            branch, is_alone = self._waiting[0], not (self._running or entering)
+            if self._need(branch) <= tokens and len(branch.samples) <= samples:
+                entering.append(self._waiting.popleft())
+                tokens, samples = tokens - self._need(branch), samples - len(branch.samples)
+            elif is_alone and (half := len(branch.samples) // 2):
+                self._waiting[0] = branch.part(branch.samples[half:])
+                self._waiting.appendleft(branch.part(branch.samples[:half]))
+            else:
+                return [self._waiting.popleft()] if is_alone else entering
+        return entering
+
+    def _need(self, branch: Branch, length: int | None = None) -> int:
+        """The tokens of cache that a branch takes at this length, or at the usual one."""
+        length = self._expected(self._sampling) if length is None else length
+        sharers = len(branch.request.seeds) if knows_attention(self.model) else 1
+        each = max(length, len(branch.tokens)) + len(branch.request.prompt) / sharers
+        return int(each * len(branch.samples))
+
+    def _expected(self, sampling: Sampling) -> int:
+        return max(1, int(self._filled * sampling.max_tokens))
+
+    def _most_samples(self, sampling: Sampling) -> int:
+        if self.model.device.type != "cpu":
+            return _MAX_SAMPLES
+        return min(_MAX_SAMPLES, max(_CPU_SAMPLES, _CPU_TOKENS // sampling.max_tokens))
+
+    def _decode(self, entering: list[Branch]) -> torch.Tensor:
+        """The hidden state from which each running branch draws, and then each entering one."""
+        parts = []
+        if self._decoder and self._running:
+            tokens = [branch.tokens[-1] for branch, _ in self._running]
+            parts.append(self._decoder.step([row for _, row in self._running], tokens))
+        elif knows_attention(self.model):
+            page = min(
+                self._sampling.max_tokens, max(32, min(256, self._sampling.max_tokens // 32))
             )
-        completions = [Completion(tuple(each.tokens), tuple(each.proofs)) for each in ended]
-        return [completions[row] for _, row in sorted(_rows(ended).items())]
-
-    def _draw(
-        self,
-        hidden: torch.Tensor,
-        rows: dict[int, int],
-        seeds: dict[int, int],
-        position: int,
-        temperature: float,
-    ) -> dict[int, int]:
-        logits = logits_of(self.model, hidden)
-        row = torch.tensor(list(rows.values()), device=logits.device)
-        if temperature == 0:
-            tokens = logits.argmax(1)[row]
+            self._decoder = PagedDecoder(self.model, page)
         else:
-            seed = torch.tensor([seeds[sample] for sample in rows], device=logits.device)
-            positions = torch.full_like(seed, position)
-            tokens = Distributions(logits, temperature).draw(row, seed, positions)
-        return dict(zip(rows, tokens.tolist(), strict=True))
+            self._decoder = LibraryDecoder(self.model)
+        if entering:
+            parts.append(self._decoder.enter([(*b.request.prompt, *b.tokens) for b in entering]))
+        return torch.cat(parts)
 
-    def _samples_that_fit(self, requests: Sequence[Request], sampling: Sampling) -> int:
-        """As many as half of the free memory can cache at full length."""
-        config, device = self.model.config, self.model.device
-        heads = config.num_attention_heads
-        head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        values = 2 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads)
-        length = sampling.max_tokens + max((len(each.prompt) for each in requests), default=0)
-        if device.type == "cuda":
-            idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            free = torch.cuda.mem_get_info(device)[0] + idle
-        else:
-            free = psutil.virtual_memory().available
-        fit: int = free // (2 * values * head_width * self.model.dtype.itemsize * length)
-        return max(1, min(_MAX_BATCH_SAMPLES, fit))
+    def _draw(self, branches: list[Branch], logits: torch.Tensor) -> list[int]:
+        """A token for each sample of each branch."""
+        draws = [
+            (row, branch.request.seeds[sample], len(branch.tokens))
+            for row, branch in enumerate(branches)
+            for sample in branch.samples
+        ]
+        rows, seeds, positions = torch.tensor(draws, device=logits.device).T
+        if not (temperature := self._sampling.temperature):
+            return logits.argmax(1)[rows].tolist()
+        return Distributions(logits, temperature).draw(rows, seeds, positions).tolist()
+
+    def _record(
+        self, branches: list[Branch], drawn: list[int], hidden: torch.Tensor
+    ) -> dict[int, list[Completion]]:
+        states = hidden.bfloat16().cpu()
+        if not states.sum(dtype=torch.float32).isfinite():
+            raise FloatingPointError(f"the model's hidden states are not finite in {hidden.dtype}")
+        sampling, tokens, whole = self._sampling, iter(drawn), []
+        self._running = []
+        for row, (branch, state) in enumerate(zip(branches, states, strict=True)):
+            for fork in branch.extended(tokens, state):
+                ends = len(fork.tokens) == sampling.max_tokens or sampling.stops_at(fork.tokens[-1])
+                self._unproved += fork.close_chunk(ends)
+                if not ends:
+                    self._running.append((fork, row))
+                    continue
+                (ended := self._ended[fork.ticket]).update(dict.fromkeys(fork.samples, fork))
+                if len(ended) == len(fork.request.seeds):
+                    whole.append(fork.ticket)
+        if not self._running:
+            self._decoder = None
+        if whole or len(self._unproved) >= _CHUNKS_AT_ONCE:
+            prove_chunks(self._unproved)
+            self._unproved = []
+        return {ticket: self._finish(ticket) for ticket in whole}
+
+    def _finish(self, ticket: int) -> list[Completion]:
+        completions = [each.completion() for _, each in sorted(self._ended.pop(ticket).items())]
+        mean = sum(len(each.tokens) for each in completions) / len(completions)
+        self._filled += (mean / self._sampling.max_tokens - self._filled) / 8
+        return completions
 
 
-def _batches(requests: Sequence[Request], limit: int) -> Iterator[list[Request]]:
-    """Batches of at most `limit` samples, in order. A request is split only if it must be."""
-    batch: list[Request] = []
-    size = 0
-    for request in requests:
-        for start in range(0, len(request.seeds), limit):
-            seeds = request.seeds[start : start + limit]
-            if size + len(seeds) > limit:
-                yield batch
-                batch, size = [], 0
-            batch.append(Request(request.prompt, seeds))
-            size += len(seeds)
-    if batch:
-        yield batch
-
-
-def _rows(branches: list[_Branch]) -> dict[int, int]:
-    return {sample: row for row, branch in enumerate(branches) for sample in branch.samples}
-
-
-def _prove_chunks(branches: list[_Branch]) -> None:
-    unproved = [branch for branch in branches if branch.chunk]
-    proofs = prove([torch.stack(branch.chunk) for branch in unproved])
-    for branch, proof in zip(unproved, proofs, strict=True):
-        branch.proofs.append(proof)
-        branch.chunk = []
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    return psutil.virtual_memory().available

@@ -3,15 +3,16 @@
 Several trees may be packed into one pass. Attention then runs on each tree by itself.
 """
 
-import importlib.util
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import accumulate
+from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from node.engines.model import hidden_states
+from node.engines.attention import Rule, attend_in_line, attend_in_tree
+from node.engines.model import hidden_states, knows_attention, run_body
 from node.runtime.watchdog import report_progress
 
 # A tree's mask is dense, so its attention costs the square of this. A longer sequence gets a tree
@@ -20,7 +21,6 @@ TREE_TOKENS = 1024
 # A token through the layers costs about as much as this many more entries of the mask.
 _TOKEN_COST = 1024
 _SMALL_TREE = 128
-_HAS_FLASH = importlib.util.find_spec("flash_attn") is not None
 
 
 class Tree:
@@ -108,25 +108,32 @@ def paths_in(trees: Sequence[Tree]) -> dict[int, list[int]]:
 def run_trees(
     model: PreTrainedModel,
     trees: Sequence[Tree],
-    keep: list[tuple[torch.Tensor, torch.Tensor]] | None = None,
+    keep: Callable[[int, torch.Tensor, torch.Tensor], None] | None = None,
 ) -> torch.Tensor:
-    """Every node's final hidden state. Each layer's keys and values are appended to `keep`."""
+    """Every node's final hidden state. `keep` is given each layer's number, keys and values.
+
+    For a model that does not take our attention, no tree may have a branch.
+    """
+    if not knows_attention(model):
+        assert not any(tree.has_branches for tree in trees)
+        outputs = [run_body(model, [tree.tokens], use_cache=False) for tree in trees]
+        return torch.cat([each["last_hidden_state"][0] for each in outputs])
     sizes, masks = [len(tree.tokens) for tree in trees], [tree.mask(model.device) for tree in trees]
-    flash = _HAS_FLASH and model.device.type == "cuda" and all(mask is None for mask in masks)
+    flash = model.device.type == "cuda" and all(mask is None for mask in masks) and _flash()
 
     def attention(
-        _: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+        rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     ) -> torch.Tensor:
-        if keep is not None:
-            keep.append((key[0], value[0]))
-        if flash and value.dtype == torch.bfloat16:
-            return _flash_attention(query, key, value, sizes, scale)
+        if keep:
+            keep(rule.layer, key[0], value[0])
+        if flash and value.dtype != torch.float32:
+            return _flash_attention(rule, query, key, value, sizes)
         # Not `enable_gqa`: with a mask, or in fp32, CUDA then falls back to a quadratic kernel.
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         parts = zip(*(each.split(sizes, 2) for each in (query, key, value)), masks, strict=True)
         outputs = [
-            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+            attend_in_line(rule, q, k, v) if mask is None else attend_in_tree(rule, q, k, v, mask)
             for q, k, v, mask in parts
         ]
         return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
@@ -135,14 +142,26 @@ def run_trees(
     return hidden_states(model, tokens, [p for tree in trees for p in tree.positions], attention)
 
 
-def _flash_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sizes: list[int], scale: float
-) -> torch.Tensor:
-    from flash_attn import flash_attn_varlen_func
+@cache
+def _flash() -> Any:
+    """None without flash-attn, or with a wheel that was built for another torch."""
+    try:
+        from flash_attn import flash_attn_varlen_func
+    except (ImportError, OSError):
+        return None
+    return flash_attn_varlen_func
 
+
+def _flash_attention(
+    rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sizes: list[int]
+) -> torch.Tensor:
     ends = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=query.device)
-    inputs = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    output: torch.Tensor = flash_attn_varlen_func(
-        *inputs, ends, ends, max(sizes), max(sizes), softmax_scale=scale, causal=True
+    output: torch.Tensor = _flash()(
+        *(each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value)),
+        *(ends, ends, max(sizes), max(sizes)),
+        softmax_scale=rule.scale,
+        causal=True,
+        window_size=(rule.window - 1, 0) if rule.window else (-1, -1),
+        softcap=rule.softcap or 0.0,
     )
     return output.transpose(0, 1)[None]

@@ -11,6 +11,7 @@ from statistics import fmean
 import torch
 from torch.distributed.tensor import DTensor
 
+from node.engines.model import knows_attention
 from node.engines.prefill import Pack, Sample, pack
 from node.proof.rollouts import Group
 from trainer.config import Config
@@ -135,7 +136,9 @@ class Learner:
         }
 
     def _share(self, groups: Sequence[Group]) -> _Share:
-        ranks, limit = self._ranks, self._rules.micro_batch_tokens
+        ranks = self._ranks
+        # A limit of 0 gives each sequence a pass of its own.
+        limit = self._rules.micro_batch_tokens * knows_attention(self._policy.model)
         samples = [(group.prompt, each.tokens) for group in groups for each in group.completions]
         advantages = [each for group in groups for each in grpo.advantages(group.rewards)]
         # The paper averages over the tokens of each sample, and then over samples.

@@ -1,14 +1,13 @@
 """A model that scores packed samples, on one device or sharded over the ranks with FSDP2."""
 
 from functools import partial
-from typing import Any, cast
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from node.engines.model import DTYPES, empty_model
+from node.engines.model import DTYPES, empty_model, layers_of
 from node.engines.prefill import Pack
 from node.engines.weights import load_weights
 from node.protocol.run import Precision
@@ -30,12 +29,13 @@ class LogprobModel(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._temperature = config.sampling.temperature
+        if precision == "fp16":  # Gradients underflow in it, so it is for sampling alone.
+            precision = "bf16" if ranks.device.type == "cuda" else "fp32"
         self._autocast = precision == "bf16" and ranks.count == 1
         device = ranks.device if ranks.count == 1 else torch.device("cpu")
         self.model = empty_model(starting.folder, "fp32" if learns else precision, device)
         self.model.requires_grad_(learns)
-        body = self.model.base_model
-        layers = list(cast(Any, body).h if hasattr(body, "h") else cast(Any, body).layers)
+        layers = layers_of(self.model)
         if learns and config.training.activation_checkpointing:
             for layer in layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

@@ -5,17 +5,20 @@ import pytest
 import torch
 
 from node.engines import prefill as prefill_module
-from node.engines import torch_engine
+from node.engines.decoding.decoder import cache_bytes_a_token
+from node.engines.decoding.packing import Packing
+from node.engines.decoding.paged import PagedDecoder
 from node.engines.interface import Request
-from node.engines.model import ARCHITECTURES, build_model
-from node.engines.prefill import pack
+from node.engines.model import build_model, logits_of
+from node.engines.prefill import pack, prefill
 from node.engines.torch_engine import TorchEngine
-from node.engines.tree import grow_trees
+from node.engines.tree import grow_trees, run_trees
+from node.engines.weights import load_weights
 from node.errors import UserError
 from node.proof.sampling import Distributions
 from node.proof.toploc import compare
 from node.protocol.run import Sampling
-from tests.support.models import random_model
+from tests.support.models import ARCHITECTURES, random_model
 
 SAMPLING = Sampling(4, 70, 1.0, stop=frozenset(range(8)))
 REQUESTS = [
@@ -25,7 +28,9 @@ REQUESTS = [
 ]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture", [each for each in ARCHITECTURES if each not in ("qwen3_moe", "mixtral")]
+)
 @torch.no_grad()
 def test_each_completion_is_what_stock_transformers_would_draw(architecture, tmp_path):
     reference = random_model(architecture, tmp_path)
@@ -35,24 +40,97 @@ def test_each_completion_is_what_stock_transformers_would_draw(architecture, tmp
         for seed, completion in zip(request.seeds, completions, strict=True):
             tokens = torch.tensor([request.prompt + completion.tokens[:-1]])
             hidden = reference.base_model(tokens).last_hidden_state[0, len(request.prompt) - 1 :]
+            logits = reference(tokens).logits[0, len(request.prompt) - 1 :]
             rows = torch.arange(len(hidden))
-            drawn = Distributions(reference.lm_head(hidden), 1.0).draw(rows, rows * 0 + seed, rows)
+            drawn = Distributions(logits, 1.0).draw(rows, rows * 0 + seed, rows)
             assert tuple(drawn.tolist()) == completion.tokens
             assert len(completion.tokens) == 70 or completion.tokens[-1] < 8
             distances = compare(hidden.split(32), completion.proofs)
             assert max(each.mantissa_mean for each in distances) < 0.1
 
 
-def test_the_batch_size_does_not_change_the_tokens(tmp_path, monkeypatch):
-    random_model("llama", tmp_path)
+def tokens_of(results):
+    return [[each.tokens for each in group] for group in results]
+
+
+def assert_proved(model, results, requests=REQUESTS):
+    for request, completions in zip(requests, results, strict=True):
+        for each in completions:
+            (part,) = prefill(model, [(request.prompt, each.tokens)])
+            distances = compare(part.hidden[part.rows].split(32), each.proofs)
+            assert max(distance.mantissa_mean for distance in distances) < 0.1
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5_text"])
+def test_a_request_enters_while_others_run_and_leaves_as_it_ends(architecture, tmp_path):
+    random_model(architecture, tmp_path)
     engine = TorchEngine(build_model(tmp_path, "fp32"))
+    sampling = Sampling(4, 40, 1.0)
+    alone = [engine.generate([each], sampling)[0] for each in REQUESTS]
+    ended = {}
+    for step in range(70):
+        if step % 15 == 0 and step // 15 < len(REQUESTS):
+            engine.add(step // 15, REQUESTS[step // 15], sampling)
+        ended |= {ticket: (step, made) for ticket, made in engine.advance().items()}
+    assert [step for step, _ in ended.values()] == [39, 54, 69]
+    results = [made for _, made in ended.values()]
+    assert tokens_of(results) == tokens_of(alone)
+    assert_proved(engine.model, results)
 
-    def tokens():
-        return [[each.tokens for each in group] for group in engine.generate(REQUESTS, SAMPLING)]
 
-    together = tokens()
-    monkeypatch.setattr(torch_engine, "_MAX_BATCH_SAMPLES", 3)
-    assert tokens() == together
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_a_full_cache_sets_samples_aside_and_they_go_on_later(architecture, tmp_path):
+    random_model(architecture, tmp_path)
+    model, long = build_model(tmp_path, "fp32"), Sampling(4, 70, 1.0)
+    expected = TorchEngine(model).generate(REQUESTS, long)
+    each = cache_bytes_a_token(model.config, torch.float32)
+    engine = TorchEngine(model, room=300 * each)
+    assert engine.capacity(long, 3) == 2
+    # Short samples lead it to expect short ones, so it takes on more than it can finish at once.
+    engine.generate(REQUESTS * 8, Sampling(4, 70, 1.0, stop=frozenset(range(150))))
+    assert engine.capacity(long, 3) >= 9
+    held, decode = [], engine._decode
+
+    def watched(entering):
+        branches = [*(branch for branch, _ in engine._running), *entering]
+        held.append((sum(len(b.tokens) for b in branches), any(b.tokens for b in entering)))
+        return decode(entering)
+
+    engine._decode = watched
+    results = engine.generate(REQUESTS, long)
+    assert tokens_of(results) == tokens_of(expected)
+    assert_proved(model, results)
+    assert 150 < max(tokens for tokens, _ in held) <= 180
+    assert any(resumed for _, resumed in held)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@torch.no_grad()
+def test_packed_weights_follow_each_new_policy(precision, tmp_path):
+    for seed in range(2):
+        random_model("qwen2", tmp_path / str(seed), seed, width=256)
+    model = build_model(tmp_path / "0", precision)
+    packing, hidden = Packing(model, 1 << 30), torch.randn(3, 256, dtype=model.dtype)
+    assert packing.size > 0 == Packing(model, packing.size - 1).size
+    for seed in range(2):
+        load_weights(model, tmp_path / str(seed))
+        with packing.in_use():
+            packed = logits_of(model, hidden)
+        torch.testing.assert_close(packed, logits_of(model, hidden))
+    assert packed.dtype == (torch.bfloat16 if precision == "bf16" else torch.float32)
+
+
+def test_large_key_biases_do_not_blur_the_scores_in_bf16(tmp_path):
+    reference = random_model("qwen2", tmp_path, rope_theta=1e9)
+    for layer in reference.model.layers:
+        layer.self_attn.k_proj.bias.data.view(2, 2, 4)[:, :, 3] = 300
+    reference.save_pretrained(tmp_path)
+    model, tokens = build_model(tmp_path, "bf16"), list(range(10, 74))
+    decoder = PagedDecoder(model, 32)
+    with torch.inference_mode():
+        states = [decoder.enter([(9,)]), *(decoder.step([0], [token]) for token in tokens)]
+        prefilled = run_trees(model, list(grow_trees([(9, *tokens)])))
+    assert (torch.cat(states) - prefilled).float().abs().mean() < 0.03
 
 
 def test_shared_prefixes_are_computed_once():
@@ -91,22 +169,26 @@ def test_a_strangers_config_cannot_name_code_to_run(tiny, tmp_path):
     assert not hasattr(config, "auto_map")
     assert config._attn_implementation == "intellect_node"
     (folder / "config.json").write_text(json.dumps(settings | {"model_type": "bert"}))
-    with pytest.raises(UserError, match="'bert' is not one of"):
+    with pytest.raises(UserError, match="not a causal model"):
         build_model(folder, "fp32")
 
 
-def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory")]
+)
+def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing(error, tmp_path, monkeypatch):
     random_model("llama", tmp_path)
     engine, sizes = TorchEngine(build_model(tmp_path, "fp32")), []
-    expected, decode = engine.generate(REQUESTS, SAMPLING), engine._decode
+    expected, step = engine.generate(REQUESTS, SAMPLING), PagedDecoder.step
 
-    def cramped(batch, sampling):
-        sizes.append(sum(len(request.seeds) for request in batch))
-        if sizes[-1] > 3:
-            raise torch.OutOfMemoryError
-        return decode(batch, sampling)
+    def cramped(decoder, parents, tokens):
+        sizes.append(len(parents))
+        if len(sizes) > 5 and len(parents) > 3:
+            raise error
+        return step(decoder, parents, tokens)
 
-    monkeypatch.setattr(engine, "_decode", cramped)
-    for ours, theirs in zip(engine.generate(REQUESTS, SAMPLING), expected, strict=True):
-        assert [each.tokens for each in ours] == [each.tokens for each in theirs]
-    assert sizes[:3] == [9, 4, 2]
+    monkeypatch.setattr(PagedDecoder, "step", cramped)
+    results = engine.generate(REQUESTS, SAMPLING)
+    assert tokens_of(results) == tokens_of(expected)
+    assert_proved(engine.model, results)
+    assert sizes[5] > 3 >= sizes[-1]

@@ -1,0 +1,104 @@
+"""Our own attention, which a forward pass hands to every layer of a model that takes it.
+
+That is how one model serves prefix trees, the decoder's cache and training, with no mask or cache
+of the library's. Scores and their softmax are fp32 in every precision: Qwen2's keys have biases in
+the hundreds, beside which a 16-bit score would lose the part that tells one token from another.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from node.runtime.watchdog import report_progress
+
+ATTENTION = "intellect_node"
+# Where no fused kernel knows a rule, about this many scores are made at a time.
+_BLOCK_SCORES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a layer attends. A token sees itself and the `window` - 1 before it, or all of them."""
+
+    layer: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+    def capped(self, scores: torch.Tensor) -> torch.Tensor:
+        return (scores / self.softcap).tanh() * self.softcap if self.softcap else scores
+
+
+#: (rule, query, key, value) -> output. Each tensor is [1, heads, tokens, head width].
+Attention = Callable[[Rule, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def _attend(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: None,
+    *,
+    attention: Attention,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: object,
+) -> tuple[torch.Tensor, None]:
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    rule = Rule(module.layer_idx, scale, sliding_window, softcap)
+    return attention(rule, query, key, value).transpose(1, 2), None
+
+
+AttentionInterface.register(ATTENTION, _attend)
+
+
+def attend_in_tree(
+    rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    """`mask` lets each node see its ancestors and itself, so a row's sum tells its position."""
+    if rule.window:
+        positions = mask.sum(1)
+        mask = mask & (positions[:, None] - positions < rule.window)
+    return _attend_masked(rule, query, key, value, mask)
+
+
+def attend_in_line(
+    rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> torch.Tensor:
+    """For one sequence, in memory that does not grow as the square of its length."""
+    length = query.shape[2]
+    window = min(rule.window or length, length)
+    if window == length and not rule.softcap:
+        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=rule.scale)
+
+    def block(start: int, stop: int, *inputs: torch.Tensor) -> torch.Tensor:
+        report_progress()
+        first = max(0, start - window + 1)
+        places = torch.arange(first, stop, device=query.device)
+        behind = places[start - first :, None] - places
+        seen = (each[:, :, first:stop] for each in inputs[1:])
+        mask = (behind >= 0) & (behind < window)
+        return _attend_masked(rule, inputs[0][:, :, start:stop], next(seen), next(seen), mask)
+
+    size = max(1, min(max(window, 256), _BLOCK_SCORES // (query.shape[1] * window)))
+    blocks = [(n, min(n + size, length), query, key, value) for n in range(0, length, size)]
+    if query.requires_grad and len(blocks) > 1:  # The backward pass makes the scores again.
+        return torch.cat([checkpoint(block, *each, use_reentrant=False) for each in blocks], 2)
+    return torch.cat([block(*each) for each in blocks], 2)
+
+
+def _attend_masked(
+    rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    if not rule.softcap:
+        return scaled_dot_product_attention(query, key, value, mask, scale=rule.scale)
+    with torch.autocast(query.device.type, enabled=False):
+        scores = rule.capped(query.float() * rule.scale @ key.float().mT)
+        return (scores.masked_fill(~mask, -torch.inf).softmax(3) @ value.float()).to(value.dtype)

@@ -1,0 +1,4 @@
+"""The parts of the torch engine. Start with `decoder.py`.
+
+`paged.py` decodes a model that takes our attention, and `library.py` any other.
+"""

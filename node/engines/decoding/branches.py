@@ -1,0 +1,64 @@
+"""Samples while they are decoded. Those that agree so far are one branch, and are computed once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from node.engines.interface import Request
+from node.proof.rollouts import Completion
+from node.proof.toploc import prove
+from node.protocol.tasks import CHUNK_TOKENS
+
+
+@dataclass(eq=False)
+class Chunk:
+    """The hidden states of one proof, until that is made. Branches share those before a fork."""
+
+    states: list[torch.Tensor]
+    proof: bytes = b""
+
+
+@dataclass(eq=False)
+class Branch:
+    """`samples` are places in the request's seeds, and `states` those that fill no chunk yet."""
+
+    ticket: int
+    request: Request
+    samples: list[int]
+    tokens: list[int] = field(default_factory=list)
+    states: list[torch.Tensor] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+
+    def part(self, samples: list[int]) -> "Branch":
+        copies = {"tokens": [*self.tokens], "states": [*self.states], "chunks": [*self.chunks]}
+        return replace(self, samples=samples, **copies)  # type: ignore[arg-type]
+
+    def extended(self, drawn: Iterable[int], state: torch.Tensor) -> list["Branch"]:
+        """Add each sample's token, which gives a branch for each different one."""
+        self.states.append(state)
+        by_token: dict[int, list[int]] = {}
+        for sample, token in zip(self.samples, drawn, strict=False):
+            by_token.setdefault(token, []).append(sample)
+        forks = [self] if len(by_token) == 1 else list(map(self.part, by_token.values()))
+        for fork, token in zip(forks, by_token, strict=True):
+            fork.tokens.append(token)
+        return forks
+
+    def close_chunk(self, has_ended: bool) -> list[Chunk]:
+        """The chunk that is now due for a proof, if there is one."""
+        if not has_ended and len(self.states) < CHUNK_TOKENS:
+            return []
+        self.chunks.append(Chunk(self.states))
+        self.states = []
+        return self.chunks[-1:]
+
+    def completion(self) -> Completion:
+        return Completion(tuple(self.tokens), tuple(chunk.proof for chunk in self.chunks))
+
+
+def prove_chunks(chunks: list[Chunk]) -> None:
+    """Many at once cost little more than one."""
+    proofs = prove([torch.stack(chunk.states) for chunk in chunks])
+    for chunk, proof in zip(chunks, proofs, strict=True):
+        chunk.proof, chunk.states = proof, []

@@ -1,0 +1,179 @@
+"""Decoding with our own attention. A prompt is stored and read once, however many continue it.
+
+Each page gives partial scores to the rows that read it, and one softmax joins all of a row's. The
+number of kernels in a step does not depend on the number of rows, or on their lengths.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+
+import torch
+from transformers import PreTrainedModel
+
+from node.engines.attention import Rule
+from node.engines.decoding.decoder import cache_type
+from node.engines.decoding.pages import Pages
+from node.engines.model import hidden_states
+from node.engines.tree import TREE_TOKENS, grow_trees, pack_trees, paths_in, run_trees
+
+_PROMPT_PAGE = 64
+
+
+@dataclass(frozen=True)
+class _Row:
+    """`prompt` and `added` are holders of pages. `length` counts the tokens in both."""
+
+    prompt: int
+    added: int
+    prompt_length: int
+    length: int
+
+
+@dataclass
+class _Reading:
+    """Who reads some pages in one step. An unused place names the row after the last."""
+
+    pages: Pages
+    #: `[pages, readers]`: rows.
+    readers: torch.Tensor
+    #: `[pages, readers, tokens]`: how far a token is behind a reader's, or -1 for no token.
+    behind: torch.Tensor
+    _masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
+
+    def hidden(self, window: int | None) -> torch.Tensor:
+        if window not in self._masks:
+            mask = (self.behind < 0) | (self.behind >= window) if window else self.behind < 0
+            self._masks[window] = mask[:, None, :, None]
+        return self._masks[window]
+
+
+class PagedDecoder:
+    """`page` is the number of tokens by which a row's own part of the cache grows."""
+
+    def __init__(self, model: PreTrainedModel, page: int) -> None:
+        self._model = model
+        dtype = cache_type(model.dtype, model.device)
+        self._prompts, self._added = Pages(_PROMPT_PAGE, dtype), Pages(page, dtype)
+        self._rows: list[_Row] = []
+        self._holders = count()
+
+    def enter(self, sequences: Sequence[tuple[int, ...]]) -> torch.Tensor:
+        rows = [_Row(next(self._holders), next(self._holders), len(s), len(s)) for s in sequences]
+        last: dict[int, torch.Tensor] = {}
+        for trees in pack_trees(grow_trees(sequences), TREE_TOKENS):
+            paths, first = paths_in(trees), len(self._prompts.places)
+            nodes: list[int] = []
+            for number, path in paths.items():
+                nodes += path + path[-1:] * (-len(path) % _PROMPT_PAGE)
+                for _ in range(0, len(path), _PROMPT_PAGE):
+                    self._prompts.extend(rows[number].prompt)
+            keep = partial(self._keep, first, self._tensor(nodes).view(-1, _PROMPT_PAGE))
+            hidden = run_trees(self._model, trees, keep)[[path[-1] for path in paths.values()]]
+            last.update(zip(paths, hidden, strict=True))
+        self._rows += rows
+        return torch.stack([last[number] for number in range(len(rows))])
+
+    def _keep(
+        self, first: int, nodes: torch.Tensor, layer: int, key: torch.Tensor, value: torch.Tensor
+    ) -> None:
+        for pages, new in zip(self._prompts.of_layer(layer, key[None]), (key, value), strict=True):
+            pages[first : first + len(nodes)] = new[:, nodes].transpose(0, 1)
+
+    def step(self, parents: Sequence[int], tokens: Sequence[int]) -> torch.Tensor:
+        self._follow(parents)
+        rows, size = self._rows, self._added.size
+        for row in rows:
+            if (row.length - 1 - row.prompt_length) % size == 0:
+                self._added.extend(row.added)
+        pages = self._tensor([self._added.held[row.added][-1] for row in rows])
+        slots = self._tensor([(row.length - 1 - row.prompt_length) % size for row in rows])
+        readings = (self._read_prompts(), self._read_added())
+
+        def attention(
+            rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+        ) -> torch.Tensor:
+            for kept, new in zip(self._added.of_layer(rule.layer, key), (key, value), strict=True):
+                kept[pages, :, slots] = new[0].transpose(0, 1).to(kept.dtype)
+            queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
+            output = _attend(rule, queries, readings)
+            return output.to(value.dtype).flatten(1, 2).transpose(0, 1)[None]
+
+        return hidden_states(self._model, list(tokens), [row.length - 1 for row in rows], attention)
+
+    def _follow(self, parents: Sequence[int]) -> None:
+        """The first child of a row takes over its pages, and any other gets copies."""
+        old, rows, forks = self._rows, [], []
+        for place, parent in enumerate(parents):
+            row, added = old[parent], old[parent].added
+            if place and parent == parents[place - 1]:
+                forks.append((row.added, added := next(self._holders)))
+            rows.append(_Row(row.prompt, added, row.prompt_length, row.length + 1))
+        self._rows = rows
+        self._prompts.release({row.prompt for row in old} - {row.prompt for row in rows})
+        self._added.release({row.added for row in old} - {row.added for row in rows})
+        self._added.copy(forks)
+
+    def _read_prompts(self) -> _Reading:
+        width = max(Counter(row.prompt for row in self._rows).values())
+        readers: dict[int, list[int]] = {}
+        for number, row in enumerate(self._rows):
+            readers.setdefault(row.prompt, []).append(number)
+        for each in readers.values():
+            each += [len(self._rows)] * (width - len(each))
+        return self._read(self._prompts, readers, [(0, row.prompt_length) for row in self._rows])
+
+    def _read_added(self) -> _Reading:
+        readers = {row.added: [number] for number, row in enumerate(self._rows)}
+        return self._read(self._added, readers, [(r.prompt_length, r.length) for r in self._rows])
+
+    def _read(
+        self, pages: Pages, readers: dict[int, list[int]], ranges: list[tuple[int, int]]
+    ) -> _Reading:
+        """`readers` has the rows of each holder, and `ranges` each row's positions there."""
+        order = {holder: number for number, holder in enumerate(readers)}
+        nobody = [len(self._rows)] * len(next(iter(readers.values())))
+        unused = [(len(order), 0)] * (pages.span - len(pages.places))
+        holder, place = self._tensor([(order[h], n) for h, n in pages.places] + unused).T
+        rows = self._tensor([*readers.values(), nobody])[holder]
+        facts = [(*each, row.length) for each, row in zip(ranges, self._rows, strict=True)]
+        start, stop, length = self._tensor([*facts, (0, 0, 0)])[rows, None].unbind(3)
+        offsets = place[:, None, None] * pages.size + torch.arange(pages.size, device=rows.device)
+        positions = start + offsets
+        return _Reading(pages, rows, torch.where(positions < stop, length - 1 - positions, -1))
+
+    def _tensor(self, values: Sequence[object]) -> torch.Tensor:
+        return torch.tensor(values, device=self._model.device)
+
+
+def _attend(rule: Rule, queries: torch.Tensor, readings: Sequence[_Reading]) -> torch.Tensor:
+    """`queries` is `[rows, KV heads, queries a head, head width]`, and so is the result."""
+    queries = torch.cat((queries, queries[:1]))
+    stored = [reading.pages.of_layer(rule.layer, queries) for reading in readings]
+    top = queries.new_full(queries.shape[:3], torch.finfo(torch.float32).min, dtype=torch.float32)
+    scores = []  # Each is [pages, heads, readers, queries a head, tokens].
+    for reading, (keys, _) in zip(readings, stored, strict=True):
+        own = _product(queries[reading.readers].transpose(1, 2), keys.mT).mul_(rule.scale)
+        scores.append(rule.capped(own).masked_fill_(reading.hidden(rule.window), -torch.inf))
+        best = _by_reader(scores[-1].amax(4))
+        top.scatter_reduce_(0, reading.readers.view(-1, 1, 1).expand_as(best), best, "amax")
+    total, output = torch.zeros_like(top), torch.zeros_like(queries, dtype=torch.float32)
+    for reading, (_, values), own in zip(readings, stored, scores, strict=True):
+        weights = own.sub_(top[reading.readers].transpose(1, 2)[..., None]).exp_()
+        total.index_add_(0, reading.readers.view(-1), _by_reader(weights.sum(4)))
+        output.index_add_(0, reading.readers.view(-1), _by_reader(_product(weights, values)))
+    return (output / total[..., None])[:-1]
+
+
+def _product(left: torch.Tensor, pages: torch.Tensor) -> torch.Tensor:
+    """In fp32, with all the readers and queries of a page's head as one matrix."""
+    matrices = left.to(pages.dtype).flatten(2, 3).flatten(0, 1), pages.flatten(0, 1)
+    if pages.dtype == torch.float32:
+        return torch.bmm(*matrices).view(*left.shape[:4], -1)
+    return torch.bmm(*matrices, out_dtype=torch.float32).view(*left.shape[:4], -1)
+
+
+def _by_reader(values: torch.Tensor) -> torch.Tensor:
+    return values.transpose(1, 2).flatten(0, 1)
