@@ -16,15 +16,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from transformers import __version__ as transformers_version
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from node.engines.attention import ATTENTION, Attention
+from node.engines.folder.settings import read_settings
 from node.engines.weights import load_weights
 from node.errors import UserError
-from node.protocol.fields import MiB
 from node.protocol.run import Precision
-from node.runtime.documents.nesting import parse_json
-from node.runtime.documents.reading import read_limited
 from node.runtime.watchdog import report_progress
 
 # Some models would download a kernel from the hub and run it.
@@ -41,8 +39,6 @@ DTYPES: dict[Precision, torch.dtype] = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
 }
-# Settings through which a config can make transformers fetch or run code.
-_UNSAFE = ("auto_map", "quantization_config", "implementation", "kernel")
 # For a model that names no limit, as a recurrent one. It is above the longest prompt and answer.
 _ENDLESS_CONTEXT = 1 << 20
 # A head is widened to fp32 this many weights at a time.
@@ -63,27 +59,13 @@ def is_released_architecture(settings: dict[str, Any]) -> bool:
 
 
 def safe_settings(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    try:
-        settings = dict(parse_json(read_limited(path, 16 * MiB)))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+    settings = read_settings(folder)
     if str(kind := settings.get("model_type")) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise UserError(
             f"the architecture {kind!r} is not a causal language model of transformers "
             f"{transformers_version}; a newer one may have it, but a model's own code is never run"
         )
-    return _without_unsafe(settings)
-
-
-def _without_unsafe(settings: dict[str, Any]) -> dict[str, Any]:
-    """A number names no code, and some models need theirs, such as `conv_kernel`."""
-    return {
-        name: _without_unsafe(value) if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if not name.startswith("_")
-        and (type(value) is int or not any(word in name for word in _UNSAFE))
-    }
+    return settings
 
 
 def context_of(config: PreTrainedConfig) -> int:
@@ -152,7 +134,7 @@ def _head_in_fp32(head: Any, hidden: torch.Tensor) -> torch.Tensor:
     else:
         wide, slices = hidden.float(), head.weight.split(max(1, _HEAD_SLICE // hidden.shape[-1]))
         logits = torch.cat([linear(wide, each.float()) for each in slices], -1)
-    return logits if head.bias is None else logits + head.bias
+    return logits if head.bias is None else logits.add_(head.bias)
 
 
 def build_model(

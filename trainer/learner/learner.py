@@ -45,7 +45,7 @@ class Learner:
             StartingModel(config.model, config.seed),
             choose_precision(config.precision),
         )
-        making = (starting, config, precision, ranks)
+        making = (description, starting.folder, config, precision, ranks)
         self._policy = LogprobModel(*making, learns=True)
         self._reference = (
             LogprobModel(*making, learns=False) if self._rules.kl_coefficient else None

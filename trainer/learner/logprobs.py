@@ -1,27 +1,32 @@
 """A model that scores packed samples, on one device or sharded over the ranks with FSDP2."""
 
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
+from node.engines.folder.conversions import tensors_of
 from node.engines.model import DTYPES, empty_model, layers_of
 from node.engines.prefill import Pack
 from node.engines.weights import load_weights
 from node.protocol.run import Precision
 from trainer.config import Config
 from trainer.learner.ranks import Ranks
-from trainer.learner.starting_model import StartingModel
 
 
 class LogprobModel(torch.nn.Module):
-    """Computes in `precision`. If it `learns`, its master weights are fp32 all the same."""
+    """Computes in `precision`. If it `learns`, its master weights are fp32 all the same.
+
+    It is built as the run's `description` says, and the folder `weights` gives only its tensors.
+    """
 
     def __init__(
         self,
-        starting: StartingModel,
+        description: Path,
+        weights: Path,
         config: Config,
         precision: Precision,
         ranks: Ranks,
@@ -33,22 +38,22 @@ class LogprobModel(torch.nn.Module):
             precision = "bf16" if ranks.device.type == "cuda" else "fp32"
         self._autocast = precision == "bf16" and ranks.count == 1
         device = ranks.device if ranks.count == 1 else torch.device("cpu")
-        self.model = empty_model(starting.folder, "fp32" if learns else precision, device)
+        self.model = empty_model(description, "fp32" if learns else precision, device)
         self.model.requires_grad_(learns)
         layers = layers_of(self.model)
         if learns and config.training.activation_checkpointing:
             for layer in layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if ranks.count == 1:
-            load_weights(self.model, starting.folder)
+            load_weights(self.model, weights)
             return
         # One layer is whole at a time, so no rank ever holds the model.
         mesh = init_device_mesh(ranks.device.type, (ranks.count,))
         policy = MixedPrecisionPolicy(DTYPES[precision], torch.float32, cast_forward_inputs=False)
-        waiting = {id(each): name for name, each in self.model.named_parameters()}
-        parts = [(m, {waiting.pop(id(p)) for p in m.parameters()}) for m in layers]
+        waiting = {id(each): name for name, each in tensors_of(self.model).items()}
+        parts = [(m, {waiting.pop(id(t)) for t in tensors_of(m).values()}) for m in layers]
         for module, names in [*parts, (self, set(waiting.values()))]:
-            load_weights(self.model, starting.folder, names)
+            load_weights(self.model, weights, names)
             fully_shard(module, mesh=mesh, mp_policy=policy)
 
     def forward(self, pack: Pack) -> torch.Tensor:

@@ -28,9 +28,7 @@ REQUESTS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "architecture", [each for each in ARCHITECTURES if each not in ("qwen3_moe", "mixtral")]
-)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 @torch.no_grad()
 def test_each_completion_is_what_stock_transformers_would_draw(architecture, tmp_path):
     reference = random_model(architecture, tmp_path)
