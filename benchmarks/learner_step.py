@@ -68,7 +68,7 @@ def peak_above_idle(folder: str, length: int) -> float:
         lines = Path("/proc/self/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(name)) / 1000
 
-    learner = Learner(config_for(folder, micro_batch_tokens=length), Path())
+    learner = Learner(config_for(folder, micro_batch_tokens=length), Path(folder))
     learner.train([group(16)])
     idle = megabytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")

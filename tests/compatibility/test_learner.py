@@ -22,7 +22,7 @@ def test_the_same_batches_give_the_first_releases_weights(released, tiny, tmp_pa
 
     def weights(python, module):
         script, out = Path(__file__).parents[1] / "support" / "learn.py", tmp_path / module
-        subprocess.run([*python, script, module, job, out], check=True)
+        subprocess.run([*python, script, module, job, tiny.description, out], check=True)
         return torch.load(out)
 
     before, after = weights([sys.executable, "-P"], "trainer.learner.learner")

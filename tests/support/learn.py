@@ -1,4 +1,4 @@
-"""`learn.py MODULE JOB OUT` trains on the batches in JOB, with the `Learner` of that module."""
+"""`learn.py MODULE JOB DESCRIPTION OUT` trains on JOB's batches, with that module's `Learner`."""
 
 import importlib
 import json
@@ -10,9 +10,10 @@ import torch
 from node.proof.rollouts import Completion, Group
 from trainer.config import config_from
 
-module, job, out = sys.argv[1:]
+module, job, description, out = sys.argv[1:]
 table, batches = json.loads(Path(job).read_text())
-learner = importlib.import_module(module).Learner(config_from(table, Path(job)), Path())
+config = config_from(table, Path(job))
+learner = importlib.import_module(module).Learner(config, Path(description))
 weights = [{name: each.detach().clone() for name, each in learner.weights.items()}]
 for batch in batches:
     learner.train(

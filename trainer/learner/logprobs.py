@@ -34,8 +34,7 @@ class LogprobModel(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._temperature = config.sampling.temperature
-        if precision == "fp16":  # Gradients underflow in it, so it is for sampling alone.
-            precision = "bf16" if ranks.device.type == "cuda" else "fp32"
+        precision = training_precision(precision, ranks.device)
         self._autocast = precision == "bf16" and ranks.count == 1
         device = ranks.device if ranks.count == 1 else torch.device("cpu")
         self.model = empty_model(description, "fp32" if learns else precision, device)
@@ -58,5 +57,16 @@ class LogprobModel(torch.nn.Module):
 
     def forward(self, pack: Pack) -> torch.Tensor:
         """`Prefill.scores`. FSDP gathers the embeddings and the head only around this call."""
-        with torch.autocast(self.model.device.type, torch.bfloat16, self._autocast):
-            return pack.run(self.model).scores(self.model, self._temperature)
+        in_bf16 = partial(torch.autocast, self.model.device.type, torch.bfloat16, self._autocast)
+        # The cache would keep a bf16 copy of the whole model, and only the head is used twice.
+        with in_bf16(cache_enabled=False):
+            prefill = pack.run(self.model)
+        with in_bf16():
+            return prefill.scores(self.model, self._temperature)
+
+
+def training_precision(precision: Precision, device: torch.device) -> Precision:
+    """Gradients underflow in fp16, so only workers and validators compute in that."""
+    if precision != "fp16":
+        return precision
+    return "bf16" if device.type == "cuda" else "fp32"

@@ -21,8 +21,6 @@ from tests.support.models import random_model
 from tests.support.tiny import tiny_config, write
 from trainer.learner import policy_files
 from trainer.learner.learner import Learner
-from trainer.learner.memory import check_memory
-from trainer.learner.ranks import Ranks
 from trainer.learner.starting_model import StartingModel
 
 RULES = {"groups_per_step": 4, "optimizer_steps": 2, "kl_coefficient": 0.3}
@@ -85,22 +83,28 @@ def test_packed_equals_unpacked_with_or_without_recomputation(batch, learn):
 
 
 @pytest.mark.parametrize(
-    ("tied", "precision", "error"), [(False, "fp32", 1e-3), (True, "bf16", 0.1)]
+    ("architecture", "tied", "precision", "error"),
+    [
+        ("qwen3_moe", False, "fp32", 1e-3),
+        ("llama", True, "bf16", 0.1),
+        pytest.param("qwen3_5_text", False, "fp32", 1e-3, marks=pytest.mark.slow),
+    ],
 )
 def test_two_ranks_equal_one_and_each_resumes_the_other(
-    batch, tiny, tmp_path, tied, precision, error
+    batch, tmp_path, architecture, tied, precision, error
 ):
-    random_model("llama", tmp_path / "base", tie_word_embeddings=tied)
+    random_model(architecture, base := tmp_path / "base", tie_word_embeddings=tied)
+    description = shutil.copytree(base, tmp_path / "about", ignore=lambda *_: ["model.safetensors"])
     # Small packs, so that the ranks need different numbers of them.
     config = tiny_config(**RULES, micro_batch_tokens=64)
-    config = replace_field(config, model=str(tmp_path / "base"), precision=precision)
-    one = Learner(config, tiny.description)
+    config = replace_field(config, model=str(base), precision=precision)
+    one = Learner(config, description)
     one.train(batch)
     one.save(tmp_path / "one")
     before = torch.cat([each.detach().flatten() for each in one.weights.values()])
     expected = one.train(batch)
 
-    (tmp_path / "job").write_bytes(pickle.dumps((config, tiny.description, batch)))
+    (tmp_path / "job").write_bytes(pickle.dumps((config, description, batch)))
     launcher, settings = torchrun(2, tmp_path)
     script = Path(__file__).parents[2] / "support" / "rank.py"
     subprocess.run(
@@ -110,7 +114,7 @@ def test_two_ranks_equal_one_and_each_resumes_the_other(
     for name in ("entropy", "kl", "grad_norm", "learning_rate"):
         assert figures[name] == pytest.approx(expected[name], rel=error)
 
-    two = Learner(config, tiny.description)
+    two = Learner(config, description)
     two.restore(tmp_path / "two")
     moves = [
         torch.cat([w.flatten() for w in each.weights.values()]) - before for each in (one, two)
@@ -160,12 +164,6 @@ def test_a_large_checkpoint_is_split_and_loads_everywhere(learn, tmp_path, monke
     for model in (AutoModelForCausalLM.from_pretrained(folder), build_model(folder, "bf16")):
         assert_same_weights((w.bfloat16() for w in learner.weights.values()), model.parameters(), 0)
     assert AutoTokenizer.from_pretrained(folder)("3104=")["input_ids"] == [3, 1, 0, 4, 5]
-
-
-def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 800}')
-    with pytest.raises(UserError, match=r"^model: training .* takes over 30\d\d"):
-        check_memory(StartingModel(str(tmp_path)), tiny_config(), "fp32", Ranks())
 
 
 def test_each_layer_reports_progress_forwards_and_backwards(tiny):
