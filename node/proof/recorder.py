@@ -1,6 +1,6 @@
 """Proofs for an engine that decodes one token at a time, built beside it in a thread."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -21,24 +21,33 @@ class Recorder:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
-        self._filing: list[Future[None]] = []
+        self._filing: deque[Future[None]] = deque()
         self._rows: defaultdict[int, dict[int, torch.Tensor]] = defaultdict(dict)
         self._proofs: defaultdict[int, list[bytes]] = defaultdict(list)
 
     def add(self, places: Sequence[Place], hidden: torch.Tensor) -> None:
         """Does not wait for the device. The caller must not write to `hidden` afterwards."""
-        copy, copied = hidden.to("cpu", torch.bfloat16, non_blocking=hidden.is_cuda), None
+        self._collect()
+        copy, copied = hidden.bfloat16().to("cpu", non_blocking=hidden.is_cuda), None
         if hidden.is_cuda:
-            (copied := torch.cuda.Event()).record()
+            (copied := torch.cuda.Event()).record(torch.cuda.current_stream(hidden.device))
         self._filing.append(self._thread.submit(self._file, places, copy, copied))
 
     def finish(self, lengths: Mapping[int, int]) -> dict[int, list[bytes]]:
-        """The proofs of each sample, given how long its completion came to be."""
-        self._thread.shutdown()
-        for each in self._filing:
-            each.result()
-        self._prove(lengths)
-        return {sample: self._proofs[sample] for sample in lengths}
+        """The proofs of these samples, given how long their completions came to be.
+
+        They are then forgotten, and the others go on. A length of 0 gives a sample up.
+        """
+        self._thread.submit(self._prove, lengths).result()
+        self._collect()
+        for sample in lengths:
+            self._rows.pop(sample, None)
+        return {sample: self._proofs.pop(sample) for sample in lengths}
+
+    def _collect(self) -> None:
+        """Raises what the thread has."""
+        while self._filing and self._filing[0].done():
+            self._filing.popleft().result()
 
     def _file(
         self, places: Sequence[Place], hidden: torch.Tensor, copied: torch.cuda.Event | None

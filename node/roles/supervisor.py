@@ -15,7 +15,7 @@ from node.roles.membership import Membership
 from node.roles.relay import mirror_tasks, report_relaying
 from node.roles.self_test import SelfTest
 from node.roles.validator import Validator
-from node.runtime.child import Child, ChildFailed
+from node.runtime.child import START_TRIES, CannotStart, Child, ChildFailed
 from node.runtime.concurrency import background
 from node.runtime.status import Activity, Status
 from node.swarm import Swarm
@@ -106,10 +106,13 @@ class Supervisor:
             work.start_compute, recipe, work.engine, work.abilities, nice=_NICE
         )
         self._status.doing(Activity("working", "starting the engine"))
+        failures = 0
         while True:
             try:
                 await asyncio.to_thread(child.wait_until_ready)
                 return child
             except ChildFailed as error:
+                if (failures := failures + 1) >= START_TRIES:
+                    raise CannotStart(error) from error
                 self._status.doing(Activity("stuck", f"waiting to start the engine again: {error}"))
                 await asyncio.sleep(5.0)

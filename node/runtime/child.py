@@ -38,10 +38,20 @@ _ENVIRONMENT = {
 }
 # A killed process may take a while to give back a GPU, and for ever if a driver has hung.
 _EXIT_SECONDS = 60.0
+#: One failure may be bad luck, such as another program's need for memory.
+START_TRIES = 3
+_STOPPED, _RESTARTED = "was stopped", "was restarted"
 
 
 class ChildFailed(Exception):
     """The child died, hung or raised something unforeseen. The next call restarts it."""
+
+
+class CannotStart(UserError):
+    """An engine has failed to start `START_TRIES` times in a row."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(f"the engine failed to start {START_TRIES} times: {cause}")
 
 
 class Child(Generic[T]):
@@ -67,6 +77,7 @@ class Child(Generic[T]):
         self._restarts = restarts
         self._lock = threading.Lock()
         self._closed = False
+        self._failed_starts = 0
         self._process = _Process()
 
     def __enter__(self) -> "Child[T]":
@@ -77,7 +88,7 @@ class Child(Generic[T]):
 
     def close(self) -> None:
         self._closed = True
-        self._process.end("was stopped")
+        self._process.end(_STOPPED)
         with self._lock:
             self._process.close()
 
@@ -87,7 +98,7 @@ class Child(Generic[T]):
 
     def restart(self) -> None:
         """End the process, without waiting. A call in progress fails, and the next starts anew."""
-        self._process.end("was restarted")
+        self._process.end(_RESTARTED)
 
     def wait_until_ready(self) -> None:
         """Returns once the factory has."""
@@ -117,8 +128,15 @@ class Child(Generic[T]):
         # This process may itself be a child, which has not hung while it watches its own.
         with patiently(), self._process.watched(timeout, is_patient=self._timeout is not None):
             error, result = self._process.exchange(request)
+        has_started = self._process.board.has_started
+        if has_started:
+            self._failed_starts = 0
         if isinstance(error, ChildFailed):
             self._process.end(f"failed: {error}")
+            if has_started is False and self._process.is_at_fault:
+                self._failed_starts += 1
+                if self._failed_starts >= START_TRIES:
+                    raise CannotStart(error)
         if error:
             raise error
         return result
@@ -131,7 +149,7 @@ class _Process:
         self.is_ready = False
         self._cause: str | None = None
         self._socket, theirs = socket.socketpair()
-        with theirs, new_board() as (self._board, board):
+        with theirs, new_board() as (self.board, board):
             self._popen = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(board)],
                 pass_fds=[theirs.fileno(), board],
@@ -145,6 +163,10 @@ class _Process:
     def is_running(self) -> bool:
         return self._cause is None and self._popen.poll() is None
 
+    @property
+    def is_at_fault(self) -> bool:
+        return self._cause not in (_STOPPED, _RESTARTED)
+
     def end(self, cause: str) -> None:
         self._cause = self._cause or cause
         self._popen.kill()
@@ -152,7 +174,7 @@ class _Process:
 
     def close(self) -> None:
         """Returns once its memory is free."""
-        self.end("was stopped")
+        self.end(_STOPPED)
         self._reap()
         self._connection.close()
         self._socket.close()
@@ -169,7 +191,7 @@ class _Process:
                 code = self._reap()
                 killed = "was killed, perhaps for lack of memory"
                 self.end(killed if code == -signal.SIGKILL else f"exited ({code})")
-            raise ChildFailed(f"the compute process {self._cause}") from None
+            return ChildFailed(f"the compute process {self._cause}"), None
 
     @contextmanager
     def watched(self, timeout: float | None, is_patient: bool) -> Iterator[None]:
@@ -189,7 +211,7 @@ class _Process:
             watched += watchdog.LOOK_SECONDS
             if timeout is not None and watched >= timeout:
                 return self.end(f"gave no answer in {timeout:g} s")
-            look = watchdog.look_at(self._popen.pid, self._board)
+            look = watchdog.look_at(self._popen.pid, self.board)
             dog = dog or watchdog.Watchdog(look, is_patient)
             if (hang := dog.hang(look)) and not done.is_set():
                 # What hangs may be a child of its own, which would go on holding a GPU.

@@ -30,15 +30,21 @@ _PATIENT_SECONDS = 3600.0
 # Libraries' threads poll even in a deadlock. Less than these is their noise, and not work.
 _SOME_CPU_SHARE, _SOME_BYTES = 0.02, 64 * KiB
 
-_REPORTS, _PATIENT = range(2)
-_SIZE = 16
+_REPORTS, _PATIENT, _STARTS_BEGUN, _STARTS_ENDED = range(4)
+_SIZE = 32
 
 
 class Board:
-    """Two counters in memory that a child and its parent share, by a file with no name."""
+    """Counters in memory that a child and its parent share, by a file with no name."""
 
     def __init__(self, descriptor: int = -1) -> None:
         self.counts = memoryview(mmap.mmap(descriptor, _SIZE)).cast("q")
+
+    @property
+    def has_started(self) -> bool | None:
+        """Whether each `starting_engine` came to its end. None if there has been none."""
+        begun = self.counts[_STARTS_BEGUN]
+        return begun == self.counts[_STARTS_ENDED] if begun else None
 
 
 # In a process that is nobody's child, it is written and never read.
@@ -61,6 +67,14 @@ def patiently() -> Iterator[None]:
     finally:
         with _patience:
             _own.counts[_PATIENT] -= 1
+
+
+@contextmanager
+def starting_engine() -> Iterator[None]:
+    """Lets the parent tell an engine that cannot start from one that some piece of work broke."""
+    _own.counts[_STARTS_BEGUN] += 1
+    yield
+    _own.counts[_STARTS_ENDED] = _own.counts[_STARTS_BEGUN]
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-from node.engines.vllm_engine import VllmEngine
+from node.engines.vllm.engine import VllmEngine
 
 
 def start(folder, precision, longest):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from node.engines.interface import Request
 from node.engines.model import build_model
 from node.engines.replay import measure
-from node.engines.vllm_engine import VllmEngine
+from node.engines.vllm.engine import VllmEngine
 from node.proof.checks import check_form
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge

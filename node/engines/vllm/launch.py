@@ -1,0 +1,78 @@
+"""Whether vLLM can run a model as a validator would, and the memory that it is given."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from node.engines.choice import EngineChoice
+from node.engines.model import safe_settings
+from node.errors import UserError
+from node.protocol.fields import GiB, MiB
+from node.protocol.run import Precision
+from node.runtime.documents.nesting import parse_json
+from node.runtime.documents.reading import read_limited
+from node.runtime.hardware import Card
+
+#: Those whose groups `make test-vllm` has a validator accept. Others need --engine vllm.
+TESTED = frozenset(
+    {"gemma2", "gemma3_text", "llama", "mistral", "olmo2", "phi3"}
+    | {"qwen2", "qwen3", "qwen3_5_text", "qwen3_moe", "smollm3"}
+)
+_NO_FP16 = ("gemma2", "gemma3_text", "glm4")
+# The rest is for what vLLM does not count: CUDA's own, the draws, and other programs' growth.
+_SHARE_OF_FREE = 0.9
+_CPU_CACHE = 2 * GiB
+# What the libraries and a step's activations take beside the weights, on a CPU.
+_CPU_OVERHEAD = 1 * GiB
+
+
+def why_not_vllm(
+    folder: Path, precision: Precision, longest: int, must_be_tested: bool
+) -> str | None:
+    """What can be known before vLLM takes any memory. `longest` is in tokens."""
+    stored = parse_json(read_limited(folder / "config.json", 16 * MiB))
+    config = AutoConfig.for_model(**safe_settings(folder))
+    kind = config.model_type
+    if stored.get("quantization_config") or stored.get("model_type") != kind:
+        return "its checkpoint is quantised, or holds more than the language model"
+    if must_be_tested and kind not in TESTED:
+        return f"the architecture {kind} has not been tested with it (--engine vllm tries it)"
+    if precision == "fp16" and kind in _NO_FP16:
+        return f"it does not run {kind} in fp16"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "dynamic" or (
+        rope.get("rope_type") == "longrope" and longest > rope["original_max_position_embeddings"]
+    ):
+        return f"it scales the positions of {rope['rope_type']} RoPE unlike transformers"
+    return None
+
+
+def memory_on_gpus(choice: EngineChoice, cards: Sequence[Card]) -> dict[str, Any]:
+    """Options for `vllm.LLM`, whose own default fails if anything else is on the card."""
+    if not cards:  # They are not NVIDIA's, so their memory is not known.
+        return {"gpu_memory_utilization": choice.gpu_share or _SHARE_OF_FREE}
+    fullest = min(cards, key=lambda card: card.free / card.memory)
+    free = fullest.free / fullest.memory
+    share = choice.gpu_share or _SHARE_OF_FREE * free
+    if choice.max_memory:
+        share = min(share, choice.max_memory / max(card.memory for card in cards))
+    if share > free:
+        raise UserError(
+            f"--gpu-share asks for {share:.0%} of {fullest.name}, and {free:.0%} is free; "
+            "lower it, or stop what else uses the card"
+        )
+    return {"gpu_memory_utilization": share}
+
+
+def memory_on_cpu(choice: EngineChoice, weights: int) -> dict[str, Any]:
+    """Options for `vllm.LLM`. `weights` is in bytes."""
+    if choice.max_memory is None:
+        return {"kv_cache_memory_bytes": _CPU_CACHE}
+    if (room := choice.max_memory - weights - _CPU_OVERHEAD) <= 0:
+        raise UserError(
+            f"vLLM needs over {(weights + _CPU_OVERHEAD) / 1e9:.1f} GB for this model, "
+            "which --max-memory does not allow"
+        )
+    return {"kv_cache_memory_bytes": min(room, _CPU_CACHE)}
