@@ -43,7 +43,7 @@ from trainer.publishing.publisher import build_publisher
 from trainer.rollouts.batches import AcceptedGroup
 from trainer.rollouts.journal import PendingSubmission
 from trainer.state.database import Database
-from trainer.state.results import open_results
+from trainer.state.resuming import open_run
 
 RNG = random.Random(0)
 
@@ -104,8 +104,8 @@ async def blocked(scratch: Path) -> None:
         return batch, {"reward": 0.5, "filtered": 0.0}
 
     with Home(scratch) as home, Child(start_rank0, config, Abilities()) as learner:
-        recipe, _ = learner.remote.prepare(scratch / "about", scratch / "pages")
-        results = open_results(home, config, recipe, scratch / "about", fresh=True)
+        results, _ = open_run(home, config, Abilities(), learner.remote, scratch, fresh=True)
+        recipe = results.run.body.recipe
         learner.remote.start(results.description, None)
         swarm = Swarm(
             results.run, home.key.public, None, None, Store(scratch / "store"), Blocklist()

@@ -1,13 +1,29 @@
 """From a group's tokens to its rewards, in the same way for a worker and for a validator."""
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from node.errors import UserError
 from node.proof.rollouts import Completion
+from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment
 from node.rewards.grading import Graders
 from node.runtime.watchdog import patiently, report_progress
+
+
+def grading_tokenizer(folder: Path, sampling: Sampling) -> Tokenizer:
+    """A policy's tokenizer.json. Its `decode` drops special tokens, but for the visible ones."""
+    if not (path := folder / "tokenizer.json").is_file():
+        raise UserError(f"{folder} lacks tokenizer.json")
+    if not sampling.visible:
+        return Tokenizer.from_file(str(path))
+    written = json.loads(path.read_bytes())
+    for token in written["added_tokens"]:
+        token["special"] &= token["id"] not in sampling.visible
+    return Tokenizer.from_str(json.dumps(written))
 
 
 def grade_completions(

@@ -22,9 +22,11 @@ ALLOWANCES = "allowances"
 FP16 = "fp16"
 #: The model is not one that the first release can run.
 ARCHITECTURES = "architectures"
+#: Graders see the special tokens that the recipe names in the key `sampling.visible`.
+VISIBLE_TOKENS = "visible-tokens"
 
 #: What this release can do and the first could not. A name is never taken out or used again.
-FEATURES: Features = (ACKNOWLEDGEMENTS, ALLOWANCES, FP16, ARCHITECTURES)
+FEATURES: Features = (ACKNOWLEDGEMENTS, ALLOWANCES, FP16, ARCHITECTURES, VISIBLE_TOKENS)
 
 
 def upgrade_needed(required: Collection[str], has: Collection[str]) -> str | None:

@@ -6,7 +6,7 @@ from msgspec import UNSET, Meta, UnsetType
 
 from node.errors import Refused, UserError
 from node.protocol.envelope import Record, Signed, verify
-from node.protocol.features import Features
+from node.protocol.features import FP16, VISIBLE_TOKENS, Features
 from node.protocol.fields import (
     Blob,
     Count,
@@ -42,6 +42,8 @@ class Sampling(Fields, frozen=True):
     stop: Annotated[frozenset[TokenId], Meta(max_length=64)] = frozenset()
     stop_unless: Annotated[frozenset[TokenId], Meta(max_length=1024)] = frozenset()
     eos_floor: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    #: Special tokens that stay in the text that is graded, such as the end of a model's thinking.
+    visible: Annotated[frozenset[TokenId], Meta(max_length=64)] | UnsetType = UNSET
 
     def stops_at(self, token: int) -> bool:
         return token in self.stop or (bool(self.stop_unless) and token not in self.stop_unless)
@@ -97,6 +99,12 @@ class Recipe(Fields, frozen=True):
     @property
     def computes_in(self) -> Precision:
         return "fp16" if self.dtype == "fp16" else self.precision
+
+    @property
+    def features(self) -> Features:
+        """Those that a node needs so as not to pass over one of these keys."""
+        uses = {FP16: self.computes_in == "fp16", VISIBLE_TOKENS: bool(self.sampling.visible)}
+        return tuple(name for name, is_used in uses.items() if is_used)
 
 
 def precision_keys(precision: Precision) -> dict[str, Any]:

@@ -3,11 +3,16 @@
 import os
 import signal
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from node.proof.rollouts import Group
-from node.protocol.run import Recipe, precision_keys
+from node.protocol.features import ARCHITECTURES, Features
+from node.protocol.fields import Digest
+from node.protocol.run import Precision, Recipe, precision_keys
 from node.rewards.abilities import Abilities
 from node.runtime.watchdog import patiently
 from trainer.config import Config
@@ -16,6 +21,7 @@ from trainer.learner.memory import check_memory
 from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
 from trainer.learner.starting_model import StartingModel
+from trainer.tasks.origin import origin_of
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import Tasks
 from trainer.tasks.sources import load_problems
@@ -29,18 +35,27 @@ class Rank0:
         self._config = config
         self._ranks = Ranks()
 
-    @patiently()  # It downloads and tokenises, for hours if the data set is large.
-    def prepare(self, description: Path, pages: Path) -> tuple[Recipe, Tasks]:
-        """Writes the two folders. All that is wrong with a config shows by the end of this."""
+    @patiently()  # It downloads, for hours if the model or the data set is large.
+    def origin(self) -> Digest:
+        """Stands for all that the owner gave; see `trainer.tasks.origin`."""
+        return origin_of(self._config, self._starting.digest(), self._abilities)
+
+    @patiently()
+    def prepare(
+        self, description: Path, pages: Path, as_released: bool = False
+    ) -> tuple[Recipe, Tasks]:
+        """Writes the two folders. All that is wrong with a config shows by the end of this.
+
+        With `as_released` the recipe must be the very one that the first release derives, since
+        that is how its runs are known. So whatever corrects a recipe has to heed this.
+        """
         config = self._config
         os.environ["TOKENIZERS_PARALLELISM"] = "true"
         sets = [
             load_problems(source, config.seed, self._abilities) for source in config.tasks.sources
         ]
-        starting, precision = (
-            StartingModel(config.model, config.seed),
-            choose_precision(config.precision),
-        )
+        starting = StartingModel(config.model, config.seed, True) if as_released else self._starting
+        precision = choose_precision(config.precision)
         check_memory(starting, config, precision, self._ranks)
         tasks = prepare_tasks(config, sets, starting, self._abilities, pages)
         return Recipe(
@@ -52,10 +67,18 @@ class Rank0:
             **precision_keys(precision),
         ), tasks
 
-    def start(self, description: Path, saved: Path | None) -> None:
+    def features(self, recipe: Recipe) -> Features:
+        """Those that a node needs in order to work by a recipe that `prepare` gave."""
+        return (*recipe.features, *(() if self._starting.is_released else (ARCHITECTURES,)))
+
+    def start(
+        self, description: Path, saved: Path | None, precision: Precision | None = None
+    ) -> None:
+        """`precision` is the run's, which `auto` on this machine need not be."""
+        config = replace(self._config, precision=precision or self._config.precision)
         with self._ranks.together():
-            self._ranks.share(("start", (self._config, description)))
-            self._learner = Learner(self._config, description, self._ranks)
+            self._ranks.share(("start", (config, description)))
+            self._learner = Learner(config, description, self._ranks)
         if saved:
             self._all("restore", saved)
 
@@ -70,6 +93,10 @@ class Rank0:
 
     def save(self, folder: Path) -> None:
         self._all("save", folder)
+
+    @cached_property
+    def _starting(self) -> StartingModel:
+        return StartingModel(self._config.model, self._config.seed)
 
     def _all(self, method: str, *arguments: object) -> Any:
         with self._ranks.together():

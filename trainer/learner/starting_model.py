@@ -1,6 +1,7 @@
 """The model that a run starts from: its folder, its tokenizer, and what a run says of it."""
 
 import json
+import shutil
 import tempfile
 from functools import cached_property
 from pathlib import Path
@@ -11,30 +12,42 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models
 from transformers import (
     AutoModelForCausalLM,
-    AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerFast,
     Qwen2Config,
 )
 
-from node.engines.model import empty_model
+from node.engines.folder.settings import blaming
+from node.engines.model import context_of, empty_model, is_released_architecture
 from node.engines.weights import find_model
 from node.errors import UserError
-from node.protocol.fields import MAX_SENTENCE
+from node.protocol.fields import MAX_SENTENCE, Digest, digest_of
 from node.protocol.run import Model
+from node.runtime.documents.model_files import read_object
 from node.runtime.files import hash_file
 from trainer.config import TINY_MODEL
 from trainer.learner.policy_files import keep_buffers
+from trainer.learner.tokenizer import (
+    hidden_thinking,
+    tokenizer_as_written,
+    tokenizer_by_class,
+    turn_end,
+)
 
+_SMALL_FILES = (".json", ".jinja", ".txt", ".model")
 _TINY_VOCABULARY = ["0", "1", "2", "3", "4", "=", "<eos>", "<unk>"]
 
 
 class StartingModel:
-    """`name` is a folder, a Hugging Face name or `tiny`. No weights are loaded."""
+    """`name` is a folder, a Hugging Face name or `tiny`. No weights are loaded.
 
-    def __init__(self, name: str, seed: int = 0) -> None:
+    With `as_released` the folder is read as the first release read it, faults and all.
+    """
+
+    def __init__(self, name: str, seed: int = 0, as_released: bool = False) -> None:
         self.name = name
+        self._as_released = as_released
         if name == TINY_MODEL:
             self._scratch = tempfile.TemporaryDirectory(prefix="intellect-tiny-")
             self.folder = Path(self._scratch.name)
@@ -46,15 +59,17 @@ class StartingModel:
         else:
             self.folder = find_model(name)
         self.outline = empty_model(self.folder, "fp32", torch.device("meta"))
-        self.context: int = self.outline.config.max_position_embeddings
+        if as_released:  # It believed a config that ties the head, whatever was stored.
+            with tempfile.TemporaryDirectory() as bare:
+                shutil.copy(self.folder / "config.json", bare)
+                self.outline = empty_model(Path(bare), "fp32", torch.device("meta"))
+        self.context = context_of(self.outline.config)
 
     @cached_property
     def tokenizer(self) -> Any:
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except (OSError, ValueError, RecursionError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"cannot load the tokenizer of {self.name!r}: {cause}") from error
+        # The tiny model's runs are the same under every release.
+        by_class = self._as_released or self.name == TINY_MODEL
+        tokenizer = (tokenizer_by_class if by_class else tokenizer_as_written)(self.folder)
         if not tokenizer("0 a", add_special_tokens=False)["input_ids"]:
             raise UserError(f"the model {self.name!r} has no tokenizer files")
         return tokenizer
@@ -63,7 +78,26 @@ class StartingModel:
     def end_tokens(self) -> set[int]:
         listed = self._generation.eos_token_id
         ends = [self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        if not all(each is None or (type(each) is int and 0 <= each < 1 << 24) for each in ends):
+            raise UserError(f"eos_token_id in {self.folder} must be token ids, not {listed!r:.80}")
+        if not self._as_released:
+            ends.append(turn_end(self.tokenizer))
         return {token for token in ends if token is not None}
+
+    @cached_property
+    def visible_tokens(self) -> set[int]:
+        return set() if self._as_released else hidden_thinking(self.tokenizer)
+
+    @property
+    def is_released(self) -> bool:
+        """Whether nodes of the first release can run its policies."""
+        return is_released_architecture(self.outline.config.to_dict())
+
+    def digest(self) -> Digest:
+        """Stands for its name, and for the files that say how its weights are to be run."""
+        paths = [] if self.name == TINY_MODEL else sorted(self.folder.iterdir())
+        files = [(p.name, hash_file(p)) for p in paths if p.suffix in _SMALL_FILES and p.is_file()]
+        return digest_of(json.dumps([self._public_name, files]).encode())
 
     def describe(self, folder: Path) -> Model:
         """Writes the files that are the same in every checkpoint."""
@@ -74,10 +108,8 @@ class StartingModel:
         (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))
         self._generation.to_json_file(folder / "generation_config.json")
         keep_buffers(self.folder, folder)
-        # The owner's paths are nobody else's business.
-        name = Path(self.name).name if Path(self.name).is_absolute() else self.name
         return Model(
-            name=name[:MAX_SENTENCE],
+            name=self._public_name,
             config=hash_file(folder / "config.json"),
             tokenizer=hash_file(folder / "tokenizer.json"),
             parameters=self.outline.num_parameters(),
@@ -85,15 +117,17 @@ class StartingModel:
             width=config.hidden_size,
         )
 
+    @property
+    def _public_name(self) -> str:
+        """The owner's paths are nobody else's business."""
+        return (Path(self.name).name if Path(self.name).is_absolute() else self.name)[:MAX_SENTENCE]
+
     @cached_property
     def _generation(self) -> GenerationConfig:
-        if (self.folder / "generation_config.json").exists():
-            try:
-                return GenerationConfig.from_pretrained(self.folder)
-            except (OSError, ValueError, RecursionError) as error:
-                path = self.folder / "generation_config.json"
-                raise UserError(f"cannot read {path}: {error}") from error
-        return GenerationConfig.from_model_config(self.outline.config)
+        if not (path := self.folder / "generation_config.json").exists():
+            return GenerationConfig.from_model_config(self.outline.config)
+        with blaming(path):
+            return GenerationConfig.from_dict(read_object(path))
 
 
 def _tiny_model() -> PreTrainedModel:

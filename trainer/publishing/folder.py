@@ -19,6 +19,7 @@ from node.protocol.manifest import FILE_NAME
 from node.protocol.pool import Heartbeat
 from node.protocol.run import Run
 from node.runtime.concurrency import background
+from node.runtime.documents.model_files import weight_files
 from node.runtime.documents.stored import read_json
 from node.runtime.files import write_atomically
 from node.runtime.terminal.output import emit
@@ -129,6 +130,9 @@ async def _copy(source: Path, target: Path, checkpoints: Checkpoints) -> Path | 
             raise UserError(f"{source} has no .safetensors file; pickles are never published")
         if len({path.name.lower() for path in files}) < len(files):
             raise UserError(f"{source} has files whose names differ only in case")
+        for path in weight_files(source):
+            if path not in files:
+                raise UserError(f"{path} is part of the model, but its name cannot be published")
         if others := [path.name for path in paths if path not in files]:
             log.info("%s: left out %s", source.name, ", ".join(others))
         for path in files:
@@ -136,7 +140,9 @@ async def _copy(source: Path, target: Path, checkpoints: Checkpoints) -> Path | 
         await checkpoints.make_room(sum(path.stat().st_size for path in files))
         for path in files:
             await asyncio.to_thread(shutil.copyfile, path, target / path.name)
-    except FileNotFoundError:
+    except (FileNotFoundError, UserError) as error:
+        if isinstance(error, UserError) and (source / _MARKER).exists():
+            raise
         log.warning("%s was deleted before it could be published", source)
         return None
     return target

@@ -1,7 +1,6 @@
-"""A run's folder in the trainer's home, and how the same command finds it again."""
+"""A run's folder in the trainer's home."""
 
 import os
-import secrets
 import shutil
 import time
 from dataclasses import dataclass
@@ -9,23 +8,27 @@ from pathlib import Path
 from typing import ClassVar
 
 import msgspec
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from node.errors import Refused, UserError
 from node.protocol.envelope import Signed, verify
-from node.protocol.fields import short
-from node.protocol.run import Recipe, Run
+from node.protocol.fields import Blob, Digest, decode, digest_of, encode, short
+from node.protocol.run import Recipe, Run, recipe_of
+from node.protocol.tasks import Index, Task
 from node.runtime.documents.stored import Damaged, read_json
-from node.runtime.files import export_folder, write_atomically
+from node.runtime.files import export_folder, hash_file, write_atomically
 from node.runtime.home import Home
 from trainer.config import Config
+from trainer.tasks.prepared import Tasks
 
 _FILE = "run.json"
+_HELD_OUT = "held-out.msgpack"
+# Rises when the same config comes to give another recipe. 1 is the first release.
+_EDITION = 2
 
 
 class _Stored(msgspec.Struct):
-    """`started` only sorts runs."""
+    """`started` only sorts runs. `held_out` is the digest of that file."""
 
     # To pass it over would silently begin another run in place of this one.
     IF_DAMAGED: ClassVar[str] = (
@@ -36,12 +39,43 @@ class _Stored(msgspec.Struct):
     seed: int
     started: float
     version: int = 1
+    edition: int = 1
+    origin: str = ""
+    held_out: str = ""
+
+
+class _HeldOut(msgspec.Struct):
+    """What `Tasks` has beyond the recipe."""
+
+    tasks: list[tuple[str, Task]]
+    too_long: int
+    gold_report: list[str]
 
 
 @dataclass(frozen=True)
 class Results:
     folder: Path
     run: Signed[Run]
+    _stored: _Stored
+
+    @property
+    def seed(self) -> int:
+        return self._stored.seed
+
+    @property
+    def origin(self) -> str:
+        """That of the config which last started it; see `trainer.tasks.origin`."""
+        return self._stored.origin
+
+    @property
+    def is_released(self) -> bool:
+        """Whether its recipe was derived by the first release's rules."""
+        return self._stored.edition == 1
+
+    @property
+    def pages(self) -> Path:
+        """Every page and index of tasks that the recipe names, each under its digest."""
+        return self.folder / "pages"
 
     @property
     def description(self) -> Path:
@@ -50,6 +84,38 @@ class Results:
     @property
     def database(self) -> Path:
         return self.folder / "ledger.sqlite"
+
+    def keep_tasks(self, origin: Digest, tasks: Tasks, pages: Path) -> None:
+        """From now on a config of this origin resumes the run, and nothing is derived again."""
+        export_folder(pages, self.pages)
+        held_out = encode(_HeldOut(tasks.held_out, tasks.too_long, tasks.gold_report))
+        write_atomically(self.folder / _HELD_OUT, held_out)
+        stored = replace(self._stored, origin=origin, held_out=digest_of(held_out))
+        write_atomically(self.folder / _FILE, msgspec.json.encode(stored))
+
+    def read_tasks(self) -> Tasks | None:
+        """None unless all that `keep_tasks` wrote is there, and sound."""
+        recipe = recipe_of(self.run)
+
+        def read(blob: Blob) -> bytes:
+            return _read_sound(self.pages / blob.digest, blob.digest)
+
+        try:
+            for source in recipe.sources:
+                for _, page in decode(read(source.index), Index).pages:
+                    read(page)
+            kept = decode(_read_sound(self.folder / _HELD_OUT, self._stored.held_out), _HeldOut)
+        except (OSError, Refused):
+            return None
+        return Tasks(
+            sources=recipe.sources,
+            held_out=kept.tasks,
+            sampling=recipe.sampling,
+            targets=recipe.targets,
+            longest_prompt=recipe.longest_prompt,
+            too_long=kept.too_long,
+            gold_report=kept.gold_report,
+        )
 
     def state(self, step: int) -> Path:
         return self.folder / f"state-{step}"
@@ -72,45 +138,52 @@ class Results:
 def open_results(
     home: Home, config: Config, recipe: Recipe, description: Path, fresh: bool
 ) -> Results:
-    """The newest run of this config, or a new one. A resumed run keeps its own description."""
-    rules, requires = config.pool, tuple(sorted({*config.pool.requires})) or UNSET
-    body = Run(
-        config.name, secrets.token_hex(32), recipe, rules.members_only, rules.needs, requires
-    )
-    for folder, stored, run in [] if fresh else _runs(home.path):
-        is_ours = run.signer == home.key.public
-        if is_ours and stored.seed == config.seed and _essence(run.body) == _essence(body):
-            return Results(folder, run)
+    """The newest run with this very recipe, or a new one."""
+    rules, requires = config.pool, tuple(sorted({*config.pool.requires})) or msgspec.UNSET
+    body = Run(config.name, os.urandom(32).hex(), recipe, rules.members_only, rules.needs, requires)
+
+    def essence(run: Run) -> Run:
+        its = run.recipe or recipe
+        model = replace(its.model, config="", tokenizer="")
+        return replace(run, nonce="", recipe=replace(its, model=model))
+
+    for each in [] if fresh else stored_results(home.path):
+        is_ours = (each.run.signer, each.seed) == (home.key.public, config.seed)
+        if is_ours and essence(each.run.body) == essence(body):
+            return each
+    return create_results(home, body, config.seed, description)
+
+
+def create_results(home: Home, body: Run, seed: int, description: Path) -> Results:
     run = home.key.sign(body)
-    results = Results(home.path / "results" / short(run.digest), run)
+    stored = _Stored(run.raw, seed, time.time(), edition=_EDITION)
+    results = Results(home.path / "results" / short(run.digest), run, stored)
     export_folder(description, results.description)
-    stored = _Stored(run.raw, config.seed, time.time())
     write_atomically(results.folder / _FILE, msgspec.json.encode(stored))
     return results
 
 
 def find_results(home: Path, run_id: str | None) -> Results:
     """The run whose id starts so, or the newest."""
-    for folder, _, run in _runs(home):
-        if run.digest.startswith(run_id or ""):
-            return Results(folder, run)
+    for results in stored_results(home):
+        if results.run.digest.startswith(run_id or ""):
+            return results
     raise UserError(f"no run {run_id or 'at all'} was trained in {home}; pass the trainer's --home")
 
 
-def _essence(run: Run) -> Run:
-    """What a resume may not change. The model's small files vary with the transformers version."""
-    recipe = run.recipe and replace(
-        run.recipe, model=replace(run.recipe.model, config="", tokenizer="")
-    )
-    return replace(run, nonce="", recipe=recipe)
-
-
-def _runs(home: Path) -> list[tuple[Path, _Stored, Signed[Run]]]:
+def stored_results(home: Path) -> list[Results]:
+    """The newest first."""
     found = []
     for path in home.glob(f"results/*/{_FILE}"):
         if stored := read_json(path, _Stored):
             try:
-                found.append((path.parent, stored, verify(stored.run, Run)))
+                found.append(Results(path.parent, verify(stored.run, Run), stored))
             except Refused as refusal:
                 raise Damaged(path, refusal, _Stored) from refusal
-    return sorted(found, key=lambda each: -each[1].started)
+    return sorted(found, key=lambda each: -each._stored.started)
+
+
+def _read_sound(path: Path, digest: str) -> bytes:
+    if hash_file(path) != digest:
+        raise Refused("wrong-file", f"{path} does not have its digest")
+    return path.read_bytes()

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any, Protocol
 
 from jinja2 import TemplateError
+from msgspec import UNSET
 
 from node.errors import UserError
 from node.protocol.run import Sampling, Target
@@ -29,6 +30,9 @@ class TextModel(Protocol):
     @property
     def end_tokens(self) -> set[int]: ...
 
+    @property
+    def visible_tokens(self) -> set[int]: ...
+
 
 def sampling_for(config: Config, sets: Sequence[ProblemSet], model: TextModel) -> Sampling:
     digits: set[int] = set()
@@ -44,6 +48,7 @@ def sampling_for(config: Config, sets: Sequence[ProblemSet], model: TextModel) -
         # A vocabulary with thousands of numbers is simply left to run to `max_tokens`.
         frozenset(digits if len(digits) <= 1024 else ()),
         config.verification.eos_floor,
+        frozenset(model.visible_tokens) or UNSET,
     )
 
 

@@ -1,13 +1,18 @@
 """From a config's source to its problems: built in, a generator, a file, or a data set."""
 
+import hashlib
+import json
 import os
+import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from node.errors import UserError
 from node.rewards.abilities import BUILT_IN, Abilities
 from node.rewards.plugins import Plugin
-from trainer.config import SourceConfig
+from node.runtime.files import hash_file
+from trainer.config import BUILT_IN_TASKS, SourceConfig
 from trainer.tasks import built_in
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.rows import SUFFIXES, Row, read_rows
@@ -43,12 +48,31 @@ def read_source(
         raise UserError(f"{source.source} holds no tasks")
 
 
+def hash_source(source: SourceConfig, seed: int, abilities: Abilities) -> str:
+    """Stands for what a source holds, however a release would understand that."""
+    name = source.source
+    if name in BUILT_IN_TASKS:
+        return name
+    if _is_file(name) and not any(each.name == name for each in abilities.generators):
+        with suppress(OSError):  # Reading the tasks will say what is wrong.
+            if os.path.isfile(name):
+                return hash_file(Path(name))
+        return secrets.token_hex()  # A pipe can be read only once.
+    digest = hashlib.sha256()
+    for _, row in _rows(source, seed, abilities):
+        digest.update(json.dumps(row, default=str, skipkeys=True).encode())
+    return digest.hexdigest()
+
+
+def _is_file(name: str) -> bool:
+    return (os.path.exists(name) or name.lower().endswith(SUFFIXES)) and not os.path.isdir(name)
+
+
 def _rows(source: SourceConfig, seed: int, abilities: Abilities) -> Iterator[Row]:
     name = source.source
     if generator := next((each for each in abilities.generators if each.name == name), None):
         return _generated(generator, seed)
-    is_file = os.path.exists(name) or name.lower().endswith(SUFFIXES)
-    if is_file and not os.path.isdir(name):
+    if _is_file(name):
         return read_rows(Path(name), prompt_columns(source))
     return _data_set(source)
 

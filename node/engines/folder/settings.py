@@ -62,7 +62,7 @@ def why_only_torch(folder: Path) -> str | None:
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(what: Path | str) -> Iterator[None]:
     """Around a call of transformers, which answers an odd value with an error of any type."""
     try:
         yield
@@ -70,7 +70,7 @@ def blaming(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
-        raise UserError(f"cannot read {path}: {type(error).__name__}: {cause}") from error
+        raise UserError(f"cannot read {what}: {type(error).__name__}: {cause}") from error
 
 
 def _safe(settings: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import pytest
 
 from node.runtime.home import Home
 from tests.support.commands import LOOPBACK
+from tests.support.folders import CASES
 from tests.support.waiting import wait_for
 from tests.support.weights import checkpoint, read_files, write_files
 
@@ -149,6 +150,7 @@ def test_a_full_disk_is_a_clear_error(commands, when):
         ({"pytorch_model.bin": b"pickle"}, "has no .safetensors file"),
         ({"model.safetensors": b"\x80\x04pickle"}, "is not a safetensors file"),
         ({"model.safetensors": checkpoint(0, 100)["model.safetensors"][:-1]}, "is cut short"),
+        (read_files(CASES / "missing-shard"), "lacks model-00004-of-00004.safetensors, which"),
     ],
 )
 def test_publish_names_what_is_wrong_with_a_folder(commands, files, message):

@@ -1,0 +1,110 @@
+"""Which run a config means: a stored one, with the recipe and tasks that it has, or a new one.
+
+A run is known by its origin, a digest of what its owner gave. Only if no run has this config's
+origin is a recipe derived. That still finds a run of the first release, which stored no origin, and
+one whose files have changed in nothing that matters.
+"""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from node.errors import UserError
+from node.protocol.features import Features
+from node.protocol.fields import Digest
+from node.protocol.run import Recipe, Run, is_plugin
+from node.rewards.abilities import Abilities
+from node.runtime.home import Home
+from trainer.config import Config
+from trainer.state.results import Results, create_results, stored_results
+from trainer.tasks.prepared import Tasks
+
+
+class Deriver(Protocol):
+    """What needs the model's tokenizer, and so runs in a child. `Rank0` describes each method."""
+
+    def origin(self) -> Digest: ...
+
+    def prepare(
+        self, description: Path, pages: Path, as_released: bool
+    ) -> tuple[Recipe, Tasks]: ...
+
+    def features(self, recipe: Recipe) -> Features: ...
+
+
+@dataclass(frozen=True)
+class _Draft:
+    run: Run
+    tasks: Tasks
+    description: Path
+    pages: Path
+
+
+def open_run(
+    home: Home, config: Config, abilities: Abilities, deriver: Deriver, scratch: Path, fresh: bool
+) -> tuple[Results, Tasks]:
+    """The newest run of this config, or a new one. Its folder then has its pages of tasks."""
+    origin = deriver.origin()
+    runs = [] if fresh else list(_candidates(home, config, abilities))
+    same = next((each for each in runs if each.origin == origin), None)
+    if same and (tasks := same.read_tasks()):
+        return same, tasks
+
+    @cache
+    def current() -> _Draft:
+        return _derive(config, deriver, scratch / "current", as_released=False)
+
+    @cache
+    def released() -> _Draft | None:
+        try:
+            return _derive(config, deriver, scratch / "released", as_released=True)
+        except UserError:  # A config that the first release refuses is none of its runs'.
+            return None
+
+    for results in [same] if same else runs:
+        draft = released() if results.is_released else current()
+        if draft and _essence(draft.run) == _essence(results.run.body):
+            results.keep_tasks(origin, draft.tasks, draft.pages)
+            return results, draft.tasks
+    draft = current()
+    if same:
+        raise UserError(
+            f"the tasks in {same.folder} are damaged, and this config no longer gives the same; "
+            "restore the folder from a backup, or begin another run with --fresh"
+        )
+    results = create_results(home, draft.run, config.seed, draft.description)
+    results.keep_tasks(origin, draft.tasks, draft.pages)
+    return results, draft.tasks
+
+
+def _candidates(home: Home, config: Config, abilities: Abilities) -> Iterator[Results]:
+    """A plug-in is named by its content, so one that was edited grades none of the old runs."""
+    for results in stored_results(home.path):
+        run = results.run.body
+        is_ours = results.run.signer == home.key.public
+        can_grade = all(each in abilities.graders for each in run.graders if is_plugin(each))
+        if is_ours and can_grade and (run.name, results.seed) == (config.name, config.seed):
+            yield results
+
+
+def _derive(config: Config, deriver: Deriver, folder: Path, as_released: bool) -> _Draft:
+    folder.mkdir(exist_ok=True)
+    description, pages, pool = folder / "description", folder / "pages", config.pool
+    recipe, tasks = deriver.prepare(description, pages, as_released)
+    requires = tuple(sorted({*pool.requires, *deriver.features(recipe)})) or UNSET
+    run = Run(config.name, secrets.token_hex(32), recipe, pool.members_only, pool.needs, requires)
+    return _Draft(run, tasks, description, pages)
+
+
+def _essence(run: Run) -> Run:
+    """What a resume may not change. The model's small files vary with the transformers version."""
+    recipe = run.recipe and replace(
+        run.recipe, model=replace(run.recipe.model, config="", tokenizer="")
+    )
+    return replace(run, nonce="", recipe=recipe)
