@@ -7,6 +7,8 @@ import sys
 
 import psutil
 
+from node.protocol.envelope import Key, verify
+from node.protocol.run import Head
 from tests.support.runs import ENDLESS, drain
 from tests.support.waiting import has_ended, wait_for
 
@@ -103,3 +105,13 @@ def test_the_owner_commands_the_pool_and_everyone_agrees_on_the_ledger(commands)
     path.write_bytes(path.read_bytes().replace(b"banned", b"BANNED"))
     assert "not a sound ledger: forged" in commands.mistake("trainer", "ledger", path)
     assert "Traceback" not in "".join(map(commands.log, ["trainer", "worker", "relay"]))
+
+
+def test_a_member_learns_the_relays_that_the_config_names(commands):
+    named = Key().public
+    (commands.folder / "run.toml").write_text(f'{ENDLESS}pool.relays = ["{named}"]')
+    joining = commands.bootstrap()
+    _, ready = commands.start("trainer", "trainer", "start", "run.toml", *joining)
+    commands.start("member", "node", "start", "--role", "relay", *joining)
+    wait_for((kept := commands.folder / "member" / "runs" / ready["run"] / "head").exists)
+    assert verify(kept.read_bytes(), Head, ready["run"]).body.relays == (named,)
