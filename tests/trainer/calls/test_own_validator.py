@@ -53,6 +53,7 @@ def test_a_hung_child_shows_is_replaced_and_costs_no_worker_anything(commands):
     learner, validator, evaluator = sorted(daemon.children(), key=lambda each: each.pid)
     evaluator.suspend()
     train(12)  # An evaluation has begun meanwhile, and no job waits for it.
+    wait_for(lambda: "could not evaluate" in commands.log("trainer"))
 
     commands.json("trainer", "restart", "own-validator", "--home", "trainer")
     wait_for(lambda: has_ended(validator))

@@ -108,6 +108,19 @@ async def test_a_large_call_that_the_owner_never_fetches_runs_out_beside_later_o
         await call
 
 
+async def test_an_owner_that_is_still_taking_in_a_call_is_not_taken_for_absent(monkeypatch):
+    """One of the first release does not poll again until the whole call has come."""
+    now, queue = 0, CallQueue()
+    monkeypatch.setattr(call_queue, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(call_queue, "POLL_SECONDS", 0)
+    await queue.collect()
+    while (now := now + 10) < 300:  # A whole parcel at 1 Mbit/s.
+        assert queue.attached
+        queue.moved([0])
+    now += 60
+    assert not queue.attached
+
+
 async def test_a_relay_gets_checkpoints_from_an_owner_that_it_cannot_dial(loopback):
     owner, relay, worker = await loopback.owner(), await new_relay(loopback), await loopback.node()
     manifest = await owner.publish(files := checkpoint(0, 100_000), 0)

@@ -1,3 +1,4 @@
+import asyncio
 from contextlib import ExitStack
 
 import pytest
@@ -48,9 +49,17 @@ async def test_stalled_uploads_keep_out_no_heartbeat_and_give_way_to_one_that_mo
     monkeypatch.setattr(progress, "STALL_SECONDS", 600)
     monkeypatch.setattr(progress, "LAG_SECONDS", 0.3)
     owner = (await loopback.owner()).serve(answer=loopback.answer())
-    for _ in range(8):
-        await loopback.stalled_upload(owner, MiB, MiB + 1)
-    await eventually(lambda: owner.swarm.budget.used >= 4 * MiB)
+    room = owner.swarm.budget
+
+    async def stall():
+        """Until the server holds all that was sent, or has turned it away."""
+        goal, answer = room.used + MiB - 1, await loopback.stalled_upload(owner, MiB - 1, MiB)
+        refusal = asyncio.create_task(answer.readline())
+        await eventually(lambda: room.used == goal or refusal.done())
+        refusal.cancel()
+
+    for _ in range(8):  # Together they are as large as the room.
+        await stall()
     caller = (await loopback.node()).meets(owner).new_caller()
     for file in (None, bytes(4 * MiB)):
         assert (await caller.call(caller.sign(heartbeat()), file=file)).get(Acknowledgement)
