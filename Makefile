@@ -7,7 +7,7 @@ STAMP := .venv/installed-$(EXTRAS)
 UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode \
 	$(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
 
-.PHONY: install demo test test-slow test-vllm test-interop lint
+.PHONY: install demo test test-slow test-gpu test-vllm test-interop lint
 
 install: $(STAMP)
 
@@ -25,6 +25,11 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Installs nothing, so that it runs on a bare GPU machine. See docs/engines.md for what it needs.
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+test-gpu:
+	$(GPU_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
 
 # Real vLLM on the CPU, in an environment of its own, since it pins other versions than ours.
 .venv-vllm/installed: pyproject.toml tests/vllm-overrides.txt | install

@@ -47,6 +47,20 @@ SIZES = {
     300: "vocab_size vocab_size_per_layer_input",
     0.1: "initializer_range",
 }
+HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+OWN_SETTINGS = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "blenderbot": {"encoder_layers": 4},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "num_heads": 4, "window_size": 8},
+    "granitemoehybrid": HYBRID,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": HYBRID,
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
+}
 MOST_PARAMETERS = 30e6
 REQUESTS = [Request((9, 10, 11, 12, 13), (1, 2, 3)), Request((20, 21), (4, 5))]
 
@@ -59,6 +73,7 @@ def small_model(kind):
         settings["is_decoder"] = True
     if "qk_rope_head_dim" in settings:
         settings.pop("head_dim", None)
+    settings |= OWN_SETTINGS.get(kind, {})
     with torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
     if outline.num_parameters() > MOST_PARAMETERS:

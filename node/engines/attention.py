@@ -18,7 +18,7 @@ from node.runtime.watchdog import report_progress
 
 ATTENTION = "intellect_node"
 # Where no fused kernel knows a rule, about this many scores are made at a time.
-_BLOCK_SCORES = 1 << 24
+BLOCK_SCORES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def attend_in_line(
         mask = (behind >= 0) & (behind < window)
         return _attend_masked(rule, inputs[0][:, :, start:stop], next(seen), next(seen), mask)
 
-    size = max(1, min(max(window, 256), _BLOCK_SCORES // (query.shape[1] * window)))
+    size = max(1, min(max(window, 256), BLOCK_SCORES // (query.shape[1] * window)))
     blocks = [(n, min(n + size, length), query, key, value) for n in range(0, length, size)]
     if query.requires_grad and len(blocks) > 1:  # The backward pass makes the scores again.
         return torch.cat([checkpoint(block, *each, use_reentrant=False) for each in blocks], 2)

@@ -34,6 +34,8 @@ OUR_ATTENTION = (
     *_RELEASED,
     *("gemma2", "gemma3_text", "granite", "mixtral", "olmo2", "phi3", "qwen3_moe", "smollm3"),
 )
+# transformers lists these as causal, but they do not predict a token from those before it alone.
+_NOT_CAUSAL = ("cpmant", "prophetnet", "xlm", "xlnet")
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
     "bf16": torch.bfloat16,
@@ -107,16 +109,12 @@ def empty_model(folder: Path, precision: Precision, device: torch.device) -> Pre
 def _attention_for(config: PreTrainedConfig) -> str | None:
     """None leaves the choice to the library."""
     text = config.get_text_config(decoder=True)
-    if getattr(text, "use_bidirectional_attention", False) in (True, "all") or (
-        not getattr(text, "is_decoder", True) and config.model_type not in _DECODERS_ANYHOW
-    ):
-        raise ValueError("its tokens see those that follow them, so it is not a causal model")
+    sees_ahead = getattr(text, "use_bidirectional_attention", False) in (True, "all")
+    if sees_ahead or not getattr(text, "is_decoder", True) or config.model_type in _NOT_CAUSAL:
+        raise ValueError("it is not a causal model, which predicts a token from those before it")
     if config.model_type in OUR_ATTENTION:
         return ATTENTION
     return "eager" if getattr(text, "attn_logit_softcapping", None) else None
-
-
-_DECODERS_ANYHOW: tuple[str, ...] = ()
 
 
 def _report_layer(_: torch.nn.Module, inputs: object, output: Any) -> None:
@@ -188,8 +186,10 @@ def run_body(model: PreTrainedModel, tokens: list[list[int]], **options: object)
 def logits_of(model: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
     """Models scale and cap their logits in many ways, so this runs the model's own code for it."""
     report_progress()
-    top = copy.copy(model)
-    top._modules = model._modules | {_body_name(model): cast(Any, _KnownBody(hidden[None]))}
+    top, name = copy.copy(model), _body_name(model)
+    top._modules = model._modules | {
+        name: cast(Any, _KnownBody(getattr(model, name), hidden[None]))
+    }
     return cast(torch.Tensor, top.forward(inputs_embeds=hidden[None], return_dict=True).logits[0])
 
 
@@ -200,7 +200,8 @@ def _body_name(model: PreTrainedModel) -> str:
 class _KnownBody:
     """Stands for a model's body and for that body's output, whose hidden states are known."""
 
-    def __init__(self, hidden: torch.Tensor) -> None:
+    def __init__(self, body: torch.nn.Module, hidden: torch.Tensor) -> None:
+        self._body = body
         self.last_hidden_state = hidden
         self.decoder = self
 
@@ -210,5 +211,5 @@ class _KnownBody:
     def __getitem__(self, index: int) -> torch.Tensor:
         return self.last_hidden_state
 
-    def __getattr__(self, name: str) -> None:
-        return None
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._body, name, None)

@@ -28,7 +28,12 @@ def cache_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 def cache_bytes_a_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
     """The keys and values of all layers. It is too high for a model with recurrent layers."""
     config = config.get_text_config(decoder=True)
+    # Before transformers had layers of different shapes, a config had no list of them.
+    layers = getattr(config, "per_layer_config", None) or [config] * config.num_hidden_layers
+    return sum(2 * _key_width(layer) * dtype.itemsize for layer in layers)
+
+
+def _key_width(config: PreTrainedConfig) -> int:
     heads = getattr(config, "num_attention_heads", 1)
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = (getattr(config, "num_key_value_heads", None) or heads) * head_width
-    return int(2 * getattr(config, "num_hidden_layers", 1) * width * dtype.itemsize)
+    return int((getattr(config, "num_key_value_heads", None) or heads) * head_width)

@@ -14,6 +14,10 @@ from transformers import Cache, PreTrainedModel
 from node.engines.model import run_body
 
 _PREFILL_TOKENS = 8192
+# With the library's cache, these give other results than in one pass, so they go without it.
+_UNCACHED = ("dory", "moshi")
+# The others count positions from their cache, but this one starts again at 0.
+_NEEDS_POSITIONS = ("bamba",)
 
 
 @dataclass
@@ -59,7 +63,11 @@ class LibraryDecoder:
     def _run(self, batch: _Batch) -> torch.Tensor:
         """A model that gives no cache of the usual kind reads its whole sequences every time."""
         new = [each[-1:] for each in batch.sequences] if batch.cache else batch.sequences
-        output = run_body(self._model, new, use_cache=True, **batch.cache)
+        kind, options = self._model.config.model_type, dict[str, object](batch.cache)
+        if batch.cache and kind in _NEEDS_POSITIONS:
+            last = len(batch.sequences[0]) - 1
+            options["position_ids"] = torch.full((len(new), 1), last, device=self._model.device)
+        output = run_body(self._model, new, use_cache=kind not in _UNCACHED, **options)
         batch.cache = {name: each for name, each in output.items() if isinstance(each, Cache)}
         hidden: torch.Tensor = output["last_hidden_state"]
         return hidden[:, -1].clone()

@@ -1,0 +1,147 @@
+import shutil
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+from msgspec.structs import replace as replace_field
+from transformers import AutoModelForCausalLM
+
+from node.engines.interface import Request
+from node.engines.model import build_model
+from node.engines.replay import measure
+from node.engines.torch_engine import TorchEngine
+from node.proof.rollouts import Group
+from node.proof.sampling import Distributions, gumbel
+from node.proof.thresholds import PROFILES, judge
+from node.protocol.run import Sampling
+from node.protocol.tasks import Assignment, Task
+from tests.support.models import random_model
+from tests.support.tiny import tiny_config
+from trainer.learner.learner import Learner
+from trainer.learner.ranks import Ranks
+
+CPU = torch.device("cpu")
+PRECISIONS = ["fp32", "bf16", "fp16"]
+# Our attention, plain and with a window and a cap; a mixture; and the library's attention.
+ARCHITECTURES = ["qwen2", "gemma2", "qwen3_moe", "qwen3_5_text"]
+REQUESTS = [Request(tuple(range(9, 9 + n)), tuple(range(n, n + 4))) for n in (3, 80)]
+SAMPLING = Sampling(4, 40, 1.0)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    made = {name: tmp_path_factory.mktemp(name) for name in ARCHITECTURES}
+    for name, folder in made.items():
+        model = random_model(name, folder, width=128, initializer_range=0.05)
+        model.bfloat16().save_pretrained(folder)
+    return made
+
+
+def generate(model, requests=REQUESTS, sampling=SAMPLING):
+    made = TorchEngine(model).generate(requests, sampling)
+    return [
+        (Assignment(0, 0, Task(r.prompt, ""), "", r.seeds), Group(0, r.prompt, tuple(done), ()))
+        for r, done in zip(requests, made, strict=True)
+    ]
+
+
+def findings(model, assigned, precision):
+    pairs = zip(measure(model, assigned, 1.0), assigned, strict=True)
+    return [judge(each.figures, g.token_count, PROFILES[precision]) for each, (_, g) in pairs]
+
+
+def test_the_noise_and_the_draws_are_those_of_a_cpu(device):
+    seeds, positions = torch.tensor([0, 1, (1 << 63) - 1]), torch.tensor([0, 31_999, 131_071])
+    noise = gumbel(seeds.to(device), positions.to(device), 850).cpu()
+    torch.testing.assert_close(noise, gumbel(seeds, positions, 850), atol=1e-5, rtol=1e-5)
+    logits = 3 * torch.randn(200, 5000, generator=torch.Generator().manual_seed(0))
+    rows = torch.arange(200)
+    here = Distributions(logits.to(device), 0.7).draw(*[rows.to(device)] * 3).cpu()
+    assert Distributions(logits, 0.7).margins(rows, rows, rows, here).max() < 1e-4
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_greedy_text_is_that_of_transformers(architecture, folders, device):
+    model = build_model(folders[architecture], "fp32", device)
+    ((_, group),) = generate(model, REQUESTS[1:], Sampling(4, 20, 0.0))
+    stock = AutoModelForCausalLM.from_pretrained(
+        folders[architecture], dtype=torch.float32, attn_implementation="eager"
+    )
+    theirs = stock.generate(torch.tensor([group.prompt]), max_new_tokens=20, do_sample=False)
+    assert group.completions[0].tokens == tuple(theirs[0, 80:].tolist())
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("architecture", ["qwen2", "gemma2", "qwen3_5_text"])
+def test_this_device_and_a_cpu_accept_each_others_groups_and_no_forged_one(
+    architecture, precision, folders, device
+):
+    models = [build_model(folders[architecture], precision, each) for each in {device, CPU}]
+    for worker in models:
+        assigned = generate(worker)
+        swapped = [(replace(a, seeds=a.seeds[::-1]), group) for a, group in assigned]
+        for validator in models:
+            found = findings(validator, assigned + swapped, precision)
+            assert [each.judgement for each in found] == ["accepted"] * 2 + ["fraud"] * 2, found
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_group_in_16_bits_does_not_pass_for_fp32(precision, folders, device):
+    assigned = generate(build_model(folders["qwen2"], precision, device))
+    exact = build_model(folders["qwen2"], "fp32", device)
+    assert "accepted" not in {each.judgement for each in findings(exact, assigned, "fp32")}
+    assert "fraud" not in {each.judgement for each in findings(exact, assigned, precision)}
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("bf16", 0.1)])
+@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_moe", "qwen3_5_text"])
+def test_a_training_step_is_that_of_a_cpu_in_fp32(
+    architecture, precision, error, folders, tmp_path
+):
+    folder, description = folders[architecture], tmp_path / "description"
+    shutil.copytree(folder, description, ignore=lambda *_: ["model.safetensors"])
+    assigned = generate(build_model(folder, "fp32", CPU))
+    batch = [replace(group, rewards=(1.0, 0.0, 0.0, 0.5)) for _, group in assigned]
+    config = replace_field(tiny_config(optimizer_steps=1), model=str(folder), precision="fp32")
+    (on_cpu := Ranks()).device = CPU
+    expected = Learner(config, description, on_cpu).train(batch)
+    learner = Learner(replace_field(config, precision=precision), description)
+    figures = learner.train(batch)
+    for name in ("entropy", "grad_norm"):
+        assert figures[name] == pytest.approx(expected[name], rel=error)
+    learner.publish(tmp_path / "policy")
+    learner.flush()
+    trained, first = (build_model(each, "bf16", CPU) for each in (tmp_path / "policy", folder))
+    assert not all(map(torch.equal, trained.parameters(), first.parameters()))
+
+
+@pytest.mark.timeout(480)
+def test_a_long_honest_group_of_a_large_model_is_accepted(device, tmp_path, report):
+    """On a GPU: 8 samples of 8,000 tokens, from 0.6 billion weights in a few wide layers."""
+    width, vocabulary, length = (128, 300, 150) if device == CPU else (2048, 50_000, 8000)
+    shape = {"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": vocabulary}
+    shape |= {"intermediate_size": 4 * width, "num_hidden_layers": 2 if device == CPU else 7}
+    with device:
+        stock = random_model("qwen2", tmp_path, width=width, initializer_range=0.02, **shape)
+    assert device == CPU or stock.num_parameters() >= 0.5e9
+    model = build_model(tmp_path, "bf16", device)
+    request, short = Request(tuple(range(9, 109)), tuple(range(8))), min(length, 500)
+
+    def speed(tokens, work):
+        started = time.perf_counter()
+        return work(), 8 * tokens / (time.perf_counter() - started)
+
+    prompts = torch.tensor([request.prompt] * 8, device=device)
+    options = {"do_sample": True, "top_k": 0, "attention_mask": torch.ones_like(prompts)}
+    stock.bfloat16().generate(prompts, max_new_tokens=4, **options)
+    generate(model, [request], Sampling(8, 4, 1.0))
+    _, theirs = speed(short, lambda: stock.generate(prompts, max_new_tokens=short, **options).cpu())
+    _, ours = speed(short, lambda: generate(model, [request], Sampling(8, short, 1.0)))
+    assigned, long = speed(length, lambda: generate(model, [request], Sampling(8, length, 1.0)))
+    (found,), checked = speed(length, lambda: findings(model, assigned, "bf16"))
+    report(
+        f"Tokens a second for 8 samples of {short}: ours {ours:.0f}, transformers.generate "
+        f"{theirs:.0f}. Of {length}: ours {long:.0f}, checked at {checked:.0f}. {found.figures}"
+    )
+    assert found.judgement == "accepted", found
