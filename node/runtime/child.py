@@ -27,7 +27,7 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 # The user's own settings come before these.
-_ENVIRONMENT = {
+ENVIRONMENT = {
     # Threads that spin while they wait are ten times slower once another program takes a core.
     "OMP_WAIT_POLICY": "PASSIVE",
     # Libraries would otherwise draw progress bars over our output, or phone home.
@@ -155,7 +155,7 @@ class _Process:
                 pass_fds=[theirs.fileno(), board],
                 stdin=subprocess.PIPE,
                 stdout=sys.__stderr__,
-                env=_ENVIRONMENT | dict(os.environ),
+                env=ENVIRONMENT | dict(os.environ),
             )
         self._connection = Connection(os.dup(self._socket.fileno()))
 
