@@ -7,7 +7,9 @@ from transformers import PreTrainedModel
 
 from node.engines.choice import EngineChoice
 from node.engines.interface import Engine
-from node.engines.model import best_device, build_model
+from node.engines.memory.budget import Budget
+from node.engines.memory.fitting import fit_engine
+from node.engines.model import best_device
 from node.engines.torch_engine import TorchEngine
 from node.protocol.run import Recipe
 
@@ -23,27 +25,29 @@ class LoadedPolicy:
         self._engines: dict[str, Engine] = {}
         self._loaded: dict[str, Path] = {}
 
-    def engine(self, folder: Path, name: str | None = None) -> Engine:
-        name = name or self._choice.name
+    def engine(self, folder: Path) -> Engine:
+        return self._ready(folder, self._choice.name, generates=True)
+
+    def model(self, folder: Path) -> PreTrainedModel:
+        """For prefills. It may be streamed, and then needs the folder for as long as it is used."""
+        engine = self._ready(folder, "torch", generates=False)
+        assert isinstance(engine, TorchEngine)
+        return engine.model
+
+    def _ready(self, folder: Path, name: str, generates: bool) -> Engine:
         if name not in self._engines:
-            self._engines[name] = self._start(folder, name)
+            self._engines[name] = self._start(folder, name, generates)
             self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         elif self._loaded.pop(name, None) != folder:  # A failed swap leaves neither's weights.
             self._engines[name].load(folder)
         self._loaded[name] = folder
         return self._engines[name]
 
-    def model(self, folder: Path) -> PreTrainedModel:
-        engine = self.engine(folder, "torch")
-        assert isinstance(engine, TorchEngine)
-        return engine.model
-
-    def _start(self, folder: Path, name: str) -> Engine:
+    def _start(self, folder: Path, name: str, generates: bool) -> Engine:
+        longest = self.recipe.longest_prompt + self.recipe.sampling.max_tokens
         if name == "torch":
-            return TorchEngine(
-                build_model(folder, self.recipe.computes_in, best_device(self._choice.device))
-            )
+            budget = Budget(best_device(self._choice.device), self._choice.max_memory)
+            return fit_engine(folder, self.recipe.computes_in, budget, longest, generates)
         from node.engines.vllm_engine import VllmEngine
 
-        longest = self.recipe.longest_prompt + self.recipe.sampling.max_tokens
         return VllmEngine(folder, self.recipe.computes_in, longest, self._choice.tensor_parallel)

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from node.engines.memory.footprint import logits_at_once, pack_tokens
+from node.engines.memory.stream import stream_of
 from node.engines.model import knows_attention, logits_of
 from node.engines.tree import TREE_TOKENS, Tree, grow_trees, pack_trees, paths_in, run_trees
-
-# Logits are made this many at a time, so that memory does not grow as length x vocabulary.
-# On a CPU, a slice of 32 MiB or more would get fresh pages from the kernel every time.
-_SLICE_LOGITS, _GPU_SLICE_LOGITS = 1 << 22, 1 << 26
-_GPU_PACK_TOKENS = 8192
 
 Sample = tuple[tuple[int, ...], tuple[int, ...]]  # prompt, completion
 
@@ -32,7 +30,7 @@ class Prefill:
 
     def slices(self, vocabulary: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
         """Some hidden states, the indices of the tokens they predict, and those tokens' rows."""
-        size = max(1, (_SLICE_LOGITS if self.hidden.is_cpu else _GPU_SLICE_LOGITS) // vocabulary)
+        size = max(1, logits_at_once(self.hidden.device) // vocabulary)
         for index, hidden in enumerate(self.hidden.split(size)):
             inside = (self.rows // size == index).nonzero()[:, 0]
             yield hidden, inside, self.rows[inside] % size
@@ -63,6 +61,8 @@ class Pack:
 
     def __init__(self, trees: list[Tree], samples: Sequence[Sample]) -> None:
         self._trees = trees
+        #: The tokens that go through the model.
+        self.size = sum(len(tree.tokens) for tree in trees)
         paths = paths_in(trees)
         self.numbers = list(paths)
         self.lengths = [len(samples[number][1]) for number in self.numbers]
@@ -90,6 +90,8 @@ def pack(samples: Sequence[Sample], tokens: int, tree_tokens: int = TREE_TOKENS)
 
 
 def prefill(model: PreTrainedModel, samples: Sequence[Sample]) -> Iterator[Prefill]:
-    """For a model that is not being trained. A CPU gains nothing from packs beyond one tree."""
-    tokens = TREE_TOKENS if model.device.type == "cpu" else _GPU_PACK_TOKENS
-    return (each.run(model) for each in pack(samples, tokens * knows_attention(model)))
+    """A streamed model gets the same packs as a whole one, so their results are equal."""
+    packs = pack(samples, pack_tokens(model.device) * knows_attention(model))
+    if stream := stream_of(model):
+        return stream.run((each.size, partial(each.run, model)) for each in packs)
+    return (each.run(model) for each in packs)
