@@ -99,7 +99,7 @@ async def _new_chooser(network: Network, swarm: Swarm, work: WorkSettings) -> Ch
     async with network.serve(swarm, ()):
         await swarm.heads.first(_FIRST_HEAD_SECONDS)
     held = sum(path.stat().st_size for path in swarm.store.root.rglob("*") if path.is_file())
-    machine = machine_of(network, work.abilities, work.engine.tensor_parallel, held)
+    machine = machine_of(network, work.abilities, work.engine, held)
     patience = random.uniform(*_PATIENCE_SECONDS)
     chooser = Chooser(swarm.run.body, machine, _wanted(swarm.heads), patience)
     if not chooser.roles:

@@ -3,7 +3,7 @@
 from node.protocol.features import FEATURES, upgrade_needed
 from node.protocol.peer import Roles
 from node.protocol.run import Run
-from node.roles.machine import Machine, disk_needed, why_not_compute
+from node.roles.machine import Machine, disk_needed, why_not_generate, why_not_validate
 
 
 def choose_roles(run: Run, machine: Machine, wanted: Roles, now: Roles = ()) -> tuple[Roles, str]:
@@ -13,15 +13,19 @@ def choose_roles(run: Run, machine: Machine, wanted: Roles, now: Roles = ()) -> 
     if run.recipe and machine.disk < (needed := disk_needed(run.recipe)):
         free = machine.disk / 1e9
         return (), f"checkpoints need {needed / 1e9:.3g} GB of disk, and {free:.3g} is free"
-    if obstacle := why_not_compute(run, machine):
+    if obstacle := why_not_validate(run, machine):
         if machine.reachable:
             return ("relay",), obstacle
         return (), f"{obstacle}, and a relay must accept connections"
     # A run has a use for every worker, so a validator's place is only ever taken by a change.
     validates = "validator" in now and ("validator" in wanted or "inference" not in wanted)
     validates |= bool(now) and "validator" in wanted
-    roles: Roles = ("validator",) if validates else ("inference",)
     why = "the run is short of validators" if validates else "the model fits this machine"
+    if run.recipe and (obstacle := why_not_generate(run.recipe, machine)):
+        if machine.reachable and "validator" not in (*wanted, *now):
+            return ("relay",), f"{obstacle}; it will validate if the run is short of validators"
+        validates, why = True, f"{obstacle}, but it can validate a layer at a time"
+    roles: Roles = ("validator",) if validates else ("inference",)
     if machine.reachable and ("relay" in wanted or "relay" in now):
         return (*roles, "relay"), f"{why}; it is reachable, and the run was short of relays"
     return roles, why

@@ -9,26 +9,44 @@ from node.roles.choice import Chooser, choose_roles
 from node.roles.machine import Machine
 from tests.support.network import RECIPE
 
-MODEL = replace_field(RECIPE.model, parameters=32 * 10**9)
-RUN = Run("large", "0" * 64, replace_field(RECIPE, precision="bf16", model=MODEL))
+MODEL = replace_field(RECIPE.model, parameters=32 * 10**9, width=5120, vocabulary=152_064)
+LONG = {"sampling": replace_field(RECIPE.sampling, max_tokens=30_000), "longest_prompt": 2000}
+RUN = Run("large", "0" * 64, replace_field(RECIPE, precision="bf16", model=MODEL, **LONG))
 H100 = Machine(Hardware(8, 64 * GiB, "H100", 80 * GiB), 10**12, True, True, ("number",))
 SMALL = replace(H100, hardware=Hardware(8, 512 * GiB, "4090", 24 * GiB))
+TOO_SMALL = replace(H100, hardware=Hardware(8, 512 * GiB, "3070", 8 * GiB))
 
 
 def test_the_roles_follow_the_machine_and_what_the_run_is_short_of():
     assert choose_roles(RUN, H100, ())[0] == ("inference",)
     assert choose_roles(RUN, H100, ("relay",))[0] == ("inference", "relay")
     assert choose_roles(RUN, replace(H100, reachable=False), ("relay",))[0] == ("inference",)
-    assert choose_roles(RUN, SMALL, ()) == (
+    assert choose_roles(RUN, TOO_SMALL, ("validator",)) == (
         ("relay",),
-        "the model needs 75.5 GiB, and 4090 has 24.0",
+        "validating needs 15.5 GB, and 3070 has 8.6",
     )
     assert choose_roles(RUN, replace(SMALL, devices=4), ())[0] == ("inference",)
     assert choose_roles(RUN, replace(H100, has_compute=False), ())[0] == ("relay",)
 
 
+def test_a_machine_too_small_to_generate_validates():
+    assert choose_roles(RUN, SMALL, ("validator",)) == (
+        ("validator",),
+        "generating needs 81.1 GB, and 4090 has 25.8, but it can validate a layer at a time",
+    )
+    assert choose_roles(RUN, SMALL, ("inference",))[0] == ("relay",)
+    assert choose_roles(RUN, SMALL, ("inference",), now=("validator",))[0] == ("validator",)
+    assert choose_roles(RUN, replace(SMALL, reachable=False), ("inference",))[0] == ("validator",)
+
+
+def test_max_memory_counts_as_the_size_of_the_device():
+    roles, why = choose_roles(RUN, replace(H100, max_memory=20 * 10**9), ("validator",))
+    assert (roles, "and --max-memory allows 20.0" in why) == (("validator",), True)
+    assert choose_roles(RUN, replace(H100, max_memory=10**10), ("validator",))[0] == ("relay",)
+
+
 def test_a_machine_that_can_do_nothing_is_told_why():
-    roles, why = choose_roles(RUN, replace(SMALL, reachable=False), ())
+    roles, why = choose_roles(RUN, replace(TOO_SMALL, reachable=False), ())
     assert (roles, why.endswith("a relay must accept connections")) == ((), True)
     assert choose_roles(RUN, replace(H100, disk=10**11), ())[1].startswith(
         "checkpoints need 160 GB"
