@@ -1,5 +1,6 @@
 """The one policy that a compute process has loaded."""
 
+import gc
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -12,6 +13,11 @@ from node.engines.memory.fitting import fit_engine
 from node.engines.model import best_device
 from node.engines.torch_engine import TorchEngine
 from node.protocol.run import Recipe
+from node.rewards.grading import memory_of_graders
+from node.runtime.watchdog import starting_engine
+
+# Prompts up to this many tokens take too little memory to be worth a second start.
+_SHORT = 256
 
 
 class LoadedPolicy:
@@ -22,11 +28,15 @@ class LoadedPolicy:
     def __init__(self, recipe: Recipe, choice: EngineChoice) -> None:
         self.recipe = recipe
         self._choice = choice
+        self._generates_with = choice.name
+        self._longest_prompt = recipe.longest_prompt
         self._engines: dict[str, Engine] = {}
         self._loaded: dict[str, Path] = {}
 
     def engine(self, folder: Path) -> Engine:
-        return self._ready(folder, self._choice.name, generates=True)
+        if self._generates_with == "vllm" and "vllm" not in self._engines:
+            self._start_vllm(folder)
+        return self._ready(folder, self._generates_with, generates=True)
 
     def model(self, folder: Path) -> PreTrainedModel:
         """For prefills. It may be streamed, and then needs the folder for as long as it is used."""
@@ -34,20 +44,45 @@ class LoadedPolicy:
         assert isinstance(engine, TorchEngine)
         return engine.model
 
+    def expect_prompts(self, longest: int) -> None:
+        """For a recipe that allows any prompt: memory is set aside only for those that come.
+
+        A torch engine that was fitted to shorter ones is started again.
+        """
+        if "torch" not in self._engines or longest > self._longest_prompt:
+            self._longest_prompt = min(max(longest * 5 // 4, _SHORT), self.recipe.longest_prompt)
+            if self._engines.pop("torch", None):
+                gc.collect()  # A model's hooks refer to it.
+
     def _ready(self, folder: Path, name: str, generates: bool) -> Engine:
         if name not in self._engines:
-            self._engines[name] = self._start(folder, name, generates)
-            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._start_torch(folder, generates)
         elif self._loaded.pop(name, None) != folder:  # A failed swap leaves neither's weights.
             self._engines[name].load(folder)
         self._loaded[name] = folder
         return self._engines[name]
 
-    def _start(self, folder: Path, name: str, generates: bool) -> Engine:
-        longest = self.recipe.longest_prompt + self.recipe.sampling.max_tokens
-        if name == "torch":
-            budget = Budget(best_device(self._choice.device), self._choice.max_memory)
-            return fit_engine(folder, self.recipe.computes_in, budget, longest, generates)
-        from node.engines.vllm_engine import VllmEngine
+    def _start_torch(self, folder: Path, generates: bool) -> None:
+        recipe, choice = self.recipe, self._choice
+        longest = self._longest_prompt + recipe.sampling.max_tokens
+        # A recipe with no sources is `eval`'s, whose tasks may have any grader.
+        graders = memory_of_graders([each.reward for each in recipe.sources] or ["math"])
+        with starting_engine():
+            budget = Budget(best_device(choice.device), choice.max_memory, graders)
+            engine = fit_engine(folder, recipe.computes_in, budget, longest, generates)
+        self._keep("torch", engine, folder)
 
-        return VllmEngine(folder, self.recipe.computes_in, longest, self._choice.tensor_parallel)
+    def _start_vllm(self, folder: Path) -> None:
+        from node.engines.vllm.engine import start_vllm
+
+        longest = self.recipe.longest_prompt + self.recipe.sampling.max_tokens
+        with starting_engine():
+            engine = start_vllm(folder, self.recipe.computes_in, longest, self._choice)
+        if engine:
+            self._keep("vllm", engine, folder)
+        else:
+            self._generates_with = "torch"
+
+    def _keep(self, name: str, engine: Engine, folder: Path) -> None:
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._engines[name], self._loaded[name] = engine, folder

@@ -5,11 +5,12 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from node.errors import UserError
+from node.protocol.fields import MiB
 from node.protocol.run import is_plugin
 from node.rewards.abilities import Abilities
 from node.rewards.code import grade_code
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _MATH_SECONDS, _PLUGIN_SECONDS = 5.0, 120.0
 _WORKERS = max(1, min(8, (os.cpu_count() or 1) // 2))
+_MATH_MEMORY = 96 * MiB
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,11 @@ log = logging.getLogger(__name__)
 def is_repeatable(grader: str) -> bool:
     """Whether two honest machines must agree. A program or a plug-in may roll dice."""
     return grader != "code" and not is_plugin(grader)
+
+
+def memory_of_graders(graders: Collection[str]) -> int:
+    """Of our own processes that these keep. A plug-in's, or a model's program, may take any."""
+    return _WORKERS * _MATH_MEMORY * ("math" in graders)
 
 
 def grade_number(completion: str, answer: str) -> float:

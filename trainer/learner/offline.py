@@ -7,12 +7,14 @@ from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
-from node.compute.launch import start_compute
+from node.compute.generator import Generator
+from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.protocol.run import Recipe, precision_keys
 from node.protocol.tasks import Assignment
 from node.rewards.abilities import Abilities
+from node.rewards.grading import Graders
 from node.runtime.watchdog import patiently
 from trainer.config import Config
 from trainer.learner.precision import choose_precision
@@ -40,7 +42,8 @@ class Sampler:
             longest_prompt=room,
             **precision_keys(choose_precision(config.precision)),
         )
-        self._generator = start_compute(recipe, engine, abilities).generator
+        self._policy = LoadedPolicy(recipe, engine)
+        self._generator = Generator(self._policy, Graders(abilities))
 
     @patiently()
     def held_out(self, problems: list[Problem], count: int) -> list[Problem]:
@@ -63,6 +66,7 @@ class Sampler:
                 rng = random.Random(f"{self._config.seed} {first + count}")
                 seeds = tuple(rng.getrandbits(63) for _ in range(samples))
                 work.append(Assignment(0, count, task, problem.grader, seeds))
+        self._policy.expect_prompts(max((len(each.task.prompt) for each in work), default=0))
         groups = self._generator.make_groups(self._starting.folder, work, sampling)
         found = {group.slot: group.rewards for group in groups}
         return [found.get(number) for number in range(1, count + 1)]

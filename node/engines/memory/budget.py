@@ -9,8 +9,8 @@ import torch
 
 from node.protocol.fields import MiB
 
-# On a CPU the limit also covers the daemon, while it fetches a policy, and the grader of math.
-_OTHER_PROCESSES = 400 * MiB
+# On a CPU the limit also covers the daemon, while it fetches a policy.
+_DAEMON = 300 * MiB
 # What no count of tensors shows: on a CPU the libraries' code and caches, which grow with use, and
 # on a GPU the driver's context. On both, the pieces of a file that are being read.
 _CPU_SLACK, _GPU_SLACK = 200 * MiB, 768 * MiB
@@ -22,13 +22,17 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if psutil.LINUX else Non
 
 def overhead(device: torch.device) -> int:
     """About what a limit has to cover beside the tensors, judging by this process."""
-    return _GPU_SLACK if _has_own_memory(device) else _resident() + _OTHER_PROCESSES + _CPU_SLACK
+    return _GPU_SLACK if _has_own_memory(device) else _resident() + _DAEMON + _CPU_SLACK
 
 
 class Budget:
-    """`limit` is --max-memory, in bytes. Without one, the bound is what the device has free."""
+    """`limit` is --max-memory, in bytes. Without one, the bound is what the device has free.
 
-    def __init__(self, device: torch.device, limit: int | None) -> None:
+    `graders` is what this process's children take of the machine's memory.
+    """
+
+    def __init__(self, device: torch.device, limit: int | None, graders: int = 0) -> None:
+        self._graders = graders
         self.device = device
         self.limit = limit
         if limit and device.type == "cuda":
@@ -41,11 +45,11 @@ class Budget:
         """What counts against the limit now."""
         self.release()
         if self.device.type == "cpu":
-            return overhead(self.device)
+            return overhead(self.device) + self._graders
         gpu = torch.get_device_module(self.device)
         if _has_own_memory(self.device):
             return overhead(self.device) + int(gpu.memory_allocated(self.device))
-        return overhead(self.device) + int(gpu.driver_allocated_memory())
+        return overhead(self.device) + self._graders + int(gpu.driver_allocated_memory())
 
     def free(self) -> int:
         """Below zero if the limit has been passed."""

@@ -1,9 +1,12 @@
 import re
+import shutil
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from node.compute.launch import start_compute
+from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
 from node.engines.memory import budget as budgets
 from node.engines.memory.budget import Budget
@@ -84,3 +87,23 @@ def test_a_streamed_policy_generates_and_checks_as_a_whole_one_does(tiny):
     assert found[0] == found[1]
     made = compute.generator.make_groups(tiny.folder, tiny.assignments(), tiny.sampling)
     assert [g.rewards for g in made] == [g.rewards for g in groups]
+
+
+def test_a_limit_need_cover_only_the_prompts_that_come(tiny):
+    recipe = replace(tiny.recipe, longest_prompt=8000)
+    needs = Needs.of(tiny.folder, "fp32", CPU, 1000)
+    policy = LoadedPolicy(recipe, EngineChoice(max_memory=USED + needs.whole + needs.cache))
+    policy.expect_prompts(5)
+    first = policy.engine(tiny.folder)
+    policy.expect_prompts(200)
+    assert policy.engine(tiny.folder) is first
+    policy.expect_prompts(7000)
+    with pytest.raises(UserError, match="a sample of 8040 tokens"):
+        policy.engine(tiny.folder)
+
+
+def test_torch_generates_a_model_that_vllm_was_never_tried_on(tiny, tmp_path):
+    random_model("gpt2", tmp_path)
+    shutil.copy(tiny.folder / "tokenizer.json", tmp_path)
+    policy = LoadedPolicy(tiny.recipe, EngineChoice("vllm", falls_back=True))
+    assert policy.engine(tmp_path).model is policy.model(tmp_path)
