@@ -19,7 +19,7 @@ from node.protocol.peer import Roles
 from node.protocol.run import Run
 from node.roles.choice import Chooser
 from node.roles.ledger_copy import LedgerCopy
-from node.roles.machine import machine_of
+from node.roles.machine import machine_of, memory_to_validate
 from node.roles.membership import Membership, join_pool
 from node.roles.supervisor import Supervisor, WorkSettings
 from node.runtime.concurrency import background
@@ -152,6 +152,10 @@ def _check_fit(run: Run, work: WorkSettings, network: Network) -> None:
         return
     if work.role and (lack := detect_hardware().lacks(run.needs)):
         raise UserError(f"this machine cannot take the {work.role} role: {lack}")
+    # The exact need shows only with the checkpoint, which may take hours to fetch.
+    needed = memory_to_validate(run.recipe) if run.recipe else 0
+    if work.role and (work.engine.max_memory or needed) < needed:
+        log.warning("--max-memory is probably too small: about %.1f GB is needed", needed / 1e9)
     lacks = [work.abilities.lacks(source) for source in run.sources]
     advice = "; ".join(dict.fromkeys(filter(None, lacks)))
     if work.role and lacks and all(lacks):
