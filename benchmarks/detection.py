@@ -23,9 +23,10 @@ from node.compute.generator import Generator
 from node.compute.launch import start_compute
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
-from node.proof.thresholds import PROFILES, suggest, worst_of
+from node.proof.fitting import Survey, means_of, suggest, worst_of
+from node.proof.thresholds import PROFILES
 from node.protocol.fields import Blob
-from node.protocol.run import Recipe, Sampling, Source
+from node.protocol.run import Recipe, Sampling, Source, precision_keys
 from node.protocol.tasks import Assignment, Task
 from node.protocol.thresholds import Figures
 from node.rewards.grading import Graders
@@ -39,6 +40,7 @@ from trainer.tasks.built_in import lookup
 # Groups in a batch, samples in a group, tokens at most, and whether EOS ends a sample.
 SHAPES = {
     "fp32": [(8, 16, 48, True)] * 2 + [(32, 4, 56, True), (16, 8, 48, True), (1, 4, 40, True)],
+    "fp16": [(4, 8, 48, True), (5, 4, 56, True), (1, 4, 40, True)],
     "bf16": [(4, 8, 48, True), (5, 4, 56, True), (1, 4, 40, True)],
 }
 LONG = (1, 4, 512, False)
@@ -61,7 +63,13 @@ class Lab:
         self._learner.publish(self.old)
         self._learner.flush()
         sources, sampling = (Source("number", 1, 1, Blob.of(b"0")),), Sampling(8, 48, 1.0, {2})
-        self.recipe = Recipe(model, precision, sampling, sources, 128)
+        self.recipe = Recipe(
+            model,
+            sampling=sampling,
+            sources=sources,
+            longest_prompt=128,
+            **precision_keys(precision),
+        )
         self.loaded = LoadedPolicy(self.recipe, EngineChoice())
         self.loaded.engine(self.old)
         self.generator = Generator(self.loaded, Graders())
@@ -89,7 +97,10 @@ class Lab:
         ]
 
     def judge(self, work, groups, sampling):
-        assigned, thresholds = list(zip(work, groups, strict=True)), PROFILES[self.recipe.precision]
+        assigned, thresholds = (
+            list(zip(work, groups, strict=True)),
+            PROFILES[self.recipe.computes_in],
+        )
         return self.checker.judge(self.policy, assigned, thresholds, sampling)
 
 
@@ -99,7 +110,7 @@ def honest(lab: Lab, engines: list[str], share: float) -> None:
         worker = start_compute(
             replace(lab.recipe, longest_prompt=640), EngineChoice(name)
         ).generator
-        shapes = [*SHAPES[lab.recipe.precision], LONG]
+        shapes = [*SHAPES[lab.recipe.computes_in], LONG]
         for threads, (count, size, tokens, ends) in itertools.product((1, 2), shapes):
             sampling = Sampling(size, tokens, 1.0, frozenset([2] * ends))
             torch.set_num_threads(threads)
@@ -115,7 +126,8 @@ def honest(lab: Lab, engines: list[str], share: float) -> None:
         tokens = sum(count for _, count in measured)
         print(f"up to {name}: {samples} samples, {tokens} tokens, groups {dict(total)}", flush=True)
     print("worst, at the reference length:", worst_of(measured))
-    print("suggested:", suggest(measured))
+    print("means:", means_of(measured))
+    print("suggested:", suggest(Survey(lab.recipe.computes_in, measured)))
 
 
 def cheating(lab: Lab, count: int) -> None:

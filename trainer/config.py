@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import operator
 import os
 import re
 import tomllib
@@ -11,9 +10,10 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, field
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from node.errors import UserError
+from node.proof.thresholds import contradiction
 from node.protocol.features import FEATURES, Features
 from node.protocol.fields import GiB, MiB, PublicKey
 from node.protocol.peer import Hardware
@@ -180,10 +180,6 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
             training.groups_per_step % training.updates
         ),
         "length.sentence must hold {target}": "{target}" not in config.length.sentence,
-        "no figure in verification.thresholds.noise may be above that in gross": (
-            thresholds
-            and any(map(operator.gt, astuple(thresholds.noise), astuple(thresholds.gross)))
-        ),
         "pool.own_validator = false needs a key in pool.validators": (
             not config.pool.own_validator and not config.pool.validators
         ),
@@ -194,6 +190,8 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
     for message, holds in contradictions.items():
         if holds:
             raise UserError(f"{path}: {message}")
+    if thresholds and (wrong := contradiction(thresholds)):
+        raise UserError(f"{path}: {wrong}")
 
     def locate(name: str, built_in: tuple[str, ...]) -> str:
         beside = path.parent / os.path.expanduser(name)

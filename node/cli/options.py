@@ -172,17 +172,3 @@ class EngineOptions(DeviceOptions):
         if found.name == "torch" and self.gpu_share is not None:
             raise UserError("--gpu-share needs the vLLM engine; --max-memory limits torch")
         return replace(found, device=device, max_memory=limit, gpu_share=self.gpu_share)
-
-
-# For `calibrate`, until it takes `EngineOptions`.
-EngineOption = Annotated[
-    Literal["auto", "torch", "vllm"],
-    typer.Option(help="What generates. auto: vLLM if it is installed and there is a GPU."),
-]
-TensorParallelOption = Annotated[
-    int, typer.Option(min=1, metavar="N", help="GPUs that vLLM splits the model over.")
-]
-
-
-def engine_from(engine: str, tensor_parallel: int) -> EngineChoice:
-    return choose_engine(engine, tensor_parallel, detect_hardware(), installed_vllm())

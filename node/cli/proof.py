@@ -9,16 +9,12 @@ import msgspec
 import tomli_w
 import typer
 
-from node.cli.command import JsonOption, require_compute
-from node.cli.options import (
-    AllowCodeOption,
-    EngineOption,
-    PluginOption,
-    TensorParallelOption,
-    engine_from,
-)
+from node.cli.command import JsonOption, require_compute, takes
+from node.cli.options import AllowCodeOption, DeviceOptions, EngineOptions, PluginOption
 from node.compute.launch import start_calibration, start_compute
 from node.errors import UserError
+from node.proof.fitting import means_of, suggest, worst_of
+from node.proof.thresholds import PROFILES, at_temperature, judge
 from node.protocol.pool import Finding
 from node.protocol.run import Precision
 from node.rewards.abilities import abilities_from
@@ -29,8 +25,10 @@ if TYPE_CHECKING:
     from node.proof.evidence import Exhibit
 
 
+@takes("computing", DeviceOptions)
 def verify(
     path: Annotated[Path, typer.Argument(metavar="FILE")],
+    computing: DeviceOptions,
     model: Annotated[
         list[Path] | None,
         typer.Option(
@@ -45,6 +43,7 @@ def verify(
     require_compute("verify")
     from node.proof.evidence import FEWEST_MARGINAL, Tally, open_evidence
 
+    choice = computing.choose()
     *_, last = exhibits = asyncio.run(open_evidence(path))
     folders, missing = _find_checkpoints(exhibits, path, model or [])
     abilities = abilities_from(allow_code, plugin)
@@ -53,7 +52,7 @@ def verify(
         if (lack := abilities.lacks(source)) and source.reward in used:
             raise UserError(f"cannot regrade this evidence: {lack}")
     tally = Tally()
-    with Child(start_compute, last.recipe, None, abilities) as child:
+    with Child(start_compute, last.recipe, choice, abilities) as child:
         for exhibit in exhibits:
             if (folder := folders.get(exhibit.manifest.digest)) is None:
                 tally.skip()
@@ -102,33 +101,40 @@ def _show(exhibit: "Exhibit", findings: dict[int, Finding], earlier: bool, as_js
         emit(as_json, text, slot=slot, **fields, **place)
 
 
+@takes("computing", EngineOptions)
 def calibrate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")],
+    computing: EngineOptions,
     precision: Precision = "bf16",
     groups: Annotated[int, typer.Option(min=1, metavar="N", help="Of four samples each.")] = 16,
     tokens: Annotated[int, typer.Option(min=1, metavar="N", help="In each sample.")] = 128,
+    temperature: Annotated[float, typer.Option(metavar="T", help="The run's.")] = 1.0,
     seed: Annotated[int, typer.Option(metavar="N")] = 0,
     check_on_cpu: Annotated[
         bool, typer.Option("--check-on-cpu", help="Measure the noise between GPU and CPU.")
     ] = False,
-    engine: EngineOption = "auto",
-    tensor_parallel: TensorParallelOption = 1,
     as_json: JsonOption = False,
 ) -> None:
     """Measure the honest noise of a model on this machine, and suggest thresholds for a run."""
     require_compute("calibrate")
-    from node.proof.thresholds import PROFILES, judge, suggest, worst_of
-
-    choice = engine_from(engine, tensor_parallel)
-    with Child(start_calibration, model, precision, tokens) as child:
-        assigned = child.remote.generate(choice, groups, seed)
-        child.restart()
-        honest = child.remote.measure(assigned, check_on_cpu)
-    passed = sum(judge(*each, PROFILES[precision]).judgement == "accepted" for each in honest)
-    worst, thresholds = msgspec.to_builtins((worst_of(honest), suggest(honest)))
+    if not 0.01 <= temperature <= 100:
+        raise UserError("--temperature takes a number from 0.01 to 100")
+    choice = computing.choose_engine()
+    with Child(start_calibration, model, precision, choice, temperature, seed) as child:
+        assigned = child.remote.generate(groups, tokens)
+        if choice.name == "vllm":
+            child.restart()
+        survey = child.remote.check(assigned, check_on_cpu)
+    honest, profile = survey.honest[:groups], at_temperature(PROFILES[precision], temperature)
+    passed = sum(judge(*each, profile).judgement == "accepted" for each in honest)
+    found = (worst_of(honest), means_of(honest), suggest(survey))
+    worst, means, thresholds = msgspec.to_builtins(found)
     if as_json:
-        emit(True, "", groups=groups, accepted=passed, worst=worst, thresholds=thresholds)
+        counts = {"groups": groups, "accepted": passed}
+        emit(True, "", **counts, worst=worst, means=means, thresholds=thresholds)
         return
     print(f"# {passed} of {groups} groups pass the built-in {precision} profile on {choice.name}.")
     print("# Worst:", ", ".join(f"{name} {value:.2g}" for name, value in worst.items()))
+    terms = (f"{name} {m['bias']:.2g} +- {m['spread']:.2g}/sqrt(n)" for name, m in means.items())
+    print("# Over n tokens:", ", ".join(terms))
     print(tomli_w.dumps({"verification": {"thresholds": thresholds}}), end="")

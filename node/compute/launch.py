@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.engines.choice import EngineChoice
@@ -38,7 +39,14 @@ def start_compute(
     return Compute(Generator(policy, graders), Checker(policy, graders))
 
 
-def start_calibration(model: str, precision: Precision, tokens: int) -> "Calibration":
+def start_calibration(
+    model: str,
+    precision: Precision,
+    choice: EngineChoice,
+    temperature: float,
+    seed: int,
+    tokenizer: Path | None = None,
+) -> "Calibration":
     from node.compute.calibration import Calibration
 
-    return Calibration(model, precision, tokens)
+    return Calibration(model, precision, choice, temperature, seed, tokenizer)

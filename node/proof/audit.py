@@ -12,13 +12,12 @@ from statistics import fmean
 from node.proof import polynomial
 from node.proof.polynomial import TOP, Distance, Witness
 from node.proof.rollouts import Group
-from node.proof.thresholds import allowance, judge
+from node.proof.thresholds import MARGINS, ROUTING, Level, judge, limit, released_limit
 from node.protocol.pool import MAX_WITNESSES, Finding
 from node.protocol.tasks import CHUNK_TOKENS
 from node.protocol.thresholds import Figures, Thresholds
 
 _NO_PREFILL = Finding("fraud", "witness", "it does not show a prefill of every sample")
-_MARGINS = ("worst_margin", "mean_margin")
 
 
 def check_witnesses(group: Group, finding: Finding, width: int, thresholds: Thresholds) -> Finding:
@@ -50,10 +49,17 @@ def audit(
         return Finding("accepted")
     if not (shown := _witnesses(group, claimed, width)):
         return _NO_PREFILL
+    if certified.check == ROUTING:  # It may have been unlucky, or in league with the worker.
+        return Finding("inconclusive", ROUTING, f"it approved a group with {certified.detail}")
     # There are none from the first release, nor for a group that failed before its prefill.
     if not (trusted := _witnesses(group, certified, width)):
         return Finding("accepted")
     return _judge(group, map(polynomial.distance_between, shown, trusted), thresholds)
+
+
+def counts_against_validator(audited: Finding) -> bool:
+    """An audit has no lesser doubts, but for the routing of a mixture."""
+    return audited.judgement != "accepted" and audited.check != ROUTING
 
 
 def _is_borderline(
@@ -62,16 +68,21 @@ def _is_borderline(
     """Whether the certified margins, give or take `noise`, would lead to the claimed judgement.
 
     Where a run's `gross` is under twice its `noise`, a worker could pick tokens that fall between.
+    An approval may come from the first release, whose limits on the means are looser.
     """
+    tokens, figures = group.token_count, certified.figures
 
-    def margin(name: str, unknown: float) -> float:
-        return certified.figures.get(name, unknown) / allowance(name, group.token_count)
+    def most(level: Level, name: str) -> float:
+        return limit(thresholds, level, name, tokens)
 
-    noise, gross = thresholds.noise, thresholds.gross
     if (claimed.judgement, certified.check) == ("accepted", "sampling"):
-        return all(margin(name, math.inf) <= 2 * getattr(noise, name) for name in _MARGINS)
+        return all(
+            figures.get(name, math.inf) - most("noise", name)
+            <= released_limit(thresholds, "noise", name, tokens)
+            for name in MARGINS
+        )
     if (claimed.judgement, claimed.check) == ("fraud", "sampling"):
-        return any(margin(n, 0) + getattr(noise, n) > getattr(gross, n) for n in _MARGINS)
+        return any(figures.get(n, 0) + most("noise", n) > most("gross", n) for n in MARGINS)
     return False
 
 
@@ -93,7 +104,8 @@ def _judge(group: Group, distances: Iterable[Distance], thresholds: Thresholds) 
     mismatches = max(each.exponent_mismatches for each in measured)
     figures = Figures(mismatches, max(errors), fmean(errors), 0, 0)
     found = judge(figures, sum(_rows(group)), thresholds)
-    return Finding(found.judgement, "witness", found.detail, found.figures)
+    check = ROUTING if found.check == ROUTING else "witness"
+    return Finding(found.judgement, check, found.detail, found.figures)
 
 
 def _fault(name: str, detail: str, check: str) -> Finding:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from node.errors import Refused, UserError
-from node.proof.audit import audit
+from node.proof.audit import audit, counts_against_validator
 from node.proof.rollouts import read_groups
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Record, Signed, verify
@@ -121,8 +121,10 @@ class Tally:
         is_validator = exhibit.claimed is not None
         for slot, finding in findings.items():
             self._judgements.add(finding.judgement)
-            # An audit has no lesser doubts: all that it leaves open count against the validator.
-            if finding.is_marginal or (is_validator and finding.judgement == "inconclusive"):
+            is_open = finding.judgement == "inconclusive"
+            if finding.is_marginal or (
+                is_validator and is_open and counts_against_validator(finding)
+            ):
                 author, policy = exhibit.charge.invite.key, exhibit.manifest.digest
                 self._marginal.add((author, policy, exhibit.step, slot))
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from node.protocol.fields import Fields
 
@@ -23,8 +23,32 @@ class Figures(Fields, frozen=True):
     mean_margin: _Figure
 
 
+class Mean(Fields, frozen=True):
+    """A mean over n tokens may be `bias` + `spread` / √n. Length shrinks only the second term."""
+
+    bias: _Figure
+    spread: _Figure
+
+
+class Means(Fields, frozen=True):
+    mean_mantissa: Mean
+    mean_margin: Mean
+
+
+class MeanLimits(Fields, frozen=True):
+    noise: Means
+    gross: Means
+
+
 class Thresholds(Fields, frozen=True):
-    """Within `noise` a group is accepted, beyond `gross` it is fraud, in between inconclusive."""
+    """Within `noise` a group is accepted, beyond `gross` it is fraud, in between inconclusive.
+
+    The first release reads only those two. `means` takes the place of their limits on the means,
+    and is never looser than they are, so a released node passes whatever today's would pass.
+    """
 
     noise: Figures
     gross: Figures
+    means: MeanLimits | UnsetType = UNSET
+    #: The model is a mixture of experts, so no figure is held against anyone.
+    mixture: bool | UnsetType = UNSET

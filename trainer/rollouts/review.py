@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from itertools import chain
 
 from node.errors import Refused
-from node.proof.audit import audit, check_witnesses
+from node.proof.audit import audit, check_witnesses, counts_against_validator
 from node.proof.rollouts import Group
-from node.proof.thresholds import PROFILES
+from node.proof.thresholds import PROFILES, ROUTING
 from node.protocol.envelope import Signed
 from node.protocol.pool import Finding, Job, Outcome, Receipt, Verdict
 from node.protocol.run import Run, recipe_of
@@ -28,7 +28,7 @@ from trainer.rollouts.journal import PendingSubmission
 from trainer.rollouts.speeds import Speeds
 
 # The checks that a group itself can leave in doubt. Any other names a crash or an unread file.
-_CHECKS_OF_GROUPS = ("termination", "toploc", "sampling", "reward", "regrading")
+_CHECKS_OF_GROUPS = ("termination", "toploc", "sampling", "reward", "regrading", ROUTING)
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class Review:
             elif claimed.judgement == found.judgement != "inconclusive":
                 self._credit(uncertified, [group])
                 audited.append(result)
-        marginal = [each.judgement != "accepted" for each in audited]
+        marginal = list(map(counts_against_validator, audited))
         return self._weigh(uncertified, audited, marginal, pending.submission, report)
 
     def _accept(

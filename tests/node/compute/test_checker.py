@@ -8,9 +8,8 @@ from msgspec.structs import replace as replace_field
 from node.compute.launch import start_compute
 from node.proof.checks import check_rewards
 from node.proof.rollouts import Completion, write_groups
-from node.proof.thresholds import PROFILES, judge, suggest
+from node.proof.thresholds import PROFILES
 from node.protocol.tasks import GroupFile
-from node.protocol.thresholds import Figures
 from sim.cheats import workers as cheats
 
 FP32 = PROFILES["fp32"]
@@ -94,24 +93,6 @@ def test_a_graders_time_out_is_never_fraud(tiny):
     assert check_rewards(group, [1.0, None]) is None
     assert check_rewards(group, [None, 0.0]).judgement == "inconclusive"
     assert check_rewards(group, [1.0, 1.0]).judgement == "inconclusive"
-
-
-def test_a_marginal_figure_is_inconclusive():
-    figures = [Figures(0, 0, 0, margin, 0) for margin in (0.001, 0.1, 3.0)]
-    judgements = [judge(each, 1024, FP32).judgement for each in figures]
-    assert judgements == ["accepted", "inconclusive", "fraud"]
-
-
-def test_a_short_group_gets_more_room_for_its_means_and_a_long_one_for_its_worst():
-    mean = Figures(0, 0, 0, 0, FP32.noise.mean_margin * 1.2)
-    worst = Figures(0, 0, 0, FP32.noise.worst_margin * 1.2, 0)
-    passes = [judge(f, n, FP32).judgement == "accepted" for f in (mean, worst) for n in (64, 99999)]
-    assert passes == [True, False, False, True]
-
-
-def test_suggested_thresholds_pass_what_was_measured():
-    honest = [(Figures(20, 5, 2, 1.2, 0.004), 64), (Figures(3, 9, 3, 0.1, 0.001), 5000)]
-    assert [judge(*each, suggest(honest)).judgement for each in honest] == ["accepted"] * 2
 
 
 def test_too_high_a_reward_for_a_program_is_marginal_since_it_may_roll_dice(tiny):

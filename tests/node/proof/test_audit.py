@@ -7,10 +7,10 @@ from msgspec.structs import replace as replace_field
 from node.proof import polynomial
 from node.proof.audit import audit, check_witnesses
 from node.proof.rollouts import Completion, read_groups, write_groups
-from node.proof.thresholds import PROFILES
+from node.proof.thresholds import PROFILES, limits_of, released_limit, thresholds_from
 from node.protocol.pool import ENGINE_FAILURE, Finding
 from node.protocol.tasks import GroupFile
-from node.protocol.thresholds import Figures, Thresholds
+from node.protocol.thresholds import Figures, Mean, Thresholds
 from sim.cheats.workers import QuantisedWeights
 
 FP32 = PROFILES["fp32"]
@@ -141,3 +141,21 @@ def test_a_validator_with_proofs_gives_witnesses_only_for_the_files_that_want_th
     ]
     findings = tiny.compute.checker.validate(tiny.folder, files, FP32)
     assert [len(finding.witnesses) for (finding,) in findings] == [0, 0, 8]
+
+
+def test_an_approval_by_the_first_releases_looser_limits_is_no_false_one(tiny, honest_work):
+    group, approval, _ = honest_work
+    biases = {"noise": 0.01, "gross": 0.03}.items()
+    noise, gross = (
+        limits_of(FP32, level) | {"mean_margin": Mean(bias, 0)} for level, bias in biases
+    )
+    rules = thresholds_from(noise, gross)
+    released = released_limit(rules, "noise", "mean_margin", group.token_count)
+    assert released > 0.03
+
+    def against(margin):
+        figures = {"worst_margin": 0.0, "mean_margin": margin}
+        return audited(tiny, group, approval, Finding("fraud", "sampling", figures=figures), rules)
+
+    assert against(released)[0] == "accepted"
+    assert against(released + 0.011) == ("fraud", "false-approval")
