@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from node.compute.launch import Compute, start_compute
 from node.engines.choice import EngineChoice
 from node.network import Network, open_network
@@ -19,6 +21,7 @@ from node.protocol.envelope import RunKey, Signed
 from node.protocol.ledger import LedgerEntry
 from node.protocol.pool import Submission
 from node.protocol.run import Policy, recipe_of
+from node.protocol.thresholds import Thresholds
 from node.rewards.abilities import Abilities
 from node.roles.ledger_copy import LedgerCopy
 from node.runtime.child import Child
@@ -48,6 +51,7 @@ from trainer.rollouts.pipeline import Pipeline
 from trainer.state.database import Database
 from trainer.state.evidence import Archive
 from trainer.state.results import Results, open_results
+from trainer.state.thresholds import find_thresholds
 from trainer.tasks.prepared import Tasks
 
 if TYPE_CHECKING:
@@ -69,6 +73,7 @@ class _Resources:
     database: Database
     events: Events
     tasks: Tasks
+    thresholds: Thresholds
     learner: "Child[Rank0]"
     validator: Child[Compute]
     evaluator: Child[Compute]
@@ -112,6 +117,8 @@ async def _open(
             log.info("%s", line)
 
         results = open_results(home, config, recipe, description, fresh)
+        prompts = [task.prompt for _, task in tasks.held_out]
+        thresholds = await find_thresholds(config, results, engine, prompts)
         swarm = await network.open_swarm(results.run)
         await asyncio.to_thread(_take_pages, pages, swarm.store)
         # Apart, so that no job waits for an evaluation, which may take as long as a step.
@@ -126,7 +133,17 @@ async def _open(
         track = await stack.enter_async_context(tracking)
         events = Events(as_json, results.folder / "metrics.jsonl", step, track)
         yield _Resources(
-            network, swarm, results, database, events, tasks, learner, validator, evaluator, scratch
+            network,
+            swarm,
+            results,
+            database,
+            events,
+            tasks,
+            thresholds,
+            learner,
+            validator,
+            evaluator,
+            scratch,
         )
 
 
@@ -215,7 +232,9 @@ class _Trainer:
     def _build_pipeline(self) -> Pipeline:
         certified = {*self._config.pool.validators, self._validator_key.public}
         run, secret = self._resources.swarm.run, self._key.key.seed
-        return Pipeline(self._config, run, secret, certified, time.monotonic)
+        rules = replace(self._config.verification, thresholds=self._resources.thresholds)
+        config = replace(self._config, verification=rules)
+        return Pipeline(config, run, secret, certified, time.monotonic)
 
     def _restore(self, policies: list[Policy]) -> None:
         recipe = recipe_of(self._resources.swarm.run)
