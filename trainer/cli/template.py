@@ -1,14 +1,21 @@
 """`intellect-trainer init`, and the commented config that it writes, sized for a laptop."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from node.cli.command import JsonOption
+from node.engines.traits import is_known_to_overflow
 from node.errors import UserError
+from node.protocol.fields import MiB
+from node.protocol.run import Precision
+from node.runtime.documents.nesting import parse_json
+from node.runtime.documents.reading import read_limited
 from node.runtime.files import write_atomically
+from node.runtime.hardware import detect_hardware
 from node.runtime.terminal.output import emit
 from trainer.config import BUILT_IN_TASKS, TINY_MODEL
 from trainer.tasks.rows import SUFFIXES
@@ -29,8 +36,9 @@ name = {name}
 model = {model}
 steps = {steps}
 seed = 0
-# What workers and validators compute in: "fp32", "bf16", or "auto" (bf16 if the trainer has a GPU).
-precision = "auto"
+# What workers and validators compute in. "fp32" leaves a cheat least room, but is slow on a GPU.
+# "fp16" leaves less than "bf16", but some models overflow in it, and the first release lacks it.
+precision = {precision}
 # Held-out accuracy is measured at the start, at the end, and this often between (0: never).
 evaluate_every = 10
 
@@ -108,6 +116,16 @@ def render_config(name: str, model: str | None, source: str) -> str:
     model = model or (
         TINY_MODEL if source.startswith("tiny") and source in _PRESETS else DEFAULT_MODEL
     )
-    texts = {"name": name, "model": model, "source": source}
+    texts = {"name": name, "model": model, "source": source, "precision": tightest(model)}
     quoted = {key: json.dumps(text, ensure_ascii=False) for key, text in texts.items()}
     return _TEMPLATE.format(**quoted, **_PRESETS.get(source, _PRESETS["file"]))
+
+
+def tightest(model: str) -> Precision:
+    """Of the precisions that run at full speed here, the one that leaves a cheat the least room."""
+    if model == TINY_MODEL or not detect_hardware().gpu:
+        return "fp32"
+    kind = Path(model).name
+    with suppress(UserError, ValueError, TypeError, KeyError):  # `start` reports a bad folder.
+        kind = str(parse_json(read_limited(Path(model) / "config.json", 16 * MiB))["model_type"])
+    return "bf16" if is_known_to_overflow(kind) else "fp16"
