@@ -19,6 +19,7 @@ from node.cli.command import (
     run_until_stopped,
 )
 from node.errors import UserError
+from node.protocol.run import Precision
 from node.runtime.files import write_atomically
 from node.runtime.home import is_in_use
 from node.runtime.terminal.output import emit, print_table
@@ -37,6 +38,7 @@ def run(
     scenario: Annotated[str, typer.Argument(help="A built-in name, or a TOML file.")] = "demo",
     seed: Annotated[int | None, typer.Option(min=0, metavar="N")] = None,
     steps: Annotated[int | None, typer.Option(min=1, metavar="N")] = None,
+    precision: Annotated[Precision | None, typer.Option(help="In place of the scenario's.")] = None,
     folder: Annotated[
         Path | None,
         typer.Option("--dir", metavar="DIR", help="For homes, logs and the trained model."),
@@ -50,7 +52,7 @@ def run(
     from sim.swarm.progress import Progress
     from sim.swarm.run import simulate
 
-    progress = Progress(load_scenario(scenario, seed=seed, steps=steps))
+    progress = Progress(load_scenario(scenario, seed=seed, steps=steps, precision=precision))
     folder = make_folder(folder or Path(tempfile.mkdtemp(prefix="intellect-sim-")))
     if is_in_use(folder / "homes" / "trainer"):
         raise UserError(f"{folder} is in use by another simulation; pass another --dir")

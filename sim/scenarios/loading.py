@@ -62,7 +62,7 @@ class Scenario:
         return OVERHEARD if node.behaviour == "honest" and is_copied else node.behaviour
 
 
-def load_scenario(name: str, **overrides: int | None) -> Scenario:
+def load_scenario(name: str, **overrides: int | str | None) -> Scenario:
     """A built-in scenario or a file, with those keys of its run replaced that are not None."""
     built_in = {path.stem: path for path in sorted(_BUILT_IN.glob("*.toml"))}
     path = built_in.get(name, Path(name))
