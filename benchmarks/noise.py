@@ -1,0 +1,136 @@
+"""Honest rounding on small random models, against the thresholds that `calibrate` gives them.
+
+    .venv/bin/python -m benchmarks.noise counts     # false alarms in 3,000 groups of each profile
+    .venv/bin/python -m benchmarks.noise lengths    # groups of 500 to 32,000 tokens
+    .venv/bin/python -m benchmarks.noise routing    # how often a mixture's experts change
+    .venv/bin/python -m benchmarks.noise key-biases
+
+Each calibration has `calibrate`'s defaults, and the groups that test it have other prompts, seeds
+and batches. A trainer's own thresholds are these or the built-in ones, whichever are wider.
+"""
+
+import argparse
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+from msgspec import UNSET
+from msgspec.structs import asdict, replace
+from transformers import AutoModelForCausalLM
+
+from node.proof.fitting import means_of, widest, worst_of
+from node.proof.thresholds import CHECKS, PROFILES, judge, limit
+from tests.support.honest import Worker, calibrated, large_key_biases, surveyed, whole_model
+
+DENSE = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "olmo2", "smollm3")
+# Samples in a group, and tokens in each.
+SHAPES = ((4, 32), (4, 33), (8, 17), (2, 70))
+LONG_SHAPES = ((4, 125), (8, 250), (16, 2000), (1, 8000))
+
+
+def tally(honest, thresholds):
+    return Counter(judge(*each, thresholds).judgement for each in honest)
+
+
+def nearest(honest, thresholds, level):
+    """The figure that came closest to a limit, as a share of it."""
+    share, name = max(
+        (getattr(figures, name) / limit(thresholds, level, name, tokens), name)
+        for figures, tokens in honest
+        for name in CHECKS
+    )
+    return f"{share:.2f} of {level} ({name})"
+
+
+def counts(root, precision, groups):
+    architectures = (*DENSE, "qwen3_5_text")
+    each_shape = -(-groups // (len(architectures) * len(SHAPES)))
+    totals = {"calibrate": Counter(), "trainer": Counter()}
+    for architecture in architectures:
+        folder = whole_model(architecture, root / architecture)
+        own, worker = calibrated(folder, precision), Worker(folder, precision)
+        honest = [f for shape in SHAPES for f in worker.figures(worker.groups(each_shape, *shape))]
+        totals["calibrate"] += tally(honest, own)
+        totals["trainer"] += tally(honest, widest(own, PROFILES[precision]))
+        print(
+            f"  {architecture}: {dict(tally(honest, own))},", nearest(honest, own, "noise"), end=""
+        )
+        print(",", nearest(honest, own, "gross"), flush=True)
+    for name, total in totals.items():
+        print(f"{precision}, under the thresholds of {name}: {dict(total)}")
+
+
+def lengths(root, precision, _):
+    folder = whole_model("qwen2", root, large_key_biases)
+    own, worker = calibrated(folder, precision), Worker(folder, precision)
+    for size, tokens in LONG_SHAPES:
+        honest = worker.figures(worker.groups(1, size, tokens))
+        found = judge(*honest[0], own).judgement
+        print(
+            f"{precision}, {size} x {tokens}: {found},", nearest(honest, own, "noise"), flush=True
+        )
+
+
+def key_biases(root, precision, groups):
+    for name, change in (("none", None), ("300", large_key_biases)):
+        folder = whole_model("qwen2", root / name, change)
+        honest = surveyed(folder, precision).honest[:16]
+        print(f"{precision}, key biases of {name}: {asdict(worst_of(honest))}")
+
+
+def routing(root, precision, groups):
+    settings = {"num_hidden_layers": 4, "num_experts": 16, "num_experts_per_tok": 4}
+    folder = whole_model("qwen3_moe", root, **settings)
+    own, worker = calibrated(folder, precision), Worker(folder, precision)
+    thresholds, assigned = widest(own, PROFILES[precision]), worker.groups(groups // 10, 4, 64)
+    honest = worker.figures(assigned)
+    planted = worker.figures([worker.planted(*each) for each in assigned])
+    as_dense = replace(PROFILES[precision], mixture=UNSET)
+    print(f"{precision}: {rerouted_share(worker, assigned):.3%} of tokens change an expert")
+    print(f"  worst: {asdict(worst_of(honest))}\n  means: {asdict(means_of(honest))}")
+    print(f"  honest, if judged as a dense model by the profile: {dict(tally(honest, as_dense))}")
+    print(
+        f"  honest: {dict(tally(honest, thresholds))}, planted: {dict(tally(planted, thresholds))}"
+    )
+
+
+@torch.inference_mode()
+def rerouted_share(worker, assigned):
+    """Between one pass over the samples and a pass for each token, both by transformers."""
+    ours = worker.engine.model
+    model = AutoModelForCausalLM.from_config(ours.config, attn_implementation="sdpa").to(ours.dtype)
+    model.load_state_dict(ours.state_dict())
+    tokens = torch.tensor([each.tokens for _, group in assigned for each in group.completions])
+
+    def route(tokens, cache=None):
+        output = model(tokens, past_key_values=cache, use_cache=True, output_router_logits=True)
+        scores = torch.stack(output.router_logits, 1).view(
+            *tokens.shape, len(output.router_logits), -1
+        )
+        chosen = scores.float().softmax(-1).topk(model.config.num_experts_per_tok).indices
+        return chosen.sort().values, output.past_key_values
+
+    cache, steps = None, []
+    for column in tokens.split(1, 1):
+        chosen, cache = route(column, cache)
+        steps.append(chosen)
+    return float((torch.cat(steps, 1) != route(tokens)[0]).flatten(2).any(2).float().mean())
+
+
+PARTS = {"counts": counts, "lengths": lengths, "routing": routing, "key-biases": key_biases}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--precisions", nargs="+", choices=PROFILES, default=[*PROFILES])
+    parser.add_argument("--groups", type=int, default=3000, help="A tenth of it for routing.")
+    arguments = parser.parse_args()
+    for precision in arguments.precisions:
+        with tempfile.TemporaryDirectory() as folder:
+            PARTS[arguments.part](Path(folder), precision, arguments.groups)
+
+
+if __name__ == "__main__":
+    main()
