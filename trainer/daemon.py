@@ -50,7 +50,8 @@ from trainer.publishing.publisher import build_publisher
 from trainer.rollouts.pipeline import Pipeline
 from trainer.state.database import Database
 from trainer.state.evidence import Archive
-from trainer.state.results import Results, open_results
+from trainer.state.results import Results
+from trainer.state.resuming import open_run
 from trainer.state.thresholds import find_thresholds
 from trainer.tasks.prepared import Tasks
 
@@ -111,23 +112,23 @@ async def _open(
 
         log.info("loading %s", config.model)
         learner = stack.enter_context(Child(start_rank0, config, abilities, restarts=False))
-        description, pages = scratch / "description", scratch / "pages"
-        recipe, tasks = await asyncio.to_thread(learner.remote.prepare, description, pages)
+        opening = (home, config, abilities, learner.remote, scratch, fresh)
+        results, tasks = await asyncio.to_thread(open_run, *opening)
         for line in tasks.summary():
             log.info("%s", line)
 
-        results = open_results(home, config, recipe, description, fresh)
         prompts = [task.prompt for _, task in tasks.held_out]
         thresholds = await find_thresholds(config, results, engine, prompts)
         swarm = await network.open_swarm(results.run)
-        await asyncio.to_thread(_take_pages, pages, swarm.store)
+        await asyncio.to_thread(_take_pages, results.pages, swarm.store)
         # Apart, so that no job waits for an evaluation, which may take as long as a step.
         new_compute = partial(Child, start_compute, recipe_of(results.run), engine, abilities)
         validator, evaluator = (stack.enter_context(new_compute()) for _ in range(2))
         database = stack.enter_context(closing(Database(results.database)))
         step = database.progress.saved
         saved = results.state(step) if step else None
-        await asyncio.to_thread(learner.remote.start, results.description, saved)
+        precision = recipe_of(results.run).computes_in
+        await asyncio.to_thread(learner.remote.start, results.description, saved, precision)
 
         tracking = open_tracking(config.metrics, config.name, results.run.digest, results.folder)
         track = await stack.enter_async_context(tracking)
@@ -150,7 +151,6 @@ async def _open(
 def _take_pages(folder: Path, store: Store) -> None:
     for path in folder.iterdir():
         store.put(path.read_bytes())
-        path.unlink()
 
 
 class _Trainer:

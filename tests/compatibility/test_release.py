@@ -6,15 +6,18 @@ import sys
 
 import pytest
 
+from tests.support.folders import save_model
 from tests.support.runs import ENDLESS, drain
 from tests.support.waiting import wait_for
+from trainer.learner.starting_model import StartingModel
 
 pytestmark = pytest.mark.slow
 
-WITH_A_NEW_FEATURE = (
+WITHOUT_FP16 = (
     sys.executable,
     "-c",
-    "import runpy, sys; from node.protocol import features; features.FEATURES += ('made-up',); "
+    "import runpy, sys; from node.protocol import features as f; "
+    "f.FEATURES = tuple(set(f.FEATURES) - {f.FP16}); "
     "runpy.run_path(sys.argv.pop(1), run_name='__main__')",
 )
 
@@ -106,19 +109,28 @@ def test_the_homes_of_a_released_trainer_and_node_are_resumed(commands, released
     assert member["trained_on"] == 4 * (saved + 3)
 
 
-def test_a_run_that_requires_a_feature_tells_older_nodes_to_upgrade(commands, released):
-    configure(commands, steps=3, more='pool.requires = ["made-up"]')
+def test_a_run_that_requires_features_tells_older_nodes_to_upgrade(commands, released):
+    """A released bootstrap carries a run with a new architecture, precision and way of grading."""
+    save_model("olmo2", model := commands.folder / "model", vocab_size=9)
+    tokenizer = StartingModel("tiny").tokenizer
+    tokenizer.add_tokens("</think>", special_tokens=True)
+    tokenizer.save_pretrained(model)
+    config = ENDLESS.replace("100000", "3").replace('model = "tiny"', 'model = "model"')
+    (commands.folder / "run.toml").write_text(f'{config}precision = "fp16"')
     joining = released.bootstrap()
-    trainer, _ = start_trainer(commands, joining, before=WITH_A_NEW_FEATURE)
+    trainer, _ = start_trainer(commands, joining)
     old, _ = start_node(released, "old", "auto", joining)
-    advice = "this run requires made-up, which this node lacks; upgrade intellect-node"
-    waiting = f"waiting to be admitted: upgrade: {advice}"
+    advice = "this run requires {}, which this node lacks; upgrade intellect-node".format
+    waiting = f"waiting to be admitted: upgrade: {advice('architectures, fp16, visible-tokens')}"
     wait_for(lambda: released.status("old").get("activity") == waiting, pause=0.5)
-    assert advice in commands.mistake("node", "start", "--home", "today", *joining)
-    assert old.poll() is None
+    arguments = ("node", "start", "--home", "lacking", *joining)
+    assert commands.spawn("lacking", *arguments, before=WITHOUT_FP16).wait(90) == 2
+    assert advice("fp16") in commands.log("lacking")
 
-    new, _ = start_node(commands, "new", "auto", joining, before=WITH_A_NEW_FEATURE)
-    assert set(members_at_the_end(commands, trainer, new)) == {"new", "own-validator"}
+    new, _ = start_node(commands, "new", "auto", joining)
+    members = members_at_the_end(commands, trainer, new)
+    assert (set(members), members["new"]["trained_on"]) == ({"new", "own-validator"}, 3 * 4)
+    assert old.poll() is None
 
 
 def test_a_run_that_uses_nothing_new_has_the_id_that_the_release_gives_it(commands, released):

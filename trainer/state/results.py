@@ -13,12 +13,11 @@ from msgspec.structs import replace
 from node.errors import Refused, UserError
 from node.protocol.envelope import Signed, verify
 from node.protocol.fields import Blob, Digest, decode, digest_of, encode, short
-from node.protocol.run import Recipe, Run, recipe_of
+from node.protocol.run import Run, recipe_of
 from node.protocol.tasks import Index, Task
 from node.runtime.documents.stored import Damaged, read_json
 from node.runtime.files import export_folder, hash_file, write_atomically
 from node.runtime.home import Home
-from trainer.config import Config
 from trainer.tasks.prepared import Tasks
 
 _FILE = "run.json"
@@ -133,25 +132,6 @@ class Results:
         for folder in self.folder.glob("state-*"):
             if folder != self.state(step):
                 shutil.rmtree(folder)
-
-
-def open_results(
-    home: Home, config: Config, recipe: Recipe, description: Path, fresh: bool
-) -> Results:
-    """The newest run with this very recipe, or a new one."""
-    rules, requires = config.pool, tuple(sorted({*config.pool.requires})) or msgspec.UNSET
-    body = Run(config.name, os.urandom(32).hex(), recipe, rules.members_only, rules.needs, requires)
-
-    def essence(run: Run) -> Run:
-        its = run.recipe or recipe
-        model = replace(its.model, config="", tokenizer="")
-        return replace(run, nonce="", recipe=replace(its, model=model))
-
-    for each in [] if fresh else stored_results(home.path):
-        is_ours = (each.run.signer, each.seed) == (home.key.public, config.seed)
-        if is_ours and essence(each.run.body) == essence(body):
-            return each
-    return create_results(home, body, config.seed, description)
 
 
 def create_results(home: Home, body: Run, seed: int, description: Path) -> Results:

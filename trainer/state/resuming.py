@@ -23,6 +23,7 @@ from node.rewards.abilities import Abilities
 from node.runtime.home import Home
 from trainer.config import Config
 from trainer.state.results import Results, create_results, stored_results
+from trainer.tasks.prepare import refuse_to_run_code
 from trainer.tasks.prepared import Tasks
 
 
@@ -54,6 +55,7 @@ def open_run(
     runs = [] if fresh else list(_candidates(home, config, abilities))
     same = next((each for each in runs if each.origin == origin), None)
     if same and (tasks := same.read_tasks()):
+        refuse_to_run_code(config, abilities, tasks.sources, tasks.held_out)
         return same, tasks
 
     @cache

@@ -65,15 +65,19 @@ def prepare_tasks(
     target = max(targets, key=lambda each: each.tokens, default=None)
     held_out = [(grader, task.asking_for(target)) for (_, grader), task in split.held_out()]
     sources = _sources(config, books, abilities)
-    if not abilities.code:
-        _refuse_to_run_code(config, sources, held_out)
+    refuse_to_run_code(config, abilities, sources, held_out)
     return Tasks(sources, held_out, sampling, targets, longest, too_long, golds.check())
 
 
-def _refuse_to_run_code(
-    config: Config, sources: Sequence[Source], held_out: list[tuple[str, Task]]
+def refuse_to_run_code(
+    config: Config,
+    abilities: Abilities,
+    sources: Sequence[Source],
+    held_out: list[tuple[str, Task]],
 ) -> None:
     """Where only other machines grade the code, the trainer needs no sandbox."""
+    if abilities.code:
+        return
     graders = {
         "pool.own_validator = false": (
             config.pool.own_validator and any(each.reward == "code" for each in sources)

@@ -22,13 +22,14 @@ def folder(tmp_path):
 def test_tokenizer_json_holds_whatever_class_the_config_names(folder, tmp_path, kind):
     """The first is R1-Distill-Llama's: a byte-level vocabulary under the class of a Llama 2."""
     edit_json(folder / "tokenizer_config.json", tokenizer_class=kind)
+    edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
     written = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
     starting = StartingModel(str(folder))
     ((_, task),) = tokenise([Problem(TEXT, "", "number", chat=False)], starting.tokenizer)
     assert list(task.prompt) == written
 
     starting.describe(policy := tmp_path / "policy")
-    assert Tokenizer.from_file(str(policy / "tokenizer.json")).decode(written) == TEXT
+    assert Tokenizer.from_file(str(policy / "tokenizer.json")).decode(written) == TEXT.lower()
     assert AutoTokenizer.from_pretrained(policy)(TEXT)["input_ids"] == written
 
 
