@@ -5,13 +5,14 @@ It sees the system's libraries and the interpreter's standard library, read-only
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -23,7 +24,22 @@ MAX_OUTPUT = 16 * MiB
 _MEMORY = 1 * GiB
 _SCRATCH = 16 * MiB
 _SYSTEM = ("/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib", "/lib64", "/etc/ld.so.cache")
-_HOW = "install it with 'apt install bubblewrap' (0.8 or later), or your system's equivalent"
+# An older one cannot limit /tmp. Without /tmp, a program could earn other rewards than elsewhere.
+_OLDEST = (0, 8)
+_HOW = (
+    "install it with 'apt install bubblewrap' or your system's equivalent, or from conda-forge "
+    "where that is older than 0.8, as on Ubuntu 22.04"
+)
+_SETTINGS = Path("/proc/sys")
+# The kernel's settings that forbid user namespaces: each with its value then, and the remedy.
+_FORBIDDING = {
+    "kernel.apparmor_restrict_unprivileged_userns": (
+        "1",
+        "as root, copy deploy/bwrap.apparmor to /etc/apparmor.d/ and 'systemctl reload apparmor'",
+    ),
+    "kernel.unprivileged_userns_clone": ("0", "as root, set it to 1 with sysctl"),
+    "user.max_user_namespaces": ("0", "as root, raise it with sysctl"),
+}
 
 Stream = IO[bytes] | int
 
@@ -88,10 +104,23 @@ def sandbox_problem() -> str | None:
         output = process.communicate()[0].decode(errors="replace").strip()
     if output == "7":
         return None
-    return (
-        f"bubblewrap does not work here ({output[-200:]}); it needs version 0.8 or later, and "
-        "unprivileged user namespaces, which containers and AppArmor often forbid"
-    )
+    return _too_old() or f"bubblewrap does not work here ({output[-200:]}); {_why_forbidden()}"
+
+
+def _too_old() -> str | None:
+    said = subprocess.run(["bwrap", "--version"], capture_output=True, text=True).stdout
+    found = re.search(r"(\d+)\.(\d+)", said)
+    if found and (int(found[1]), int(found[2])) < _OLDEST:
+        return f"{shutil.which('bwrap')} is bubblewrap {found[0]}, which is too old; {_HOW}"
+    return None
+
+
+def _why_forbidden() -> str:
+    for name, (value, remedy) in _FORBIDDING.items():
+        with suppress(OSError):
+            if _SETTINGS.joinpath(*name.split(".")).read_text().strip() == value:
+                return f"it needs user namespaces, and {name} is {value}; {remedy}"
+    return "it needs unprivileged user namespaces, which containers often forbid"
 
 
 def _interpreter() -> str:
