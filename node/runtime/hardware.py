@@ -9,6 +9,7 @@ import re
 import sys
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -19,6 +20,10 @@ from node.protocol.peer import Hardware
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _DEVICE = "INTELLECT_DEVICE"
+_NETWORK_FILE_SYSTEMS = (
+    r"nfs4?|cifs|smb3|smbfs|afs|9p|virtiofs|lustre|gpfs|beegfs|ceph|wekafs|panfs|gfs2|ocfs2"
+    r"|fuse(\..+)?"
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,18 @@ def detect_hardware() -> Hardware:
 
 def has_compute() -> bool:
     return all(importlib.util.find_spec(name) for name in ("torch", "transformers", "pyarrow"))
+
+
+def is_on_network(path: Path) -> bool:
+    """Whether it lies on a file system that other machines, or a virtual machine's host, serve."""
+    above = [
+        each
+        for each in psutil.disk_partitions(all=True)
+        if path.resolve().is_relative_to(each.mountpoint)
+    ]
+    # Of two mounts at one place, the later hides the earlier.
+    nearest = max(reversed(above), key=lambda each: len(each.mountpoint), default=None)
+    return bool(nearest and re.fullmatch(_NETWORK_FILE_SYSTEMS, nearest.fstype))
 
 
 def visible_cards() -> list[Card]:

@@ -18,6 +18,7 @@ from node.protocol.envelope import Signed, verify
 from node.protocol.fields import encode
 from node.protocol.pool import Invite, Submission
 from node.protocol.run import Policy
+from node.runtime.hardware import is_on_network
 from trainer.pool.member import Member
 from trainer.rollouts.batches import AcceptedGroup
 from trainer.rollouts.journal import PendingSubmission
@@ -82,7 +83,8 @@ class Database:
             ((version,),) = self._db.execute("PRAGMA user_version")
             if version > _VERSION:
                 raise UserError(f"{path} has format {version}, from a newer release; upgrade")
-            self._db.execute("PRAGMA journal_mode = WAL")
+            # WAL's index is shared memory, which a reader on another machine would not see.
+            self._db.execute(f"PRAGMA journal_mode = {'DELETE' if is_on_network(path) else 'WAL'}")
             if not version:
                 self._db.executescript(_SCHEMA)
             self._db.executescript(_LATER_TABLES)

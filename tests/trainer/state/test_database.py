@@ -1,5 +1,6 @@
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,3 +83,16 @@ def test_a_newer_or_damaged_database_is_refused_and_left_alone(tmp_path):
     with pytest.raises(UserError, match="restore it from a backup"):
         Database(tmp_path / "damaged")
     assert (tmp_path / "damaged").read_bytes() == b"x" * 999
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("ext4", "wal"), ("nfs4", "delete")])
+def test_a_home_on_a_network_file_system_has_no_write_ahead_log(tmp_path, monkeypatch, kind, mode):
+    with closing(Database(tmp_path / "database")) as database:
+        database.advance(saved=3)
+    mounts = {"/": "lustre", str(tmp_path): kind, str(tmp_path / "data"): "nfs"}
+    table = [SimpleNamespace(mountpoint=place, fstype=each) for place, each in mounts.items()]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: table)
+    with closing(Database(tmp_path / "database")) as database:
+        assert database.progress.saved == 3
+    with closing(sqlite3.connect(tmp_path / "database")) as raw:
+        assert raw.execute("PRAGMA journal_mode").fetchone() == (mode,)
