@@ -128,6 +128,7 @@ def torchrun(ranks: int, folder: Path) -> tuple[list[str], dict[str, str]]:
     return arguments, {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         INIT_VARIABLE: f"file://{folder}/ranks",
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600",
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     }
 

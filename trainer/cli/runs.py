@@ -1,10 +1,12 @@
 """`intellect-trainer start` and `publish`. The heavy libraries are imported late."""
 
 import importlib.util
+import logging
 import os
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 import typer
 
 from node.cli.command import JsonOption, check_hex, require_compute, run_until_stopped, takes
@@ -13,6 +15,8 @@ from node.errors import UserError
 from node.rewards.abilities import abilities_from
 from trainer.config import load_config
 from trainer.learner.launch import follow_rank0
+
+log = logging.getLogger(__name__)
 
 
 @joins
@@ -34,6 +38,11 @@ def start(
     engine = computing.choose_beside_ranks() if is_sharded else computing.choose()
     if os.environ.get("RANK", "0") != "0":
         follow_rank0()
+    if _is_killed_soon_after_a_signal():
+        log.warning(
+            "torchrun kills the ranks 30 s after Ctrl-C or SIGTERM, which may be before they have "
+            "saved; give it --shutdown-timeout with the seconds of a step and a save, such as 3600"
+        )
     config, abilities = load_config(path), abilities_from(allow_code, plugin)
     if config.metrics.wandb != "off" and not importlib.util.find_spec("wandb"):
         raise UserError("metrics.wandb needs the 'wandb' extra: install intellect-node[wandb]")
@@ -41,6 +50,13 @@ def start(
         from trainer.daemon import run_trainer
 
         run_until_stopped(run_trainer(settings, config, abilities, engine, fresh, as_json))
+
+
+def _is_killed_soon_after_a_signal() -> bool:
+    """A rank cannot change how long torchrun waits for it, but it can see what that was told."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in os.environ:
+        return False
+    return not any(word.startswith("--shutdown") for word in psutil.Process(os.getppid()).cmdline())
 
 
 @joins
