@@ -7,7 +7,9 @@ services:
     volumes: [node:/data]
     # Dial-back then finds the machine's own ports. Without it the node is outbound only.
     network_mode: host
+    # With a GPU, add vllm to EXTRAS and these. vLLM's processes talk through shared memory.
     # gpus: all
+    # shm_size: 8gb
     init: true
     cap_drop: [ALL]
     restart: unless-stopped

@@ -11,13 +11,13 @@ from typing import Annotated
 import typer
 
 from node.cli.command import JsonOption, check_hex
-from node.cli.options import AllowCodeOption, JoinOptions, PluginOption, joins
+from node.cli.options import AllowCodeOption, DeviceOption, JoinOptions, PluginOption, joins
 from node.engines.choice import choose_engine, installed_vllm
 from node.errors import UserError
 from node.protocol.fields import GiB
 from node.rewards.abilities import abilities_from
 from node.rewards.sandbox import sandbox_problem
-from node.runtime.hardware import detect_hardware, has_compute
+from node.runtime.hardware import detect_hardware, has_compute, use_device
 from node.runtime.home import remembered_bootstraps
 from node.runtime.terminal.output import emit, print_table
 from node.settings import Settings
@@ -45,6 +45,7 @@ def doctor(
     run: Annotated[
         str | None, typer.Option(metavar="ID", help="Default: the one on offer.")
     ] = None,
+    device: DeviceOption = "auto",
     allow_code: AllowCodeOption = False,
     plugin: PluginOption = None,
     as_json: JsonOption = False,
@@ -56,6 +57,7 @@ def doctor(
         emit(as_json, text, check=name, ok=ok, detail=detail)
 
     run_id = check_hex(run, "run id") if run else None
+    use_device(device)
     hardware, problem = detect_hardware(), sandbox_problem()
     abilities = abilities_from(allow_code and not problem, plugin)
     gpu = f"{hardware.gpu} with {hardware.gpu_memory / GiB:.0f} GiB" if hardware.gpu else "no GPU"

@@ -112,15 +112,16 @@ PluginOption = Annotated[
         metavar="FILE.py:FUNCTION", help="A reward function or task generator. Repeatable."
     ),
 ]
+DeviceOption = Annotated[
+    str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N, mps or xpu.")
+]
 
 
 @dataclass(frozen=True)
 class DeviceOptions:
     """Where a model computes."""
 
-    device: Annotated[
-        str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N, mps or xpu.")
-    ] = "auto"
+    device: DeviceOption = "auto"
     max_memory: Annotated[
         float | None,
         typer.Option(

@@ -24,6 +24,7 @@ class Recorder:
         self._filing: deque[Future[None]] = deque()
         self._rows: defaultdict[int, dict[int, torch.Tensor]] = defaultdict(dict)
         self._proofs: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._overflowed: set[int] = set()
 
     def add(self, places: Sequence[Place], hidden: torch.Tensor) -> None:
         """Does not wait for the device. The caller must not write to `hidden` afterwards."""
@@ -42,7 +43,12 @@ class Recorder:
         self._collect()
         for sample in lengths:
             self._rows.pop(sample, None)
-        return {sample: self._proofs.pop(sample) for sample in lengths}
+        proofs = {sample: self._proofs.pop(sample) for sample in lengths}
+        overflowed = any(lengths.get(sample) for sample in self._overflowed)
+        self._overflowed -= lengths.keys()
+        if overflowed:
+            raise FloatingPointError("the model's hidden states are not finite")
+        return proofs
 
     def _collect(self) -> None:
         """Raises what the thread has."""
@@ -72,5 +78,7 @@ class Recorder:
                 positions = range(start, min(end, start + CHUNK_TOKENS))
                 owners.append(sample)
                 chunks.append(torch.stack([self._rows[sample].pop(each) for each in positions]))
-        for sample, proof in zip(owners, prove(chunks), strict=True):
+        for sample, chunk, proof in zip(owners, chunks, prove(chunks), strict=True):
             self._proofs[sample].append(proof)
+            if not chunk.sum(dtype=torch.float32).isfinite():
+                self._overflowed.add(sample)

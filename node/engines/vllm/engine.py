@@ -63,7 +63,7 @@ def start_vllm(
     folder: Path, precision: Precision, longest: int, choice: EngineChoice
 ) -> "VllmEngine | None":
     """None if vLLM cannot run this model, and the choice lets torch take its place."""
-    if not (cause := why_not_vllm(folder, precision, longest, choice.falls_back)):
+    if not (cause := why_not_vllm(folder, precision, choice.falls_back)):
         return VllmEngine(folder, precision, longest, choice)
     if not choice.falls_back:
         raise UserError(f"vLLM cannot run this model: {cause}; pass --engine torch")

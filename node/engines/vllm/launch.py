@@ -7,12 +7,11 @@ from typing import Any
 from transformers import AutoConfig
 
 from node.engines.choice import EngineChoice
+from node.engines.folder.settings import why_only_torch
 from node.engines.model import safe_settings
 from node.errors import UserError
-from node.protocol.fields import GiB, MiB
+from node.protocol.fields import GiB
 from node.protocol.run import Precision
-from node.runtime.documents.nesting import parse_json
-from node.runtime.documents.reading import read_limited
 from node.runtime.hardware import Card
 
 #: Those whose groups `make test-vllm` has a validator accept. Others need --engine vllm.
@@ -28,24 +27,18 @@ _CPU_CACHE = 2 * GiB
 _CPU_OVERHEAD = 1 * GiB
 
 
-def why_not_vllm(
-    folder: Path, precision: Precision, longest: int, must_be_tested: bool
-) -> str | None:
-    """What can be known before vLLM takes any memory. `longest` is in tokens."""
-    stored = parse_json(read_limited(folder / "config.json", 16 * MiB))
+def why_not_vllm(folder: Path, precision: Precision, must_be_tested: bool) -> str | None:
+    """What can be known before vLLM takes any memory."""
     config = AutoConfig.for_model(**safe_settings(folder))
     kind = config.model_type
-    if stored.get("quantization_config") or stored.get("model_type") != kind:
-        return "its checkpoint is quantised, or holds more than the language model"
+    if cause := why_only_torch(folder):
+        return cause
     if must_be_tested and kind not in TESTED:
-        return f"the architecture {kind} has not been tested with it (--engine vllm tries it)"
+        return f"the architecture {kind} has not been tested with vLLM (--engine vllm tries it)"
     if precision == "fp16" and kind in _NO_FP16:
-        return f"it does not run {kind} in fp16"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "dynamic" or (
-        rope.get("rope_type") == "longrope" and longest > rope["original_max_position_embeddings"]
-    ):
-        return f"it scales the positions of {rope['rope_type']} RoPE unlike transformers"
+        return f"vLLM refuses {kind} in fp16"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "dynamic":
+        return "vLLM scales dynamic RoPE unlike transformers"
     return None
 
 

@@ -18,6 +18,10 @@ NOBODY = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj4
         (["--bootstrap", NOBODY, "--listen", "80"], "bad --listen address"),
         (["--bootstrap", NOBODY, "--run", "abc"], "bad run id"),
         ([], "no bootstrap is known"),
+        (["--device", "cuda:999"], "--device cuda:999 cannot be had"),
+        (["--max-memory", "nan"], "--max-memory takes a number of GB"),
+        (["--gpu-share", "50"], "--gpu-share takes a share above 0 and up to 1"),
+        (["--gpu-share", "0.5", "--engine", "torch"], "--gpu-share needs the vLLM engine"),
     ],
 )
 def test_a_mistake_gets_one_message(commands, arguments, message):

@@ -7,6 +7,15 @@ from node.protocol.peer import Hardware
 CPU, GPU = Hardware(2, 1), Hardware(2, 1, "H100", 1)
 
 
+@pytest.fixture(autouse=True)
+def toolchain(tmp_path, monkeypatch):
+    for name in ("gcc", "Python.h"):
+        (tmp_path / name).touch(0o755)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("sysconfig.get_path", lambda _: tmp_path)
+
+
 def test_vllm_is_the_default_only_where_it_is_installed_and_has_a_gpu():
     assert choose_engine("auto", 4, GPU, "0.32.1") == EngineChoice("vllm", 4)
     assert choose_engine("auto", 1, GPU, None).name == "torch"
@@ -17,6 +26,7 @@ def test_vllm_is_the_default_only_where_it_is_installed_and_has_a_gpu():
     ("wanted", "ranks", "version", "message"),
     [
         ("auto", 1, "0.31.0", r"vLLM 0.31.0 is not supported; install vllm==0.32"),
+        ("auto", 1, "0.32.0+cpu", "built for CPUs; pass --device cpu, or pass --engine torch"),
         ("vllm", 1, None, "needs the 'vllm' extra"),
         ("torch", 2, None, "--tensor-parallel needs the vLLM engine"),
     ],
@@ -24,3 +34,17 @@ def test_vllm_is_the_default_only_where_it_is_installed_and_has_a_gpu():
 def test_an_impossible_choice_says_what_to_do(wanted, ranks, version, message):
     with pytest.raises(UserError, match=message):
         choose_engine(wanted, ranks, GPU, version)
+
+
+def test_torch_may_stand_in_only_if_the_user_left_the_choice_open():
+    asked = [("auto", 1), ("vllm", 1), ("auto", 2)]
+    found = [choose_engine(*each, GPU, "0.32.1").falls_back for each in asked]
+    assert found == [True, False, False]
+
+
+@pytest.mark.parametrize(("lacking", "advice"), [("gcc", "gcc"), ("Python.h", "python3-dev")])
+def test_what_triton_needs_on_a_gpu_is_asked_for_before_any_download(tmp_path, lacking, advice):
+    (tmp_path / lacking).unlink()
+    with pytest.raises(UserError, match=f"install {advice}"):
+        choose_engine("auto", 1, GPU, "0.32.1")
+    assert choose_engine("vllm", 1, CPU, "0.32.0+cpu").name == "vllm"

@@ -12,7 +12,8 @@ import pytest
 
 from node.errors import UserError
 from node.runtime import watchdog
-from node.runtime.child import Child, ChildFailed
+from node.runtime.child import CannotStart, Child, ChildFailed
+from tests.support.starter import Starter
 from tests.support.waiting import has_ended, wait_for
 
 
@@ -28,6 +29,16 @@ def test_a_killed_child_is_reported_and_restarted():
         second = child.remote.getpid()
     assert second != first
     assert not psutil.pid_exists(second)
+
+
+def test_an_engine_that_fails_to_start_three_times_in_a_row_is_given_up():
+    with Child(Starter) as child:
+        # What fails after a good start does not count, and the count begins again.
+        for acts in (["dies"], ["raises"], ["returns", "dies"], ["raises"], ["dies"]):
+            with pytest.raises(ChildFailed):
+                child.remote.work(*acts)
+        with pytest.raises(CannotStart, match="3 times: RuntimeError: no kernel image"):
+            child.remote.work("raises")
 
 
 def test_a_call_that_overruns_is_cut_off():
