@@ -6,12 +6,15 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from transformers import PreTrainedModel
 
+from node.compute.grading import grading_tokenizer
 from node.engines.choice import EngineChoice
 from node.engines.interface import Engine
 from node.engines.memory.budget import Budget
 from node.engines.memory.fitting import fit_engine
 from node.engines.model import best_device
 from node.engines.torch_engine import TorchEngine
+from node.engines.vllm.engine import VllmEngine
+from node.engines.vllm.launch import uses_vllm
 from node.protocol.run import Recipe
 from node.rewards.grading import memory_of_graders
 from node.runtime.watchdog import starting_engine
@@ -73,16 +76,15 @@ class LoadedPolicy:
         self._keep("torch", engine, folder)
 
     def _start_vllm(self, folder: Path) -> None:
-        from node.engines.vllm.engine import start_vllm
-
-        longest = self.recipe.longest_prompt + self.recipe.sampling.max_tokens
-        with starting_engine():
-            engine = start_vllm(folder, self.recipe.computes_in, longest, self._choice)
-        if engine:
-            self._keep("vllm", engine, folder)
-        else:
+        recipe, choice = self.recipe, self._choice
+        if not uses_vllm(folder, recipe.computes_in, choice):
             self._generates_with = "torch"
+            return
+        longest = recipe.longest_prompt + recipe.sampling.max_tokens
+        with starting_engine():
+            engine = VllmEngine(folder, recipe.computes_in, longest, choice)
+        self._keep("vllm", engine, folder)
 
     def _keep(self, name: str, engine: Engine, folder: Path) -> None:
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer = grading_tokenizer(folder, self.recipe.sampling)
         self._engines[name], self._loaded[name] = engine, folder

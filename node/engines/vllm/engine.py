@@ -1,7 +1,6 @@
 """Each sample is a request of vLLM's, whose scheduler batches them and shares their prompts."""
 
 import json
-import logging
 import os
 import tempfile
 from contextlib import nullcontext
@@ -18,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from node.engines.choice import EngineChoice
 from node.engines.interface import Engine, Request
 from node.engines.model import DTYPES, empty_model, safe_settings
-from node.engines.vllm.launch import memory_on_cpu, memory_on_gpus, why_not_vllm
+from node.engines.vllm.launch import memory_on_cpu, memory_on_gpus
 from node.engines.vllm.steering import Sample
 from node.errors import UserError
 from node.proof.rollouts import Completion
@@ -48,8 +47,6 @@ _CPU_DEFAULTS = {
 }
 _AS_MUCH_AS_FITS = -1
 
-log = logging.getLogger(__name__)
-
 
 @dataclass
 class _Held:
@@ -57,18 +54,6 @@ class _Held:
 
     names: list[str] = field(default_factory=list)
     ended: dict[str, tuple[int, ...]] = field(default_factory=dict)
-
-
-def start_vllm(
-    folder: Path, precision: Precision, longest: int, choice: EngineChoice
-) -> "VllmEngine | None":
-    """None if vLLM cannot run this model, and the choice lets torch take its place."""
-    if not (cause := why_not_vllm(folder, precision, choice.falls_back)):
-        return VllmEngine(folder, precision, longest, choice)
-    if not choice.falls_back:
-        raise UserError(f"vLLM cannot run this model: {cause}; pass --engine torch")
-    log.warning("generating with torch, since vLLM cannot run this model: %s", cause)
-    return None
 
 
 class VllmEngine(Engine):

@@ -1,5 +1,6 @@
 """Whether vLLM can run a model as a validator would, and the memory that it is given."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,20 @@ _CPU_CACHE = 2 * GiB
 # What the libraries and a step's activations take beside the weights, on a CPU.
 _CPU_OVERHEAD = 1 * GiB
 
+log = logging.getLogger(__name__)
 
-def why_not_vllm(folder: Path, precision: Precision, must_be_tested: bool) -> str | None:
+
+def uses_vllm(folder: Path, precision: Precision, choice: EngineChoice) -> bool:
+    """False if vLLM cannot run this model, and the choice lets torch take its place."""
+    if not (cause := _why_not_vllm(folder, precision, choice.falls_back)):
+        return True
+    if not choice.falls_back:
+        raise UserError(f"vLLM cannot run this model: {cause}; pass --engine torch")
+    log.warning("generating with torch, since vLLM cannot run this model: %s", cause)
+    return False
+
+
+def _why_not_vllm(folder: Path, precision: Precision, must_be_tested: bool) -> str | None:
     """What can be known before vLLM takes any memory."""
     config = AutoConfig.for_model(**safe_settings(folder))
     kind = config.model_type

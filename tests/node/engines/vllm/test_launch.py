@@ -1,8 +1,7 @@
 import pytest
 
 from node.engines.choice import EngineChoice
-from node.engines.vllm.engine import start_vllm
-from node.engines.vllm.launch import memory_on_cpu, memory_on_gpus
+from node.engines.vllm.launch import memory_on_cpu, memory_on_gpus, uses_vllm
 from node.errors import UserError
 from node.protocol.fields import GiB
 from node.runtime.hardware import Card
@@ -44,13 +43,14 @@ def test_a_model_that_vllm_cannot_run_goes_to_torch_or_is_refused(
     tmp_path, caplog, architecture, settings, precision, cause
 ):
     random_model(architecture, tmp_path, **settings)
-    assert start_vllm(tmp_path, precision, 64, EngineChoice("vllm", falls_back=True)) is None
+    assert not uses_vllm(tmp_path, precision, EngineChoice("vllm", falls_back=True))
     assert cause in caplog.text
     with pytest.raises(UserError, match=f"{cause}.*pass --engine torch"):
-        start_vllm(tmp_path, precision, 64, EngineChoice("vllm"))
+        uses_vllm(tmp_path, precision, EngineChoice("vllm"))
 
 
 def test_an_untested_architecture_goes_to_torch_unless_vllm_is_asked_for(tmp_path, caplog):
     random_model("cohere", tmp_path)
-    assert start_vllm(tmp_path, "bf16", 64, EngineChoice("vllm", falls_back=True)) is None
+    assert not uses_vllm(tmp_path, "bf16", EngineChoice("vllm", falls_back=True))
     assert "cohere has not been tested with vLLM" in caplog.text
+    assert uses_vllm(tmp_path, "bf16", EngineChoice("vllm"))

@@ -1,9 +1,8 @@
-"""What proofs, seeded sampling and validation cost, as interleaved pairs on SmolLM2-135M in fp32.
+"""What validation costs beside a bare prefill, as interleaved pairs on SmolLM2-135M in fp32.
 
-    .venv/bin/python benchmarks/overhead.py torch transformers validation
-    .venv-vllm/bin/python benchmarks/overhead.py vllm     # after `make test-vllm`
+    .venv/bin/python benchmarks/validation.py
 
-Each figure is our time over the peer's: the geometric mean over the pairs, with a 95% interval.
+The figure is our time over the peer's: the geometric mean over the pairs, with a 95% interval.
 No sample ends early, and every sample has a prompt of its own, so that both sides do equal work.
 """
 
@@ -14,15 +13,12 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from node.compute.launch import start_compute
-from node.engines import torch_engine
 from node.engines.interface import Request
-from node.engines.model import build_model
 from node.engines.weights import find_model
 from node.proof.rollouts import write_groups
 from node.proof.thresholds import PROFILES
@@ -34,54 +30,10 @@ from trainer.cli.template import DEFAULT_MODEL
 SAMPLING = Sampling(1, 32, 1.0)
 RNG = random.Random(0)
 REQUESTS = [Request(tuple(RNG.choices(range(100, 40000), k=8)), (n,)) for n in range(32)]
-PROMPTS = [list(request.prompt) for request in REQUESTS]
 # Student's t at 97.5%, by degrees of freedom. A count between two entries takes the lower.
 T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 15: 2.13, 30: 2.04}
 
 Pair = tuple[Callable[[], object], Callable[[], object]]
-
-
-class Multinomial:
-    """The torch engine's stock sampler would be this."""
-
-    def __init__(self, logits, temperature):
-        self._probabilities = (logits / temperature).softmax(1)
-
-    def draw(self, *_):
-        return torch.multinomial(self._probabilities, 1)[:, 0]
-
-
-def torch_pair(folder: Path) -> Pair:
-    engine = torch_engine.TorchEngine(build_model(folder, "fp32"))
-
-    def stock():
-        with patch.multiple(torch_engine, Distributions=Multinomial, _prove_chunks=lambda _: None):
-            engine.generate(REQUESTS, SAMPLING)
-
-    return lambda: engine.generate(REQUESTS, SAMPLING), stock
-
-
-def transformers_pair(folder: Path) -> Pair:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    prompts = torch.tensor(PROMPTS)
-    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 32, "eos_token_id": None}
-    return torch_pair(folder)[0], lambda: model.generate(
-        prompts, attention_mask=torch.ones_like(prompts), **options
-    )
-
-
-def vllm_pair(folder: Path) -> Pair:
-    from node.engines.vllm_engine import VllmEngine
-
-    engine = VllmEngine(folder, "fp32", 256)
-    from vllm import SamplingParams
-
-    parameters = SamplingParams(max_tokens=32, ignore_eos=True, detokenize=False)
-    prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
-    return (
-        lambda: engine.generate(REQUESTS, SAMPLING),
-        lambda: engine.llm.generate(prompts, parameters, use_tqdm=False),
-    )
 
 
 def validation_pair(folder: Path) -> Pair:
@@ -120,18 +72,10 @@ def compare(name: str, pair: Pair, count: int) -> None:
 
 
 def main() -> None:
-    pairs = {
-        "torch": torch_pair,
-        "transformers": transformers_pair,
-        "vllm": vllm_pair,
-        "validation": validation_pair,
-    }
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("names", nargs="+", choices=pairs)
     parser.add_argument("--pairs", type=int, default=10)
     arguments = parser.parse_args()
-    for name in arguments.names:
-        compare(name, pairs[name](find_model(DEFAULT_MODEL)), arguments.pairs)
+    compare("validation", validation_pair(find_model(DEFAULT_MODEL)), arguments.pairs)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,163 @@
+"""The torch engine's speed beside vLLM and `transformers.generate`, and what its proofs cost.
+
+    .venv-vllm/bin/python benchmarks/generation.py TRAIN.jsonl   # after `make test-vllm`
+
+TRAIN.jsonl is GSM8K's training file. Each side makes groups of 8 answers of 256 tokens with
+SmolLM2-135M-Instruct, in a process of its own, and the sides take turns. No answer ends early.
+Ours runs with the thread settings of a node's compute process, and makes its proofs. The peers run
+with threads that spin, which is fastest on an idle machine, and with their own samplers.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+from node.runtime.child import ENVIRONMENT
+from trainer.cli.template import DEFAULT_MODEL
+
+GROUP_SIZE = 8
+
+
+def prompts_from(folder, path, count):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    questions = [json.loads(line)["question"] for line in path.read_text().splitlines()[:count]]
+    chats = [[{"role": "user", "content": each}] for each in questions]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+
+
+def work_for(prompts, tokens):
+    from node.engines.interface import Request
+    from node.protocol.run import Sampling
+
+    requests = [
+        Request(tuple(prompt), tuple(range(n * GROUP_SIZE, (n + 1) * GROUP_SIZE)))
+        for n, prompt in enumerate(prompts)
+    ]
+    return requests, Sampling(GROUP_SIZE, tokens, 1.0)
+
+
+@cache
+def ours(folder, precision):
+    from node.engines.model import build_model
+    from node.engines.torch_engine import TorchEngine
+
+    engine = TorchEngine(build_model(folder, precision))
+    return lambda prompts, tokens: engine.generate(*work_for(prompts, tokens))
+
+
+@cache
+def transformers(folder, precision):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from node.engines.model import DTYPES
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[precision])
+
+    def generate(prompts, tokens):
+        longest = max(map(len, prompts))
+        padded = torch.tensor([[-1] * (longest - len(each)) + each for each in prompts])
+        options = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP_SIZE}
+        options |= {"attention_mask": padded >= 0, "eos_token_id": None}
+        made = model.generate(padded.clamp(min=0), max_new_tokens=tokens, **options)
+        assert made.shape == (len(prompts) * GROUP_SIZE, longest + tokens)
+
+    return generate
+
+
+@cache
+def vllm(folder, precision):
+    from node.engines.vllm.engine import VllmEngine
+
+    llm = VllmEngine(folder, precision, 1024).llm  # Its own requests pass our hook by.
+    from vllm import SamplingParams
+
+    def generate(prompts, tokens):
+        llm.reset_prefix_cache()
+        options = SamplingParams(n=GROUP_SIZE, max_tokens=tokens, ignore_eos=True, detokenize=False)
+        made = llm.generate(
+            [{"prompt_token_ids": each} for each in prompts], options, use_tqdm=False
+        )
+        assert {len(each.token_ids) for group in made for each in group.outputs} == {tokens}
+
+    return generate
+
+
+def seconds_of(side, folder, precision, prompts, tokens):
+    generate = side(folder, precision)
+    started = time.perf_counter()
+    generate(prompts, tokens)
+    return time.perf_counter() - started
+
+
+def cost_of_proofs(folder, precision, prompts, tokens):
+    """Two engines draw the same tokens, a step each in turn, and one of them proves nothing."""
+    from node.engines import torch_engine
+    from node.engines.model import build_model
+
+    model, (requests, sampling) = build_model(folder, precision), work_for(prompts, tokens)
+    engines, seconds = [torch_engine.TorchEngine(model) for _ in range(2)], [0.0, 0.0]
+    provers = (torch_engine.prove_chunks, lambda chunks: None)
+    for engine in engines:
+        engine.generate(*work_for(prompts, 2))
+        for ticket, request in enumerate(requests):
+            engine.add(ticket, request, sampling)
+    for step in range(tokens):
+        for side in (step // 32 + step) % 2, (step // 32 + step + 1) % 2:
+            with patch.object(torch_engine, "prove_chunks", provers[side]):
+                started = time.perf_counter()
+                engines[side].advance()
+                seconds[side] += time.perf_counter() - started
+    return seconds[0] / seconds[1] - 1
+
+
+def start(environment, *warming):
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with patch.dict(os.environ, environment | dict(os.environ)):
+        pool.submit(seconds_of, *warming).result()
+    return pool
+
+
+def main():
+    from node.engines.weights import find_model
+
+    peers = {"vllm": vllm, "transformers": transformers}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("tasks", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--peers", nargs="*", choices=peers, default=list(peers))
+    parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
+    parser.add_argument("--groups", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    folder = find_model(given.model)
+    work = (folder, given.precision, prompts_from(folder, given.tasks, given.groups))
+    sides = {ours: ENVIRONMENT} | {peers[name]: {} for name in given.peers}
+    pools = {side: start(environment, side, *work, 8) for side, environment in sides.items()}
+    times = {side: [] for side in sides}
+    for _ in range(given.rounds):
+        for side, pool in pools.items():
+            times[side].append(pool.submit(seconds_of, side, *work, given.tokens).result())
+    for side, seconds in times.items():
+        speed = given.groups * GROUP_SIZE * given.tokens / statistics.median(seconds)
+        ratios = sorted(theirs / own for own, theirs in zip(times[ours], seconds, strict=True))
+        compared = f"; ours is {statistics.median(ratios):.2f} times as fast"
+        spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(
+            f"{side.__name__}: {speed:.0f} tokens a second" + (compared + spread) * (side != ours)
+        )
+    print(f"proofs add {pools[ours].submit(cost_of_proofs, *work, given.tokens).result():.1%}")
+
+
+if __name__ == "__main__":
+    main()

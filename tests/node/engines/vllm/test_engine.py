@@ -1,0 +1,37 @@
+"""Real vLLM, on each architecture that `--engine auto` gives to it."""
+
+import pytest
+import torch
+
+from node.engines.interface import Request
+from node.engines.model import build_model
+from node.engines.replay import measure
+from node.engines.vllm.engine import VllmEngine
+from node.engines.vllm.launch import TESTED
+from node.proof.rollouts import Group
+from node.proof.thresholds import PROFILES, judge
+from node.protocol.run import Sampling
+from node.protocol.tasks import Assignment, Task
+from node.runtime.child import Child
+from tests.support.models import random_model
+
+pytestmark = pytest.mark.vllm
+
+REQUEST = Request(tuple(range(9, 29)), (1, 2, 3))
+# vLLM's kernels take no head of under 32.
+HEADS = {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+
+
+@pytest.mark.parametrize("architecture", sorted(TESTED))
+def test_greedy_text_is_that_of_transformers_and_a_group_is_accepted(architecture, tmp_path):
+    reference = random_model(architecture, tmp_path, width=128, **HEADS)
+    with Child(VllmEngine, tmp_path, "fp32", 128) as child:
+        ((greedy, *_),) = child.remote.generate([REQUEST], Sampling(3, 30, 0.0))
+        (made,) = child.remote.generate([REQUEST], Sampling(3, 70, 1.0))
+    theirs = reference.generate(torch.tensor([REQUEST.prompt]), max_new_tokens=30, do_sample=False)
+    assert greedy.tokens == tuple(theirs[0, 20:].tolist())
+
+    assignment = Assignment(0, 0, Task(REQUEST.prompt, ""), "", REQUEST.seeds)
+    group = Group(0, REQUEST.prompt, tuple(made), ())
+    (measured,) = measure(build_model(tmp_path, "fp32"), [(assignment, group)], 1.0)
+    assert judge(measured.figures, group.token_count, PROFILES["fp32"]).judgement == "accepted"
