@@ -128,7 +128,7 @@ def _head_in_fp32(head: Any, hidden: torch.Tensor) -> torch.Tensor:
     """The weights stay in fp16, where they may be the embeddings too."""
     if hidden.is_cuda:
         product = torch.mm(hidden.flatten(0, -2), head.weight.T, out_dtype=torch.float32)
-        logits = product.unflatten(0, hidden.shape[:-1])
+        logits: torch.Tensor = product.unflatten(0, hidden.shape[:-1])
     else:
         wide, slices = hidden.float(), head.weight.split(max(1, _HEAD_SLICE // hidden.shape[-1]))
         logits = torch.cat([linear(wide, each.float()) for each in slices], -1)
