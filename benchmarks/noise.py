@@ -13,6 +13,7 @@ import argparse
 import tempfile
 from collections import Counter
 from pathlib import Path
+from statistics import median
 
 import torch
 from msgspec import UNSET
@@ -73,10 +74,12 @@ def lengths(root, precision, _):
 
 
 def key_biases(root, precision, groups):
+    """`calibrate`'s worst mean margin. A few flipped draws decide it, so five models are tried."""
     for name, change in (("none", None), ("300", large_key_biases)):
-        folder = whole_model("qwen2", root / name, change)
-        honest = surveyed(folder, precision).honest[:16]
-        print(f"{precision}, key biases of {name}: {asdict(worst_of(honest))}")
+        folders = (whole_model("qwen2", root / f"{name}-{n}", change, seed=n) for n in range(5))
+        found = [worst_of(surveyed(each, precision).honest[:16]).mean_margin for each in folders]
+        each = " ".join(f"{margin:.2g}" for margin in found)
+        print(f"{precision}, key biases of {name}: median {median(found):.2g} of {each}")
 
 
 def routing(root, precision, groups):

@@ -26,9 +26,9 @@ Honest = Sequence[tuple[Figures, int]]
 
 # How much more than the measured rounding error each level allows.
 _HEADROOM = {"noise": 1.5, "gross": 5.0}
-# A margin shows only where a draw flips, so its worst is that of a few dozen tokens at most, and
-# that of another group is often over twice as large. Its limits get this much more headroom.
-_FEW_FLIPS = 2.5
+# More headroom for the figures with long tails, whose worst a short calibration does not meet.
+# A margin shows only where a draw flips, so its worst is that of a few dozen tokens at most.
+_TAILS = {"worst_margin": 2.5, "worst_mantissa": 1.5}
 # `noise` lies this many deviations above the bias, before its headroom.
 _DEVIATIONS = 3
 # A sample may happen to hold no flipped draw, so a limit on the mean margin makes room for one
@@ -94,7 +94,7 @@ def widest(*several: Thresholds) -> Thresholds:
 
 def _limits(survey: Survey, headroom: float) -> Limits:
     honest, worst = survey.honest, worst_of([*survey.honest, *survey.rerouted])
-    worst = replace(worst, worst_margin=_FEW_FLIPS * worst.worst_margin)
+    worst = replace(worst, **{name: more * getattr(worst, name) for name, more in _TAILS.items()})
     limits: Limits = {name: _rounded(headroom * getattr(worst, name)) for name in CHECKS}
     means, total = means_of(honest), sum(tokens for _, tokens in honest)
     for name in MEANS:
