@@ -6,7 +6,7 @@ from collections.abc import Mapping
 # Each family has a name of its own for this count, and some are dense where it is 0 or 1.
 _COUNT_OF_EXPERTS = re.compile(r"(\w+_)?(n|num)_(local_|routed_)?experts")
 # Their activations are known to pass fp16's largest value. Calibration finds any other that does.
-_OVERFLOWING = ("gemma",)
+_OVERFLOWING = ("gemma", "glm4", "glm-4")
 
 
 def is_mixture(settings: Mapping[str, object]) -> bool:

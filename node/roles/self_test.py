@@ -6,6 +6,8 @@ from pathlib import Path
 from node.compute.launch import Compute
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
+from node.proof.thresholds import ROUTING
+from node.protocol.pool import Finding
 from node.protocol.tasks import GroupFile
 from node.protocol.thresholds import Thresholds
 from node.runtime.child import Child
@@ -34,7 +36,7 @@ class SelfTest:
         make_room()
         (findings,) = self._child.remote.checker.validate(folder, [own], thresholds)
         make_room()
-        failures = [each for each in findings if each.judgement == "fraud" or each.is_marginal]
+        failures = [each for each in findings if _fails(each)]
         self._marginal += len(failures)
         self.passed = 2 * len(failures) <= len(findings)
         fraud = [each for each in failures if each.judgement == "fraud"]
@@ -44,3 +46,8 @@ class SelfTest:
                 f"declining the work: this machine's own groups fail the run's checks ({worst}). "
                 "Try another --engine, or show the owner what 'intellect-node calibrate' prints"
             )
+
+
+def _fails(finding: Finding) -> bool:
+    """In a mixture a broken engine is never slashed, but it would work for nothing."""
+    return finding.judgement == "fraud" or finding.is_marginal or finding.check == ROUTING

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from node.compute.launch import start_compute
 from node.engines.choice import EngineChoice
@@ -17,6 +18,8 @@ def test_a_node_declines_if_its_own_groups_would_fail(tiny):
         lossy = GroupFile(work, tiny.as_a(QuantisedWeights).roll_out(tiny.folder, work))
         with pytest.raises(GaveUp, match=r"declining the work.*toploc: "):
             test.run(tiny.folder, lossy, PROFILES["fp32"])
+        with pytest.raises(GaveUp, match=r"declining the work.*routing: "):
+            test.run(tiny.folder, lossy, replace(PROFILES["fp32"], mixture=True))
         test.run(
             tiny.folder,
             GroupFile(work, child.remote.generator.roll_out(tiny.folder, work)),
