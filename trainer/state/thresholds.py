@@ -11,6 +11,7 @@ from msgspec.structs import replace as replace_field
 from node.compute.launch import start_calibration
 from node.engines.choice import EngineChoice
 from node.engines.traits import is_mixture
+from node.errors import UserError
 from node.proof.fitting import suggest, widest
 from node.proof.thresholds import PROFILES, REFERENCE_TOKENS, at_temperature
 from node.protocol.fields import MiB
@@ -75,7 +76,9 @@ async def _calibrated(
         with Child(start_calibration, *model) as child:
             limits = (sampling.max_tokens, _SECONDS)
             survey = await asyncio.to_thread(child.remote.survey, prompts, *limits)
-    except ChildFailed as failure:
+    except (ChildFailed, UserError) as failure:
+        if isinstance(failure, UserError) and not results.is_released:  # That one must resume.
+            raise
         log.warning(
             "could not calibrate the model (%s), so the built-in thresholds apply, which honest "
             "workers may fail; pass --max-memory, or give verification.thresholds",
