@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import TypeVar
 
 Action = Callable[[], object]
@@ -46,6 +47,13 @@ class Clock:
         waiting, signal.waiting = signal.waiting, []
         for action in waiting:
             self.after(0.0, action)
+
+    def sooner_of(self, signal: Signal, seconds: float) -> Signal:
+        """To wait for the signal, but for no longer than this."""
+        notify = partial(self.notify, either := Signal())
+        signal.waiting.append(notify)
+        self.after(seconds, notify)
+        return either
 
     def run(self, until: Callable[[], bool]) -> None:
         while self._queue and not until():

@@ -1,39 +1,45 @@
-"""The inference role: get slots, fill them with groups, and submit those beside the next ones."""
+"""The inference role. Four tasks share an `Outbox`, so that the engine waits for no other.
+
+One takes slots before the engine runs dry, one builds the next policy, one keeps the engine going,
+and one submits the groups as they finish.
+"""
 
 import asyncio
+import itertools
 import logging
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.errors import Refused, Unavailable
 from node.net.calls import Caller
 from node.net.heads import Heads
 from node.protocol.assignments import Assignments
+from node.protocol.envelope import Signed
 from node.protocol.features import ALLOWANCES
 from node.protocol.fields import digest_of
-from node.protocol.pool import (
-    MAX_FILES_SIZE,
-    Allowance,
-    Receipt,
-    SlotRequest,
-    Submission,
-)
+from node.protocol.pool import Allowance, Receipt, SlotRequest, Submission
 from node.protocol.run import Head, Policy, Sampling
-from node.protocol.tasks import Assignment, GroupFile, largest_group
+from node.protocol.tasks import Assignment, GroupFile
 from node.roles.membership import Membership
-from node.roles.outbox import Outbox, Slate, groups_at_once
+from node.roles.outbox import LINGER_SECONDS, Outbox, Slate, is_passing
 from node.roles.self_test import SelfTest
 from node.runtime.child import ChildFailed
 from node.runtime.concurrency import Changes, background
-from node.runtime.hardware import detect_hardware
 from node.runtime.status import Activity, State, Status
 from node.transfer.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
     from node.compute.generator import Generator
-
+    from node.proof.rollouts import Group
 
 # Before a submission is sent again to an owner that had no room for it.
 _BUSY_SECONDS = 5.0
+# After a failure, and before a wait is worth telling of.
+_PAUSE_SECONDS = 1.0
+
+#: By its ticket, the slate and the slot of each group that the engine has.
+_Tickets = dict[int, tuple[Slate, int]]
 
 log = logging.getLogger(__name__)
 
@@ -57,132 +63,195 @@ class Inference:
         self._heads = heads
         self._checkpoints = checkpoints
         self._assignments = assignments
-        self._sampling = sampling
         self._generator = generator
         self._self_test = self_test
-        self._outbox = Outbox()
+        self._outbox = Outbox(sampling)
         self._changes = Changes()
-        self._is_failing = False
+        self._next_ticket = itertools.count().__next__
+        self._is_sized = self._is_failing = False
         self._held_back = ""
-        self._at_once = groups_at_once(sampling, bool(detect_hardware().gpu))
+        self._built_ahead: Policy | None = None
+        # What it shows while the engine has nothing to do.
+        self._obstacle = Activity("waiting", "waiting for open slots")
 
     async def run(self) -> None:
         await self._heads.first()
-        async with background(self._keep_sending()):
-            while True:
-                try:
-                    if slate := await self._next_slate():
-                        await self._fill(slate)
-                except (Unavailable, ChildFailed, Refused) as error:
-                    self._is_failing |= isinstance(error, ChildFailed)
-                    self._status.doing(Activity("stuck", f"waiting to try again: {error}"))
-                    await asyncio.sleep(1.0)
-                    if isinstance(error, Refused):
-                        await self._member.beat()
+        beside = (self._take_slots, self._build_next_policy, self._submit)
+        async with background(*map(self._repeat, beside)):
+            await self._repeat(self._generate)
+
+    async def _repeat(self, work: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await work()
+            except (Unavailable, ChildFailed, Refused) as error:
+                self._is_failing |= isinstance(error, ChildFailed)
+                self._obstacle = Activity("stuck", f"waiting to try again: {error}")
+                self._status.doing(self._obstacle)
+                await asyncio.sleep(_PAUSE_SECONDS)
+                if isinstance(error, Refused):
+                    await self._member.beat()
+
+    async def _take_slots(self) -> None:
+        outbox, member = self._outbox, self._member
+        await self._changes.until(lambda: outbox.runs_low)
+        losses = outbox.losses
+        if slate := await self._next_slate():
+            slate.rewards = (invite := member.invite).rewards
+            assignments = await self._assignments.of(invite, slate.step, slate.slots)
+            slate.assignments = dict(zip(slate.slots, assignments, strict=True))
+            if outbox.losses == losses:
+                outbox.take(slate)
+                self._changes.notify()
 
     async def _next_slate(self) -> Slate | None:
         """None after a wait, when it is worth looking again."""
-        member, head = self._member, self._heads.current
+        outbox, member, head = self._outbox, self._member, self._heads.current
         if not member.invite.rewards:
-            self._doing("waiting", "waiting for tasks that this node and a validator can grade")
+            self._waiting_for("tasks that this node and a validator can grade")
             await member.changes.until(lambda: member.invite.rewards)
-        elif not self._outbox.has_room:
-            self._doing("waiting", "waiting for the owner to take its earlier groups")
-            await self._changes.until(lambda: self._outbox.has_room)
+        elif not outbox.has_room:
+            self._waiting_for("the owner to take its earlier groups")
+            await self._changes.until(lambda: outbox.has_room)
+        elif head.openings and not self._is_sized:
+            # The first download and the engine's start would hold up a step, and look slow.
+            await self._generate_with(head.openings[-1].policy)
         elif head.openings and ALLOWANCES in head.features:
             return await self._ask(head)
-        elif slate := self._outbox.slate_from_head(
-            head.openings, member.standing.filled, self._at_once
-        ):
+        elif slate := outbox.from_head(head.openings, member.standing.filled):
             return slate
         else:
             what = "the run to be resumed" if head.state == "paused" else "open slots"
-            self._doing("waiting", f"waiting for {what}, at policy {head.newest.step}")
-            await self._heads.after(head.sequence, 1.0)
+            self._waiting_for(f"{what}, at policy {head.newest.step}")
+            await self._heads.after(head.sequence, _PAUSE_SECONDS)
         return None
 
     async def _ask(self, head: Head) -> Slate | None:
-        if not self._checkpoints.whole():
-            # The first download is long. It would hold up a step, and make this node look slow.
-            await self._fetch(head.openings[-1].policy)
-        request = SlotRequest(self._caller.next_sequence(), dict(self._outbox.made), self._at_once)
-        async with background(self._say_if_kept_waiting(head)):
-            reply = await self._caller.call(self._caller.sign(request), Allowance)
-        allowance = reply.need(Allowance).body
+        outbox, caller = self._outbox, self._caller
+        why = f": {self._held_back}" if self._held_back else f", at policy {head.newest.step}"
+        self._waiting_for(f"open slots{why}")
+        request = SlotRequest(caller.next_sequence(), dict(outbox.taken), outbox.at_once)
+        allowance = (await caller.call(caller.sign(request), Allowance)).need(Allowance).body
         self._held_back = allowance.why
-        if allowance.opening is None:
-            return None
-        return self._outbox.slate(allowance.opening, allowance.first_slot, self._at_once)
+        return outbox.slate(allowance.opening, allowance.first_slot) if allowance.opening else None
 
-    async def _say_if_kept_waiting(self, head: Head) -> None:
-        await asyncio.sleep(1.0)
-        if self._status.state != "cut-off":
-            why = f": {self._held_back}" if self._held_back else f", at policy {head.newest.step}"
-            self._doing("waiting", f"waiting for open slots{why}")
+    async def _build_next_policy(self) -> None:
+        await self._changes.until(lambda: self._outbox.policies)
+        policy = self._outbox.next_policy(self._heads.current.openings)
+        if policy and policy != self._built_ahead:
+            self._built_ahead = policy
+            await self._checkpoints.build_ahead(policy.manifest)
+        else:
+            await self._changes.next(_PAUSE_SECONDS)  # A new head does not count as a change.
 
-    async def _fetch(self, policy: Policy) -> None:
-        self._doing("working", f"fetching policy {policy.step}")
-        async with self._checkpoints.use(policy.manifest):
-            pass
+    async def _generate(self) -> None:
+        outbox = self._outbox
+        while not await self._changes.until(lambda: outbox.policies, _PAUSE_SECONDS):
+            if self._is_sized and self._status.state != "cut-off":
+                self._status.doing(self._obstacle)
+        try:
+            await self._generate_with(outbox.policies[0])
+        except (Unavailable, ChildFailed, Refused) as error:
+            if isinstance(error, ChildFailed):
+                outbox.shrink()
+            outbox.give_up()
+            self._changes.notify()
+            raise
 
-    def _doing(self, state: State, text: str) -> None:
-        """After its engine has failed, the node is not well until the engine has worked again."""
-        if self._is_failing:
-            state, text = "stuck", f"{text}, after its engine failed"
-        self._status.doing(Activity(state, text))
-
-    async def _fill(self, slate: Slate) -> None:
-        invite, step, first = self._member.invite, slate.step, slate.slots.start
-        assignments = await self._assignments.of(invite, step, slate.slots)
-        assignments = _that_fit_one_file(assignments, self._sampling)
-        if len(assignments) < len(slate.slots):
-            self._at_once = len(assignments)  # So that the owner allows no more than can be used.
-        parquet = await self._generate(slate.policy, assignments)
-        self._is_failing = False
-        count, digest = len(assignments), digest_of(parquet)
-        body = Submission(step, slate.policy.manifest, first, count, digest, invite.rewards)
-        self._outbox.add(slate, self._caller.sign(body), parquet)
-        self._changes.notify()
-
-    async def _generate(self, policy: Policy, assignments: list[Assignment]) -> bytes:
+    async def _generate_with(self, policy: Policy) -> None:
+        """Until no slots of this policy are next. A group is thus made wholly under one."""
         if policy.manifest not in self._checkpoints.whole():
             self._doing("working", f"fetching policy {policy.step}")
-        count, step = len(assignments), assignments[0].step
         async with self._checkpoints.use(policy.manifest) as folder:
-            self._doing("working", f"generating {count} groups for step {step}")
-            try:
-                parquet = await asyncio.to_thread(self._generator.roll_out, folder, assignments)
-                if not self._self_test.passed and (thresholds := self._heads.current.thresholds):
-                    self._doing("working", "checking its own first groups")
-                    own = GroupFile(assignments, parquet)
-                    await asyncio.to_thread(self._self_test.run, folder, own, thresholds)
-            except ChildFailed:  # Most often, the kernel found it too large.
-                self._at_once = max(1, count // 2)
-                raise
-        return parquet
+            self._outbox.capacity = await asyncio.to_thread(self._generator.load, folder)
+            self._is_sized = True
+            self._changes.notify()
+            if not self._self_test.passed and self._heads.current.thresholds:
+                return await self._generate_and_test(policy, folder)
+            tickets: _Tickets = {}
+            while (entering := self._begin(policy, tickets)) or self._outbox.under_way:
+                self._finish(await self._advance(entering), tickets)
+        return None
 
-    async def _keep_sending(self) -> None:
-        outbox = self._outbox
-        while await self._changes.until(lambda: outbox.unsent):
-            submission, parquet = outbox.unsent[0]
-            answer: Receipt | Refused
-            try:
-                answer = (
-                    (await self._caller.call(submission, Receipt, file=parquet)).need(Receipt).body
-                )
-            except Refused as refusal:
-                answer = refusal
-            if not outbox.answered(answer):
-                why = answer if isinstance(answer, Refused) else answer.reason
-                log.warning(
-                    "the owner has not taken the groups for step %d: %s", submission.body.step, why
-                )
-                await self._member.beat()
-                if (submission, parquet) in outbox.unsent:
-                    await asyncio.sleep(_BUSY_SECONDS)
+    async def _generate_and_test(self, policy: Policy, folder: Path) -> None:
+        """The test may need the engine's memory, and no group may be sent before it has passed."""
+        tickets: _Tickets = {}
+        if not (entering := self._begin(policy, tickets)):
+            return
+        ended = await self._advance(entering)
+        while len(ended) < len(tickets):
+            ended |= await self._advance([])
+        self._doing("working", "checking its own first groups")
+        work, thresholds = entering[0], self._heads.current.thresholds
+        assert thresholds
+        own = GroupFile([*work.values()], await _file_of([ended[ticket] for ticket in work]))
+        await asyncio.to_thread(self._self_test.run, folder, own, thresholds)
+        self._finish(ended, tickets)
+
+    def _begin(self, policy: Policy, tickets: _Tickets) -> list[dict[int, Assignment]]:
+        entering = []
+        for slate, slots in self._outbox.begin(policy):
+            new = {self._next_ticket(): (slate, slot) for slot in slots}
+            tickets |= new
+            entering.append({ticket: slate.assignments[slot] for ticket, (_, slot) in new.items()})
+            if self._status.state != "cut-off":
+                self._doing("working", f"generating {len(slots)} groups for step {slate.step}")
+        return entering
+
+    async def _advance(self, entering: list[dict[int, Assignment]]) -> dict[int, "Group"]:
+        if (ended := await asyncio.to_thread(self._generator.advance, entering)) is None:
+            raise ChildFailed("the compute process has ended, perhaps for lack of memory")
+        return ended
+
+    def _finish(self, ended: dict[int, "Group"], tickets: _Tickets) -> None:
+        for ticket, group in ended.items():
+            self._outbox.finish(*tickets.pop(ticket), group)
+        if ended:
+            self._is_failing = False
             self._changes.notify()
 
+    async def _submit(self) -> None:
+        outbox = self._outbox
+        await self._changes.until(lambda: outbox.sendable)
+        await self._changes.until(lambda: outbox.is_urgent, LINGER_SECONDS)
+        if slate := outbox.sendable:
+            parquet = await _file_of(groups := outbox.next_file(slate))
+            submission = self._caller.sign(slate.submission(len(groups), digest_of(parquet)))
+            while is_passing(answer := await self._send(submission, parquet)):
+                await self._not_taken(slate.step, answer)
+                await asyncio.sleep(_BUSY_SECONDS)
+            is_taken = outbox.answered(submission.body, answer)
+            self._changes.notify()
+            if not is_taken:
+                await self._not_taken(slate.step, answer)
 
-def _that_fit_one_file(assignments: list[Assignment], sampling: Sampling) -> list[Assignment]:
-    longest = max(len(assignment.task.prompt) for assignment in assignments)
-    return assignments[: max(1, MAX_FILES_SIZE // largest_group(sampling, longest))]
+    async def _send(self, submission: Signed[Submission], parquet: bytes) -> Receipt | Refused:
+        try:
+            return (await self._caller.call(submission, Receipt, file=parquet)).need(Receipt).body
+        except Refused as refusal:
+            return refusal
+
+    async def _not_taken(self, step: int, answer: Receipt | Refused) -> None:
+        why = answer if isinstance(answer, Refused) else answer.reason
+        log.warning("the owner has not taken the groups for step %d: %s", step, why)
+        await self._member.beat()
+
+    def _waiting_for(self, what: str) -> None:
+        self._obstacle = self._activity("waiting", f"waiting for {what}")
+        if not self._is_sized:
+            self._status.doing(self._obstacle)
+
+    def _doing(self, state: State, text: str) -> None:
+        self._status.doing(self._activity(state, text))
+
+    def _activity(self, state: State, text: str) -> Activity:
+        """After its engine has failed, the node is not well until the engine has worked again."""
+        if self._is_failing:
+            return Activity("stuck", f"{text}, after its engine failed")
+        return Activity(state, text)
+
+
+async def _file_of(groups: Sequence["Group"]) -> bytes:
+    from node.proof.rollouts import write_groups  # A minimal install lacks Arrow.
+
+    return await asyncio.to_thread(write_groups, groups)

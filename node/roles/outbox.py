@@ -1,83 +1,188 @@
-"""A worker's finished submissions, until the owner has them. No I/O."""
+"""A worker's slots, from its taking them until the owner has their groups. No I/O."""
 
-from collections import Counter, deque
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from node.bounded import keep_newest
 from node.errors import Refused
-from node.protocol.envelope import Signed
-from node.protocol.pool import MAX_SUBMISSION_GROUPS, Receipt, Submission
+from node.protocol.pool import MAX_FILES_SIZE, MAX_SUBMISSION_GROUPS, Receipt, Submission
 from node.protocol.run import Opening, Policy, Sampling
+from node.protocol.tasks import Assignment, largest_group
 
-# Completion tokens in one submission: enough to fill a batch, few enough to arrive in time.
-_CPU_TOKENS, _GPU_TOKENS = 1 << 12, 1 << 19
-# A worker generates no further ahead of its line than this.
+if TYPE_CHECKING:
+    from node.proof.rollouts import Group
+
+#: A finished group waits this long for the rest of its slate, so that quick ones travel together.
+LINGER_SECONDS = 2.0
+# A worker generates no further ahead of its line than this many slates.
 _MAX_UNSENT = 2
 _REMEMBERED_STEPS = 64
 # These refusals mean "later". After any other, the same submission would only be refused again.
 _PASSING = ("busy", "not-invited")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Slate:
-    """Slots to fill. `resets` is the outbox's count for their step when they were taken."""
+    """Slots that were taken together, less those that the owner has had since.
+
+    `rewards` are those of the invite that its assignments were drawn with.
+    """
 
     step: int
     policy: Policy
     slots: range
-    resets: int
+    rewards: tuple[str, ...] = ()
+    assignments: Mapping[int, Assignment] = field(default_factory=dict)
+    begun: set[int] = field(default_factory=set)
+    groups: dict[int, "Group"] = field(default_factory=dict)
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.slots) - len(self.groups)
+
+    @property
+    def in_order(self) -> range:
+        """The owner takes slots only in order, so these are the finished ones that can be sent."""
+        return self.slots[: len([*itertools.takewhile(self.groups.__contains__, self.slots)])]
+
+    def submission(self, groups: int, parquet: str) -> Submission:
+        place = (self.step, self.policy.manifest, self.slots.start)
+        return Submission(*place, groups, parquet, self.rewards)
 
 
 class Outbox:
-    def __init__(self) -> None:
-        #: For each step, the slots that have been generated.
-        self.made: dict[int, int] = {}
-        #: Each submission with its file, in the order in which they must arrive.
-        self.unsent: deque[tuple[Signed[Submission], bytes]] = deque()
-        self._resets: Counter[int] = Counter()
+    def __init__(self, sampling: Sampling) -> None:
+        #: For each step, the slots that have been generated or are in hand.
+        self.taken: dict[int, int] = {}
+        #: How often slots were lost. Those asked for before a loss might follow a gap.
+        self.losses = 0
+        #: The groups that keep the engine busy, by its own account.
+        self.capacity = 1
+        self._sampling = sampling
+        self._slates: list[Slate] = []
+        # The most groups that the engine is given, which is lowered each time that it dies.
+        self._ceiling = 2 * MAX_SUBMISSION_GROUPS
+
+    @property
+    def at_once(self) -> int:
+        return min(self.capacity, self._ceiling, MAX_SUBMISSION_GROUPS)
 
     @property
     def has_room(self) -> bool:
-        return len(self.unsent) < _MAX_UNSENT
+        """Whether its line and the owner keep up with it."""
+        unsent = itertools.takewhile(lambda slate: not slate.unfinished, self._slates)
+        return len([*unsent]) < _MAX_UNSENT
 
-    def slate(self, opening: Opening, first: int, at_once: int) -> Slate:
-        slots = range(first, opening.slots)[:at_once]
-        return Slate(opening.step, opening.policy, slots, self._resets[opening.step])
+    @property
+    def runs_low(self) -> bool:
+        """Whether no group is waiting to take the place of the next that ends."""
+        return sum(slate.unfinished for slate in self._slates) <= self.at_once
 
-    def slate_from_head(
-        self, openings: Iterable[Opening], filled: Mapping[int, int], at_once: int
-    ) -> Slate | None:
+    def from_head(self, openings: Iterable[Opening], filled: Mapping[int, int]) -> Slate | None:
         """For an owner that gives no allowances. `filled` is its own count."""
         for opening in openings:
-            first = max(self.made.get(opening.step, 0), filled.get(opening.step, 0))
+            first = max(self.taken.get(opening.step, 0), filled.get(opening.step, 0))
             if first < opening.slots:
-                return self.slate(opening, first, at_once)
+                return self.slate(opening, first)
         return None
 
-    def add(self, slate: Slate, submission: Signed[Submission], parquet: bytes) -> None:
-        """Slots that follow some which were lost meanwhile could only be refused."""
-        if slate.resets == self._resets[slate.step]:
-            self.unsent.append((submission, parquet))
-            self.made.pop(slate.step, None)
-            self.made[slate.step] = submission.body.slots.stop
-            keep_newest(self.made, _REMEMBERED_STEPS)
+    def slate(self, opening: Opening, first: int) -> Slate:
+        return Slate(opening.step, opening.policy, range(first, opening.slots)[: self.at_once])
 
-    def answered(self, answer: Receipt | Refused) -> bool:
-        """The owner's answer to the first unsent submission. Returns whether it took it."""
-        if isinstance(answer, Refused) and answer.reason in _PASSING:
-            return False
-        step = self.unsent.popleft()[0].body.step
+    def take(self, slate: Slate) -> None:
+        self._slates.append(slate)
+        self._count_to(slate.step, slate.slots.stop)
+
+    @property
+    def policies(self) -> list[Policy]:
+        """Those that its unfinished groups need, in the order in which they will."""
+        return [*dict.fromkeys(slate.policy for slate in self._slates if slate.unfinished)]
+
+    def next_policy(self, openings: Iterable[Opening]) -> Policy | None:
+        """The one to build while the engine works: that of later slots, which it has or may get."""
+        if not (own := self.policies):
+            return None
+        newer = (each.policy for each in openings if each.policy.step > own[0].step)
+        return next(itertools.chain(own[1:], newer), None)
+
+    @property
+    def under_way(self) -> int:
+        """The groups that the engine has been given, and that are still wanted."""
+        return sum(len(slate.begun) for slate in self._slates)
+
+    def begin(self, policy: Policy) -> list[tuple[Slate, list[int]]]:
+        """The slots to give an engine that has this policy. None overtakes those of another."""
+        room, entering = self._ceiling - self.under_way, []
+        for slate in filter(lambda slate: slate.unfinished, self._slates):
+            if slate.policy != policy:
+                break
+            waiting = [n for n in slate.slots if n not in slate.begun and n not in slate.groups]
+            if slots := waiting[:room]:
+                slate.begun.update(slots)
+                entering.append((slate, slots))
+                room -= len(slots)
+        return entering
+
+    def finish(self, slate: Slate, slot: int, group: "Group") -> None:
+        slate.begun.remove(slot)
+        slate.groups[slot] = group
+
+    def shrink(self) -> None:
+        """The engine has died, most often because the kernel found it too large."""
+        if under_way := self.under_way:
+            self._ceiling = max(1, min(under_way, self.at_once) // 2)
+
+    def give_up(self) -> None:
+        """Let go of every unfinished slot, and of those that could only be sent after one."""
+        cut: set[int] = set()
+        for slate in self._slates:
+            kept = range(0) if slate.step in cut else slate.in_order
+            if kept != slate.slots and slate.step not in cut:
+                cut.add(slate.step)
+                self._count_to(slate.step, slate.slots.start + len(kept))
+            slate.slots, slate.groups = kept, {slot: slate.groups[slot] for slot in kept}
+            slate.begun.clear()
+        self._slates = [slate for slate in self._slates if slate.slots]
+        self.losses += bool(cut)
+
+    @property
+    def sendable(self) -> Slate | None:
+        """The slate whose groups must arrive next, if the first of them is finished."""
+        first = self._slates[0] if self._slates else None
+        return first if first and first.slots.start in first.groups else None
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether nothing is to be gained by lingering."""
+        return not (self._slates and self._slates[0].unfinished)
+
+    def next_file(self, slate: Slate) -> Sequence["Group"]:
+        groups = [slate.groups[slot] for slot in slate.in_order]
+        largest = largest_group(self._sampling, max(len(group.prompt) for group in groups))
+        return groups[: max(1, MAX_FILES_SIZE // largest)]
+
+    def answered(self, submission: Submission, answer: Receipt | Refused) -> bool:
+        """The last word on the `sendable` slate's submission. Returns whether it was taken."""
         if isinstance(answer, Receipt) and answer.outcome not in ("stale", "duplicate"):
+            slate = self._slates[0]
+            slate.slots = slate.slots[submission.groups :]
+            slate.groups = {n: group for n, group in slate.groups.items() if n in slate.slots}
+            self._slates = [slate for slate in self._slates if slate.slots]
             return True
         # The owner's count of the step's slots is the one that holds, so start again from there.
-        self.unsent = deque(each for each in self.unsent if each[0].body.step != step)
-        self.made.pop(step, None)
-        self._resets[step] += 1
-        keep_newest(self._resets, _REMEMBERED_STEPS)
+        self._slates = [slate for slate in self._slates if slate.step != submission.step]
+        self.taken.pop(submission.step, None)
+        self.losses += 1
         return False
 
+    def _count_to(self, step: int, slots: int) -> None:
+        self.taken.pop(step, None)
+        self.taken[step] = slots
+        keep_newest(self.taken, _REMEMBERED_STEPS)
 
-def groups_at_once(sampling: Sampling, has_gpu: bool) -> int:
-    tokens = _GPU_TOKENS if has_gpu else _CPU_TOKENS
-    return min(MAX_SUBMISSION_GROUPS, max(1, tokens // (sampling.group_size * sampling.max_tokens)))
+
+def is_passing(answer: Receipt | Refused) -> bool:
+    """Whether the same submission is to be sent again later."""
+    return isinstance(answer, Refused) and answer.reason in _PASSING

@@ -1,7 +1,7 @@
 """Turns a manifest's digest into a checked folder, by the cheapest way, and bounds the disk.
 
-A node keeps the head's base whole, the deltas around it, and a few recently used versions.
-Any other recent version is rebuilt from those.
+A node keeps the head's base whole, the deltas around it, and a few recently used versions, and the
+one that it will use next. Any other recent version is rebuilt from those.
 """
 
 import asyncio
@@ -60,6 +60,7 @@ class Checkpoints:
         self.is_frugal = False
         self._patching: Child[Patcher] | None = None
         self._recent = dict.fromkeys(self._store.models())
+        self._ahead: set[str] = set()
         # Held while copies are made or dropped, and while deltas are fetched.
         self._copying, self._fetching = asyncio.Lock(), asyncio.Lock()
 
@@ -85,6 +86,17 @@ class Checkpoints:
             await self._assemble(digest)
             self._touch(digest)
             yield self._store.folder(digest)
+        finally:
+            self._catalog.in_use -= Counter([digest])
+
+    async def build_ahead(self, digest: str) -> None:
+        """Have this version ready for `use`, if that is possible. It is the first to give way."""
+        self._ahead = {digest}
+        self._catalog.in_use[digest] += 1
+        try:
+            await self._assemble(digest)
+        except (Unavailable, Refused, NoRoom) as error:
+            log.info("cannot build the next policy ahead of its use: %s", error)
         finally:
             self._catalog.in_use -= Counter([digest])
 
@@ -144,7 +156,7 @@ class Checkpoints:
             if keep_base and base.manifest not in self._store.models():
                 return  # What is here may be the cheapest way to it.
             self._recent = dict.fromkeys(list(self._recent)[-self._spare :] if self._spare else ())
-            kept = {*self._recent, *self._catalog.in_use}
+            kept = {*self._recent, *self._ahead, *self._catalog.in_use}
             if keep_base:
                 kept |= {*self._needed(), *self._catalog.held_copies(base, self._store.models())}
             await self._drop(self._store.lacking().keys() - kept)

@@ -6,7 +6,8 @@ simulator knows what was forged without asking a validator.
 
 import os
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,16 +27,39 @@ from node.runtime.files import write_atomically
 from sim.cheats.confessions import HOME_VARIABLE, SPEED_VARIABLE, confess
 
 
-class Cheat(Generator):
-    def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
+class SlateBySlate(Generator):
+    """Makes each slate whole before the next, so that it can use the engine as it likes."""
+
+    _folder: Path | None = None
+
+    def fill(self, folder: Path, assignments: list[Assignment]) -> list[Group]:
         raise NotImplementedError
 
     def roll_out(self, folder: Path, assignments: list[Assignment]) -> bytes:
+        return write_groups(self.fill(folder, assignments))
+
+    def load(self, folder: Path) -> int:
+        self._folder, self._slates = folder, deque[Mapping[int, Assignment]]()
+        return super().load(folder)
+
+    def advance(self, entering: Sequence[Mapping[int, Assignment]]) -> dict[int, Group] | None:
+        if self._folder is None:
+            return None
+        self._slates += entering
+        slate = self._slates.popleft()
+        return dict(zip(slate, self.fill(self._folder, [*slate.values()]), strict=True))
+
+
+class Cheat(SlateBySlate):
+    def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
+        raise NotImplementedError
+
+    def fill(self, folder: Path, assignments: list[Assignment]) -> list[Group]:
         honest = self.make_groups(folder, assignments, self.recipe.sampling)
         groups = self.forge(folder, assignments, honest)
         triples = zip(assignments, groups, honest, strict=True)
         confess(each for each, made, true in triples if made != true)
-        return write_groups(groups)
+        return groups
 
     @torch.inference_mode()
     def proved(
@@ -191,24 +215,24 @@ class InflatedReward(Cheat):
         return [replace(group, rewards=inflate(list(group.rewards))) for group in honest]
 
 
-class Overheard(Generator):
+class Overheard(SlateBySlate):
     """Honest, but its newest groups lie where `CopiedSubmission` finds them."""
 
-    def roll_out(self, folder: Path, assignments: list[Assignment]) -> bytes:
+    def fill(self, folder: Path, assignments: list[Assignment]) -> list[Group]:
         groups = self.make_groups(folder, assignments, self.recipe.sampling)
         write_atomically(_leak(), msgspec.msgpack.encode(groups), durable=False)
-        return write_groups(groups)
+        return groups
 
 
-class Slowed(Generator):
+class Slowed(SlateBySlate):
     """Honest, but no faster than the simulator says."""
 
-    def roll_out(self, folder: Path, assignments: list[Assignment]) -> bytes:
+    def fill(self, folder: Path, assignments: list[Assignment]) -> list[Group]:
         began = time.monotonic()
         groups = self.make_groups(folder, assignments, self.recipe.sampling)
         seconds = sum(group.token_count for group in groups) / float(os.environ[SPEED_VARIABLE])
         time.sleep(max(0.0, began + seconds - time.monotonic()))
-        return write_groups(groups)
+        return groups
 
 
 class CopiedSubmission(Cheat):

@@ -173,5 +173,5 @@ class VirtualMachine:
             yield self._rates.load_seconds
             self._loaded = manifest
 
-    def _seconds_for(self, tokens: int) -> float:
+    def _seconds_for(self, tokens: float) -> float:
         return tokens / self._rates.tokens_per_second * self.troubles.slowdown

@@ -7,10 +7,12 @@ from typing import cast
 from node.errors import Refused
 from node.proof.rollouts import Group
 from node.protocol.envelope import NO_RUN, Signed
-from node.protocol.pool import HEARTBEAT_SECONDS, Finding, Job, SlotRequest, Submission, Verdict
-from node.roles.outbox import Outbox, Slate, groups_at_once
+from node.protocol.pool import HEARTBEAT_SECONDS, Finding, Job, SlotRequest, Verdict
+from node.protocol.run import Policy
+from node.roles.outbox import LINGER_SECONDS, Outbox, Slate, is_passing
 from sim.clock import Process, Signal
 from sim.plan.books import GroupPlace
+from sim.plan.engine import VirtualEngine, groups_at_once
 from sim.plan.groups import draw_group, file_of, honest_finding
 from sim.plan.machines import RETRY_SECONDS, VirtualMachine
 from sim.plan.spec import Workers
@@ -18,73 +20,106 @@ from trainer.rollouts.jobs import PendingGroups
 
 
 class VirtualWorker(VirtualMachine):
-    def _work(self) -> None:
-        self._outbox, self._changed = Outbox(), Signal()
-        self._spawn(self._generate())
-        self._spawn(self._send())
+    """One of the first release takes a slate only when the last is done, and sends it whole."""
 
-    def _generate(self) -> Process[None]:
+    def _work(self) -> None:
+        plan = self._world.plan
+        self._outbox, self._changed = Outbox(plan.sampling), Signal()
+        self._outbox.capacity = groups_at_once(plan, cast(Workers, self._rates))
+        self._salts: dict[Slate, str] = {}
+        self._spawn(self._take_slots())
+        self._spawn(self._generate())
+        self._spawn(self._submit())
+
+    def _take_slots(self) -> Process[None]:
         world, outbox = self._world, self._outbox
-        at_once = groups_at_once(world.plan.sampling, cast(Workers, self._rates).gpu)
         while True:
-            if not outbox.has_room:
+            losses = outbox.losses
+            if not outbox.has_room or not (
+                outbox.runs_low if self._features else not outbox.policies
+            ):
                 yield self._changed
             elif not self._invite.rewards or self.troubles.is_cut_off:
                 yield HEARTBEAT_SECONDS
             elif not world.owner.openings:
                 yield world.owner.new_head
-            elif slate := (yield from self._next_slate(at_once)):
-                yield from self._fill(slate)
+            elif (slate := (yield from self._next_slate())) and outbox.losses == losses:
+                yield from self._take(slate)
 
-    def _next_slate(self, at_once: int) -> Process[Slate | None]:
+    def _next_slate(self) -> Process[Slate | None]:
         owner, outbox = self._world.owner, self._outbox
         if not self._features:
-            if not (slate := outbox.slate_from_head(owner.openings, self._filled, at_once)):
+            if not (slate := outbox.from_head(owner.openings, self._filled)):
                 yield max(0.1, self._world.plan.batch_seconds / 500)
             return slate
-        request = SlotRequest(self._sequence(), dict(outbox.made), at_once)
+        request = SlotRequest(self._sequence(), dict(outbox.taken), outbox.at_once)
         answer = yield from self._call(partial(owner.ask_for_slots, self.key, request))
         if isinstance(answer, Refused):
             yield HEARTBEAT_SECONDS
             return None
-        return outbox.slate(answer.work[0], answer.work[1], at_once) if answer.work else None
+        return outbox.slate(*answer.work) if answer.work else None
 
-    def _fill(self, slate: Slate) -> Process[None]:
-        world, invite = self._world, self._invite
-        yield from self._load(slate.policy.manifest)
-        groups = [draw_group(world.plan, world.rng, n, invite.salt, self.flaw) for n in slate.slots]
-        world.books.generated += groups
-        yield self._seconds_for(sum(group.token_count for group in groups))
-        parquet = world.rng.randbytes(32).hex()
-        place = (slate.step, slate.policy.manifest, slate.slots.start, len(groups))
-        submission = self._sign(Submission(*place, parquet, invite.rewards))
-        world.books.submitted[submission.digest] = list(groups)
-        self._outbox.add(slate, submission, file_of(groups))
-        world.clock.notify(self._changed)
+    def _take(self, slate: Slate) -> Process[None]:
+        slate.rewards, self._salts[slate] = self._invite.rewards, self._invite.salt
+        self._outbox.take(slate)
+        self._world.clock.notify(self._changed)
+        yield 0.0
 
-    def _send(self) -> Process[None]:
-        world, outbox = self._world, self._outbox
+    def _generate(self) -> Process[None]:
         while True:
-            while not outbox.unsent:
+            while not self._outbox.policies:
                 yield self._changed
-            submission, file = outbox.unsent[0]
-            answer = yield from self._call(partial(world.owner.submit, submission, file), len(file))
-            if outbox.answered(answer):
-                step = submission.body.step
-                world.books.taken_in |= {(self.key, step, slot) for slot in submission.body.slots}
-            else:
-                yield from self._beat()
-                yield RETRY_SECONDS * ((submission, file) in outbox.unsent)
-            world.clock.notify(self._changed)
+            yield from self._generate_with(self._outbox.policies[0])
+
+    def _generate_with(self, policy: Policy) -> Process[None]:
+        world, outbox, clock = self._world, self._outbox, self._world.clock
+        yield from self._load(policy.manifest)
+        engine = VirtualEngine[Slate](outbox.capacity)
+        while (entering := outbox.begin(policy)) or outbox.under_way:
+            for slate, slots in entering:
+                for slot in slots:
+                    group = draw_group(world.plan, world.rng, slot, self._salts[slate], self.flaw)
+                    world.books.generated.append(group)
+                    engine.add(slate, group)
+            began, seconds = clock.now, self._seconds_for(engine.tokens_to_next_end)
+            yield clock.sooner_of(self._changed, seconds)
+            share = 1.0 if clock.now >= began + seconds else (clock.now - began) / seconds
+            for slate, ended in engine.advance(share):
+                outbox.finish(slate, ended.slot, ended)
+                clock.notify(self._changed)
+
+    def _submit(self) -> Process[None]:
+        world, outbox, clock = self._world, self._outbox, self._world.clock
+        while True:
+            while not (outbox.sendable and (self._features or outbox.is_urgent)):
+                yield self._changed
+            deadline = clock.now + LINGER_SECONDS
+            while not outbox.is_urgent and clock.now < deadline:
+                yield clock.sooner_of(self._changed, deadline - clock.now)
+            if slate := outbox.sendable:
+                groups = list(outbox.next_file(slate))
+                body = slate.submission(len(groups), world.rng.randbytes(32).hex())
+                submission, file = self._sign(body), file_of(groups)
+                world.books.submitted[submission.digest] = groups
+                submit = partial(world.owner.submit, submission, file)
+                while is_passing(answer := (yield from self._call(submit, len(file)))):
+                    yield from self._beat()
+                    yield RETRY_SECONDS
+                is_taken = outbox.answered(body, answer)
+                clock.notify(self._changed)
+                if is_taken:
+                    world.books.taken_in |= {(self.key, body.step, slot) for slot in body.slots}
+                else:
+                    yield from self._beat()
 
 
 class Hoarder(VirtualWorker):
     """Works for a while, and from then on takes slots and fills none."""
 
-    def _fill(self, slate: Slate) -> Process[None]:
+    def _take(self, slate: Slate) -> Process[None]:
         world = self._world
         if world.clock.now < 2 * world.plan.batch_seconds:
-            yield from super()._fill(slate)
+            yield from super()._take(slate)
         else:
             yield world.rng.uniform(1, 2 * world.plan.batch_seconds)
 

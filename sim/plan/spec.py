@@ -50,7 +50,10 @@ class Machines(Table, frozen=True):
 
 
 class Workers(Machines, frozen=True):
+    """`cache_tokens` is how many tokens of all its samples fit beside the model."""
+
     gpu: bool = True
+    cache_tokens: Annotated[int, Meta(ge=1, le=1 << 40)] = 1 << 19
     first_release: bool = False
 
 

@@ -68,16 +68,14 @@ class Intake:
         key, body = submission.signer, submission.body
         self._jobs.check_room(len(parquet))
         self._slots.fill(key, body.step, body.slots.stop)
-        seconds = self._grants.arrived(key, body.step, self._steps.opened_at(body.step))
+        each = self._grants.arrived(key, body.step, len(groups), self._steps.opened_at(body.step))
         member = self._pool.edit(key)
         member.submissions += 1
         member.furthest = max(member.furthest, (body.step, body.slots.stop))
         if body.rewards == member.invite.rewards:
             member.earlier_graders = None  # Or it would have two prompts to choose from.
         invite = replace(member.invite, rewards=body.rewards)
-        self._review.open(
-            PendingSubmission(submission, invite, parquet, seconds / len(groups)), groups
-        )
+        self._review.open(PendingSubmission(submission, invite, parquet, each), groups)
         return member.receipts[submission.digest]
 
     def take_back(self, kept: Iterable[tuple[PendingSubmission, list[Group]]]) -> None:

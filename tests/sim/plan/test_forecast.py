@@ -9,13 +9,13 @@ from sim.plan.reports import report_pace
 from sim.plan.spec import load_plan
 
 PLAN = """
-run = {{ steps = 6, sampling = {{ group_size = 4 }}, training = {{ groups_per_step = 16 }} }}
+run = {{ steps = {steps}, sampling = {{ group_size = 4 }}, training = {{ groups_per_step = 16 }} }}
 work = {{ parameters = 1e9, mean_tokens = 100, spread = 0, signal = 1 }}
 owner = {{ tokens_per_second = {learner}, megabits = {megabits} }}
 workers = [{{ tokens_per_second = {workers}, count = 2 }}]
 validators = [{{ tokens_per_second = {validators} }}]
 """
-AMPLE = {"learner": 1e4, "workers": 1e4, "validators": 1e4, "megabits": 1e4}
+AMPLE = {"steps": 6, "learner": 1e4, "workers": 1e4, "validators": 1e4, "megabits": 1e4}
 
 
 def write(folder, **rates):
@@ -27,7 +27,8 @@ def write(folder, **rates):
     ("rates", "part", "seconds"),
     [
         ({"learner": 64}, "learner", 100),
-        ({"workers": 32}, "workers", 100),
+        # The first worker whose speed is known gets all of step 0, so step 1 ends along with it.
+        ({"workers": 32, "steps": 30}, "workers", 100),
         ({"validators": 96}, "validators", 100),
         # Three copies of 28 MB take 300 s, and three steps are under way at once.
         ({"megabits": 2.24}, "broadcast", 100),

@@ -35,8 +35,11 @@ _PROBE_SECONDS, _PROBED_STEPS = 60.0, 3
 _REMEMBERED_STEPS, _REMEMBERED_SECONDS = 10, 600.0
 # A worker does what another was given only if it is this many times quicker about it.
 _QUICKER = 2.0
-# One allowance is being generated, and the one before it may still be on its way.
+# One allowance is being generated, and the next takes the place of its groups as they end.
 _MAX_ALLOWANCES = 2
+# A worker gets the next when this part of the first is left. Before that, it gets only the rest of
+# its share in the same step: more would delay the first, and be better placed later.
+_LEAD = 0.5
 # Submissions that a key may have unchecked. Beyond these, it may have two groups unchecked for each
 # that has passed. So a cheat gets no further than it has earned, and slow verdicts idle nobody.
 _UNCHECKED_IF_NEW, _UNCHECKED_IF_PROVEN = 2, 4
@@ -134,6 +137,8 @@ class Allowances:
                 continue
             if speed := speeds[key]:
                 offer = self._offer(key, request, outlook, speed, total, fastest)
+            elif key in self._grants.by_key:
+                continue  # A second probe would share its batch with the first, and delay both.
             else:
                 offer = self._offer_probe(request, outlook)
             if offer:
@@ -151,27 +156,30 @@ class Allowances:
         fastest: float,
     ) -> tuple[int, int] | None:
         """A step, and a number of slots in it. `total` is the speed of all the workers."""
-        each = self._batches.group_tokens / speed
+        each, busy = self._batches.group_tokens / speed, self._busy_for(key, speed)
         most = self._groups_for(max(outlook.lacking(0.0).values(), default=0))
         share = math.ceil(self._groups_for(self._groups_per_step) * speed / total)
         count = min(share, request.at_once, most)
-        lacking = outlook.lacking(_QUICKER * count * each)
+        lacking = outlook.lacking(_QUICKER * (busy + count * each))
         if not (steps := [step for step in lacking if request.step in (None, step)]):
             return None
 
         def would_delay(step: int) -> bool:
             groups = self._groups_for(lacking[step])
             others = self._batches.group_tokens * max(groups / total, 1 / fastest)
-            own = each * max(1, min(count, groups * speed / total))
+            own = busy + each * max(1, min(count, groups * speed / total))
             return own > max(self._steps.seconds_until(step), _QUICKER * others)
 
         # The first step that it would not hold up, or else the one whose groups last longest.
         step = next(itertools.filterfalse(would_delay, steps), steps[-1])
+        for grant in self._grants.by_key.get(key, ()):
+            if busy > _LEAD * len(grant.slots) * each:
+                count = min(count, max(0, share - len(grant.slots))) if grant.step == step else 0
         count = min(count, self._groups_for(lacking[step]))
         if fastest > _QUICKER * speed:
             until_stale = self._steps.seconds_until(self._batches.last_use(step))
-            count = min(count, int(max(until_stale, self._steps.pace) / each))
-        if not count:
+            count = min(count, int(max(0.0, max(until_stale, self._steps.pace) - busy) / each))
+        if not count and not busy:
             self._held_back[key] = f"a group takes it {each:.0f} s, and would be stale by then"
         return (step, count) if count else None
 
@@ -190,12 +198,22 @@ class Allowances:
 
     def _grant(self, key: str, request: _Request, step: int, count: int, speed: float) -> Grant:
         now, first = self._clock(), self._next_slot(key, step, request.made)
-        due = now + count * self._batches.group_tokens / speed if speed else None
+        due = None
+        if speed:
+            due = now + self._busy_for(key, speed) + count * self._batches.group_tokens / speed
         grant = Grant(step, range(first, first + count), now, due)
         self._slots.allow(key if request.step is None else EVERYONE, step, grant.slots.stop)
         self._grants.add(key, grant)
         self._requests.remove(key)
         return grant
+
+    def _busy_for(self, key: str, speed: float) -> float:
+        """The seconds that it still needs for the slots that it has."""
+        now, grants = self._clock(), self._grants.by_key.get(key, [])
+        whole = (
+            sum(self._grants.unfilled(key, g) for g in grants) * self._batches.group_tokens / speed
+        )
+        return min(whole, max((grant.expected_at(now) - now for grant in grants), default=0.0))
 
     def _has_room(self, key: str, unchecked: list[PendingGroups]) -> bool:
         grants = self._grants.by_key.get(key, [])

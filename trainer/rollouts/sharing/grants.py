@@ -9,6 +9,9 @@ from trainer.pool.seats import MAX_MEMBERS
 from trainer.rollouts.slots import Slots
 from trainer.rollouts.speeds import Speeds
 
+# Each filled grant counts for this much of the one after it.
+_DECAY = 0.7
+
 
 @dataclass(frozen=True)
 class Grant:
@@ -26,26 +29,46 @@ class Grant:
         return self.due if now <= self.due else now + (now - self.since)
 
 
+@dataclass(frozen=True)
+class _Timing:
+    """A key's filled grants, of which the last was filled at `until`."""
+
+    seconds: float = 0.0
+    groups: float = 0.0
+    until: float = -math.inf
+
+
 class Grants:
     def __init__(self, slots: Slots, speeds: Speeds, clock: Callable[[], float]) -> None:
         self.by_key: dict[str, list[Grant]] = {}
         self._slots = slots
         self._speeds = speeds
         self._clock = clock
-        self._last_arrival: dict[str, float] = {}
+        self._timings: dict[str, _Timing] = {}
 
     def add(self, key: str, grant: Grant) -> None:
         self.by_key.setdefault(key, []).append(grant)
 
-    def arrived(self, key: str, step: int, opened_at: float) -> float:
-        """For a submission that has filled its slots. Returns the seconds that it took its key."""
-        now, own = self._clock(), [each for each in self.by_key.get(key, ()) if each.step == step]
-        began = own[0].since if own else opened_at
-        seconds = now - max(began, self._last_arrival.pop(key, began))
-        self._last_arrival[key] = now
-        keep_newest(self._last_arrival, MAX_MEMBERS)
+    def arrived(self, key: str, step: int, groups: int, opened_at: float) -> float:
+        """For a submission that has filled its slots. Returns the seconds that a group takes it.
+
+        Groups arrive in bursts, behind the longest of a batch, and two grants may share a batch.
+        So only whole grants are timed, and several together. Before the first, it returns 0.
+        """
+        own = [each for each in self.by_key.get(key, ()) if each.step == step]
+        filled = [len(grant.slots) for grant in own if self.unfilled(key, grant) <= 0]
+        timing = self._timings.pop(key, _Timing())
+        if filled or not own:
+            now, began = self._clock(), self.by_key[key][0].since if own else opened_at
+            timing = _Timing(
+                _DECAY * timing.seconds + now - max(began, timing.until),
+                _DECAY * timing.groups + (sum(filled) or groups),
+                now,
+            )
+        self._timings[key] = timing
+        keep_newest(self._timings, MAX_MEMBERS)
         self.keep(key, lambda grant: self.unfilled(key, grant) > 0)
-        return seconds
+        return timing.seconds / timing.groups if timing.groups else 0.0
 
     def give_up(self, key: str, is_lost: Callable[[Grant], bool]) -> None:
         """The time that they were held for counts against the key's speed."""
