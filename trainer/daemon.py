@@ -117,13 +117,17 @@ async def _open(
         for line in tasks.summary():
             log.info("%s", line)
 
+        fitting = (recipe_of(results.run), engine, bool(tasks.held_out), results.database.exists())
+        choices = await asyncio.to_thread(learner.remote.share_memory, *fitting)
         prompts = [task.prompt for _, task in tasks.held_out]
         thresholds = await find_thresholds(config, results, engine, prompts)
         swarm = await network.open_swarm(results.run)
         await asyncio.to_thread(_take_pages, results.pages, swarm.store)
         # Apart, so that no job waits for an evaluation, which may take as long as a step.
-        new_compute = partial(Child, start_compute, recipe_of(results.run), engine, abilities)
-        validator, evaluator = (stack.enter_context(new_compute()) for _ in range(2))
+        validator, evaluator = (
+            stack.enter_context(Child(start_compute, recipe_of(results.run), each, abilities))
+            for each in choices
+        )
         database = stack.enter_context(closing(Database(results.database)))
         step = database.progress.saved
         saved = results.state(step) if step else None

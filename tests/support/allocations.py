@@ -1,8 +1,16 @@
 """The most bytes that torch's CPU allocator holds at once, which no other load changes."""
 
+import random
 from itertools import accumulate
+from unittest.mock import patch
 
+from msgspec.structs import replace
 from torch.profiler import ProfilerActivity, profile
+
+from node.proof.rollouts import Completion, Group
+from tests.support.tiny import tiny_config
+from trainer.learner.footprint import LearnerFootprint
+from trainer.learner.learner import Learner
 
 
 def peak_of(work):
@@ -11,3 +19,26 @@ def peak_of(work):
         work()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+# Slices of logits as large as a real model's would hide all else that a small one takes.
+@patch("node.engines.memory.footprint._SLICE_LOGITS", 1 << 17)
+def step_memory(folder, precision, tokens, checkpoints, ranks):
+    """A rank's peak over two steps on samples of this length, and the trainer's estimate of it."""
+    rng = random.Random(0)
+    config = tiny_config(
+        groups_per_step=1, micro_batch_tokens=tokens, activation_checkpointing=checkpoints
+    )
+    config = replace(config, model=str(folder), precision=precision)
+
+    def group(samples, length):
+        made = (Completion(tuple(rng.choices(range(300), k=length)), ()) for _ in range(samples))
+        return Group(0, (1,) * 8, tuple(made), (0.0, 1.0) * (samples // 2))
+
+    def work():
+        learner = Learner(config, folder, ranks)
+        learner.train([group(2, 2)])  # The optimizer then has its moments.
+        learner.train([group(2 * ranks.count, tokens - 8)])
+
+    footprint = LearnerFootprint(folder, config, precision, ranks.device, 8, tokens - 8)
+    return peak_of(work), footprint.peak(ranks.count).total

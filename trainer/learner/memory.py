@@ -1,30 +1,168 @@
-"""Whether a run fits the trainer's devices."""
+"""Whether a run fits the trainer's devices, and what is left for its validator and evaluation."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psutil
 import torch
 
-from node.engines.model import DTYPES
+from node.engines.choice import EngineChoice
+from node.engines.memory.budget import container_limit, overhead
+from node.engines.memory.fitting import Needs, enough_for
+from node.engines.model import best_device
 from node.errors import UserError
 from node.protocol.fields import GiB
-from node.protocol.run import Precision
+from node.protocol.run import Recipe
+from node.rewards.grading import memory_of_graders
 from trainer.config import Config
+from trainer.learner.footprint import LearnerFootprint
 from trainer.learner.ranks import Ranks
-from trainer.learner.starting_model import StartingModel
+
+VALIDATOR, EVALUATION = "the own validator", "the evaluation"
+# A process's libraries, or its context on a GPU.
+_PROCESS = 1 * GiB
+# The rest of a GPU is lost between the allocator's blocks.
+_USABLE = 0.95
+_MOST_RANKS = 1024
+
+log = logging.getLogger(__name__)
 
 
-def check_memory(
-    starting: StartingModel, config: Config, precision: Precision, ranks: Ranks
-) -> None:
-    """Counts weights, gradients, Adam's two moments and the reference, but no activations."""
-    reference = DTYPES[precision].itemsize if config.training.kl_coefficient else 0
-    needed = starting.outline.num_parameters() * (16 + reference) / ranks.count
-    if ranks.device.type == "cuda":
-        has = torch.cuda.get_device_properties(ranks.device).total_memory
-    else:
-        has = psutil.virtual_memory().total // ranks.local_count
-    if needed > has:
-        raise UserError(
-            f"model: training {starting.name!r} takes over {needed / GiB:.1f} GiB on each of "
-            f"{ranks.count} devices, which have {has / GiB:.1f}; choose a smaller model, "
-            "start more ranks with torchrun, or set training.kl_coefficient = 0"
+@dataclass(frozen=True)
+class Devices:
+    """`memory` is the bytes of each GPU, or else of each machine. A machine has `local` ranks."""
+
+    kind: torch.device
+    memory: int
+    ranks: int = 1
+    local: int = 1
+    swap: int = 0
+
+    @staticmethod
+    def of(ranks: Ranks) -> "Devices":
+        if ranks.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(ranks.device).total_memory
+            return Devices(ranks.device, memory, ranks.count, ranks.local_count)
+        limit = container_limit()
+        memory = int(min(psutil.virtual_memory().total, limit))
+        swap = memory if psutil.MACOS else psutil.swap_memory().total  # macOS adds it as needed.
+        swap = int(min(swap, limit - memory))
+        return Devices(ranks.device, memory, ranks.count, ranks.local_count, swap)
+
+    @property
+    def are_gpus(self) -> bool:
+        return self.kind.type == "cuda"
+
+    @property
+    def usable(self) -> int:
+        return int(self.memory * _USABLE) if self.are_gpus else self.memory
+
+    @property
+    def sharing(self) -> int:
+        """The ranks that use each."""
+        return 1 if self.are_gpus else self.local
+
+    def include(self, name: str) -> bool:
+        """Whether a rank uses the memory of the device that --device calls so."""
+        device = self.kind if name == "auto" else best_device(name)
+        return device.type == self.kind.type and (device.index or 0) < self.local
+
+
+class MemoryPlan:
+    """A run on a rank's device, which the trainer's **guests** may share with that rank.
+
+    The guests are its own validator and its evaluation. Each is a process with a model, which
+    computes as `engine` says.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        recipe: Recipe,
+        devices: Devices,
+        engine: EngineChoice,
+        evaluates: bool,
+    ) -> None:
+        self._name, self._devices, self._engine = config.model, devices, engine
+        kind, precision = devices.kind, recipe.computes_in
+        lengths = recipe.longest_prompt, recipe.sampling.max_tokens
+        self._learner = LearnerFootprint(folder, config, precision, kind, *lengths)
+        needs = Needs.of(folder, precision, kind, sum(lengths))
+        is_present = {VALIDATOR: config.pool.own_validator, EVALUATION: evaluates}
+        caches = {
+            name: needs.cache * (name == EVALUATION)
+            for name, is_there in is_present.items()
+            if is_there and devices.include(engine.device)
+        }
+        whole = {name: _PROCESS + needs.whole + cache for name, cache in caches.items()}
+        #: What each guest takes of the device.
+        self.guests = {name: min(size, engine.max_memory or size) for name, size in whole.items()}
+        graders = 0 if devices.are_gpus else memory_of_graders([s.reward for s in recipe.sources])
+        smallest = min(needs.whole, needs.streamed) + max(caches.values(), default=0)
+        self._least_limit = overhead(kind) + graders + smallest
+
+    def parts(self, ranks: int | None = None) -> dict[str, int]:
+        """Of the fullest device."""
+        peak = self._learner.peak(ranks or self._devices.ranks)
+        own = {
+            "weights, gradients and moments": peak.state,
+            "the reference": peak.reference,
+            "activations": peak.activations,
+            "working copies and libraries": peak.copies + _PROCESS,
+        }
+        sharing = self._devices.sharing
+        return {what: size * sharing for what, size in own.items() if size} | self.guests
+
+    def spare(self, ranks: int | None = None) -> int:
+        return self._devices.usable - sum(self.parts(ranks).values())
+
+    def fewest_ranks(self) -> int | None:
+        """On devices like these."""
+        counts = range(self._devices.sharing, _MOST_RANKS + 1, self._devices.sharing)
+        return next((count for count in counts if self.spare(count) >= 0), None)
+
+    def check(self, has_run: bool = False) -> None:
+        """It only warns where swap would do, and of a run that `has_run` on shorter answers."""
+        if self.guests and (limit := self._engine.max_memory) and limit < self._least_limit:
+            raise UserError(
+                f"--max-memory {limit / 1e9:g} is too small for {' and '.join(self.guests)}; "
+                f"{enough_for(self._least_limit)} would do"
+            )
+        if self.spare() >= 0:
+            return
+        devices, parts = self._devices, self.parts()
+        listed = ", ".join(f"{size / 1e9:.1f} for {what}" for what, size in parts.items())
+        text = (
+            f"training {self._name!r} takes {sum(parts.values()) / 1e9:.1f} GB on "
+            f"{'a GPU' if devices.are_gpus else 'a machine'} that can hold "
+            f"{devices.usable / 1e9:.1f} ({listed}); {'; or '.join(self._advice())}"
         )
+        peak = self._learner.peak(devices.ranks)
+        needed = (peak.state + peak.reference) * devices.sharing if has_run else sum(parts.values())
+        if needed > devices.usable + devices.swap:
+            raise UserError(f"model: {text}")
+        log.warning("%s", text)
+
+    def choice_of(self, guest: str) -> EngineChoice:
+        """A guest starts before the optimizer has its moments, and would take that memory."""
+        engine = self._engine
+        if guest not in self.guests or not self._devices.are_gpus or self.spare() < 0:
+            return engine
+        share = self.guests[guest] + self.spare() // len(self.guests)
+        return replace(engine, max_memory=min(share, engine.max_memory or share))
+
+    def _advice(self) -> list[str]:
+        devices, advice = self._devices, []
+        if ranks := self.fewest_ranks():
+            where = "" if devices.are_gpus else f" on {ranks // devices.sharing} machines"
+            advice.append(f"{ranks} ranks{where} would do, under torchrun")
+        left = self.spare() + sum(self.guests.values())
+        if self.guests and (limit := left // len(self.guests) // 10**8 * 10**8) > self._least_limit:
+            guests = " and ".join(self.guests)
+            advice.append(f"pass --max-memory {limit / 1e9:g}, to stream the model for {guests}")
+        if self.guests and left >= 0:
+            settings = {VALIDATOR: "pool.own_validator = false", EVALUATION: "tasks.held_out = 0"}
+            advice.append(f"set {' and '.join(settings[name] for name in self.guests)}")
+        return [*advice, "see docs/memory.md for the settings that take less"]

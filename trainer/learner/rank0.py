@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from node.engines.choice import EngineChoice
 from node.proof.rollouts import Group
 from node.protocol.features import ARCHITECTURES, Features
 from node.protocol.fields import Digest
@@ -17,7 +18,7 @@ from node.rewards.abilities import Abilities
 from node.runtime.watchdog import patiently
 from trainer.config import Config
 from trainer.learner.learner import Learner
-from trainer.learner.memory import check_memory
+from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan
 from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
 from trainer.learner.starting_model import StartingModel
@@ -44,7 +45,7 @@ class Rank0:
     def prepare(
         self, description: Path, pages: Path, as_released: bool = False
     ) -> tuple[Recipe, Tasks]:
-        """Writes the two folders. All that is wrong with a config shows by the end of this.
+        """Writes the two folders. All that is wrong with the tasks shows by the end of this.
 
         With `as_released` the recipe must be the very one that the first release derives, since
         that is how its runs are known. So whatever corrects a recipe has to heed this.
@@ -56,7 +57,6 @@ class Rank0:
         ]
         starting = StartingModel(config.model, config.seed, True) if as_released else self._starting
         precision = choose_precision(config.precision)
-        check_memory(starting, config, precision, self._ranks)
         tasks = prepare_tasks(config, sets, starting, self._abilities, pages)
         return Recipe(
             model=starting.describe(description),
@@ -70,6 +70,15 @@ class Rank0:
     def features(self, recipe: Recipe) -> Features:
         """Those that a node needs in order to work by a recipe that `prepare` gave."""
         return (*recipe.features, *(() if self._starting.is_released else (ARCHITECTURES,)))
+
+    def share_memory(
+        self, recipe: Recipe, engine: EngineChoice, evaluates: bool, has_run: bool
+    ) -> tuple[EngineChoice, EngineChoice]:
+        """Refuses a run that cannot fit. Returns the choices of its validator and evaluation."""
+        devices = Devices.of(self._ranks)
+        plan = MemoryPlan(self._starting.folder, self._config, recipe, devices, engine, evaluates)
+        plan.check(has_run)
+        return plan.choice_of(VALIDATOR), plan.choice_of(EVALUATION)
 
     def start(
         self, description: Path, saved: Path | None, precision: Precision | None = None

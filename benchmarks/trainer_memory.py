@@ -1,0 +1,66 @@
+"""The trainer's estimate of a rank's memory, beside the peak of two real steps.
+
+    PYTHONPATH=. .venv/bin/python benchmarks/trainer_memory.py
+
+The peak is the most that torch's allocator holds on the CPU, so other load does not change it. The
+models are random ones of 6 layers. With short samples their weights take most of the memory, and
+with long ones their activations.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from sim.swarm.processes import torchrun
+from tests.support.allocations import step_memory
+from tests.support.models import random_model
+from trainer.learner.ranks import Ranks
+
+SIZES = {"width": 128, "intermediate_size": 512, "num_hidden_layers": 6, "vocab_size": 2000}
+#: The architecture, the precision, a sample's tokens, and whether activations are checkpointed.
+CASES = [
+    ("qwen3", "bf16", 32, True),
+    ("qwen3", "bf16", 1200, True),
+    ("qwen3", "bf16", 1200, False),
+    ("qwen3", "fp32", 1200, True),
+    ("gemma2", "bf16", 1200, True),
+    ("qwen3_moe", "bf16", 1200, True),
+    ("qwen3_5_text", "bf16", 600, True),
+]
+SETTINGS = {
+    "qwen3": {"head_dim": 32},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"] * 3},
+}
+
+
+def main(scratch: Path) -> None:
+    for architecture in {case[0] for case in CASES}:
+        settings = SIZES | SETTINGS.get(architecture, {})
+        random_model(architecture, scratch / architecture, **settings)
+    subprocess.run([sys.executable, __file__, scratch], check=True)
+    launcher, settings = torchrun(2, scratch)
+    environment = {"OMP_NUM_THREADS": "1"} | os.environ | settings
+    subprocess.run([sys.executable, *launcher, __file__, scratch], env=environment, check=True)
+
+
+def rank(scratch: Path) -> None:
+    ranks = Ranks()
+    for architecture, precision, tokens, checkpoints in CASES:
+        peak, estimate = step_memory(scratch / architecture, precision, tokens, checkpoints, ranks)
+        if not ranks.own:
+            print(
+                f"{architecture:13}{precision} {tokens:5} tokens, checkpointing {checkpoints!s:5}, "
+                f"ranks {ranks.count}: {peak / 1e6:4.0f} MB, "
+                f"estimated {estimate / 1e6:4.0f}, {estimate / peak:.2f} x",
+                flush=True,
+            )
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        rank(Path(sys.argv[1]))
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

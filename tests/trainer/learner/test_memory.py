@@ -1,0 +1,108 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from msgspec.structs import replace as replace_field
+
+from node.engines.choice import EngineChoice
+from node.engines.memory.budget import overhead
+from node.engines.memory.fitting import Needs
+from node.errors import UserError
+from tests.support.allocations import step_memory
+from tests.support.models import random_model
+from tests.support.network import RECIPE
+from tests.support.outlines import outline
+from trainer.config import load_config
+from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan
+from trainer.learner.ranks import Ranks
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+GPU, CPU = torch.device("cuda"), torch.device("cpu")
+H100 = Devices(GPU, 85 * 10**9)
+QWEN = "Qwen/Qwen3-4B"
+PROMPT = 2048
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def make(example="one-gpu", model=None, devices=H100, prompt=PROMPT, **engine):
+        config = load_config(EXAMPLES / f"{example}.toml")
+        config = replace_field(config, model=model or config.model)
+        sampling = replace_field(RECIPE.sampling, max_tokens=config.sampling.max_tokens)
+        recipe = replace_field(RECIPE, precision="bf16", sampling=sampling, longest_prompt=prompt)
+        folder, evaluates = outline(config.model, tmp_path), config.tasks.held_out > 0
+        return MemoryPlan(folder, config, recipe, devices, EngineChoice(**engine), evaluates)
+
+    return make
+
+
+def refusal_of(plan, has_run=False):
+    with pytest.raises(UserError) as refusal:
+        plan.check(has_run)
+    return str(refusal.value)
+
+
+def test_a_model_whose_weights_alone_would_fit_is_refused_with_the_ranks_that_would_do(plan):
+    parts = plan(model=QWEN).parts()
+    assert round((parts["weights, gradients and moments"] + parts["the reference"]) / 1e9) == 72
+    assert 90e9 < sum(parts.values()) - parts[EVALUATION] < 100e9
+    assert "2 ranks would do" in refusal_of(plan(model=QWEN))
+    plan(model=QWEN, devices=replace(H100, ranks=2, local=2)).check()
+
+
+def test_the_limit_that_a_refusal_advises_is_accepted(plan):
+    devices = Devices(GPU, 105 * 10**9)
+    advice = refusal_of(plan(model=QWEN, devices=devices))
+    assert "set pool.own_validator = false and tasks.held_out = 0" in advice
+    limit = round(float(re.search(r"--max-memory ([\d.]+)", advice)[1]) * 1e9)
+    plan(model=QWEN, devices=devices, max_memory=limit).check()
+    assert "takes" in refusal_of(plan(model=QWEN, devices=devices, max_memory=limit + 10**8))
+
+
+def test_a_limit_that_the_guests_cannot_keep_is_refused_at_the_start(plan):
+    advice = refusal_of(plan(max_memory=10**9))
+    assert advice.startswith("--max-memory 1 is too small for the own validator and the evaluation")
+    plan(max_memory=round(float(re.search(r"([\d.]+) would do", advice)[1]) * 1e9)).check()
+
+
+@pytest.mark.parametrize(("device", "count"), [("auto", 2), ("cuda:1", 2), ("cuda:2", 0), ("cpu", 0)])
+def test_guests_count_only_on_a_device_that_has_a_rank(plan, device, count):
+    assert len(plan(devices=replace(H100, ranks=2, local=2), device=device).guests) == count
+
+
+def test_guests_on_a_gpu_are_held_to_what_the_learner_leaves(plan, tmp_path):
+    fitting = plan()
+    limits = [fitting.choice_of(each).max_memory for each in (VALIDATOR, EVALUATION)]
+    learner = sum(fitting.parts().values()) - sum(fitting.guests.values())
+    assert 0 <= H100.usable - learner - sum(limits) < 2
+    needs = Needs.of(tmp_path, "bf16", GPU, PROMPT + 4000)
+    assert min(limits) > overhead(GPU) + needs.whole + needs.cache
+    assert plan(max_memory=4 * 10**9).choice_of(VALIDATOR).max_memory == 4 * 10**9
+
+
+def test_a_run_that_has_run_is_only_warned_unless_its_weights_cannot_fit(plan, caplog):
+    plan(model=QWEN).check(has_run=True)
+    assert "2 ranks would do" in caplog.text
+    assert "takes" in refusal_of(plan(model=QWEN, devices=Devices(GPU, 40 * 10**9)), has_run=True)
+
+
+def test_a_machine_that_would_swap_is_only_warned(plan, caplog):
+    small = Devices(CPU, 6 * 10**9)
+    assert "on a machine that can hold 6.0" in refusal_of(plan("laptop", None, small, 50))
+    plan("laptop", None, replace(small, swap=small.memory), 50).check()
+    assert "on a machine that can hold 6.0" in caplog.text
+
+
+@pytest.mark.parametrize("example", ["target-short", "target-long"])
+def test_the_papers_runs_fit_the_machines_that_their_examples_name(plan, example):
+    machines = int(re.search(r"--nnodes (\d+)", (EXAMPLES / f"{example}.toml").read_text())[1])
+    assert 8 * (machines - 1) < plan(example).fewest_ranks() <= 8 * machines
+
+
+@pytest.mark.parametrize(("tokens", "checkpoints"), [(16, True), (400, True), (400, False)])
+def test_a_step_takes_no_more_than_its_estimate(tmp_path, tokens, checkpoints):
+    random_model("qwen2", tmp_path, width=128, intermediate_size=512, num_hidden_layers=4)
+    peak, estimate = step_memory(tmp_path, "fp32", tokens, checkpoints, Ranks())
+    assert estimate / 2 < peak <= estimate
