@@ -1,4 +1,4 @@
-"""A small run that never ends, started with the real commands on loopback."""
+"""A run that the real commands start on loopback. By default it is small, and never ends."""
 
 import json
 import subprocess
@@ -48,12 +48,12 @@ class Run:
 
 
 @contextmanager
-def open_run() -> Iterator[tuple[Run, dict]]:
+def open_run(config: str = CONFIG) -> Iterator[tuple[Run, dict]]:
     """With a bootstrap and a trainer, and the trainer's ready line."""
     with tempfile.TemporaryDirectory() as folder:
         run = Run(Path(folder))
         try:
-            (run.folder / "run.toml").write_text(CONFIG)
+            (run.folder / "run.toml").write_text(config)
             run.joining = ("--bootstrap", run.start("bootstrap", "bootstrap")["address"])
             yield run, run.start("trainer", "trainer", "run.toml")
         finally:

@@ -8,7 +8,7 @@ from pathlib import Path
 from node.compute.grading import grade_completions
 from node.compute.policy import LoadedPolicy
 from node.engines.interface import Engine, Request
-from node.proof.rollouts import Completion, Group, write_groups
+from node.proof.rollouts import Completion, Group
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment
 from node.rewards.grading import Graders
@@ -60,10 +60,6 @@ class Generator:
         wait(self._grading.values(), max(0.0, deadline - time.monotonic()))
         graded = [ticket for ticket, grading in self._grading.items() if grading.done()]
         return {ticket: self._grading.pop(ticket).result() for ticket in graded}
-
-    def roll_out(self, folder: Path, assignments: list[Assignment]) -> bytes:
-        """A Parquet file with a graded group for each assignment."""
-        return write_groups(self.make_groups(folder, assignments, self.recipe.sampling))
 
     def make_groups(
         self, folder: Path, assignments: list[Assignment], sampling: Sampling

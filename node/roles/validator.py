@@ -14,6 +14,7 @@ from node.protocol.pool import ENGINE_FAILURE, Finding, Job, JobRequest, Verdict
 from node.protocol.tasks import GroupFile
 from node.roles.membership import Membership
 from node.runtime.child import ChildFailed
+from node.runtime.concurrency import background
 from node.runtime.status import Activity, Status
 from node.transfer.checkpoints import Checkpoints
 
@@ -42,16 +43,30 @@ class Validator:
         self._assignments = assignments
         self._checker = checker
         self._failure: Activity | None = None
+        self._newest_job: Job | None = None
+        self._has_new_job = asyncio.Event()
 
     async def run(self) -> None:
-        while True:
-            try:
-                await self._take_job()
-            except (Unavailable, Refused) as error:
-                # Asking again hands the job back, so another validator may get it.
-                self._status.doing(Activity("stuck", f"waiting to validate again: {error}"))
-                await self._member.beat()
-                await asyncio.sleep(1.0)
+        async with background(self._build_next_policies()):
+            while True:
+                try:
+                    await self._take_job()
+                except (Unavailable, Refused) as error:
+                    # Asking again hands the job back, so another validator may get it.
+                    self._status.doing(Activity("stuck", f"waiting to validate again: {error}"))
+                    await self._member.beat()
+                    await asyncio.sleep(1.0)
+
+    async def _build_next_policies(self) -> None:
+        """While it checks one step's groups, it builds the policy of the next step's."""
+        while await self._has_new_job.wait():
+            self._has_new_job.clear()
+            job = self._newest_job
+            assert job
+            for opening in self._heads.current.openings:
+                if opening.step > job.entries[0].step and opening.policy.manifest != job.manifest:
+                    await self._checkpoints.build_ahead(opening.policy.manifest)
+                    break
 
     async def _take_job(self) -> None:
         caller = self._caller
@@ -79,6 +94,8 @@ class Validator:
         ]
         groups = sum(len(entry.slots) for entry in entries)
         async with self._checkpoints.use(manifest) as folder:
+            self._newest_job = job.body
+            self._has_new_job.set()
             self._doing(
                 Activity("working", f"validating {groups} groups for step {entries[0].step}")
             )

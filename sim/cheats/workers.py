@@ -20,7 +20,7 @@ from node.engines.interface import Request
 from node.engines.model import build_model
 from node.engines.prefill import prefill
 from node.engines.torch_engine import TorchEngine
-from node.proof.rollouts import Completion, Group, write_groups
+from node.proof.rollouts import Completion, Group
 from node.proof.toploc import build_proofs
 from node.protocol.tasks import Assignment
 from node.runtime.files import write_atomically
@@ -34,9 +34,6 @@ class SlateBySlate(Generator):
 
     def fill(self, folder: Path, assignments: list[Assignment]) -> list[Group]:
         raise NotImplementedError
-
-    def roll_out(self, folder: Path, assignments: list[Assignment]) -> bytes:
-        return write_groups(self.fill(folder, assignments))
 
     def load(self, folder: Path) -> int:
         self._folder, self._slates = folder, deque[Mapping[int, Assignment]]()

@@ -5,10 +5,12 @@ from pathlib import Path
 from node.compute.launch import start_compute
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
+from node.proof.rollouts import write_groups
 from node.protocol.fields import Blob
 from node.protocol.run import Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
 from node.rewards.grading import Graders
+from sim.cheats.workers import SlateBySlate
 from trainer.config import config_from
 
 
@@ -58,6 +60,12 @@ class Tiny:
         return self.compute.generator.make_groups(
             self.folder, self.assignments(slots), self.sampling
         )
+
+    def file_from(self, generator, work):
+        """What a worker with this generator submits."""
+        if isinstance(generator, SlateBySlate):
+            return write_groups(generator.fill(self.folder, work))
+        return write_groups(generator.make_groups(self.folder, work, self.sampling))
 
     def as_a(self, cheat):
         return cheat(LoadedPolicy(self.recipe, EngineChoice()), Graders())

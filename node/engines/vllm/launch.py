@@ -18,7 +18,7 @@ from node.runtime.hardware import Card
 #: Those whose groups `make test-vllm` has a validator accept. Others need --engine vllm.
 TESTED = frozenset(
     {"gemma2", "gemma3_text", "llama", "mistral", "olmo2", "phi3"}
-    | {"qwen2", "qwen3", "qwen3_5_text", "qwen3_moe", "smollm3"}
+    | {"qwen2", "qwen3", "qwen3_moe", "smollm3"}
 )
 _NO_FP16 = ("gemma2", "gemma3_text", "glm4")
 # The rest is for what vLLM does not count: CUDA's own, the draws, and other programs' growth.

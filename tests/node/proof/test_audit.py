@@ -90,7 +90,7 @@ def test_witnesses_that_differ_from_the_certified_ones_are_fraud(tiny, honest_wo
 
 
 def test_a_validator_in_league_with_a_worker_is_caught_although_only_the_proofs_fail(tiny):
-    parquet = tiny.as_a(QuantisedWeights).roll_out(tiny.folder, tiny.assignments(range(4)))
+    parquet = tiny.file_from(tiny.as_a(QuantisedWeights), tiny.assignments(range(4)))
     groups = read_groups(parquet, range(4), tiny.recipe)
     group = next(each for each in groups if find(tiny, each, True).check == "toploc")
     honest, certified = find(tiny, group, certified=False), find(tiny, group, certified=True)

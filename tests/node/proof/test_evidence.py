@@ -33,7 +33,7 @@ def accuse(loopback, tiny, tmp_path):
         work = await Assignments(run.digest, run.body.recipe, owner.swarm.blobs.get).of(
             invite, 0, [0]
         )
-        parquet = generator.roll_out(tiny.folder, work)
+        parquet = tiny.file_from(generator, work)
         sent = worker.sign(
             Submission(0, manifest.digest, 0, 1, digest_of(parquet), ("number",)), run.digest
         )

@@ -15,14 +15,14 @@ def test_a_node_declines_if_its_own_groups_would_fail(tiny):
     work = tiny.assignments()
     with Child(start_compute, tiny.recipe) as child:
         test = SelfTest(child, EngineChoice())
-        lossy = GroupFile(work, tiny.as_a(QuantisedWeights).roll_out(tiny.folder, work))
+        lossy = GroupFile(work, tiny.file_from(tiny.as_a(QuantisedWeights), work))
         with pytest.raises(GaveUp, match=r"declining the work.*toploc: "):
             test.run(tiny.folder, lossy, PROFILES["fp32"])
         with pytest.raises(GaveUp, match=r"declining the work.*routing: "):
             test.run(tiny.folder, lossy, replace(PROFILES["fp32"], mixture=True))
         test.run(
             tiny.folder,
-            GroupFile(work, child.remote.generator.roll_out(tiny.folder, work)),
+            GroupFile(work, tiny.file_from(child.remote.generator, work)),
             PROFILES["fp32"],
         )
         assert test.passed

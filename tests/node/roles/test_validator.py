@@ -3,6 +3,7 @@ import itertools
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from node.net.calls import Caller, LocalCarrier
 from node.proof.thresholds import PROFILES
@@ -17,6 +18,7 @@ from node.protocol.pool import (
     Verdict,
     open_parcel,
 )
+from node.protocol.run import Opening, Policy
 from node.roles.validator import Validator
 from node.runtime import watchdog
 from node.runtime.child import Child
@@ -34,8 +36,8 @@ class Owner:
         self.is_asked = False
         self._wanted, self._verdicts = asyncio.Queue(), asyncio.Queue()
 
-    def validator(self, checker):
-        node = self.court.owner
+    def validator(self, checker, node=None):
+        node = node or self.court.owner
         caller = Caller(
             node.swarm.run, Key(), itertools.count().__next__, LocalCarrier(self.answer)
         )
@@ -71,6 +73,25 @@ async def test_a_job_with_proofs_gets_witnesses_only_if_it_asks(owner):
     async with background(owner.validator(owner.court.compute.checker).run()):
         found = [await owner.finding(wants_witnesses) for wants_witnesses in (False, True)]
     assert [(f.judgement, len(f.witnesses)) for f in found] == [("accepted", 0), ("accepted", 2)]
+
+
+async def test_the_next_steps_policy_is_built_before_a_job_needs_it(owner, loopback):
+    court = owner.court
+    await court.publish()
+    await court.publish()
+    node = (await loopback.node()).meets(court.owner)
+    policies = [Policy(step, digest) for step, digest in enumerate(court.manifests)]
+    head, openings = node.swarm.heads.current, tuple(Opening(p.step, p, 1) for p in policies)
+    node.swarm.heads.offer(
+        court.key.sign(replace(head, sequence=head.sequence + 1, openings=openings)).raw
+    )
+    now, following, later = court.manifests
+    del court.manifests[1:]  # So that the job is of step 0.
+    async with background(owner.validator(court.compute.checker, node).run()):
+        assert (await owner.finding()).judgement == "accepted"
+        await eventually(lambda: following in node.checkpoints.whole())
+        await node.checkpoints.prune()
+    assert set(node.checkpoints.whole()) & {now, following, later} == {now, following}
 
 
 async def test_a_hung_child_leaves_the_validator_stuck_until_a_job_succeeds(owner, monkeypatch):

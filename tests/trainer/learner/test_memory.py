@@ -67,7 +67,9 @@ def test_a_limit_that_the_guests_cannot_keep_is_refused_at_the_start(plan):
     plan(max_memory=round(float(re.search(r"([\d.]+) would do", advice)[1]) * 1e9)).check()
 
 
-@pytest.mark.parametrize(("device", "count"), [("auto", 2), ("cuda:1", 2), ("cuda:2", 0), ("cpu", 0)])
+@pytest.mark.parametrize(
+    ("device", "count"), [("auto", 2), ("cuda:1", 2), ("cuda:2", 0), ("cpu", 0)]
+)
 def test_guests_count_only_on_a_device_that_has_a_rank(plan, device, count):
     assert len(plan(devices=replace(H100, ranks=2, local=2), device=device).guests) == count
 

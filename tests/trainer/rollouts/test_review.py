@@ -99,7 +99,7 @@ def test_an_uncertified_validators_word_stands_once_audits_have_proven_it(tiny, 
 
 def test_witnesses_expose_other_weights_and_the_validator_is_not_blamed(tiny, prefill):
     bench, worker, uncertified = staffed(proven_after=0, audit_rate=0, spot_check_rate=1)
-    parquet = tiny.as_a(QuantisedWeights).roll_out(tiny.folder, tiny.assignments())
+    parquet = tiny.file_from(tiny.as_a(QuantisedWeights), tiny.assignments())
     forged = read_groups(parquet, range(2), tiny.recipe)
     bench.hand_in(worker, 0, without_signal(forged))
     bench.judge(by=uncertified, find=prefill)

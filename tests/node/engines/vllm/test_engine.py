@@ -1,4 +1,4 @@
-"""Real vLLM, on each architecture that `--engine auto` gives to it."""
+"""Real vLLM, on each architecture that `--engine auto` gives to it, and at length."""
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from node.proof.thresholds import PROFILES, judge
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
 from node.runtime.child import Child
+from tests.support.honest import Worker, calibrated, large_key_biases, whole_model
 from tests.support.models import random_model
 
 pytestmark = pytest.mark.vllm
@@ -35,3 +36,16 @@ def test_greedy_text_is_that_of_transformers_and_a_group_is_accepted(architectur
     group = Group(0, REQUEST.prompt, tuple(made), ())
     (measured,) = measure(build_model(tmp_path, "fp32"), [(assignment, group)], 1.0)
     assert judge(measured.figures, group.token_count, PROFILES["fp32"]).judgement == "accepted"
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("precision", PROFILES)
+def test_long_groups_are_accepted_under_thresholds_that_torch_calibrated(precision, tmp_path):
+    folder = whole_model("qwen2", tmp_path, large_key_biases, width=128)
+    thresholds, worker = calibrated(folder, precision), Worker(folder, precision)
+    with Child(VllmEngine, folder, precision, 8192) as child:
+        worker.engine.generate = child.remote.generate
+        shapes = ((4, 125), (16, 2000), (1, 8000))
+        assigned = [group for shape in shapes for group in worker.groups(1, *shape)]
+    found = [judge(*each, thresholds) for each in worker.figures(assigned)]
+    assert [each.judgement for each in found] == ["accepted"] * 3, found
