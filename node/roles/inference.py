@@ -19,7 +19,7 @@ from node.protocol.envelope import Signed
 from node.protocol.features import ALLOWANCES
 from node.protocol.fields import digest_of
 from node.protocol.pool import Allowance, Receipt, SlotRequest, Submission
-from node.protocol.run import Head, Policy, Sampling
+from node.protocol.run import Policy, Sampling
 from node.protocol.tasks import Assignment, GroupFile
 from node.roles.membership import Membership
 from node.roles.outbox import LINGER_SECONDS, Outbox, Slate, is_passing
@@ -117,19 +117,20 @@ class Inference:
             # The first download and the engine's start would hold up a step, and look slow.
             await self._generate_with(head.openings[-1].policy)
         elif head.openings and ALLOWANCES in head.features:
-            return await self._ask(head)
+            return await self._ask()
         elif slate := outbox.from_head(head.openings, member.standing.filled):
             return slate
         else:
-            what = "the run to be resumed" if head.state == "paused" else "open slots"
-            self._waiting_for(f"{what}, at policy {head.newest.step}")
+            self._waiting_for_slots()
             await self._heads.after(head.sequence, _PAUSE_SECONDS)
         return None
 
-    async def _ask(self, head: Head) -> Slate | None:
+    async def _ask(self) -> Slate | None:
         outbox, caller = self._outbox, self._caller
-        why = f": {self._held_back}" if self._held_back else f", at policy {head.newest.step}"
-        self._waiting_for(f"open slots{why}")
+        if self._held_back:
+            self._waiting_for(f"open slots: {self._held_back}")
+        else:
+            self._waiting_for_slots()
         request = SlotRequest(caller.next_sequence(), dict(outbox.taken), outbox.at_once)
         allowance = (await caller.call(caller.sign(request), Allowance)).need(Allowance).body
         self._held_back = allowance.why
@@ -147,6 +148,8 @@ class Inference:
     async def _generate(self) -> None:
         outbox = self._outbox
         while not await self._changes.until(lambda: outbox.policies, _PAUSE_SECONDS):
+            if self._heads.current.state == "paused":  # Its last request may still be held.
+                self._waiting_for_slots()
             if self._is_sized and self._status.state != "cut-off":
                 self._status.doing(self._obstacle)
         try:
@@ -235,6 +238,11 @@ class Inference:
         why = answer if isinstance(answer, Refused) else answer.reason
         log.warning("the owner has not taken the groups for step %d: %s", step, why)
         await self._member.beat()
+
+    def _waiting_for_slots(self) -> None:
+        head = self._heads.current
+        what = "the run to be resumed" if head.state == "paused" else "open slots"
+        self._waiting_for(f"{what}, at policy {head.newest.step}")
 
     def _waiting_for(self, what: str) -> None:
         self._obstacle = self._activity("waiting", f"waiting for {what}")

@@ -4,7 +4,6 @@ import shutil
 import pytest
 import torch
 
-from node.engines import prefill as prefill_module
 from node.engines.decoding.decoder import cache_bytes_a_token
 from node.engines.decoding.packing import Packing
 from node.engines.decoding.paged import PagedDecoder
@@ -141,7 +140,7 @@ def test_shared_prefixes_are_computed_once():
 def test_a_pack_gives_the_log_probabilities_and_gradients_of_separate_sequences(
     limits, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(prefill_module, "_SLICE_LOGITS", 600)
+    monkeypatch.setattr("node.engines.memory.footprint._SLICE_LOGITS", 600)
     reference = random_model("qwen2", tmp_path)
     model = build_model(tmp_path, "fp32").requires_grad_()
     samples = [((1, 2), (3, 4, 5)), ((1, 2), (3, 6)), ((1, 7, 8), (9,)), ((1, 2), (3, 6))]
