@@ -4,8 +4,8 @@
 
 TRAIN.jsonl is GSM8K's training file. Each side makes groups of 8 answers of 256 tokens with
 SmolLM2-135M-Instruct, in a process of its own, and the sides take turns. No answer ends early.
-Ours runs with the thread settings of a node's compute process, and makes its proofs. The peers run
-with threads that spin, which is fastest on an idle machine, and with their own samplers.
+Ours runs with the settings of a worker's compute process, and makes its proofs. The peers run with
+the same allocator, with threads that spin as long as they like, and with their own samplers.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
-from node.runtime.child import ENVIRONMENT
+from node.runtime.child import ENVIRONMENT, SPINNING
 from trainer.cli.template import DEFAULT_MODEL
 
 GROUP_SIZE = 8
@@ -142,7 +142,8 @@ def main():
     given = parser.parse_args()
     folder = find_model(given.model)
     work = (folder, given.precision, prompts_from(folder, given.tasks, given.groups))
-    sides = {ours: ENVIRONMENT} | {peers[name]: {} for name in given.peers}
+    malloc = {name: value for name, value in SPINNING.items() if name.startswith("MALLOC")}
+    sides = {ours: ENVIRONMENT | SPINNING} | {peers[name]: malloc for name in given.peers}
     pools = {side: start(environment, side, *work, 8) for side, environment in sides.items()}
     times = {side: [] for side in sides}
     for _ in range(given.rounds):
@@ -157,6 +158,8 @@ def main():
             f"{side.__name__}: {speed:.0f} tokens a second" + (compared + spread) * (side != ours)
         )
     print(f"proofs add {pools[ours].submit(cost_of_proofs, *work, given.tokens).result():.1%}")
+    for pool in pools.values():
+        pool.shutdown()
 
 
 if __name__ == "__main__":

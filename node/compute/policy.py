@@ -12,6 +12,7 @@ from node.engines.interface import Engine
 from node.engines.memory.budget import Budget
 from node.engines.memory.fitting import fit_engine
 from node.engines.model import best_device
+from node.engines.threads import leave_busy_cores_alone
 from node.engines.torch_engine import TorchEngine
 from node.engines.vllm.engine import VllmEngine
 from node.engines.vllm.launch import uses_vllm
@@ -43,6 +44,7 @@ class LoadedPolicy:
 
     def model(self, folder: Path) -> PreTrainedModel:
         """For prefills. It may be streamed, and then needs the folder for as long as it is used."""
+        leave_busy_cores_alone()
         engine = self._ready(folder, "torch", generates=False)
         assert isinstance(engine, TorchEngine)
         return engine.model

@@ -18,6 +18,7 @@ from node.engines.decoding.packing import Packing
 from node.engines.decoding.paged import PagedDecoder
 from node.engines.interface import Engine, Request
 from node.engines.model import is_out_of_memory, knows_attention, logits_of
+from node.engines.threads import leave_busy_cores_alone
 from node.engines.weights import load_weights
 from node.proof.rollouts import Completion
 from node.proof.sampling import Distributions
@@ -72,6 +73,7 @@ class TorchEngine(Engine):
 
     @torch.inference_mode()
     def advance(self) -> dict[int, list[Completion]]:
+        leave_busy_cores_alone()
         self._make_room()
         branches = [branch for branch, _ in self._running]
         branches += (entering := self._admit())

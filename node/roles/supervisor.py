@@ -83,7 +83,7 @@ class Supervisor:
     async def _compute(self, role: Role) -> None:
         swarm, member = self._swarm, self._member
         # The owner counts on a member from its first heartbeat, so be able to work by then.
-        child = await self._ready_child()
+        child = await self._ready_child(role)
         await member.beat()
         parts = (
             self._caller,
@@ -100,10 +100,15 @@ class Supervisor:
             else:
                 await Validator(*parts, child.remote.checker).run()
 
-    async def _ready_child(self) -> Child[Compute]:
+    async def _ready_child(self, role: Role) -> Child[Compute]:
         work, recipe = self._work, recipe_of(self._swarm.run)
         child = self._child = self._child or Child(
-            work.start_compute, recipe, work.engine, work.abilities, nice=_NICE
+            work.start_compute,
+            recipe,
+            work.engine,
+            work.abilities,
+            nice=_NICE,
+            spins=role == "inference",
         )
         self._status.doing(Activity("working", "starting the engine"))
         failures = 0

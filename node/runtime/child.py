@@ -36,6 +36,13 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+#: For a child that mostly generates, on Linux. `node.engines.threads` makes this safe.
+SPINNING = {
+    "GOMP_SPINCOUNT": "100000",
+    # The most that glibc would reach by itself. Below them, each token's logits get fresh pages.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 # A killed process may take a while to give back a GPU, and for ever if a driver has hung.
 _EXIT_SECONDS = 60.0
 #: One failure may be bad luck, such as another program's need for memory.
@@ -70,6 +77,7 @@ class Child(Generic[T]):
         timeout: float | None = None,
         nice: int = 0,
         restarts: bool = True,
+        spins: bool = False,
     ) -> None:
         self.remote = cast(T, _Proxy(self._call, ()))
         self._setup = (factory, arguments, nice)
@@ -78,7 +86,8 @@ class Child(Generic[T]):
         self._lock = threading.Lock()
         self._closed = False
         self._failed_starts = 0
-        self._process = _Process()
+        self._environment = ENVIRONMENT | (SPINNING if spins else {})
+        self._process = _Process(self._environment)
 
     def __enter__(self) -> "Child[T]":
         return self
@@ -117,7 +126,7 @@ class Child(Generic[T]):
     def _set_up(self) -> None:
         if self._restarts and not self._closed and not self.is_running:
             self._process.close()
-            self._process = _Process()
+            self._process = _Process(self._environment)
         if self._closed:
             raise ChildFailed("the compute process was stopped")
         if not self._process.is_ready:
@@ -145,7 +154,7 @@ class Child(Generic[T]):
 class _Process:
     """One life of a child. Any thread may `end` it, which wakes the one that is in `exchange`."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: dict[str, str]) -> None:
         self.is_ready = False
         self._cause: str | None = None
         self._socket, theirs = socket.socketpair()
@@ -155,7 +164,7 @@ class _Process:
                 pass_fds=[theirs.fileno(), board],
                 stdin=subprocess.PIPE,
                 stdout=sys.__stderr__,
-                env=ENVIRONMENT | dict(os.environ),
+                env=environment | dict(os.environ),
             )
         self._connection = Connection(os.dup(self._socket.fileno()))
 

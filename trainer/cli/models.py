@@ -51,7 +51,7 @@ class Drawing(EngineOptions):
         require_compute("sampling a model")
         table = {"model": model, "seed": self.seed, "steps": 1, "tasks": {"source": "tiny"}}
         config = config_from(table | {"sampling": {"max_tokens": self.max_tokens}}, Path("options"))
-        return Child(start_sampler, config, self._engine, abilities)
+        return Child(start_sampler, config, self._engine, abilities, spins=True)
 
     @cached_property
     def _engine(self) -> EngineChoice:

@@ -7,10 +7,11 @@ number of kernels in a step does not depend on the number of rows, or on their l
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 
 import torch
+from torch.nn.functional import embedding_bag
 from transformers import PreTrainedModel
 
 from node.engines.attention import Rule
@@ -20,6 +21,8 @@ from node.engines.model import hidden_states
 from node.engines.tree import TREE_TOKENS, grow_trees, pack_trees, paths_in, run_trees
 
 _PROMPT_PAGE = 64
+# A CPU's matrix product is slow with this few rows, and a weighted sum of rows is twice as fast.
+_FEW_QUERIES = 8
 
 
 @dataclass(frozen=True)
@@ -169,10 +172,22 @@ def _attend(rule: Rule, queries: torch.Tensor, readings: Sequence[_Reading]) -> 
 
 def _product(left: torch.Tensor, pages: torch.Tensor) -> torch.Tensor:
     """In fp32, with all the readers and queries of a page's head as one matrix."""
-    matrices = left.to(pages.dtype).flatten(2, 3).flatten(0, 1), pages.flatten(0, 1)
-    if pages.dtype == torch.float32:
-        return torch.bmm(*matrices).view(*left.shape[:4], -1)
-    return torch.bmm(*matrices, out_dtype=torch.float32).view(*left.shape[:4], -1)
+    rows, pages = left.to(pages.dtype).flatten(2, 3).flatten(0, 1), pages.flatten(0, 1)
+    if pages.dtype != torch.float32:
+        product = torch.bmm(rows, pages, out_dtype=torch.float32)
+    elif pages.is_cpu and rows.shape[1] <= _FEW_QUERIES:
+        bags, weights, table = _bags(*rows.shape), rows.flatten(0, 1), pages.flatten(0, 1)
+        product = embedding_bag(bags, table, mode="sum", per_sample_weights=weights)
+    else:
+        product = torch.bmm(rows, pages)
+    return product.view(*left.shape[:4], -1)
+
+
+@lru_cache(4)
+def _bags(matrices: int, queries: int, depth: int) -> torch.Tensor:
+    """For each query, the numbers of its matrix's rows among those of all the matrices."""
+    numbers = torch.arange(matrices * depth, dtype=torch.int32).view(matrices, depth)
+    return numbers.repeat_interleave(queries, 0)
 
 
 def _by_reader(values: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,47 @@
+"""As many of torch's threads as there are free cores, in a process whose threads spin.
+
+A decoder's kernels are so short that waking a thread for each one costs 40% of its speed. But a
+thread that spins, while the one that it waits for has lost its core, makes it five times slower.
+"""
+
+import os
+import time
+from functools import cache
+
+import psutil
+import torch
+
+_LOOK_SECONDS = 0.5
+# A core counts as taken once other programs use this share of it.
+_TAKEN = 0.4
+
+
+def leave_busy_cores_alone() -> None:
+    """Call it often. Most calls cost next to nothing."""
+    if "GOMP_SPINCOUNT" in os.environ:
+        _cores().look()
+
+
+class Cores:
+    def __init__(self) -> None:
+        self._most = torch.get_num_threads()
+        self._since, self._used = time.monotonic(), _used_by_others()
+
+    def look(self) -> None:
+        if (seconds := time.monotonic() - self._since) < _LOOK_SECONDS:
+            return
+        before, self._since, self._used = self._used, time.monotonic(), _used_by_others()
+        free = int((psutil.cpu_count() or 1) - (self._used - before) / seconds + _TAKEN)
+        if (threads := max(1, min(self._most, free))) != torch.get_num_threads():
+            torch.set_num_threads(threads)
+
+
+@cache
+def _cores() -> Cores:
+    return Cores()
+
+
+def _used_by_others() -> float:
+    """The seconds for which the machine's other processes have computed."""
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system - time.process_time()
