@@ -18,7 +18,7 @@ from statistics import median
 import torch
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
 from node.proof.fitting import means_of, widest, worst_of
 from node.proof.thresholds import CHECKS, PROFILES, judge, limit
@@ -74,9 +74,23 @@ def lengths(root, precision, _):
 
 
 def key_biases(root, precision, groups):
-    """`calibrate`'s worst mean margin. A few flipped draws decide it, so five models are tried."""
-    for name, change in (("none", None), ("300", large_key_biases)):
-        folders = (whole_model("qwen2", root / f"{name}-{n}", change, seed=n) for n in range(5))
+    """`calibrate`'s worst mean margin. A few flipped draws decide it, so five models are tried.
+
+    Their heads are 64 wide and turn as slowly as Qwen2's. In the last case, every dimension of a
+    key is so large that 16 bits hardly tell one token from another, in any engine.
+    """
+
+    def everywhere(weights):
+        for name, bias in weights.items():
+            if name.endswith("k_proj.bias"):
+                bias.normal_(std=100)
+
+    cases = {"none": None, "300": large_key_biases, "about 100 in every dimension": everywhere}
+    for name, change in cases.items():
+        folders = (
+            whole_model("qwen2", root / f"{name}-{n}", change, seed=n, width=256, rope_theta=1e6)
+            for n in range(5)
+        )
         found = [worst_of(surveyed(each, precision).honest[:16]).mean_margin for each in folders]
         each = " ".join(f"{margin:.2g}" for margin in found)
         print(f"{precision}, key biases of {name}: median {median(found):.2g} of {each}")
@@ -130,6 +144,7 @@ def main():
     parser.add_argument("--precisions", nargs="+", choices=PROFILES, default=[*PROFILES])
     parser.add_argument("--groups", type=int, default=3000, help="A tenth of it for routing.")
     arguments = parser.parse_args()
+    logging.disable_progress_bar()
     for precision in arguments.precisions:
         with tempfile.TemporaryDirectory() as folder:
             PARTS[arguments.part](Path(folder), precision, arguments.groups)

@@ -28,7 +28,7 @@ Honest = Sequence[tuple[Figures, int]]
 _HEADROOM = {"noise": 1.5, "gross": 5.0}
 # More headroom for the figures with long tails, whose worst a short calibration does not meet.
 # A margin shows only where a draw flips, so its worst is that of a few dozen tokens at most.
-_TAILS = {"worst_margin": 2.5, "worst_mantissa": 1.5}
+_TAILS = {"worst_margin": 3.5, "worst_mantissa": 1.5}
 # `noise` lies this many deviations above the bias, before its headroom.
 _DEVIATIONS = 3
 # A sample may happen to hold no flipped draw, so a limit on the mean margin makes room for one
