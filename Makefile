@@ -24,7 +24,7 @@ test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 -m 'not slow and not vllm and not interop' $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest -m slow $(ARGS)
 
 # Installs nothing, so that it runs on a bare GPU machine. See docs/engines.md for what it needs.
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
