@@ -64,7 +64,8 @@ class Validation:
             return Parcel()
         if (handed := self._handed_out.get(key)) and handed.job.body.request == request.digest:
             return Parcel((handed.job.raw,), handed.files)
-        return await self._make_job(request, queued, self._pool.members[key].invite.certified)
+        validator = self._pool.in_good_standing(key)  # It may have been put out while it waited.
+        return await self._make_job(request, queued, validator.invite.certified)
 
     async def _make_job(
         self, request: Signed[JobRequest], queued: list[PendingGroups], has_proofs: bool

@@ -22,6 +22,7 @@ class Member:
     receipts: dict[str, Receipt] = field(default_factory=dict)
     trust: Trust = field(default_factory=Trust)
     submissions: int = 0
+    verdicts: int = 0
     reinvited: int = 0
     slashed: str | None = None
     #: The digest of the submission for which it was slashed.

@@ -199,9 +199,13 @@ class Pool:
         self._seats.ban(member.invite.key, member.subnet)
 
     def _forget(self, key: str) -> None:
-        """Of a key that has lost its seat, only a record that is worth something is kept."""
+        """Of a key that has lost its seat, only a record that is worth something is kept.
+
+        That includes any key that has sent work, which may still await its verdict or its audit.
+        """
         member = self.members[key]
-        has_history = member.submissions or any(member.counts.values()) or member.ban_number
+        has_worked = member.submissions or member.verdicts
+        has_history = has_worked or any(member.counts.values()) or member.ban_number
         if not (has_history or member.invite.certified or member.invite.salt != self._salt(key)):
             del self.members[key]
             self.edited.add(key)

@@ -106,6 +106,7 @@ class Review:
         if [len(each) for each in findings] != [len(each.groups) for each in handed_out]:
             raise Refused("malformed", "a verdict needs one finding for each group")
         self._jobs.finish(verdict.signer)
+        self._pool.edit(verdict.signer).verdicts += 1
         strikes = []
         for pending, found in zip(handed_out, findings, strict=True):
             if pending in self._jobs and (

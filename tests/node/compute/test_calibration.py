@@ -30,7 +30,7 @@ def test_a_folder_that_is_no_model_says_so(commands):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", PROFILES)
 def test_long_honest_groups_pass_thresholds_from_short_ones(tmp_path, precision):
-    """`benchmarks/noise.py` goes on to a sample of 8,000 tokens."""
+    """`benchmarks/rounding.py` goes on to a sample of 8,000 tokens."""
     folder = whole_model("qwen2", tmp_path, large_key_biases)
     thresholds, worker = calibrated(folder, precision), Worker(folder, precision)
     assigned = [*worker.groups(1, 4, 125), *worker.groups(1, 64, 500)]

@@ -7,17 +7,18 @@ import pytest
 
 from node.errors import Unavailable
 from node.net.peers import Peer
-from node.protocol.envelope import RunKey
+from node.protocol.envelope import RunKey, verify
 from node.protocol.fields import encode
-from node.protocol.pool import JobRequest, Parcel, SlotRequest
+from node.protocol.pool import JobRequest, Parcel, Refusal, SlotRequest, open_parcel
 from node.protocol.run import MAX_BANNED
 from node.roles.membership import Introduction, Membership
 from node.runtime.status import Status
-from tests.support.bench import Bench
+from tests.support.bench import NONE, Bench
 from tests.support.network import RECIPE
 from tests.support.waiting import eventually
 from tests.support.weights import checkpoint
 from trainer.calls.desk import Desk
+from trainer.config import PoolConfig
 from trainer.pool.ledger import Ledger
 from trainer.publishing.heads import HeadKeeper
 
@@ -56,6 +57,20 @@ async def test_a_change_wakes_only_the_held_calls_that_get_work(loopback, bench,
     for each in calls:
         each.cancel()
     assert woken.call_count < 100
+
+
+async def test_a_validator_that_is_forgotten_as_it_gets_a_job_is_refused(loopback, bench, owner):
+    validator, worker = bench.join("validator", subnet="203.0.113.0/24"), bench.join()
+    bench.submit(worker, 0, 0, NONE)
+    request = validator.sign(JobRequest(1), loopback.run.digest)
+    call = asyncio.create_task(owner.desk.answer(encode(Parcel((request.raw,)))))
+    await eventually(lambda: owner.desk.changes.count)
+    owner.desk.hand_out()
+    bench.now += 46
+    for _ in range(PoolConfig().max_per_subnet):
+        bench.join(subnet="203.0.113.0/24")
+    (reply,) = open_parcel(await call).records
+    assert verify(reply, Refusal, loopback.run.digest).body.reason == "not-invited"
 
 
 async def test_a_peer_with_no_ledger_serves_members_but_not_the_first_of_65_banned_keys(

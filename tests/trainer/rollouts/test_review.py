@@ -139,3 +139,19 @@ def test_each_marginal_submission_is_kept_as_a_strike_until_the_record_is_clean_
         bench.judge(judgement)
         seen += [(each.slashes, each.is_first) for each in bench.strikes]
     assert seen == [(False, True), (False, False), (False, True)]
+
+
+@pytest.mark.parametrize(
+    ("finding", "is_slashed"),
+    [(Finding("inconclusive", "reward"), False), (Finding("fraud", "sampling"), True)],
+)
+def test_a_validator_that_has_lost_its_seat_is_still_audited(tiny, finding, is_slashed):
+    bench, subnet = Bench(pool={"max_per_subnet": 1}), "203.0.113.0/24"
+    uncertified, worker = bench.join("validator", subnet=subnet), bench.join()
+    bench.hand_in(worker, 0, without_signal(tiny.groups()))
+    bench.judge(by=uncertified, find=lambda _: finding)
+    bench.now += 46
+    bench.join("validator", bench.validator)
+    bench.join(subnet=subnet)
+    assert bench.judge() == [uncertified.public] * is_slashed
+    assert bench.totals(worker).accepted == 2

@@ -1,9 +1,9 @@
 """Honest rounding on small random models, against the thresholds that `calibrate` gives them.
 
-    .venv/bin/python -m benchmarks.noise counts     # false alarms in 3,000 groups of each profile
-    .venv/bin/python -m benchmarks.noise lengths    # groups of 500 to 32,000 tokens
-    .venv/bin/python -m benchmarks.noise routing    # how often a mixture's experts change
-    .venv/bin/python -m benchmarks.noise key-biases
+    .venv/bin/python -m benchmarks.rounding counts     # false alarms in 3,000 groups of each profile
+    .venv/bin/python -m benchmarks.rounding lengths    # groups of 500 to 32,000 tokens
+    .venv/bin/python -m benchmarks.rounding routing    # how often a mixture's experts change
+    .venv/bin/python -m benchmarks.rounding key-biases
 
 Each calibration has `calibrate`'s defaults, and the groups that test it have other prompts, seeds
 and batches. A trainer's own thresholds are these or the built-in ones, whichever are wider.
