@@ -1,6 +1,6 @@
 """Honest rounding on small random models, against the thresholds that `calibrate` gives them.
 
-    .venv/bin/python -m benchmarks.rounding counts     # false alarms in 3,000 groups of each profile
+    .venv/bin/python -m benchmarks.rounding counts     # false alarms in 3,000 groups a profile
     .venv/bin/python -m benchmarks.rounding lengths    # groups of 500 to 32,000 tokens
     .venv/bin/python -m benchmarks.rounding routing    # how often a mixture's experts change
     .venv/bin/python -m benchmarks.rounding key-biases

@@ -21,8 +21,8 @@ _BEAT_SECONDS = 40.0
 _MAX_HEARTBEATS = 10_000_000
 # A part holds the run back if twice as much of it would shorten a step by this share.
 _WORTH_ADDING = 0.05
-# Each other plan that is tried runs for only so many steps.
-_TRIAL_STEPS = 12
+# Each other plan that is tried runs for only so many steps or groups, whichever takes longer.
+_TRIAL_STEPS, _TRIAL_GROUPS = 12, 3000
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def pace_of(plan: PoolPlan, seed: int) -> Pace:
 
 def gains(plan: PoolPlan, seed: int, pace: Pace) -> dict[str, float]:
     """For each part that may be worth it, the share by which twice as much shortens a step."""
-    steps = min(plan.config.steps, _TRIAL_STEPS)
+    enough = max(_TRIAL_STEPS, _TRIAL_GROUPS // plan.config.training.groups_per_step)
+    steps = min(plan.config.steps, enough)
     plan = dataclasses.replace(plan, config=replace(plan.config, steps=steps))
     trials = _doubled(plan)
     if pace.learner_busy > 1 - _WORTH_ADDING:  # Nothing else could gain more than its idle time.
