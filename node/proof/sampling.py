@@ -13,6 +13,8 @@ import torch
 _BUCKET = 256
 _LANE_BITS = 20
 _UNIFORM_BITS = 23
+# This many logits stay in a CPU's cache, and their scratch copy needs no fresh pages.
+_CPU_SLICE = 1 << 18
 
 
 def _signed(value: int) -> int:
@@ -47,7 +49,8 @@ class Distributions:
         if padding := -logits.shape[1] % self._width:
             logits = torch.nn.functional.pad(logits, (0, padding), value=-torch.inf)
         self._buckets = logits.view(len(logits), -1, self._width)
-        self._masses = self._buckets.logsumexp(2)
+        rows = max(1, _CPU_SLICE // logits.shape[1]) if logits.is_cpu else len(logits)
+        self._masses = torch.cat([each.logsumexp(2) for each in self._buckets.split(rows)])
 
     def draw(
         self, rows: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor

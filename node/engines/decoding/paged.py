@@ -4,6 +4,7 @@ Each page gives partial scores to the rows that read it, and one softmax joins a
 number of kernels in a step does not depend on the number of rows, or on their lengths.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,6 @@ from functools import lru_cache, partial
 from itertools import count
 
 import torch
-from torch.nn.functional import embedding_bag
 from transformers import PreTrainedModel
 
 from node.engines.attention import Rule
@@ -23,6 +23,8 @@ from node.engines.tree import TREE_TOKENS, grow_trees, pack_trees, paths_in, run
 _PROMPT_PAGE = 64
 # A CPU's matrix product is slow with this few rows, and a weighted sum of rows is twice as fast.
 _FEW_QUERIES = 8
+# Powers of two are faster than those of e.
+_BITS_A_NAT = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,24 @@ class _Reading:
     #: `[pages, readers, tokens]`: how far a token is behind a reader's, or -1 for no token.
     behind: torch.Tensor
     _masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
+    _heads: torch.Tensor | None = None
 
-    def hidden(self, window: int | None) -> torch.Tensor:
+    def heads(self, count: int) -> torch.Tensor:
+        """For each page, head and reader, the place of that reader's head among all rows' heads."""
+        if self._heads is None:
+            own = torch.arange(count, device=self.readers.device)[:, None]
+            self._heads = (self.readers[:, None] * count + own).flatten()
+        return self._heads
+
+    def masked(self, scores: torch.Tensor, scale: float, window: int | None) -> torch.Tensor:
+        """Scales them in place, and takes those of tokens that are not seen to minus infinity."""
+        pages, readers, tokens = self.behind.shape
         if window not in self._masks:
-            mask = (self.behind < 0) | (self.behind >= window) if window else self.behind < 0
-            self._masks[window] = mask[:, None, :, None]
-        return self._masks[window]
+            unseen = (self.behind < 0) | (self.behind >= window) if window else self.behind < 0
+            self._masks[window] = torch.where(unseen, -torch.inf, 0.0)[:, None, :, None]
+        each = scores.view(pages, -1, readers, scores.shape[1], tokens)
+        torch.add(self._masks[window], each, alpha=scale, out=each)
+        return scores
 
 
 class PagedDecoder:
@@ -153,42 +167,42 @@ class PagedDecoder:
 
 def _attend(rule: Rule, queries: torch.Tensor, readings: Sequence[_Reading]) -> torch.Tensor:
     """`queries` is `[rows, KV heads, queries a head, head width]`, and so is the result."""
-    queries = torch.cat((queries, queries[:1]))
     stored = [reading.pages.of_layer(rule.layer, queries) for reading in readings]
-    top = queries.new_full(queries.shape[:3], torch.finfo(torch.float32).min, dtype=torch.float32)
-    scores = []  # Each is [pages, heads, readers, queries a head, tokens].
-    for reading, (keys, _) in zip(readings, stored, strict=True):
-        own = _product(queries[reading.readers].transpose(1, 2), keys.mT).mul_(rule.scale)
-        scores.append(rule.capped(own).masked_fill_(reading.hidden(rule.window), -torch.inf))
-        best = _by_reader(scores[-1].amax(4))
-        top.scatter_reduce_(0, reading.readers.view(-1, 1, 1).expand_as(best), best, "amax")
+    shape, queries = queries.shape, torch.cat((queries, queries[:1])).flatten(0, 1)
+    top = queries.new_full(queries.shape[:2], torch.finfo(torch.float32).min, dtype=torch.float32)
+    heads = [reading.heads(shape[1]) for reading in readings]
+    scores = []  # Each is [a page's head's reader, queries a head, tokens], in bits.
+    for reading, readers, (keys, _) in zip(readings, heads, stored, strict=True):
+        own = _product(queries.index_select(0, readers), keys.mT)
+        own, scale = (rule.capped(own * rule.scale), 1) if rule.softcap else (own, rule.scale)
+        scores.append(reading.masked(own, scale * _BITS_A_NAT, rule.window))
+        best = scores[-1].amax(2)
+        top.scatter_reduce_(0, readers[:, None].expand_as(best), best, "amax")
     total, output = torch.zeros_like(top), torch.zeros_like(queries, dtype=torch.float32)
-    for reading, (_, values), own in zip(readings, stored, scores, strict=True):
-        weights = own.sub_(top[reading.readers].transpose(1, 2)[..., None]).exp_()
-        total.index_add_(0, reading.readers.view(-1), _by_reader(weights.sum(4)))
-        output.index_add_(0, reading.readers.view(-1), _by_reader(_product(weights, values)))
-    return (output / total[..., None])[:-1]
+    for readers, (_, values), own in zip(heads, stored, scores, strict=True):
+        weights = own.sub_(top.index_select(0, readers)[..., None]).exp2_()
+        total.index_add_(0, readers, weights.sum(2))
+        output.index_add_(0, readers, _product(weights, values))
+    return output.div_(total[..., None])[: -shape[1]].view(shape)
 
 
 def _product(left: torch.Tensor, pages: torch.Tensor) -> torch.Tensor:
     """In fp32, with all the readers and queries of a page's head as one matrix."""
-    rows, pages = left.to(pages.dtype).flatten(2, 3).flatten(0, 1), pages.flatten(0, 1)
+    rows, pages = left.to(pages.dtype), pages.flatten(0, 1)
+    rows = rows.view(len(pages), -1, left.shape[2])
     if pages.dtype != torch.float32:
         product = torch.bmm(rows, pages, out_dtype=torch.float32)
     elif pages.is_cpu and rows.shape[1] <= _FEW_QUERIES:
-        bags, weights, table = _bags(*rows.shape), rows.flatten(0, 1), pages.flatten(0, 1)
-        product = embedding_bag(bags, table, mode="sum", per_sample_weights=weights)
+        bags, table = _bags(*rows.shape), pages.flatten(0, 1)
+        product = torch.embedding_bag(table, *bags, per_sample_weights=rows.flatten())[0]
     else:
         product = torch.bmm(rows, pages)
-    return product.view(*left.shape[:4], -1)
+    return product.view(*left.shape[:2], -1)
 
 
 @lru_cache(4)
-def _bags(matrices: int, queries: int, depth: int) -> torch.Tensor:
-    """For each query, the numbers of its matrix's rows among those of all the matrices."""
+def _bags(matrices: int, queries: int, depth: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each query, the numbers of its matrix's rows among all; and where each query's begin."""
     numbers = torch.arange(matrices * depth, dtype=torch.int32).view(matrices, depth)
-    return numbers.repeat_interleave(queries, 0)
-
-
-def _by_reader(values: torch.Tensor) -> torch.Tensor:
-    return values.transpose(1, 2).flatten(0, 1)
+    starts = torch.arange(0, matrices * queries * depth, depth, dtype=torch.int32)
+    return numbers.repeat_interleave(queries, 0).flatten(), starts

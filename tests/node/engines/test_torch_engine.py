@@ -117,6 +117,16 @@ def test_packed_weights_follow_each_new_policy(precision, tmp_path):
     assert packed.dtype == (torch.bfloat16 if precision == "bf16" else torch.float32)
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_packed_weights_change_no_token(architecture, tmp_path, monkeypatch):
+    random_model(architecture, tmp_path)
+    model, sampling = build_model(tmp_path, "fp32"), Sampling(4, 12, 1.0)
+    expected = TorchEngine(model, packs=False).generate(REQUESTS, sampling)
+    monkeypatch.setattr("node.engines.decoding.packing._FEWEST_WEIGHTS", 1)
+    assert Packing(model, 1 << 30).size > 0
+    assert tokens_of(TorchEngine(model).generate(REQUESTS, sampling)) == tokens_of(expected)
+
+
 def test_large_key_biases_do_not_blur_the_scores_in_bf16(tmp_path):
     reference = random_model("qwen2", tmp_path, rope_theta=1e9)
     for layer in reference.model.layers:
