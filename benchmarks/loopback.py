@@ -58,5 +58,6 @@ def open_run(config: str = CONFIG) -> Iterator[tuple[Run, dict]]:
             yield run, run.start("trainer", "trainer", "run.toml")
         finally:
             for daemon in run.daemons.values():
-                daemon.kill()
-                daemon.wait()
+                if daemon.poll() is None:
+                    daemon.kill()
+                    daemon.wait()
