@@ -89,7 +89,11 @@ def _load(kind: Any, folder: Path) -> Any:
     for path in (folder / name for name in _FILES if (folder / name).exists()):
         _check(path)
     with blaming(f"the tokenizer in {folder}"):
-        return kind.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
+        if not isinstance(longest := tokenizer.model_max_length, int | float):
+            raise TypeError(f"model_max_length in its config must be a number, not {longest!r}")
+        tokenizer("0")  # Some settings are first read here.
+    return tokenizer
 
 
 def _check(path: Path) -> None:

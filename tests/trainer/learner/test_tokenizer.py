@@ -85,6 +85,8 @@ def test_an_editors_mark_in_the_template_stays_out_of_the_prompt(folder):
     [
         ("tokenizer.json", b'{"model": ', r"tokenizer\.json: Expecting value"),
         ("tokenizer.json", b"{}", "cannot read the tokenizer in"),
+        ("tokenizer_config.json", b'{"model_max_length": "8"}', "model_max_length .* a number"),
+        ("tokenizer_config.json", b'{"model_input_names": 8}', "cannot read the tokenizer in"),
         ("tokenizer_config.json", b"\xef\xbb\xbf{}", r"tokenizer_config\.json: save it as UTF-8"),
         ("chat_template.jinja", b"caf\xe9", r"chat_template\.jinja: UnicodeDecodeError"),
         ("generation_config.json", b'{"eos_token_id": "</s>"}', "must be token ids, not '</s>'"),
