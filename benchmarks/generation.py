@@ -75,10 +75,11 @@ def transformers(folder, precision):
 
 
 @cache
-def vllm(folder, precision):
+def vllm(folder, precision, eager=True):
     from node.engines.vllm.engine import VllmEngine
 
-    llm = VllmEngine(folder, precision, 1024).llm  # Its own requests pass our hook by.
+    # It rounds as it likes, and its own requests pass our hook by.
+    llm = VllmEngine(folder, precision, 1024, enforce_eager=eager, compilation_config=None).llm
     from vllm import SamplingParams
 
     def generate(prompts, tokens):
@@ -90,6 +91,11 @@ def vllm(folder, precision):
         assert {len(each.token_ids) for group in made for each in group.outputs} == {tokens}
 
     return generate
+
+
+def vllm_compiled(folder, precision):
+    """It needs a C++ compiler."""
+    return vllm(folder, precision, eager=False)
 
 
 def seconds_of(side, folder, precision, prompts, tokens):
@@ -130,7 +136,7 @@ def start(environment, *warming):
 def main():
     from node.engines.weights import find_model
 
-    peers = {"vllm": vllm, "transformers": transformers}
+    peers = {each.__name__: each for each in (vllm, vllm_compiled, transformers)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("tasks", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)

@@ -155,6 +155,22 @@ def _stops(sampling: Sampling, vocabulary: int) -> list[int]:
     return [token for token in range(vocabulary) if sampling.stops_at(token)]
 
 
+def _rounding(precision: Precision) -> dict[str, Any]:
+    """Options by which vLLM rounds each step of the rotary embedding, as a validator does.
+
+    Its own kernel and its compiler both round only at the end. Beside Qwen2's key biases, that
+    difference alone makes an honest group look forged.
+    """
+    if precision == "fp32":
+        return {}
+    return {
+        "compilation_config": {
+            "custom_ops": ["-rotary_embedding"],
+            "inductor_compile_config": {"emulate_precision_casts": True},
+        }
+    }
+
+
 def _start(
     folder: Path, precision: Precision, longest: int, choice: EngineChoice, options: dict[str, Any]
 ) -> Any:
@@ -185,10 +201,9 @@ def _start(
                 # `filter` and `eval` allow any prompt. The whole context seldom fits a card.
                 max_model_len=_AS_MUCH_AS_FITS if longest == context else longest,
                 tensor_parallel_size=choice.tensor_parallel,
-                enforce_eager=on_cpu,
                 worker_extension_cls="node.engines.vllm.worker.Extension",
                 use_tqdm_on_load=False,
-                **memory | options,
+                **{"enforce_eager": on_cpu} | _rounding(precision) | memory | options,
             )
         except (ImportError, ValueError) as error:  # Trying again would not help.
             cause = " ".join(str(error).split())[:600]

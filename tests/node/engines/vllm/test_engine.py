@@ -1,5 +1,7 @@
 """Real vLLM, on each architecture that `--engine auto` gives to it, and at length."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -39,11 +41,16 @@ def test_greedy_text_is_that_of_transformers_and_a_group_is_accepted(architectur
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("precision", PROFILES)
-def test_long_groups_are_accepted_under_thresholds_that_torch_calibrated(precision, tmp_path):
+@pytest.mark.parametrize(
+    ("precision", "eager"), [*((each, True) for each in PROFILES), ("bf16", False)]
+)
+def test_long_groups_are_accepted_under_thresholds_that_torch_calibrated(
+    precision, eager, tmp_path
+):
+    """On a GPU, vLLM compiles the model."""
     folder = whole_model("qwen2", tmp_path, large_key_biases, width=128)
     thresholds, worker = calibrated(folder, precision), Worker(folder, precision)
-    with Child(VllmEngine, folder, precision, 8192) as child:
+    with Child(partial(VllmEngine, enforce_eager=eager), folder, precision, 8192) as child:
         worker.engine.generate = child.remote.generate
         shapes = ((4, 125), (16, 2000), (1, 8000))
         assigned = [group for shape in shapes for group in worker.groups(1, *shape)]
