@@ -13,7 +13,7 @@ on a machine that cannot hold it. Memory is the resident size of the daemon and 
 from their start: the sum of each one's peak as the kernel recorded it, which misses no spike.
 
 Needs Linux, 6 GB of memory, 10 GB of disk and about 8 minutes. A CPU without bf16 instructions
-takes far longer, unless it is given fewer tokens, or `--precision fp32` and 20 GB of memory.
+takes far longer, unless it is given fewer tokens.
 """
 
 import argparse
@@ -59,7 +59,6 @@ SHAPES = {
     "num_key_value_heads": 32,
 }
 GROUP_SIZE = 8
-BYTES = {"bf16": 2, "fp32": 4}
 
 
 def make_run(scratch: Path, options: argparse.Namespace) -> Recipe:
@@ -96,14 +95,13 @@ def make_run(scratch: Path, options: argparse.Namespace) -> Recipe:
     config = config_from(table, scratch / "run.toml")
     problems = [load_problems(each, 0, Abilities()) for each in config.tasks.sources]
     found = prepare_tasks(config, problems, starting, Abilities(), scratch / "pages")
-    return Recipe(model, options.precision, found.sampling, found.sources, found.longest_prompt)
+    return Recipe(model, "bf16", found.sampling, found.sources, found.longest_prompt)
 
 
 class Owner:
     """Hands out one job, whenever `time` is called."""
 
-    def __init__(self, key: RunKey, manifest: str, entry: JobEntry, file: bytes, limits) -> None:
-        self._limits = limits
+    def __init__(self, key: RunKey, manifest: str, entry: JobEntry, file: bytes) -> None:
         self._key, self._manifest, self._entry, self._file = key, manifest, entry, file
         self._due, self._handed, self._verdicts = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
 
@@ -121,7 +119,7 @@ class Owner:
         return Parcel()
 
     async def time(self):
-        self._due.put_nowait(self._limits)
+        self._due.put_nowait(PROFILES["bf16"])
         started, findings = await self._handed.get(), await self._verdicts.get()
         return time.perf_counter() - started, findings
 
@@ -186,8 +184,7 @@ async def compare(scratch: Path, address: str, options: argparse.Namespace) -> N
             publisher = build_publisher(home, swarm, swarm.new_checkpoints(spare=1))
             manifest = await publisher.add(scratch / "policy", 0)
             publisher.announce()
-            entry = JobEntry(invite, 0, slots, digest_of(file))
-            owner = Owner(key, manifest.digest, entry, file, PROFILES[options.precision])
+            owner = Owner(key, manifest.digest, JobEntry(invite, 0, slots, digest_of(file)), file)
             pool = Pool(run, home.key.seed, (), PoolConfig(), time.monotonic)
             handlers = {
                 Heartbeat.KIND: Heartbeats(key, swarm.heads, pool, Orders()).answer,
@@ -196,8 +193,7 @@ async def compare(scratch: Path, address: str, options: argparse.Namespace) -> N
             }
             await network.join(lambda _: None)
             async with network.serve(swarm, ("trainer",), Dispatch(key, handlers).answer):
-                size = BYTES[options.precision] * recipe.model.parameters / 1e9
-                flags = [f"--bootstrap={address}"]
+                size, flags = 2 * recipe.model.parameters / 1e9, [f"--bootstrap={address}"]
                 limit = options.max_memory or int(size / 3 * 1000) / 1000
                 tokens = sum(group.token_count for group in groups)
                 print(f"A model of {size:.2f} GB, and jobs of {tokens} tokens", flush=True)
@@ -231,7 +227,6 @@ async def main(scratch: Path, options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--precision", choices=BYTES, default="bf16")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--groups", type=int, default=2, help="in a job")
     parser.add_argument("--tokens", type=int, default=128, help="in a sample")
