@@ -25,6 +25,7 @@ _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
 _Natural = Annotated[int, Meta(ge=0, le=1 << 62)]
 _Rate = Annotated[float, Meta(gt=0, le=1e6)]
 _Weight = Annotated[float, Meta(ge=0, le=1e6)]
+_Factor = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 BUILT_IN_TASKS = ("lookup", "tiny", "tiny-long")
 TINY_MODEL = "tiny"
@@ -50,6 +51,23 @@ class SourceConfig(Table, frozen=True):
     prompt_column: str | None = None
     answer_column: str | None = None
     reward: str | None = None
+    rewards: Annotated[dict[str, _Factor], Meta(min_length=1, max_length=32)] | None = None
+    system: str | None = None
+    opening: str | None = None
+    chat: bool | None = None
+    template: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """By the name of each reward. Empty where the rows' schema is to choose one."""
+        return self.rewards or ({self.reward: 1.0} if self.reward else {})
+
+    @property
+    def later_keys(self) -> dict[str, Any]:
+        """Those that are set, of the keys that the first release lacks."""
+        names = ("rewards", "system", "opening", "chat", "template", "tools")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
 class TasksConfig(SourceConfig, frozen=True):
@@ -57,10 +75,22 @@ class TasksConfig(SourceConfig, frozen=True):
 
     mix: Annotated[tuple[SourceConfig, ...], Meta(max_length=16)] = ()
     held_out: _Natural = 100
+    graded_by: Literal["worker", "owner"] = "worker"
 
     @property
     def sources(self) -> tuple[SourceConfig, ...]:
-        return self.mix or (self,)
+        """A source of a mix takes the later keys that it lacks from this table."""
+
+        def filled(source: SourceConfig) -> SourceConfig:
+            keys = self.later_keys | ({"rewards": None} if source.reward else {})
+            return replace(source, **keys | source.later_keys)
+
+        return tuple(map(filled, self.mix)) or (self,)
+
+
+class GradingConfig(Table, frozen=True):
+    parallel: Annotated[int, Meta(ge=1, le=256)] = 4
+    timeout: _Rate = 600.0
 
 
 class SamplingConfig(Table, frozen=True):
@@ -148,6 +178,7 @@ class Config(Table, frozen=True, kw_only=True):
     precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
     evaluate_every: _Natural = 10
     tasks: TasksConfig
+    grading: GradingConfig = field(default_factory=GradingConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
     length: LengthConfig = field(default_factory=LengthConfig)
@@ -171,6 +202,10 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
         ),
         "give a weight in every [[tasks.mix]], or in none": (
             len({each.weight is None for each in sources}) > 1
+        ),
+        "give either reward or rewards": any(each.reward and each.rewards for each in sources),
+        'tasks.rewards needs tasks.graded_by = "owner"': (
+            config.tasks.graded_by != "owner" and any(each.rewards for each in sources)
         ),
         "training.delta must be above 1 + training.epsilon": training.delta <= 1 + training.epsilon,
         "training.max_staleness must be at least training.async_level": (

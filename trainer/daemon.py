@@ -47,6 +47,8 @@ from trainer.pool.views import describe_member
 from trainer.publishing.heads import HeadKeeper
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
+from trainer.rewards.grader import Grader, open_grader
+from trainer.rewards.submissions import grade_submissions
 from trainer.rollouts.pipeline import Pipeline
 from trainer.state.database import Database
 from trainer.state.evidence import Archive
@@ -79,6 +81,8 @@ class _Resources:
     validator: Child[Compute]
     evaluator: Child[Compute]
     scratch: Path
+    #: If the owner grades.
+    grader: Grader | None
 
 
 async def run_trainer(
@@ -116,6 +120,12 @@ async def _open(
         results, tasks = await asyncio.to_thread(open_run, *opening)
         for line in tasks.summary():
             log.info("%s", line)
+        grader = None
+        if tasks.answers:
+            grading = open_grader(
+                config, abilities, results.run, results.description, results.answers, tasks.answers
+            )
+            grader = await stack.enter_async_context(grading)
 
         fitting = (recipe_of(results.run), engine, bool(tasks.held_out), results.database.exists())
         choices = await asyncio.to_thread(learner.remote.share_memory, *fitting)
@@ -149,6 +159,7 @@ async def _open(
             validator,
             evaluator,
             scratch,
+            grader,
         )
 
 
@@ -190,6 +201,8 @@ class _Trainer:
         with network.monitor.showing(board.pages(), board.gauges, self._trouble):
             async with open_control(network.home.path, desk.control):
                 events.ready(network.dht.address, run_id, training.newest.step, network.monitor.url)
+                if grader := self._resources.grader:
+                    events.reward(training.newest.step, grader.functions)
                 await join_as_owner(network, desk.relays, run_id)
                 async with (
                     network.serve(swarm, ("trainer",), desk.answer),
@@ -199,7 +212,8 @@ class _Trainer:
 
     def _trouble(self) -> str | None:
         trouble = self._validator_status.trouble()
-        return trouble and f"own-validator: {trouble}"
+        grader = self._resources.grader
+        return (trouble and f"own-validator: {trouble}") or (grader.trouble if grader else None)
 
     def _chores(self) -> Iterator[Coroutine[Any, Any, None]]:
         """What goes on beside the training loop."""
@@ -207,6 +221,12 @@ class _Trainer:
         yield self._checkpoints.keep_up()
         yield self._archive.run()
         yield self._desk.relays.attend()
+        if grader := self._resources.grader:
+            pipeline = self._pipeline
+            save = partial(self._resources.database.record, pipeline)
+            yield grade_submissions(
+                grader, pipeline.jobs, pipeline.review, self._desk.changes, save
+            )
         if self._config.pool.own_validator:
             resources = self._resources
             yield run_own_validator(
@@ -338,6 +358,7 @@ class _Trainer:
                 checkpoints,
                 resources.evaluator,
                 resources.events,
+                resources.grader,
             ),
             events=resources.events,
             timeline=desk.timeline,

@@ -75,10 +75,6 @@ class Generator:
         rewards = tuple(reward or 0.0 for reward in found)
         return Group(assignment.slot, assignment.task.prompt, tuple(completions), rewards)
 
-    def accuracy(self, folder: Path, assignments: list[Assignment], greedy: Sampling) -> float:
-        groups = self.make_groups(folder, assignments, greedy)
-        return sum(group.rewards[0] for group in groups) / len(groups)
-
 
 def _request_for(assignment: Assignment) -> Request:
     return Request(assignment.task.prompt, assignment.seeds)

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 from node.errors import UserError
 from node.proof.rollouts import Completion
 from node.protocol.run import Sampling
-from node.protocol.tasks import Assignment
-from node.rewards.grading import Graders
+from node.protocol.tasks import Assignment, Task
+from node.rewards.grading import Graders, with_opening
 from node.runtime.watchdog import patiently, report_progress
 
 
@@ -26,18 +26,24 @@ def grading_tokenizer(folder: Path, sampling: Sampling) -> Tokenizer:
     return Tokenizer.from_str(json.dumps(written))
 
 
+def texts_of(tokenizer: Tokenizer, task: Task, completions: Sequence[Completion]) -> list[str]:
+    texts = [tokenizer.decode(list(completion.tokens)) for completion in completions]
+    # Some templates open the thinking in the prompt. If it never ends, there is no answer.
+    if tokenizer.decode(list(task.prompt[-8:])).rstrip().endswith("<think>"):
+        return [f"<think>{text}" for text in texts]
+    return texts
+
+
 def grade_completions(
     graders: Graders,
     tokenizer: Tokenizer,
     assignment: Assignment,
     completions: Sequence[Completion],
 ) -> list[float | None]:
-    """None stands for a time-out."""
-    tokens = [list(completion.tokens) for completion in completions]
-    texts = [tokenizer.decode(each) for each in tokens]
-    # Some templates open the thinking in the prompt. If it never ends, there is no answer.
-    if tokenizer.decode(list(assignment.task.prompt[-8:])).rstrip().endswith("<think>"):
-        texts = [f"<think>{text}" for text in texts]
+    """None stands for a time-out or a failure."""
+    task, grader = assignment.task, assignment.grader
+    texts = with_opening(grader, task.opening or "", texts_of(tokenizer, task, completions))
+    tokens = [completion.tokens for completion in completions]
     report_progress()
     with patiently():  # A program in the sandbox may sleep for as long as its own limit allows.
-        return graders.grade(assignment.grader, texts, assignment.task.answer, tokens)
+        return graders.grade(grader, texts, task.answer, tokens, assignment.step)

@@ -35,7 +35,8 @@ def start_compute(
     from node.compute.generator import Generator
     from node.compute.policy import LoadedPolicy
 
-    policy, graders = LoadedPolicy(recipe, choice or EngineChoice()), Graders(abilities)
+    policy = LoadedPolicy(recipe, choice or EngineChoice())
+    graders = Graders(abilities, recipe.grades_by)
     return Compute(Generator(policy, graders), Checker(policy, graders))
 
 

@@ -17,12 +17,12 @@ from node.runtime.watchdog import patiently
 _plans = WeakKeyDictionary[PreTrainedModel, tuple[StoredTensors, dict[str, Conversion]]]()
 
 
-def find_model(name: str) -> Path:
+def find_model(name: str, with_weights: bool = True) -> Path:
     """The folder of this name, or else the Hugging Face model, downloaded."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     try:
-        wanted = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+        wanted = ["*.json", "*.jinja", "*.txt", "*.model"] + ["*.safetensors"] * with_weights
         with patiently():
             return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:

@@ -79,14 +79,14 @@ def check_endings(group: Group, measured: Measurement, sampling: Sampling) -> Fi
 def check_rewards(
     group: Group, regraded: Sequence[float | None], repeatable: bool = True
 ) -> Finding | None:
-    """None in `regraded` is a time-out. A worker's time-out shows as a reward of 0.
+    """None in `regraded` is a time-out or a failure. A worker's shows as a reward of 0.
 
     Where honest graders may differ, too high a reward is marginal, under the name `regrading`.
     """
     doubt = None
     for sample, (claimed, own) in enumerate(zip(group.rewards, regraded, strict=True)):
         if not math.isclose(claimed, own or 0.0, rel_tol=1e-6, abs_tol=1e-9):
-            found = "a time-out" if own is None else f"{own:g}"
+            found = "no result" if own is None else f"{own:g}"
             detail = f"sample {sample} claims {claimed:g}, regrading gives {found}"
             if own is not None and claimed > own and claimed:
                 if repeatable:

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from node.errors import Refused, UserError
 from node.proof.audit import audit, counts_against_validator
+from node.proof.excuses import excused
 from node.proof.rollouts import read_groups
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Record, Signed, verify
@@ -71,6 +72,8 @@ class Exhibit:
     step: int
     file: GroupFile
     claimed: dict[int, Finding] | None
+    #: The oldest version of the graders, among the worker and an accused validator.
+    grader_version: int
 
     def find_checkpoint(self, evidence: Path, given: Sequence[Path]) -> Path:
         """The first folder that has it: of those given, or else of those kept beside the file."""
@@ -98,12 +101,19 @@ class Exhibit:
     def of_the_accused(self, replayed: list[Finding]) -> dict[int, Finding]:
         """By slot, from the findings of a replay of the submission."""
         slots = [assignment.slot for assignment in self.file.assignments]
-        found = dict(zip(slots, replayed, strict=True))
+        graders = {each.slot: each.grader for each in self.file.assignments}
+
+        def fair(slot: int, finding: Finding) -> Finding:
+            return excused(finding, graders[slot], self.recipe.grades_by, self.grader_version)
+
+        found = dict(zip(slots, map(fair, slots, replayed), strict=True))
         if self.claimed is None:
             return found
         rules = (self.recipe.model.width, self.charge.thresholds)
         return {
-            group.slot: audit(group, self.claimed[group.slot], found[group.slot], *rules)
+            group.slot: audit(
+                group, fair(group.slot, self.claimed[group.slot]), found[group.slot], *rules
+            )
             for group in read_groups(self.file.parquet, slots, self.recipe)
             if group.slot in self.claimed
         }
@@ -182,7 +192,7 @@ async def _verify(evidence: Evidence, run: Signed[Run], pages: dict[str, bytes])
         return pages[digest]
 
     work = await Assignments(run.digest, recipe, fetch).of(charge.invite, body.step, body.slots)
-    claimed = None
+    claimed, oldest = None, body.grader_version
     if charge.accused != submission.signer:
         job = verify(evidence.job or b"", Job, run.digest, run.signer)
         verdict = verify(evidence.verdict or b"", Verdict, run.digest, charge.accused).body
@@ -190,6 +200,7 @@ async def _verify(evidence: Evidence, run: Signed[Run], pages: dict[str, bytes])
             raise Refused("damaged", "the verdict is on another job")
         if job.body.manifest != manifest.digest:
             raise Refused("damaged", "the job is for another policy")
+        oldest = min(oldest, verdict.grader_version)
         claimed = {
             slot: finding
             for entry, findings in zip(job.body.entries, verdict.findings, strict=False)
@@ -197,4 +208,4 @@ async def _verify(evidence: Evidence, run: Signed[Run], pages: dict[str, bytes])
             for slot, finding in zip(entry.slots, findings, strict=False)
         }
     file = GroupFile(work, evidence.parquet, wants_witnesses=claimed is not None)
-    return Exhibit(run, recipe, charge, manifest, body.step, file, claimed)
+    return Exhibit(run, recipe, charge, manifest, body.step, file, claimed, oldest)

@@ -16,39 +16,20 @@ _CACHED_PAGES = 16
 Fetch = Callable[[str, int], Awaitable[bytes]]
 
 
-class Assignments:
-    def __init__(self, run_id: str, recipe: Recipe, fetch: Fetch) -> None:
-        self._run_id = run_id
-        self._recipe = recipe
+class Pages:
+    def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
         self._indexes: dict[Source, Index] = {}
         self._pages: dict[str, Page] = {}
 
-    async def of(self, invite: Invite, step: int, slots: Iterable[int]) -> list[Assignment]:
-        assignments = []
-        for slot in slots:
-            draw = Draw(self._run_id, invite, step, slot)
-            source, number = draw.task(self._recipe.sources)
-            seeds = draw.seeds(self._recipe.sampling.group_size)
-            task = (await self._task(source, number)).asking_for(draw.target(self._recipe.targets))
-            assignments.append(Assignment(step, slot, task, source.reward, seeds))
-        return assignments
-
-    async def mirror(self, has: Callable[[str], bool]) -> None:
-        """Fetch every page that is missing, so that workers need not ask the owner."""
-        for source in self._recipe.sources:
-            for _, blob in (await self._index(source)).pages:
-                if not has(blob.digest):
-                    await self._fetch(blob.digest, blob.size)
-
-    async def _index(self, source: Source) -> Index:
+    async def index(self, source: Source) -> Index:
         if source not in self._indexes:
             raw = await self._fetch(source.index.digest, source.index.size)
             self._indexes[source] = decode(raw, Index)
         return self._indexes[source]
 
-    async def _task(self, source: Source, number: int) -> Task:
-        pages = (await self._index(source)).pages
+    async def task(self, source: Source, number: int) -> Task:
+        pages = (await self.index(source)).pages
         first, blob = pages[bisect.bisect_right(pages, number, key=lambda page: page[0]) - 1]
         page = self._pages.pop(blob.digest, None)
         page = page or decode(await self._fetch(blob.digest, blob.size), Page)
@@ -57,3 +38,27 @@ class Assignments:
         if not 0 <= number - first < len(page.tasks):
             raise Refused("malformed", f"the run's pages lack task {number}")
         return page.tasks[number - first]
+
+
+class Assignments(Pages):
+    def __init__(self, run_id: str, recipe: Recipe, fetch: Fetch) -> None:
+        super().__init__(fetch)
+        self._run_id = run_id
+        self._recipe = recipe
+
+    async def of(self, invite: Invite, step: int, slots: Iterable[int]) -> list[Assignment]:
+        assignments = []
+        for slot in slots:
+            draw = Draw(self._run_id, invite, step, slot)
+            source, number = draw.task(self._recipe.sources)
+            seeds = draw.seeds(self._recipe.sampling.group_size)
+            task = (await self.task(source, number)).asking_for(draw.target(self._recipe.targets))
+            assignments.append(Assignment(step, slot, task, source.reward, seeds))
+        return assignments
+
+    async def mirror(self, has: Callable[[str], bool]) -> None:
+        """Fetch every page that is missing, so that workers need not ask the owner."""
+        for source in self._recipe.sources:
+            for _, blob in (await self.index(source)).pages:
+                if not has(blob.digest):
+                    await self._fetch(blob.digest, blob.size)

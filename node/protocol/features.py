@@ -24,9 +24,18 @@ FP16 = "fp16"
 ARCHITECTURES = "architectures"
 #: Graders see the special tokens that the recipe names in the key `sampling.visible`.
 VISIBLE_TOKENS = "visible-tokens"
+#: The owner grades: tasks come without answers, and name the grader `owner`.
+OWNER_GRADING = "owner-grading"
 
 #: What this release can do and the first could not. A name is never taken out or used again.
-FEATURES: Features = (ACKNOWLEDGEMENTS, ALLOWANCES, FP16, ARCHITECTURES, VISIBLE_TOKENS)
+FEATURES: Features = (
+    ACKNOWLEDGEMENTS,
+    ALLOWANCES,
+    FP16,
+    ARCHITECTURES,
+    VISIBLE_TOKENS,
+    OWNER_GRADING,
+)
 
 
 def upgrade_needed(required: Collection[str], has: Collection[str]) -> str | None:

@@ -114,7 +114,8 @@ class Allowance(Record, frozen=True):
 class Submission(Record, frozen=True):
     """Commits to a Parquet file of whole groups, for the slots from `first_slot` on.
 
-    `rewards` are those of the invite that the slots were drawn with.
+    `rewards` are those of the invite that the slots were drawn with. `grader_version` is the
+    newest that the worker has.
     """
 
     KIND = "submission"
@@ -126,6 +127,7 @@ class Submission(Record, frozen=True):
     groups: Annotated[int, Meta(ge=1, le=MAX_SUBMISSION_GROUPS)]
     parquet: Digest
     rewards: _Rewards
+    grader_version: Count = 1
 
     @property
     def slots(self) -> range:
@@ -256,10 +258,14 @@ class Finding(Fields, frozen=True):
 
 
 class Verdict(Record, frozen=True):
-    """For each entry of the job, a finding for each of its groups."""
+    """For each entry of the job, a finding for each of its groups.
+
+    `grader_version` is the newest that the validator has.
+    """
 
     KIND = "verdict"
     LIMIT = 4 * MiB
 
     job: Digest
     findings: Annotated[tuple[tuple[Finding, ...], ...], Meta(max_length=MAX_JOB_SUBMISSIONS)]
+    grader_version: Count = 1

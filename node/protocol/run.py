@@ -6,7 +6,7 @@ from msgspec import UNSET, Meta, UnsetType
 
 from node.errors import Refused, UserError
 from node.protocol.envelope import Record, Signed, verify
-from node.protocol.features import FP16, VISIBLE_TOKENS, Features
+from node.protocol.features import FP16, OWNER_GRADING, VISIBLE_TOKENS, Features
 from node.protocol.fields import (
     Blob,
     Count,
@@ -29,6 +29,10 @@ MAX_OWN_RELAYS = 8
 
 #: A plug-in's rewards lie within this of 0. The built-in ones are 0 or 1.
 MAX_REWARD = 1e6
+#: The newest version of the graders. It must rise whenever any of their results changes.
+GRADER_VERSION = 2
+#: In place of a grader's name, where the run's owner grades. Nodes then report rewards of 0.
+OWNER = "owner"
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -95,6 +99,16 @@ class Recipe(Fields, frozen=True):
     targets: Annotated[tuple[Target, ...], Meta(max_length=16)] = ()
     #: A precision that the first release lacks, in place of `precision`.
     dtype: Name | UnsetType = UNSET
+    #: Read `grades_by`. It requires no feature: an older node's differing groups are only dropped.
+    grader_version: Count | UnsetType = UNSET
+
+    @property
+    def grades_by(self) -> int:
+        return self.grader_version or 1
+
+    @property
+    def is_graded_by_owner(self) -> bool:
+        return any(source.reward == OWNER for source in self.sources)
 
     @property
     def computes_in(self) -> Precision:
@@ -104,6 +118,7 @@ class Recipe(Fields, frozen=True):
     def features(self) -> Features:
         """Those that a node needs so as not to pass over one of these keys."""
         uses = {FP16: self.computes_in == "fp16", VISIBLE_TOKENS: bool(self.sampling.visible)}
+        uses[OWNER_GRADING] = self.is_graded_by_owner
         return tuple(name for name, is_used in uses.items() if is_used)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from node.errors import Refused
-from node.protocol.fields import Blob, Count, Fields, KiB, TokenId
+from node.protocol.fields import Blob, Count, Digest, Fields, KiB, Name, Sentence, TokenId
 from node.protocol.pool import Invite
 from node.protocol.run import Sampling, Source, Target
 
@@ -20,18 +20,20 @@ PROOF_SIZE, CHUNK_TOKENS = 258, 32
 class Task(Fields, frozen=True):
     """The owner tokenises, so no node runs a chat template. The reward function reads `answer`.
 
-    In a run with length targets, the target's sentence goes in after `splice` tokens.
+    In a run with length targets, the target's sentence goes in after `splice` tokens. Where the
+    prompt begins the reply, the math and code graders read that `opening` before a completion.
     """
 
     prompt: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_PROMPT_TOKENS)]
     answer: str
     splice: Count = 0
+    opening: str | UnsetType = UNSET
 
     def asking_for(self, target: Target | None) -> "Task":
         if target is None:
             return self
         before, after = self.prompt[: self.splice], self.prompt[self.splice :]
-        return Task(before + target.sentence + after, self.answer)
+        return Task(before + target.sentence + after, self.answer, opening=self.opening)
 
 
 class Page(Fields, frozen=True):
@@ -41,11 +43,31 @@ class Page(Fields, frozen=True):
     version: Literal[1] = 1
 
 
+class Case(Fields, frozen=True):
+    """What a plug-in gave its owner for these completions of one task."""
+
+    answer: str
+    texts: Annotated[tuple[str, ...], Meta(max_length=16)]
+    rewards: Annotated[tuple[float, ...], Meta(max_length=16)]
+
+
+class Trial(Fields, frozen=True):
+    """All that a plug-in runs beside its own file, and the cases that a node's copy must match.
+
+    `modules` has a digest for each local module, and `packages` a version for each that they use.
+    """
+
+    modules: Annotated[dict[Sentence, Digest], Meta(max_length=1024)]
+    packages: Annotated[dict[Name, Name], Meta(max_length=256)]
+    cases: Annotated[tuple[Case, ...], Meta(max_length=16)] = ()
+
+
 class Index(Fields, frozen=True):
     """The pages of a source, each after the number of its first task."""
 
     pages: Annotated[tuple[tuple[Count, Blob], ...], Meta(min_length=1)]
     version: Literal[1] = 1
+    trial: Trial | UnsetType = UNSET
 
 
 @dataclass(frozen=True)

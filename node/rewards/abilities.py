@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from node.errors import UserError
-from node.protocol.run import Source, is_plugin
+from node.protocol.run import OWNER, Source, is_plugin
 from node.rewards.plugins import REWARD_GROUP, TASKS_GROUP, Plugin, find_plugins, how_to_get
 from node.rewards.sandbox import sandbox_problem
 
@@ -19,10 +19,12 @@ class Abilities:
     @property
     def graders(self) -> tuple[str, ...]:
         code = ["code"] if self.code else []
-        return (*BUILT_IN, *code, *(each.label for each in self.plugins))
+        return (*BUILT_IN, OWNER, *code, *(each.label for each in self.plugins))
 
     def plugin(self, name: str) -> Plugin | None:
         """By its name, or by its label."""
+        if name in (*BUILT_IN, "code", OWNER):
+            return None
         return next((each for each in self.plugins if name in (each.name, each.label)), None)
 
     def lacks(self, source: Source) -> str | None:

@@ -1,11 +1,10 @@
-"""Finding the final answer in a completion."""
+"""The marks in a completion. Version 1 of the graders needs the first two functions as they are."""
 
 import re
 
 #: Separates the gold answers of a math task, any one of which is right.
 ALTERNATIVE = "\x1f"
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_FENCE = re.compile(r"```([\w+-]*)[ \t]*\r?\n(.*?)```", re.DOTALL)
 
 
 def after_thinking(completion: str) -> str:
@@ -29,10 +28,9 @@ def boxes(text: str) -> list[str]:
     return found
 
 
-def program(text: str) -> str:
-    """The last Python fence, or else the last plain one, or else the text itself."""
-    fences = _FENCE.findall(text)
-    for languages in (("python", "python3", "py"), ("",)):
-        if codes := [code for language, code in fences if language.lower() in languages]:
-            return str(codes[-1])
-    return text
+def boxed_values(text: str) -> list[str]:
+    """Each once. A box that holds only room to write in is a blank of the question."""
+    braced = re.sub(r"\\boxed +([^\s{$]+)", r"\\boxed{\1}", text)
+    found = (each.strip() for each in boxes(braced))
+    blank = r"(?:\\phantom\{.*\}|\\q?quad|\\[ ,;]|[\s~?_])*"
+    return list(dict.fromkeys(each for each in found if not re.fullmatch(blank, each)))

@@ -5,16 +5,19 @@ import math
 import re
 import subprocess
 import time
+from decimal import Decimal
 from typing import Any, Literal
 
 import msgspec
 
-from node.rewards.answers import after_thinking, program
-from node.rewards.runner import call_line, restored
-from node.rewards.sandbox import MAX_OUTPUT, holding, sandboxed
+from node.rewards.answers import after_thinking
+from node.rewards.inside.values import Crossing
+from node.rewards.sandbox import output_of, sandboxed
 
 _RUN_SECONDS, _TASK_SECONDS = 6.0, 60.0
 _TOLERANCE = 1e-6
+_FENCE = re.compile(r"(?m)(^[ \t]*+)?```[ \t]*+([\w+-]*+)[^\n`]*+\n((?s:.*?))```")
+_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,3})?")
 
 
 class Tests(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -22,7 +25,8 @@ class Tests(msgspec.Struct, frozen=True, omit_defaults=True):
 
     stdio    `inputs` and `outputs` are texts
     calls    they are JSON: the list of `function`'s arguments, and what it returns
-    asserts  `inputs` is the test code, which follows `setup`. A completion may continue `setup`.
+    asserts  `inputs` is the test code, which follows `setup` and takes `names` from the solution.
+             A completion may continue `setup`.
     """
 
     version: Literal[1]
@@ -31,35 +35,69 @@ class Tests(msgspec.Struct, frozen=True, omit_defaults=True):
     outputs: list[str] = []
     function: str = ""
     setup: str = ""
+    names: list[str] = []
 
 
 def grade_code(completion: str, answer: str) -> float | None:
     """None if it ran out of time."""
-    tests, code = msgspec.json.decode(answer, type=Tests), program(after_thinking(completion))
+    tests = msgspec.json.decode(answer, type=Tests)
     passes = {"stdio": _stdio, "calls": _calls, "asserts": _asserts}[tests.form]
     try:
-        return float(passes(code, tests))
+        return float(passes(_program(after_thinking(completion), tests), tests))
     except subprocess.TimeoutExpired:
         return None
+
+
+def _names(tests: Tests) -> list[str]:
+    return tests.names or [tests.function] * bool(tests.function)
+
+
+def _defines(code: str, tests: Tests) -> bool:
+    name = "|".join(map(re.escape, _names(tests)))
+    return bool(re.search(rf"(?m)^(?:(?:def|class) (?:{name}|Solution)\b|(?:{name}) *=)", code))
+
+
+def _program(text: str, tests: Tests) -> str:
+    """Of the Python blocks, or else of the plain ones, the last that could be the solution.
+
+    One that follows it may only show its use. With no block, the text itself is the program.
+    """
+    fences = _FENCE.findall(text)
+    for languages in (("python", "python3", "py", "py3"), ("",)):
+        blocks = [
+            re.sub(rf"(?m)^{indent}", "", code)
+            for indent, language, code in fences
+            if language.lower() in languages
+        ]
+        if tests.form == "stdio":
+            fitting = [each for each in blocks if re.search(r"input|stdin|(open|read)\(0", each)]
+        else:
+            fitting = [each for each in blocks if _defines(each, tests)]
+        if blocks:
+            return str((fitting or blocks)[-1])
+    return text
 
 
 def _stdio(code: str, tests: Tests) -> bool:
     deadline = time.monotonic() + _TASK_SECONDS
     for given, expected in zip(tests.inputs, tests.outputs, strict=True):
-        output = _run("script", code, given, min(_RUN_SECONDS, deadline - time.monotonic()))
-        if output is None or not _same(_words(output), _words(expected)):
+        seconds = min(_RUN_SECONDS, deadline - time.monotonic())
+        output = output_of({"mode": "script", "code": [code]}, given, seconds)
+        if output is None or not _same(_words(output), _words(expected), is_printed=True):
             return False
     return True
 
 
 def _calls(code: str, tests: Tests) -> bool:
-    calls = "".join(call_line(tests.function, json.loads(each), {}) for each in tests.inputs)
-    output = _run("serve", code, calls, min(_TASK_SECONDS, _RUN_SECONDS + len(tests.inputs) / 2))
+    crossing = Crossing()
+    calls = [crossing.plain(["call", tests.function, json.loads(e), {}]) for e in tests.inputs]
+    seconds = min(_TASK_SECONDS, _RUN_SECONDS + len(calls) / 2)
+    output = output_of(_serving(code, tests), "\n".join(map(json.dumps, calls)), seconds)
     try:
+        replies = [crossing.restored(json.loads(line)) for line in (output or "").splitlines()]
         # Through JSON again, so that tuples and numeric keys compare as the data set has them.
-        lines = (output or "").splitlines()[1:]
-        results = [json.loads(json.dumps(restored(json.loads(line)))) for line in lines]
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        results = json.loads(json.dumps([result for _, result, _ in replies]))
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return False
     expected = [json.loads(each) for each in tests.outputs]
     # Some data sets wrap every expected value in a list.
@@ -67,46 +105,67 @@ def _calls(code: str, tests: Tests) -> bool:
 
 
 def _asserts(code: str, tests: Tests) -> bool:
-    whole = not tests.function or re.search(rf"^def {re.escape(tests.function)}\b", code, re.M)
-    sources = [tests.setup, code] if whole else [tests.setup + code]
-    test: dict[str, object] = {
-        "mode": "test",
-        "setup": [tests.setup],
-        "code": tests.inputs,
-        "function": tests.function,
-    }
-    serve: dict[str, object] = {"mode": "serve", "code": sources}
+    serve = _serving(code, tests)
+    test = serve | {"mode": "test", "code": tests.inputs}
+    # Published suites of a hundred cases are one long text.
+    seconds = min(_TASK_SECONDS, _RUN_SECONDS + sum(map(len, tests.inputs)) / 500)
     with sandboxed(serve, subprocess.PIPE, subprocess.PIPE) as solution:
         assert solution.stdin
         assert solution.stdout
         with sandboxed(test, solution.stdout, solution.stdin) as tester:
-            return tester.wait(_RUN_SECONDS) == 0
+            return tester.wait(seconds) == 0
 
 
-def _run(mode: str, code: str, given: str, seconds: float) -> str | None:
-    """What it wrote, or None if it failed."""
-    with holding(given.encode()) as stdin, holding() as stdout:
-        with sandboxed({"mode": mode, "code": [code]}, stdin, stdout) as process:
-            if process.wait(seconds):
-                return None
-        stdout.seek(0)
-        return stdout.read(MAX_OUTPUT).decode(errors="replace")
+def _serving(code: str, tests: Tests) -> dict[str, object]:
+    names = _names(tests)
+    continues = tests.function and not _defines(code, tests)
+    bound = " ".join(re.findall(r"(?m)^from .*|^\w+(?= *=)", code))
+    return {
+        "mode": "serve",
+        "setup": [with_body(tests.setup)],
+        "code": [tests.setup + code if continues else code],
+        "names": names,
+        "imported": [name for name in names if name in re.findall(r"\w+", bound)],
+    }
+
+
+def with_body(setup: str) -> str:
+    """A prompt may end in the first line of the function that is asked for."""
+    opened = re.search(r"(?m)^([ \t]*)(?:def|class) .*:\s*\Z", setup)
+    return f"{setup.rstrip()}\n{opened[1]}    pass\n" if opened else setup
 
 
 def _words(text: str) -> list[list[str]]:
     return [words for line in text.splitlines() if (words := line.split())]
 
 
-def _same(got: Any, expected: Any) -> bool:
-    """Exact, except where a fraction is expected."""
+def _same(got: Any, expected: Any, is_printed: bool = False) -> bool:
     if got == expected:
         return True
     if isinstance(got, list) and isinstance(expected, list):
-        return len(got) == len(expected) and all(map(_same, got, expected))
-    is_fraction = isinstance(expected, str) and re.fullmatch(r"-?\d+\.\d+", expected)
-    if type(got) is not bool and (is_fraction or isinstance(expected, float)):
-        try:
-            return math.isclose(float(got), float(expected), rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
-        except (ValueError, TypeError, OverflowError):
-            return False
-    return False
+        pairs = zip(got, expected, strict=False)
+        return len(got) == len(expected) and all(_same(*pair, is_printed) for pair in pairs)
+    if isinstance(got, dict) and isinstance(expected, dict):
+        return got.keys() == expected.keys() and all(_same(got[k], expected[k]) for k in got)
+    if is_printed:
+        return _is_near(got, expected)
+    return (
+        type(got) in (int, float)
+        and type(expected) is float
+        and _is_near(repr(got), repr(expected))
+    )
+
+
+def _is_near(got: str, expected: str) -> bool:
+    """A whole number must be met exactly, and a fraction to a millionth of itself.
+
+    A small one need only be met as far as it is printed, if that is six places or more.
+    """
+    if not (_NUMBER.fullmatch(got) and (form := _NUMBER.fullmatch(expected))):
+        return False
+    ours, theirs = Decimal(got), Decimal(expected)
+    if ours == theirs or not any(form.groups()):
+        return ours == theirs
+    last_place = min(_TOLERANCE, 10.0 ** min(0, int(theirs.as_tuple().exponent)) / 2)
+    is_finite = math.isfinite(ours) and math.isfinite(theirs)
+    return is_finite and math.isclose(ours, theirs, rel_tol=_TOLERANCE, abs_tol=last_place)

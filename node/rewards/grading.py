@@ -1,4 +1,4 @@
-"""The graders by name. Each gives a number, or None if it ran out of time."""
+"""The graders by name. Each gives a number, or None if it ran out of time or failed."""
 
 import logging
 import os
@@ -7,20 +7,24 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from node.errors import UserError
 from node.protocol.fields import MiB
-from node.protocol.run import is_plugin
+from node.protocol.run import GRADER_VERSION, OWNER, is_plugin
 from node.rewards.abilities import Abilities
+from node.rewards.calling import PLUGIN_SECONDS, Call, Functions, RewardFailed, TrainerState
 from node.rewards.code import grade_code
-from node.rewards.plugins import Plugin, PluginReward
+from node.rewards.first import code as first_code
+from node.rewards.plugins import Plugin
 from node.runtime.child import Child, ChildFailed
+from node.runtime.terminal.output import printable
 
 if TYPE_CHECKING:
-    from node.rewards.math import MathChecker
+    from node.rewards.math.checker import MathChecker
 
-_MATH_SECONDS, _PLUGIN_SECONDS = 5.0, 120.0
+_MATH_SECONDS = 5.0
 _WORKERS = max(1, min(8, (os.cpu_count() or 1) // 2))
 _MATH_MEMORY = 96 * MiB
 
@@ -49,22 +53,43 @@ def grade_majority(completion: str, answer: str) -> float:
     return float(counts.pop(answer, 0) > max(counts.values(), default=0))
 
 
+def with_opening(grader: str, opening: str, texts: Sequence[str]) -> list[str]:
+    """A prompt may have opened the box or the block of code that a completion closes."""
+    return [opening + text if grader in ("math", "code") else text for text in texts]
+
+
 class Graders:
-    def __init__(self, abilities: Abilities | None = None) -> None:
+    """`version` is the run's. `parallel` is how many completions are graded at once."""
+
+    def __init__(
+        self,
+        abilities: Abilities | None = None,
+        version: int = GRADER_VERSION,
+        parallel: int = _WORKERS,
+    ) -> None:
         self._abilities = abilities or Abilities()
-        self._threads = ThreadPoolExecutor(_WORKERS)
+        self._is_first = version == 1
+        self._threads = ThreadPoolExecutor(parallel)
         self._children: dict[object, Child[Any]] = {}
 
     def grade(
-        self, grader: str, texts: Sequence[str], answer: str, tokens: Sequence[Sequence[int]] = ()
+        self,
+        grader: str,
+        texts: Sequence[str],
+        answer: str,
+        tokens: Sequence[Sequence[int]] = (),
+        step: int = 0,
     ) -> list[float | None]:
-        """The completions of one task. `tokens` are theirs, where they are known."""
+        """The completions of one task, with their `tokens` and `step` for a plug-in."""
         if grader not in self._abilities.graders:
             raise UserError(f"this node does not have the grader {grader!r}")
+        if grader == OWNER:
+            return [0.0] * len(texts)
         if plugin := self._abilities.plugin(grader):
-            return self._grade_with(plugin, list(texts), [list(each) for each in tokens], answer)
+            state = None if self._is_first else TrainerState(step)
+            return self._grade_with(plugin, Call(answer, texts, tokens, state))
         functions: dict[str, Callable[[str, str], float | None]] = {
-            "code": grade_code,
+            "code": first_code.grade_code if self._is_first else grade_code,
             "majority": grade_majority,
             "math": self._grade_math,
             "number": grade_number,
@@ -75,35 +100,45 @@ class Graders:
         rewards = dict(zip(distinct, results, strict=True))
         return [rewards[text] for text in texts]
 
+    def can_read(self, gold: str) -> bool:
+        """Whether the math grader could accept anything but a copy of this."""
+        with suppress(ChildFailed):
+            return self._threads.submit(lambda: self._math_checker().can_read(gold)).result()
+        return False
+
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        for child in self._children.values():
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for child in [*self._children.values()]:
             child.close()
 
-    def _grade_math(self, completion: str, answer: str) -> float | None:
+    def _math_checker(self) -> "MathChecker":
         # SymPy can spend for ever inside one C call, and only a kill ends that.
         if (thread := threading.get_ident()) not in self._children:
-            self._children[thread] = Child(_start_math_checker, timeout=_MATH_SECONDS)
+            self._children[thread] = Child(_start_math, self._is_first, timeout=_MATH_SECONDS)
         checker: MathChecker = self._children[thread].remote
+        return checker
+
+    def _grade_math(self, completion: str, answer: str) -> float | None:
         try:
-            return checker.grade(completion, answer)
+            return self._math_checker().grade(completion, answer)
         except ChildFailed:
             return None
 
-    def _grade_with(
-        self, plugin: Plugin, texts: list[str], tokens: list[list[int]], answer: str
-    ) -> list[float | None]:
+    def _grade_with(self, plugin: Plugin, call: Call) -> list[float | None]:
         if plugin not in self._children:
-            self._children[plugin] = Child(PluginReward, plugin, timeout=_PLUGIN_SECONDS)
-        function: PluginReward = self._children[plugin].remote
+            self._children[plugin] = Child(Functions, (plugin,), timeout=PLUGIN_SECONDS)
+        functions: Functions = self._children[plugin].remote
         try:
-            return list(function.grade(texts, tokens or [[] for _ in texts], answer))
-        except ChildFailed as error:
-            log.warning("the reward %s failed: %s", plugin.name, error)
-            return [None] * len(texts)
+            return [each or 0.0 for each in functions.call(call).rewards[plugin.name]]
+        except (ChildFailed, RewardFailed) as error:
+            cause = printable(f"{error}, on the row {call.row:.300}")
+            log.warning("the reward %s gave no result: %s", plugin.name, cause)
+            return [None] * len(call.texts)
 
 
-def _start_math_checker() -> "MathChecker":
-    from node.rewards.math import MathChecker  # SymPy is slow to import, and only a child needs it.
+def _start_math(is_first: bool) -> Any:
+    # SymPy is slow to import, and only a child needs it.
+    from node.rewards.first import math as first
+    from node.rewards.math import checker
 
-    return MathChecker()
+    return first.MathChecker() if is_first else checker.MathChecker()

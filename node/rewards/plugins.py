@@ -3,33 +3,38 @@
 One is found under an entry point of an installed package, or given as `--plugin FILE.py:FUNCTION`.
 """
 
-import asyncio
 import importlib.metadata
-import inspect
-import json
 import re
-import runpy
 import sys
+import sysconfig
+import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from node.errors import UserError
-from node.protocol.fields import digest_of
-from node.protocol.run import MAX_REWARD
+from node.protocol.fields import Digest, MiB, digest_of
+from node.runtime.documents.reading import read_limited
 
 REWARD_GROUP, TASKS_GROUP = "intellect_node.rewards", "intellect_node.tasks"
+_MAX_FILE_SIZE = 64 * MiB
+_FOLDER = Path(__file__).parent
 
 
 @dataclass(frozen=True)
 class Plugin:
-    """A package's `version` is its own, and a file's the start of its SHA-256."""
+    """A package's `version` is its own, and a file's the start of its SHA-256.
+
+    A file's `source` is read once, so that an edit changes nothing until the next start.
+    """
 
     name: str
     version: str
     target: str
     package: str = ""
+    source: bytes = field(default=b"", repr=False)
 
     @property
     def label(self) -> str:
@@ -42,13 +47,39 @@ class Plugin:
             if self.package:
                 function = importlib.metadata.EntryPoint(self.name, self.target, "").load()
             else:
-                sys.path.append(str(Path(place).parent))
-                function = runpy.run_path(place).get(name)
-        except Exception as error:  # A user's code may raise anything.
-            raise UserError(f"cannot load the plug-in {self.target}: {error!r}") from error
+                function = getattr(self._module(Path(place)), name, None)
+        except (Exception, SystemExit) as error:  # A user's code may raise anything.
+            raise UserError(f"cannot load the plug-in {self.target}: {explain(error)}") from error
         if not callable(function):
             raise UserError(f"{place} has no function {name!r}")
         return function  # type: ignore[no-any-return]
+
+    def _module(self, path: Path) -> ModuleType:
+        """The functions of one file share it, and so whatever it loads."""
+        if (name := f"_plugin_{self.version}") not in sys.modules:
+            sys.path.append(str(path.parent))
+            sys.modules[name] = module = ModuleType(name)
+            module.__file__ = str(path)
+            exec(compile(self.source, path, "exec"), vars(module))
+        return sys.modules[name]
+
+
+def explain(error: BaseException) -> str:
+    """The exception, and the last line of the user's own code that it passed through."""
+    installed = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    frames_of_others = [each for each in frames if Path(each.filename).parent != _FOLDER]
+    own = [each for each in frames_of_others if not each.filename.startswith(installed)]
+    text = f"{type(error).__name__}: {error!s:.500}"
+    for frame in (own or frames_of_others)[-1:]:
+        text += f" ({frame.filename}, line {frame.lineno}, in {frame.name})"
+    return text
+
+
+def read_code(path: Path) -> tuple[bytes, Digest]:
+    """The same file has other line ends after a checkout on Windows, and the same digest."""
+    source = read_limited(path, _MAX_FILE_SIZE)
+    return source, digest_of(source.replace(b"\r\n", b"\n"))
 
 
 def find_plugins(group: str, given: Sequence[str]) -> dict[str, Plugin]:
@@ -63,12 +94,8 @@ def find_plugins(group: str, given: Sequence[str]) -> dict[str, Plugin]:
         if not (name.isidentifier() and len(name) <= 48 and place.endswith(".py")):
             raise UserError(f"--plugin takes FILE.py:FUNCTION, not {text!r}")
         path = Path(place).expanduser().absolute()
-        try:
-            # The same file has other line ends after a checkout on Windows.
-            version = digest_of(path.read_bytes().replace(b"\r\n", b"\n"))[:12]
-        except OSError as error:
-            raise UserError(f"cannot read the plug-in {path}: {error.strerror}") from error
-        plugins.append(Plugin(name, version, f"{path}:{name}"))
+        source, digest = read_code(path)
+        plugins.append(Plugin(name, digest[:12], f"{path}:{name}", source=source))
     return {each.name: each for each in plugins if len(each.label) <= 64}
 
 
@@ -77,35 +104,3 @@ def how_to_get(label: str, package: str) -> str:
     if re.fullmatch(r"[\w.-]+", package):
         return f"install {package}=={version}, if you trust it"
     return f"get its file from the run's owner (SHA-256 {version}...) and pass --plugin FILE:{name}"
-
-
-class PluginReward:
-    """Calls a function with the signature of TRL's reward functions. Runs in a child."""
-
-    def __init__(self, plugin: Plugin) -> None:
-        self._name, self._function = plugin.name, plugin.load()
-
-    def grade(self, texts: list[str], tokens: list[list[int]], answer: str) -> list[float]:
-        """`answer` is the task's row as JSON."""
-        columns = {name: [value] * len(texts) for name, value in json.loads(answer).items()}
-        prompts = columns.pop("prompt")
-        chat = not isinstance(prompts[0], str)
-        completions = [[{"role": "assistant", "content": text}] if chat else text for text in texts]
-        offered = columns | {"prompts": prompts, "completions": completions}
-        offered |= {"completion_ids": tokens}
-        parameters = inspect.signature(self._function).parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            offered = {name: offered[name] for name in offered if name in parameters}
-        wants = {"trainer_state": None, "log_extra": _ignore, "log_metric": _ignore}
-        result = self._function(**offered, **{k: v for k, v in wants.items() if k in parameters})
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
-        rewards = [0.0 if each is None else float(each) for each in result]
-        if len(rewards) != len(texts) or not all(abs(each) <= MAX_REWARD for each in rewards):
-            raise ValueError(
-                f"{self._name} must give each completion a number within {MAX_REWARD:g} of 0"
-            )
-        return rewards
-
-
-def _ignore(*_: object) -> None:
-    pass

@@ -1,8 +1,10 @@
 """Python under bubblewrap: no network, no home, one process, and limits on all that it can use.
 
 It sees the system's libraries and the interpreter's standard library, read-only, and a small /tmp.
+From version 2 of the graders on, it also sees NumPy.
 """
 
+import importlib.util
 import json
 import os
 import re
@@ -18,11 +20,13 @@ from pathlib import Path
 from typing import IO
 
 from node.protocol.fields import GiB, MiB
+from node.rewards import inside
 from node.rewards.seccomp import seccomp_program
 
 MAX_OUTPUT = 16 * MiB
 _MEMORY = 1 * GiB
 _SCRATCH = 16 * MiB
+_PACKAGES = "/packages"
 _SYSTEM = ("/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib", "/lib64", "/etc/ld.so.cache")
 # An older one cannot limit /tmp. Without /tmp, a program could earn other rewards than elsewhere.
 _OLDEST = (0, 8)
@@ -48,7 +52,7 @@ Stream = IO[bytes] | int
 def sandboxed(
     job: dict[str, object], stdin: Stream, stdout: Stream, stderr: Stream = subprocess.DEVNULL
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Run `node.rewards.runner` on this job. Nothing of it outlives the block."""
+    """Run `node.rewards.inside` on this job. Nothing of it outlives the block."""
     limits = {"memory": _MEMORY, "output": MAX_OUTPUT}
     with ExitStack() as stack:
 
@@ -61,12 +65,14 @@ def sandboxed(
             *("bwrap", "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
             *("--uid", "65534", "--gid", "65534", "--die-with-parent", "--new-session"),
             *("--hostname", "sandbox", "--seccomp", str(rules), *_mounts()),
+            *(() if job.get("runner") == "first" else _numpy()),
             *("--size", str(_SCRATCH), "--tmpfs", "/tmp", "--chdir", "/tmp"),
             *("--ro-bind-data", str(task), "/job.json", "--remount-ro", "/"),
-            *(_interpreter(), "-S", "-s", "-P", "-B", "/runner.py"),
+            *(_interpreter(), "-S", "-s", "-P", "-B", "-m", inside.__name__),
         ]
         # The same program must give the same result on the worker and on the validator.
         environment = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "MALLOC_ARENA_MAX": "1"}
+        environment |= {"PYTHONPATH": _PACKAGES, "OPENBLAS_NUM_THREADS": "1"}
         process = subprocess.Popen(
             command,
             executable=shutil.which("bwrap"),
@@ -81,6 +87,16 @@ def sandboxed(
                 yield process
             finally:
                 process.kill()
+
+
+def output_of(job: dict[str, object], given: str, seconds: float) -> str | None:
+    """What the job wrote, or None if it failed. Raises `subprocess.TimeoutExpired`."""
+    with holding(given.encode()) as stdin, holding() as stdout:
+        with sandboxed(job, stdin, stdout) as process:
+            if process.wait(seconds):
+                return None
+        stdout.seek(0)
+        return stdout.read(MAX_OUTPUT).decode(errors="replace")
 
 
 @contextmanager
@@ -138,5 +154,16 @@ def _mounts() -> list[str]:
     return [
         *(word for path in dict.fromkeys(paths) for word in ("--ro-bind-try", path, path)),
         *(word for path in devices for word in ("--dev-bind", path, path)),
-        *("--ro-bind", str(Path(__file__).with_name("runner.py")), "/runner.py"),
+        *("--ro-bind", inside.__path__[0], f"{_PACKAGES}/{inside.__name__.replace('.', '/')}"),
     ]
+
+
+@cache
+def _numpy() -> list[str]:
+    """Its wheel keeps its own libraries in a second folder."""
+    spec = importlib.util.find_spec("numpy")
+    assert spec
+    assert spec.origin
+    site = Path(spec.origin).parents[1]
+    binds = [("--ro-bind-try", f"{site}/{n}", f"{_PACKAGES}/{n}") for n in ("numpy", "numpy.libs")]
+    return [word for bind in binds for word in bind]

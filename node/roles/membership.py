@@ -1,6 +1,7 @@
 """A node's place in its run's pool: the heartbeats that keep it, and what the owner answers."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -22,6 +23,8 @@ from node.runtime.status import Activity, Status
 from node.runtime.terminal.logs import RECENT_LOG
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -96,12 +99,20 @@ class Membership:
         if head := reply.get(Head):
             self._heads.offer(head.raw)
         self._on_invite(invite.raw)
+        self._tell_of_dropped_groups(standing)
         self.invite, self.standing = invite.body, standing
         self._status.note(standing)
         self.changes.notify()
         self.must_restart |= "restart" in standing.orders
         if "send-log" in standing.orders:
             await self._send_log(heartbeat.body.sequence)
+
+    def _tell_of_dropped_groups(self, standing: Standing) -> None:
+        """The newest since the last heartbeat, so that the log stays readable."""
+        known = self._status.receipts
+        dropped = [r for r in standing.receipts if r.outcome == "inconclusive" and r not in known]
+        for receipt in dropped[-1:]:
+            log.warning("the owner dropped a group for step %d: %s", receipt.step, receipt.reason)
 
     async def _send_log(self, sequence: int) -> None:
         lines = tuple(line[:MAX_SENTENCE] for line in RECENT_LOG)

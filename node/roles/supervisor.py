@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 from node.compute.launch import Compute, StartCompute
 from node.engines.choice import EngineChoice
+from node.errors import Refused, Unavailable
 from node.net.call_queue import CallQueue
 from node.net.calls import Caller
+from node.protocol.assignments import Assignments
 from node.protocol.peer import Role, Roles
-from node.protocol.run import recipe_of
+from node.protocol.run import Source, recipe_of
+from node.protocol.tasks import Index
 from node.rewards.abilities import Abilities
+from node.rewards.trial import pass_trial
 from node.roles.inference import Inference
 from node.roles.membership import Membership
 from node.roles.relay import mirror_tasks, report_relaying
@@ -57,6 +61,7 @@ class Supervisor:
         self._call_queue = call_queue
         self._child: Child[Compute] | None = None
         self._lead: Role | None = None
+        self._tried: set[Source] = set()
 
     def dismiss(self) -> None:
         self._checkpoints.rest()
@@ -82,6 +87,7 @@ class Supervisor:
 
     async def _compute(self, role: Role) -> None:
         swarm, member = self._swarm, self._member
+        await self._try_plugins()
         # The owner counts on a member from its first heartbeat, so be able to work by then.
         child = await self._ready_child(role)
         await member.beat()
@@ -99,6 +105,25 @@ class Supervisor:
                 await Inference(*parts, sampling, child.remote.generator, test).run()
             else:
                 await Validator(*parts, child.remote.checker).run()
+
+    async def _try_plugins(self) -> None:
+        """Raises `UserError` if this node's copy of one is not the owner's."""
+        assignments = self._swarm.new_assignments()
+        for source in self._swarm.run.body.sources:
+            if (plugin := self._work.abilities.plugin(source.reward)) and source not in self._tried:
+                self._status.doing(Activity("working", f"trying the reward {plugin.name}"))
+                await self._swarm.heads.first()
+                if trial := (await self._index(assignments, source)).trial:
+                    await asyncio.to_thread(pass_trial, plugin, trial)
+                self._tried.add(source)
+
+    async def _index(self, assignments: Assignments, source: Source) -> Index:
+        while True:
+            try:
+                return await assignments.index(source)
+            except (Unavailable, Refused) as error:
+                self._status.doing(Activity("stuck", f"waiting for the run's tasks: {error}"))
+                await asyncio.sleep(2.0)
 
     async def _ready_child(self, role: Role) -> Child[Compute]:
         work, recipe = self._work, recipe_of(self._swarm.run)

@@ -11,6 +11,7 @@ from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
 from node.protocol.fields import MAX_SENTENCE
 from node.protocol.pool import ENGINE_FAILURE, Finding, Job, JobRequest, Verdict
+from node.protocol.run import GRADER_VERSION
 from node.protocol.tasks import GroupFile
 from node.roles.membership import Membership
 from node.runtime.child import ChildFailed
@@ -111,7 +112,7 @@ class Validator:
                 self._status.doing(self._failure)
             else:
                 self._failure = None
-        return Verdict(job.digest, tuple(map(tuple, findings)))
+        return Verdict(job.digest, tuple(map(tuple, findings)), GRADER_VERSION)
 
     def _doing(self, activity: Activity) -> None:
         """Waiting for a job, or starting one, does not show that a failed child works again."""

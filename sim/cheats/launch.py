@@ -45,5 +45,5 @@ def start_behaviour(
     if name == "honest" and SPEED_VARIABLE in os.environ:
         generator = Slowed
     checker = NoSelfTest if name in WORKERS else VALIDATORS.get(name, Checker)
-    parts = (LoadedPolicy(recipe, choice or EngineChoice()), Graders(abilities))
+    parts = (LoadedPolicy(recipe, choice or EngineChoice()), Graders(abilities, recipe.grades_by))
     return Compute(generator(*parts), checker(*parts))

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from node.rewards.abilities import Abilities
+from node.rewards.abilities import abilities_from
+from node.rewards.sandbox import sandbox_problem
 from node.runtime.home import Home
 from tests.support.folders import CASES, edit_json, save_model
 from tests.support.release import Released
@@ -29,6 +30,14 @@ training = {{ groups_per_step = 2, online_filter = false }}
 """
 CORRECTED = ["turn-end", "thinking-ends", "tied-flag", "tokenizer-class"]
 ARCHITECTURES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
+MBPP = [{"prompt": f"Add {n}.", "test_list": [f"assert f(0) == {n}"]} for n in range(10)]
+SUMS = [{"body": "B.", "question": f"{n}?", "answer": f"{n} (pears)"} for n in range(10)]
+PLUGIN = {
+    "mine.py": "def mine(completions, **_): return [len(each) for each in completions]",
+    "run.toml": CONFIG.format(steps=1).replace("held_out", 'reward = "mine", held_out'),
+}
+TASKS = {"sums": ([*SUMS, {"question": "Total", "answer": 45}], {}), "plug-in": (SUMS, PLUGIN)}
+TASKS |= {} if sandbox_problem() else {"mbpp": (MBPP, {"allow-code": ""})}
 
 
 def lay_out(folder, case, steps=1):
@@ -51,17 +60,24 @@ def begun(tmp_path_factory, release):
         model = root / name / "model"
         save_model(name, model, sliding_window=None, tie_word_embeddings=tied)
         AutoTokenizer.from_pretrained(model).save_pretrained(model)  # As its class would have it.
+    for name, (rows, files) in TASKS.items():
+        lay_out(root / name, "turn-end")
+        (root / name / "tasks.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        for file, text in files.items():
+            (root / name / file).write_text(text)
     script = Path(__file__).parents[1] / "support" / "released_runs.py"
     subprocess.run([*Released(root, release).python, script, *root.iterdir()], check=True)
     return root
 
 
 def open_today(folder, fresh=False):
-    rank0 = Rank0(config := load_config(folder / "run.toml"), Abilities())
+    plugins = [f"{path}:{path.stem}" for path in folder.glob("*.py")]
+    abilities = abilities_from((folder / "allow-code").exists(), plugins)
+    rank0 = Rank0(config := load_config(folder / "run.toml"), abilities)
     shutil.rmtree(scratch := folder / "scratch", ignore_errors=True)
     scratch.mkdir()
     with Home(folder / "home") as home:
-        return rank0, open_run(home, config, Abilities(), rank0, scratch, fresh)[0]
+        return rank0, open_run(home, config, abilities, rank0, scratch, fresh)[0]
 
 
 def policy_of(rank0, results, saved, folder):
@@ -91,6 +107,19 @@ def test_a_released_run_keeps_its_recipe_and_a_fresh_one_is_corrected(begun, cas
     assert differences[case]
 
 
+@pytest.mark.parametrize("name", TASKS)
+def test_a_released_run_keeps_its_tasks_and_graders_and_a_fresh_one_is_corrected(begun, name):
+    stored = find_results((folder := begun / name) / "home", None)
+    for _ in ("by its recipe", "by its origin"):
+        resumed = open_today(folder)[1]
+        assert (resumed.run.digest, resumed.run.body.recipe.grades_by) == (stored.run.digest, 1)
+        assert read_files(resumed.pages) == read_files(folder / "pages")
+    fresh = open_today(folder, fresh=True)[1].run.body
+    assert (fresh.recipe.grades_by, fresh.required_features) == (2, ())
+    assert fresh.graders == stored.run.body.graders
+    assert fresh.sources != stored.run.body.sources
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_released_architecture_gives_the_same_policy_and_requires_nothing(begun, architecture):
     rank0, results = open_today(folder := begun / architecture, fresh=True)
@@ -101,6 +130,8 @@ def test_a_released_architecture_gives_the_same_policy_and_requires_nothing(begu
 def test_a_changed_config_does_not_resume_a_released_run(begun):
     changed = begun / "changed"
     stored = find_results(changed / "home", None)
+    (changed / "run.toml").write_text(CONFIG.format(steps=1).replace("held", 'system = "s", held'))
+    assert open_today(changed)[1].run.digest != stored.run.digest
     (changed / "run.toml").write_text(CONFIG.format(steps=1).replace("tokens = 6", "tokens = 5"))
     results = open_today(changed)[1]
     assert results.run.digest != stored.run.digest

@@ -44,10 +44,10 @@ def members_at_the_end(commands, trainer, *nodes, lines=None):
     return {each["name"]: each for each in ending["nodes"]}
 
 
-def stop_once_each_has_worked(commands, names):
+def stop_once_each_has_worked(commands, names, groups=8):
     def have_worked():
         members = commands.json("trainer", "nodes", "--home", "trainer")
-        return {each["name"] for each in members if each["accepted"] > 8} >= set(names)
+        return {each["name"] for each in members if each["accepted"] > groups} >= set(names)
 
     wait_for(have_worked, 200, pause=1)
     commands.json("trainer", "stop", "--home", "trainer")
@@ -75,6 +75,34 @@ def test_workers_and_validators_of_both_releases_share_a_run(commands, released,
     assert {each["name"]: each["credit"] for each in ledger} == {
         name: member["credit"] for name, member in members.items()
     }
+
+
+@pytest.mark.parametrize("owner", ["today's", "released"])
+def test_graders_of_two_versions_share_a_math_run_and_nobody_is_slashed(commands, released, owner):
+    """The tiny model writes two characters. Only version 1 takes 0 for 0.0000001.
+
+    Only version 2 takes 1 for 1 (pears), or 10 for 1e1. Both releases have a certified validator.
+    """
+    ours, theirs = (commands, released) if owner == "today's" else (released, commands)
+    golds = ["0.0000001", "1 (pears)", "2 (pears)", "1e1", "3", "4"] * 4
+    rows = (json.dumps({"question": f"{n % 5}{n // 5}=", "answer": g}) for n, g in enumerate(golds))
+    (commands.folder / "tasks.jsonl").write_text("\n".join(rows))
+    joining = ours.bootstrap()
+    validator, its = start_node(theirs, "validator", "validator", joining)
+    config = ENDLESS.replace('"tiny", held_out = 20', '"tasks.jsonl", held_out = 0')
+    pool = f'pool = {{ validators = ["{its["key"]}"], start_with = 4 }}'
+    (commands.folder / "run.toml").write_text(config.replace("tokens = 1", "tokens = 2") + pool)
+    trainer, _ = start_trainer(ours, joining)
+    old, _ = start_node(released, "old", "inference", joining)
+    new, _ = start_node(commands, "new", "inference", joining)
+    lines = drain(trainer)
+    stop_once_each_has_worked(ours, ["old", "new", "validator"], groups=40)
+    wait_for(lambda: '"finished"' in "".join(lines[-1:]))
+
+    members = members_at_the_end(ours, trainer, old, new, validator, lines=lines)
+    assert min(members[name]["trained_on"] for name in ("old", "new")) > 0
+    is_told = "grader-version: the worker or the validator has older" in commands.log("trainer")
+    assert is_told == (owner == "today's")
 
 
 @pytest.mark.parametrize("relay", ["today's", "released"])

@@ -10,11 +10,13 @@ from node.home import Home
 from trainer.leader import Leader
 from trainer.results import open_results
 
-from node.rewards.abilities import Abilities
+from node.rewards.abilities import abilities_from
 from trainer.config import load_config
 
 for folder in map(Path, sys.argv[1:]):
-    leader = Leader(config := load_config(folder / "run.toml"), Abilities())
+    plugins = [f"{path}:{path.stem}" for path in folder.glob("*.py")]
+    abilities = abilities_from((folder / "allow-code").exists(), plugins)
+    leader = Leader(config := load_config(folder / "run.toml"), abilities)
     recipe, _ = leader.prepare(folder / "description", folder / "pages")
     with Home(folder / "home") as home:
         results = open_results(home, config, recipe, folder / "description", fresh=True)

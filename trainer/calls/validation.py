@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from node.proof.rollouts import write_groups
 from node.protocol.envelope import RunKey, Signed, verify
 from node.protocol.fields import digest_of
 from node.protocol.pool import Job, JobEntry, JobRequest, Parcel, Verdict
+from node.protocol.run import OWNER
 from node.runtime.concurrency import Changes
 from trainer.calls.dispatch import Call
 from trainer.calls.held import Held
@@ -98,7 +99,10 @@ class Validation:
 
 
 def _file_of(pending: PendingGroups, has_proofs: bool) -> bytes:
-    return write_groups([each if has_proofs else each.without_proofs() for each in pending.groups])
+    groups = [each if has_proofs else each.without_proofs() for each in pending.groups]
+    if pending.grader == OWNER:  # Its rewards are nobody else's business.
+        groups = [replace(each, rewards=(0.0,) * len(each.completions)) for each in groups]
+    return write_groups(groups)
 
 
 def _entry_of(pending: PendingGroups, file: bytes) -> JobEntry:

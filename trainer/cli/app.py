@@ -7,11 +7,13 @@ from trainer.cli.models import evaluate, export, filter_tasks
 from trainer.cli.runs import publish, start
 from trainer.cli.tasks import grade, tasks
 from trainer.cli.template import init
+from trainer.cli.trying import try_config
 
 app = new_app("Own a run: train with GRPO on the swarm's rollouts, and publish each policy.")
 
 
 app.command()(init)
+app.command("try")(try_config)
 app.command()(start)
 app.command()(publish)
 app.command()(tasks)

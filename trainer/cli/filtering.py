@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,9 +14,9 @@ from node.errors import UserError
 from node.protocol.fields import MiB, digest_of, encode
 from node.runtime.documents.reading import read_log
 from node.runtime.files import drop_cut_line, writing_atomically
+from trainer.tasks.cells import cell
 from trainer.tasks.problem import Problem
 from trainer.tasks.rows import Row
-from trainer.tasks.schemas import cell
 
 _BATCH = 32
 _MAX_NOTE_SIZE = 1 * MiB
@@ -59,7 +60,9 @@ def rates_from_model(
     with journal.open("a") as file:
         while batch := list(islice(stream, _BATCH)):
             problems = [problem for _, problem in batch]
-            name = digest_of(encode((settings, done, problems)))
+            name = digest_of(
+                encode((settings, done, [replace(each, place="") for each in problems]))
+            )
             if len(known.get(name, ())) != len(batch):
                 known[name] = [
                     None if rewards is None else sum(each >= 1 for each in rewards) / len(rewards)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,15 +23,19 @@ from node.runtime.home import default_home
 from node.runtime.terminal.output import emit, print_table
 from trainer.cli import filtering
 from trainer.cli.tasks import Reading, SourceArgument
-from trainer.config import config_from
+from trainer.config import GradingConfig, config_from
 from trainer.learner.launch import export_saved_state, start_sampler
+from trainer.rewards.offline import Sampled
+from trainer.rewards.scorer import Scorer
 from trainer.tasks.problem import Problem, ProblemSet
+from trainer.tasks.rewards import Key
 from trainer.tasks.sources import load_problems, read_source
 
 if TYPE_CHECKING:
     from trainer.learner.offline import Sampler
 
 _EVAL_BATCH = 64
+_GRADING = GradingConfig()
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +57,18 @@ class Drawing(EngineOptions):
         table = {"model": model, "seed": self.seed, "steps": 1, "tasks": {"source": "tiny"}}
         config = config_from(table | {"sampling": {"max_tokens": self.max_tokens}}, Path("options"))
         return Child(start_sampler, config, self._engine, abilities, spins=True)
+
+    def rewards(
+        self, sampler: "Sampler", scorer: Scorer, some: ProblemSet, first: int
+    ) -> list[Sequence[float] | None]:
+        """For each problem, or None if its prompt is too long. `first` numbers the first."""
+
+        def totals(problem: Problem, group: Sampled | None) -> Sequence[float] | None:
+            return group.scores(scorer, Key.of(problem)).totals if group else None
+
+        groups = sampler.sample(some, first, self.samples, self.temperature)
+        with ThreadPoolExecutor(_GRADING.parallel) as threads:
+            return [*threads.map(totals, some.problems, groups)]
 
     @cached_property
     def _engine(self) -> EngineChoice:
@@ -87,14 +104,15 @@ def filter_tasks(
         rated = filtering.rates_from_column(tasks, column or "")
         counts = filtering.write_kept(rated, low, high, out)
     else:
-        samples, temperature = drawing.samples, drawing.temperature
-        with drawing.sampler(model, abilities) as child:
+        scorer = Scorer([source], abilities, _GRADING)
+        with closing(scorer), drawing.sampler(model, abilities) as child:
 
             def sample(problems: list[Problem], first: int) -> list[Sequence[float] | None]:
-                return child.remote.rewards(ProblemSet(problems), first, samples, temperature)
+                return drawing.rewards(child.remote, scorer, ProblemSet(problems), first)
 
             journal = out.with_name(f"{out.name}.progress")
-            settings = (model, drawing.seed, samples, drawing.max_tokens, temperature)
+            drawn = (drawing.seed, drawing.samples, drawing.max_tokens, drawing.temperature)
+            settings = (child.remote.digest(), scorer.functions(), drawn)
             rated = filtering.rates_from_model(tasks, sample, settings, journal)
             counts = filtering.write_kept(rated, low, high, out)
     text = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items())
@@ -118,27 +136,25 @@ def evaluate(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure pass@k of each model on each set of tasks, side by side."""
+    """Measure pass@k and the mean reward of each model on each set of tasks, side by side."""
     if max(ks := sorted({*(ks or (1, drawing.samples))})) > drawing.samples:
         raise UserError(f"-k cannot be above --samples, which is {drawing.samples}")
     abilities = abilities_from(drawing.allow_code, reading.plugin)
-    loaded = {}
+    source, loaded = reading.source(sets[0], sets), {}
     for name in sets:
-        source = reading.source(name)
-        found = load_problems(source, drawing.seed, abilities)
+        found = load_problems(reading.source(name, sets), drawing.seed, abilities, by_owner=True)
         loaded[name] = (found, list(found.problems))
-    scores: dict[tuple[str, int], list[float]] = {}
+    scores: dict[tuple[str, str], list[float]] = {}
     for number, model in enumerate(models):
-        with drawing.sampler(model, abilities) as child:
+        scorer = Scorer([source], abilities, _GRADING)
+        with closing(scorer), drawing.sampler(model, abilities) as child:
             for name, (kind, problems) in loaded.items():
                 if held_out and not number:
                     problems[:] = child.remote.held_out(problems, held_out)
                 results = []
                 for first in range(0, len(problems), _EVAL_BATCH):
                     some = replace(kind, problems=problems[first : first + _EVAL_BATCH])
-                    results += child.remote.rewards(
-                        some, first, drawing.samples, drawing.temperature
-                    )
+                    results += drawing.rewards(child.remote, scorer, some, first)
                 _report(as_json, model, name, results, ks, scores)
     if not as_json:
         _print_table(models, scores)
@@ -177,23 +193,23 @@ def _report(
     name: str,
     results: list[Sequence[float] | None],
     ks: list[int],
-    scores: dict[tuple[str, int], list[float]],
+    scores: dict[tuple[str, str], list[float]],
 ) -> None:
     if not (sampled := [each for each in results if each is not None]):
         raise UserError(f"no task of {name} fits the context of {model}; lower --max-tokens")
     if too_long := len(results) - len(sampled):
         log.warning("left out %d tasks of %s whose prompts are too long", too_long, name)
-    passes = {k: fmean(pass_at(k, each) for each in sampled) for k in ks}
-    for k, score in passes.items():
-        scores.setdefault((name, k), []).append(score)
+    figures = {f"pass@{k}": fmean(pass_at(k, each) for each in sampled) for k in ks}
+    figures["mean_reward"] = fmean(map(fmean, sampled))
+    for what, score in figures.items():
+        scores.setdefault((name, what), []).append(score)
     if as_json:
-        figures = {f"pass@{k}": score for k, score in passes.items()}
         emit(True, "", model=model, tasks=name, count=len(sampled), too_long=too_long, **figures)
 
 
-def _print_table(models: list[str], scores: dict[tuple[str, int], list[float]]) -> None:
+def _print_table(models: list[str], scores: dict[tuple[str, str], list[float]]) -> None:
     rows = [["tasks", "", *models]]
-    for (name, k), (first, *others) in scores.items():
+    for (name, what), (first, *others) in scores.items():
         cells = [f"{each:.3f} ({each - first:+.3f})" for each in others]
-        rows.append([name, f"pass@{k}", f"{first:.3f}", *cells])
+        rows.append([name, what.replace("_", " "), f"{first:.3f}", *cells])
     print_table(rows)

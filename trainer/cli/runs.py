@@ -44,6 +44,11 @@ def start(
             "saved; give it --shutdown-timeout with the seconds of a step and a save, such as 3600"
         )
     config, abilities = load_config(path), abilities_from(allow_code, plugin)
+    named = {name for each in config.tasks.sources for name in (each.source, *each.weights)}
+    for unused in (each for each in abilities.plugins if each.source and each.name not in named):
+        log.warning(
+            "the plug-in %s is not used: name it in tasks.reward or tasks.rewards", unused.name
+        )
     if config.metrics.wandb != "off" and not importlib.util.find_spec("wandb"):
         raise UserError("metrics.wandb needs the 'wandb' extra: install intellect-node[wandb]")
     with options.open("trainer") as settings:

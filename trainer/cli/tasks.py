@@ -1,9 +1,13 @@
 """`intellect-trainer tasks` and `grade`, and the options that say how to read a source."""
 
 import json
+import logging
 import os
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,14 +16,24 @@ from node.cli.command import JsonOption, takes
 from node.cli.options import PluginOption
 from node.errors import UserError
 from node.protocol.run import is_plugin
-from node.rewards.abilities import abilities_from
+from node.rewards.abilities import Abilities, abilities_from
 from node.rewards.answers import ALTERNATIVE
+from node.rewards.calling import RewardFailed, TrainerState
 from node.rewards.grading import Graders
 from node.rewards.sandbox import sandbox_problem
-from trainer.config import SourceConfig
+from node.runtime.documents.nesting import parse_json
+from trainer.config import GradingConfig, SourceConfig, convert
+from trainer.learner.launch import load_tokenizer
+from trainer.rewards.scorer import Scorer, TimedOut
+from trainer.tasks.cells import cell
+from trainer.tasks.gold import faults_of
 from trainer.tasks.problem import Problem
-from trainer.tasks.schemas import cell
+from trainer.tasks.rewards import Key
 from trainer.tasks.sources import load_problems, read_source
+
+_PLAIN_KEYS = ("prompt_column", "answer_column", "split", "subset", "system", "opening")
+
+log = logging.getLogger(__name__)
 
 SourceArgument = Annotated[
     str, typer.Argument(metavar="FILE", help="A file, a Hugging Face data set, or a generator.")
@@ -32,22 +46,73 @@ class Reading:
 
     prompt_column: Annotated[str | None, typer.Option(metavar="COLUMN")] = None
     answer_column: Annotated[str | None, typer.Option(metavar="COLUMN")] = None
-    reward: Annotated[str | None, typer.Option(metavar="NAME", help="Default: by schema.")] = None
+    reward: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[=WEIGHT]", help="Repeatable. Default: each --plugin, or by schema."
+        ),
+    ] = None
     split: Annotated[str, typer.Option(metavar="NAME", help="Of a data set.")] = "train"
     subset: Annotated[str | None, typer.Option(metavar="NAME", help="Of a data set.")] = None
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None
+    opening: Annotated[str | None, typer.Option(metavar="TEXT", help="Begins each reply.")] = None
+    no_chat: Annotated[bool, typer.Option("--no-chat", help="Use no chat template.")] = False
+    template: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Options and tools for the chat template.")
+    ] = None
     plugin: PluginOption = None
 
-    def source(self, name: str) -> SourceConfig:
-        keys = {key: value for key, value in asdict(self).items() if key != "plugin"}
-        return SourceConfig(source=os.path.expanduser(name), **keys)
+    def source(self, name: str, others: Sequence[str] = ()) -> SourceConfig:
+        """`others` are the command's other sources, which may be plug-ins too."""
+        given = (text.rpartition(":")[2] for text in self.plugin or ())
+        rewards = self.reward or [each for each in given if each not in (name, *others)]
+        keys = {key: value for key, value in asdict(self).items() if key in _PLAIN_KEYS}
+        keys |= {"source": os.path.expanduser(name), "chat": False if self.no_chat else None}
+        try:
+            if len(rewards) == 1 and "=" not in rewards[0]:
+                keys["reward"] = rewards[0]
+            elif rewards:
+                pairs = (each.partition("=") for each in rewards)
+                keys["rewards"] = {name: float(weight or 1) for name, _, weight in pairs}
+            keys["template"] = self.template and parse_json(self.template)
+        except ValueError as error:
+            raise UserError(
+                f"--reward takes NAME or NAME=WEIGHT, and --template JSON: {error}"
+            ) from error
+        return convert(keys, SourceConfig, Path("options"))
 
 
 @takes("reading", Reading)
-def tasks(name: SourceArgument, reading: Reading, _: JsonOption = True) -> None:
+def tasks(
+    name: SourceArgument,
+    reading: Reading,
+    check: Annotated[
+        bool, typer.Option("--check", help="Print only the tasks that nothing earns, or anything.")
+    ] = False,
+    _: JsonOption = True,
+) -> None:
     """Print the tasks as they were understood, one JSON object a line."""
-    abilities = abilities_from(False, reading.plugin)
-    for problem in load_problems(reading.source(name), 0, abilities).problems:
+    abilities = abilities_from(check and not sandbox_problem(), reading.plugin)
+    problems = load_problems(reading.source(name), 0, abilities).problems
+    if check:
+        sys.exit(_check(problems, abilities))
+    for problem in problems:
         print(json.dumps(_understood(problem)))
+
+
+def _check(problems: Iterable[Problem], abilities: Abilities) -> bool:
+    """Whether any task has a fault."""
+    count = faulty = 0
+    with closing(Graders(abilities)) as graders:
+        for problem in problems:
+            _refuse_without_sandbox(problem, abilities)
+            if is_plugin(problem.grader):
+                raise UserError("--check is for the built-in graders; use 'grade' on your own")
+            if faults := [*faults_of(problem, graders)]:
+                print(json.dumps({"place": problem.place, "faults": faults}), flush=True)
+            count, faulty = count + 1, faulty + bool(faults)
+    log.info("%d of %d tasks pass the check of golds", count - faulty, count)
+    return bool(faulty)
 
 
 @takes("reading", Reading)
@@ -55,25 +120,51 @@ def grade(
     name: SourceArgument,
     completions: Annotated[str, typer.Option(metavar="COLUMN", help="Holds the text to grade.")],
     reading: Reading,
+    model: Annotated[
+        str | None, typer.Option(help="Its tokenizer gives reward functions their completion_ids.")
+    ] = None,
     allow_code: Annotated[bool, typer.Option("--allow-code", hidden=True)] = False,
     _: JsonOption = True,
 ) -> None:
     """Print each row's reward, one JSON object a line. Code is run in the sandbox."""
     abilities = abilities_from(allow_code or not sandbox_problem(), reading.plugin)
-    rows = read_source(reading.source(name), 0, abilities)
-    with closing(Graders(abilities)) as graders:
-        for number, ((place, cells), problem) in enumerate(rows, 1):
-            if problem.grader == "code" and not abilities.code:
-                raise UserError(f"{place} is a code task, but {sandbox_problem()}")
+    source, tokenizer = reading.source(name), load_tokenizer(model) if model else None
+    with closing(Scorer([source], abilities, GradingConfig())) as scorer:
+        for number, ((place, cells), problem) in enumerate(read_source(source, 0, abilities), 1):
+            _refuse_without_sandbox(problem, abilities)
             text = _completion(cells, completions, place)
-            (result,) = graders.grade(problem.grader, [text], problem.answer)
-            fields = {"row": number, "reward": result or 0.0, "timed_out": result is None}
-            print(json.dumps(fields), flush=True)
+            ids = tokenizer(text, add_special_tokens=False)["input_ids"] if tokenizer else None
+            ids = cell(cells, "completion_ids") if ids is None else ids
+            graded = _graded(scorer, problem, text, [ids] if isinstance(ids, list) else [])
+            print(json.dumps({"row": number} | graded), flush=True)
+
+
+def _graded(scorer: Scorer, problem: Problem, text: str, tokens: list[list[int]]) -> dict[str, Any]:
+    try:
+        scores = scorer.score(Key.of(problem), [text], tokens, TrainerState(0, 1), problem.opening)
+    except RewardFailed as error:
+        log.warning("%s", error)
+        return {"reward": 0.0, "timed_out": isinstance(error, TimedOut), "error": str(error)}
+    reply = scores.reply
+    more = {
+        "parts": len(reply.rewards) > 1 and {name: part[0] for name, part in reply.rewards.items()},
+        "logged": dict(reply.metrics) | {name: c[0] for name, c in reply.extras.items() if c},
+    }
+    fields = {"reward": scores.totals[0], "timed_out": scores.timed_out[0]}
+    return fields | {name: value for name, value in more.items() if value}
+
+
+def _refuse_without_sandbox(problem: Problem, abilities: Abilities) -> None:
+    if problem.grader == "code" and not abilities.code:
+        raise UserError(f"{problem.place} is a code task, but {sandbox_problem()}")
 
 
 def _understood(problem: Problem) -> dict[str, Any]:
-    turns = [{"role": r, "content": c} for r, c in (*problem.history, ("user", problem.question))]
+    last = problem.asker._replace(content=problem.question)
+    turns = [turn.as_message() for turn in (*problem.history, last)]
     shown = {"prompt": turns if problem.history else problem.question, "reward": problem.grader}
+    more = {"opening": problem.opening, "template": json.loads(problem.options)}
+    shown |= {name: value for name, value in more.items() if value}
     if problem.grader == "code":
         return shown | {"tests": json.loads(problem.answer)}
     if is_plugin(problem.grader):

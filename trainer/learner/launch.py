@@ -4,7 +4,7 @@ A daemon gives the first two to `Child`, so only the child calls them.
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from node.engines.choice import EngineChoice
 from node.rewards.abilities import Abilities
@@ -25,6 +25,12 @@ def start_sampler(config: Config, engine: EngineChoice, abilities: Abilities) ->
     from trainer.learner.offline import Sampler
 
     return Sampler(config, engine, abilities)
+
+
+def load_tokenizer(model: str) -> Any:
+    from trainer.learner.starting_model import tokenizer_of
+
+    return tokenizer_of(model)
 
 
 def follow_rank0() -> None:

@@ -1,4 +1,4 @@
-"""Sampling a model on this machine alone, for `filter` and `eval`. Runs in a child."""
+"""Sampling a model on this machine alone, for `filter`, `eval` and `try`. Runs in a child."""
 
 import random
 from collections.abc import Sequence
@@ -8,25 +8,30 @@ from tempfile import TemporaryDirectory
 from msgspec.structs import replace
 
 from node.compute.generator import Generator
+from node.compute.grading import texts_of
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
 from node.errors import UserError
-from node.protocol.run import Recipe, precision_keys
-from node.protocol.tasks import Assignment
+from node.protocol.fields import Digest, digest_of, encode
+from node.protocol.run import OWNER, Recipe, Sampling, precision_keys
+from node.protocol.tasks import Assignment, Task
 from node.rewards.abilities import Abilities
 from node.rewards.grading import Graders
+from node.runtime.files import hash_file
 from node.runtime.watchdog import patiently
 from trainer.config import Config
 from trainer.learner.precision import choose_precision
 from trainer.learner.starting_model import StartingModel
+from trainer.rewards.offline import Sampled
+from trainer.tasks.prepare import prepare_tasks
+from trainer.tasks.prepared import Tasks
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.prompts import sampling_for, tokenise
+from trainer.tasks.sources import load_problems
 from trainer.tasks.split import held_out_of
 
 
 class Sampler:
-    """Of `config`, it uses the model, the seed, the precision and the sampling."""
-
     def __init__(self, config: Config, engine: EngineChoice, abilities: Abilities) -> None:
         self._config = config
         self._abilities = abilities
@@ -43,30 +48,59 @@ class Sampler:
             **precision_keys(choose_precision(config.precision)),
         )
         self._policy = LoadedPolicy(recipe, engine)
-        self._generator = Generator(self._policy, Graders(abilities))
+        self._generator = Generator(self._policy, Graders())
+
+    @patiently()
+    def digest(self) -> Digest:
+        """Stands for the model's files, its weights included."""
+        weights = [*map(hash_file, sorted(self._starting.folder.glob("*.safetensors")))]
+        return digest_of(
+            encode((self._starting.digest(), weights, self._policy.recipe.computes_in))
+        )
 
     @patiently()
     def held_out(self, problems: list[Problem], count: int) -> list[Problem]:
         """Those that a run of this seed, on this source alone and with no targets, holds out."""
         return held_out_of(tokenise(problems, self._starting.tokenizer), count, self._config.seed)
 
-    def rewards(
+    @patiently()
+    def prepare(self, pages: Path) -> Tasks:
+        """As for a run of the config."""
+        config, abilities = self._config, self._abilities
+        by_owner = config.tasks.graded_by == "owner"
+        sets = [load_problems(s, config.seed, abilities, by_owner) for s in config.tasks.sources]
+        return prepare_tasks(config, sets, self._starting, abilities, pages)
+
+    def sample(
         self, some: ProblemSet, first: int, samples: int, temperature: float
-    ) -> list[Sequence[float] | None]:
+    ) -> list[Sampled | None]:
         """For each problem, or None if its prompt is too long. `first` numbers the first."""
         sampling = sampling_for(self._config, [some], self._starting)
         sampling = replace(sampling, group_size=samples, temperature=temperature)
-        work, count = [], 0
-        for count, (problem, task) in enumerate(
-            tokenise(some.problems, self._starting.tokenizer), 1
-        ):
-            if problem.grader == "code" and not self._abilities.code:
-                raise UserError("the tasks include code; pass --allow-code")
+        problems, tasks = zip(*tokenise(some.problems, self._starting.tokenizer), strict=True)
+        if not self._abilities.code and any(each.grader == "code" for each in problems):
+            raise UserError("the tasks include code; pass --allow-code")
+        return self.complete(tasks, sampling, first)
+
+    def complete(
+        self, tasks: Sequence[Task], sampling: Sampling, first: int = 0
+    ) -> list[Sampled | None]:
+        work = []
+        for number, task in enumerate(tasks, 1):
             if len(task.prompt) + sampling.max_tokens <= self._starting.context:
-                rng = random.Random(f"{self._config.seed} {first + count}")
-                seeds = tuple(rng.getrandbits(63) for _ in range(samples))
-                work.append(Assignment(0, count, task, problem.grader, seeds))
+                rng = random.Random(f"{self._config.seed} {first + number}")
+                seeds = tuple(rng.getrandbits(63) for _ in range(sampling.group_size))
+                work.append(Assignment(0, number, task, OWNER, seeds))
         self._policy.expect_prompts(max((len(each.task.prompt) for each in work), default=0))
-        groups = self._generator.make_groups(self._starting.folder, work, sampling)
-        found = {group.slot: group.rewards for group in groups}
-        return [found.get(number) for number in range(1, count + 1)]
+        found: list[Sampled | None] = [None] * len(tasks)
+        for group in self._generator.make_groups(self._starting.folder, work, sampling):
+            task, tokenizer = tasks[group.slot - 1], self._policy.tokenizer
+            tokens = [each.tokens for each in group.completions]
+            found[group.slot - 1] = Sampled(
+                tokenizer.decode(list(task.prompt), skip_special_tokens=False),
+                task.opening or "",
+                texts_of(tokenizer, task, group.completions),
+                tokens,
+                [not sampling.stops_at(each[-1]) for each in tokens],
+            )
+        return found

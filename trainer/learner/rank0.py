@@ -7,13 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from node.engines.choice import EngineChoice
+from node.errors import UserError
 from node.proof.rollouts import Group
 from node.protocol.features import ARCHITECTURES, Features
 from node.protocol.fields import Digest
-from node.protocol.run import Precision, Recipe, precision_keys
+from node.protocol.run import GRADER_VERSION, Precision, Recipe, is_plugin, precision_keys
 from node.rewards.abilities import Abilities
 from node.runtime.watchdog import patiently
 from trainer.config import Config
@@ -52,18 +54,26 @@ class Rank0:
         """
         config = self._config
         os.environ["TOKENIZERS_PARALLELISM"] = "true"
+        by_owner, sources = config.tasks.graded_by == "owner", config.tasks.sources
+        if as_released and (by_owner or any(source.later_keys for source in sources)):
+            raise UserError("the first release lacks some of this config's keys")
         sets = [
-            load_problems(source, config.seed, self._abilities) for source in config.tasks.sources
+            load_problems(s, config.seed, self._abilities, by_owner, as_released) for s in sources
         ]
         starting = StartingModel(config.model, config.seed, True) if as_released else self._starting
         precision = choose_precision(config.precision)
-        tasks = prepare_tasks(config, sets, starting, self._abilities, pages)
+        tasks = prepare_tasks(config, sets, starting, self._abilities, pages, as_released)
+        # The other graders are the same in every version.
+        has_versions = any(
+            s.reward in ("math", "code") or is_plugin(s.reward) for s in tasks.sources
+        )
         return Recipe(
             model=starting.describe(description),
             sampling=tasks.sampling,
             sources=tasks.sources,
             longest_prompt=tasks.longest_prompt,
             targets=tasks.targets,
+            grader_version=GRADER_VERSION if has_versions and not as_released else UNSET,
             **precision_keys(precision),
         ), tasks
 

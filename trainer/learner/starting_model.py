@@ -130,6 +130,13 @@ class StartingModel:
             return GenerationConfig.from_dict(read_object(path))
 
 
+def tokenizer_of(name: str) -> Any:
+    """It needs none of the weights."""
+    if name == TINY_MODEL:
+        return _tiny_tokenizer()
+    return tokenizer_as_written(find_model(name, with_weights=False))
+
+
 def _tiny_model() -> PreTrainedModel:
     config = Qwen2Config(
         vocab_size=len(_TINY_VOCABULARY),

@@ -2,15 +2,18 @@
 
 import asyncio
 import logging
+from statistics import fmean
 
 from msgspec.structs import replace
 
 from node.compute.launch import Compute
+from node.proof.rollouts import Group
 from node.protocol.run import Policy
 from node.protocol.tasks import Assignment
 from node.runtime.child import Child, ChildFailed
 from node.transfer.checkpoints import Checkpoints
 from trainer.metrics.events import Events
+from trainer.rewards.grader import Grader
 from trainer.tasks.prepared import Tasks
 
 # A larger model gives its memory back after each evaluation, at the price of loading it anew.
@@ -20,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class Evaluation:
+    """`grader` is there if the owner grades."""
+
     def __init__(
         self,
         tasks: Tasks,
@@ -27,6 +32,7 @@ class Evaluation:
         checkpoints: Checkpoints,
         child: Child[Compute],
         events: Events,
+        grader: Grader | None,
     ) -> None:
         self.is_busy = False
         self._assignments = [
@@ -37,6 +43,7 @@ class Evaluation:
         self._child = child
         self._stays_loaded = parameters <= _KEPT_PARAMETERS
         self._events = events
+        self._grader = grader
         self._last: Policy | None = None
 
     async def of(self, policy: Policy) -> None:
@@ -45,14 +52,26 @@ class Evaluation:
         self.is_busy = True
         try:
             async with self._checkpoints.use(policy.manifest) as folder:
-                accuracy = await asyncio.to_thread(
-                    self._child.remote.generator.accuracy, folder, self._assignments, self._greedy
+                groups = await asyncio.to_thread(
+                    self._child.remote.generator.make_groups,
+                    folder,
+                    self._assignments,
+                    self._greedy,
                 )
             if not self._stays_loaded:
                 await asyncio.to_thread(self._child.restart)
             self._last = policy
-            self._events.evaluation(policy.step, accuracy)
+            if rewards := await self._rewards(groups, policy.step):
+                self._events.evaluation(policy.step, fmean(rewards))
         except ChildFailed as error:
             log.warning("could not evaluate policy %d: %s", policy.step, error)
         finally:
             self.is_busy = False
+
+    async def _rewards(self, groups: list[Group], step: int) -> list[float]:
+        """Without the tasks on which the owner's function failed."""
+        if not self._grader:
+            return [group.rewards[0] for group in groups]
+        pairs = zip(self._assignments, groups, strict=True)
+        scores = await asyncio.gather(*(self._grader.score(a.task, g, step) for a, g in pairs))
+        return [each.totals[0] for each in scores if each]

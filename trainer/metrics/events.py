@@ -33,6 +33,7 @@ class _Line(msgspec.Struct):
 _NEEDED: dict[str, dict[str, type]] = {
     "step": {"step": int, "delta_bytes": float},
     "evaluation": {"step": int, "accuracy": float},
+    "reward": {"step": int, "functions": dict, "edits": int},
     "warning": {"step": int, "warning": str},
 }
 
@@ -61,6 +62,7 @@ class Events:
         self.history: dict[int, dict[str, float]] = {}
         self.accuracy: dict[int, float] = {}
         self.warnings = deque[str](maxlen=3)
+        self._reward: dict[str, Any] = {}
         drop_cut_line(metrics)
         for event in read_log(metrics, _MAX_LINE_SIZE, _checked):
             if event.get("step", 0) <= first_step:
@@ -71,7 +73,16 @@ class Events:
         fields = {"address": address, "run": run_id, "step": step, "monitor": url, "dashboard": url}
         emit(self._as_json, f"{text}. Dashboard: {url}", **fields)
 
+    def reward(self, step: int, functions: dict[str, dict[str, object]]) -> None:
+        """What the owner grades with from here on. It is recorded if it is new."""
+        if functions != self._reward.get("functions"):
+            edits = self._reward.get("edits", -1) + 1
+            text = f"step {step}: {'the reward has changed; ' * bool(edits)}grading with "
+            text += ", ".join(f"{name} x {each['weight']:g}" for name, each in functions.items())
+            self._record(text, event="reward", step=step, functions=functions, edits=edits)
+
     def step(self, step: int, figures: dict[str, float]) -> None:
+        figures = figures | ({"reward_edits": self._reward["edits"]} if self._reward else {})
         text = f"step {step}: reward {figures['reward']:.3f}, {figures['filtered']:.0%} filtered, "
         if "grad_norm" in figures:
             text += f"mean |advantage| {figures['advantage']:.2f}, "
@@ -120,5 +131,9 @@ class Events:
                 keep_newest(self.history, _MAX_HISTORY)
             case "evaluation":
                 self.accuracy[event["step"]] = event["accuracy"]
+            case "reward":
+                self._reward = event
+                if event["edits"]:
+                    self.warnings.append(f"step {event['step']}: the reward has changed")
             case "warning":
                 self.warnings.append(f"step {event['step']}: {event['warning']}")

@@ -45,6 +45,8 @@ class Batches:
         self.signal_share, self.group_tokens = 1.0, 0.0
         #: The mean reward of each group that was accepted since the last batch, and its signal.
         self.seen: list[tuple[float, bool]] = []
+        #: Over the same groups, the values of each of `PendingSubmission.figures`.
+        self.figures = defaultdict[str, list[float]](list)
         self._rules = rules
         self._steps = steps
         self._journal = journal
@@ -81,16 +83,22 @@ class Batches:
 
     def wants(self, group: Group) -> bool:
         """The online filter. It goes by task rewards: length penalties nearly always differ."""
-        return group.has_signal or not self._rules.online_filter
+        return group.has_signal or (bool(group.rewards) and not self._rules.online_filter)
 
-    def wanted_of(self, pending: PendingGroups) -> int:
-        wanted = pending.with_signal if self._rules.online_filter else len(pending.groups)
+    def wanted_of(self, pending: PendingGroups) -> float:
+        wanted: float = pending.with_signal if self._rules.online_filter else len(pending.groups)
+        if not pending.is_graded:
+            wanted = len(pending.groups) * self.signal_share
         return wanted * pending.submission.may_train
 
     def add(self, accepted: AcceptedGroup, is_confirmed: bool) -> None:
         """Take in a group that has earned its credit, `is_confirmed` by a certified validator."""
         group, step = accepted.group, accepted.step
         if not accepted.submission.may_train:
+            return
+        for name, value in accepted.submission.figures.get(group.slot, ()):
+            self.figures[name].append(value)
+        if not group.rewards:  # The owner's function failed, which must not end the run as dry.
             return
         self.seen.append((fmean(group.rewards), group.has_signal))
         # Over about two batches. One group without signal must not make the share 0.
@@ -105,8 +113,9 @@ class Batches:
 
     def take_back(self, accepted: AcceptedGroup) -> None:
         """A group that was waiting for a batch before a restart."""
-        self._journal.forget(accepted.submission, accepted.group.slot)
-        if accepted.submission.may_train:
+        if accepted.group.slot in accepted.submission.kept:
+            self._journal.forget(accepted.submission, accepted.group.slot)
+        if accepted.submission.may_train and self.wants(accepted.group):
             self._keep(accepted)
 
     def _keep(self, accepted: AcceptedGroup) -> None:

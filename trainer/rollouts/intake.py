@@ -12,7 +12,7 @@ from node.proof.rollouts import Group
 from node.protocol.envelope import Signed
 from node.protocol.pool import Receipt, Submission
 from trainer.pool.members import Pool
-from trainer.rollouts.batches import AcceptedGroup, Batches
+from trainer.rollouts.batches import Batches
 from trainer.rollouts.jobs import Jobs
 from trainer.rollouts.journal import PendingSubmission
 from trainer.rollouts.review import Review
@@ -82,12 +82,9 @@ class Intake:
         """After a restart: the submissions that the database kept, each with all its groups."""
         waiting = set()
         for submission, groups in kept:
-            body, states = submission.record.body, dict(submission.kept)
+            body, states = submission.record.body, submission.kept
             submission.may_train = self._batches.is_policy_for(body.step, body.manifest)
-            for group in groups:
-                if (validator := states.get(group.slot)) is not None:
-                    self._batches.take_back(AcceptedGroup(submission, validator, group))
-            self._review.queue(submission, [g for g in groups if states.get(g.slot, "") is None])
+            self._review.take_back(submission, [each for each in groups if each.slot in states])
             waiting.add(submission.record.digest)
         for key, member in self._pool.members.items():  # The first release kept none.
             for receipt in list(member.receipts.values()):

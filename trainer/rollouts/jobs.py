@@ -48,12 +48,16 @@ class Report:
 
 @dataclass(eq=False)
 class PendingGroups:
-    """Those groups of a submission that go the same way. A `report` awaits its confirmation."""
+    """Those groups of a submission that go the same way. A `report` awaits its confirmation.
+
+    Where the owner grades, groups first wait here for that, and no validator gets them meanwhile.
+    """
 
     submission: PendingSubmission
     groups: list[Group]
     grader: str
     for_uncertified: bool
+    is_graded: bool = True
     report: Report | None = None
     holder: str | None = None
     deadline: float = math.inf
@@ -107,6 +111,10 @@ class Jobs:
     def groups(self) -> int:
         return sum(len(pending.groups) for pending in self._queued)
 
+    def ungraded(self) -> list[PendingGroups]:
+        """The most urgent first."""
+        return sorted((each for each in self._queued if not each.is_graded), key=lambda p: p.step)
+
     def expected(self) -> list[PendingGroups]:
         """Those that a verdict can be counted on for. The run must not wait for the others.
 
@@ -131,7 +139,9 @@ class Jobs:
     def add(self, pending: PendingGroups) -> None:
         self._queued[pending] = None
         for group in pending.groups:
-            self._journal.keep(pending.submission, group.slot, None)
+            self._journal.keep(
+                pending.submission, group.slot, pending.submission.kept.get(group.slot)
+            )
 
     def remove(self, pending: PendingGroups) -> None:
         del self._queued[pending]
@@ -228,6 +238,8 @@ class Jobs:
         return job
 
     def _is_free(self, pending: PendingGroups) -> bool:
+        if not pending.is_graded:
+            return False
         holder = pending.holder
         return holder is None or not self._pool.is_alive(holder) or self._clock() > pending.deadline
 

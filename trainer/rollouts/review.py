@@ -6,17 +6,19 @@ validator if one is idle. Its word stands only if it approves, shows its prefill
 audit.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 from node.errors import Refused
 from node.proof.audit import audit, check_witnesses, counts_against_validator
+from node.proof.excuses import excused, is_excused
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, ROUTING
 from node.protocol.envelope import Signed
 from node.protocol.pool import Finding, Job, Outcome, Receipt, Verdict
-from node.protocol.run import Run, recipe_of
+from node.protocol.run import OWNER, Run, recipe_of
 from node.protocol.tasks import Draw
 from trainer.config import VerificationConfig
 from trainer.pool.member import Member
@@ -29,6 +31,8 @@ from trainer.rollouts.speeds import Speeds
 
 # The checks that a group itself can leave in doubt. Any other names a crash or an unread file.
 _CHECKS_OF_GROUPS = ("termination", "toploc", "sampling", "reward", "regrading", ROUTING)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,39 @@ class Review:
         self._batches = batches
         self._speeds = speeds
         self._lot = lot
+        self._told: dict[str, int] = {}
 
     def open(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
+        if self._recipe.is_graded_by_owner:
+            self._jobs.add(PendingGroups(submission, [*groups], OWNER, False, is_graded=False))
+            self._conclude(submission)
+        else:
+            self._sort(submission, groups)
+
+    def take_back(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
+        """After a restart. The owner grades again, as its reward may have been edited."""
+        if self._recipe.is_graded_by_owner:
+            self._jobs.add(PendingGroups(submission, [*groups], OWNER, False, is_graded=False))
+        else:
+            self._queue(submission, self._unchecked(submission, groups, dict(submission.kept)))
+
+    def graded(self, pending: PendingGroups, groups: Sequence[Group]) -> None:
+        """`groups` have the owner's rewards, or none at all where its function failed."""
+        if pending in self._jobs:
+            validators = dict(pending.submission.kept)
+            self._jobs.remove(pending)
+            self._sort(pending.submission, self._unchecked(pending.submission, groups, validators))
+
+    def _unchecked(
+        self, submission: PendingSubmission, groups: Sequence[Group], by: dict[int, str | None]
+    ) -> list[Group]:
+        """The others were accepted before a restart, and only wait for a batch."""
+        for group in groups:
+            if (validator := by[group.slot]) is not None:
+                self._batches.take_back(AcceptedGroup(submission, validator, group))
+        return [group for group in groups if by[group.slot] is None]
+
+    def _sort(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
         """Queue the groups that are to be checked, and accept the others."""
         is_proven = self._pool.is_proven(submission.record.signer)
         rate = self._rules.spot_check_rate if is_proven else 1.0
@@ -81,10 +116,10 @@ class Review:
                 checked.append(group)
             else:
                 self._accept(submission, group, validator=None)
-        self.queue(submission, checked)
+        self._queue(submission, checked)
         self._conclude(submission)
 
-    def queue(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
+    def _queue(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
         """Groups are kept apart by their grader, which a validator may lack."""
         step, queued = submission.record.body.step, dict[tuple[str, bool], list[Group]]()
         for group in groups:
@@ -112,8 +147,15 @@ class Review:
             if pending in self._jobs and (
                 validator.invite.certified or pending.holder == verdict.signer
             ):
-                strikes += self._settle(pending, Report(job, verdict, found))
+                fair = self._excused(pending, found, verdict)
+                strikes += self._settle(pending, Report(job, verdict, fair))
         return strikes
+
+    def _excused(
+        self, pending: PendingGroups, findings: Sequence[Finding], verdict: Signed[Verdict]
+    ) -> tuple[Finding, ...]:
+        oldest = min(pending.submission.record.body.grader_version, verdict.body.grader_version)
+        return tuple(excused(f, pending.grader, self._recipe.grades_by, oldest) for f in findings)
 
     def _settle(self, pending: PendingGroups, report: Report) -> list[Strike]:
         validator, findings = self._pool.edit(report.verdict.signer), report.findings
@@ -146,8 +188,16 @@ class Review:
                 author.count(rejected=1)
                 self._speeds.note(pending.author, 0, pending.submission.seconds)
                 pending.submission.doubt = str(finding)
+                if is_excused(finding):
+                    self._tell_owner(author, finding)
         self._conclude(pending.submission)
         return strikes
+
+    def _tell_owner(self, author: Member, finding: Finding) -> None:
+        """Once a step for each cause, however many keys it concerns."""
+        if self._told.get(finding.check) != self._batches.step:
+            self._told[finding.check] = self._batches.step
+            log.warning("dropped a group of %s: %s", author.heartbeat.name, finding)
 
     def drop(self, pending: PendingGroups, outcome: Outcome, reason: str) -> None:
         """Reject groups that are out of the queue. A receipt for fraud is never overwritten."""
@@ -170,7 +220,7 @@ class Review:
         uncertified = self._pool.edit(report.verdict.signer)
         if uncertified.slashed:
             return []
-        audited = []
+        audited, certified = [], self._excused(pending, certified, report.verdict)
         for group, claimed, found in zip(pending.groups, report.findings, certified, strict=True):
             result = audit(group, claimed, found, self._width, self.thresholds)
             if result.judgement != "accepted":
@@ -248,4 +298,5 @@ def _cause_to_slash(
 
 def _is_the_validators_fault(finding: Finding) -> bool:
     """The owner made the job's file from groups that it could read, so a validator can too."""
-    return finding.judgement == "inconclusive" and finding.check not in _CHECKS_OF_GROUPS
+    is_of_group = finding.check in _CHECKS_OF_GROUPS or is_excused(finding)
+    return finding.judgement == "inconclusive" and not is_of_group

@@ -1,7 +1,7 @@
 """Where the run stands: which steps are open, what they wait for, and the next batch. No I/O."""
 
 import itertools
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from statistics import fmean, median
 
@@ -50,6 +50,7 @@ class Steps:
         self._batches = batches
         self._clock = clock
         self._last_seen: list[tuple[float, bool]] = []
+        self._last_parts: dict[str, float] = {}
         # When the run began, and then when each of the last batches was taken.
         self._taken_at = deque([clock()], maxlen=4)
         self._published_at: dict[int, float] = {}
@@ -91,9 +92,9 @@ class Steps:
         left = 0.0 if self.is_awaited else self._taken_at[-1] + pace - self._clock()
         return left + (step - self.current) * pace
 
-    def pending(self, expected: Iterable[PendingGroups]) -> Counter[int]:
+    def pending(self, expected: Iterable[PendingGroups]) -> dict[int, float]:
         """By the step that they were made for, the groups for a batch that await their verdict."""
-        counts = Counter[int]()
+        counts = defaultdict[int, float](float)
         for pending in expected:
             counts[pending.step] += self._batches.wanted_of(pending)
         return counts
@@ -135,6 +136,8 @@ class Steps:
         if self.current not in self._batches.open_steps:
             return "its policy to be published"
         if (lacking := self.shortfall().get(self.current)) is None:
+            if ungraded := sum(len(each.groups) for each in self._jobs.ungraded()):
+                return f"the owner's rewards on {ungraded} groups"
             return f"a certified validator to check {self._jobs.groups} groups"
         if workers := len(self._pool.workers()):
             return f"{lacking:.0f} more groups with signal from {workers} inference nodes"
@@ -172,8 +175,11 @@ class Steps:
         # With nothing new, the last figures stand. The batch's own would leave out solved tasks.
         seen = self._last_seen = self._batches.seen or self._last_seen or _seen_in(batch)
         self._batches.seen = []
+        parts = {name: fmean(values) for name, values in self._batches.figures.items()}
+        self._last_parts = parts or self._last_parts
+        self._batches.figures.clear()
         self.samples.appendleft(batch[0].group)
-        return batch, {
+        return batch, self._last_parts | {
             "reward": fmean(reward for reward, _ in seen),
             "filtered": fmean(not signal for _, signal in seen),
             "staleness": fmean(step - self._batches.policy_for(each.step) for each in batch),

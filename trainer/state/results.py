@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from node.errors import Refused, UserError
 from node.protocol.envelope import Signed, verify
-from node.protocol.fields import Blob, Digest, decode, digest_of, encode, short
-from node.protocol.run import Run, recipe_of
+from node.protocol.fields import Digest, decode, digest_of, encode, short
+from node.protocol.run import Run, Source, recipe_of
 from node.protocol.tasks import Index, Task
 from node.runtime.documents.stored import Damaged, read_json
 from node.runtime.files import export_folder, hash_file, write_atomically
 from node.runtime.home import Home
-from trainer.tasks.prepared import Tasks
+from trainer.tasks.prepared import Tasks, answers_beside
 
 _FILE = "run.json"
 _HELD_OUT = "held-out.msgpack"
@@ -49,6 +49,8 @@ class _HeldOut(msgspec.Struct):
     tasks: list[tuple[str, Task]]
     too_long: int
     gold_report: list[str]
+    answers: tuple[Source, ...] = ()
+    has_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ class Results:
         return self.folder / "pages"
 
     @property
+    def answers(self) -> Path:
+        """Where the owner grades, the same pages with their answers."""
+        return answers_beside(self.pages)
+
+    @property
     def description(self) -> Path:
         return self.folder / "description"
 
@@ -87,7 +94,10 @@ class Results:
     def keep_tasks(self, origin: Digest, tasks: Tasks, pages: Path) -> None:
         """From now on a config of this origin resumes the run, and nothing is derived again."""
         export_folder(pages, self.pages)
-        held_out = encode(_HeldOut(tasks.held_out, tasks.too_long, tasks.gold_report))
+        if tasks.answers:
+            export_folder(answers_beside(pages), self.answers)
+        more = (tasks.too_long, tasks.gold_report, tasks.answers, tasks.has_code)
+        held_out = encode(_HeldOut(tasks.held_out, *more))
         write_atomically(self.folder / _HELD_OUT, held_out)
         stored = replace(self._stored, origin=origin, held_out=digest_of(held_out))
         write_atomically(self.folder / _FILE, msgspec.json.encode(stored))
@@ -96,14 +106,12 @@ class Results:
         """None unless all that `keep_tasks` wrote is there, and sound."""
         recipe = recipe_of(self.run)
 
-        def read(blob: Blob) -> bytes:
-            return _read_sound(self.pages / blob.digest, blob.digest)
-
         try:
-            for source in recipe.sources:
-                for _, page in decode(read(source.index), Index).pages:
-                    read(page)
             kept = decode(_read_sound(self.folder / _HELD_OUT, self._stored.held_out), _HeldOut)
+            for folder, sources in ((self.pages, recipe.sources), (self.answers, kept.answers)):
+                for index in (source.index.digest for source in sources):
+                    for _, page in decode(_read_sound(folder / index, index), Index).pages:
+                        _read_sound(folder / page.digest, page.digest)
         except (OSError, Refused):
             return None
         return Tasks(
@@ -114,6 +122,8 @@ class Results:
             longest_prompt=recipe.longest_prompt,
             too_long=kept.too_long,
             gold_report=kept.gold_report,
+            answers=kept.answers,
+            has_code=kept.has_code,
         )
 
     def state(self, step: int) -> Path:

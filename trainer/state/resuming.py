@@ -55,7 +55,7 @@ def open_run(
     runs = [] if fresh else list(_candidates(home, config, abilities))
     same = next((each for each in runs if each.origin == origin), None)
     if same and (tasks := same.read_tasks()):
-        refuse_to_run_code(config, abilities, tasks.sources, tasks.held_out)
+        refuse_to_run_code(config, abilities, tasks)
         return same, tasks
 
     @cache

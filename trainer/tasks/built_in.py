@@ -18,7 +18,7 @@ def lookup(seed: int) -> ProblemSet:
         name, age = rng.choice(people)
         facts = ", ".join(f"{who} is {years}" for who, years in people)
         problems[facts] = Problem(
-            f"{facts}. How old is {name}?", str(age), "number", "The answer is "
+            f"{facts}. How old is {name}?", str(age), "number", "The answer is ", is_terse=True
         )
     return ProblemSet(list(problems.values()), max_tokens=4, digits_only=True)
 
@@ -26,7 +26,7 @@ def lookup(seed: int) -> ProblemSet:
 def tiny() -> ProblemSet:
     """Four digits from 0 to 4 and a marker; give the first digit."""
     problems = [
-        Problem("".join(digits) + "=", digits[0], "number", chat=False)
+        Problem("".join(digits) + "=", digits[0], "number", chat=False, is_terse=True)
         for digits in itertools.product("01234", repeat=4)
     ]
     return ProblemSet(problems, max_tokens=1)
@@ -35,7 +35,7 @@ def tiny() -> ProblemSet:
 def tiny_long() -> ProblemSet:
     """Three digits, a fourth 24 times over, and a marker; write 40 tokens, mostly that digit."""
     problems = [
-        Problem("".join(others) + digit * 24 + "=", digit, "majority", chat=False)
+        Problem("".join(others) + digit * 24 + "=", digit, "majority", chat=False, is_terse=True)
         for *others, digit in itertools.product("01234", repeat=4)
     ]
     return ProblemSet(problems, max_tokens=40, ignore_eos=True)

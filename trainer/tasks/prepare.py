@@ -1,55 +1,77 @@
 """A run's tasks, streamed from their sources into pages on disk. Only held-out ones are kept."""
 
+import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from node.errors import UserError
 from node.protocol.fields import Blob, KiB, encode
 from node.protocol.pool import MAX_FILES_SIZE
-from node.protocol.run import Source
-from node.protocol.tasks import MAX_PROMPT_TOKENS, Index, Page, Task, largest_group
+from node.protocol.run import OWNER, Source
+from node.protocol.tasks import MAX_PROMPT_TOKENS, Index, Page, Task, Trial, largest_group
 from node.rewards.abilities import Abilities
+from node.rewards.trial import make_trial
 from trainer.config import Config
 from trainer.tasks.gold import GoldSample
-from trainer.tasks.prepared import Tasks
+from trainer.tasks.prepared import Tasks, answers_beside
 from trainer.tasks.problem import ProblemSet
 from trainer.tasks.prompts import TextModel, sampling_for, targets_for, tokenise
+from trainer.tasks.rewards import Key
 from trainer.tasks.split import Split
 
 _PAGE_SIZE = 256 * KiB
 _WEIGHT_SCALE = 1 << 30
+_CASES = 8
 
 #: The number of a source in the config, and a grader's name.
 Kind = tuple[int, str]
 
 
 def prepare_tasks(
-    config: Config, sets: Sequence[ProblemSet], model: TextModel, abilities: Abilities, folder: Path
+    config: Config,
+    sets: Sequence[ProblemSet],
+    model: TextModel,
+    abilities: Abilities,
+    folder: Path,
+    as_released: bool = False,
 ) -> Tasks:
-    """Writes every page and index to `folder`, named by its digest."""
+    """Writes every page and index to `folder`, named by its digest.
+
+    Where the owner grades, those have no answers, and the same with answers lie beside them.
+    """
     sampling = sampling_for(config, sets, model)
     targets = targets_for(config, sampling, model.tokenizer)
     sentence = max((len(each.sentence) for each in targets), default=0)
     room = min(model.context - sampling.max_tokens, MAX_PROMPT_TOKENS)
-    folder.mkdir(exist_ok=True)
-    split, books = Split[Kind](config.tasks.held_out, config.seed), dict[Kind, _Book]()
+    by_owner = config.tasks.graded_by == "owner"
+    split = Split[Kind](config.tasks.held_out, config.seed)
+    books = defaultdict[Kind, _Book](lambda: _Book(folder))
+    private = defaultdict[Kind, _Book](lambda: _Book(answers_beside(folder)))
 
     def keep(tasks: Iterator[tuple[Kind, Task]]) -> None:
         for kind, task in tasks:
-            if kind not in books:
-                books[kind] = _Book(folder)
-            books[kind].add(task)
+            books[kind].add(Task(task.prompt, "", task.splice) if by_owner else task)
+            if by_owner:
+                private[kind].add(task)
 
     longest = too_long = 0
-    golds = GoldSample(config.seed, abilities)
+    golds, graders = GoldSample(config.seed, abilities), set[str]()
     for number, problems in enumerate(sets):
         for problem, task in tokenise(problems.problems, model.tokenizer, bool(targets)):
             if (length := len(task.prompt) + sentence) > room:
                 too_long += 1
-            else:
-                longest = max(longest, length)
+                continue
+            longest = max(longest, length)
+            graders.add(problem.grader)
+            if not as_released:
                 golds.offer(problem)
-                keep(split.offer((number, problem.grader), task))
+            if by_owner:
+                task = replace(task, answer=Key.of(problem, number).as_answer())
+            keep(split.offer((number, OWNER if by_owner else problem.grader), task))
     keep(split.trim())
     if not books:
         raise UserError(
@@ -64,20 +86,34 @@ def prepare_tasks(
     # The paper evaluates with its longest target.
     target = max(targets, key=lambda each: each.tokens, default=None)
     held_out = [(grader, task.asking_for(target)) for (_, grader), task in split.held_out()]
-    sources = _sources(config, books, abilities)
-    refuse_to_run_code(config, abilities, sources, held_out)
-    return Tasks(sources, held_out, sampling, targets, longest, too_long, golds.check())
+    report = [] if as_released else [*_add_trials(books, abilities)]
+    sources, answers = (_sources(config, each, abilities) for each in (books, private))
+    tasks = Tasks(
+        sources, held_out, sampling, targets, longest, too_long, [], answers, "code" in graders
+    )
+    refuse_to_run_code(config, abilities, tasks)
+    return dataclasses.replace(tasks, gold_report=golds.check() + report)
 
 
-def refuse_to_run_code(
-    config: Config,
-    abilities: Abilities,
-    sources: Sequence[Source],
-    held_out: list[tuple[str, Task]],
-) -> None:
+def _add_trials(books: dict[Kind, "_Book"], abilities: Abilities) -> Iterator[str]:
+    """Yields lines for the log."""
+    for (_, grader), book in books.items():
+        if plugin := abilities.plugin(grader):
+            book.trial, is_repeatable = make_trial(plugin, book.first_answers)
+            if not is_repeatable:
+                yield (
+                    f"the reward {plugin.name} gives other results each time, so validators will "
+                    'drop its groups; set tasks.graded_by = "owner"'
+                )
+
+
+def refuse_to_run_code(config: Config, abilities: Abilities, tasks: Tasks) -> None:
     """Where only other machines grade the code, the trainer needs no sandbox."""
+    sources, held_out = tasks.sources, tasks.held_out
     if abilities.code:
         return
+    if tasks.answers and tasks.has_code:
+        raise UserError("the tasks include code, which the owner would grade; pass --allow-code")
     graders = {
         "pool.own_validator = false": (
             config.pool.own_validator and any(each.reward == "code" for each in sources)
@@ -95,7 +131,10 @@ class _Book:
     """The pages of one `Source`."""
 
     def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
         self.count = 0
+        self.trial: Trial | UnsetType = UNSET
+        self.first_answers: list[str] = []
         self._folder = folder
         self._pages: list[tuple[int, Blob]] = []
         self._open: list[Task] = []
@@ -104,6 +143,8 @@ class _Book:
     def add(self, task: Task) -> None:
         self._open.append(task)
         self.count += 1
+        if len(self.first_answers) < _CASES and len(task.answer) <= _PAGE_SIZE:
+            self.first_answers.append(task.answer)
         self._size += 3 * len(task.prompt) + len(task.answer)
         if self._size >= _PAGE_SIZE:
             self._turn()
@@ -111,7 +152,7 @@ class _Book:
     def close(self) -> Blob:
         if self._open:
             self._turn()
-        return self._write(Index(tuple(self._pages)))
+        return self._write(Index(tuple(self._pages), trial=self.trial))
 
     def _turn(self) -> None:
         self._pages.append((self.count - len(self._open), self._write(Page(tuple(self._open)))))
@@ -131,7 +172,7 @@ def _sources(config: Config, books: dict[Kind, _Book], abilities: Abilities) -> 
         weights[number, grader] = (
             (config.tasks.sources[number].weight or total) * book.count / total
         )
-    scale = _WEIGHT_SCALE / sum(weights.values())
+    scale = _WEIGHT_SCALE / (sum(weights.values()) or 1)
     sources = []
     for kind, weight in weights.items():
         book, plugin = books[kind], abilities.plugin(kind[1])

@@ -1,9 +1,15 @@
 """What the daemon knows of a run's tasks, once they lie in pages on disk."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from node.protocol.run import Sampling, Source, Target
 from node.protocol.tasks import Task
+
+
+def answers_beside(pages: Path) -> Path:
+    """The folder of the pages that no peer may get."""
+    return pages.with_name("answers")
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,9 @@ class Tasks:
     longest_prompt: int
     too_long: int
     gold_report: list[str]
+    #: Where the owner grades: `sources` again, with a `Key` as the answer of each task.
+    answers: tuple[Source, ...] = ()
+    has_code: bool = False
 
     def summary(self) -> list[str]:
         counts = ", ".join(f"{source.count} for {source.reward}" for source in self.sources)

@@ -1,15 +1,29 @@
 """A task while it is still text."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-#: A chat's earlier turns, each a role and its content.
-Turns = tuple[tuple[str, str], ...]
+
+class Turn(NamedTuple):
+    """A message. `more` has its other keys, such as `tool_calls`, as JSON."""
+
+    role: str
+    content: str
+    more: str = "{}"
+
+    def as_message(self) -> dict[str, Any]:
+        return {"role": self.role, "content": self.content, **json.loads(self.more)}
+
+
+Turns = tuple[Turn, ...]
+_USER = Turn("user", "")
 
 
 @dataclass(frozen=True)
 class Problem:
-    """With `chat`, the question is the user's after `history`, and `opening` begins the reply."""
+    """With `chat`, the question is the last turn, after `history`. `opening` begins the reply."""
 
     question: str
     answer: str
@@ -17,8 +31,18 @@ class Problem:
     opening: str = ""
     chat: bool = True
     history: Turns = ()
-    #: A completion that should score 1, where the source has one.
+    #: The source's own solution, which should score 1.
     gold: str | None = None
+    #: The question's turn, without its content.
+    asker: Turn = _USER
+    #: For the chat template, as JSON.
+    options: str = "{}"
+    #: A built-in task, which leaves out all that the model can do without.
+    is_terse: bool = False
+    #: Where its row is, for messages.
+    place: str = ""
+    #: The row as JSON, if a reward function is to get it.
+    columns: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,26 @@
 """From problems to token ids, and the rule for ending a completion."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any, Protocol
 
 from jinja2 import TemplateError
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 from node.errors import UserError
+from node.protocol.fields import MiB
 from node.protocol.run import Sampling, Target
 from node.protocol.tasks import Task
+from node.runtime.terminal.logs import warn_once
 from trainer.config import Config
-from trainer.tasks.problem import Problem, ProblemSet, Turns
+from trainer.tasks.problem import Problem, ProblemSet, Turn, Turns
 
 # Stands for the question while a chat template is rendered, so that this is done once for many.
 _QUESTION = "\ue000"
-_BATCH = 256
+_BATCH, _BATCH_SIZE = 256, 64 * MiB
 
 
 class TextModel(Protocol):
@@ -68,41 +72,68 @@ def tokenise(
     problems: Iterable[Problem], tokenizer: Any, spliced: bool = False
 ) -> Iterator[tuple[Problem, Task]]:
     """With `spliced`, no token spans the question's end, where a length sentence will go."""
-    backend, stream = tokenizer.backend_tokenizer, iter(problems)
+    backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
 
-    def encode(texts: list[str], first: bool) -> list[list[int]]:
-        specials = first and not tokenizer.chat_template
+    def encode(texts: list[str], specials: bool) -> list[list[int]]:
         return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=specials)]
 
-    while some := list(islice(stream, _BATCH)):
-        kinds = {(each.chat, each.history, each.opening) for each in some}
-        frames = {kind: _frame(*kind, tokenizer) for kind in kinds}
-        halves = [frames[each.chat, each.history, each.opening] for each in some]
-        heads = [start + each.question for each, (start, _) in zip(some, halves, strict=True)]
-        tails = [end for _, end in halves]
-        if not spliced:
-            heads, tails = list(map(str.__add__, heads, tails)), [""] * len(some)
-        for problem, head, tail in zip(
-            some, encode(heads, True), encode(tails, False), strict=True
-        ):
-            yield problem, Task((*head, *tail), problem.answer, len(head) * spliced)
+    def has_specials(problem: Problem) -> bool:
+        """A template writes them itself."""
+        return not tokenizer.chat_template or not (problem.chat or problem.is_terse)
+
+    frame = lru_cache(_BATCH)(partial(_frame, tokenizer))
+    for specials, alike in groupby(problems, has_specials):
+        for some in _batches(alike):
+            framed = [(p, *frame(p.chat, p.history, p.asker, p.options, p.is_terse)) for p in some]
+            heads = [start + each.question for each, start, _ in framed]
+            tails = [end + each.opening for each, _, end in framed]
+            if not spliced:
+                heads, tails = list(map(str.__add__, heads, tails)), [""] * len(some)
+            encoded = zip(framed, encode(heads, specials), encode(tails, False), strict=True)
+            for (problem, _, end), head, tail in encoded:
+                splice, opening = len(head) * spliced, _opening(problem, end)
+                yield problem, Task((*head, *tail), problem.answer, splice, opening)
 
 
-def _frame(chat: bool, history: Turns, opening: str, tokenizer: Any) -> tuple[str, str]:
-    """The text before a question, and after it."""
-    if not chat:
-        return "", ""
-    if not tokenizer.chat_template:
-        return "".join(f"{content}\n" for _, content in history), f"\n{opening}"
-    if opening and not history and "<|im_start|>" in tokenizer.chat_template:
+def _batches(problems: Iterator[Problem]) -> Iterator[list[Problem]]:
+    """A code task's tests may take megabytes."""
+    batch, size = [], 0
+    for problem in problems:
+        batch.append(problem)
+        size += len(problem.answer) + len(problem.columns)
+        if len(batch) == _BATCH or size > _BATCH_SIZE:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _opening(problem: Problem, before: str) -> str | UnsetType:
+    if not problem.opening or problem.is_terse:
+        return UNSET
+    return "<think>" * before.rstrip().endswith("<think>") + problem.opening
+
+
+def _frame(
+    tokenizer: Any, chat: bool, history: Turns, asker: Turn, options_json: str, is_terse: bool
+) -> tuple[str, str]:
+    """The text before a question, and between it and the reply."""
+    template, options = tokenizer.chat_template if chat else None, json.loads(options_json)
+    for name in options:
+        if not re.search(rf"\b{re.escape(name)}\b", str(template or "")):
+            warn_once(f"the prompts are made without {name!r}, as no chat template reads it")
+    if not template:
+        return "".join(f"{turn.content}\n" for turn in history), "\n" * chat
+    if is_terse and not history and not options and "<|im_start|>" in template:
         # The template's default system turn would double the length of these short prompts.
-        return "<|im_start|>user\n", f"<|im_end|>\n<|im_start|>assistant\n{opening}"
-    turns = [{"role": role, "content": text} for role, text in (*history, ("user", _QUESTION))]
+        return "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
+    turns = [turn.as_message() for turn in (*history, asker._replace(content=_QUESTION))]
     try:
-        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    except TemplateError as error:
+        text = tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=True, **options
+        )
+    except (TemplateError, TypeError, ValueError) as error:
         raise UserError(f"the model's chat template refuses a task: {error}") from error
     start, _, end = text.rpartition(_QUESTION)
-    return start, end + opening
+    return start, end

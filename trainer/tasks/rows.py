@@ -6,18 +6,21 @@ import io
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
+from xml.etree import ElementTree
 
 from node.errors import UserError
 from node.protocol.fields import MiB
 from node.runtime.documents.nesting import TOO_DEEP
 
 MAX_ROW_SIZE = 16 * MiB
-#: Of a JSON document that is not a row a line, which is read whole.
+#: Of a JSON or XML document, which is read whole, and of a line, which may hold packed tests.
 MAX_DOCUMENT_SIZE = 512 * MiB
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xml", ".gz")
 #: What may lie between two rows. A spreadsheet can export its whole million of empty rows.
 MAX_GAP_LINES, MAX_GAP_SIZE = 2_000_000, 128 * MiB
 _TITLE_LINES, _MAX_HEADER_SIZE = 20, 1 * MiB
@@ -26,6 +29,10 @@ _MARK = "\ufeff"
 
 #: Where a row is, for messages, and its cells by column.
 Row = tuple[str, dict[str, Any]]
+#: The names of the column that holds the prompt, in ranks from the surest to the most doubtful.
+Prompts = Sequence[Sequence[str]]
+# The tables of MMLU have no header.
+_MMLU_COLUMNS = ["question", "A", "B", "C", "D", "answer"]
 
 
 class Written(float):
@@ -43,11 +50,12 @@ class DecimalComma(str):
     """A cell of a file with semicolons, in which the comma of 1,234 may be a decimal point."""
 
 
+@lru_cache(4096)
 def column_name(name: object) -> str:
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
-def read_rows(path: Path, prompts: Collection[str]) -> Iterator[Row]:
+def read_rows(path: Path, prompts: Prompts) -> Iterator[Row]:
     """The format is told by content. A table's header is its first line with one of `prompts`."""
     try:
         with path.open("rb") as raw:
@@ -67,13 +75,12 @@ def read_rows(path: Path, prompts: Collection[str]) -> Iterator[Row]:
 
 
 def _lines(path: Path, text: TextIO) -> Iterator[str]:
-    limit = MAX_DOCUMENT_SIZE  # The first line may be a whole document.
+    limit = MAX_DOCUMENT_SIZE
     for number in itertools.count(1):
         if not (line := text.readline(limit + 1)):
             return
         if len(line) > limit:
             raise UserError(f"{path}, line {number}: over {limit} characters long")
-        limit = MAX_ROW_SIZE
         yield _checked(path, line, number).removeprefix(_MARK)
 
 
@@ -86,18 +93,20 @@ def _checked(path: Path, text: str, first_line: int) -> str:
     return text
 
 
-def _text(path: Path, text: TextIO, prompts: Collection[str]) -> Iterator[Row]:
+def _text(path: Path, text: TextIO, prompts: Prompts) -> Iterator[Row]:
     lines = _lines(path, text)
     top = list(itertools.islice(lines, _TITLE_LINES))
     first = next((line.strip() for line in top if line.strip()), "")
     every = itertools.chain(top, lines)
     if not first:
         return iter(())
+    if first.startswith("<?xml") or (first.startswith("<") and ".xml" in path.suffixes):
+        return _xml_document(path, _whole(path, top, text), prompts)
     if not first.startswith(("{", "[")) and not {".json", ".jsonl"} & set(path.suffixes):
         return _without_long_gaps(path, every, lambda some: _table(path, top, some, prompts))
     if first.startswith("{") and first.endswith("}") and sum(bool(e.strip()) for e in top) > 1:
         return _without_long_gaps(path, every, lambda some: _json_lines(path, some))
-    return _json_document(path, top, text)
+    return _json_document(path, _whole(path, top, text), prompts)
 
 
 def _without_long_gaps(
@@ -143,11 +152,30 @@ def _whole(path: Path, top: list[str], rest: TextIO) -> str:
     return "".join(pieces).replace(f"\n{_MARK}", "\n")
 
 
-def _json_document(path: Path, top: list[str], rest: TextIO) -> Iterator[Row]:
-    rows = _parse(path, _whole(path, top, rest), 1)
+def _rank(names: Iterable[object], prompts: Prompts) -> int:
+    present = {*map(column_name, names)}
+    return next((rank for rank, each in enumerate(prompts) if present & {*each}), len(prompts))
+
+
+def _xml_document(path: Path, text: str, prompts: Prompts) -> Iterator[Row]:
+    """A row is an element that has a prompt among its children, as in ASDiv."""
+    if "<!ENTITY" in text:
+        raise UserError(f"{path} defines entities, which could fill any memory; write them out")
+    try:
+        elements = ElementTree.fromstring(text.lstrip()).iter()
+    except ElementTree.ParseError as error:
+        raise UserError(f"{path}: not XML ({error})") from error
+    rows = (e for e in elements if _rank((c.tag for c in e if not len(c)), prompts[:1]) == 0)
+    for number, row in enumerate(rows, 1):
+        yield f"{path}, row {number}", row.attrib | {c.tag: "".join(c.itertext()) for c in row}
+
+
+def _json_document(path: Path, text: str, prompts: Prompts) -> Iterator[Row]:
+    rows = _parse(path, text, 1)
     if isinstance(rows, dict):  # Rows under a key, as in {"data": [...]}, or a single row.
         lists = [v for v in rows.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        rows = lists[0] if len(lists) == 1 and "role" not in lists[0][0] else [rows]
+        are_rows = len(lists) == 1 and _rank(lists[0][0], prompts) <= _rank(rows, prompts)
+        rows = lists[0] if are_rows and "role" not in lists[0][0] else [rows]
     for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
         yield _object(f"{path}, row {number}", row)
 
@@ -177,25 +205,34 @@ def _object(place: str, row: object) -> Row:
     return place, row
 
 
-def _table(
-    path: Path, top: list[str], lines: Iterator[str], prompts: Collection[str]
-) -> Iterator[Row]:
-    csv.field_size_limit(MAX_ROW_SIZE)
+def _header(path: Path, top: list[str], prompts: Prompts) -> tuple[int, str, list[str]]:
+    """Its line's number, its delimiter and its names."""
+    # A title may be the lone word "Problem", so a line with several columns comes first.
     headers = [
-        (number, -len(cells), delimiter, [cell.strip() for cell in cells])
+        (rank, len(cells) == 1, number, -len(cells), delimiter, [cell.strip() for cell in cells])
         for number, line in enumerate(top, 1)
         if len(line) <= _MAX_HEADER_SIZE
         for delimiter in ",;\t|"
         for cells in csv.reader([line], delimiter=delimiter)
-        if any(column_name(cell) in prompts for cell in set(cells))
+        if (rank := _rank({*cells}, prompts)) < len(prompts)
     ]
+    with suppress(csv.Error, StopIteration):
+        first = next(csv.reader(top))
+        is_mmlu = len(first) == len(_MMLU_COLUMNS) and first[-1] in _MMLU_COLUMNS[1:5]
+        if is_mmlu and not any(rank == 0 for rank, *_ in headers):
+            return 0, ",", _MMLU_COLUMNS
     if not headers:
         raise UserError(
             f"{path}: no header in the first {_TITLE_LINES} lines has a column named "
-            f"{' or '.join(prompts)}; name it with prompt_column"
+            f"{' or '.join(prompts[0])}; name it with prompt_column"
         )
-    # A title may be the lone word "Problem", so a line with several columns comes first.
-    skipped, _, delimiter, names = min(headers, key=lambda each: (each[1] == -1, each))
+    _, _, number, _, delimiter, names = min(headers)
+    return number, delimiter, names
+
+
+def _table(path: Path, top: list[str], lines: Iterator[str], prompts: Prompts) -> Iterator[Row]:
+    csv.field_size_limit(MAX_ROW_SIZE)
+    skipped, delimiter, names = _header(path, top, prompts)
     if len(set(filter(None, names))) < len([*filter(None, names)]):
         raise UserError(f"{path}, line {skipped}: two columns have the same name")
     body = itertools.islice(lines, skipped, None)
@@ -225,7 +262,7 @@ def _parquet(path: Path, file: Any) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     try:
-        batches = pq.ParquetFile(file).iter_batches(batch_size=256)
+        batches = pq.ParquetFile(file).iter_batches(batch_size=32)
         for number, row in enumerate((row for each in batches for row in each.to_pylist()), 1):
             yield f"{path}, row {number}", row
     except pa.ArrowException as error:

@@ -6,45 +6,69 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from node.errors import UserError
-from node.rewards.abilities import BUILT_IN, Abilities
+from node.rewards.abilities import Abilities
 from node.rewards.plugins import Plugin
 from node.runtime.files import hash_file
+from node.runtime.terminal.logs import warn_once
 from trainer.config import BUILT_IN_TASKS, SourceConfig
 from trainer.tasks import built_in
+from trainer.tasks.cells import Unusable
 from trainer.tasks.problem import Problem, ProblemSet
+from trainer.tasks.questions import prompt_columns, styled
+from trainer.tasks.rewards import Rewards, rewards_of
 from trainer.tasks.rows import SUFFIXES, Row, read_rows
-from trainer.tasks.schemas import prompt_columns, understand
+from trainer.tasks.schemas import understand
 
 
-def load_problems(source: SourceConfig, seed: int, abilities: Abilities) -> ProblemSet:
+def load_problems(
+    source: SourceConfig,
+    seed: int,
+    abilities: Abilities,
+    by_owner: bool = False,
+    as_released: bool = False,
+) -> ProblemSet:
+    """A built-in set heeds the source's rewards only if it is graded `by_owner`."""
+    if source.source not in BUILT_IN_TASKS:
+        return ProblemSet(each for _, each in read_source(source, seed, abilities, as_released))
     match source.source:
         case "lookup":
-            return built_in.lookup(seed)
+            found = built_in.lookup(seed)
         case "tiny":
-            return built_in.tiny()
-        case "tiny-long":
-            return built_in.tiny_long()
-    return ProblemSet(problem for _, problem in read_source(source, seed, abilities))
+            found = built_in.tiny()
+        case _:
+            found = built_in.tiny_long()
+    rewards = rewards_of(source, abilities) if by_owner else Rewards()
+
+    def adapted(number: int, problem: Problem) -> Problem:
+        row = {"prompt": problem.question, "answer": problem.answer}
+        columns = json.dumps(row) if rewards.plugins else ""
+        place, grader = f"{source.source}, row {number}", rewards.built_in or problem.grader
+        return styled(replace(problem, grader=grader, place=place, columns=columns), source)
+
+    return replace(found, problems=[adapted(*each) for each in enumerate(found.problems, 1)])
 
 
 def read_source(
-    source: SourceConfig, seed: int, abilities: Abilities
+    source: SourceConfig, seed: int, abilities: Abilities, as_released: bool = False
 ) -> Iterator[tuple[Row, Problem]]:
-    grader = source.reward
-    if grader and grader not in (*BUILT_IN, "code"):
-        if (plugin := abilities.plugin(grader)) is None:
-            raise UserError(
-                f"the reward {grader!r} is not one of {', '.join(BUILT_IN)} or code, and no "
-                f"package provides it; pass --plugin FILE.py:{grader}"
-            )
-        grader = plugin.label
-    row = None
+    rewards, count = rewards_of(source, abilities), 0
+    left_out: dict[str, list[str]] = {}
     for row in _rows(source, seed, abilities):
-        yield row, understand(row, source, grader)
-    if row is None:
+        try:
+            problem = understand(row, source, rewards, as_released)
+        except Unusable as why:
+            left_out.setdefault(str(why), []).append(row[0])
+        else:
+            count += 1
+            yield row, problem
+    for cause, places in left_out.items():
+        others = f", as are {len(places) - 1} more" if places[1:] else ""
+        warn_once(f"{places[0]}: left out{others}, because {cause}")
+    if not count:
         raise UserError(f"{source.source} holds no tasks")
 
 

@@ -11,6 +11,7 @@ from node.protocol.pool import MAX_LOG_LINES
 from node.runtime.terminal.output import printable
 
 RECENT_LOG = deque[str](maxlen=MAX_LOG_LINES)
+_warned = set[str]()
 
 
 class _Log(logging.Handler):
@@ -21,6 +22,13 @@ class _Log(logging.Handler):
             print(RECENT_LOG[-1], file=sys.stderr)
             if record.exc_info:
                 traceback.print_exception(*record.exc_info)
+
+
+def warn_once(text: str, place: str = "") -> None:
+    """For what may hold for every row of a file. `place` says where it was first seen."""
+    if text not in _warned:
+        _warned.add(text)
+        logging.getLogger(__name__).warning("%s", printable(f"{place}: {text}" if place else text))
 
 
 def start_logging() -> None:

@@ -76,6 +76,46 @@ def test_the_expected_values_are_not_in_the_sandbox(form):
     )
 
 
+@pytest.mark.parametrize(
+    ("printed", "expected", "is_right"),
+    [
+        ("3.0", "3", True),
+        ("3", "3.000", True),
+        ("1e-9", "0.000000", True),
+        ("-0.0", "0", True),
+        ("0.00012345678", "0.000123457", True),
+        ("0.0000001", "0.0000003", False),
+        ("0", "1e-07", False),
+        ("3.0000001", "3", False),
+        ("7", "007", False),
+        ("1e18", "1000000000000000001", False),
+        ("nan", "0.5", False),
+    ],
+)
+def test_numbers_are_compared_by_value(printed, expected, is_right):
+    assert says(f"print({printed!r})", expected) == is_right
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "- Step:\n    ```py\n    if True:\n        print(int(input()) * 2)\n    ```",
+        "```Python title=a.py\r\nprint(int(input()) * 2)\r\n```",
+        "```python\nprint(int(input()) * 2)\n```\nFor 2 it gives:\n```python\n4\n```",
+        "import numpy\nprint(numpy.array(sys.stdin.read().split(), int).sum() * 2)",
+        "open('/dev/stdout', 'w').write(str(int(open(0).read()) * 2))",
+        "import pickle\nclass A: n = 2\nprint(pickle.loads(pickle.dumps(A())).n * int(input()))",
+        "import __main__\nn = 2\nprint(__main__.n * int(input())); exit()",
+    ],
+)
+def test_a_right_program_passes_as_people_write_it(text):
+    assert grade(text, FORMS["stdio"]) == 1
+
+
+def test_a_long_completion_is_searched_in_linear_time():
+    assert grade("```" + "a" * 200_000 + " " * 200_000 + "```a" * 50_000, FORMS["stdio"]) == 0
+
+
 def test_fractions_have_a_tolerance_and_integers_have_none():
     assert says("print(1 / 3)", "0.3333333")
     assert not says("print(10**9 + 1)", "1000000000")

@@ -6,9 +6,9 @@ import pytest
 from node.rewards.grading import Graders
 
 
-@pytest.fixture(scope="module")
-def grader():
-    grader = Graders()
+@pytest.fixture(scope="module", params=[1, 2])
+def grader(request):
+    grader = Graders(version=request.param)
     yield grader
     grader.close()
 
@@ -48,10 +48,11 @@ def test_a_power_tower_times_out_and_the_next_answer_is_graded(grader):
     assert grader.grade("math", [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{1}"], "1") == [None, 1]
 
 
-def test_a_models_text_never_reaches_eval():
+@pytest.mark.parametrize("module", ["first.math", "math.checker"])
+def test_a_models_text_never_reaches_eval(module):
     script = """if True:
         import builtins
-        from node.rewards.math import MathChecker
+        from node.rewards.MODULE import MathChecker
         checker, stock = MathChecker(), builtins.eval
         def spy(code, *spaces):
             assert "77177" not in repr(getattr(code, "co_consts", code)), print("evaluated")
@@ -60,5 +61,7 @@ def test_a_models_text_never_reaches_eval():
         texts = ["so 77177/2 + 1", "$x_{77177} + \\\\text{f(77177)}$"]
         print([checker.grade(text, "38589.5") for text in texts])
     """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", script.replace("MODULE", module)], capture_output=True, text=True
+    )
     assert result.stdout == "[1.0, 0.0]\n", result.stderr

@@ -1,5 +1,6 @@
 """What `eval` gives for the folders in `tests/cases/models`, whose models write a known text."""
 
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,10 @@ from tests.support.folders import CASES
 from trainer.config import config_from
 from trainer.learner.offline import Sampler
 from trainer.learner.starting_model import StartingModel
+from trainer.rewards.scorer import Scorer
 from trainer.tasks.problem import ProblemSet
 from trainer.tasks.prompts import sampling_for, tokenise
+from trainer.tasks.rewards import Key
 from trainer.tasks.sources import load_problems
 
 
@@ -40,7 +43,9 @@ def config_and_problems(case):
 def test_each_folder_gives_its_right_value(case, reward):
     config, problems = config_and_problems(case)
     sampler = Sampler(config, EngineChoice(), Abilities())
-    assert sampler.rewards(problems, 0, samples=1, temperature=0) == [(reward,)]
+    (group,) = sampler.sample(problems, 0, samples=1, temperature=0)
+    with closing(Scorer([config.tasks], Abilities(), config.grading)) as scorer:
+        assert group.scores(scorer, Key.of(*problems.problems)).totals == [reward]
 
 
 def test_a_validator_sees_the_same_thinking_as_the_worker(tmp_path):

@@ -15,7 +15,7 @@ from trainer.learner.length import with_length_penalty
 from trainer.learner.starting_model import StartingModel
 from trainer.tasks import built_in
 from trainer.tasks.prepare import prepare_tasks
-from trainer.tasks.problem import Problem, ProblemSet
+from trainer.tasks.problem import Problem, ProblemSet, Turn
 from trainer.tasks.prompts import tokenise
 
 TINY = built_in.tiny().problems
@@ -61,10 +61,10 @@ def test_sources_mix_by_weight_or_else_by_size(prepare, weights, ratio):
 
 
 def test_a_gold_answer_that_cannot_be_earned_is_reported(prepare):
-    problems = [Problem("1", gold, "number", gold=gold) for gold in ("1", "2", "one")]
+    problems = [Problem("1", gold, "number", place=f"row {gold}") for gold in ("1", "2", "one")]
     assert prepare(problems).gold_report == [
-        "2 of 3 sampled gold answers score 1",
-        "the gold answer 'one' scores 0 on its own task, '1'",
+        "2 of 3 sampled tasks pass the check of golds",
+        "row one: nothing earns the gold 'one'",
     ]
 
 
@@ -96,8 +96,8 @@ def test_a_trainer_that_leaves_code_to_others_runs_none(prepare):
     prepared = prepare(problems, pool=pool, tasks=tasks)
     assert {each.reward: each.count for each in prepared.sources} == {"code": 20, "number": 1}
     assert prepared.gold_report == [
-        "1 of 1 sampled gold answers score 1",
-        "20 gold programs are not checked without --allow-code",
+        "1 of 1 sampled tasks pass the check of golds",
+        "20 code tasks are not checked without --allow-code",
     ]
 
 
@@ -130,7 +130,7 @@ def test_prompts_are_what_the_chat_template_gives():
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role | length - 4 }}{{ m.content }}{% endfor %}="
     )
-    ((_, task),) = tokenise([Problem("11", "", "math", history=(("system", "33"),))], tokenizer)
+    ((_, task),) = tokenise([Problem("11", "", "math", history=(Turn("system", "33"),))], tokenizer)
     assert tokenizer.decode(task.prompt) == "233011="
 
 

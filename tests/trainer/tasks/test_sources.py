@@ -13,6 +13,7 @@ from node.rewards.abilities import Abilities
 from tests.support.damage import DEEP
 from tests.support.data import outside
 from trainer.config import SourceConfig
+from trainer.tasks.problem import Turn
 from trainer.tasks.sources import load_problems
 
 EXPECTED = [('Café, or\n"tea"?', "0.10"), ("b", "2")]
@@ -120,7 +121,7 @@ def test_parquet_and_data_set_folders(tmp_path, monkeypatch):
         ),
         ("a.csv", b"1,000 apples?,5", "line 2: more cells than columns"),
         ("a.csv", b'"a,1\nb,2', "line 2: .*check its quotes"),
-        ("a.csv", b"Total", "line 2: no 'answer'"),
+        ("a.csv", b"Why?", "line 2: no 'answer'"),
         ("a.csv", b"question,answer", "line 2: the header is repeated"),
     ],
 )
@@ -143,7 +144,11 @@ def test_the_config_can_name_the_columns(read):
 def test_chat_messages_keep_their_earlier_turns(read):
     turns = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
     (found,) = read({"prompt": turns, "reward_model": {"ground_truth": 1e-7}})
-    assert (found.history, found.question, found.answer) == ((("system", "s"),), "q", "0.0000001")
+    assert (found.history, found.question, found.answer) == (
+        (Turn("system", "s"),),
+        "q",
+        "0.0000001",
+    )
 
 
 @pytest.mark.parametrize("dump", [json.dumps, repr, dict])

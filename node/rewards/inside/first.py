@@ -1,21 +1,13 @@
-"""What runs inside the sandbox. It has the standard library alone, and `/job.json`.
-
-    script   run the code on the standard streams
-    serve    run the code, then answer calls of its functions: a line of JSON for each
-    test     run the task's asserts, with each function standing for one in a `serve` sandbox
-
-Only plain values cross between the last two, so a solution can neither read the asserts nor pass
-them with an object that equals everything.
-"""
+"""The runner of version 1 of the code grader. Its results must never change."""
 
 import builtins
 import json
 import os
-import resource
 import sys
-from collections.abc import Iterator
 from functools import partial
-from typing import Any, TextIO
+from typing import Any
+
+from node.rewards.inside.streams import channel, execute
 
 # Solutions in the published data sets take these for granted.
 _PREAMBLE = """
@@ -62,23 +54,10 @@ def call_line(name: str, arguments: Any, named: dict[str, Any]) -> str:
     return json.dumps(_plain([name, arguments, named])) + "\n"
 
 
-def _run(sources: list[str], space: dict[str, Any]) -> None:
-    for source in sources:
-        exec(compile(source, "<code>", "exec"), space)
-
-
-def _channel() -> tuple[Iterator[Any], TextIO]:
-    """Takes the standard streams for the calls, so that a stray `print` does no harm."""
-    reading, writing = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
-    for number in (0, 1):
-        os.dup2(os.open(os.devnull, os.O_RDWR), number)
-    return (restored(json.loads(line)) for line in reading), writing
-
-
 def _serve(job: dict[str, Any], space: dict[str, Any]) -> None:
-    calls, replies = _channel()
+    calls, replies = channel(restored)
     given = dict(space)
-    _run(job["code"], space)
+    execute(job["code"], space)
     own = [n for n, v in space.items() if callable(v) and v is not given.get(n)]
     print(json.dumps(_plain(own)), file=replies)
     for name, arguments, named in calls:
@@ -88,7 +67,7 @@ def _serve(job: dict[str, Any], space: dict[str, Any]) -> None:
 
 
 def _test(job: dict[str, Any], space: dict[str, Any]) -> None:
-    replies, calls = _channel()
+    replies, calls = channel(restored)
 
     def call(name: str, *arguments: Any, **named: Any) -> Any:
         calls.write(call_line(name, arguments, named))
@@ -97,37 +76,19 @@ def _test(job: dict[str, Any], space: dict[str, Any]) -> None:
         except Exception:
             os._exit(1)  # Not an exception, which a test might catch or expect.
 
-    _run(job["setup"], space)
+    execute(job["setup"], space)
     offered = next(replies)
     # A solution must not get to replace `abs`, or a helper that the task's own code has defined.
     names = [n for n in offered if n not in space and not hasattr(builtins, n)]
     space.update({name: partial(call, name) for name in filter(None, [job["function"], *names])})
-    _run(job["code"], space)
+    execute(job["code"], space)
 
 
-def _main() -> None:
-    with open("/job.json") as file:
-        job = json.load(file)
-    limits = {
-        resource.RLIMIT_AS: job["memory"],
-        resource.RLIMIT_FSIZE: job["output"],
-        resource.RLIMIT_NOFILE: 64,
-        resource.RLIMIT_NPROC: 32,
-        resource.RLIMIT_CORE: 0,
-    }
-    for kind, limit in limits.items():
-        resource.setrlimit(kind, (limit, limit))
-    os.nice(10)
-    sys.setrecursionlimit(100_000)
-    sys.set_int_max_str_digits(0)
+def run_job(job: dict[str, Any]) -> None:
     space: dict[str, Any] = {"__name__": "__main__" if job["mode"] == "script" else "solution"}
     space.update(exit=sys.exit, quit=sys.exit)
-    _run([_PREAMBLE], space)
+    execute([_PREAMBLE], space)
     if job["mode"] == "script":
-        _run(job["code"], space)
+        execute(job["code"], space)
     else:
         {"serve": _serve, "test": _test}[job["mode"]](job, space)
-
-
-if __name__ == "__main__":
-    _main()

@@ -1,0 +1,159 @@
+"""Calls users' reward functions as TRL does. `Functions` runs in a child."""
+
+import asyncio
+import inspect
+import json
+import math
+import sys
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from node.errors import UserError
+from node.protocol.run import MAX_REWARD
+from node.protocol.tasks import Trial
+from node.rewards.imports import digests_of, imports_of
+from node.rewards.plugins import Plugin, explain
+
+#: For one group, on a volunteer's machine.
+PLUGIN_SECONDS = 120.0
+
+
+class RewardFailed(UserError):
+    """A reward function raised, or gave something else than rewards."""
+
+
+class NeedsTokens(UserError):
+    """A reward function read `completion_ids`, where there is only text."""
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The fields of transformers' class of this name that mean something in a run."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+    is_world_process_zero: bool = True
+    is_local_process_zero: bool = True
+
+
+@dataclass(frozen=True)
+class Call:
+    """One group. `row` is its task's columns as JSON. Without a `state`, it is as in version 1."""
+
+    row: str
+    texts: Sequence[str]
+    tokens: Sequence[Sequence[int]]
+    state: TrainerState | None
+
+
+@dataclass
+class Reply:
+    """`rewards` are by function. The others are what they gave to `log_metric` and `log_extra`."""
+
+    rewards: dict[str, list[float | None]] = field(default_factory=dict)
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[str]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((str(name), float(value)))
+
+    def log_extra(self, column: str, values: Sequence[object]) -> None:
+        self.extras[str(column)] = [str(each) for each in values]
+
+
+class Functions:
+    def __init__(self, plugins: tuple[Plugin, ...]) -> None:
+        sys.dont_write_bytecode = True  # Python would miss an edit within the same second.
+        self._plugins, self._ours = plugins, {*sys.modules}
+        self._functions = {each.name: each.load() for each in plugins}
+        # One loop for good, since a client that a module keeps is tied to its first.
+        self._loop = asyncio.Runner()
+
+    def imports(self) -> Trial:
+        return imports_of(self._plugins, self._ours)
+
+    def digests(self, modules: Collection[str]) -> dict[str, tuple[str, str]]:
+        return digests_of(modules)
+
+    def call(self, call: Call, names: Sequence[str] = (), are_parts: bool = False) -> Reply:
+        """All the functions, unless `names` are given. Where they `are_parts`, NaN is None."""
+        reply, results = Reply(), {}
+        for name in names or self._functions:
+            with _blaming(name):
+                function = self._functions[name]
+                results[name] = function(**_arguments(function, call, reply))
+        if waiting := {name: each for name, each in results.items() if inspect.isawaitable(each)}:
+            results |= self._loop.run(_together(waiting))
+        for name, result in results.items():
+            with _blaming(name):
+                reply.rewards[name] = _checked(result, len(call.texts), are_parts)
+        return reply
+
+
+def _arguments(function: Callable[..., Any], call: Call, reply: Reply) -> dict[str, Any]:
+    row, count = json.loads(call.row), len(call.texts)
+    offered: dict[str, Any] = {name: [value] * count for name, value in row.items()}
+    is_chat = not isinstance(row["prompt"], str)
+    offered |= {
+        "prompts": offered.pop("prompt"),
+        "completions": [
+            [{"role": "assistant", "content": t}] if is_chat else t for t in call.texts
+        ],
+        "completion_ids": [*map(list, call.tokens)] if call.tokens else [_NoTokens()] * count,
+    }
+    parameters = inspect.signature(function).parameters
+    more = {
+        "trainer_state": call.state,
+        "log_extra": reply.log_extra,
+        "log_metric": reply.log_metric,
+    }
+    offered |= {name: value for name, value in more.items() if call.state or name in parameters}
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return offered
+    return {name: offered[name] for name in offered if name in parameters}
+
+
+class _NoTokens:
+    """Most functions that name `completion_ids` never read them."""
+
+    def __len__(self, *_: object) -> NoReturn:
+        raise NeedsTokens("the reward reads completion_ids; name a tokenizer with --model")
+
+    __iter__ = __getitem__ = __len__
+
+
+async def _together(waiting: dict[str, Awaitable[Any]]) -> dict[str, Any]:
+    async def outcome(name: str) -> Any:
+        with _blaming(name):
+            return await waiting[name]
+
+    outcomes = await asyncio.gather(*map(outcome, waiting), return_exceptions=True)
+    for each in outcomes:
+        if isinstance(each, BaseException):
+            raise each
+    return dict(zip(waiting, outcomes, strict=True))
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except NeedsTokens:
+        raise
+    except (Exception, SystemExit) as error:  # A user's code may raise anything.
+        raise RewardFailed(f"{name} failed with {explain(error)}") from None
+
+
+def _checked(result: Any, count: int, is_part: bool) -> list[float | None]:
+    if not hasattr(result, "__iter__"):
+        raise TypeError(f"it must return a list with a reward for each completion, not {result!r}")
+    rewards = [None if each is None else float(each) for each in result]
+    rewards = [None if is_part and each and math.isnan(each) else each for each in rewards]
+    if len(rewards) != count:
+        raise ValueError(f"it returned {len(rewards)} rewards for {count} completions")
+    if not all(abs(each or 0) <= MAX_REWARD for each in rewards):
+        raise ValueError(f"a reward must be a number within {MAX_REWARD:g} of 0: {rewards}")
+    return rewards

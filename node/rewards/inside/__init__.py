@@ -1,0 +1,1 @@
+"""What runs inside the sandbox. It imports nothing of ours from outside this folder."""

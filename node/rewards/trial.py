@@ -1,0 +1,104 @@
+"""How a node learns, before it works, that its copy of a plug-in is not the owner's.
+
+The trial lies in the index of a source's tasks, which the signed run pins.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from node.errors import UserError
+from node.protocol.tasks import Case, Trial
+from node.rewards.calling import PLUGIN_SECONDS, Call, Functions, RewardFailed, TrainerState
+from node.rewards.imports import version_of
+from node.rewards.plugins import Plugin
+from node.runtime.child import Child, ChildFailed
+
+_TEXTS, _LONGEST_TEXT = 8, 2000
+
+
+def imports_in(plugins: Sequence[Plugin]) -> Trial:
+    try:
+        with Child(Functions, tuple(plugins), timeout=PLUGIN_SECONDS) as child:
+            return child.remote.imports()
+    except ChildFailed as error:
+        raise UserError(f"cannot load the plug-in {plugins[0].target}: {error}") from error
+
+
+def make_trial(plugin: Plugin, rows: Sequence[str]) -> tuple[Trial, bool]:
+    """And whether a second process gave the same rewards. Cases on which it did not are left out.
+
+    Raises `UserError` if it fails even on the simplest completion.
+    """
+    cases = [Case(row, ("1",), ()) for row in rows[:1]] + [Case(r, _texts_for(r), ()) for r in rows]
+    first, second = ([*_play(plugin, cases)] for _ in range(2))
+    if first and isinstance(first[0], Exception):
+        raise UserError(f"the reward {first[0]}, on the completion '1' and the row {rows[0]:.300}")
+    played = [
+        (replace(case, rewards=ours), _agree(ours, again))
+        for case, ours, again in zip(cases, first, second, strict=True)
+        if isinstance(ours, tuple) and isinstance(again, tuple)
+    ]
+    kept = tuple(case for case, agrees in played if agrees)
+    return replace(imports_in([plugin]), cases=kept), len(kept) == len(played)
+
+
+def _texts_for(row: str) -> tuple[str, ...]:
+    """Completions that are likely to earn different rewards, since some hold a cell of the row."""
+    cells = [
+        str(value)[:_LONGEST_TEXT] for key, value in json.loads(row).items() if key != "prompt"
+    ]
+    frames = ("{}", "<think>So.</think>\n<answer>\\boxed{{{}}}</answer>")
+    return ("1", "I do not know.", *(f.format(cell) for cell in cells for f in frames))[:_TEXTS]
+
+
+def pass_trial(plugin: Plugin, trial: Trial) -> None:
+    """Raises `UserError` with what to put right."""
+    if problem := next(_differences(plugin, trial), None):
+        raise UserError(f"declining the work, since the reward {plugin.name} differs: {problem}")
+
+
+def _differences(plugin: Plugin, trial: Trial) -> Iterator[str]:
+    for package, version in trial.packages.items():
+        if (own := version_of(package)) != version:
+            yield f"the owner has {package}=={version}, and this node {own or 'none'}"
+    with Child(Functions, (plugin,), timeout=PLUGIN_SECONDS) as child:
+        try:
+            found = child.remote.digests([*trial.modules])
+            for name, digest in trial.modules.items():
+                path, own = found.get(name, (f"{name.replace('.', '/')}.py", None))
+                if own != digest:
+                    state = "is not the owner's copy" if own else "is missing"
+                    yield f"{path} {state}; ask for the one with SHA-256 {digest[:12]}..."
+            for case in trial.cases:
+                if not _agree(rewards := _rewards(child.remote, case), case.rewards):
+                    yield (
+                        f"{plugin.target} gives {rewards} where the owner's gave {case.rewards}, "
+                        f"on the row {case.answer:.200}; compare the files that it reads"
+                    )
+        except (ChildFailed, RewardFailed) as error:
+            yield f"it fails on one of the owner's cases: {error}"
+
+
+def _play(plugin: Plugin, cases: Sequence[Case]) -> Iterator[tuple[float, ...] | Exception]:
+    with Child(Functions, (plugin,), timeout=PLUGIN_SECONDS) as child:
+        for case in cases:
+            try:
+                yield _rewards(child.remote, case)
+            except (ChildFailed, RewardFailed) as error:
+                yield error
+
+
+def _rewards(functions: Functions, case: Case) -> tuple[float, ...]:
+    tokens = [[0] * len(text.split()) for text in case.texts]
+    (rewards,) = functions.call(
+        Call(case.answer, case.texts, tokens, TrainerState())
+    ).rewards.values()
+    return tuple(each or 0.0 for each in rewards)
+
+
+def _agree(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    pairs = zip(ours, theirs, strict=False)
+    return all(math.isclose(*pair, rel_tol=1e-6, abs_tol=1e-9) for pair in pairs)

@@ -1,0 +1,134 @@
+"""`intellect-trainer try`: a few of a run's groups, made and graded on this machine alone."""
+
+import asyncio
+import random
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from node.cli.command import JsonOption, require_compute, takes
+from node.cli.options import AllowCodeOption, EngineOptions, PluginOption
+from node.protocol.assignments import Pages
+from node.protocol.tasks import Task
+from node.rewards.abilities import abilities_from
+from node.runtime.child import Child
+from node.runtime.terminal.output import emit
+from trainer.config import BUILT_IN_TASKS, Config, SourceConfig, load_config
+from trainer.learner.launch import start_sampler
+from trainer.rewards.offline import Sampled
+from trainer.rewards.scorer import Scorer, Scores
+from trainer.tasks.prepared import Tasks, answers_beside
+from trainer.tasks.rewards import Key
+
+
+@takes("computing", EngineOptions)
+def try_config(
+    path: Annotated[Path, typer.Argument(metavar="RUN.toml")],
+    computing: EngineOptions,
+    prompts: Annotated[int, typer.Option(min=1, max=256, metavar="N")] = 3,
+    samples: Annotated[
+        int | None, typer.Option(min=1, max=256, metavar="N", help="Default: the group size.")
+    ] = None,
+    allow_code: AllowCodeOption = False,
+    plugin: PluginOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a few prompts as the model gets them, its completions and their rewards. No swarm."""
+    require_compute("try")
+    config, abilities = load_config(path), abilities_from(allow_code, plugin)
+    with Child(start_sampler, config, computing.choose_engine(), abilities, spins=True) as child:
+        with TemporaryDirectory() as folder:
+            tasks = child.remote.prepare(pages := Path(folder, "pages"))
+            drawn = asyncio.run(_draw(tasks, pages, prompts, random.Random(config.seed)))
+        for line in tasks.summary():
+            emit(as_json, line, event="tasks", note=line)
+        sampling = replace(tasks.sampling, group_size=samples or tasks.sampling.group_size)
+        groups = [*filter(None, child.remote.complete([task for _, task in drawn], sampling))]
+    # Where workers grade, a task has one grader, and its source in the config is not kept.
+    graders = list(dict.fromkeys(grader for grader, _ in drawn))
+    sources = config.tasks.sources if tasks.answers else [SourceConfig(reward=g) for g in graders]
+    found = []
+    with closing(Scorer(sources, abilities, config.grading)) as scorer:
+        for (grader, task), group in zip(drawn, groups, strict=True):
+            key = Key.within(grader, task, graders.index(grader))
+            found.append(group.scores(scorer, key, config.steps))
+            _show(key.place, group, found[-1], as_json)
+    for warning in _warnings(config, sampling.max_tokens, groups, found):
+        emit(as_json, f"warning: {warning}", event="warning", warning=warning)
+
+
+async def _draw(
+    tasks: Tasks, pages: Path, count: int, rng: random.Random
+) -> list[tuple[str, Task]]:
+    """From each source in turn, each with its grader's name."""
+    folder, sources = (
+        (answers_beside(pages), tasks.answers) if tasks.answers else (pages, tasks.sources)
+    )
+
+    async def read(digest: str, _: int) -> bytes:
+        return (folder / digest).read_bytes()
+
+    numbers = [rng.sample(range(each.count), min(count, each.count)) for each in sources]
+    places = [
+        (s, own[n])
+        for n in range(count)
+        for s, own in zip(sources, numbers, strict=True)
+        if own[n:]
+    ]
+    reader, targets = Pages(read), tasks.targets or (None,)
+    return [
+        (source.reward, (await reader.task(source, number)).asking_for(rng.choice(targets)))
+        for source, number in places[:count]
+    ]
+
+
+def _show(place: str, group: Sampled, scores: Scores, as_json: bool) -> None:
+    reply = scores.reply
+    completions = [
+        {
+            "text": text,
+            "tokens": len(group.tokens[n]),
+            "truncated": group.are_cut_off[n],
+            "reward": scores.totals[n],
+            "parts": {name: part[n] for name, part in reply.rewards.items()},
+            "extras": {name: column[n] for name, column in reply.extras.items() if column[n:]},
+        }
+        for n, text in enumerate(group.texts)
+    ]
+    if as_json:
+        fields = {"place": place, "prompt": group.prompt, "logged": dict(reply.metrics)}
+        emit(True, "", event="group", **fields, completions=completions)
+        return
+    lines = ["", f"Prompt{f' ({place})' * bool(place)}:", *_quoted(group.prompt)]
+    for n, text in enumerate(group.texts):
+        parts = [f"{name} {part[n]}" for name, part in reply.rewards.items()]
+        parts += [f"{name}: {column[n]}" for name, column in reply.extras.items() if column[n:]]
+        length = f"{len(group.tokens[n])} tokens{', truncated' * group.are_cut_off[n]}"
+        lines += [f"Reward {scores.totals[n]:g} ({', '.join(parts)}), {length}:", *_quoted(text)]
+    for line in (*lines, *(f"Logged: {name} {value:g}" for name, value in reply.metrics)):
+        emit(False, line)
+
+
+def _quoted(text: str) -> list[str]:
+    return [f"  | {line}" for line in text.split("\n")]
+
+
+def _warnings(
+    config: Config, max_tokens: int, groups: list[Sampled], found: list[Scores]
+) -> Iterator[str]:
+    if all(len({*each.for_training}) == 1 for each in found):
+        yield "no signal: within each group the rewards are equal, so none would be trained on"
+    is_meant = all(source.source in BUILT_IN_TASKS for source in config.tasks.sources)
+    if not is_meant and all(all(group.are_cut_off) for group in groups):
+        yield f"all completions are truncated at sampling.max_tokens = {max_tokens}; raise it"
+    for name in dict.fromkeys(name for each in found for name in each.reply.rewards):
+        values = {value for each in found for value in each.reply.rewards.get(name, ())}
+        if len(values) == 1 and any(len(each.reply.rewards) > 1 for each in found):
+            yield f"the reward {name} is always {values.pop()}, so it changes nothing"
+    if timed_out := sum(sum(each.timed_out) for each in found):
+        yield f"the grader ran out of time on {timed_out} completions, which score 0"

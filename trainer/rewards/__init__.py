@@ -1,0 +1,1 @@
+"""Grading on the owner's own machine. Start with `scorer.py`."""

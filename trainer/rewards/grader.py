@@ -1,0 +1,113 @@
+"""The grader of a run that its owner grades. It works beside the event loop."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from node.compute.grading import grading_tokenizer, texts_of
+from node.errors import UserError
+from node.proof.rollouts import Group
+from node.protocol.assignments import Assignments
+from node.protocol.envelope import Signed
+from node.protocol.run import OWNER, Run, Source, recipe_of
+from node.protocol.tasks import Task
+from node.rewards.abilities import Abilities
+from node.rewards.calling import RewardFailed, TrainerState
+from trainer.config import Config
+from trainer.rewards.scorer import Scorer, Scores
+from trainer.tasks.rewards import Key
+
+# After this many failures in a row each try waits twice as long as the last, up to a limit. The
+# groups that then pile up hold the workers back, so that an outage of a judge wastes little work.
+_PATIENCE, _LONGEST_PAUSE = 8, 60.0
+
+log = logging.getLogger(__name__)
+
+
+class Grader:
+    """`assignments` gives the tasks with their answers."""
+
+    def __init__(
+        self,
+        config: Config,
+        scorer: Scorer,
+        threads: ThreadPoolExecutor,
+        run: Signed[Run],
+        description: Path,
+        assignments: Assignments,
+    ) -> None:
+        self.assignments = assignments
+        self.parallel = config.grading.parallel
+        self.functions = scorer.functions()
+        self._steps = config.steps
+        self._scorer = scorer
+        self._threads = threads
+        self._tokenizer = grading_tokenizer(description, recipe_of(run).sampling)
+        self._turns = asyncio.Semaphore(self.parallel)
+        self._failures, self._last_failure = 0, ""
+
+    @property
+    def trouble(self) -> str | None:
+        return self._last_failure if self._failures >= _PATIENCE else None
+
+    async def score(self, task: Task, group: Group, step: int) -> Scores | None:
+        """None, and a line in the log, if a function fails."""
+        async with self._turns:
+            if self.trouble:
+                await asyncio.sleep(min(_LONGEST_PAUSE, 2.0 ** min(8, self._failures - _PATIENCE)))
+            try:
+                loop = asyncio.get_running_loop()
+                scores = await loop.run_in_executor(self._threads, self._score, task, group, step)
+            except UserError as error:  # A file that is loaded anew may since have been broken.
+                self._failures, self._last_failure = self._failures + 1, str(error)
+                log.warning("%s; that group is left out", error)
+                return None
+        self._failures = 0
+        return scores
+
+    def _score(self, task: Task, group: Group, step: int) -> Scores:
+        texts = texts_of(self._tokenizer, task, group.completions)
+        tokens = [each.tokens for each in group.completions]
+        state = TrainerState(step, self._steps, step / self._steps)
+        return self._scorer.score(Key.within(OWNER, task), texts, tokens, state, task.opening or "")
+
+
+@asynccontextmanager
+async def open_grader(
+    config: Config,
+    abilities: Abilities,
+    run: Signed[Run],
+    description: Path,
+    folder: Path,
+    answers: tuple[Source, ...],
+) -> AsyncIterator[Grader]:
+    """`folder` has the pages of `answers`. Raises `UserError` if a function cannot work at all."""
+
+    async def read(digest: str, _: int) -> bytes:
+        return await asyncio.to_thread((folder / digest).read_bytes)
+
+    assignments = Assignments(run.digest, replace(recipe_of(run), sources=answers), read)
+    with (
+        ThreadPoolExecutor(config.grading.parallel) as threads,
+        closing(Scorer(config.tasks.sources, abilities, config.grading)) as scorer,
+    ):
+        for source in answers:
+            key = Key.within(OWNER, await assignments.task(source, 0))
+            await asyncio.to_thread(try_once, scorer, key, config)
+        yield await asyncio.to_thread(
+            Grader, config, scorer, threads, run, description, assignments
+        )
+
+
+def try_once(scorer: Scorer, key: Key, config: Config) -> None:
+    """A misspelt column should show before any volunteer has worked."""
+    if key.columns:
+        try:
+            scorer.score(key, ["1", "2"], [[0], [0]], TrainerState(0, config.steps))
+        except RewardFailed as error:
+            raise UserError(f"{error}; it was tried on the completions '1' and '2'") from error

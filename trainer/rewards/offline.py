@@ -1,0 +1,22 @@
+"""Grades what a model wrote on this machine alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from node.rewards.calling import TrainerState
+from trainer.rewards.scorer import Scorer, Scores
+from trainer.tasks.rewards import Key
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A task's completions. `prompt` has its special tokens, and `texts` are for the graders."""
+
+    prompt: str
+    opening: str
+    texts: Sequence[str]
+    tokens: Sequence[tuple[int, ...]]
+    are_cut_off: Sequence[bool]
+
+    def scores(self, scorer: Scorer, key: Key, steps: int = 1) -> Scores:
+        return scorer.score(key, self.texts, self.tokens, TrainerState(0, steps), self.opening)

@@ -1,0 +1,116 @@
+"""What a task's test code needs of the solution and of the sandbox, as its syntax shows."""
+
+import ast
+import builtins
+import importlib
+import sys
+from functools import cache
+
+from msgspec.structs import replace
+
+from node.rewards.code import Tests, with_body
+from node.rewards.inside.runner import LIBRARIES
+from trainer.tasks.code_tests import from_asserts
+
+# Tests put these around the call that they are about.
+_WRAPPERS = {"abs", "all", "any", "bool", "dict", "float", "frozenset", "int", "isinstance", "len"}
+_WRAPPERS |= {"list", "round", "set", "sorted", "str", "tuple", "type", "Counter", "isclose"}
+
+
+def tests_from(code: list[str], setup: str, entry_point: str, reference: str) -> Tests:
+    """`reference` is the source's own solution, if it has one. Raises `ValueError`."""
+    tests = replace(from_asserts([*code], with_body(setup), entry_point), setup=setup)
+    nodes = _nodes(*code)
+    for node in (*nodes, *_nodes(with_body(setup))):
+        _check_import(node)
+    called = [name for node in nodes if (name := _callee(node))]
+    has_check = any(isinstance(each, ast.FunctionDef) and each.name == "check" for each in nodes)
+    if entry_point:
+        names = [each.id for each in _nodes(entry_point) if isinstance(each, ast.Name)][:1]
+    else:
+        names = _solutions_names(nodes, _bound(_nodes(with_body(setup), *code)), reference)
+    if not names:
+        raise ValueError("the tests call no function of the solution, so any would pass")
+    if has_check and "check" not in called:
+        tests = replace(tests, inputs=[*code, f"check({entry_point or names[0]})"])
+    return replace(tests, names=names)
+
+
+def interface(tests: Tests, reference: str) -> list[str]:
+    """A line for each of `names`. It shows no value of any test."""
+    defined = {n.name: n for n in _nodes(reference) if isinstance(n, ast.FunctionDef)}
+    calls = {_callee(n): n for n in reversed(_nodes(*tests.inputs)) if isinstance(n, ast.Call)}
+    lines = []
+    for name in tests.names:
+        if name in defined:
+            lines.append(f"def {name}({ast.unparse(defined[name].args)})")
+        elif call := calls.get(name):
+            arguments = [f"arg{number}" for number, _ in enumerate(call.args, 1)]
+            arguments += [each.arg for each in call.keywords if each.arg]
+            lines.append(f"{name}({', '.join(arguments)})")
+        else:
+            lines.append(tests.function or name)
+    return lines
+
+
+def is_python(text: str) -> bool:
+    return bool(_nodes(with_body(text)))
+
+
+def _solutions_names(nodes: list[ast.AST], bound: set[str], reference: str) -> list[str]:
+    """A name that Python or a library has too is the solution's if an assert is about it."""
+    called = [name for node in nodes if (name := _callee(node))]
+    if own := [name for name in called if name in _defined(reference) - bound]:
+        return list(dict.fromkeys(own))
+    subjects = []
+    for node in (each for each in nodes if isinstance(each, ast.Assert)):
+        side = node.test.left if isinstance(node.test, ast.Compare) else node.test
+        calls = [name for each in ast.walk(side) if (name := _callee(each))]
+        if all(name in _known() for name in calls):
+            subjects += [name for name in calls if name not in _WRAPPERS][:1] or calls[-1:]
+    unknown = [name for name in called if name not in _known() | bound]
+    subjects = [name for name in subjects if not (unknown and hasattr(builtins, name))]
+    return [name for name in dict.fromkeys([*unknown, *subjects]) if name not in bound]
+
+
+def _nodes(*sources: str) -> list[ast.AST]:
+    try:
+        return [node for source in sources for node in ast.walk(ast.parse(source))]
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+
+
+def _callee(node: ast.AST) -> str:
+    return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
+
+
+def _defined(source: str) -> set[str]:
+    top = [node for module in _nodes(source)[:1] for node in ast.iter_child_nodes(module)]
+    return _bound([n for each in top for n in (each, *getattr(each, "targets", ()))])
+
+
+def _bound(nodes: list[ast.AST]) -> set[str]:
+    names = set()
+    for node in nodes:
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.arg(arg=name):
+                names.add(name)
+            case ast.Name(id=name, ctx=ast.Store()):
+                names.add(name)
+            case ast.alias():
+                names.add(node.asname or node.name)
+    return names
+
+
+@cache
+def _known() -> set[str]:
+    modules = [builtins, *map(importlib.import_module, LIBRARIES)]
+    return {name for module in modules for name in getattr(module, "__all__", vars(module))}
+
+
+def _check_import(node: ast.AST) -> None:
+    modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+    modules += [node.module or "."] if isinstance(node, ast.ImportFrom) else []
+    for name in modules:
+        if name.partition(".")[0] not in {*sys.stdlib_module_names, "numpy"}:
+            raise ValueError(f"the tests import {name}, and the sandbox has only NumPy")
