@@ -27,6 +27,8 @@ class Bench:
         self, rules=None, pool=None, lot=None, requires=UNSET, recipe=RECIPE, steps=10, **training
     ):
         self.now, self.validator, self.files = 0.0, VALIDATOR, {}
+        #: What a node has unless told otherwise, and the version of each validator's.
+        self.graders, self.versions = (recipe.sources[0].reward,), {}
         self.sequence = itertools.count(1).__next__
         config = tiny_config(steps, **training)
         config = replace(
@@ -56,9 +58,10 @@ class Bench:
         key=None,
         subnet="",
         sequence=None,
-        rewards=("number",),
+        rewards=None,
         features=FEATURES,
     ):
+        rewards = self.graders if rewards is None else rewards
         heartbeat = Heartbeat(
             sequence or self.sequence(), "node", (role,), rewards, Hardware(1, 1), "", {}, features
         )
@@ -100,13 +103,19 @@ class Bench:
             key, grant.step, grant.slots.start, *[SIGNAL] * len(grant.slots), allow=False
         )
 
-    def hand_in(self, key, step, groups, policy=None, allow=True, graders=("number",)):
+    def hand_in(self, key, step, groups, policy=None, allow=True, graders=None, version=1):
         """Unless told not to, it first allows the key these slots."""
         if allow:
             self.slots.allow(key.public, step, groups[-1].slot + 1)
         manifest = f"{self.batches.policy_for(step) if policy is None else policy:064}"
         body = Submission(
-            step, manifest, groups[0].slot, len(groups), f"{self.now:064.0f}", graders
+            step,
+            manifest,
+            groups[0].slot,
+            len(groups),
+            f"{self.now:064.0f}",
+            graders or self.graders,
+            version,
         )
         self.last = key.sign(body)
         self.files[self.last.digest] = groups
@@ -120,7 +129,7 @@ class Bench:
 
     def answer(self, job, by, find):
         findings = tuple(tuple(map(find, each.groups)) for each in job)
-        verdict = by.sign(Verdict(f"{self.sequence():064}", findings))
+        verdict = by.sign(Verdict(f"{self.sequence():064}", findings, self.versions.get(by, 1)))
         self.strikes = self.review.hear(job, None, verdict)
         return [each.member.invite.key for each in self.strikes if each.slashes]
 

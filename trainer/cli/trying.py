@@ -106,12 +106,16 @@ def _show(place: str, group: Sampled, scores: Scores, as_json: bool) -> None:
         return
     lines = ["", f"Prompt{f' ({place})' * bool(place)}:", *_quoted(group.prompt)]
     for n, text in enumerate(group.texts):
-        parts = [f"{name} {part[n]}" for name, part in reply.rewards.items()]
+        parts = [f"{name} {_number(part[n])}" for name, part in reply.rewards.items()]
         parts += [f"{name}: {column[n]}" for name, column in reply.extras.items() if column[n:]]
         length = f"{len(group.tokens[n])} tokens{', truncated' * group.are_cut_off[n]}"
         lines += [f"Reward {scores.totals[n]:g} ({', '.join(parts)}), {length}:", *_quoted(text)]
     for line in (*lines, *(f"Logged: {name} {value:g}" for name, value in reply.metrics)):
         emit(False, line)
+
+
+def _number(reward: float | None) -> str:
+    return "None" if reward is None else f"{reward:g}"
 
 
 def _quoted(text: str) -> list[str]:
@@ -129,6 +133,6 @@ def _warnings(
     for name in dict.fromkeys(name for each in found for name in each.reply.rewards):
         values = {value for each in found for value in each.reply.rewards.get(name, ())}
         if len(values) == 1 and any(len(each.reply.rewards) > 1 for each in found):
-            yield f"the reward {name} is always {values.pop()}, so it changes nothing"
+            yield f"the reward {name} is always {_number(values.pop())}, so it changes nothing"
     if timed_out := sum(sum(each.timed_out) for each in found):
         yield f"the grader ran out of time on {timed_out} completions, which score 0"

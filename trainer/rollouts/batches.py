@@ -96,11 +96,9 @@ class Batches:
         group, step = accepted.group, accepted.step
         if not accepted.submission.may_train:
             return
-        for name, value in accepted.submission.figures.get(group.slot, ()):
-            self.figures[name].append(value)
+        self._see(accepted)
         if not group.rewards:  # The owner's function failed, which must not end the run as dry.
             return
-        self.seen.append((fmean(group.rewards), group.has_signal))
         # Over about two batches. One group without signal must not make the share 0.
         self._added = min(self._added + 1, 2 * self._rules.groups_per_step)
         self.signal_share += (self.wants(group) - self.signal_share) / (self._added + 1)
@@ -111,9 +109,18 @@ class Batches:
             self._filtered[step][accepted.key] += 1
             self._confirmed[step][accepted.key] += is_confirmed
 
+    def _see(self, accepted: AcceptedGroup) -> None:
+        group = accepted.group
+        for name, value in accepted.submission.figures.get(group.slot, ()):
+            self.figures[name].append(value)
+        if group.rewards:
+            self.seen.append((fmean(group.rewards), group.has_signal))
+
     def take_back(self, accepted: AcceptedGroup) -> None:
         """A group that was waiting for a batch before a restart."""
-        if accepted.group.slot in accepted.submission.kept:
+        if accepted.submission.figures:  # The owner has graded it anew.
+            self._see(accepted)
+        else:
             self._journal.forget(accepted.submission, accepted.group.slot)
         if accepted.submission.may_train and self.wants(accepted.group):
             self._keep(accepted)

@@ -26,10 +26,13 @@ _OR = re.compile(r"[\s,*(]*or\s+(?:maybe |perhaps |possibly |else )?[\s*]*", re.
 _AND = re.compile(r"\s*(?:,|,?\s*and)\s+")
 # With one of these beside it, a number is only a part of what is said.
 _BEFORE = re.compile(
-    r"(?:[-+/^_{\[|]|\w\(|[\w)] ?\*|(?<!>)[<>]|\\[a-z]+|\b(?:not|than|least|most|minus)|[(\[][^)\]]*,)"
-    r"\s*$"
+    r"(?:[-+/^_{\[|]|\w\(|[\w)] ?\*|(?<!>)[<>]|[(\[][^)\]]*,|\\[a-z]+"
+    r"|\b(?:not|than|least|most|minus|negative|sqrt|log|ln|sin|cos|tan))\s*$"
 )
-_AFTER = re.compile(r"[ \t]*(?:[-+/*] ?[\w\\(]|[<>{}^_|]|\\[a-z,])|[(!]\S|, ?[^\s)]*\s?[)\]]")
+_AFTER = re.compile(
+    r"[ \t]*(?:[-+/*] ?[\w\\(]|[<>{}^_|]|\\[a-z,]|(?:[b-z]|pi|sqrt|log|ln|sin|cos|tan)\b(?!-))"
+    r"|[(!]\S|, ?[^\s)]*\s?[)\]]"
+)
 _YES_OR_NO = re.compile(r"\b(?:yes|no|true|false)\b", re.I)
 
 

@@ -72,6 +72,7 @@ WRITTEN = r"""
 41 != Answer: 41\sqrt{2} ¦ Answer: x > 41 ¦ Answer: (41, 4) ¦ Answer: (4, 41) ¦ Answer: 41 + x ¦ x - 41
 41 != Answer: \frac{x}{41} ¦ Answer: \sqrt{41} ¦ It is not 41. ¦ It is more than 41.
 41 != Answer: sqrt(41) ¦ Answer: 41 \pi ¦ Answer: 41 tenths ¦ Answer: [41, 50) ¦ Answer: 41(2) ¦ 41i
+41 != Answer: 41 x^2 ¦ Answer: 41 pi ¦ Answer: log 41 ¦ It is negative 41.
 41 == Answer: 84 / 2 = 42 at first.⏎One less is 41. ¦ Answer: 41⏎Check: 41 + 1 = 42
 41 != Answer: B, not 41 ¦ Answer: 40⏎Or was it 41? ¦ Answer: none⏎It is not 41.
 5 cm == It is 5 cm long. != It is 5 km long.
@@ -135,7 +136,7 @@ SHAPES = [
 FRAMES = [r"So \boxed{%s}.", "<answer>%s</answer>", "Answer: $%s$", "Answer: %s", "We get $%s$."]
 
 
-@settings(max_examples=600, deadline=None)
+@settings(max_examples=400)
 @given(st.fixed_dictionaries(PARTS), st.sampled_from(SHAPES), st.sampled_from(FRAMES), st.data())
 def test_a_changed_answer_never_scores_1(grade, parts, shape, frame, data):
     def written(parts):

@@ -1,9 +1,12 @@
 import itertools
 import json
+import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support.damage import DAMAGE
+from tests.support.folders import CASES
 from trainer.cli import filtering
 from trainer.cli.models import pass_at
 from trainer.tasks.problem import Problem
@@ -81,6 +84,24 @@ def test_filter_by_model_keeps_what_is_sometimes_solved(commands):
     assert {row["answer"] for row in lines((commands.folder / "kept").read_text())} == {"1"}
 
 
+def test_filter_forgets_its_progress_when_the_weights_or_a_rewards_helper_change(commands):
+    model = shutil.copytree(CASES / "turn-end", commands.folder / "model")
+    (commands.folder / "a.csv").write_text("question\nq\n")
+    (commands.folder / "mine.py").write_text("from helper import mine")
+    options = ("--model", "model", "--plugin", "mine.py:mine", "--max-tokens", 2, "--samples", 2)
+
+    def is_sampled(rewards):
+        (commands.folder / "helper.py").write_text(f"def mine(**_): return {rewards}")
+        result = commands.run("trainer", "filter", "a.csv", "--out", "kept", *options)
+        assert f"{int(rewards == [0, 1])} kept" in result.stdout, result.stderr
+        return "sampled 1 tasks" in result.stderr
+
+    assert [is_sampled([0, 1]), is_sampled([0, 1]), is_sampled([1, 1])] == [True, False, True]
+    weights = load_file(model / "model.safetensors")
+    save_file({name: each * 2 for name, each in weights.items()}, model / "model.safetensors")
+    assert is_sampled([1, 1])
+
+
 def test_eval_sets_models_side_by_side_on_several_sets(commands, tiny):
     sets = ("--tasks", "tiny", "--tasks", "tiny-long", "--held-out", 50)
     result = commands.run("trainer", "eval", "tiny", tiny.folder, *sets, "--json")
@@ -90,4 +111,5 @@ def test_eval_sets_models_side_by_side_on_several_sets(commands, tiny):
         ("tiny-long", 50),
     ]
     assert 0.08 < base["pass@1"] < 0.17 < 0.5 < base["pass@8"] < 0.8  # Chance: 1 token in 8.
+    assert base["mean_reward"] == pytest.approx(base["pass@1"])
     assert rounded["pass@1"] == pytest.approx(base["pass@1"], abs=0.01)

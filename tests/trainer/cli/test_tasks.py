@@ -40,3 +40,31 @@ def test_a_missing_column_is_not_an_empty_completion(commands):
     assert "line 2: no column 'outptu'" in commands.mistake(
         "trainer", "grade", "a.csv", "--completions", "outptu"
     )
+
+
+MINE = """
+def length(completion_ids, **_): return [len(each) for each in completion_ids]
+def share(completions, completion_ids, answer, **_): return [1 / int(each) for each in answer]
+"""
+
+
+def test_grade_uses_a_lone_plugin_and_shows_why_it_fails(commands):
+    (commands.folder / "mine.py").write_text(MINE)
+    (commands.folder / "a.csv").write_text("question,answer,out\nq,4,123\nq,0,1\n")
+    command = ("trainer", "grade", "a.csv", "--completions", "out", "--plugin")
+    first, second = commands.json(*command, "mine.py:share")
+    assert (first, second["timed_out"]) == ({"row": 1, "reward": 0.25, "timed_out": False}, False)
+    assert "ZeroDivisionError: division by zero" in second["error"]
+    assert "mine.py, line 3, in " in second["error"]
+    assert second["error"].endswith("on a.csv, line 3")
+
+    assert "name a tokenizer with --model" in commands.mistake(*command, "mine.py:length")
+    weighted = ("--model", "tiny", "--reward", "length=0.5", "--reward", "math")
+    first, _ = commands.json(*command, "mine.py:length", *weighted)
+    assert (first["reward"], first["parts"]) == (1.5, {"length": 3, "math": 0})
+
+
+def test_tasks_check_names_each_faulty_task(commands):
+    (commands.folder / "a.csv").write_text("question,answer\nq,4\nq,it depends on 3 things\n")
+    result = commands.run("trainer", "tasks", "a.csv", "--check")
+    assert (result.returncode, json.loads(result.stdout)["place"]) == (1, "a.csv, line 3")

@@ -35,8 +35,8 @@ class Owner:
     def write_tasks(self, rows, ending="\n"):
         (self.folder / "tasks.jsonl").write_text("".join(json.dumps(r) + ending for r in rows))
 
-    def open(self, fresh=False, plugins=None, reward="number", held_out=2, **changes):
-        tasks = {"source": "tasks.jsonl", "reward": reward, "held_out": held_out}
+    def open(self, fresh=False, plugins=None, reward="number", held_out=2, keys=None, **changes):
+        tasks = {"source": "tasks.jsonl", "reward": reward, "held_out": held_out} | (keys or {})
         table = {"model": "model", "steps": 1, "tasks": tasks} | changes
         config, abilities = config_from(table, self.folder / "a"), abilities_from(False, plugins)
         shutil.rmtree(scratch := self.folder / "scratch", ignore_errors=True)
@@ -88,6 +88,10 @@ CHANGES = [
     {"precision": "bf16"},
     {"held_out": 1},
     {"reward": "majority"},
+    {"keys": {"graded_by": "owner"}},
+    {"keys": {"system": "s"}},
+    {"keys": {"opening": "o"}},
+    {"keys": {"chat": False}},
     {"sampling": {"max_tokens": 7}},
     {"sampling": {"temperature": 0.5}},
     {"length": {"targets": [4], "sentence": "{target}"}},
@@ -121,6 +125,22 @@ def test_an_edited_plugin_begins_a_new_run(owner):
         return owner.run(plugins=[f"{path}:mine"], reward="mine").digest
 
     assert run(1.0) != run(0.5) != run(1.0) == run(1.0)
+
+
+def test_an_edited_helper_begins_a_new_run_only_where_workers_grade(owner, monkeypatch):
+    def run(value, **keys):
+        (owner.folder / "reward.py").write_text("from helper import mine")
+        (owner.folder / "helper.py").write_text(
+            f"def mine(completions): return [{value}] * len(completions)"
+        )
+        return owner.run(plugins=[f"{owner.folder}/reward.py:mine"], reward=None, keys=keys).digest
+
+    assert run(1, reward="mine") != run(2, reward="mine")
+    first = run(1, reward="mine", graded_by="owner")
+    owner.write_tasks([row | {"answer": 7} for row in ROWS])
+    assert run(2, graded_by="owner") == run(2, rewards={"mine": 1}, graded_by="owner") == first
+    correct_the_prompts(monkeypatch)
+    assert run(3, rewards={"mine": 5}, graded_by="owner") == first
 
 
 def test_a_change_that_means_nothing_resumes_the_run_and_is_remembered(owner, monkeypatch):

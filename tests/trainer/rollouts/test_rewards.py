@@ -1,0 +1,87 @@
+"""What the pool makes of rewards that differ, and of those that the owner gives."""
+
+import dataclasses
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+
+from node.protocol.pool import Finding
+from tests.support.bench import NONE, SIGNAL, Bench
+from tests.support.network import RECIPE
+from trainer.state.database import Database
+
+
+def bench_for(grader, **training):
+    sources = (replace(RECIPE.sources[0], reward=grader),)
+    return Bench(recipe=replace(RECIPE, sources=sources, grader_version=2), **training)
+
+
+@pytest.mark.parametrize(
+    ("grader", "worker", "validator", "check", "dropped_for"),
+    [
+        ("math", 2, 2, "reward", None),
+        ("math", 1, 2, "reward", "grader-version"),
+        ("math", 2, 1, "reward", "grader-version"),
+        ("math", 1, 2, "sampling", None),
+        ("code", 2, 2, "regrading", None),
+        ("code", 1, 2, "regrading", "grader-version"),
+        ("mine@1", 2, 2, "regrading", "users-code"),
+    ],
+)
+def test_a_version_or_users_code_is_never_fraud(grader, worker, validator, check, dropped_for):
+    bench = bench_for(grader)
+    key, bench.versions[bench.validator] = bench.join(), validator
+    bench.submit(key, 0, 0, *[SIGNAL] * 20, version=worker)
+    slashed = bench.judge("inconclusive" if check == "regrading" else "fraud", check)
+    assert slashed == ([] if dropped_for else [key.public])
+    assert (bench.totals(key).rejected, bench.steps.is_full) == (20, False)
+    (receipt,) = bench.member(key).receipts.values()
+    assert receipt.reason.startswith(dropped_for or "")
+
+
+def test_an_older_validator_that_accuses_a_newer_worker_is_not_slashed():
+    bench = bench_for("math", groups_per_step=200)
+    worker, old, bench.versions[bench.validator] = bench.join(), bench.join("validator"), 2
+    bench.submit(worker, 0, 0, *[NONE] * 20, version=2)
+    bench.judge(by=old, find=lambda _: Finding("fraud", "reward"))
+    assert bench.judge() == []
+    assert (bench.member(old).trust.score, bench.totals(worker).accepted) == (0, 20)
+
+
+def grade(bench, *rewards):
+    (pending,) = bench.jobs.ungraded()
+    pairs = zip(pending.groups, rewards, strict=True)
+    pending.submission.figures = {group.slot: [("rewards/a", 1.0)] for group in pending.groups}
+    bench.review.graded(pending, [dataclasses.replace(g, rewards=each) for g, each in pairs])
+
+
+def test_the_owners_rewards_decide_and_a_failed_group_earns_credit_but_ends_no_run():
+    bench = bench_for("owner", max_filtered_groups=1)
+    worker = bench.join()
+    assert bench.submit(worker, 0, 0, NONE, NONE, SIGNAL) == "pending"
+    assert (bench.take_job(), bench.steps.shortfall().get(0)) == ([], None)
+    grade(bench, (5.0, 7.0), (), ())
+    bench.judge()
+    assert (bench.totals(worker).accepted, bench.steps.has_run_dry) == (3, False)
+    bench.submit(worker, 0, 3, NONE)
+    grade(bench, (1.0, 3.0))
+    bench.judge()
+    batch, figures = bench.steps.take_batch()
+    assert [each.group.rewards for each in batch] == [(5, 7), (1, 3)]
+    assert (figures["reward"], figures["rewards/a"]) == (4, 1)
+
+
+def test_after_a_restart_waiting_groups_are_graded_again_and_credited_once(tmp_path):
+    bench = bench_for("owner")
+    worker = bench.join()
+    bench.submit(worker, 0, 0, NONE, NONE, NONE)
+    grade(bench, SIGNAL, SIGNAL, SIGNAL)
+    bench.judge()
+    with closing(Database(tmp_path / "db")) as database:
+        for _ in range(2):
+            bench.restart(database)
+    assert not bench.steps.is_full
+    grade(bench, (2.0, 3.0), NONE, (4.0, 5.0))
+    assert (bench.jobs.groups, bench.totals(worker).accepted) == (0, 3)
+    assert [each.group.rewards for each in bench.steps.take_batch()[0]] == [(2, 3), (4, 5)]
