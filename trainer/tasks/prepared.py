@@ -29,6 +29,8 @@ class Tasks:
 
     def summary(self) -> list[str]:
         counts = ", ".join(f"{source.count} for {source.reward}" for source in self.sources)
+        if self.answers:
+            counts = f"{sum(source.count for source in self.sources)}, graded by the owner"
         lines = [f"tasks to train on: {counts}; held out: {len(self.held_out)}"]
         if self.too_long:
             lines.append(f"left out {self.too_long} tasks whose prompts are too long for the model")

@@ -7,6 +7,7 @@ bases, ratios and units. It also makes its comparison of numbers exact.
 import re
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -62,9 +63,7 @@ def _can_read(gold: str) -> bool:
     plain, number = without_markup(gold), number_and_unit(gold)[0]
     if _is_words(plain) or re.fullmatch(rf"{CHOICE}|{_TIME}|{_BASE}", number):
         return len(plain.split()) <= _MOST_WORDS
-    # The parser takes the words of a sentence for products of letters.
-    has_words = re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{4}", as_latex(number))
-    return len(gold) <= _LONGEST and not has_words and _parsed(number) is not None
+    return len(gold) <= _LONGEST and _parsed(number) is not None
 
 
 def _same(gold: str, given: str) -> bool:
@@ -131,8 +130,9 @@ def _same_value(gold: str, given: str) -> bool:
         return len(terms) == len(given_terms) and all(map(_same_value, *ratios))
     if len(terms) == 1 and re.fullmatch(_TIME, given):
         return False
-    values = [_parsed(each) for each in (gold, given)]  # None equals nothing.
-    return bool(verify(*values, allow_set_relation_comp=True, timeout_seconds=None))
+    if (value := _parsed(given)) is None:
+        return False
+    return bool(verify(_parsed(gold), value, allow_set_relation_comp=True, timeout_seconds=None))
 
 
 def _split(value: str, separator: str) -> list[str]:
@@ -157,10 +157,14 @@ class _Parser(_Latex2Sympy):  # type: ignore[misc]
         return super().convert_postfix_list(factors, first)
 
 
+@lru_cache(64)
 def _parsed(value: str) -> Any:
     """None if it cannot be read, or if the parser would pass over a part of it."""
     latex = normalize_latex(as_latex(value), _NORMALISING)
     if re.search(r"(?<![\d_^])\d+ +\d|\d\)?_", latex) or re.search(r"\\[lc]?dots", value):
+        return None
+    # It would take seconds over a sentence, to make a product of its letters.
+    if re.search(r"(?<![\\a-zA-Z{])(?:[a-zA-Z]{4}|[a-zA-Z]{2,} [a-zA-Z]{2})|[.?] ", latex):
         return None
     is_real = not grader.should_treat_as_complex(latex)
     with suppress(Exception):  # The parser raises just that.

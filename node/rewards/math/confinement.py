@@ -3,6 +3,7 @@
 import ast
 import logging
 import resource
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -23,6 +24,7 @@ def confine(grade: Callable[[str, str], float]) -> None:
     sympy_parser.eval_expr = _refuse
     # Its own time-outs are off, which it warns of: they score 0 in silence. The caller kills.
     logging.getLogger("math_verify").setLevel(logging.CRITICAL)
+    warnings.simplefilter("ignore")  # SymPy's, of what a model wrote.
     grade(r"\boxed{\frac{1}{2}}", "0.5")  # The first call builds the LaTeX parser.
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))

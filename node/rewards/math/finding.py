@@ -21,7 +21,10 @@ _VALUE = re.compile(
     rf"|(?<![\w^.])(?P<f>{_TERM}(?: ?(?:[-+*/=^x]|\\times) ?{_TERM})*[a-z]*)",
     re.S,
 )
-_UNIT = re.compile(rf"(?: ?(?:%|\^\\circ|(?:{MEASURES})\b(?:\^\{{?\d\}}?|/[a-z]+)?))*", re.I)
+_UNIT = re.compile(
+    rf"(?: ?(?:%|\^\\circ|(?:{MEASURES})\b(?![&-])(?:\^\{{?\d\}}?)?)|/[a-z]{{3,}}|(?<=[a-z])/[a-z]+)*",
+    re.I,
+)
 _OR = re.compile(r"[\s,*(]*or\s+(?:maybe |perhaps |possibly |else )?[\s*]*", re.I)
 _AND = re.compile(r"\s*(?:,|,?\s*and)\s+")
 # With one of these beside it, a number is only a part of what is said.
@@ -75,10 +78,12 @@ def _values_in(prose: str, is_marked: bool) -> list[str]:
         assert unit
         between, end = prose[end : found.start()], unit.end()
         value = found[found.lastgroup or 0].strip()
-        if value.count("(") != value.count(")") and found["f"]:
+        before = prose[max(0, found.start() - 80) : found.start()].rpartition("\n")[2]
+        if found["f"] and "=" in value:  # A sum that is worked out.
+            before, value = "", value.rpartition("=")[2].strip()
+        if found["f"] and value.count("(") != value.count(")"):
             value = value.strip("()")
-        line = prose[prose.rfind("\n", 0, found.start()) + 1 : found.start()]
-        if _BEFORE.search(line[-80:]) or _AFTER.match(prose, end):
+        if _BEFORE.search(before) or _AFTER.match(prose, end):
             value = ""
         is_listed = _AND.fullmatch(between) and re.match(r"\W*$|,|\s+(and|or)\b", prose[end:])
         if not (runs and (is_listed or _OR.fullmatch(between))):

@@ -44,7 +44,7 @@ MEASURES = "|".join(
 CHOICE = r"(?:(?i:option|choice) )?\(?([A-J])(?:\)|[.:,](?= )|\.?$)"
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}"
 _NUMBER = r"-?[\d.,/]*\d"
-_WORDS = r"[^\W\d_][^\W\d]*\.?(?:[ ./-]*(?:[^\W\d]+\.?|\^\{?-?\d\}?))*"
+_WORDS = r"[^\W\d_]++\.?(?:[ ./-]*+(?:[^\W\d]++\.?|\^\{?-?\d\}?)){0,5}"
 _UNIT_AT_END = [
     re.compile(pattern)
     for pattern in (
@@ -53,6 +53,7 @@ _UNIT_AT_END = [
         rf"({_NUMBER}) +\(((?=\w\w){_WORDS})\)",
         rf"({_NUMBER}) *((?:{MEASURES})(?<!\d[mg])\b(?:\^\{{?\d\}}?|/[a-z]+|\.)?)",
         rf"({_NUMBER}|.*[}}\d]) +((?=[A-Za-z]{{3}}){_WORDS})",
+        rf"({_NUMBER})(/[a-z]{{3,}})",
         r"(\d+:\d\d) *([apAP]\.?[mM]\.?)",
     )
 ]

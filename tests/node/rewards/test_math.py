@@ -75,6 +75,8 @@ WRITTEN = r"""
 41 != Answer: 41 x^2 ¦ Answer: 41 pi ¦ Answer: log 41 ¦ It is negative 41.
 41 == Answer: 84 / 2 = 42 at first.⏎One less is 41. ¦ Answer: 41⏎Check: 41 + 1 = 42
 41 != Answer: B, not 41 ¦ Answer: 40⏎Or was it 41? ¦ Answer: none⏎It is not 41.
+41 == Mary's spending is a credit of $100 for the past week, so the total she is paying is the $100 she spent.⏎⏎On Tuesday, she paid $41 of it. So,
+41 == It is $41/year. ¦ She has €50 - €9 = €41 left. ¦ So 82 hats / 2 = 41 M&Ms.
 5 cm == It is 5 cm long. != It is 5 km long.
 B == The answer is (B). ¦ B ¦ **Answer: B** ¦ B. glass != Answer: A or B ¦ Because of A.
 Yes == yes. ¦ Yes, since 7 is prime. != No ¦ Yes or no ¦ Yes, or no.
@@ -153,3 +155,16 @@ def test_a_changed_answer_never_scores_1(grade, parts, shape, frame, data):
     ):  # Nor does a part of it.
         assert grade(frame % gold, parts["digits"]) == 0
     assert grade(frame % written(parts | {name: other}), gold) == 0
+
+
+PIECES = r"""the amount of apples is , . : ; ( ) [ ] { } $ $$ \( \) \[ \] = + - / ^ _ | % \% 0 3 12 4.5
+1,000 3:45 x e cm million or and Answer: \boxed{ \text{ \frac{ \sqrt <answer> </answer> \overline{"""
+TEXTS = st.lists(st.sampled_from([*PIECES.split(), *"   \n"]), max_size=40)
+
+
+@settings(max_examples=300)
+@given(
+    TEXTS, st.sampled_from(["", " "]), st.sampled_from(["7", "7 cm", "(7, 1)", "7:30", "J", "7x"])
+)
+def test_any_text_gets_a_reward_in_time(grade, pieces, between, gold):
+    assert grade(between.join(pieces), gold) in (0, 1)
