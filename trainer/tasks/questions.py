@@ -122,10 +122,11 @@ def _turn(message: Cells, is_last: bool) -> Turn:
 def choices_in(cells: Cells) -> dict[str, str]:
     """By the label that the source gives each, or else by a letter."""
     value = first_cell(cells, ("choices", "options"))
-    if value is None and all(cell(cells, letter) is not None for letter in "ABC"):
-        value = [each for letter in "ABCDEFGHIJ" if (each := cell(cells, letter)) is not None]
-        is_letter = re.fullmatch(r"\(?[A-J]\)?", str(cell(cells, "answer")).strip())
-        value = value if is_letter else None  # They may be the sides of a triangle.
+    # Without a letter for an answer, such columns may be the sides of a triangle.
+    if value is None and re.fullmatch(r"\(?[A-J]\)?", str(cell(cells, "answer")).strip()):
+        value = [cell(cells, letter) for letter in "ABCDEFGHIJ"]
+        while value and value[-1] is None:
+            value.pop()
     if isinstance(value, str):
         value = decoded(value) if value.lstrip().startswith(("[", "{")) else None
     if isinstance(value, dict):
@@ -140,6 +141,8 @@ def choices_in(cells: Cells) -> dict[str, str]:
     if not 2 <= len(value) <= min(len(labels), len(ascii_uppercase)):
         raise ValueError(f"there must be 2 to {len(ascii_uppercase)} choices, each with a label")
     texts = list(zip(ascii_uppercase, map(_prose, value), strict=False))
+    if empty := [letter for letter, text in texts if not text]:
+        raise ValueError(f"choice {empty[0]} is empty")
     lettered = [re.fullmatch(rf"(?s)\(?{letter}[).:] *(.+)", text) for letter, text in texts]
     bare = [each[1] for each in lettered if each] if all(lettered) else [t for _, t in texts]
     return dict(zip(map(str, labels), bare, strict=False))

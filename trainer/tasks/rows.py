@@ -33,6 +33,7 @@ Row = tuple[str, dict[str, Any]]
 Prompts = Sequence[Sequence[str]]
 # The tables of MMLU have no header.
 _MMLU_COLUMNS = ["question", "A", "B", "C", "D", "answer"]
+_MMLU_ANSWERS = (["A"], ["B"], ["C"], ["D"])
 
 
 class Written(float):
@@ -216,11 +217,11 @@ def _header(path: Path, top: list[str], prompts: Prompts) -> tuple[int, str, lis
         for cells in csv.reader([line], delimiter=delimiter)
         if (rank := _rank({*cells}, prompts)) < len(prompts)
     ]
-    with suppress(csv.Error, StopIteration):
-        first = next(csv.reader(top))
-        is_mmlu = len(first) == len(_MMLU_COLUMNS) and first[-1] in _MMLU_COLUMNS[1:5]
-        if is_mmlu and not any(rank == 0 for rank, *_ in headers):
-            return 0, ",", _MMLU_COLUMNS
+    for delimiter in "" if any(rank == 0 for rank, *_ in headers) else ",;\t":
+        with suppress(csv.Error, StopIteration):
+            rows = csv.reader(top, delimiter=delimiter, skipinitialspace=True)
+            if (first := next(filter(None, rows)))[5:6] in _MMLU_ANSWERS and not any(first[6:]):
+                return 0, delimiter, _MMLU_COLUMNS
     if not headers:
         raise UserError(
             f"{path}: no header in the first {_TITLE_LINES} lines has a column named "

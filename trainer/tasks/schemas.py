@@ -19,7 +19,7 @@ from trainer.tasks.problem import Problem
 from trainer.tasks.programs import Program, program_in, verification_info
 from trainer.tasks.released import ANSWERS, as_messages, plain_answer, released_problem
 from trainer.tasks.rewards import Rewards
-from trainer.tasks.rows import MAX_ROW_SIZE, Row
+from trainer.tasks.rows import MAX_ROW_SIZE, DecimalComma, Row
 
 _RARER_ANSWERS = ("answerkey", "correct", "target")
 _SUMMARY = re.compile(r"(?i)\s*(?:(?:grand |sub-? ?)?totals?|sum|average|mean|count)\s*:?\s*")
@@ -107,6 +107,8 @@ def _answer(cells: Cells, source: SourceConfig, choices: dict[str, str]) -> tupl
         value = cell(cells, name := column_of(cells, names, "answer_column"))
     if choices:
         return _choice(value, choices, name), None
+    if isinstance(value, DecimalComma) and re.fullmatch(r"[-\d\s]+,\d+\s*", value):
+        value = DecimalComma("".join(value.split()))
     if isinstance(value, dict) and "target" in value:
         value = value["target"]
     if isinstance(value, str) and re.fullmatch(r'\[\s*".*"\s*\]', value.strip()):
@@ -124,6 +126,7 @@ def _answer(cells: Cells, source: SourceConfig, choices: dict[str, str]) -> tupl
 def _choice(value: Any, choices: dict[str, str], name: str) -> str:
     """Its letter, and its text unless the grader could take another choice for that."""
     labels, texts, given = [*choices], [*choices.values()], text_of(value, name)
+    given = given if given in texts else given.removesuffix(".0")  # As pandas saves an index.
     is_index = given.isascii() and given.isdigit() and len(given) < 3 and int(given) < len(texts)
     if (label := given.strip("().")) in labels:
         index = labels.index(label)

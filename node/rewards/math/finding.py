@@ -22,7 +22,8 @@ _VALUE = re.compile(
     re.S,
 )
 _UNIT = re.compile(
-    rf"(?: ?(?:%|\^\\circ|(?:{MEASURES})\b(?![&-])(?:\^\{{?\d\}}?)?)|/[a-z]{{3,}}|(?<=[a-z])/[a-z]+)*",
+    rf"(?: ?(?:%|\^\\circ|(?:{MEASURES})\b(?![&-])(?:\^\{{?\d\}}?)?)"
+    r"|/[a-z]{3,}|(?<=[a-z])/[a-z]+)*",
     re.I,
 )
 _OR = re.compile(r"[\s,*(]*or\s+(?:maybe |perhaps |possibly |else )?[\s*]*", re.I)

@@ -157,8 +157,9 @@ def test_a_changed_answer_never_scores_1(grade, parts, shape, frame, data):
     assert grade(frame % written(parts | {name: other}), gold) == 0
 
 
-PIECES = r"""the amount of apples is , . : ; ( ) [ ] { } $ $$ \( \) \[ \] = + - / ^ _ | % \% 0 3 12 4.5
-1,000 3:45 x e cm million or and Answer: \boxed{ \text{ \frac{ \sqrt <answer> </answer> \overline{"""
+PIECES = r"""the amount of apples is , . : ; ( ) [ ] { } $ $$ \( \) \[ \] = + - / ^ _ | % \%
+0 3 12 4.5 1,000 3:45 x e cm million or and Answer: <answer> </answer>
+\boxed{ \text{ \frac{ \sqrt \overline{"""
 TEXTS = st.lists(st.sampled_from([*PIECES.split(), *"   \n"]), max_size=40)
 
 

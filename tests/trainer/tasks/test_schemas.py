@@ -112,6 +112,8 @@ METALS = ["wood", "glass", "iron", "wool"]
 @pytest.mark.parametrize(
     ("name", "data"),
     [
+        ("a.csv", "Metal?; wood; glass; iron; wool; C;\n"),
+        ("a.json", {"question": "Metal?", "choices": METALS, "answer": 2.0}),
         ("a.csv", "Metal?,wood,glass,iron,wool,C\n"),
         ("a.csv", "question,A,B,C,D,answer\nMetal?,wood,glass,iron,wool,C\n"),
         ("a.csv", f'question,choices,answer\nMetal?,"{METALS}",2\n'),
@@ -296,6 +298,7 @@ def test_packed_tests_are_never_unpickled(read, tmp_path):
     ("row", "message"),
     [
         (asserting("f(1)", test="import pandas"), "the tests import pandas"),
+        ({"question": "q", "A": "", "B": "b", "answer": "B"}, "choice A is empty"),
         (asserting("1 == 1"), "the tests call no function"),
         ({"question": "q", "choices": ["a", "b"], "answer": 2}, "'2' is no choice's letter"),
         ({"question": "q", "choices": ["1", "2"], "answer": "1"}, "text or its number"),

@@ -134,6 +134,8 @@ def test_a_bad_row_names_its_line(read, name, text, message):
 def test_a_decimal_comma_is_not_guessed(read):
     with pytest.raises(UserError, match="line 2: is the comma in 1,234 a decimal point"):
         read("question;answer\na;1,234", "a.csv")
+    with pytest.raises(UserError, match="is the comma in 1200,5 a decimal point"):
+        read("question;answer\na;1 200,5", "a.csv")
 
 
 def test_the_config_can_name_the_columns(read):
