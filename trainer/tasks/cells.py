@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
+from functools import lru_cache
 from typing import Any
 
 from trainer.tasks.rows import Written, column_name
@@ -20,9 +21,7 @@ class Unusable(Exception):
 def cell(row: Cells, name: str) -> Any:
     """Names match in any case, and a dot reaches into an object. None if absent or blank."""
     if (value := row.get(name)) is None:
-        wanted = column_name(name)
-        values = [each for key, each in row.items() if column_name(key) == wanted]
-        value = values[0] if values else None
+        value = row.get(_spellings(tuple(row)).get(column_name(name), name))
     if value is None and "." in name:
         outer, _, inner = name.rpartition(".")
         value = cell(parent, inner) if isinstance(parent := cell(row, outer), dict) else None
@@ -30,13 +29,29 @@ def cell(row: Cells, name: str) -> Any:
 
 
 def first_cell(cells: Cells, names: tuple[str, ...]) -> Any:
-    return next((value for name in names if (value := cell(cells, name)) is not None), None)
+    for name in _among(tuple(cells), names):
+        if (value := cell(cells, name)) is not None:
+            return value
+    return None
+
+
+@lru_cache(256)
+def _spellings(columns: tuple[str, ...]) -> dict[str, str]:
+    """The rows of a file mostly have the same columns, and each is asked for dozens of names."""
+    return {column_name(each): each for each in reversed(columns)}
+
+
+@lru_cache(1024)
+def _among(columns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    """The names that such a row could have."""
+    present = _spellings(columns)
+    return [n for n in names if {column_name(n), column_name(n.partition(".")[0])} & present.keys()]
 
 
 def column_of(cells: Cells, names: tuple[str, ...], key: str) -> str:
     """The first that the row has, even if it is empty: another column may mean something else."""
-    present = {column_name(each) for each in cells}
-    for name in names:
+    present = _spellings(columns := tuple(cells))
+    for name in _among(columns, names):
         if cell(cells, name) is not None:
             return name
         if column_name(name) in present:

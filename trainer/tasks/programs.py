@@ -83,7 +83,8 @@ def _tests_in(cells: Cells, reference: str) -> Tests | None:
 
 def verification_info(cells: Cells) -> Cells | None:
     """That of INTELLECT-2's and GENESYS's rows."""
-    if (info := decoded(cell(cells, "verification_info"))) is None or isinstance(info, dict):
+    info = cell(cells, "verification_info")
+    if info is None or isinstance(info, dict) or isinstance(info := decoded(info), dict):
         return info
     raise ValueError("verification_info must hold an object")
 

@@ -28,7 +28,7 @@ def prompt_columns(source: SourceConfig) -> Prompts:
 
 
 def prompt_column(cells: Cells, source: SourceConfig) -> str:
-    names = tuple(name for rank in prompt_columns(source) for name in rank)
+    names = (column_name(source.prompt_column),) if source.prompt_column else PROMPTS + _RARER
     return column_of(cells, names, "prompt_column")
 
 
@@ -47,20 +47,28 @@ def asked(cells: Cells, source: SourceConfig, more: list[str]) -> Problem:
     if not last.content.strip():
         raise ValueError(f"the last message of {name!r} is empty")
     is_open = name in (*PROMPTS, *_RARER) and name not in _FINISHED
-    before = [_prose(cell(cells, each)) for each in _PASSAGES if is_open]
-    after = [_prose(cell(cells, "input")) * (name == "instruction"), *more]
+    has_passage = is_open and first_cell(cells, _PASSAGES) is not None
+    before = [_prose(cell(cells, each)) for each in _PASSAGES] if has_passage else []
+    after = [_prose(cell(cells, "input")), *more] if name == "instruction" else more
     whole = "\n".join(turn.content for turn in (*history, last))
     before, after = ([each for each in side if each not in whole] for side in (before, after))
     question = "\n\n".join([*before, last.content, *after])
     if (system := _prose(first_cell(cells, _SYSTEM))) and not _has_system(history):
         history.insert(0, Turn("system", system))
-    options = decoded(cell(cells, "chat_template_kwargs") or {})
-    if not isinstance(options, dict):
+    asker = Turn(last.role, "", last.more)
+    problem = Problem(
+        question, "", "", opening, history=(*history,), asker=asker, options=_options(cells)
+    )
+    return styled(problem, source)
+
+
+def _options(cells: Cells) -> str:
+    if first_cell(cells, ("chat_template_kwargs", "tools")) is None:
+        return "{}"
+    if not isinstance(options := decoded(cell(cells, "chat_template_kwargs") or {}), dict):
         raise ValueError("chat_template_kwargs must hold an object")
-    options = _without_nulls(options | {"tools": decoded(cell(cells, "tools")) or None})
-    problem = Problem(question, "", "", opening, history=tuple(history))
-    asker = last._replace(content="")
-    return styled(replace(problem, asker=asker, options=json.dumps(options, default=str)), source)
+    tools = decoded(cell(cells, "tools")) or None
+    return json.dumps(_without_nulls(options | ({"tools": tools} if tools else {})), default=str)
 
 
 def styled(problem: Problem, source: SourceConfig) -> Problem:
@@ -82,13 +90,11 @@ def styled(problem: Problem, source: SourceConfig) -> Problem:
 
 def unused_columns(cells: Cells, source: SourceConfig, problem: Problem) -> list[str]:
     """Those that look like a part of the question, and are not in the prompt."""
+    if not (alike := [name for name in cells if column_name(name) in _LOOK_ALIKES and cells[name]]):
+        return []
     whole = "\n".join((*(turn.content for turn in problem.history), problem.question))
     used = {prompt_column(cells, source), *("choices", "options") * bool(choices_in(cells))}
-    return [
-        name
-        for name, value in cells.items()
-        if column_name(name) in _LOOK_ALIKES - used and value and _prose(value) not in whole
-    ]
+    return [n for n in alike if column_name(n) not in used and _prose(cells[n]) not in whole]
 
 
 def turns_in(cells: Cells, name: str, strips: bool = True) -> list[Turn]:

@@ -32,7 +32,7 @@ def understand(row: Row, source: SourceConfig, rewards: Rewards, as_released: bo
         if as_released:
             grader = next((each.label for each in rewards.plugins), rewards.built_in)
             return released_problem(shallow(cells), source, grader)
-        problem = _problem(shallow(cells), source, rewards)
+        problem = _problem(place, shallow(cells), source, rewards)
         sizes = [len(text.encode()) for text in (problem.question, problem.answer, problem.columns)]
         if sizes[0] + max(sizes[1:]) > MAX_ROW_SIZE:
             raise ValueError(f"the task is over {MAX_ROW_SIZE} bytes long")
@@ -43,15 +43,18 @@ def understand(row: Row, source: SourceConfig, rewards: Rewards, as_released: bo
             warn_once(f"{text}; if the model should see it, add it there", place)
     except ValueError as error:
         raise UserError(f"{place}: {error}") from error
-    return replace(problem, place=place)
+    return problem
 
 
-def _problem(cells: Cells, source: SourceConfig, rewards: Rewards) -> Problem:
+def _problem(place: str, cells: Cells, source: SourceConfig, rewards: Rewards) -> Problem:
     _leave_out_summary(cells, source)
     name = questions.prompt_column(cells, source)
+    columns = _columns(cells, name) if rewards.plugins else ""
     needs_answer = bool(rewards.built_in or not rewards.plugins)
     program = choices = None
     try:
+        if not source.answer_column and (info := verification_info(cells)) is not None:
+            cells = cells | {"verification_info": info}  # So that it is decoded once.
         choices = questions.choices_in(cells)
         program = _program(cells, source, name, rewards.built_in)
     except (ValueError, Unusable):
@@ -59,17 +62,19 @@ def _problem(cells: Cells, source: SourceConfig, rewards: Rewards) -> Problem:
             raise
     more = [questions.listed(choices, cells, source)] if choices else []
     problem = questions.asked(cells, source, more + (program.hints if program else []))
-    if rewards.plugins:
-        problem = replace(problem, columns=_columns(cells, name))
     if not needs_answer:
-        return replace(problem, answer=problem.columns, grader=rewards.plugins[0].label)
-    if program:
-        if rewards.built_in not in (None, "code"):
-            raise ValueError(f"this is a code task, and the reward is {rewards.built_in!r}")
-        tests = msgspec.json.encode(program.tests).decode()
-        return replace(problem, answer=tests, grader="code", gold=program.reference)
-    answer, solution = _answer(cells, source, choices or {})
-    return replace(problem, answer=answer, grader=rewards.built_in or "math", gold=solution)
+        grader, answer, gold = rewards.plugins[0].label, columns, None
+    elif not program:
+        grader, (answer, gold) = rewards.built_in or "math", _answer(cells, source, choices or {})
+    elif rewards.built_in in (None, "code"):
+        grader, answer, gold = (
+            "code",
+            msgspec.json.encode(program.tests).decode(),
+            program.reference,
+        )
+    else:
+        raise ValueError(f"this is a code task, and the reward is {rewards.built_in!r}")
+    return replace(problem, grader=grader, answer=answer, gold=gold, place=place, columns=columns)
 
 
 def _leave_out_summary(cells: Cells, source: SourceConfig) -> None:
