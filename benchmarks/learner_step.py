@@ -106,7 +106,7 @@ async def blocked(scratch: Path) -> None:
     with Home(scratch) as home, Child(start_rank0, config, Abilities()) as learner:
         results, _ = open_run(home, config, Abilities(), learner.remote, scratch, fresh=True)
         recipe = results.run.body.recipe
-        learner.remote.start(results.description, None)
+        learner.remote.start(results.description, None, results.run.body.recipe)
         swarm = Swarm(
             results.run, home.key.public, None, None, Store(scratch / "store"), Blocklist()
         )

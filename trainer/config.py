@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import math
 import os
 import re
 import tomllib
@@ -26,6 +27,7 @@ _Natural = Annotated[int, Meta(ge=0, le=1 << 62)]
 _Rate = Annotated[float, Meta(gt=0, le=1e6)]
 _Weight = Annotated[float, Meta(ge=0, le=1e6)]
 _Factor = Annotated[float, Meta(ge=-1e6, le=1e6)]
+_Beta = Annotated[float, Meta(ge=0, lt=1)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 BUILT_IN_TASKS = ("lookup", "tiny", "tiny-long")
 TINY_MODEL = "tiny"
@@ -105,10 +107,20 @@ class TrainingConfig(Table, frozen=True):
     learning_rate: _Rate = 3e-7
     warmup_steps: _Natural = 25
     max_grad_norm: _Rate = 0.1
-    epsilon: Annotated[float, Meta(gt=0, lt=1)] = 0.2
-    delta: _Rate = 4.0
-    async_level: Annotated[int, Meta(ge=0, le=4)] = 2
-    max_staleness: Annotated[int, Meta(ge=0, le=16)] = 4
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    betas: tuple[_Beta, _Beta] = (0.9, 0.99)
+    weight_decay: Annotated[float, Meta(ge=0, le=100)] = 0.0
+    loss: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "grpo"
+    # Each of these four has its loss's own default, so read the properties below.
+    epsilon: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    epsilon_high: _Rate | None = None
+    delta: _Rate | None = None
+    scale_rewards: Literal["group", "batch", "none"] | None = None
+    mask_truncated: bool = False
+    ratio: Literal["step", "sampler"] = "step"
+    max_correction: Annotated[float, Meta(ge=1, le=1e6)] = 2.0
+    async_level: Annotated[int, Meta(ge=0, le=8)] = 2
+    max_staleness: Annotated[int, Meta(ge=0, le=16)] | None = None
     max_filtered_groups: _Positive | None = None
     online_filter: bool = True
     kl_coefficient: _Weight = 0.001
@@ -124,6 +136,29 @@ class TrainingConfig(Table, frozen=True):
         return self.optimizer_steps or (1 if rest else whole)
 
     @property
+    def clip_low(self) -> float:
+        return self.epsilon or (3e-4 if self.loss == "gspo" else 0.2)
+
+    @property
+    def clip_high(self) -> float:
+        """For CISPO it is the cap itself, as in TRL, and for the others its distance from 1."""
+        usual = {"dapo": max(0.28, self.clip_low), "cispo": 5.0, "gspo": self.epsilon or 4e-4}
+        return self.epsilon_high or usual.get(self.loss, self.clip_low)
+
+    @property
+    def ratio_cap(self) -> float:
+        return self.delta or (4.0 if self.loss == "grpo" else math.inf)
+
+    @property
+    def reward_scale(self) -> str:
+        return self.scale_rewards or ("none" if self.loss == "dr_grpo" else "group")
+
+    @property
+    def staleness_limit(self) -> int:
+        usual = 4 if self.async_level <= 4 else self.async_level + 2
+        return usual if self.max_staleness is None else self.max_staleness
+
+    @property
     def filtered_limit(self) -> int:
         return self.max_filtered_groups or max(200, 20 * self.groups_per_step)
 
@@ -131,6 +166,8 @@ class TrainingConfig(Table, frozen=True):
 class LengthConfig(Table, frozen=True):
     targets: Annotated[tuple[Annotated[int, Meta(ge=1, le=1 << 17)], ...], Meta(max_length=16)] = ()
     alpha: _Weight = 0.0003
+    overlong_penalty: _Weight = 0.0
+    overlong_tokens: _Natural = 0
     sentence: Annotated[str, Meta(max_length=120)] = (
         " Think for {target} tokens before giving a response."
     )
@@ -207,9 +244,20 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
         'tasks.rewards needs tasks.graded_by = "owner"': (
             config.tasks.graded_by != "owner" and any(each.rewards for each in sources)
         ),
-        "training.delta must be above 1 + training.epsilon": training.delta <= 1 + training.epsilon,
+        "training.delta must be above 1 + training.epsilon, or its epsilon_high": (
+            training.loss != "cispo" and training.ratio_cap <= 1 + training.clip_high
+        ),
+        'with loss = "cispo", training.epsilon_high is the cap on the ratio, so at least 1': (
+            training.loss == "cispo" and training.clip_high < 1
+        ),
+        'loss = "cispo" has no training.epsilon or training.delta': (
+            training.loss == "cispo" and (training.epsilon or training.delta)
+        ),
+        "length.overlong_tokens needs a length.overlong_penalty": (
+            config.length.overlong_tokens and not config.length.overlong_penalty
+        ),
         "training.max_staleness must be at least training.async_level": (
-            training.max_staleness < training.async_level
+            training.staleness_limit < training.async_level
         ),
         "training.optimizer_steps must divide training.groups_per_step": (
             training.groups_per_step % training.updates

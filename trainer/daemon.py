@@ -141,8 +141,9 @@ async def _open(
         database = stack.enter_context(closing(Database(results.database)))
         step = database.progress.saved
         saved = results.state(step) if step else None
-        precision = recipe_of(results.run).computes_in
-        await asyncio.to_thread(learner.remote.start, results.description, saved, precision)
+        await asyncio.to_thread(
+            learner.remote.start, results.description, saved, recipe_of(results.run)
+        )
 
         tracking = open_tracking(config.metrics, config.name, results.run.digest, results.folder)
         track = await stack.enter_async_context(tracking)
@@ -181,7 +182,7 @@ class _Trainer:
         )
         self._checkpoints = swarm.new_checkpoints(_SPARE_POLICIES)
         # Whatever a worker or validator may still need must stay available.
-        keep = config.training.max_staleness + 2
+        keep = config.training.staleness_limit + 2
         self._publisher = build_publisher(home, swarm, self._checkpoints, keep)
         self._pipeline = self._build_pipeline()
         self._archive = self._build_archive()

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,7 +17,7 @@ from node.protocol.tasks import Draw
 from node.runtime.child import ChildFailed
 from node.runtime.concurrency import Changes, task_group
 from trainer.config import Config
-from trainer.learner.length import with_length_penalty
+from trainer.learner.length import with_length_penalty, with_overlong_penalty
 from trainer.metrics.evaluation import Evaluation
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
@@ -127,8 +127,12 @@ class Training:
                     await publishing
                 seconds = time.monotonic() - started
                 started += seconds
-                blocked = seconds - idle - figures.pop("compute_seconds") - figures["save_seconds"]
+                computing = figures.pop("compute_seconds")
+                blocked = seconds - idle - computing - figures["save_seconds"]
                 figures |= {
+                    "tokens_per_second/generation": figures.pop("accepted_tokens") / seconds,
+                    "tokens_per_second/training": sum(a.group.token_count for a in taken[0])
+                    / computing,
                     "seconds": seconds,
                     "idle": idle / seconds,
                     "blocked": blocked / seconds,
@@ -172,7 +176,9 @@ class Training:
 
     def _with_totals(self, accepted: AcceptedGroup) -> Group:
         target = self._draw(accepted).target(self._recipe.targets)
-        return with_length_penalty(accepted.group, target, self.config.length.alpha)
+        group = with_length_penalty(accepted.group, target, self.config.length.alpha)
+        group = with_overlong_penalty(group, self._recipe.sampling, self.config.length)
+        return replace(group, logprobs=accepted.submission.logprobs.get(group.slot, b""))
 
     async def _commit(self) -> None:
         """The state counts only once the database names it, and the last one stays until then."""

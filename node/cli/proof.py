@@ -97,6 +97,7 @@ def _show(exhibit: "Exhibit", findings: dict[int, Finding], earlier: bool, as_js
     for slot, finding in findings.items():
         cause = "" if finding.judgement == "accepted" else f" ({finding})"
         fields = msgspec.to_builtins(msgspec.structs.replace(finding, witnesses=()))
+        del fields["logprobs"]
         text = f"{prefix}slot {slot}: {finding.judgement}{cause}"
         emit(as_json, text, slot=slot, **fields, **place)
 

@@ -95,4 +95,5 @@ class Checker:
                 filter(None, found), key=lambda f: (ranks[f.judgement], not f.is_marginal)
             )
         witnesses = tuple(witness for _, witness in sorted(measured.witnesses.items()))
-        return replace(finding, figures=numeric.figures, witnesses=witnesses)
+        logprobs = measured.logprobs if finding.judgement == "accepted" else b""
+        return replace(finding, figures=numeric.figures, witnesses=witnesses, logprobs=logprobs)

@@ -44,7 +44,7 @@ def measure(
             group, sample = owners[number]
             result = results[group]
             result.margins.append(margins[place])
-            result.endings[sample] = float(probabilities[place][-1])
+            result.probabilities[sample] = probabilities[place]
             result.distances += distances[place]
             if place in witnesses:
                 result.witnesses[sample] = witnesses[place]

@@ -18,6 +18,7 @@ from statistics import fmean
 
 import torch
 
+from node.proof.logprobs import pack_logprobs
 from node.proof.polynomial import Distance, is_well_formed
 from node.proof.rollouts import Group
 from node.protocol.pool import Finding
@@ -35,8 +36,13 @@ class Measurement:
     margins: list[torch.Tensor] = field(default_factory=list)
     distances: list[Distance] = field(default_factory=list)
     witnesses: dict[int, bytes] = field(default_factory=dict)
-    #: The probability of each sample's last token.
-    endings: dict[int, float] = field(default_factory=dict)
+    #: By sample, the probability of each token.
+    probabilities: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def logprobs(self) -> bytes:
+        whole = torch.cat([each for _, each in sorted(self.probabilities.items())])
+        return pack_logprobs(whole.log().numpy())
 
     @property
     def figures(self) -> Figures:
@@ -69,7 +75,7 @@ def check_form(assignment: Assignment, group: Group, sampling: Sampling) -> Find
 def check_endings(group: Group, measured: Measurement, sampling: Sampling) -> Finding | None:
     """The paper's floor on the probability of EOS. Honest samples fail it too, so it only drops."""
     for sample, completion in enumerate(group.completions):
-        chance = measured.endings[sample]
+        chance = float(measured.probabilities[sample][-1])
         if completion.tokens[-1] in sampling.stop and chance < sampling.eos_floor:
             detail = f"sample {sample} ends with probability {chance:.2g}"
             return Finding("inconclusive", "termination", detail)

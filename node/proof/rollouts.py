@@ -8,7 +8,7 @@ the reader would allocate them before anything could be checked.
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -46,6 +46,8 @@ class Group:
     prompt: tuple[int, ...]
     completions: tuple[Completion, ...]
     rewards: tuple[float, ...]
+    #: For the learner, those of every token under the policy that drew it, if they are known.
+    logprobs: bytes = field(default=b"", kw_only=True)
 
     @property
     def has_signal(self) -> bool:

@@ -233,13 +233,15 @@ class Job(Record, frozen=True):
     thresholds: Thresholds
     has_proofs: bool
     entries: Annotated[tuple[JobEntry, ...], Meta(min_length=1, max_length=MAX_JOB_SUBMISSIONS)]
+    wants_logprobs: bool = False
 
 
 class Finding(Fields, frozen=True):
     """The judgement of one group. `check` names the check that it failed.
 
     `witnesses` are the validator's own top values for the last chunk of each of the first samples.
-    It gives them if it had no proofs, or if the job asks; see `node.proof.audit`.
+    It gives them if it had no proofs, or if the job asks; see `node.proof.audit`. An accepted
+    group's `logprobs` are sent if the job asks for them; see `node.proof.logprobs`.
     """
 
     judgement: Judgement
@@ -247,6 +249,7 @@ class Finding(Fields, frozen=True):
     detail: Sentence = ""
     figures: Annotated[dict[Name, float], Meta(max_length=16)] = {}  # noqa: RUF012 (msgspec copies)
     witnesses: Annotated[tuple[bytes, ...], Meta(max_length=MAX_WITNESSES)] = ()
+    logprobs: bytes = b""
 
     def __str__(self) -> str:
         return f"{self.check}: {self.detail}"[:300]
@@ -264,7 +267,8 @@ class Verdict(Record, frozen=True):
     """
 
     KIND = "verdict"
-    LIMIT = 4 * MiB
+    # The first release takes 4 MiB, and asks for no log-probabilities. A job's have under 6 MiB.
+    LIMIT = 10 * MiB
 
     job: Digest
     findings: Annotated[tuple[tuple[Finding, ...], ...], Meta(max_length=MAX_JOB_SUBMISSIONS)]

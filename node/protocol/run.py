@@ -1,5 +1,6 @@
 """A run: what never changes (`Run`) and what does (`Head`)."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, UnsetType
@@ -48,6 +49,10 @@ class Sampling(Fields, frozen=True):
     eos_floor: Annotated[float, Meta(ge=0, le=1)] = 0.0
     #: Special tokens that stay in the text that is graded, such as the end of a model's thinking.
     visible: Annotated[frozenset[TokenId], Meta(max_length=64)] | UnsetType = UNSET
+
+    def cuts_off(self, tokens: Sequence[int]) -> bool:
+        """Whether this whole completion ended only because it had reached the limit."""
+        return not self.stops_at(tokens[-1])
 
     def stops_at(self, token: int) -> bool:
         return token in self.stop or (bool(self.stop_unless) and token not in self.stop_unless)

@@ -4,6 +4,8 @@ import asyncio
 import logging
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from node.errors import Refused, Unavailable
 from node.net.calls import Caller
 from node.net.heads import Heads
@@ -112,6 +114,8 @@ class Validator:
                 self._status.doing(self._failure)
             else:
                 self._failure = None
+        if not job.body.wants_logprobs:
+            findings = [[replace(each, logprobs=b"") for each in of_entry] for of_entry in findings]
         return Verdict(job.digest, tuple(map(tuple, findings)), GRADER_VERSION)
 
     def _doing(self, activity: Activity) -> None:

@@ -81,7 +81,7 @@ def open_today(folder, fresh=False):
 
 
 def policy_of(rank0, results, saved, folder):
-    rank0.start(results.description, saved)
+    rank0.start(results.description, saved, results.run.body.recipe)
     rank0.publish(folder)
     rank0._learner.flush()
     return read_files(folder)

@@ -60,7 +60,7 @@ def test_the_examples_load_and_the_papers_have_its_values(name):
     assert max(config.length.targets, default=0) <= config.sampling.max_tokens
     if name.startswith("target"):
         rules = config.training
-        assert (rules.epsilon, rules.delta, rules.max_grad_norm) == (0.2, 4, 0.1)
+        assert (rules.clip_low, rules.ratio_cap, rules.max_grad_norm) == (0.2, 4, 0.1)
         assert (rules.kl_coefficient, rules.entropy_coefficient) == (0.001, 1e-4)
         assert (rules.learning_rate, rules.warmup_steps, rules.async_level) == (3e-7, 25, 2)
         assert rules.groups_per_step * config.sampling.group_size / rules.updates == 512

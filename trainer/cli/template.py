@@ -66,12 +66,10 @@ optimizer_steps = 1
 learning_rate = {rate}
 warmup_steps = 3
 max_grad_norm = 0.1
-# The probability ratio is clipped to 1 +- epsilon, and to delta where the advantage is negative.
-epsilon = 0.2
-delta = 4.0
-# Step s is generated with policy s - async_level, and a group trains until it is this far behind.
+# "grpo" is the INTELLECT-2 paper's loss. The others are "dapo", "dr_grpo", "gspo" and "cispo".
+loss = "grpo"
+# Step s is generated with policy s - async_level.
 async_level = 2
-max_staleness = 4
 # The run stops when one step has had this many groups with no signal.
 max_filtered_groups = 200
 # The same command resumes from the last save. A stop saves too.

@@ -13,13 +13,16 @@ from torch.distributed.tensor import DTensor
 
 from node.engines.model import knows_attention
 from node.engines.prefill import Pack, Sample, pack
+from node.proof.logprobs import unpack_logprobs
 from node.proof.rollouts import Group
+from node.protocol.run import Sampling
 from trainer.config import Config
 from trainer.learner import grpo, saved_state
 from trainer.learner.logprobs import LogprobModel
 from trainer.learner.policy_files import write_policy
 from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
+from trainer.learner.schedule import learning_rate
 from trainer.learner.starting_model import StartingModel
 
 _FILLER: Sample = ((0,), (0,))
@@ -27,17 +30,38 @@ _FILLER: Sample = ((0,), (0,))
 
 @dataclass(frozen=True)
 class _Share:
-    """This rank's part of one update: its packs, and each sample's advantage and weight."""
+    """This rank's part of one update: its packs, and what goes with each sample.
+
+    `total` is the sum of the weights of every rank's tokens.
+    """
 
     packs: list[Pack]
     advantages: list[float]
     weights: list[float]
+    sampler: list[torch.Tensor]
+    total: float
+
+
+#: A group, and the advantage of each of its samples.
+_Judged = tuple[Group, list[float]]
 
 
 class Learner:
-    """`description` holds the files that go with every policy; see `StartingModel.describe`."""
+    """`description` holds the files that go with every policy; see `StartingModel.describe`.
 
-    def __init__(self, config: Config, description: Path, ranks: Ranks | None = None) -> None:
+    `sampling` is the run's. Only a loss that goes by the limit on lengths needs it.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        description: Path,
+        ranks: Ranks | None = None,
+        sampling: Sampling | None = None,
+    ) -> None:
+        assert sampling or not (config.training.mask_truncated or config.training.loss == "dr_grpo")
+        self._sampling = sampling
+        self._steps = config.steps
         self._rules = config.training
         self._description = description
         self._ranks = ranks = ranks or Ranks()
@@ -52,7 +76,7 @@ class Learner:
         )
         self.weights = dict(self._policy.model.named_parameters())
         self._optimizer = torch.optim.AdamW(
-            self.weights.values(), betas=(0.9, 0.99), weight_decay=0.0, fused=True
+            self.weights.values(), betas=self._rules.betas, weight_decay=0.0, fused=True
         )
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -61,13 +85,16 @@ class Learner:
     def train(self, batch: Sequence[Group]) -> dict[str, float]:
         """One step: an optimizer update for each equal part of the batch. Returns their means."""
         started, self._waited = time.perf_counter(), 0.0
-        parts = [batch[start :: self._rules.updates] for start in range(self._rules.updates)]
+        advantages = grpo.advantages([group.rewards for group in batch], self._rules.reward_scale)
+        judged = list(zip(batch, advantages, strict=True))
+        parts = [judged[start :: self._rules.updates] for start in range(self._rules.updates)]
         # The old policy is the one before this step. For the first part that is the current one.
         with torch.no_grad():
             old = [[self._policy(each)[0] for each in self._share(p).packs] for p in parts[1:]]
         results = [self._update(*pair) for pair in zip(parts, [None, *old], strict=True)]
         made = [each for each in results if each]
-        figures = {name: fmean(each[name] for each in made) for name in (made or [{}])[0]}
+        names = dict.fromkeys(name for each in made for name in each)
+        figures = {name: fmean(each[name] for each in made if name in each) for name in names}
         seconds = time.perf_counter() - started - self._waited
         return figures | {"skipped": len(results) - len(made), "compute_seconds": seconds}
 
@@ -89,40 +116,46 @@ class Learner:
     def restore(self, folder: Path) -> None:
         saved_state.load_state(self.weights, self._optimizer, folder)
 
-    def _update(self, groups: Sequence[Group], old: list[torch.Tensor] | None) -> dict[str, float]:
+    def _update(
+        self, groups: Sequence[_Judged], old: list[torch.Tensor] | None
+    ) -> dict[str, float]:
         """Empty if the update was not finite, and so was not made."""
         rules, ranks, share = self._rules, self._ranks, self._share(groups)
-        totals = torch.zeros(4, device=ranks.device)
+        totals = torch.zeros(7, device=ranks.device)
         for index, each in enumerate(share.packs):
             with torch.no_grad():
                 reference = self._reference(each)[0] if self._reference else None
             new, entropy = self._policy(each)
-            terms = grpo.token_terms(
-                new,
-                old[index] if old else new.detach(),
-                new.detach() if reference is None else reference,
-                entropy,
-                each.spread(share.advantages, torch.float32, ranks.device),
-                rules,
+            logs = grpo.Logprobs(
+                new=new,
+                old=old[index] if old else new.detach(),
+                reference=new.detach() if reference is None else reference,
+                sampler=torch.cat([share.sampler[n] for n in each.numbers]).to(ranks.device),
+                lengths=each.lengths,
             )
+            advantage = each.spread(share.advantages, torch.float32, ranks.device)
+            terms = grpo.token_terms(logs, entropy, advantage, rules)
             weights = each.spread(share.weights, torch.float32, ranks.device)
             # FSDP averages the gradients over the ranks, and the weights have done that already.
             ((terms.loss * weights).sum() * ranks.count).backward()
             figures = torch.stack((terms.loss, terms.kl, entropy, terms.clipped)).detach()
-            totals += (figures * weights).sum(1)
+            gaps = (logs.old - logs.sampler).abs()
+            counts = torch.stack((gaps.nansum(), (~gaps.isnan()).sum(), (weights > 0).sum()))
+            totals += torch.cat(((figures * weights).sum(1), counts))
 
-        loss, kl, mean_entropy, clipped = ranks.total(totals).tolist()
+        loss, *means, gap, known, tokens = ranks.total(totals).tolist()
+        kl, mean_entropy, clipped = (each / (share.total or 1) for each in means)
         norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), rules.max_grad_norm)
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         if not (norm + loss).isfinite():
             self._optimizer.zero_grad()
             return {}
-        number = saved_state.count_updates(self._optimizer) + 1
-        rate = rules.learning_rate * min(1.0, number / max(1, rules.warmup_steps))
+        rate = learning_rate(rules, saved_state.count_updates(self._optimizer) + 1, self._steps)
         self._optimizer.param_groups[0]["lr"] = rate
         before = time.perf_counter()
         self.flush()
         self._waited += time.perf_counter() - before
+        self._decay(rate * rules.weight_decay)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return {
@@ -131,27 +164,48 @@ class Learner:
             "entropy": mean_entropy,
             "grad_norm": norm.item(),
             "clip_ratio": clipped,
-            "advantage": fmean(abs(a) for group in groups for a in grpo.advantages(group.rewards)),
+            "advantage": fmean(abs(each) for _, advantages in groups for each in advantages),
             "learning_rate": rate,
+            "sampler_known": known / (tokens or 1),
+            **({"sampler_gap": gap / known} if known else {}),
         }
 
-    def _share(self, groups: Sequence[Group]) -> _Share:
-        ranks = self._ranks
+    @torch.no_grad()
+    def _decay(self, share: float) -> None:
+        """AdamW's, but not of biases and norms. A second group would change the saved state."""
+        for weight in self.weights.values() if share else ():
+            if weight.ndim > 1:
+                weight.mul_(1 - share)
+
+    def _share(self, groups: Sequence[_Judged]) -> _Share:
+        ranks, rules, sampling = self._ranks, self._rules, self._sampling
         # A limit of 0 gives each sequence a pass of its own.
-        limit = self._rules.micro_batch_tokens * knows_attention(self._policy.model)
-        samples = [(group.prompt, each.tokens) for group in groups for each in group.completions]
-        advantages = [each for group in groups for each in grpo.advantages(group.rewards)]
-        # The paper averages over the tokens of each sample, and then over samples.
-        weights = [1 / (len(completion) * len(samples)) for _, completion in samples]
+        limit = rules.micro_batch_tokens * knows_attention(self._policy.model)
+        samples = [(group.prompt, each.tokens) for group, _ in groups for each in group.completions]
+        advantages = [each for _, of_group in groups for each in of_group]
+        sampler = [each for group, _ in groups for each in _sampler_logprobs(group)]
+        lengths = [
+            0 if sampling and rules.mask_truncated and sampling.cuts_off(tokens) else len(tokens)
+            for _, tokens in samples
+        ]
+        weights = grpo.token_weights(lengths, sampling.max_tokens if sampling else 0, rules.loss)
         # Each rank takes a stretch of about as many tokens, which keeps most groups together.
-        ends = list(accumulate(len(prompt) + len(completion) for prompt, completion in samples))
-        own = [n for n, end in enumerate(ends) if (end - 1) * ranks.count // ends[-1] == ranks.own]
+        kept = [number for number, length in enumerate(lengths) if length]
+        ends = list(accumulate(len(samples[n][0]) + lengths[n] for n in kept))
+        stretches = zip(kept, ends, strict=True)
+        own = [n for n, end in stretches if (end - 1) * ranks.count // ends[-1] == ranks.own]
         packs = list(pack([samples[n] for n in own], limit))
         # Every pass is a collective, so a rank with fewer packs adds some of no weight.
         (filler,) = pack([_FILLER], limit)
         filler.numbers = [len(own)]
-        packs += [filler] * (ranks.most(len(packs)) - len(packs))
-        return _Share(packs, [*(advantages[n] for n in own), 0], [*(weights[n] for n in own), 0])
+        packs += [filler] * (max(1, ranks.most(len(packs))) - len(packs))
+        return _Share(
+            packs,
+            [*(advantages[n] for n in own), 0],
+            [*(weights[n] for n in own), 0],
+            [*(sampler[n] for n in own), torch.tensor([torch.nan])],
+            sum(weight * length for weight, length in zip(weights, lengths, strict=True)),
+        )
 
     def _write(self, folder: Path) -> None:
         def read(name: str) -> torch.Tensor:
@@ -167,3 +221,11 @@ class Learner:
         except (OSError, FloatingPointError, RuntimeError) as error:
             folder.with_suffix(".failed").write_text(str(error))
             raise
+
+
+def _sampler_logprobs(group: Group) -> Sequence[torch.Tensor]:
+    if group.logprobs:
+        whole = torch.from_numpy(unpack_logprobs(group.logprobs))
+    else:
+        whole = torch.full((group.token_count,), torch.nan)
+    return torch.split(whole, [len(each.tokens) for each in group.completions])

@@ -101,6 +101,6 @@ class Sampler:
                 task.opening or "",
                 texts_of(tokenizer, task, group.completions),
                 tokens,
-                [not sampling.stops_at(each[-1]) for each in tokens],
+                [*map(sampling.cuts_off, tokens)],
             )
         return found

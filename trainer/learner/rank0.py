@@ -15,7 +15,7 @@ from node.errors import UserError
 from node.proof.rollouts import Group
 from node.protocol.features import ARCHITECTURES, Features
 from node.protocol.fields import Digest
-from node.protocol.run import GRADER_VERSION, Precision, Recipe, is_plugin, precision_keys
+from node.protocol.run import GRADER_VERSION, Recipe, is_plugin, precision_keys
 from node.rewards.abilities import Abilities
 from node.runtime.watchdog import patiently
 from trainer.config import Config
@@ -90,14 +90,12 @@ class Rank0:
         plan.check(has_run)
         return plan.choice_of(VALIDATOR), plan.choice_of(EVALUATION)
 
-    def start(
-        self, description: Path, saved: Path | None, precision: Precision | None = None
-    ) -> None:
-        """`precision` is the run's, which `auto` on this machine need not be."""
-        config = replace(self._config, precision=precision or self._config.precision)
+    def start(self, description: Path, saved: Path | None, recipe: Recipe) -> None:
+        """The precision is the run's, which `auto` on this machine need not be."""
+        config = replace(self._config, precision=recipe.computes_in)
         with self._ranks.together():
-            self._ranks.share(("start", (config, description)))
-            self._learner = Learner(config, description, self._ranks)
+            self._ranks.share(("start", (config, description, recipe.sampling)))
+            self._learner = Learner(config, description, self._ranks, recipe.sampling)
         if saved:
             self._all("restore", saved)
 
@@ -135,6 +133,6 @@ def follow() -> None:
         except RuntimeError:  # The connection has closed.
             os._exit(0)
         if learner is None:
-            learner = Learner(arguments[0], arguments[1], ranks)
+            learner = Learner(arguments[0], arguments[1], ranks, arguments[2])
         else:
             getattr(learner, method)(*arguments)

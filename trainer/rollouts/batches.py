@@ -8,13 +8,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from statistics import fmean
 
 from node.proof.rollouts import Group
 from node.protocol.run import Policy
 from trainer.config import TrainingConfig
 from trainer.rollouts.jobs import PendingGroups
 from trainer.rollouts.journal import Journal, PendingSubmission
+from trainer.rollouts.tally import Tally
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,17 +36,14 @@ class AcceptedGroup:
 
 
 class Batches:
-    def __init__(self, rules: TrainingConfig, steps: int, journal: Journal) -> None:
+    def __init__(self, rules: TrainingConfig, steps: int, journal: Journal, tally: Tally) -> None:
         #: The step whose batch is taken next.
         self.step = 0
         #: The published policies that groups may still be made with, by step.
         self.policies: dict[int, Policy] = {}
         #: The share of groups that a batch can use, and the tokens in a group, as moving averages.
         self.signal_share, self.group_tokens = 1.0, 0.0
-        #: The mean reward of each group that was accepted since the last batch, and its signal.
-        self.seen: list[tuple[float, bool]] = []
-        #: Over the same groups, the values of each of `PendingSubmission.figures`.
-        self.figures = defaultdict[str, list[float]](list)
+        self.tally = tally
         self._rules = rules
         self._steps = steps
         self._journal = journal
@@ -74,12 +71,12 @@ class Batches:
 
     def last_use(self, made_for: int) -> int:
         """The last step whose batch may take a group that was made for this one."""
-        return min(self._steps - 1, self.policy_for(made_for) + self._rules.max_staleness)
+        return min(self._steps - 1, self.policy_for(made_for) + self._rules.staleness_limit)
 
     def is_stale(self, step: int) -> bool:
         """Whether groups made for this step are too old for every batch to come."""
         age = max(step, self.step) - self.policy_for(step)
-        return step < self._first_step or age > self._rules.max_staleness
+        return step < self._first_step or age > self._rules.staleness_limit
 
     def wants(self, group: Group) -> bool:
         """The online filter. It goes by task rewards: length penalties nearly always differ."""
@@ -110,11 +107,7 @@ class Batches:
             self._confirmed[step][accepted.key] += is_confirmed
 
     def _see(self, accepted: AcceptedGroup) -> None:
-        group = accepted.group
-        for name, value in accepted.submission.figures.get(group.slot, ()):
-            self.figures[name].append(value)
-        if group.rewards:
-            self.seen.append((fmean(group.rewards), group.has_signal))
+        self.tally.see(accepted.group, accepted.submission.figures.get(accepted.group.slot, ()))
 
     def take_back(self, accepted: AcceptedGroup) -> None:
         """A group that was waiting for a batch before a restart."""

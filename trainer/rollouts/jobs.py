@@ -111,6 +111,11 @@ class Jobs:
     def groups(self) -> int:
         return sum(len(pending.groups) for pending in self._queued)
 
+    @property
+    def speed(self) -> float:
+        """The tokens that the certified validators together check in a second of work."""
+        return sum(self._speeds.of(v.invite.key) or 0 for v in self._pool.certified_validators())
+
     def ungraded(self) -> list[PendingGroups]:
         """The most urgent first."""
         return sorted((each for each in self._queued if not each.is_graded), key=lambda p: p.step)

@@ -22,6 +22,8 @@ class PendingSubmission:
     kept: dict[int, str | None] = field(default_factory=dict)
     #: False if the trainer has gone back behind its policy. It can then only earn credit.
     may_train: bool = True
+    #: By slot, those that a certified validator sent with its verdict.
+    logprobs: dict[int, bytes] = field(default_factory=dict)
     #: By slot, where the owner grades: each part of each reward, and what the functions logged.
     figures: dict[int, list[tuple[str, float]]] = field(default_factory=dict)
 

@@ -18,6 +18,7 @@ from trainer.rollouts.sharing.grants import Grants
 from trainer.rollouts.slots import Slots
 from trainer.rollouts.speeds import Speeds
 from trainer.rollouts.steps import Steps
+from trainer.rollouts.tally import Tally
 
 _unpredictable = random.SystemRandom().random
 
@@ -44,7 +45,9 @@ class Pipeline:
         self.slots = slots = Slots()
         self.journal = Journal()
         self.jobs = jobs = Jobs(pool, self.journal, recipe.model.parameters, clock)
-        self.batches = batches = Batches(config.training, config.steps, self.journal)
+        self.batches = batches = Batches(
+            config.training, config.steps, self.journal, Tally(recipe.sampling)
+        )
         self.review = review = Review(run, rules, pool, jobs, batches, speeds, lot)
         self.steps = steps = Steps(
             config.pool, size, pool, self.orders, slots, jobs, review, batches, clock

@@ -14,6 +14,7 @@ from itertools import chain
 from node.errors import Refused
 from node.proof.audit import audit, check_witnesses, counts_against_validator
 from node.proof.excuses import excused, is_excused
+from node.proof.logprobs import TOKEN_SIZE
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, ROUTING
 from node.protocol.envelope import Signed
@@ -183,6 +184,8 @@ class Review:
             return strikes
         for group, finding in zip(pending.groups, findings, strict=True):
             if finding.judgement == "accepted":
+                if certified and len(finding.logprobs) == TOKEN_SIZE * group.token_count:
+                    pending.submission.logprobs[group.slot] = finding.logprobs
                 self._accept(pending.submission, group, validator)
             else:
                 author.count(rejected=1)

@@ -49,8 +49,6 @@ class Steps:
         self._review = review
         self._batches = batches
         self._clock = clock
-        self._last_seen: list[tuple[float, bool]] = []
-        self._last_parts: dict[str, float] = {}
         # When the run began, and then when each of the last batches was taken.
         self._taken_at = deque([clock()], maxlen=4)
         self._published_at: dict[int, float] = {}
@@ -160,7 +158,7 @@ class Steps:
     @property
     def recent_reward(self) -> float:
         """The mean over the groups that were accepted since the last batch."""
-        return fmean([reward for reward, _ in self._batches.seen] or [0.0])
+        return self._batches.tally.reward
 
     def take_batch(self) -> tuple[list[AcceptedGroup], dict[str, float]]:
         """The full batch, and figures on it and on all that was accepted since the last one."""
@@ -172,18 +170,12 @@ class Steps:
             if self._batches.is_stale(pending.step):
                 self._jobs.remove(pending)
                 self._review.drop(pending, "stale", "no validator reached it in time")
-        # With nothing new, the last figures stand. The batch's own would leave out solved tasks.
-        seen = self._last_seen = self._batches.seen or self._last_seen or _seen_in(batch)
-        self._batches.seen = []
-        parts = {name: fmean(values) for name, values in self._batches.figures.items()}
-        self._last_parts = parts or self._last_parts
-        self._batches.figures.clear()
         self.samples.appendleft(batch[0].group)
-        return batch, self._last_parts | {
-            "reward": fmean(reward for reward, _ in seen),
-            "filtered": fmean(not signal for _, signal in seen),
-            "staleness": fmean(step - self._batches.policy_for(each.step) for each in batch),
-        }
+        figures = self._batches.tally.take(each.group for each in batch)
+        figures["staleness"] = fmean(step - self._batches.policy_for(each.step) for each in batch)
+        if speed := self._jobs.speed:
+            figures["tokens_per_second/validation"] = speed
+        return batch, figures
 
     def filled_by(self, key: str) -> dict[int, int]:
         return self._slots.filled_by(
@@ -202,8 +194,3 @@ class Steps:
         for pending in self._jobs:
             self._jobs.remove(pending)
             self._review.drop(pending, "stale", "the run ended first")
-
-
-def _seen_in(batch: list[AcceptedGroup]) -> list[tuple[float, bool]]:
-    """For a first batch that was accepted before a restart."""
-    return [(fmean(each.group.rewards), each.group.has_signal) for each in batch]

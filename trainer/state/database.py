@@ -68,6 +68,7 @@ class _Waiting(msgspec.Struct):
     invite: Invite
     doubt: str
     kept: dict[int, str | None]
+    logprobs: dict[int, bytes] = {}
 
 
 #: From a submission and its Parquet file to its groups.
@@ -127,7 +128,9 @@ class Database:
                 verify(raw, Submission, run=None),
                 msgspec.msgpack.decode(stored, type=_Waiting),
             )
-            yield PendingSubmission(record, state.invite, parquet, 0.0, state.doubt, state.kept)
+            yield PendingSubmission(
+                record, state.invite, parquet, 0.0, state.doubt, state.kept, logprobs=state.logprobs
+            )
 
     def record(self, pipeline: Pipeline) -> None:
         """Write what has been edited."""
@@ -197,7 +200,8 @@ class Database:
             for table in ("submissions", "waiting"):
                 self._db.execute(f"DELETE FROM {table} WHERE digest = ?", (digest,))
             return
-        state = encode(_Waiting(submission.invite, submission.doubt, submission.kept))
+        logprobs = {n: each for n, each in submission.logprobs.items() if n in submission.kept}
+        state = encode(_Waiting(submission.invite, submission.doubt, submission.kept, logprobs))
         if not self._db.execute(
             "UPDATE waiting SET state = ? WHERE digest = ?", (state, digest)
         ).rowcount:

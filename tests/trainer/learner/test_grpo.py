@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from trainer.config import TrainingConfig
-from trainer.learner.grpo import advantages, token_terms
+from trainer.learner.grpo import Logprobs, advantages, token_terms
 
 
 def test_advantages_are_standardised_within_the_group():
-    assert advantages([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-3)
-    assert advantages([1, 1]) == [0, 0]
+    assert advantages([[1, 0, 0, 0], [1, 1]]) == [
+        pytest.approx([1.5, -0.5, -0.5, -0.5], 1e-3),
+        [0, 0],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -28,7 +30,12 @@ def test_advantages_are_standardised_within_the_group():
 def test_every_clipping_branch(ratio, advantage, objective, has_gradient):
     new = torch.tensor([math.log(ratio) - 3], requires_grad=True)
     old, reference, entropy = torch.tensor([[-3.0], [-2.5], [0.7]])
-    terms = token_terms(new, old, reference, entropy, torch.tensor([advantage]), TrainingConfig())
+    terms = token_terms(
+        Logprobs(new, old, reference, old, [1]),
+        entropy,
+        torch.tensor([advantage]),
+        TrainingConfig(),
+    )
     terms.loss.backward()
     odds = math.exp(0.5) / ratio  # Of the reference to the policy.
     kl = odds - math.log(odds) - 1

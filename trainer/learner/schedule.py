@@ -1,0 +1,15 @@
+"""The learning rate of each update."""
+
+import math
+
+from trainer.config import TrainingConfig
+
+
+def learning_rate(rules: TrainingConfig, number: int, steps: int) -> float:
+    """`number` counts from 1. A falling rate would reach 0 at the update after the run's last."""
+    warmup = rules.warmup_steps
+    if number <= warmup:
+        return rules.learning_rate * (number / warmup)
+    done = min(1.0, (number - 1 - warmup) / max(1, steps * rules.updates - warmup))
+    shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return rules.learning_rate * shares[rules.schedule]
