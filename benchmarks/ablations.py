@@ -9,13 +9,14 @@ generated with exactly policy s - async_level, and a seed gives the same run eve
 
 import random
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
 
-import matplotlib.pyplot as plt
 import torch
 
 from node.compute.launch import start_compute
+from node.proof.thresholds import PROFILES
 from node.protocol.run import Recipe
 from node.protocol.tasks import Assignment
 from trainer.config import config_from
@@ -29,8 +30,17 @@ from trainer.tasks.prompts import sampling_for, targets_for, tokenise
 SEEDS, GROUPS = range(5), 16
 
 
-def train(seed: int, steps: int, length: dict | None = None, **training) -> dict[str, list[float]]:
-    """For each step: the task reward of all that was sampled, the penalty, and groups so far."""
+def train(
+    seed: int,
+    steps: int,
+    length: dict | None = None,
+    problems: ProblemSet | None = None,
+    **training,
+) -> dict[str, list[float]]:
+    """For each step: the task reward of all that was sampled, the penalty, and groups so far.
+
+    "newest" is that of the trainer's own policy in the last ten steps, on tasks drawn afresh.
+    """
     rules = {"groups_per_step": GROUPS, "learning_rate": 1e-3, "warmup_steps": 3} | training
     table = {"model": "tiny", "steps": steps, "seed": seed, "tasks": {"source": "tiny"}}
     table |= {"training": rules | {"activation_checkpointing": False}, "length": length or {}}
@@ -38,22 +48,30 @@ def train(seed: int, steps: int, length: dict | None = None, **training) -> dict
         config_from(table | {"sampling": {"group_size": 8}}, Path("x")),
         random.Random(seed),
     )
-    model, problems = StartingModel("tiny", seed), tiny()
+    model, problems = StartingModel("tiny", seed), problems or tiny()
     if length:  # The answer may be said as often as the target asks.
         longer = [Problem(p.question, p.answer, "majority", chat=False) for p in problems.problems]
         problems = ProblemSet(longer, max_tokens=6)
     sampling = sampling_for(config, [problems], model)
     targets = targets_for(config, sampling, model.tokenizer) or (None,)
     tasks = list(tokenise(problems.problems, model.tokenizer, bool(length)))
-    curves: dict[str, list[float]] = {"reward": [], "penalty": [], "groups": []}
+    curves: dict[str, list[float]] = {"reward": [], "penalty": [], "groups": [], "newest": []}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        recipe = Recipe(model.describe(folder / "about"), "fp32", sampling, (), 8)
-        generator = start_compute(recipe).generator
+        recipe = Recipe(model.describe(folder / "about"), "fp32", sampling, (), 32)
+        compute = start_compute(recipe)
+        generator, measuring = compute.generator, random.Random(seed)
         learner = Learner(config, folder / "about")
         for step in range(steps):
             learner.publish(folder / str(step))
             learner.flush()
+            if step >= steps - 10:
+                fresh = [
+                    Assignment(0, 0, t, p.grader, _seeds(measuring))
+                    for p, t in measuring.sample(tasks, GROUPS)
+                ]
+                made = generator.make_groups(folder / str(step), fresh, sampling)
+                curves["newest"].append(fmean(fmean(each.rewards) for each in made))
             policy = folder / str(max(0, step - config.training.async_level))
             seen, batch = [], []
             while len(batch) < GROUPS and len(seen) < config.training.filtered_limit:
@@ -62,10 +80,15 @@ def train(seed: int, steps: int, length: dict | None = None, **training) -> dict
                     Assignment(0, 0, task.asking_for(target), problem.grader, _seeds(rng))
                     for problem, task, target in drawn
                 ]
-                for group, (*_, target) in zip(
-                    generator.make_groups(policy, work, sampling), drawn, strict=True
-                ):
+                groups = generator.make_groups(policy, work, sampling)
+                logprobs = [b""] * len(groups)
+                if config.training.ratio == "sampler":
+                    pairs = [*zip(work, groups, strict=True)]
+                    found = compute.checker.judge(policy, pairs, PROFILES["fp32"], sampling)
+                    logprobs = [each.logprobs for each in found]
+                for group, known, (*_, target) in zip(groups, logprobs, drawn, strict=True):
                     total = with_length_penalty(group, target, config.length.alpha)
+                    total = replace(total, logprobs=known)
                     seen.append((fmean(group.rewards), fmean(group.rewards) - fmean(total.rewards)))
                     if group.has_signal or not config.training.online_filter:
                         batch.append(total)
@@ -96,6 +119,8 @@ def draw(axes, label: str, runs: list[dict[str, list[float]]], name: str = "rewa
 
 
 def main() -> None:
+    import matplotlib.pyplot as plt
+
     torch.set_num_threads(1)
     figure, (levels, filters, lengths) = plt.subplots(1, 3, figsize=(12, 3.4), layout="constrained")
     by_level = {n: [train(seed, 60, async_level=n) for seed in SEEDS] for n in (0, 1, 2, 4)}

@@ -59,7 +59,9 @@ class Swarm:
         return Checkpoints(*parts, spare, self.is_owner, report)
 
     def new_assignments(self) -> Assignments:
-        return Assignments(self.run.digest, recipe_of(self.run), self.blobs.get)
+        return Assignments(
+            self.run.digest, recipe_of(self.run), self.blobs.get, self.blobs.manifest
+        )
 
     def site(
         self, scope: Scope, answer: Answer | None = None, call_queue: CallQueue | None = None

@@ -123,6 +123,7 @@ class TrainingConfig(Table, frozen=True):
     max_staleness: Annotated[int, Meta(ge=0, le=16)] | None = None
     max_filtered_groups: _Positive | None = None
     online_filter: bool = True
+    no_signal_weight: Annotated[float, Meta(gt=0, le=1)] = 1.0
     kl_coefficient: _Weight = 0.001
     entropy_coefficient: _Weight = 1e-4
     micro_batch_tokens: _Positive = 8192

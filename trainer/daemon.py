@@ -225,8 +225,9 @@ class _Trainer:
         if grader := self._resources.grader:
             pipeline = self._pipeline
             save = partial(self._resources.database.record, pipeline)
+            assignments = grader.assignments(self._resources.swarm.blobs.manifest)
             yield grade_submissions(
-                grader, pipeline.jobs, pipeline.review, self._desk.changes, save
+                grader, assignments, pipeline.jobs, pipeline.review, self._desk.changes, save
             )
         if self._config.pool.own_validator:
             resources = self._resources
@@ -337,6 +338,7 @@ class _Trainer:
             checkpoints=checkpoints,
             catalog=resources.swarm.catalog,
             database=resources.database,
+            curriculum=self._pipeline.curriculum,
             size=2 * recipe_of(resources.swarm.run).model.parameters,
             scratch=resources.scratch,
         )

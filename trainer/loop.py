@@ -198,6 +198,7 @@ class Training:
         self.newest = policy
         self.timeline.extend("broadcast", step - 1)
         figures |= {"delta_bytes": size, "epoch": self.database.progress.epoch}
+        figures |= self.policies.figures()
         self.events.step(step, figures)
         if self.config.evaluate_every and step % self.config.evaluate_every == 0:
             self._evaluate_beside(group)

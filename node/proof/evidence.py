@@ -191,7 +191,11 @@ async def _verify(evidence: Evidence, run: Signed[Run], pages: dict[str, bytes])
             raise Refused("damaged", "a page of tasks is missing")
         return pages[digest]
 
-    work = await Assignments(run.digest, recipe, fetch).of(charge.invite, body.step, body.slots)
+    async def own_manifest(_: str) -> Signed[Manifest]:
+        return manifest
+
+    assignments = Assignments(run.digest, recipe, fetch, own_manifest)
+    work = await assignments.of(charge.invite, body.step, body.slots, manifest.digest)
     claimed, oldest = None, body.grader_version
     if charge.accused != submission.signer:
         job = verify(evidence.job or b"", Job, run.digest, run.signer)

@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from node.bounded import keep_newest
 from node.errors import Refused
+from node.protocol.envelope import Signed
 from node.protocol.fields import decode
+from node.protocol.manifest import Manifest
 from node.protocol.pool import Invite
 from node.protocol.run import Recipe, Source
 from node.protocol.tasks import Assignment, Draw, Index, Page, Task
@@ -14,6 +16,7 @@ _CACHED_PAGES = 16
 
 #: Gives the bytes of this digest and size.
 Fetch = Callable[[str, int], Awaitable[bytes]]
+FetchManifest = Callable[[str], Awaitable[Signed[Manifest]]]
 
 
 class Pages:
@@ -41,16 +44,27 @@ class Pages:
 
 
 class Assignments(Pages):
-    def __init__(self, run_id: str, recipe: Recipe, fetch: Fetch) -> None:
+    """`manifests` is needed for a recipe that `rests_tasks`."""
+
+    def __init__(
+        self, run_id: str, recipe: Recipe, fetch: Fetch, manifests: FetchManifest | None = None
+    ) -> None:
         super().__init__(fetch)
         self._run_id = run_id
         self._recipe = recipe
+        self._manifests = manifests
 
-    async def of(self, invite: Invite, step: int, slots: Iterable[int]) -> list[Assignment]:
-        assignments = []
+    async def of(
+        self, invite: Invite, step: int, slots: Iterable[int], manifest: str = ""
+    ) -> list[Assignment]:
+        """`manifest` is that of the step's policy."""
+        assignments, resting = [], None
+        if self._recipe.rests_tasks:
+            assert self._manifests
+            resting = (await self._manifests(manifest)).body.resting or None
         for slot in slots:
             draw = Draw(self._run_id, invite, step, slot)
-            source, number = draw.task(self._recipe.sources)
+            source, number = draw.task(self._recipe.sources, resting)
             seeds = draw.seeds(self._recipe.sampling.group_size)
             task = (await self.task(source, number)).asking_for(draw.target(self._recipe.targets))
             assignments.append(Assignment(step, slot, task, source.reward, seeds))

@@ -26,6 +26,8 @@ ARCHITECTURES = "architectures"
 VISIBLE_TOKENS = "visible-tokens"
 #: The owner grades: tasks come without answers, and name the grader `owner`.
 OWNER_GRADING = "owner-grading"
+#: Tasks are drawn by the key `resting` of the policy's manifest.
+RESTING_TASKS = "resting-tasks"
 
 #: What this release can do and the first could not. A name is never taken out or used again.
 FEATURES: Features = (
@@ -35,6 +37,7 @@ FEATURES: Features = (
     ARCHITECTURES,
     VISIBLE_TOKENS,
     OWNER_GRADING,
+    RESTING_TASKS,
 )
 
 

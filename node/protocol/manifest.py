@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from node.protocol.envelope import Record
 from node.protocol.fields import Blob, Count, Digest, Fields, GiB, MiB
 
 MAX_CHECKPOINT_SIZE = 4096 * GiB
+#: The bytes of `Resting.tasks` together, which is enough for 33 million tasks.
+MAX_RESTING_SIZE = 4 * MiB
 # One plain name with a harmless suffix: no folders, no hidden files, no pickles, no code.
 FILE_NAME = r"\A[0-9A-Za-z][0-9A-Za-z_.-]{0,127}\.(safetensors|json|jinja|txt|md|model)\Z"
 
@@ -47,6 +49,20 @@ class File(Fields, frozen=True):
         return sum(shard.size for shard in self.shards)
 
 
+class Resting(Fields, frozen=True):
+    """Tasks that are drawn only `weight` times as often as the others, for this policy's groups.
+
+    `tasks` has a bit for each task of each source, the lowest first. Any beyond those do not rest.
+    """
+
+    weight: Annotated[float, Meta(gt=0, le=1)]
+    tasks: Annotated[tuple[bytes, ...], Meta(max_length=32)]
+
+    def has(self, source: int, number: int) -> bool:
+        byte = b"".join(each[number // 8 : number // 8 + 1] for each in self.tasks[source:][:1])
+        return bool(int.from_bytes(byte) >> number % 8 & 1)
+
+
 class Manifest(Record, frozen=True):
     KIND = "manifest"
     LIMIT = 16 * MiB
@@ -56,6 +72,7 @@ class Manifest(Record, frozen=True):
     parent: Digest | None
     files: Annotated[tuple[File, ...], Meta(min_length=1, max_length=4096)]
     delta: tuple[Blob, ...] = ()
+    resting: Resting | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         if len({file.name.lower() for file in self.files}) < len(self.files):

@@ -7,7 +7,7 @@ from msgspec import UNSET, Meta, UnsetType
 
 from node.errors import Refused, UserError
 from node.protocol.envelope import Record, Signed, verify
-from node.protocol.features import FP16, OWNER_GRADING, VISIBLE_TOKENS, Features
+from node.protocol.features import FP16, OWNER_GRADING, RESTING_TASKS, VISIBLE_TOKENS, Features
 from node.protocol.fields import (
     Blob,
     Count,
@@ -106,6 +106,8 @@ class Recipe(Fields, frozen=True):
     dtype: Name | UnsetType = UNSET
     #: Read `grades_by`. It requires no feature: an older node's differing groups are only dropped.
     grader_version: Count | UnsetType = UNSET
+    #: Whether manifests say which tasks are drawn less often.
+    rests_tasks: bool | UnsetType = UNSET
 
     @property
     def grades_by(self) -> int:
@@ -123,7 +125,7 @@ class Recipe(Fields, frozen=True):
     def features(self) -> Features:
         """Those that a node needs so as not to pass over one of these keys."""
         uses = {FP16: self.computes_in == "fp16", VISIBLE_TOKENS: bool(self.sampling.visible)}
-        uses[OWNER_GRADING] = self.is_graded_by_owner
+        uses |= {OWNER_GRADING: self.is_graded_by_owner, RESTING_TASKS: bool(self.rests_tasks)}
         return tuple(name for name, is_used in uses.items() if is_used)
 
 

@@ -9,12 +9,15 @@ from msgspec import UNSET, Meta, UnsetType
 
 from node.errors import Refused
 from node.protocol.fields import Blob, Count, Digest, Fields, KiB, Name, Sentence, TokenId
+from node.protocol.manifest import Resting
 from node.protocol.pool import Invite
 from node.protocol.run import Sampling, Source, Target
 
 MAX_PROMPT_TOKENS = 1 << 17
 # A TOPLOC proof of this many bytes covers this many tokens.
 PROOF_SIZE, CHUNK_TOKENS = 258, 32
+# In place of a resting task another is drawn, up to this often.
+_REDRAWS = 64
 
 
 class Task(Fields, frozen=True):
@@ -116,15 +119,32 @@ class Draw:
             + slot.to_bytes(8)
         ).digest()
 
-    def task(self, sources: Sequence[Source]) -> tuple[Source, int]:
-        """A source, by weight among those that the invite allows, and a task's number in it."""
-        allowed = [source for source in sources if source.reward in self._rewards]
-        point = self._number("source") % max(1, sum(source.weight for source in allowed))
-        for source in allowed:
+    def task(self, sources: Sequence[Source], resting: Resting | None = None) -> tuple[Source, int]:
+        source, number = self.place(sources, resting)
+        return sources[source], number
+
+    def place(self, sources: Sequence[Source], resting: Resting | None) -> tuple[int, int]:
+        """A source's number, by weight among those that the invite allows, and a task's in it.
+
+        `resting` is that of the policy's manifest, and has no bearing on the source.
+        """
+        allowed = {n: each for n, each in enumerate(sources) if each.reward in self._rewards}
+        point = self._number("source") % max(1, sum(each.weight for each in allowed.values()))
+        for number, source in allowed.items():
             if point < source.weight:
-                return source, self._number("task") % source.count
+                return number, self._within(source.count, number, resting)
             point -= source.weight
         raise Refused("no-tasks", "the invite allows none of the run's reward functions")
+
+    def _within(self, count: int, source: int, resting: Resting | None) -> int:
+        number = self._number("task") % count
+        for attempt in range(_REDRAWS):
+            if not (resting and resting.has(source, number)):
+                break
+            if self._number(f"keep {attempt}") < resting.weight * (1 << 63):
+                break
+            number = self._number(f"task {attempt}") % count
+        return number
 
     def target(self, targets: Sequence[Target]) -> Target | None:
         return targets[self._number("target") % len(targets)] if targets else None

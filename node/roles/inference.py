@@ -98,7 +98,9 @@ class Inference:
         losses = outbox.losses
         if slate := await self._next_slate():
             slate.rewards = (invite := member.invite).rewards
-            assignments = await self._assignments.of(invite, slate.step, slate.slots)
+            assignments = await self._assignments.of(
+                invite, slate.step, slate.slots, slate.policy.manifest
+            )
             slate.assignments = dict(zip(slate.slots, assignments, strict=True))
             if outbox.losses == losses:
                 outbox.take(slate)

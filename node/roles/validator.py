@@ -88,7 +88,7 @@ class Validator:
         entries, manifest = job.body.entries, job.body.manifest
         work = [
             GroupFile(
-                await self._assignments.of(entry.invite, entry.step, entry.slots),
+                await self._assignments.of(entry.invite, entry.step, entry.slots, manifest),
                 file,
                 job.body.has_proofs,
                 entry.wants_witnesses,

@@ -74,6 +74,7 @@ class Rank0:
             longest_prompt=tasks.longest_prompt,
             targets=tasks.targets,
             grader_version=GRADER_VERSION if has_versions and not as_released else UNSET,
+            rests_tasks=config.training.no_signal_weight < 1 or UNSET,
             **precision_keys(precision),
         ), tasks
 

@@ -10,6 +10,7 @@ from node.runtime.child import Child, ChildFailed
 from node.transfer.catalog import Catalog
 from node.transfer.checkpoints import Checkpoints
 from trainer.publishing.publisher import Publisher
+from trainer.rollouts.curriculum import Curriculum
 from trainer.state.database import Database
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Policies:
         checkpoints: Checkpoints,
         catalog: Catalog,
         database: Database,
+        curriculum: Curriculum,
         size: int,
         scratch: Path,
     ) -> None:
@@ -39,6 +41,7 @@ class Policies:
         self._checkpoints = checkpoints
         self._catalog = catalog
         self._database = database
+        self._curriculum = curriculum
         self._size = size
         self._scratch = scratch
 
@@ -50,6 +53,8 @@ class Policies:
         self._publisher.epoch = progress.epoch + (progress.signed > newest)
         versions = [each.digest for each in self._publisher.versions]
         self._database.advance(epoch=self._publisher.epoch, signed=newest, versions=versions)
+        for each in self._publisher.versions:
+            self._curriculum.resume(each.digest, each.body.resting or None)
         if newest == progress.saved:
             return Policy(newest, versions[-1])
         await asyncio.to_thread(self._learner.remote.publish, await self.folder_for(progress.saved))
@@ -57,6 +62,9 @@ class Policies:
 
     def available(self) -> list[Policy]:
         return [Policy(each.body.step, each.digest) for each in self._publisher.versions]
+
+    def figures(self) -> dict[str, float]:
+        return {"resting_tasks": self._curriculum.share} if self._curriculum.is_used else {}
 
     async def folder_for(self, step: int) -> Path:
         """Where the learner is to write, with room made for it."""
@@ -68,7 +76,8 @@ class Policies:
         folder = await self._until_written(step)
         self._database.advance(signed=step)
         keep = min(step - self._database.progress.saved + 1, _MAX_HELD_VERSIONS)
-        manifest = await self._publisher.add(folder, step, keep)
+        manifest = await self._publisher.add(folder, step, keep, resting := self._curriculum.now())
+        self._curriculum.published(manifest.digest, resting)
         self._database.advance(versions=[each.digest for each in self._publisher.versions])
         return Policy(step, manifest.digest), manifest.body.delta_size
 

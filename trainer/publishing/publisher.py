@@ -5,12 +5,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from node.net.heads import Heads
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.features import FEATURES
-from node.protocol.manifest import Manifest
+from node.protocol.manifest import Manifest, Resting
 from node.protocol.run import Head, Policy
 from node.runtime.home import Home
 from node.swarm import Swarm
@@ -62,7 +63,9 @@ class Publisher:
             digest = known[digest].body.parent
         return False
 
-    async def add(self, folder: Path, step: int, keep: int = 0) -> Signed[Manifest]:
+    async def add(
+        self, folder: Path, step: int, keep: int = 0, resting: Resting | None = None
+    ) -> Signed[Manifest]:
         """Sign this folder as the newest version, and move it into the store.
 
         `keep` asks for more versions than usual to stay available.
@@ -70,7 +73,7 @@ class Publisher:
         parent = self.versions[-1] if self.versions else None
         async with self._checkpoints.use(parent.digest) if parent else nullcontext():
             body = await describe(self._store, folder, self.epoch, step, parent)
-        manifest = self._key.sign(body)
+        manifest = self._key.sign(replace(body, resting=resting or UNSET))
         await self._checkpoints.adopt(manifest, folder)
         versions = [*self.versions, manifest]
         base = next_base([each.body for each in versions], max(keep, self._keep))

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from node.compute.grading import grading_tokenizer, texts_of
 from node.errors import UserError
 from node.proof.rollouts import Group
-from node.protocol.assignments import Assignments
+from node.protocol.assignments import Assignments, FetchManifest, Pages
 from node.protocol.envelope import Signed
 from node.protocol.run import OWNER, Run, Source, recipe_of
 from node.protocol.tasks import Task
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class Grader:
-    """`assignments` gives the tasks with their answers."""
+    """`assignments` makes what gives the tasks with their answers."""
 
     def __init__(
         self,
@@ -39,7 +40,7 @@ class Grader:
         threads: ThreadPoolExecutor,
         run: Signed[Run],
         description: Path,
-        assignments: Assignments,
+        assignments: Callable[[FetchManifest], Assignments],
     ) -> None:
         self.assignments = assignments
         self.parallel = config.grading.parallel
@@ -91,13 +92,13 @@ async def open_grader(
     async def read(digest: str, _: int) -> bytes:
         return await asyncio.to_thread((folder / digest).read_bytes)
 
-    assignments = Assignments(run.digest, replace(recipe_of(run), sources=answers), read)
+    assignments = partial(Assignments, run.digest, replace(recipe_of(run), sources=answers), read)
     with (
         ThreadPoolExecutor(config.grading.parallel) as threads,
         closing(Scorer(config.tasks.sources, abilities, config.grading)) as scorer,
     ):
         for source in answers:
-            key = Key.within(OWNER, await assignments.task(source, 0))
+            key = Key.within(OWNER, await Pages(read).task(source, 0))
             await asyncio.to_thread(try_once, scorer, key, config)
         yield await asyncio.to_thread(
             Grader, config, scorer, threads, run, description, assignments

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from node.protocol.assignments import Assignments
 from node.runtime.concurrency import Changes, task_group
 from node.runtime.terminal.logs import warn_once
 from trainer.rewards.grader import Grader
@@ -17,16 +18,28 @@ _MAX_LOGGED_NAMES, _MAX_NAME_LENGTH = 256, 100
 
 
 async def grade_submissions(
-    grader: Grader, jobs: Jobs, review: Review, changes: Changes, save: Callable[[], None]
+    grader: Grader,
+    assignments: Assignments,
+    jobs: Jobs,
+    review: Review,
+    changes: Changes,
+    save: Callable[[], None],
 ) -> None:
     """`changes` tells of new submissions, and hears of graded ones."""
     begun, logged = set[PendingGroups](), set[str]()
 
-    async def grade(pending: PendingGroups) -> None:
-        submission, slots = pending.submission, [group.slot for group in pending.groups]
-        work = await grader.assignments.of(submission.invite, pending.step, slots)
+    async def score(pending: PendingGroups) -> list[Scores | None]:
+        if not pending.submission.may_train:  # It can only earn credit, and its policy may be gone.
+            return [None] * len(pending.groups)
+        slots = [group.slot for group in pending.groups]
+        work = await assignments.of(
+            pending.submission.invite, pending.step, slots, pending.manifest
+        )
         pairs = zip(work, pending.groups, strict=True)
-        found = await asyncio.gather(*(grader.score(a.task, g, a.step) for a, g in pairs))
+        return await asyncio.gather(*(grader.score(a.task, g, a.step) for a, g in pairs))
+
+    async def grade(pending: PendingGroups) -> None:
+        submission, found = pending.submission, await score(pending)
         graded = []
         for group, scores in zip(pending.groups, found, strict=True):
             graded.append(replace(group, rewards=scores.for_training if scores else ()))

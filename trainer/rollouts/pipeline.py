@@ -9,6 +9,7 @@ from trainer.config import Config
 from trainer.pool.members import Pool
 from trainer.pool.orders import Orders
 from trainer.rollouts.batches import Batches
+from trainer.rollouts.curriculum import Curriculum
 from trainer.rollouts.intake import Intake
 from trainer.rollouts.jobs import Jobs
 from trainer.rollouts.journal import Journal
@@ -48,7 +49,8 @@ class Pipeline:
         self.batches = batches = Batches(
             config.training, config.steps, self.journal, Tally(recipe.sampling)
         )
-        self.review = review = Review(run, rules, pool, jobs, batches, speeds, lot)
+        self.curriculum = curriculum = Curriculum(run, config.training.no_signal_weight)
+        self.review = review = Review(run, rules, pool, jobs, batches, speeds, curriculum, lot)
         self.steps = steps = Steps(
             config.pool, size, pool, self.orders, slots, jobs, review, batches, clock
         )

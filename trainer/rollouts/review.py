@@ -26,6 +26,7 @@ from trainer.pool.member import Member
 from trainer.pool.members import Pool
 from trainer.pool.trust import Trust
 from trainer.rollouts.batches import AcceptedGroup, Batches
+from trainer.rollouts.curriculum import Curriculum
 from trainer.rollouts.jobs import Jobs, PendingGroups, Report
 from trainer.rollouts.journal import PendingSubmission
 from trainer.rollouts.speeds import Speeds
@@ -62,6 +63,7 @@ class Review:
         jobs: Jobs,
         batches: Batches,
         speeds: Speeds,
+        curriculum: Curriculum,
         lot: Callable[[], float],
     ) -> None:
         self._run_id, self._recipe = run.digest, recipe_of(run)
@@ -72,6 +74,7 @@ class Review:
         self._jobs = jobs
         self._batches = batches
         self._speeds = speeds
+        self._curriculum = curriculum
         self._lot = lot
         self._told: dict[str, int] = {}
 
@@ -241,6 +244,11 @@ class Review:
         author = submission.record.signer
         self._credit(self._pool.edit(author), [group])
         self._speeds.note(author, group.token_count, submission.seconds)
+        if group.rewards:
+            body = submission.record.body
+            self._curriculum.see(
+                submission.invite, body.step, group.slot, body.manifest, group.has_signal
+            )
         accepted = AcceptedGroup(submission, validator.invite.key if validator else "", group)
         self._batches.add(accepted, is_confirmed=bool(validator and validator.invite.certified))
 

@@ -115,7 +115,8 @@ class Archive:
             return pages.setdefault(digest, await self._blobs.get(digest, size))
 
         body = submission.body
-        await Assignments(run.digest, recipe_of(run), fetch).of(invite, body.step, body.slots)
+        assignments = Assignments(run.digest, recipe_of(run), fetch, self._blobs.manifest)
+        await assignments.of(invite, body.step, body.slots, body.manifest)
         evidence = Evidence(
             b"",
             b"",

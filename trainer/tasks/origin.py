@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from msgspec.structs import fields, replace
 
+from node.protocol.features import RESTING_TASKS
 from node.protocol.fields import Digest, digest_of
 from node.rewards.abilities import Abilities
 from node.rewards.trial import imports_in
@@ -54,6 +55,7 @@ def origin_of(config: Config, model: Digest, abilities: Abilities) -> Digest:
             min_gpu_memory_gib=pool.min_gpu_memory_gib,
         ),
         *grading,
+        *[RESTING_TASKS] * (config.training.no_signal_weight < 1),
     ]
     return digest_of(json.dumps(given, default=_stated, sort_keys=True).encode())
 

@@ -65,6 +65,40 @@ def test_thirteen_cheats_are_slashed_with_evidence_and_the_model_still_learns(co
         assert result.stdout.endswith("The replay finds: fraud.\n"), result.stderr
 
 
+EVERY_OPTION = """
+crashes = 1
+nodes = [{ name = "honest" }, { name = "chooser", behaviour = "chosen-prompts" }]
+[run]
+model = "tiny"
+steps = 50
+tasks = { source = "tiny", graded_by = "owner" }
+sampling = { group_size = 8 }
+pool = { start_with = 3 }
+[run.training]
+groups_per_step = 16
+learning_rate = 1e-3
+warmup_steps = 3
+schedule = "cosine"
+loss = "dapo"
+ratio = "sampler"
+async_level = 8
+no_signal_weight = 0.1
+"""
+
+
+@pytest.mark.slow
+def test_a_run_with_the_optional_parts_of_the_recipe_learns_through_a_crash(commands):
+    (commands.folder / "a.toml").write_text(EVERY_OPTION)
+    report = simulate(commands, "a.toml")
+    last = report["history"][-1]
+    assert report["eval_after"] >= 0.9
+    assert (last["sampler_known"], last["completion_tokens"]) == (1, 1)
+    assert min(last["resting_tasks"], last["sampler_gap"], last["tokens_per_second/validation"]) > 0
+    assert max(step["staleness"] for step in report["history"]) >= 8
+    (evidence,) = [node["evidence"] for node in report["nodes"] if node["slashed"]]
+    assert commands.run("node", "verify", evidence).stdout.endswith("The replay finds: fraud.\n")
+
+
 @pytest.mark.slow
 def test_two_fsdp_ranks_learn(commands):
     assert simulate(commands, "sharded")["eval_after"] >= 0.9

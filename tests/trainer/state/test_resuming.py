@@ -90,6 +90,7 @@ CHANGES = [
     {"reward": "majority"},
     {"keys": {"graded_by": "owner"}},
     {"keys": {"system": "s"}},
+    {"training": {"no_signal_weight": 0.5}},
     {"keys": {"opening": "o"}},
     {"keys": {"chat": False}},
     {"sampling": {"max_tokens": 7}},
