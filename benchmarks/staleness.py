@@ -2,33 +2,35 @@
 
     .venv/bin/python benchmarks/staleness.py
 
-The tiny model learns to repeat a digit for most of 40 tokens, at a rate at which it changes much
-within eight steps. The figure is the reward of the trainer's own policy over the last ten steps, so
-it leaves out the mere lag of the workers' policy. It runs as `ablations.py` does.
+The tiny model learns its two tasks at rates at which it changes much within eight steps. The figure
+is the reward of the trainer's own policy over the last ten steps, so it leaves out the mere lag of
+the workers' policy. It runs as `ablations.py` does, with the online filter off.
 """
 
+import itertools
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from statistics import fmean, stdev
 
 import torch
 from ablations import SEEDS, train
 
-from trainer.tasks.built_in import tiny_long
+from trainer.tasks.built_in import tiny, tiny_long
 
-STEPS, RATE = 40, 1e-3
+# Each with its steps and its learning rate.
+TASKS = {"tiny": (tiny, 40, 3e-3), "tiny-long": (tiny_long, 30, 1e-3)}
 
 
-def main() -> None:
+def final_reward(task: str, level: int, ratio: str, seed: int) -> float:
     torch.set_num_threads(1)
-    for level in (0, 4, 8):
-        for ratio in ("step", "sampler"):
-            rules = {"async_level": level, "ratio": ratio, "learning_rate": RATE}
-            ends = [fmean(train(s, STEPS, None, tiny_long(), **rules)["newest"]) for s in SEEDS]
-            each = " ".join(f"{end:.2f}" for end in ends)
-            print(
-                f"level {level}, {ratio}: {fmean(ends):.3f} ± {stdev(ends):.3f} ({each})",
-                flush=True,
-            )
+    problems, steps, rate = TASKS[task]
+    rules = {"async_level": level, "ratio": ratio, "learning_rate": rate, "online_filter": False}
+    return fmean(train(seed, steps, None, problems(), **rules)["newest"])
 
 
 if __name__ == "__main__":
-    main()
+    with ProcessPoolExecutor() as pool:
+        for setting in itertools.product(TASKS, (0, 4, 8), ("step", "sampler")):
+            ends = [*pool.map(partial(final_reward, *setting), SEEDS)]
+            each = " ".join(f"{end:.3f}" for end in ends)
+            print(*setting, f"{fmean(ends):.3f} ± {stdev(ends):.3f} ({each})", flush=True)

@@ -70,6 +70,8 @@ max_grad_norm = 0.1
 loss = "grpo"
 # Step s is generated with policy s - async_level.
 async_level = 2
+# "sampler" corrects for the age of that policy, which trains better. "step" is the paper's way.
+ratio = "sampler"
 # The run stops when one step has had this many groups with no signal.
 max_filtered_groups = 200
 # The same command resumes from the last save. A stop saves too.

@@ -9,7 +9,9 @@ from node.rewards.math.notation import CHOICE, MEASURES, in_ascii
 _TAIL = 2000
 _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.I | re.S)
 _MARK = re.compile(
-    r"(?:\b(?i:answer)(?:\**\s*:|(?: to [\w ]{1,30})? is\b:?|\**[ \t]*\n)|^A:|####)[\s*]*(.+)", re.M
+    r"(?:\b(?i:answer)(?:\**\s*:|(?: to [\w ]{1,30})? is\b:?|\**[ \t]*\n)|^A:|####(?! *\d+\. \w))"
+    r"[\s*]*(.+)",
+    re.M,
 )
 _DIGITS = r"(?:\d{1,3}(?:[, ]\d{3}(?!\d))+|\d+|(?=\.\d))(?:[.,:/]\d+)*(?:[eE][-+]?\d+|_\d+)?"
 _TERM = rf"\(*-?(?:\\?\$|[€£])?-?{_DIGITS}(?: \d+/\d+)?(?:\^\{{-?\d+\}}|!(?=\S))?\)*"
@@ -64,7 +66,7 @@ def readings(completion: str) -> list[list[str]]:
         return [[whole]]
     if mark and (mark.end() == len(tail) or (_VALUE.match(whole) and "=" not in whole)):
         return [[whole], _values_in(whole, is_marked=True)]
-    if mark and len(whole.split()) < 4 and not re.search(r"\d|:$", whole):
+    if mark and re.fullmatch(r"[^\W\d]+(?:[ .']+[^\W\d]+){,2}\.?", whole):
         return [[whole]]
     # A mark may also just open the working.
     return [[whole], _values_in(tail[mark.start(1) if mark else 0 :], is_marked=False)]

@@ -77,6 +77,7 @@ WRITTEN = r"""
 41 != Answer: B, not 41 ¦ Answer: 40⏎Or was it 41? ¦ Answer: none⏎It is not 41.
 41 == Mary's spending is a credit of $100 for the past week, so the total she is paying is the $100 she spent.⏎⏎On Tuesday, she paid $41 of it. So,
 41 == It is $41/year. ¦ She has €50 - €9 = €41 left. ¦ So 82 hats / 2 = 41 M&Ms.
+41 == The answer is:⏎$$⏎41⏎$$ ¦ **Final Answer**⏎\[⏎40 + 1⏎\] ¦ #### 3. Add them⏎We get 41.
 5 cm == It is 5 cm long. != It is 5 km long.
 B == The answer is (B). ¦ B ¦ **Answer: B** ¦ B. glass != Answer: A or B ¦ Because of A.
 Yes == yes. ¦ Yes, since 7 is prime. != No ¦ Yes or no ¦ Yes, or no.
