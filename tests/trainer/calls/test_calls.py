@@ -117,7 +117,7 @@ async def test_a_worker_keeps_its_groups_while_the_owner_is_busy(
     node, made = await admitted((await loopback.node()).meets(owner), owner), []
     owner.publisher.announce(features=(), openings=(owner.pipeline.steps.opening(0, 2),))
 
-    async def assign(_, step, slots):
+    async def assign(_, step, slots, manifest):
         made.extend(slots)
         return tiny.assignments(slots)
 
