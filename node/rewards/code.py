@@ -37,6 +37,11 @@ class Tests(msgspec.Struct, frozen=True, omit_defaults=True):
     setup: str = ""
     names: list[str] = []
 
+    @property
+    def solution_names(self) -> list[str]:
+        """All that the solution must define."""
+        return self.names or [self.function] * bool(self.function)
+
 
 def grade_code(completion: str, answer: str) -> float | None:
     """None if it ran out of time."""
@@ -48,12 +53,8 @@ def grade_code(completion: str, answer: str) -> float | None:
         return None
 
 
-def _names(tests: Tests) -> list[str]:
-    return tests.names or [tests.function] * bool(tests.function)
-
-
 def _defines(code: str, tests: Tests) -> bool:
-    name = "|".join(map(re.escape, _names(tests)))
+    name = "|".join(map(re.escape, tests.solution_names))
     return bool(re.search(rf"(?m)^(?:(?:def|class) (?:{name}|Solution)\b|(?:{name}) *=)", code))
 
 
@@ -117,7 +118,7 @@ def _asserts(code: str, tests: Tests) -> bool:
 
 
 def _serving(code: str, tests: Tests) -> dict[str, object]:
-    names = _names(tests)
+    names = tests.solution_names
     continues = tests.function and not _defines(code, tests)
     bound = " ".join(re.findall(r"(?m)^from .*|^\w+(?= *=)", code))
     return {

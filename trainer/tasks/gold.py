@@ -43,7 +43,7 @@ def _as_written(gold: str, grader: str) -> str:
 def _wrong(problem: Problem) -> str:
     if problem.grader == "code":
         tests = msgspec.json.decode(problem.answer, type=Tests)
-        names = tests.names or [tests.function] * bool(tests.function)
+        names = tests.solution_names
         return "".join(f"def {n}(*_, **__): return 'wrong'\n" for n in names) or "print('wrong')"
     gold = problem.answer.partition(ALTERNATIVE)[0]
     changed = re.sub(r"\d", lambda digit: "78"[digit[0] == "7"], gold, count=1)

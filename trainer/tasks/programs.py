@@ -44,7 +44,7 @@ def program_in(cells: Cells, prompt: str, column: str | None = None) -> Program 
         code = str(starter).rstrip()
         hints = [f"Use this code:\n```python\n{code}\n```"] * (code not in prompt)
     else:
-        names = tests.names or [tests.function] * bool(tests.function)
+        names = tests.solution_names
         is_shown = all(re.search(rf"\b{re.escape(name)} *[(:`]", prompt) for name in names)
         lines = "\n".join(asserts.interface(tests, reference or "") or names)
         hints = [f"The tests call:\n{lines}"] * (not is_shown)
