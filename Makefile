@@ -15,6 +15,7 @@ $(STAMP): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; try make PYTHON=python3.11")'
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/python -m pip install --quiet uv; }
 	$(UV_INSTALL) --python .venv --constraint constraints.txt --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
+	$(BIN)/python -m compileall -q bootstrap node sim trainer
 	@touch $@
 
 demo: install
@@ -24,7 +25,8 @@ test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 -m 'not slow and not vllm and not interop' $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --maxschedchunk 1 -m 'slow and not crowded' $(ARGS)
+	$(BIN)/pytest -m 'slow and crowded' $(ARGS)
 
 # Installs nothing, so that it runs on a bare GPU machine. See docs/engines.md for what it needs.
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))

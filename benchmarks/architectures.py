@@ -21,7 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from node.engines.interface import Request
 from node.engines.model import build_model
-from node.engines.prefill import prefill
+from node.engines.prefill import Sample, prefill
 from node.engines.torch_engine import TorchEngine
 from node.errors import UserError
 from node.proof.sampling import Distributions
@@ -101,7 +101,7 @@ def is_right(reference, folder):
             )
             if tuple(drawn.tolist()) != tokens:
                 return False
-    (part,) = prefill(model.requires_grad_(), [(prompt, tokens)])
+    (part,) = prefill(model.requires_grad_(), [Sample(prompt, tokens)])
     ours = part.scores(model, 1.0)[0]
     ours.sum().backward()
     return torch.allclose(ours, logits.log_softmax(1)[range(14), tokens], atol=1e-3)

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 
 from node.engines.interface import Request
 from node.engines.model import build_model, logits_of
-from node.engines.prefill import prefill
+from node.engines.prefill import Sample, prefill
 from node.engines.replay import measure
 from node.engines.torch_engine import TorchEngine
 from node.engines.weights import find_model
@@ -50,7 +50,7 @@ def seed_at(seed, position):
 @torch.inference_mode()
 def look_at(model, prompt, tokens, seed):
     """The proved sample, the nats that it loses, and each rival's margin, position and token."""
-    (part,) = prefill(model, [(prompt, tokens)])
+    (part,) = prefill(model, [Sample(prompt, tokens)])
     hidden, rows = part.hidden[part.rows], torch.arange(len(tokens))
     logits, seeds = logits_of(model, hidden).float(), torch.full_like(rows, seed)
     true = draws.Distributions(logits, 1.0)

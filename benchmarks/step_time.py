@@ -1,105 +1,133 @@
-"""The demo's step beside TRL's GRPOTrainer, on the same model, task and batch.
+"""A step on GSM8K beside one of TRL's GRPOTrainer: its time, and the owner's share of the CPU.
 
-    make install EXTRAS=compute,dev,bench
-    .venv/bin/python benchmarks/step_time.py
+    .venv/bin/python benchmarks/step_time.py GSM8K.jsonl
 
-Both compute in fp32, may use every core, and evaluate nothing. The swarm's time runs from the
-announcing of the run to its last step, so it includes the nodes' start and first download, the
-filtered groups, the cheater and all verification. TRL's leaves out its start and its first step.
+The file has GSM8K's `question` and `answer`. Both sides train SmolLM2-135M-Instruct in fp32 on 2
+groups of 8 answers of up to 128 tokens, with no KL term, no asynchrony, no filter and no activation
+checkpointing. Both may use every core. Each leaves out its start and its first step.
+
+Ours is a swarm on this machine: a trainer, whose own validator checks every group, and one worker.
+The owner's CPU time is that of the trainer and all its children, that validator among them.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import tomllib
-from importlib import resources
-from itertools import pairwise
+from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import tomli_w
 
-from node.rewards.grading import grade_number
-from trainer.tasks.built_in import lookup
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUPS, SAMPLES, TOKENS, RATE = 2, 8, 128, 1e-6
 
 
-def swarm_steps(scenario: dict, folder: Path) -> list[float]:
-    scenario["run"]["tasks"]["held_out"] = 0
-    (folder / "demo.toml").write_text(tomli_w.dumps(scenario))
-    command = [
-        sys.executable,
-        "-m",
-        "sim",
-        "run",
-        "demo.toml",
-        "--dir",
-        ".",
-        "--report",
-        "out.json",
-    ]
-    subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
-    return [step["seconds"] for step in json.loads((folder / "out.json").read_text())["history"]]
+@dataclass
+class Mark:
+    """Taken as a step ends. `tokens` is the mean length of its answers."""
+
+    seconds: float
+    cpu: float
+    tokens: float
 
 
-def trl_steps(run: dict, steps: int, folder: Path) -> list[float]:
+def cpu_of(process: psutil.Process) -> float:
+    return sum(sum(each.cpu_times()[:4]) for each in (process, *process.children(recursive=True)))
+
+
+def swarm(tasks: Path, steps: int, folder: Path) -> list[Mark]:
+    training = {"groups_per_step": GROUPS, "learning_rate": RATE, "warmup_steps": 0}
+    training |= {"async_level": 0, "max_staleness": 0, "online_filter": False}
+    training |= {"kl_coefficient": 0, "activation_checkpointing": False, "save_every": 0}
+    run = {"model": MODEL, "steps": steps + 1, "precision": "fp32", "training": training}
+    run["tasks"] = {"source": str(tasks), "held_out": 0}
+    run["sampling"] = {"group_size": SAMPLES, "max_tokens": TOKENS}
+    run["verification"] = {"spot_check_rate": 1.0}
+    (folder / "a.toml").write_text(tomli_w.dumps({"nodes": [{"name": "worker"}], "run": run}))
+    command = [sys.executable, "-m", "sim", "run", "a.toml", "--dir", ".", "--json"]
+    environment = os.environ | {"OMP_NUM_THREADS": str(os.cpu_count())}
+    marks = []
+    with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as sim:
+        for event in map(json.loads, sim.stdout):
+            if event.get("event") == "step":
+                daemons = psutil.Process(sim.pid).children()
+                (owner,) = [each for each in daemons if "trainer" in each.cmdline()]
+                marks.append(Mark(time.monotonic(), cpu_of(owner), event["completion_tokens"]))
+    if sim.returncode:
+        sys.exit("the swarm failed")
+    return marks
+
+
+def trl(tasks: Path, steps: int, folder: Path) -> list[Mark]:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from datasets import Dataset
-    from transformers import TrainerCallback
+    from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    ends = []
+    marks, lengths = [], []
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_, **__):
-            ends.append(time.monotonic())
+            marks.append(Mark(time.monotonic(), time.process_time(), lengths[-1]))
 
-    def reward(completions, answer, **_):
-        return list(map(grade_number, completions, answer))
+    def reward(completions, completion_ids, answer, **_):
+        """Cheaper than our math grader."""
+        lengths.append(sum(map(len, completion_ids)) / len(completion_ids))
+        pairs = zip(completions, answer, strict=True)
+        return [float(gold.split()[-1] in said[0]["content"][-40:]) for said, gold in pairs]
 
-    turn = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}"
     rows = [
-        {"prompt": turn.format(each.question, each.opening), "answer": each.answer}
-        for each in lookup(0).problems
+        {"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]}
+        for row in map(json.loads, tasks.read_text().splitlines())
     ]
-    size = run["sampling"]["group_size"]
     config = GRPOConfig(
         str(folder / "trl"),
         max_steps=steps + 1,
-        per_device_train_batch_size=size * run["training"]["groups_per_step"],
-        num_generations=size,
-        max_completion_length=run["sampling"]["max_tokens"],
-        learning_rate=run["training"]["learning_rate"],
+        per_device_train_batch_size=GROUPS * SAMPLES,
+        num_generations=SAMPLES,
+        max_completion_length=TOKENS,
+        learning_rate=RATE,
         loss_type="grpo",
         delta=4.0,
         use_cpu=True,
         bf16=False,
         model_init_kwargs={"dtype": "float32"},
-        gradient_checkpointing=False,  # On by default, which would only slow it down here.
+        activation_checkpointing=False,  # On by default, which would only slow it down here.
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
     )
-    dataset = Dataset.from_list(rows)
-    GRPOTrainer(run["model"], reward, config, dataset, callbacks=[Clock()]).train()
-    return [end - start for start, end in pairwise(ends)]
+    trainer = GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows), callbacks=[Clock()])
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return marks
 
 
 def main() -> None:
+    sides = {"swarm": swarm, "trl": trl}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--trl-steps", type=int, default=3)
+    parser.add_argument("tasks", type=Path)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--only", choices=sides)
     arguments = parser.parse_args()
-    scenario = tomllib.loads((resources.files("sim") / "scenarios/demo.toml").read_text())
-    with tempfile.TemporaryDirectory() as folder:
-        ours = swarm_steps(scenario, Path(folder))
-        theirs = trl_steps(scenario["run"], arguments.trl_steps, Path(folder))
-    for name, seconds in (("swarm", ours), ("TRL", theirs)):
-        each = " ".join(f"{value:.1f}" for value in seconds)
-        print(f"{name:<6}{statistics.fmean(seconds):5.1f} s a step  ({each})")
-    print(f"ratio {statistics.fmean(ours) / statistics.fmean(theirs):.3f}")
+    found = {}
+    for name in [arguments.only] if arguments.only else sides:
+        with tempfile.TemporaryDirectory() as folder:
+            first, *marks = sides[name](arguments.tasks.resolve(), arguments.steps, Path(folder))
+        seconds, cpu = found[name] = (
+            (marks[-1].seconds - first.seconds) / len(marks),
+            (marks[-1].cpu - first.cpu) / len(marks),
+        )
+        tokens = sum(each.tokens for each in marks) / len(marks)
+        print(f"{name}: {seconds:.1f} s a step, {cpu:.1f} s of CPU, answers of {tokens:.0f} tokens")
+    if not arguments.only:
+        shares = [ours / theirs for ours, theirs in zip(*found.values(), strict=True)]
+        print("Ours over TRL's: the time {:.2f}, the owner's CPU {:.2f}".format(*shares))
 
 
 if __name__ == "__main__":

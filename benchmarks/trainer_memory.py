@@ -19,7 +19,8 @@ from tests.support.models import random_model
 from trainer.learner.ranks import Ranks
 
 SIZES = {"width": 128, "intermediate_size": 512, "num_hidden_layers": 6, "vocab_size": 2000}
-#: The architecture, the precision, a sample's tokens, and whether activations are checkpointed.
+#: The architecture, the precision, a sample's tokens, whether activations are checkpointed, and
+#: for LoRA the rank.
 CASES = [
     ("qwen3", "bf16", 32, True),
     ("qwen3", "bf16", 1200, True),
@@ -28,6 +29,11 @@ CASES = [
     ("gemma2", "bf16", 1200, True),
     ("qwen3_moe", "bf16", 1200, True),
     ("qwen3_5_text", "bf16", 600, True),
+    ("qwen3", "bf16", 32, True, 8),
+    ("qwen3", "bf16", 1200, True, 8),
+    ("qwen3", "bf16", 1200, False, 8),
+    ("qwen3", "fp32", 1200, True, 8),
+    ("llama", "bf16", 1200, True, 8),
 ]
 SETTINGS = {
     "qwen3": {"head_dim": 32},
@@ -38,7 +44,8 @@ SETTINGS = {
 def main(scratch: Path) -> None:
     for architecture in {case[0] for case in CASES}:
         settings = SIZES | SETTINGS.get(architecture, {})
-        random_model(architecture, scratch / architecture, **settings)
+        model = random_model(architecture, scratch / architecture, **settings)
+        model.bfloat16().save_pretrained(scratch / architecture)
     subprocess.run([sys.executable, __file__, scratch], check=True)
     launcher, settings = torchrun(2, scratch)
     environment = {"OMP_NUM_THREADS": "1"} | os.environ | settings
@@ -47,12 +54,13 @@ def main(scratch: Path) -> None:
 
 def rank(scratch: Path) -> None:
     ranks = Ranks()
-    for architecture, precision, tokens, checkpoints in CASES:
-        peak, estimate = step_memory(scratch / architecture, precision, tokens, checkpoints, ranks)
+    for architecture, precision, tokens, checkpoints, *lora in CASES:
+        folder = scratch / architecture
+        peak, estimate = step_memory(folder, precision, tokens, checkpoints, ranks, *lora)
         if not ranks.own:
             print(
                 f"{architecture:13}{precision} {tokens:5} tokens, checkpointing {checkpoints!s:5}, "
-                f"ranks {ranks.count}: {peak / 1e6:4.0f} MB, "
+                f"{'LoRA, ' * len(lora)}ranks {ranks.count}: {peak / 1e6:4.0f} MB, "
                 f"estimated {estimate / 1e6:4.0f}, {estimate / peak:.2f} x",
                 flush=True,
             )

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from node.errors import UserError
 from node.proof.thresholds import contradiction
 from node.protocol.features import FEATURES, Features
-from node.protocol.fields import GiB, MiB, PublicKey
+from node.protocol.fields import GiB, MiB, Name, PublicKey
 from node.protocol.peer import Hardware
+from node.protocol.run import MAX_RANK
 from node.protocol.thresholds import Thresholds
 from node.runtime.documents.nesting import TOO_DEEP, shallow
 from node.runtime.documents.reading import read_limited
@@ -31,6 +32,8 @@ _Beta = Annotated[float, Meta(ge=0, lt=1)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 BUILT_IN_TASKS = ("lookup", "tiny", "tiny-long")
 TINY_MODEL = "tiny"
+#: Of the adapter that is advised for a model that is too large to train whole.
+PROPOSED_RANK = 16
 # Lets ranks meet in a file, which opens no port. torchrun's own store listens on every interface.
 INIT_VARIABLE = "INTELLECT_INIT_METHOD"
 # Room for the keys of twice as many nodes as a pool can hold.
@@ -164,6 +167,14 @@ class TrainingConfig(Table, frozen=True):
         return self.max_filtered_groups or max(200, 20 * self.groups_per_step)
 
 
+class LoraConfig(Table, frozen=True):
+    rank: Annotated[int, Meta(ge=1, le=MAX_RANK)]
+    alpha: _Rate = 32.0
+    targets: (
+        Literal["all-linear"] | Annotated[tuple[Name, ...], Meta(min_length=1, max_length=64)]
+    ) = "all-linear"
+
+
 class LengthConfig(Table, frozen=True):
     targets: Annotated[tuple[Annotated[int, Meta(ge=1, le=1 << 17)], ...], Meta(max_length=16)] = ()
     alpha: _Weight = 0.0003
@@ -219,6 +230,7 @@ class Config(Table, frozen=True, kw_only=True):
     grading: GradingConfig = field(default_factory=GradingConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
+    lora: LoraConfig | None = None
     length: LengthConfig = field(default_factory=LengthConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     pool: PoolConfig = field(default_factory=PoolConfig)

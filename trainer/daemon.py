@@ -37,6 +37,7 @@ from trainer.calls.own_validator import run_own_validator
 from trainer.calls.relays import join_as_owner
 from trainer.config import Config
 from trainer.dashboard.board import Board
+from trainer.learner.adapting import Adapting
 from trainer.learner.launch import start_rank0
 from trainer.loop import Feed, Training
 from trainer.metrics.evaluation import Evaluation
@@ -141,9 +142,8 @@ async def _open(
         database = stack.enter_context(closing(Database(results.database)))
         step = database.progress.saved
         saved = results.state(step) if step else None
-        await asyncio.to_thread(
-            learner.remote.start, results.description, saved, recipe_of(results.run)
-        )
+        starting = (results.description, saved, recipe_of(results.run), _adapting(results))
+        await asyncio.to_thread(learner.remote.start, *starting)
 
         tracking = open_tracking(config.metrics, config.name, results.run.digest, results.folder)
         track = await stack.enter_async_context(tracking)
@@ -162,6 +162,11 @@ async def _open(
             scratch,
             grader,
         )
+
+
+def _adapting(results: Results) -> Adapting | None:
+    lora = recipe_of(results.run).lora
+    return Adapting(lora, results.base) if lora else None
 
 
 def _take_pages(folder: Path, store: Store) -> None:
@@ -243,15 +248,21 @@ class _Trainer:
 
     async def _finish(self, reason: str, copy: LedgerCopy) -> None:
         network, swarm, pool = self._resources.network, self._resources.swarm, self._pipeline.pool
-        newest, folder = swarm.heads.current.newest, self._resources.results.folder
+        newest, results = swarm.heads.current.newest, self._resources.results
+        folder, adapting = results.folder, _adapting(results)
         await self._archive.strikes.join()
         async with self._checkpoints.use(newest.manifest) as policy:
-            await asyncio.to_thread(export_folder, policy, folder / "model")
+            if adapting:
+                export = self._resources.learner.remote.export
+                await asyncio.to_thread(export, policy, results.description, adapting, folder)
+            else:
+                await asyncio.to_thread(export_folder, policy, folder / "model")
         self._keeper.finish(reason)
         await copy.catch_up()
         self._board.save(folder / "dashboard.html")
         nodes = [describe_member(pool, key) for key in pool.members]
-        self._resources.events.finished(newest.step, reason, folder / "model", nodes)
+        adapter = folder / "adapter" if adapting else None
+        self._resources.events.finished(newest.step, reason, folder / "model", adapter, nodes)
         async with background(network.presence(swarm).announce_head()):
             await network.linger()
 
@@ -339,7 +350,7 @@ class _Trainer:
             catalog=resources.swarm.catalog,
             database=resources.database,
             curriculum=self._pipeline.curriculum,
-            size=2 * recipe_of(resources.swarm.run).model.parameters,
+            size=2 * recipe_of(resources.swarm.run).trained_parameters,
             scratch=resources.scratch,
         )
         first = await policies.first()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
@@ -19,6 +19,7 @@ from node.runtime.watchdog import report_progress
 ATTENTION = "intellect_node"
 # Where no fused kernel knows a rule, about this many scores are made at a time.
 BLOCK_SCORES = 1 << 24
+_MASK_ENTRIES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,14 @@ def _attend(
 AttentionInterface.register(ATTENTION, _attend)
 
 
+def with_all_heads(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    # Not `enable_gqa`: with a mask, or in fp32, CUDA then falls back to a quadratic kernel.
+    repeats = query.shape[1] // key.shape[1]
+    return query, key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+
+
 def attend_in_tree(
     rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
 ) -> torch.Tensor:
@@ -72,8 +81,16 @@ def attend_in_tree(
 def attend_in_line(
     rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> torch.Tensor:
-    """For one sequence, in memory that does not grow as the square of its length."""
-    length = query.shape[2]
+    """For one sequence, in memory that does not grow as the square of its length.
+
+    The queries may be those of only its last tokens.
+    """
+    length = key.shape[2]
+    if earlier := length - query.shape[2]:
+        if query.shape[2] * length > _MASK_ENTRIES:  # The fused kernels want a square.
+            return attend_in_line(rule, pad(query, (0, 0, earlier, 0)), key, value)[:, :, earlier:]
+        mask = _line_mask(earlier, 0, length, rule.window or length, query.device)
+        return _attend_masked(rule, query, key, value, mask)
     window = min(rule.window or length, length)
     if window == length and not rule.softcap:
         return scaled_dot_product_attention(query, key, value, is_causal=True, scale=rule.scale)
@@ -81,10 +98,8 @@ def attend_in_line(
     def block(start: int, stop: int, *inputs: torch.Tensor) -> torch.Tensor:
         report_progress()
         first = max(0, start - window + 1)
-        places = torch.arange(first, stop, device=query.device)
-        behind = places[start - first :, None] - places
         seen = (each[:, :, first:stop] for each in inputs[1:])
-        mask = (behind >= 0) & (behind < window)
+        mask = _line_mask(start, first, stop, window, query.device)
         return _attend_masked(rule, inputs[0][:, :, start:stop], next(seen), next(seen), mask)
 
     size = max(1, min(max(window, 256), BLOCK_SCORES // (query.shape[1] * window)))
@@ -92,6 +107,15 @@ def attend_in_line(
     if query.requires_grad and len(blocks) > 1:  # The backward pass makes the scores again.
         return torch.cat([checkpoint(block, *each, use_reentrant=False) for each in blocks], 2)
     return torch.cat([block(*each) for each in blocks], 2)
+
+
+def _line_mask(
+    start: int, first: int, stop: int, window: int, device: torch.device
+) -> torch.Tensor:
+    """For the queries from `start` and the keys from `first`, both up to `stop`."""
+    places = torch.arange(first, stop, device=device)
+    behind = places[start - first :, None] - places
+    return (behind >= 0) & (behind < window)
 
 
 def _attend_masked(

@@ -1,7 +1,7 @@
 """What the rest of the program asks of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +11,29 @@ from node.protocol.run import Sampling
 
 @dataclass(frozen=True)
 class Request:
-    """One completion of `prompt` is wanted for each seed."""
+    """One completion of `prompt` is wanted for each seed.
+
+    With `turn_tokens` each is an episode. It pauses at a stop token, after that many tokens of one
+    turn, and when it has `max_tokens`, its observations included.
+    """
 
     prompt: tuple[int, ...]
     seeds: tuple[int, ...]
+    turn_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What a paused sample has just said. An observation must have fewer tokens than `room`."""
+
+    ticket: int
+    sample: int
+    reply: tuple[int, ...]
+    room: int
+
+
+#: Gives the observation that follows a turn, or None to end that episode.
+Respond = Callable[[Turn], tuple[int, ...] | None]
 
 
 class Engine(ABC):
@@ -41,10 +60,20 @@ class Engine(ABC):
         """Decode about one more token of each sample. Returns the requests that have ended."""
 
     @abstractmethod
+    def turns(self) -> list[Turn]:
+        """Those that have ended since the last call. The rest of the batch goes on meanwhile."""
+
+    @abstractmethod
+    def resume(self, turn: Turn, observation: tuple[int, ...] | None) -> None:
+        """Let that sample go on after the observation, or with None, end it."""
+
+    @abstractmethod
     def clear(self) -> None:
         """Give up every request that is in hand."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, respond: Respond = lambda _: None
+    ) -> list[list[Completion]]:
         """These requests from start to end. No other may be in hand."""
         ended: dict[int, list[Completion]] = {}
         try:
@@ -52,6 +81,8 @@ class Engine(ABC):
                 self.add(ticket, request, sampling)
             while len(ended) < len(requests):
                 ended |= self.advance()
+                for turn in self.turns():
+                    self.resume(turn, respond(turn))
         finally:
             self.clear()
         return [ended[ticket] for ticket in range(len(requests))]

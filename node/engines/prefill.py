@@ -1,19 +1,37 @@
 """One pass over known completions: what validating and training have in common."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from node.engines.head import has_plain_head, plain_scores
 from node.engines.memory.footprint import logits_at_once, pack_tokens
 from node.engines.memory.stream import stream_of
 from node.engines.model import knows_attention, logits_of
-from node.engines.tree import TREE_TOKENS, Tree, grow_trees, pack_trees, paths_in, run_trees
+from node.engines.tree import Tree, grow_trees, pack_trees, paths_in, run_trees
+from node.proof.rollouts import Group, Observation, interleaved
 
-Sample = tuple[tuple[int, ...], tuple[int, ...]]  # prompt, completion
+
+class Sample(NamedTuple):
+    """Only the `completion` is scored. An episode's `observations` lie between its tokens."""
+
+    prompt: tuple[int, ...]
+    completion: tuple[int, ...]
+    observations: tuple[Observation, ...] = ()
+
+    @property
+    def length(self) -> int:
+        observed = sum(len(each.tokens) for each in self.observations)
+        return len(self.prompt) + len(self.completion) + observed
+
+
+def samples_of(groups: Iterable[Group]) -> list[Sample]:
+    return [Sample(g.prompt, c.tokens, c.observations) for g in groups for c in g.completions]
 
 
 @dataclass(frozen=True)
@@ -42,10 +60,15 @@ class Prefill:
         """
 
         def pick(hidden: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-            logs = (logits_of(model, hidden).float() / temperature).log_softmax(1)
+            logits = logits_of(model, hidden).float()
+            logs = (logits if temperature == 1 else logits / temperature).log_softmax(1)
             return torch.stack((logs[rows, tokens], -(logs.exp() * logs).sum(1)[rows]))
 
         slices = list(self.slices(model.config.vocab_size))
+        if len(slices) > 1 and has_plain_head(model):
+            if stream_of(model):
+                logits_of(model, self.hidden[:1])  # Has the head's weights read.
+            return plain_scores(model, self.hidden, self.rows, self.tokens, temperature)
         result = torch.empty(2, len(self.tokens), device=self.tokens.device)
         for hidden, inside, rows in slices:
             arguments = (hidden, rows, self.tokens[inside])
@@ -65,9 +88,13 @@ class Pack:
         self.size = sum(len(tree.tokens) for tree in trees)
         paths = paths_in(trees)
         self.numbers = list(paths)
-        self.lengths = [len(samples[number][1]) for number in self.numbers]
-        self._tokens = [token for number in self.numbers for token in samples[number][1]]
-        self._nodes = [node for n, path in paths.items() for node in path[len(samples[n][0]) - 1 :]]
+        self.lengths = [len(samples[number].completion) for number in self.numbers]
+        self._tokens = [token for number in self.numbers for token in samples[number].completion]
+        self._nodes: list[int] = []
+        for number, path in paths.items():
+            prompt, completion, observations = samples[number]
+            _, places = interleaved(completion, observations)
+            self._nodes += (path[len(prompt) - 1 + place] for place in places)
 
     def spread(
         self, values: Sequence[float], dtype: torch.dtype, device: torch.device
@@ -82,10 +109,12 @@ class Pack:
         return Prefill(self, tokens, rows, run_trees(model, self._trees)[needed])
 
 
-def pack(samples: Sequence[Sample], tokens: int, tree_tokens: int = TREE_TOKENS) -> Iterator[Pack]:
+def pack(samples: Sequence[Sample], tokens: int, enough: int | None = None) -> Iterator[Pack]:
+    """Packs of at most `tokens`. Those of several trees have at most `enough`."""
     # The last token predicts nothing that is needed.
-    sequences = [prompt + completion[:-1] for prompt, completion in samples]
-    for trees in pack_trees(grow_trees(sequences, min(tokens, tree_tokens)), tokens):
+    sequences = [[*s.prompt, *interleaved(s.completion, s.observations)[0][:-1]] for s in samples]
+    prompts = [len(each.prompt) for each in samples]
+    for trees in pack_trees(grow_trees(sequences, tokens, prompts), min(tokens, enough or tokens)):
         yield Pack(trees, samples)
 
 

@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from node.engines.model import logits_of
-from node.engines.prefill import Prefill, prefill
+from node.engines.prefill import Prefill, prefill, samples_of
 from node.proof import toploc
 from node.proof.checks import AssignedGroup, Measurement
 from node.proof.polynomial import Distance
@@ -35,8 +35,7 @@ def measure(
     due = [n in witnessed and i < MAX_WITNESSES for n, i in owners]
     completions = [completion for _, group in assigned for completion in group.completions]
     seeds = [seed for assignment, _ in assigned for seed in assignment.seeds]
-    samples = [(group.prompt, each.tokens) for _, group in assigned for each in group.completions]
-    for part in prefill(model, samples):
+    for part in prefill(model, samples_of(group for _, group in assigned)):
         margins, probabilities = _replay(model, part, seeds, temperature)
         own = [completions[number] for number in part.pack.numbers]
         distances, witnesses = _against_proofs(part, own, [due[n] for n in part.pack.numbers])

@@ -2,9 +2,11 @@
 
 Room is counted in tokens of cache. A sample is expected to be as long as those before it were. If
 the cache fills up all the same, the newest branches leave it, and are prefilled again later.
+An episode that waits for an observation keeps its cache, and is the first to lose it.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -16,7 +18,8 @@ from node.engines.decoding.decoder import Decoder, cache_bytes_a_token, cache_ty
 from node.engines.decoding.library import LibraryDecoder
 from node.engines.decoding.packing import Packing
 from node.engines.decoding.paged import PagedDecoder
-from node.engines.interface import Engine, Request
+from node.engines.decoding.pauses import Pauses
+from node.engines.interface import Engine, Request, Turn
 from node.engines.model import is_out_of_memory, knows_attention, logits_of
 from node.engines.threads import leave_busy_cores_alone
 from node.engines.weights import load_weights
@@ -66,48 +69,92 @@ class TorchEngine(Engine):
         self._waiting: deque[Branch] = deque()
         #: For each request in hand, the samples that have ended.
         self._ended: dict[int, dict[int, Branch]] = {}
+        self._whole: list[int] = []
         self._unproved: list[Chunk] = []
         #: Each with the decoder's row that has all but its last token.
         self._running: list[tuple[Branch, int]] = []
         self._decoder: Decoder | None = None
+        self._pauses = Pauses()
+
+    def turns(self) -> list[Turn]:
+        return self._pauses.turns()
+
+    @torch.inference_mode()
+    def resume(self, turn: Turn, observation: tuple[int, ...] | None) -> None:
+        if observation is None:
+            self._end(self._pauses.end(turn))
+        else:
+            self._pauses.resume(turn, observation)
 
     @torch.inference_mode()
     def advance(self) -> dict[int, list[Completion]]:
         leave_busy_cores_alone()
         self._make_room()
-        branches = [branch for branch, _ in self._running]
-        branches += (entering := self._admit())
-        if not branches:
-            return {}
+        resumed, uncached = self._pauses.take_resumed()
+        self._waiting.extendleft(reversed(uncached))
+        branches = [*(branch for branch, _ in self._running), *resumed.values()]
+        branches += (entering := self._admit(branches))
+        if branches:
+            self._step(branches, resumed, entering)
+        if not self._running and not self._pauses.cached():
+            self._drop_cache()
+        if self._whole or len(self._unproved) >= _CHUNKS_AT_ONCE:
+            prove_chunks(self._unproved)
+            self._unproved = []
+        whole, self._whole = self._whole, []
+        return {ticket: self._finish(ticket) for ticket in whole}
+
+    def _step(
+        self, branches: list[Branch], resumed: dict[int, Branch], entering: list[Branch]
+    ) -> None:
         try:
             with self._packing.in_use():
-                hidden = self._decode(entering)
+                hidden = self._decode(resumed, entering)
                 drawn = self._draw(branches, logits_of(self.model, hidden))
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or sum(len(each.samples) for each in branches) == 1:
+            samples = sum(len(each.samples) for each in (*branches, *self._pauses.cached()))
+            if not is_out_of_memory(error) or samples == 1:
                 raise
-            self._room_tokens = min(self._room_tokens, sum(map(self._need, branches))) // 2
-            self._waiting.extendleft(reversed(branches))
-            self._running, self._decoder = [], None
-            return {}
-        return self._record(branches, drawn, hidden)
+            self._halve_cache(branches)
+            return
+        pausing = self._record(branches, drawn, hidden)
+        try:
+            self._pauses.pause(pausing, self._decoder, self._sampling.max_tokens)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._halve_cache([branch for branch, _ in self._running], [b for b, _ in pausing])
+
+    def _halve_cache(self, running: list[Branch], pausing: Sequence[Branch] = ()) -> None:
+        cached = (*running, *pausing, *self._pauses.cached())
+        self._room_tokens = min(self._room_tokens, sum(map(self._need, cached))) // 2
+        self._waiting.extendleft(reversed(running))
+        self._running = []
+        self._drop_cache()
+
+    def _drop_cache(self) -> None:
+        self._decoder = None
+        self._pauses.lose_caches()
 
     def _make_room(self) -> None:
         """Sets the newest branches aside while the cache is over its limit."""
-        used = sum(self._need(branch, 0) for branch, _ in self._running)
+        cached = [*(branch for branch, _ in self._running), *self._pauses.cached()]
+        used = sum(self._need(branch, 0) for branch in cached)
+        while used > self._room_tokens and (paused := self._pauses.evict()):
+            used -= self._need(paused, 0)
         while used > self._room_tokens and len(self._running) > 1:
             self._waiting.appendleft(self._running.pop()[0])
             used -= self._need(self._waiting[0], 0)
 
-    def _admit(self) -> list[Branch]:
+    def _admit(self, running: list[Branch]) -> list[Branch]:
         """In order of arrival. A request is split only if it would not fit even by itself."""
         entering: list[Branch] = []
         if not self._waiting:
             return entering
-        tokens = self._room_tokens - sum(self._need(branch) for branch, _ in self._running)
-        samples = _MAX_SAMPLES - sum(len(branch.samples) for branch, _ in self._running)
+        tokens = self._room_tokens - sum(map(self._need, (*running, *self._pauses.cached())))
+        samples = _MAX_SAMPLES - sum(len(branch.samples) for branch in running)
         while self._waiting:
-            branch, is_alone = self._waiting[0], not (self._running or entering)
+            branch, is_alone = self._waiting[0], not (running or entering)
             if self._need(branch) <= tokens and len(branch.samples) <= samples:
                 entering.append(self._waiting.popleft())
                 tokens, samples = tokens - self._need(branch), samples - len(branch.samples)
@@ -122,7 +169,7 @@ class TorchEngine(Engine):
         """The tokens of cache that a branch takes at this length, or at the usual one."""
         length = self._expected(self._sampling) if length is None else length
         sharers = len(branch.request.seeds) if knows_attention(self.model) else 1
-        each = max(length, len(branch.tokens)) + len(branch.request.prompt) / sharers
+        each = max(length, branch.length) + len(branch.request.prompt) / sharers
         return int(each * len(branch.samples))
 
     def _expected(self, sampling: Sampling) -> int:
@@ -133,12 +180,14 @@ class TorchEngine(Engine):
             return _MAX_SAMPLES
         return min(_MAX_SAMPLES, max(_CPU_SAMPLES, _CPU_TOKENS // sampling.max_tokens))
 
-    def _decode(self, entering: list[Branch]) -> torch.Tensor:
-        """The hidden state from which each running branch draws, and then each entering one."""
+    def _decode(self, resumed: dict[int, Branch], entering: list[Branch]) -> torch.Tensor:
+        """The hidden state from which each branch draws: the running, resumed and entering ones."""
         parts = []
         if self._decoder and self._running:
             tokens = [branch.tokens[-1] for branch, _ in self._running]
             parts.append(self._decoder.step([row for _, row in self._running], tokens))
+        elif isinstance(self._decoder, PagedDecoder):
+            self._decoder.drop_rows()
         elif knows_attention(self.model):
             page = min(
                 self._sampling.max_tokens, max(32, min(256, self._sampling.max_tokens // 32))
@@ -146,8 +195,12 @@ class TorchEngine(Engine):
             self._decoder = PagedDecoder(self.model, page)
         else:
             self._decoder = LibraryDecoder(self.model)
+        if resumed:
+            assert isinstance(self._decoder, PagedDecoder)
+            news = [(each.tokens[-1], *each.observations[-1].tokens) for each in resumed.values()]
+            parts.append(self._decoder.extend([*resumed], news))
         if entering:
-            parts.append(self._decoder.enter([(*b.request.prompt, *b.tokens) for b in entering]))
+            parts.append(self._decoder.enter([each.sequence() for each in entering]))
         return torch.cat(parts)
 
     def _draw(self, branches: list[Branch], logits: torch.Tensor) -> list[int]:
@@ -164,34 +217,37 @@ class TorchEngine(Engine):
 
     def _record(
         self, branches: list[Branch], drawn: list[int], hidden: torch.Tensor
-    ) -> dict[int, list[Completion]]:
+    ) -> list[tuple[Branch, int]]:
+        """Returns the branches whose turn has ended, each with its row."""
         states = hidden.bfloat16().cpu()
         if not states.sum(dtype=torch.float32).isfinite():
             raise FloatingPointError(f"the model's hidden states are not finite in {hidden.dtype}")
-        sampling, tokens, whole = self._sampling, iter(drawn), []
+        sampling, tokens, pausing = self._sampling, iter(drawn), []
         self._running = []
         for row, (branch, state) in enumerate(zip(branches, states, strict=True)):
             for fork in branch.extended(tokens, state):
-                ends = len(fork.tokens) == sampling.max_tokens or sampling.stops_at(fork.tokens[-1])
-                self._unproved += fork.close_chunk(ends)
-                if not ends:
+                self._unproved += fork.close_chunk(has_ended=False)
+                stops = fork.length == sampling.max_tokens or sampling.stops_at(fork.tokens[-1])
+                most = fork.request.turn_tokens
+                if most and (stops or len(fork.tokens) - fork.turn_start == most):
+                    pausing.append((fork, row))
+                elif stops:
+                    self._end(fork)
+                else:
                     self._running.append((fork, row))
-                    continue
-                (ended := self._ended[fork.ticket]).update(dict.fromkeys(fork.samples, fork))
-                if len(ended) == len(fork.request.seeds):
-                    whole.append(fork.ticket)
-        if not self._running:
-            self._decoder = None
-        if whole or len(self._unproved) >= _CHUNKS_AT_ONCE:
-            prove_chunks(self._unproved)
-            self._unproved = []
-        return {ticket: self._finish(ticket) for ticket in whole}
+        return pausing
+
+    def _end(self, branch: Branch) -> None:
+        self._unproved += branch.close_chunk(has_ended=True)
+        (ended := self._ended[branch.ticket]).update(dict.fromkeys(branch.samples, branch))
+        if len(ended) == len(branch.request.seeds):
+            self._whole.append(branch.ticket)
 
     def _finish(self, ticket: int) -> list[Completion]:
-        completions = [each.completion() for _, each in sorted(self._ended.pop(ticket).items())]
-        mean = sum(len(each.tokens) for each in completions) / len(completions)
+        branches = [each for _, each in sorted(self._ended.pop(ticket).items())]
+        mean = sum(each.length for each in branches) / len(branches)
         self._filled += (mean / self._sampling.max_tokens - self._filled) / 8
-        return completions
+        return [each.completion() for each in branches]
 
 
 def _free_memory(device: torch.device) -> int:

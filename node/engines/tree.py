@@ -1,6 +1,7 @@
 """Prefix trees: many sequences in one forward pass, with each shared prefix computed once.
 
-Several trees may be packed into one pass. Attention then runs on each tree by itself.
+Several trees may be packed into one pass. Attention then runs on each tree by itself: under one
+mask if its branches are short, and otherwise on one branch after another.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,16 +12,21 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from node.engines.attention import Rule, attend_in_line, attend_in_tree
+from node.engines.attention import Attention, Rule, attend_in_line, attend_in_tree, with_all_heads
 from node.engines.model import hidden_states, knows_attention, run_body
 from node.runtime.watchdog import report_progress
 
-# A tree's mask is dense, so its attention costs the square of this. A longer sequence gets a tree
-# to itself, and that needs no mask.
+# A tree's mask is dense, so its attention costs the square of this. A larger tree has none.
 TREE_TOKENS = 1024
-# A token through the layers costs about as much as this many more entries of the mask.
+# A token through the layers costs about as much as this many more entries of the mask ...
 _TOKEN_COST = 1024
+# ... and one more call of the attention's kernel as much as this many.
+_CALL_COST = 1 << 14
 _SMALL_TREE = 128
+# A shorter prompt saves less than its keys cost to copy for each branch.
+_SHORTEST_STEM = 32
+# Those copies take memory, so they may be this many times the tokens of a pass.
+_MOST_COPIED = 2
 
 
 class Tree:
@@ -32,9 +38,14 @@ class Tree:
         self.paths: dict[int, list[int]] = {}
         self._parents: list[int] = []
         self._children: dict[tuple[int, int], int] = {}
+        #: For each sequence that brought new nodes, its path and how many at its end they are.
+        self.branches: list[tuple[list[int], int]] = []
 
-    def add(self, number: int, sequence: Sequence[int], limit: int) -> bool:
-        """Add a sequence, unless it shares too little, or would grow the tree past `limit`."""
+    def add(self, number: int, sequence: Sequence[int], limit: int, prompt: int = 0) -> bool:
+        """Add a sequence, unless it shares too little, or would grow the tree past `limit`.
+
+        It is always enough to share its first `prompt` tokens.
+        """
         path, node = [], -1
         for token in sequence:
             if (child := self._children.get((node, token))) is None:
@@ -43,7 +54,10 @@ class Tree:
         new = len(sequence) - len(path)
         size = len(self.tokens) + new
         worth_it = size <= _SMALL_TREE or len(path) * _TOKEN_COST >= new * len(self.tokens)
-        if new and self.tokens and (size > limit or not worth_it):
+        is_masked = worth_it and size <= TREE_TOKENS
+        copied = len(sequence) + sum(len(each) for each, _ in self.branches)
+        is_fanned = _SHORTEST_STEM <= prompt <= len(path) and copied <= _MOST_COPIED * limit
+        if new and self.tokens and (size > limit or not (is_masked or is_fanned)):
             return False
         for position in range(len(path), len(sequence)):
             self._parents.append(node)
@@ -52,16 +66,34 @@ class Tree:
             self.tokens.append(sequence[position])
             self.positions.append(position)
         self.paths[number] = path
+        if new:
+            self.branches.append((path, new))
         return True
 
     @property
     def has_branches(self) -> bool:
         return self.positions[-1] != len(self.tokens) - 1
 
-    def mask(self, device: torch.device) -> torch.Tensor | None:
-        """Lets each node see its ancestors and itself. None if the tree has no branch."""
+    def attention(self, device: torch.device) -> Attention:
+        """For this tree alone. The keys and values may have fewer heads than the queries."""
+        size, apart = len(self.tokens), sum(new * len(p) + _CALL_COST for p, new in self.branches)
         if not self.has_branches:
-            return None
+            return lambda rule, *inputs: attend_in_line(rule, *with_all_heads(*inputs))
+        if size <= TREE_TOKENS and size**2 <= apart:
+            mask = self.mask(device)
+            return lambda rule, *inputs: attend_in_tree(rule, *with_all_heads(*inputs), mask)
+        seen = torch.tensor([node for path, _ in self.branches for node in path], device=device)
+        lengths, news = zip(*((len(path), new) for path, new in self.branches), strict=True)
+
+        def by_branch(rule: Rule, query: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+            _, key, value = with_all_heads(query, *(each.index_select(2, seen) for each in others))
+            parts = (query.split(news, 2), key.split(lengths, 2), value.split(lengths, 2))
+            return torch.cat([attend_in_line(rule, *each) for each in zip(*parts, strict=True)], 2)
+
+        return by_branch
+
+    def mask(self, device: torch.device) -> torch.Tensor:
+        """Lets each node see its ancestors and itself."""
         mask = torch.eye(len(self.tokens), dtype=torch.bool)
         rows = mask.numpy()
         for node, parent in enumerate(self._parents):
@@ -70,12 +102,17 @@ class Tree:
         return mask.to(device)
 
 
-def grow_trees(sequences: Sequence[Sequence[int]], limit: int = TREE_TOKENS) -> Iterator[Tree]:
-    """Trees that together hold every sequence, each under its number in `sequences`."""
+def grow_trees(
+    sequences: Sequence[Sequence[int]], limit: int = TREE_TOKENS, prompts: Sequence[int] = ()
+) -> Iterator[Tree]:
+    """Trees that together hold every sequence, each under its number in `sequences`.
+
+    `prompts` may give the length of each one's prompt.
+    """
     tree = Tree()
     for number in sorted(range(len(sequences)), key=lambda number: tuple(sequences[number])):
         report_progress()
-        if not tree.add(number, sequences[number], limit):
+        if not tree.add(number, sequences[number], limit, prompts[number] if prompts else 0):
             yield tree
             tree = Tree()
             tree.add(number, sequences[number], limit)
@@ -118,8 +155,8 @@ def run_trees(
         assert not any(tree.has_branches for tree in trees)
         outputs = [run_body(model, [tree.tokens], use_cache=False) for tree in trees]
         return torch.cat([each["last_hidden_state"][0] for each in outputs])
-    sizes, masks = [len(tree.tokens) for tree in trees], [tree.mask(model.device) for tree in trees]
-    flash = model.device.type == "cuda" and all(mask is None for mask in masks) and _flash()
+    sizes, own = [len(t.tokens) for t in trees], [t.attention(model.device) for t in trees]
+    flash = model.device.type == "cuda" and not any(t.has_branches for t in trees) and _flash()
 
     def attention(
         rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
@@ -128,14 +165,8 @@ def run_trees(
             keep(rule.layer, key[0], value[0])
         if flash and value.dtype != torch.float32:
             return _flash_attention(rule, query, key, value, sizes)
-        # Not `enable_gqa`: with a mask, or in fp32, CUDA then falls back to a quadratic kernel.
-        repeats = query.shape[1] // key.shape[1]
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        parts = zip(*(each.split(sizes, 2) for each in (query, key, value)), masks, strict=True)
-        outputs = [
-            attend_in_line(rule, q, k, v) if mask is None else attend_in_tree(rule, q, k, v, mask)
-            for q, k, v, mask in parts
-        ]
+        parts = zip(own, *(each.split(sizes, 2) for each in (query, key, value)), strict=True)
+        outputs = [attend(rule, *inputs) for attend, *inputs in parts]
         return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
 
     tokens = [token for tree in trees for token in tree.tokens]

@@ -1,6 +1,7 @@
-"""From a model's folder to its weights."""
+"""From a model's folder to its weights. If the folder has an adapter, they come merged with it."""
 
 from collections.abc import Container, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -8,13 +9,23 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedModel
 
+from node.engines.folder.adapter import Adapter
 from node.engines.folder.conversions import Conversion, Tensors, plan_conversions, tensors_of
 from node.engines.folder.tensors import Rows, StoredTensors, pieces, stored_tensors
 from node.errors import UserError
+from node.runtime.documents.model_files import has_adapter
 from node.runtime.watchdog import patiently
 
+
+@dataclass(frozen=True)
+class _Plan:
+    stored: StoredTensors
+    conversions: dict[str, Conversion]
+    adapter: Adapter | None
+
+
 # A validator that streams a model's layers loads from one folder many times.
-_plans = WeakKeyDictionary[PreTrainedModel, tuple[StoredTensors, dict[str, Conversion]]]()
+_plans = WeakKeyDictionary[PreTrainedModel, _Plan]()
 
 
 def find_model(name: str, with_weights: bool = True) -> Path:
@@ -36,32 +47,68 @@ def find_model(name: str, with_weights: bool = True) -> Path:
 @torch.no_grad()
 def load_weights(model: PreTrainedModel, folder: Path, names: Container[str] | None = None) -> None:
     """Overwrite these parameters and persistent buffers in place, or all, a piece at a time."""
-    stored, held = stored_tensors(folder), tensors_of(model)
-    plan = _plan(model, stored)
+    plan, held = _plan(model, folder), tensors_of(model)
     # Tied tensors are one tensor under several names, of which a checkpoint needs to have any one.
     aliases: dict[int, list[str]] = {}
     for name, tensor in held.items():
         aliases.setdefault(id(tensor), []).append(name)
-    waiting: dict[str, torch.Tensor] = {}
+    waiting: Tensors = {}
     for same in aliases.values():
         if names is None or any(name in names for name in same):
-            if not (given := [name for name in same if name in plan]):
-                raise _lacking(stored, same[0])
-            waiting[given[0]] = held[given[0]]
+            waiting[_stored_name(plan, same)] = held[same[0]]
+    _fill(model, plan, waiting)
+
+
+def read_weight(outline: PreTrainedModel, folder: Path, name: str) -> torch.Tensor:
+    """One parameter of a meta model, on the CPU."""
+    plan, held = _plan(outline, folder), tensors_of(outline)
+    same = [each for each, tensor in held.items() if tensor is held[name]]
+    read = torch.empty_like(held[name], device="cpu")
+    _fill(outline, plan, {_stored_name(plan, same): read})
+    return read
+
+
+def merged_tensors(
+    outline: PreTrainedModel, folder: Path, device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """For another's loader: the tensors that the folder would store if its adapter were merged."""
+    plan, dtype = _plan(outline, folder), outline.dtype
+    assert plan.adapter
+    changed = {key: name for name in plan.adapter.weights for key in plan.conversions[name].keys}
+    if any(plan.conversions[name].converter for name in changed.values()):
+        raise UserError("the adapter changes weights that are stored fused; pass --engine torch")
+    for key in plan.stored.files:
+        (tensor,) = plan.stored.read([key], dtype)
+        if key in changed:
+            tensor = plan.adapter.merged(changed[key], tensor, device).to(dtype)
+        yield key, tensor
+
+
+def _plan(model: PreTrainedModel, folder: Path) -> _Plan:
+    stored = stored_tensors(folder)
+    if model not in _plans or _plans[model].stored is not stored:
+        adapter = Adapter(folder, model) if has_adapter(folder) else None
+        _plans[model] = _Plan(stored, plan_conversions(model, stored.files), adapter)
+    return _plans[model]
+
+
+def _stored_name(plan: _Plan, aliases: list[str]) -> str:
+    if not (given := [name for name in aliases if name in plan.conversions]):
+        raise _lacking(plan.stored, aliases[0])
+    return given[0]
+
+
+def _fill(model: PreTrainedModel, plan: _Plan, waiting: Tensors) -> None:
     while waiting:
-        conversion = plan[next(iter(waiting))]
+        conversion = plan.conversions[next(iter(waiting))]
         targets = {name: waiting.pop(name) for name in conversion.names if name in waiting}
-        for name, rows, values in _read(model, stored, conversion, targets):
-            if values is None or values.shape != targets[name][rows].shape:
-                raise _misshapen(stored, conversion)
-            targets[name][rows].copy_(values)
+        for name, rows, values in _read(model, plan.stored, conversion, targets):
+            if values is None or values.shape != (target := targets[name][rows]).shape:
+                raise _misshapen(plan.stored, conversion)
+            if plan.adapter:
+                values = plan.adapter.merged(name, values, target.device, rows)
+            target.copy_(values)
             del values  # It keeps its file mapped.
-
-
-def _plan(model: PreTrainedModel, stored: StoredTensors) -> dict[str, Conversion]:
-    if model not in _plans or _plans[model][0] is not stored:
-        _plans[model] = stored, plan_conversions(model, stored.files)
-    return _plans[model][1]
 
 
 def _read(

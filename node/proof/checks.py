@@ -11,7 +11,6 @@
 answer and prove it, and a close copy of the policy draws mostly the same tokens.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -22,7 +21,7 @@ from node.proof.logprobs import pack_logprobs
 from node.proof.polynomial import Distance, is_well_formed
 from node.proof.rollouts import Group
 from node.protocol.pool import Finding
-from node.protocol.run import Sampling
+from node.protocol.run import Sampling, rewards_agree
 from node.protocol.tasks import Assignment
 from node.protocol.thresholds import Figures
 
@@ -91,7 +90,7 @@ def check_rewards(
     """
     doubt = None
     for sample, (claimed, own) in enumerate(zip(group.rewards, regraded, strict=True)):
-        if not math.isclose(claimed, own or 0.0, rel_tol=1e-6, abs_tol=1e-9):
+        if not rewards_agree(claimed, own or 0.0):
             found = "no result" if own is None else f"{own:g}"
             detail = f"sample {sample} claims {claimed:g}, regrading gives {found}"
             if own is not None and claimed > own and claimed:

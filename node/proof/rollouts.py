@@ -8,8 +8,8 @@ the reader would allocate them before anything could be checked.
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -34,10 +34,33 @@ _SCHEMA = pa.schema(
 )
 
 
+class Observation(NamedTuple):
+    """Tokens that an environment put in `after` this many of the model's own."""
+
+    after: int
+    tokens: tuple[int, ...]
+
+
+def interleaved(
+    tokens: Sequence[int], observations: Sequence[Observation]
+) -> tuple[list[int], list[int]]:
+    """An episode as one sequence, and the place in it of each of the model's tokens."""
+    sequence, places, start = list[int](), list[int](), 0
+    for after, observed in (*observations, (len(tokens), ())):
+        places += range(len(sequence), len(sequence) + after - start)
+        sequence += (*tokens[start:after], *observed)
+        start = after
+    return sequence, places
+
+
 @dataclass(frozen=True)
 class Completion:
+    """`tokens` are those that the model drew. Only they are proved, credited and trained on."""
+
     tokens: tuple[int, ...]
     proofs: tuple[bytes, ...]
+    #: In an episode, what came between them.
+    observations: tuple[Observation, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,7 +78,7 @@ class Group:
         return len(set(self.rewards)) > 1
 
     def without_proofs(self) -> "Group":
-        bare = tuple(Completion(completion.tokens, ()) for completion in self.completions)
+        bare = tuple(replace(completion, proofs=()) for completion in self.completions)
         return Group(self.slot, self.prompt, bare, self.rewards)
 
     @property

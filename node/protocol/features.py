@@ -28,6 +28,8 @@ VISIBLE_TOKENS = "visible-tokens"
 OWNER_GRADING = "owner-grading"
 #: Tasks are drawn by the key `resting` of the policy's manifest.
 RESTING_TASKS = "resting-tasks"
+#: A policy is a base and an adapter, which is merged into it.
+LORA = "lora"
 
 #: What this release can do and the first could not. A name is never taken out or used again.
 FEATURES: Features = (
@@ -38,6 +40,7 @@ FEATURES: Features = (
     VISIBLE_TOKENS,
     OWNER_GRADING,
     RESTING_TASKS,
+    LORA,
 )
 
 

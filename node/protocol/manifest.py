@@ -48,6 +48,10 @@ class File(Fields, frozen=True):
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
 
+    @property
+    def is_weights(self) -> bool:
+        return self.name.endswith(".safetensors")
+
 
 class Resting(Fields, frozen=True):
     """Tasks that are drawn only `weight` times as often as the others, for this policy's groups.

@@ -1,5 +1,6 @@
 """A run: what never changes (`Run`) and what does (`Head`)."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -7,7 +8,14 @@ from msgspec import UNSET, Meta, UnsetType
 
 from node.errors import Refused, UserError
 from node.protocol.envelope import Record, Signed, verify
-from node.protocol.features import FP16, OWNER_GRADING, RESTING_TASKS, VISIBLE_TOKENS, Features
+from node.protocol.features import (
+    FP16,
+    LORA,
+    OWNER_GRADING,
+    RESTING_TASKS,
+    VISIBLE_TOKENS,
+    Features,
+)
 from node.protocol.fields import (
     Blob,
     Count,
@@ -28,6 +36,8 @@ MAX_BANNED = 64
 MAX_CALLED = 16
 MAX_OWN_RELAYS = 8
 
+#: Of an adapter. The usual ones are from 1 to 256.
+MAX_RANK = 1024
 #: A plug-in's rewards lie within this of 0. The built-in ones are 0 or 1.
 MAX_REWARD = 1e6
 #: The newest version of the graders. It must rise whenever any of their results changes.
@@ -69,6 +79,11 @@ class Source(Fields, frozen=True):
     package: Name = ""
 
 
+def rewards_agree(one: float, other: float) -> bool:
+    """Two machines may round a plug-in's arithmetic apart."""
+    return math.isclose(one, other, rel_tol=1e-6, abs_tol=1e-9)
+
+
 def is_plugin(reward: str) -> bool:
     """A plug-in goes by `name@version`, and a built-in reward by its name alone."""
     return "@" in reward
@@ -92,6 +107,16 @@ class Model(Fields, frozen=True):
     width: Annotated[int, Meta(ge=1, le=1 << 24)]
 
 
+class Lora(Fields, frozen=True):
+    """The adapter that a run trains. `base` is the base's name on the hub, if it is there."""
+
+    rank: Annotated[int, Meta(ge=1, le=MAX_RANK)]
+    alpha: float
+    targets: Annotated[tuple[Name, ...], Meta(max_length=64)]
+    parameters: Count
+    base: Sentence = ""
+
+
 class Recipe(Fields, frozen=True):
     """All that a worker and a validator must agree on to get the same rollouts."""
 
@@ -108,10 +133,15 @@ class Recipe(Fields, frozen=True):
     grader_version: Count | UnsetType = UNSET
     #: Whether manifests say which tasks are drawn less often.
     rests_tasks: bool | UnsetType = UNSET
+    lora: Lora | UnsetType = UNSET
 
     @property
     def grades_by(self) -> int:
         return self.grader_version or 1
+
+    @property
+    def trained_parameters(self) -> int:
+        return self.lora.parameters if self.lora else self.model.parameters
 
     @property
     def is_graded_by_owner(self) -> bool:
@@ -126,6 +156,7 @@ class Recipe(Fields, frozen=True):
         """Those that a node needs so as not to pass over one of these keys."""
         uses = {FP16: self.computes_in == "fp16", VISIBLE_TOKENS: bool(self.sampling.visible)}
         uses |= {OWNER_GRADING: self.is_graded_by_owner, RESTING_TASKS: bool(self.rests_tasks)}
+        uses |= {LORA: bool(self.lora)}
         return tuple(name for name, is_used in uses.items() if is_used)
 
 

@@ -4,12 +4,12 @@ The trial lies in the index of a source's tasks, which the signed run pins.
 """
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from node.errors import UserError
+from node.protocol.run import rewards_agree
 from node.protocol.tasks import Case, Trial
 from node.rewards.calling import PLUGIN_SECONDS, Call, Functions, RewardFailed, TrainerState
 from node.rewards.imports import version_of
@@ -100,5 +100,4 @@ def _rewards(functions: Functions, case: Case) -> tuple[float, ...]:
 
 
 def _agree(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    pairs = zip(ours, theirs, strict=False)
-    return all(math.isclose(*pair, rel_tol=1e-6, abs_tol=1e-9) for pair in pairs)
+    return all(map(rewards_agree, ours, theirs))

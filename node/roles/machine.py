@@ -55,7 +55,12 @@ def memory_to_validate(recipe: Recipe) -> int:
 
 
 def disk_needed(recipe: Recipe) -> int:
-    """The base and one more policy in bf16, and deltas of up to half of one."""
+    """The base and one more policy in bf16, and deltas of up to half of one.
+
+    A LoRA run's policies share their weights, but up to 32 deltas are kept, and some adapters.
+    """
+    if recipe.lora:
+        return 2 * (recipe.model.parameters + 32 * recipe.lora.parameters)
     return recipe.model.parameters * 5
 
 

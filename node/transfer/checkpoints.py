@@ -183,11 +183,15 @@ class Checkpoints:
 
     async def _follow(self, plan: Plan) -> None:
         root, target = plan.chain[0], plan.chain[-1]
-        copies = {root.digest: root.body.size, target.digest: target.body.size}
-        lacking = self._store.lacking()
-        needed = sum(lacking.get(digest, size) for digest, size in copies.items())
+        lent, lacking = self._store.lenders(root.body), self._store.lacking()
+        needed = lacking.get(root.digest, root.body.size - sum(file.size for file in lent))
+        if target is not root:
+            shared = {(file.name, file.sha256) for file in root.body.files if file.is_weights}
+            own = sum(f.size for f in target.body.files if (f.name, f.sha256) not in shared)
+            needed += min(own, lacking.get(target.digest, own))
         blobs = [blob for each in plan.chain[1:] for blob in each.body.delta]
-        await self._make_room(needed + sum(blob.size for blob in self._missing(blobs)), copies)
+        protected = {root.digest, target.digest, *lent.values()}
+        await self._make_room(needed + sum(blob.size for blob in self._missing(blobs)), protected)
 
         if root.digest not in self._store.models():
             await asyncio.to_thread(self._store.begin, root)

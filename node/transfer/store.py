@@ -5,6 +5,7 @@
     drafts/<manifest>/   a checkpoint on its way, in sparse files
 
 A shard is served straight from the model or draft that holds it, so nothing is stored twice.
+A file of weights that two versions share, such as the base of a LoRA run, is a hard link.
 Nothing is synced: all is checked against its digest on opening, which also resumes each draft.
 """
 
@@ -15,42 +16,19 @@ import threading
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from node.errors import NoRoom, Refused
 from node.protocol.envelope import Signed, kind_of, verify
 from node.protocol.fields import Blob, Bytes, MiB, digest_of
-from node.protocol.manifest import Manifest, Shard
+from node.protocol.manifest import File, Manifest, Shard
 from node.runtime.concurrency import Changes
 from node.runtime.files import hash_file, write_atomically
+from node.transfer.copies import Copy
+from node.transfer.soundness import Soundness
 
 # Room is made for this much more, so that a manifest or a task page never finds the store full.
 _HEADROOM = 32 * MiB
-
-
-@dataclass
-class _Copy:
-    """A model or draft. `places` says where each shard belongs, and `missing` which are absent."""
-
-    manifest: Manifest
-    folder: Path
-    whole: bool = False
-    places: dict[str, list[tuple[str, int, Shard]]] = field(default_factory=dict)
-    missing: dict[str, Shard] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        for place in self.manifest.shards():
-            self.places.setdefault(place[2].digest, []).append(place)
-            if not self.whole:
-                self.missing[place[2].digest] = place[2]
-
-    def has(self, digest: str) -> bool:
-        return digest in self.places and digest not in self.missing
-
-    @property
-    def lacking(self) -> int:
-        return sum(shard.size * len(self.places[d]) for d, shard in self.missing.items())
 
 
 class Store:
@@ -62,9 +40,11 @@ class Store:
         self.arrivals = Changes()
         self._limit = limit
         beside = (path for path in root.parent.rglob("*") if not path.is_relative_to(root))
-        self._beside = sum(p.stat().st_size for p in beside if p.is_file()) if limit else 0
+        stats = (path.stat() for path in beside if path.is_file()) if limit else ()
+        self._beside = sum({each.st_ino: each.st_size for each in stats}.values())
+        self._soundness = Soundness()
         self._lock = threading.RLock()
-        self._copies: dict[str, _Copy] = {}
+        self._copies: dict[str, Copy] = {}
         self._blobs: dict[str, int] = {}
         self._bitmaps: dict[str, int] = {}
         for name in ("blobs", "models", "drafts"):
@@ -77,8 +57,8 @@ class Store:
         manifests = {manifest.digest: manifest.body for manifest in self.manifests()}
         for folder in [*(root / "drafts").iterdir(), *(root / "models").iterdir()]:
             if folder.name in manifests and folder.name not in self._copies:
-                self._copies[folder.name] = _Copy(manifests[folder.name], folder)
-                self.audit(folder.name)
+                self._copies[folder.name] = Copy(manifests[folder.name], folder)
+                self._audit(folder.name)
             else:
                 shutil.rmtree(folder)
 
@@ -147,11 +127,23 @@ class Store:
         """Start or resume a draft. Returns the shards that it lacks."""
         if manifest.digest not in self._copies:
             self.put(manifest.raw)
-            copy = _Copy(manifest.body, self.root / "drafts" / manifest.digest)
+            copy = Copy(manifest.body, self.root / "drafts" / manifest.digest)
             self._lay_out(copy)
             with self._lock:
                 self._copies[manifest.digest] = copy
-        return list(self._copies[manifest.digest].missing.values())
+        self._link_shared(copy := self._copies[manifest.digest])
+        return list(copy.missing.values())
+
+    def lenders(self, manifest: Manifest) -> dict[File, str]:
+        """Its files of weights that a model here has too, each with that model."""
+        with self._lock:
+            models = [(digest, copy) for digest, copy in self._copies.items() if copy.whole]
+        held = {(f.name, f.sha256): digest for digest, copy in models for f in copy.manifest.files}
+        wanted = (file for file in manifest.files if file.is_weights)
+        return {f: held[f.name, f.sha256] for f in wanted if (f.name, f.sha256) in held}
+
+    def is_sound(self, path: Path, file: File) -> bool:
+        return self._soundness.holds(path, file.sha256)
 
     def fill_from_others(self, manifest: str) -> list[Shard]:
         """Copy into a draft the shards that other versions share. Returns those still lacking."""
@@ -164,7 +156,7 @@ class Store:
     def write(self, manifest: str, digest: str, data: Bytes, lasting: bool = False) -> None:
         """Put a shard wherever the draft needs it. A `lasting` one starts for the disk at once."""
         copy = self._copies[manifest]
-        for name, offset, _ in copy.places[digest]:
+        for name, offset, _ in copy.to_write(digest):
             with self._writing(), (copy.folder / name).open("r+b") as file:
                 file.seek(offset)
                 file.write(data)
@@ -178,7 +170,7 @@ class Store:
         """Check each file of a draft, and only then let it pass for a model."""
         copy = self._copies[manifest]
         for file in copy.manifest.files:
-            if hash_file(copy.folder / file.name) != file.sha256:
+            if not self.is_sound(copy.folder / file.name, file):
                 self.delete(self.retire([manifest]))
                 raise Refused("wrong-file", f"{file.name} does not have the published SHA-256")
         self._move(manifest, copy, whole=True)
@@ -187,25 +179,12 @@ class Store:
         """Move in the folder from which this manifest was just made."""
         self.put(manifest.raw)
         self.delete(self.retire({manifest.digest} & self._copies.keys()))
-        self._move(manifest.digest, _Copy(manifest.body, folder, whole=True), whole=True)
+        self._move(manifest.digest, Copy(manifest.body, folder, whole=True), whole=True)
 
     def audit(self, manifest: str) -> None:
         """Check a copy against the disk. A damaged model becomes a draft of its good shards."""
-        copy, files = self._copies[manifest], self._copies[manifest].manifest.files
-        with suppress(FileNotFoundError):
-            if copy.folder == self.folder(manifest) and all(
-                hash_file(copy.folder / file.name) == file.sha256 for file in files
-            ):
-                with self._changing():
-                    copy.missing, copy.whole = {}, True
-                return
-        copy = _Copy(copy.manifest, copy.folder)
-        self._move(manifest, copy, whole=False)
-        self._lay_out(copy)
-        for digest, places in copy.places.items():
-            if all(digest_of(_read(copy.folder / n, at, s.size)) == digest for n, at, s in places):
-                with self._changing():
-                    del copy.missing[digest]
+        self._soundness.forget()
+        self._audit(manifest)
 
     def retire(self, copies: Collection[str]) -> list[Path]:
         """Take models or drafts out of use at once. Returns the folders to `delete` at leisure."""
@@ -226,9 +205,8 @@ class Store:
     def check_room(self, size: int, without: Collection[str] = (), headroom: bool = True) -> None:
         """Raises `NoRoom` unless `size` more bytes would fit once these copies were gone."""
         with self._lock:
-            sizes = {d: copy.manifest.size - copy.lacking for d, copy in self._copies.items()}
-            used = self._beside + sum(self._blobs.values()) + sum(sizes.values())
-        size -= sum(sizes[digest] for digest in without)
+            used = self._beside + sum(self._blobs.values()) + self._size_of(self._copies)
+            size -= self._size_of(self._copies) - self._size_of(self._copies.keys() - {*without})
         spare = min(_HEADROOM, (self._limit or 0) // 50) if headroom else 0
         if self._limit is not None and used + size + spare > self._limit:
             raise NoRoom(
@@ -241,22 +219,62 @@ class Store:
                 f"and {free / 1e9:.3g} are free"
             )
 
-    def _lay_out(self, copy: _Copy) -> None:
+    def _size_of(self, copies: Collection[str]) -> int:
+        sizes = {inode: size for each in copies for inode, size in self._copies[each].sizes.items()}
+        return sum(sizes.values()) - sum(self._copies[each].lacking for each in copies)
+
+    def _audit(self, manifest: str) -> None:
+        copy, files = self._copies[manifest], self._copies[manifest].manifest.files
+        candidates = files if copy.folder == self.folder(manifest) else ()
+        sound = {file.name for file in candidates if self.is_sound(copy.folder / file.name, file)}
+        if len(sound) == len(files):
+            with self._changing():
+                copy.missing, copy.whole = {}, True
+                copy.measure()
+            return
+        copy = Copy(copy.manifest, copy.folder, sound=sound)
+        self._move(manifest, copy, whole=False)
+        self._lay_out(copy)
+        for digest in list(copy.missing):
+            places = copy.to_write(digest)
+            if all(digest_of(_read(copy.folder / n, at, s.size)) == digest for n, at, s in places):
+                with self._changing():
+                    del copy.missing[digest]
+
+    def _link_shared(self, copy: Copy) -> None:
+        for file, lender in self.lenders(copy.manifest).items():
+            if file.name in copy.sound:
+                continue
+            if not self.is_sound(source := self.folder(lender) / file.name, file):
+                for model in self.models():  # Any of them may have a link to it.
+                    self._audit(model)
+                continue
+            # On a file system without hard links, the shards are copied.
+            with suppress(OSError), self._changing():
+                os.link(source, scratch := self.root / "blobs" / uuid.uuid4().hex)
+                scratch.replace(copy.folder / file.name)
+                copy.take_sound(file.name)
+                copy.measure()
+
+    def _lay_out(self, copy: Copy) -> None:
         with self._writing():
             copy.folder.mkdir(exist_ok=True)
-            for file in copy.manifest.files:
+            for file in (each for each in copy.manifest.files if each.name not in copy.sound):
                 path = copy.folder / file.name
                 if path.exists() and path.stat().st_nlink > 1:
-                    path.unlink()  # Its other name is the user's, and so are the changes to it.
+                    path.unlink()  # Its other name may be the user's, and the changes to it too.
                 with path.open("ab") as opened:
                     opened.truncate(file.size)
+            copy.measure()
 
-    def _move(self, manifest: str, copy: _Copy, whole: bool) -> None:
+    def _move(self, manifest: str, copy: Copy, whole: bool) -> None:
         with self._changing():
             copy.folder = copy.folder.rename(
                 self.root / ("models" if whole else "drafts") / manifest
             )
             copy.whole = whole
+            if whole:
+                copy.measure()
             self._copies[manifest] = copy
 
     @contextmanager

@@ -14,6 +14,7 @@ BEHAVIOURS = (
     "another-model",
     "quantised-weights",
     "old-weights",
+    "no-adapter",
     "altered-prompt",
     "chosen-prompts",
     "planted-answer",

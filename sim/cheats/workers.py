@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 import torch
@@ -18,11 +19,12 @@ from msgspec.structs import replace as replace_field
 from node.compute.generator import Generator
 from node.engines.interface import Request
 from node.engines.model import build_model
-from node.engines.prefill import prefill
+from node.engines.prefill import Sample, prefill
 from node.engines.torch_engine import TorchEngine
 from node.proof.rollouts import Completion, Group
 from node.proof.toploc import build_proofs
 from node.protocol.tasks import Assignment
+from node.runtime.documents.model_files import ADAPTED
 from node.runtime.files import write_atomically
 from sim.cheats.confessions import HOME_VARIABLE, SPEED_VARIABLE, confess
 
@@ -65,7 +67,7 @@ class Cheat(SlateBySlate):
         """A group of any tokens, with true rewards and the valid proofs of a true prefill."""
         tokens, completions = [tuple(each) for each in samples], {}
         for part in prefill(
-            self._policy.model(folder), [(assignment.task.prompt, t) for t in tokens]
+            self._policy.model(folder), [Sample(assignment.task.prompt, t) for t in tokens]
         ):
             for n, rows in zip(part.pack.numbers, part.rows.split(part.pack.lengths), strict=True):
                 completions[n] = Completion(tokens[n], tuple(build_proofs(part.hidden[rows])))
@@ -92,6 +94,17 @@ class _OtherWeights(Cheat):
 
 class OldWeights(_OtherWeights):
     """Keeps the first policy that it was given."""
+
+
+class NoAdapter(_OtherWeights):
+    """Runs the base of a LoRA run alone."""
+
+    def tamper(self, engine: TorchEngine, folder: Path) -> None:
+        with TemporaryDirectory() as base:
+            for path in folder.iterdir():
+                if path.name != ADAPTED:
+                    Path(base, path.name).symlink_to(path)
+            engine.load(Path(base))
 
 
 class AnotherModel(_OtherWeights):
@@ -253,6 +266,7 @@ WORKERS: dict[str, type[Generator]] = {
     "another-model": AnotherModel,
     "quantised-weights": QuantisedWeights,
     "old-weights": OldWeights,
+    "no-adapter": NoAdapter,
     "altered-prompt": AlteredPrompt,
     "chosen-prompts": ChosenPrompts,
     "planted-answer": PlantedAnswer,

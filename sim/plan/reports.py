@@ -30,6 +30,11 @@ def report_pace(plan: PoolPlan, seed: int) -> tuple[dict[str, Any], list[str]]:
         "validator_capacity": plan.validator_capacity,
         "gains": gained,
     }
+    worth = "Give owner.generates_per_second to learn whether the swarm pays."
+    if alone := plan.seconds_alone:
+        speedup, most = alone / seconds, alone / plan.batch_seconds
+        outcome |= {"speedup": speedup, "most_speedup": most}
+        worth = f"It has {speedup:.2f} times the speed of the owner alone, of at most {most:.2f}."
     step = f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:,.1f} min"
     waits = "The learner sets the pace." if part == "learner" else f"It waits for the {part}."
     return outcome, [
@@ -38,6 +43,7 @@ def report_pace(plan: PoolPlan, seed: int) -> tuple[dict[str, Any], list[str]]:
         f"{pace.wasted:.0%} of the generated tokens are wasted.",
         f"The workers can do {plan.worker_capacity:.2f} times what the learner needs, "
         f"and the validators {plan.validator_capacity:.2f} times.",
+        worth,
         "A step would be shorter by",
         *(f"{max(0, gain):6.0%}  with {_ADDITIONS[name]}" for name, gain in gained.items()),
     ]

@@ -31,9 +31,13 @@ class Work(Table, frozen=True):
 
 
 class Owner(Table, frozen=True):
-    """`copies` of each delta go through its uplink; by default, one for every machine."""
+    """`copies` of each delta go through its uplink; by default, one for every machine.
+
+    `generates_per_second` is what its own devices would sample, if there were no swarm.
+    """
 
     tokens_per_second: _Rate
+    generates_per_second: _Rate | None = None
     publish_seconds: _Seconds = 0.0
     megabits: _Rate = 1000.0
     copies: Annotated[float, Meta(ge=1, le=1e6)] | None = None
@@ -86,6 +90,12 @@ class PoolPlan:
     def batch_seconds(self) -> float:
         """What the learner takes over a batch of the mean length."""
         return self._batch_tokens / self.owner.tokens_per_second
+
+    @property
+    def seconds_alone(self) -> float | None:
+        """Of a step in which the owner generates and then trains, and so checks nothing."""
+        rate = self.owner.generates_per_second
+        return rate and self.batch_seconds + self._batch_tokens / self._used_share / rate
 
     @property
     def worker_capacity(self) -> float:

@@ -81,6 +81,8 @@ class Display:
         if None not in (report["eval_before"], report["eval_after"]):
             print(f"Held-out accuracy: {report['eval_before']:.2f} -> {report['eval_after']:.2f}")
         print(f"Dashboard, saved: {printable(report['dashboard'])}")
+        if report["final_adapter"]:
+            print(f"Trained adapter: {printable(report['final_adapter'])}")
         print(f"Trained model: {printable(report['final_model'])}")
 
     def _say(self, text: str) -> None:

@@ -84,6 +84,7 @@ class Progress:
             "eval_before": self.accuracy.get(0),
             "eval_after": self.accuracy.get(self.ending["steps"]),
             "final_model": self.ending["model"],
+            "final_adapter": self.ending.get("adapter"),
             "dashboard": str(Path(self.ending["model"]).with_name("dashboard.html")),
             "nodes": nodes,
             "history": self.steps,

@@ -138,6 +138,7 @@ def test_a_changed_config_does_not_resume_a_released_run(begun):
     assert results.run.body.recipe.sampling.max_tokens == 5
 
 
+@pytest.mark.crowded
 def test_a_released_home_trains_on_with_its_old_stop_tokens(commands, released):
     """The released trainer has finished, and so has deleted its pages of tasks."""
     lay_out(commands.folder, "turn-end", steps=1)

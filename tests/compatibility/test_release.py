@@ -6,12 +6,14 @@ import sys
 
 import pytest
 
+from node.engines.model import build_model
+from node.runtime.documents.model_files import has_adapter
 from tests.support.folders import save_model
-from tests.support.runs import ENDLESS, drain
+from tests.support.runs import ENDLESS, EVALUATED, drain
 from tests.support.waiting import wait_for
 from trainer.learner.starting_model import StartingModel
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.crowded]
 
 WITHOUT_FP16 = (
     sys.executable,
@@ -23,7 +25,7 @@ WITHOUT_FP16 = (
 
 
 def configure(commands, steps=100_000, more=""):
-    (commands.folder / "run.toml").write_text(ENDLESS.replace("100000", str(steps)) + more)
+    (commands.folder / "run.toml").write_text(EVALUATED.replace("100000", str(steps)) + more)
 
 
 def start_trainer(commands, joining, *options, **how):
@@ -89,7 +91,7 @@ def test_graders_of_two_versions_share_a_math_run_and_nobody_is_slashed(commands
     (commands.folder / "tasks.jsonl").write_text("\n".join(rows))
     joining = ours.bootstrap()
     validator, its = start_node(theirs, "validator", "validator", joining)
-    config = ENDLESS.replace('"tiny", held_out = 20', '"tasks.jsonl", held_out = 0')
+    config = ENDLESS.replace('source = "tiny"', 'source = "tasks.jsonl"')
     pool = f'pool = {{ validators = ["{its["key"]}"], start_with = 4 }}'
     (commands.folder / "run.toml").write_text(config.replace("tokens = 1", "tokens = 2") + pool)
     trainer, _ = start_trainer(ours, joining)
@@ -138,18 +140,22 @@ def test_the_homes_of_a_released_trainer_and_node_are_resumed(commands, released
 
 
 def test_a_run_that_requires_features_tells_older_nodes_to_upgrade(commands, released):
-    """A released bootstrap carries a run with a new architecture, precision and way of grading."""
+    """A released bootstrap carries a run with a new architecture, precision, grading and policy."""
     save_model("olmo2", model := commands.folder / "model", vocab_size=9)
     tokenizer = StartingModel("tiny").tokenizer
     tokenizer.add_tokens("</think>", special_tokens=True)
     tokenizer.save_pretrained(model)
     config = ENDLESS.replace("100000", "3").replace('model = "tiny"', 'model = "model"')
-    (commands.folder / "run.toml").write_text(f'{config}precision = "fp16"')
+    (commands.folder / "run.toml").write_text(f'{config}precision = "fp16"\nlora.rank = 2')
     joining = released.bootstrap()
-    trainer, _ = start_trainer(commands, joining)
+    trainer, ready = start_trainer(commands, joining)
+    commands.json("node", "fetch", ready["run"], "--home", "fetcher", "--out", "policy", *joining)
+    assert has_adapter(commands.folder / "policy")
+    build_model(commands.folder / "policy", "fp16")
     old, _ = start_node(released, "old", "auto", joining)
     advice = "this run requires {}, which this node lacks; upgrade intellect-node".format
-    waiting = f"waiting to be admitted: upgrade: {advice('architectures, fp16, visible-tokens')}"
+    lacking = "architectures, fp16, lora, visible-tokens"
+    waiting = f"waiting to be admitted: upgrade: {advice(lacking)}"
     wait_for(lambda: released.status("old").get("activity") == waiting, pause=0.5)
     arguments = ("node", "start", "--home", "lacking", *joining)
     assert commands.spawn("lacking", *arguments, before=WITHOUT_FP16).wait(90) == 2

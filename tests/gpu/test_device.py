@@ -16,6 +16,7 @@ from node.proof.sampling import Distributions, gumbel
 from node.proof.thresholds import PROFILES, judge
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
+from tests.support.lora import Adapted
 from tests.support.models import random_model
 from tests.support.tiny import tiny_config
 from trainer.learner.learner import Learner
@@ -114,6 +115,21 @@ def test_a_training_step_is_that_of_a_cpu_in_fp32(
     learner.flush()
     trained, first = (build_model(each, "bf16", CPU) for each in (tmp_path / "policy", folder))
     assert not all(map(torch.equal, trained.parameters(), first.parameters()))
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("bf16", 0.1)])
+def test_an_adapter_is_trained_and_merged_as_on_a_cpu(precision, error, folders, device, tmp_path):
+    (on_cpu := Ranks()).device = CPU
+    exact = Adapted(folders["qwen2"], tmp_path / "cpu", ranks=on_cpu)
+    run = Adapted(folders["qwen2"], tmp_path / "here", precision=precision)
+    policy, _ = run.policy(1, 0.005), exact.policy(1, 0.005)
+    assigned = generate(build_model(policy, precision, device))
+    found = findings(build_model(policy, precision, CPU), assigned, precision)
+    assert [each.judgement for each in found] == ["accepted"] * 2, found
+    batch = [replace(group, rewards=(1.0, 0.0, 0.0, 0.5)) for _, group in assigned]
+    expected, figures = exact.learner.train(batch), run.learner.train(batch)
+    for name in ("entropy", "kl", "grad_norm"):
+        assert figures[name] == pytest.approx(expected[name], rel=error)
 
 
 @pytest.mark.timeout(480)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 from node.compute.calibration import Calibration
 from node.engines.choice import EngineChoice
 from node.engines.interface import Request
-from node.engines.prefill import prefill
+from node.engines.prefill import Sample, prefill
 from node.engines.replay import measure
 from node.proof.fitting import suggest
 from node.proof.rollouts import Completion, Group
@@ -77,7 +77,7 @@ class Worker:
     def planted(self, assignment, group, length=16):
         """The last tokens of its first sample are of the worker's choice, and truly proved."""
         tokens = (*group.completions[0].tokens[:-length], *self._rng.choices(range(128), k=length))
-        (part,) = prefill(self.engine.model, [(group.prompt, tokens)])
+        (part,) = prefill(self.engine.model, [Sample(group.prompt, tokens)])
         forged = Completion(tokens, tuple(build_proofs(part.hidden[part.rows])))
         completions = (forged, *group.completions[1:])
         return assignment, Group(group.slot, group.prompt, completions, group.rewards)

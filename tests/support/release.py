@@ -1,5 +1,6 @@
 """The first release's own code, taken from the git history, to be run as the other end."""
 
+import compileall
 import io
 import shutil
 import subprocess
@@ -23,6 +24,7 @@ def unpack_release(folder):
         pytest.skip(f"this clone lacks commit {COMMIT}, the first release")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
+    compileall.compile_dir(folder, quiet=1)  # Python may have been told not to keep bytecode.
     return folder
 
 

@@ -5,10 +5,12 @@ ENDLESS = """
 name = "endless"
 model = "tiny"
 steps = 100000
-tasks = { source = "tiny", held_out = 20 }
+tasks = { source = "tiny", held_out = 0 }
 sampling = { group_size = 8, max_tokens = 1 }
 training = { groups_per_step = 4, learning_rate = 1e-6 }
 """
+# Evaluating takes a process of its own, which is seconds to start.
+EVALUATED = ENDLESS.replace("held_out = 0", "held_out = 20")
 
 
 def drain(process):

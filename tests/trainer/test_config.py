@@ -18,7 +18,7 @@ GOOD = 'model = "tiny"\nsteps = 1\n[tasks]\nsource = "tiny"\n'
             GOOD + "[training]\nlearning_rat = 1",
             "'training.learning_rat'; did you mean 'learning_r",
         ),
-        ("colour = 1\n" + GOOD, "unknown key 'colour'; known: name, model"),
+        ("hue = 1\n" + GOOD, "unknown key 'hue'; known: name, model"),
         (GOOD.replace('model = "tiny"\n', ""), "missing the key `model`"),
         (GOOD + "[sampling]\ngroup_size = 1", "sampling.group_size: Expected `int` >= 2"),
         (GOOD + "[training]\nlearning_rate = nan", "training.learning_rate: Expected"),

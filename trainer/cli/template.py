@@ -1,6 +1,8 @@
 """`intellect-trainer init`, and the commented config that it writes, sized for a laptop."""
 
 import json
+import logging
+import tomllib
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -15,9 +17,10 @@ from node.protocol.run import Precision
 from node.runtime.documents.nesting import parse_json
 from node.runtime.documents.reading import read_limited
 from node.runtime.files import write_atomically
-from node.runtime.hardware import detect_hardware
+from node.runtime.hardware import detect_hardware, has_compute
 from node.runtime.terminal.output import emit
-from trainer.config import BUILT_IN_TASKS, TINY_MODEL
+from trainer.config import BUILT_IN_TASKS, PROPOSED_RANK, TINY_MODEL, config_from
+from trainer.learner.launch import plan_memory
 from trainer.tasks.rows import SUFFIXES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,8 +80,9 @@ max_filtered_groups = 200
 # The same command resumes from the last save. A stop saves too.
 save_every = 10
 # Saves memory on long samples, at the cost of a second forward pass.
-activation_checkpointing = false
+activation_checkpointing = {checkpoints}
 
+{lora}
 [pool]
 # Keys of the validators that you trust, beside the one that the trainer runs itself.
 validators = []
@@ -88,6 +92,24 @@ invited = []
 # Whether peers serve checkpoints and tasks to members of the pool alone.
 members_only = false
 """
+
+
+_LORA = f"""\
+# To train a small adapter in place of the whole model, in far less memory, take the # off these.
+# An adapter wants ten times the learning rate, and nodes of the first release cannot join.
+# [lora]
+# rank = {PROPOSED_RANK}
+"""
+_NEEDED_LORA = f"""\
+# This machine cannot train the whole model, so only a small adapter learns. See docs/lora.md.
+[lora]
+rank = {PROPOSED_RANK}
+"""
+_LORA_RATE_FACTOR = 10
+# The tasks are not read yet. Few prompts are longer than this.
+_USUAL_PROMPT = 512
+
+log = logging.getLogger(__name__)
 
 
 def init(
@@ -110,20 +132,43 @@ def init(
         raise UserError(f"the task file {source} does not exist")
     if model and Path(model).expanduser().is_dir():
         model = str(Path(model).expanduser().resolve())
+    text, adapted = (render_config(name, model, source, each) for each in (False, True))
+    adapts = bool(model and model != TINY_MODEL and _needs_lora(text, adapted, path))
     try:
-        write_atomically(path, render_config(name, model, source).encode())
+        write_atomically(path, (adapted if adapts else text).encode())
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
-    emit(as_json, f"Wrote {path}. Next: intellect-trainer start {path}", config=str(path))
+    said = ", with [lora], since the whole model would not fit this machine" * adapts
+    next_step = f"Next: intellect-trainer start {path}"
+    emit(as_json, f"Wrote {path}{said}. {next_step}", config=str(path), lora=adapts)
 
 
-def render_config(name: str, model: str | None, source: str) -> str:
+def render_config(name: str, model: str | None, source: str, adapts: bool = False) -> str:
     model = model or (
         TINY_MODEL if source.startswith("tiny") and source in _PRESETS else DEFAULT_MODEL
     )
     texts = {"name": name, "model": model, "source": source, "precision": tightest(model)}
     quoted = {key: json.dumps(text, ensure_ascii=False) for key, text in texts.items()}
-    return _TEMPLATE.format(**quoted, **_PRESETS.get(source, _PRESETS["file"]))
+    preset = _PRESETS.get(source, _PRESETS["file"])
+    rate = float(f"{preset['rate'] * (_LORA_RATE_FACTOR if adapts else 1):g}")
+    memory = {"lora": _NEEDED_LORA if adapts else _LORA, "checkpoints": json.dumps(adapts)}
+    return _TEMPLATE.format(**quoted, **preset | {"rate": rate}, **memory)
+
+
+def _needs_lora(whole: str, adapted: str, path: Path) -> bool:
+    """Of two configs. It warns of what would still keep the chosen one from starting here."""
+    if not has_compute():
+        return False
+    configs = (config_from(tomllib.loads(each), path) for each in (whole, adapted))
+    plans = (plan_memory(each, _USUAL_PROMPT) for each in configs)
+    is_needed = False
+    try:
+        if (plan := next(plans)).spare() < 0:
+            is_needed = (other := next(plans)).spare_alone() >= 0
+            (other if is_needed else plan).check()
+    except UserError as error:
+        log.warning("%s", error)
+    return is_needed
 
 
 def tightest(model: str) -> Precision:

@@ -22,7 +22,7 @@ from trainer.config import BUILT_IN_TASKS, Config, SourceConfig, load_config
 from trainer.learner.launch import start_sampler
 from trainer.rewards.offline import Sampled
 from trainer.rewards.scorer import Scorer, Scores
-from trainer.tasks.prepared import Tasks, answers_beside
+from trainer.tasks.prepared import Tasks, answers_beside, reader_of
 from trainer.tasks.rewards import Key
 
 
@@ -70,9 +70,6 @@ async def _draw(
         (answers_beside(pages), tasks.answers) if tasks.answers else (pages, tasks.sources)
     )
 
-    async def read(digest: str, _: int) -> bytes:
-        return (folder / digest).read_bytes()
-
     numbers = [rng.sample(range(each.count), min(count, each.count)) for each in sources]
     places = [
         (s, own[n])
@@ -80,7 +77,7 @@ async def _draw(
         for s, own in zip(sources, numbers, strict=True)
         if own[n:]
     ]
-    reader, targets = Pages(read), tasks.targets or (None,)
+    reader, targets = Pages(reader_of(folder)), tasks.targets or (None,)
     return [
         (source.reward, (await reader.task(source, number)).asking_for(rng.choice(targets)))
         for source, number in places[:count]

@@ -4,13 +4,16 @@ A daemon gives the first two to `Child`, so only the child calls them.
 """
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from node.engines.choice import EngineChoice
 from node.rewards.abilities import Abilities
 from trainer.config import Config
+from trainer.learner.adapting import Adapting
 
 if TYPE_CHECKING:
+    from trainer.learner.memory import MemoryPlan
     from trainer.learner.offline import Sampler
     from trainer.learner.rank0 import Rank0
 
@@ -33,13 +36,34 @@ def load_tokenizer(model: str) -> Any:
     return tokenizer_of(model)
 
 
+def plan_memory(config: Config, prompt: int) -> "MemoryPlan":
+    """For one rank on this machine, from the model's config alone."""
+    from node.engines.weights import find_model
+    from trainer.learner.memory import Devices, MemoryPlan, Work
+    from trainer.learner.precision import choose_precision
+    from trainer.learner.ranks import Ranks
+
+    folder = find_model(config.model, with_weights=False)
+    work = Work(choose_precision(config.precision), prompt, config.sampling.max_tokens or 1)
+    evaluates = config.tasks.held_out > 0
+    return MemoryPlan(folder, config, work, Devices.of(Ranks()), EngineChoice(), evaluates)
+
+
 def follow_rank0() -> None:
     from trainer.learner.rank0 import follow
 
     follow()
 
 
-def export_saved_state(folder: Path, description: Path, target: Path) -> None:
+def export_saved_state(
+    folder: Path, description: Path, target: Path, adapting: Adapting | None, merged: bool
+) -> None:
+    from trainer.learner.adapter_files import export_adapted
     from trainer.learner.saved_state import export_state
 
-    export_state(folder, description, target)
+    if adapting:
+        with TemporaryDirectory(dir=adapting.base.parent) as scratch:  # Where links can be made.
+            export_state(folder, description, policy := Path(scratch, "policy"), adapting)
+            export_adapted(policy, description, adapting, target, merged)
+    else:
+        export_state(folder, description, target)

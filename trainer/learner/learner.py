@@ -1,9 +1,10 @@
 """The weights and their optimizer. Every rank has one of these, and gets the same calls."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
@@ -12,20 +13,22 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from node.engines.model import knows_attention
-from node.engines.prefill import Pack, Sample, pack
+from node.engines.prefill import Pack, Sample, pack, samples_of
 from node.proof.logprobs import unpack_logprobs
 from node.proof.rollouts import Group
 from node.protocol.run import Sampling
 from trainer.config import Config
 from trainer.learner import grpo, saved_state
-from trainer.learner.logprobs import LogprobModel
+from trainer.learner.adapter_files import write_adapted
+from trainer.learner.adapting import Adapting
+from trainer.learner.logprobs import LogprobModel, enough_tokens
 from trainer.learner.policy_files import write_policy
 from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
 from trainer.learner.schedule import learning_rate
 from trainer.learner.starting_model import StartingModel
 
-_FILLER: Sample = ((0,), (0,))
+_FILLER = Sample((0,), (0,))
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Learner:
     """`description` holds the files that go with every policy; see `StartingModel.describe`.
 
     `sampling` is the run's. Only a loss that goes by the limit on lengths needs it.
+    `weights` are those that learn, which with `adapting` are the adapter's alone.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class Learner:
         description: Path,
         ranks: Ranks | None = None,
         sampling: Sampling | None = None,
+        adapting: Adapting | None = None,
     ) -> None:
         assert sampling or not (config.training.mask_truncated or config.training.loss == "dr_grpo")
         self._sampling = sampling
@@ -65,16 +70,10 @@ class Learner:
         self._rules = config.training
         self._description = description
         self._ranks = ranks = ranks or Ranks()
-        starting, precision = (
-            StartingModel(config.model, config.seed),
-            choose_precision(config.precision),
-        )
-        making = (description, starting.folder, config, precision, ranks)
-        self._policy = LogprobModel(*making, learns=True)
-        self._reference = (
-            LogprobModel(*making, learns=False) if self._rules.kl_coefficient else None
-        )
-        self.weights = dict(self._policy.model.named_parameters())
+        self._adapting = adapting
+        self._policy, self._reference = _models(config, description, ranks, adapting)
+        parameters = self._policy.model.named_parameters()
+        self.weights = {name: each for name, each in parameters if each.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self.weights.values(), betas=self._rules.betas, weight_decay=0.0, fused=True
         )
@@ -181,20 +180,20 @@ class Learner:
         ranks, rules, sampling = self._ranks, self._rules, self._sampling
         # A limit of 0 gives each sequence a pass of its own.
         limit = rules.micro_batch_tokens * knows_attention(self._policy.model)
-        samples = [(group.prompt, each.tokens) for group, _ in groups for each in group.completions]
+        samples = samples_of(group for group, _ in groups)
         advantages = [each for _, of_group in groups for each in of_group]
         sampler = [each for group, _ in groups for each in _sampler_logprobs(group)]
         lengths = [
             0 if sampling and rules.mask_truncated and sampling.cuts_off(tokens) else len(tokens)
-            for _, tokens in samples
+            for _, tokens, _ in samples
         ]
         weights = grpo.token_weights(lengths, sampling.max_tokens if sampling else 0, rules.loss)
         # Each rank takes a stretch of about as many tokens, which keeps most groups together.
         kept = [number for number, length in enumerate(lengths) if length]
-        ends = list(accumulate(len(samples[n][0]) + lengths[n] for n in kept))
+        ends = list(accumulate(samples[n].length for n in kept))
         stretches = zip(kept, ends, strict=True)
         own = [n for n, end in stretches if (end - 1) * ranks.count // ends[-1] == ranks.own]
-        packs = list(pack([samples[n] for n in own], limit))
+        packs = list(pack([samples[n] for n in own], limit, enough_tokens(ranks.device)))
         # Every pass is a collective, so a rank with fewer packs adds some of no weight.
         (filler,) = pack([_FILLER], limit)
         filler.numbers = [len(own)]
@@ -217,10 +216,27 @@ class Learner:
             return
         shapes = {name: weight.shape for name, weight in self.weights.items()}
         try:
-            write_policy(shapes, read, self._description, folder)
+            if self._adapting:
+                write_adapted(shapes, read, self._adapting, folder)
+            else:
+                write_policy(shapes, read, self._description, folder)
         except (OSError, FloatingPointError, RuntimeError) as error:
             folder.with_suffix(".failed").write_text(str(error))
             raise
+
+
+def _models(
+    config: Config, description: Path, ranks: Ranks, adapting: Adapting | None
+) -> tuple[LogprobModel, Callable[[Pack], torch.Tensor] | None]:
+    """The policy, and the reference if the loss has a use for one."""
+    making = (config, choose_precision(config.precision), ranks)
+    is_wanted = config.training.kl_coefficient > 0
+    if adapting:
+        policy = LogprobModel(description, adapting.base, *making, learns=True, lora=adapting.lora)
+        return policy, policy.without_adapters if is_wanted else None
+    starting = StartingModel(config.model, config.seed)
+    build = partial(LogprobModel, description, starting.folder, *making)
+    return build(learns=True), build(learns=False) if is_wanted else None
 
 
 def _sampler_logprobs(group: Group) -> Sequence[torch.Tensor]:

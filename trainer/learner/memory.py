@@ -1,11 +1,14 @@
 """Whether a run fits the trainer's devices, and what is left for its validator and evaluation."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
+from msgspec.structs import replace as replace_field
 
 from node.engines.choice import EngineChoice
 from node.engines.memory.budget import container_limit, overhead
@@ -13,9 +16,9 @@ from node.engines.memory.fitting import Needs, enough_for
 from node.engines.model import best_device
 from node.errors import UserError
 from node.protocol.fields import GiB
-from node.protocol.run import Recipe
+from node.protocol.run import Precision, Recipe
 from node.rewards.grading import memory_of_graders
-from trainer.config import Config
+from trainer.config import PROPOSED_RANK, Config, LoraConfig
 from trainer.learner.footprint import LearnerFootprint
 from trainer.learner.ranks import Ranks
 
@@ -69,6 +72,21 @@ class Devices:
         return device.type == self.kind.type and (device.index or 0) < self.local
 
 
+@dataclass(frozen=True)
+class Work:
+    """What a run's recipe says of its memory. The lengths are the longest."""
+
+    precision: Precision
+    prompt: int
+    answer: int
+    rewards: Sequence[str] = ()
+
+    @staticmethod
+    def of(recipe: Recipe) -> "Work":
+        lengths = recipe.longest_prompt, recipe.sampling.max_tokens
+        return Work(recipe.computes_in, *lengths, [each.reward for each in recipe.sources])
+
+
 class MemoryPlan:
     """A run on a rank's device, which the trainer's **guests** may share with that rank.
 
@@ -80,14 +98,17 @@ class MemoryPlan:
         self,
         folder: Path,
         config: Config,
-        recipe: Recipe,
+        work: Work,
         devices: Devices,
         engine: EngineChoice,
         evaluates: bool,
     ) -> None:
         self._name, self._devices, self._engine = config.model, devices, engine
-        kind, precision = devices.kind, recipe.computes_in
-        lengths = recipe.longest_prompt, recipe.sampling.max_tokens
+        self._config = config
+        self._for = partial(
+            MemoryPlan, folder, work=work, devices=devices, engine=engine, evaluates=evaluates
+        )
+        kind, precision, lengths = devices.kind, work.precision, (work.prompt, work.answer)
         self._learner = LearnerFootprint(folder, config, precision, kind, *lengths)
         needs = Needs.of(folder, precision, kind, sum(lengths))
         is_present = {VALIDATOR: config.pool.own_validator, EVALUATION: evaluates}
@@ -99,16 +120,19 @@ class MemoryPlan:
         whole = {name: _PROCESS + needs.whole + cache for name, cache in caches.items()}
         #: What each guest takes of the device.
         self.guests = {name: min(size, engine.max_memory or size) for name, size in whole.items()}
-        graders = 0 if devices.are_gpus else memory_of_graders([s.reward for s in recipe.sources])
+        graders = 0 if devices.are_gpus else memory_of_graders(work.rewards)
         smallest = min(needs.whole, needs.streamed) + max(caches.values(), default=0)
         self._least_limit = overhead(kind) + graders + smallest
 
     def parts(self, ranks: int | None = None) -> dict[str, int]:
         """Of the fullest device."""
         peak = self._learner.peak(ranks or self._devices.ranks)
+        learning, frozen = "weights, gradients and moments", "the reference"
+        if self._config.lora:
+            learning, frozen = "the adapter, its gradients and its moments", "the base model"
         own = {
-            "weights, gradients and moments": peak.state,
-            "the reference": peak.reference,
+            learning: peak.state,
+            frozen: peak.reference,
             "activations": peak.activations,
             "working copies and libraries": peak.copies + _PROCESS,
         }
@@ -117,6 +141,13 @@ class MemoryPlan:
 
     def spare(self, ranks: int | None = None) -> int:
         return self._devices.usable - sum(self.parts(ranks).values())
+
+    def with_lora(self) -> "MemoryPlan":
+        return self._for(replace_field(self._config, lora=LoraConfig(PROPOSED_RANK)))
+
+    def spare_alone(self) -> int:
+        """If there were no guests."""
+        return self.spare() + sum(self.guests.values())
 
     def fewest_ranks(self) -> int | None:
         """On devices like these."""
@@ -158,7 +189,10 @@ class MemoryPlan:
         if ranks := self.fewest_ranks():
             where = "" if devices.are_gpus else f" on {ranks // devices.sharing} machines"
             advice.append(f"{ranks} ranks{where} would do, under torchrun")
-        left = self.spare() + sum(self.guests.values())
+        if not self._config.lora and (lora := self.with_lora()).spare_alone() >= 0:
+            alone = "" if lora.spare() >= 0 else f", without {' and '.join(self.guests)}"
+            advice.append(f"an adapter would fit{alone}: add [lora] with rank = {PROPOSED_RANK}")
+        left = self.spare_alone()
         if self.guests and (limit := left // len(self.guests) // 10**8 * 10**8) > self._least_limit:
             guests = " and ".join(self.guests)
             advice.append(f"pass --max-memory {limit / 1e9:g}, to stream the model for {guests}")

@@ -20,6 +20,7 @@ from node.rewards.grading import Graders
 from node.runtime.files import hash_file
 from node.runtime.watchdog import patiently
 from trainer.config import Config
+from trainer.learner.adapter_files import with_its_base
 from trainer.learner.precision import choose_precision
 from trainer.learner.starting_model import StartingModel
 from trainer.rewards.offline import Sampled
@@ -35,7 +36,9 @@ class Sampler:
     def __init__(self, config: Config, engine: EngineChoice, abilities: Abilities) -> None:
         self._config = config
         self._abilities = abilities
-        self._starting = starting = StartingModel(config.model, config.seed)
+        self._links = TemporaryDirectory(prefix="intellect-adapted-")
+        name = with_its_base(config.model, Path(self._links.name))
+        self._starting = starting = StartingModel(name, config.seed)
         with TemporaryDirectory() as folder:
             model = starting.describe(Path(folder))
         sampling = sampling_for(config, [ProblemSet(())], starting)

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from node.engines.folder.conversions import Tensors, plan_conversions, stored_form, tensors_of
 from node.engines.model import empty_model
-from node.engines.weights import load_weights
+from node.engines.weights import load_weights, read_weight
+from node.errors import UserError
 from node.protocol.fields import GiB
 from node.runtime.documents.model_files import INDEX, WHOLE
 from node.runtime.watchdog import report_progress
@@ -72,11 +73,7 @@ def write_policy(
         (draft / INDEX).write_text(json.dumps(index, indent=2))
 
     def checked(name: str) -> torch.Tensor:
-        if name in buffers:
-            return buffers[name]
-        if not (tensor := read(name).bfloat16()).sum().isfinite():
-            raise FloatingPointError(f"{name} is not finite, so the policy is not published")
-        return tensor
+        return buffers[name] if name in buffers else finite(name, read(name).bfloat16())
 
     tensors = layout.convert(outlines, checked)
     for name, header in files.items():
@@ -89,6 +86,22 @@ def write_policy(
                 file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
                 report_progress()
     draft.rename(folder)
+
+
+def rewrite(source: Path, description: Path, folder: Path) -> None:
+    """Any folder of the described model, as a policy of plain weights. An adapter is merged."""
+    outline = empty_model(description, "fp32", torch.device("meta"))
+    shapes = {name: each.shape for name, each in outline.named_parameters()}
+    try:
+        write_policy(shapes, partial(read_weight, outline, source), description, folder)
+    except (OSError, FloatingPointError) as error:
+        raise UserError(f"cannot write the model {folder}: {error}") from error
+
+
+def finite(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.sum().isfinite():
+        raise FloatingPointError(f"{name} is not finite, so the policy is not published")
+    return tensor
 
 
 class _Layout:

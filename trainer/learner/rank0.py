@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from msgspec import UNSET
@@ -17,10 +18,15 @@ from node.protocol.features import ARCHITECTURES, Features
 from node.protocol.fields import Digest
 from node.protocol.run import GRADER_VERSION, Recipe, is_plugin, precision_keys
 from node.rewards.abilities import Abilities
+from node.runtime.files import export_folder
 from node.runtime.watchdog import patiently
 from trainer.config import Config
+from trainer.learner.adapter_files import export_adapted
+from trainer.learner.adapting import Adapting
 from trainer.learner.learner import Learner
-from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan
+from trainer.learner.lora import plan_lora
+from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Work
+from trainer.learner.policy_files import rewrite
 from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
 from trainer.learner.starting_model import StartingModel
@@ -55,13 +61,16 @@ class Rank0:
         config = self._config
         os.environ["TOKENIZERS_PARALLELISM"] = "true"
         by_owner, sources = config.tasks.graded_by == "owner", config.tasks.sources
-        if as_released and (by_owner or any(source.later_keys for source in sources)):
+        if as_released and (
+            by_owner or config.lora or any(source.later_keys for source in sources)
+        ):
             raise UserError("the first release lacks some of this config's keys")
         sets = [
             load_problems(s, config.seed, self._abilities, by_owner, as_released) for s in sources
         ]
         starting = StartingModel(config.model, config.seed, True) if as_released else self._starting
         precision = choose_precision(config.precision)
+        lora = config.lora and plan_lora(config.lora, starting.outline, starting.hub_name)
         tasks = prepare_tasks(config, sets, starting, self._abilities, pages, as_released)
         # The other graders are the same in every version.
         has_versions = any(
@@ -75,6 +84,7 @@ class Rank0:
             targets=tasks.targets,
             grader_version=GRADER_VERSION if has_versions and not as_released else UNSET,
             rests_tasks=config.training.no_signal_weight < 1 or UNSET,
+            lora=lora or UNSET,
             **precision_keys(precision),
         ), tasks
 
@@ -86,17 +96,25 @@ class Rank0:
         self, recipe: Recipe, engine: EngineChoice, evaluates: bool, has_run: bool
     ) -> tuple[EngineChoice, EngineChoice]:
         """Refuses a run that cannot fit. Returns the choices of its validator and evaluation."""
-        devices = Devices.of(self._ranks)
-        plan = MemoryPlan(self._starting.folder, self._config, recipe, devices, engine, evaluates)
+        devices, work = Devices.of(self._ranks), Work.of(recipe)
+        plan = MemoryPlan(self._starting.folder, self._config, work, devices, engine, evaluates)
         plan.check(has_run)
         return plan.choice_of(VALIDATOR), plan.choice_of(EVALUATION)
 
-    def start(self, description: Path, saved: Path | None, recipe: Recipe) -> None:
+    def start(
+        self,
+        description: Path,
+        saved: Path | None,
+        recipe: Recipe,
+        adapting: Adapting | None = None,
+    ) -> None:
         """The precision is the run's, which `auto` on this machine need not be."""
         config = replace(self._config, precision=recipe.computes_in)
+        if adapting and not adapting.base.exists():
+            rewrite(self._starting.folder, description, adapting.base)
         with self._ranks.together():
-            self._ranks.share(("start", (config, description, recipe.sampling)))
-            self._learner = Learner(config, description, self._ranks, recipe.sampling)
+            self._ranks.share(("start", (config, description, recipe.sampling, adapting)))
+            self._learner = Learner(config, description, self._ranks, recipe.sampling, adapting)
         if saved:
             self._all("restore", saved)
 
@@ -111,6 +129,14 @@ class Rank0:
 
     def save(self, folder: Path) -> None:
         self._all("save", folder)
+
+    @patiently()
+    def export(self, policy: Path, description: Path, adapting: Adapting, results: Path) -> None:
+        """A LoRA run's last policy, as an adapter and as a merged model."""
+        for name, merged in (("adapter", False), ("model", True)):
+            with TemporaryDirectory(dir=results) as scratch:
+                export_adapted(policy, description, adapting, made := Path(scratch, name), merged)
+                export_folder(made, results / name)
 
     @cached_property
     def _starting(self) -> StartingModel:
@@ -134,6 +160,6 @@ def follow() -> None:
         except RuntimeError:  # The connection has closed.
             os._exit(0)
         if learner is None:
-            learner = Learner(arguments[0], arguments[1], ranks, arguments[2])
+            learner = Learner(arguments[0], arguments[1], ranks, *arguments[2:])
         else:
             getattr(learner, method)(*arguments)

@@ -10,6 +10,8 @@ import torch.distributed.checkpoint as dcp
 
 from node.errors import UserError
 from node.runtime.watchdog import patiently
+from trainer.learner.adapter_files import write_adapted
+from trainer.learner.adapting import Adapting
 from trainer.learner.policy_files import write_policy
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -35,7 +37,10 @@ def load_state(weights: Weights, optimizer: torch.optim.Optimizer, folder: Path)
         state["step"].copy_(tensors["updates"])
 
 
-def export_state(folder: Path, description: Path, target: Path) -> None:
+def export_state(
+    folder: Path, description: Path, target: Path, adapting: Adapting | None = None
+) -> None:
+    """As the policy that was published of it."""
     try:
         stored = _dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     except OSError as error:
@@ -46,7 +51,10 @@ def export_state(folder: Path, description: Path, target: Path) -> None:
         _load({f"weight/{name}": (tensor := torch.empty(shapes[name]))}, folder)
         return tensor
 
-    write_policy(shapes, read, description, target)
+    if adapting:
+        write_adapted(shapes, read, adapting, target)
+    else:
+        write_policy(shapes, read, description, target)
 
 
 def count_updates(optimizer: torch.optim.Optimizer) -> int:

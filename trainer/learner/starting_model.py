@@ -1,6 +1,7 @@
 """The model that a run starts from: its folder, its tokenizer, and what a run says of it."""
 
 import json
+import logging
 import shutil
 import tempfile
 from functools import cached_property
@@ -18,13 +19,13 @@ from transformers import (
     Qwen2Config,
 )
 
-from node.engines.folder.settings import blaming
+from node.engines.folder.settings import blaming, why_only_torch
 from node.engines.model import context_of, empty_model, is_released_architecture
 from node.engines.weights import find_model
 from node.errors import UserError
 from node.protocol.fields import MAX_SENTENCE, Digest, digest_of
 from node.protocol.run import Model
-from node.runtime.documents.model_files import read_object
+from node.runtime.documents.model_files import ADAPTER_CONFIG, has_adapter, read_object
 from node.runtime.files import hash_file
 from trainer.config import TINY_MODEL
 from trainer.learner.policy_files import keep_buffers
@@ -37,6 +38,8 @@ from trainer.learner.tokenizer import (
 
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model")
 _TINY_VOCABULARY = ["0", "1", "2", "3", "4", "=", "<eos>", "<unk>"]
+
+log = logging.getLogger(__name__)
 
 
 class StartingModel:
@@ -93,6 +96,13 @@ class StartingModel:
         """Whether nodes of the first release can run its policies."""
         return is_released_architecture(self.outline.config.to_dict())
 
+    @property
+    def hub_name(self) -> str:
+        """Under which anyone can load these very modules and weights, or else empty."""
+        is_local = self.name == TINY_MODEL or Path(self.name).expanduser().is_dir()
+        is_converted = why_only_torch(self.folder) or has_adapter(self.folder)
+        return "" if is_local or is_converted else self.name
+
     def digest(self) -> Digest:
         """Stands for its name, and for the files that say how its weights are to be run."""
         paths = [] if self.name == TINY_MODEL else sorted(self.folder.iterdir())
@@ -101,6 +111,8 @@ class StartingModel:
 
     def describe(self, folder: Path) -> Model:
         """Writes the files that are the same in every checkpoint."""
+        if (self.folder / ADAPTER_CONFIG).exists() and not has_adapter(self.folder):
+            log.warning("the adapter in %s is not applied; it may be merged already", self.folder)
         self.tokenizer.save_pretrained(folder)
         config = self.outline.config
         settings = json.loads(config.to_json_string())

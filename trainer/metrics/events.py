@@ -110,11 +110,18 @@ class Events:
         fields = {"name": name, "key": key, "reason": member.slashed, "evidence": str(evidence)}
         self._record(text, event="slashed", **fields)
 
-    def finished(self, steps: int, reason: str, model: Path, nodes: list[dict[str, Any]]) -> None:
+    def finished(
+        self,
+        steps: int,
+        reason: str,
+        model: Path,
+        adapter: Path | None,
+        nodes: list[dict[str, Any]],
+    ) -> None:
         text = f"Finished: {reason}. The model is in {model}"
-        self._record(
-            text, event="finished", steps=steps, reason=reason, model=str(model), nodes=nodes
-        )
+        text += f", and its adapter in {adapter}" if adapter else ""
+        paths = {"model": str(model)} | ({"adapter": str(adapter)} if adapter else {})
+        self._record(text, event="finished", steps=steps, reason=reason, **paths, nodes=nodes)
 
     def _record(self, text: str, **fields: object) -> None:
         with self._metrics.open("a") as file:

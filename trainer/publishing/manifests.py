@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob, digest_of
 from node.protocol.manifest import File, Manifest, Patch, Shard
@@ -38,6 +40,9 @@ async def describe(
 
     files = []
     for path in paths:
+        if parent and (same := await asyncio.to_thread(_parents_own, store, parent, path)):
+            files.append(same)
+            continue
         whole, shards = hashlib.sha256(), []
         places = [(path, cut) for cut in cut_file(path, shard_size)]
         async for cut, data, digest, encoded in map_in_threads(encode, places):
@@ -51,6 +56,15 @@ async def describe(
         files.append(File(path.name, whole.hexdigest(), tuple(shards)))
     blobs = await delta.close()
     return Manifest(epoch, step, parent.digest if parent else None, tuple(files), blobs)
+
+
+def _parents_own(store: Store, parent: Signed[Manifest], path: Path) -> File | None:
+    """If the path is a hard link to a file of the parent, which then needs no reading."""
+    for file in parent.body.files:
+        theirs = store.folder(parent.digest) / file.name
+        if file.name == path.name and path.samefile(theirs) and store.is_sound(path, file):
+            return replace(file, shards=tuple(replace(each, patch=None) for each in file.shards))
+    return None
 
 
 def _shards_by_label(folder: Path, manifest: Manifest) -> dict[str, str]:

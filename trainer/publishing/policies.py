@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.01
 
 
 class Policies:
-    """A policy has `size` bytes. The learner writes each into a folder under `scratch`."""
+    """A policy takes `size` more bytes. The learner writes each into a folder under `scratch`."""
 
     def __init__(
         self,

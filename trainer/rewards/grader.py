@@ -21,6 +21,7 @@ from node.rewards.abilities import Abilities
 from node.rewards.calling import RewardFailed, TrainerState
 from trainer.config import Config
 from trainer.rewards.scorer import Scorer, Scores
+from trainer.tasks.prepared import reader_of
 from trainer.tasks.rewards import Key
 
 # After this many failures in a row each try waits twice as long as the last, up to a limit. The
@@ -88,10 +89,7 @@ async def open_grader(
     answers: tuple[Source, ...],
 ) -> AsyncIterator[Grader]:
     """`folder` has the pages of `answers`. Raises `UserError` if a function cannot work at all."""
-
-    async def read(digest: str, _: int) -> bytes:
-        return await asyncio.to_thread((folder / digest).read_bytes)
-
+    read = reader_of(folder)
     assignments = partial(Assignments, run.digest, replace(recipe_of(run), sources=answers), read)
     with (
         ThreadPoolExecutor(config.grading.parallel) as threads,

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from node.proof.rollouts import Group
 from node.protocol.run import Policy
 from trainer.config import TrainingConfig
+from trainer.rollouts.group_figures import GroupFigures
 from trainer.rollouts.jobs import PendingGroups
 from trainer.rollouts.journal import Journal, PendingSubmission
-from trainer.rollouts.tally import Tally
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,14 +36,16 @@ class AcceptedGroup:
 
 
 class Batches:
-    def __init__(self, rules: TrainingConfig, steps: int, journal: Journal, tally: Tally) -> None:
+    def __init__(
+        self, rules: TrainingConfig, steps: int, journal: Journal, figures: GroupFigures
+    ) -> None:
         #: The step whose batch is taken next.
         self.step = 0
         #: The published policies that groups may still be made with, by step.
         self.policies: dict[int, Policy] = {}
         #: The share of groups that a batch can use, and the tokens in a group, as moving averages.
         self.signal_share, self.group_tokens = 1.0, 0.0
-        self.tally = tally
+        self.figures = figures
         self._rules = rules
         self._steps = steps
         self._journal = journal
@@ -107,7 +109,7 @@ class Batches:
             self._confirmed[step][accepted.key] += is_confirmed
 
     def _see(self, accepted: AcceptedGroup) -> None:
-        self.tally.see(accepted.group, accepted.submission.figures.get(accepted.group.slot, ()))
+        self.figures.see(accepted.group, accepted.submission.figures.get(accepted.group.slot, ()))
 
     def take_back(self, accepted: AcceptedGroup) -> None:
         """A group that was waiting for a batch before a restart."""

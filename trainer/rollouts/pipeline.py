@@ -10,6 +10,7 @@ from trainer.pool.members import Pool
 from trainer.pool.orders import Orders
 from trainer.rollouts.batches import Batches
 from trainer.rollouts.curriculum import Curriculum
+from trainer.rollouts.group_figures import GroupFigures
 from trainer.rollouts.intake import Intake
 from trainer.rollouts.jobs import Jobs
 from trainer.rollouts.journal import Journal
@@ -19,7 +20,6 @@ from trainer.rollouts.sharing.grants import Grants
 from trainer.rollouts.slots import Slots
 from trainer.rollouts.speeds import Speeds
 from trainer.rollouts.steps import Steps
-from trainer.rollouts.tally import Tally
 
 _unpredictable = random.SystemRandom().random
 
@@ -47,7 +47,7 @@ class Pipeline:
         self.journal = Journal()
         self.jobs = jobs = Jobs(pool, self.journal, recipe.model.parameters, clock)
         self.batches = batches = Batches(
-            config.training, config.steps, self.journal, Tally(recipe.sampling)
+            config.training, config.steps, self.journal, GroupFigures(recipe.sampling)
         )
         self.curriculum = curriculum = Curriculum(run, config.training.no_signal_weight)
         self.review = review = Review(run, rules, pool, jobs, batches, speeds, curriculum, lot)

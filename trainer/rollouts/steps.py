@@ -158,7 +158,7 @@ class Steps:
     @property
     def recent_reward(self) -> float:
         """The mean over the groups that were accepted since the last batch."""
-        return self._batches.tally.reward
+        return self._batches.figures.reward
 
     def take_batch(self) -> tuple[list[AcceptedGroup], dict[str, float]]:
         """The full batch, and figures on it and on all that was accepted since the last one."""
@@ -171,7 +171,7 @@ class Steps:
                 self._jobs.remove(pending)
                 self._review.drop(pending, "stale", "no validator reached it in time")
         self.samples.appendleft(batch[0].group)
-        figures = self._batches.tally.take(each.group for each in batch)
+        figures = self._batches.figures.take(each.group for each in batch)
         figures["staleness"] = fmean(step - self._batches.policy_for(each.step) for each in batch)
         if speed := self._jobs.speed:
             figures["tokens_per_second/validation"] = speed

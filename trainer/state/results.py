@@ -88,6 +88,11 @@ class Results:
         return self.folder / "description"
 
     @property
+    def base(self) -> Path:
+        """Of a LoRA run."""
+        return self.folder / "base"
+
+    @property
     def database(self) -> Path:
         return self.folder / "ledger.sqlite"
 

@@ -56,6 +56,7 @@ def origin_of(config: Config, model: Digest, abilities: Abilities) -> Digest:
         ),
         *grading,
         *[RESTING_TASKS] * (config.training.no_signal_weight < 1),
+        *filter(None, [config.lora]),
     ]
     return digest_of(json.dumps(given, default=_stated, sort_keys=True).encode())
 

@@ -1,8 +1,10 @@
 """What the daemon knows of a run's tasks, once they lie in pages on disk."""
 
+import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
+from node.protocol.assignments import Fetch
 from node.protocol.run import Sampling, Source, Target
 from node.protocol.tasks import Task
 
@@ -35,3 +37,12 @@ class Tasks:
         if self.too_long:
             lines.append(f"left out {self.too_long} tasks whose prompts are too long for the model")
         return lines + self.gold_report
+
+
+def reader_of(folder: Path) -> Fetch:
+    """For a folder of pages."""
+
+    async def read(digest: str, _: int) -> bytes:
+        return await asyncio.to_thread((folder / digest).read_bytes)
+
+    return read

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from node.engines.interface import Request
-from node.proof.rollouts import Completion
+from node.proof.rollouts import Completion, Observation, interleaved
 from node.proof.toploc import prove
 from node.protocol.tasks import CHUNK_TOKENS
 
@@ -29,6 +29,25 @@ class Branch:
     tokens: list[int] = field(default_factory=list)
     states: list[torch.Tensor] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    observations: tuple[Observation, ...] = ()
+    #: The tokens in those.
+    observed: int = 0
+
+    @property
+    def length(self) -> int:
+        """Of all that follows the prompt."""
+        return len(self.tokens) + self.observed
+
+    @property
+    def turn_start(self) -> int:
+        return self.observations[-1].after if self.observations else 0
+
+    def sequence(self) -> tuple[int, ...]:
+        return (*self.request.prompt, *interleaved(self.tokens, self.observations)[0])
+
+    def observe(self, tokens: tuple[int, ...]) -> None:
+        self.observations += (Observation(len(self.tokens), tokens),)
+        self.observed += len(tokens)
 
     def part(self, samples: list[int]) -> "Branch":
         copies = {"tokens": [*self.tokens], "states": [*self.states], "chunks": [*self.chunks]}
@@ -47,14 +66,15 @@ class Branch:
 
     def close_chunk(self, has_ended: bool) -> list[Chunk]:
         """The chunk that is now due for a proof, if there is one."""
-        if not has_ended and len(self.states) < CHUNK_TOKENS:
+        if len(self.states) < (1 if has_ended else CHUNK_TOKENS):
             return []
         self.chunks.append(Chunk(self.states))
         self.states = []
         return self.chunks[-1:]
 
     def completion(self) -> Completion:
-        return Completion(tuple(self.tokens), tuple(chunk.proof for chunk in self.chunks))
+        proofs = tuple(chunk.proof for chunk in self.chunks)
+        return Completion(tuple(self.tokens), proofs, self.observations)
 
 
 def prove_chunks(chunks: list[Chunk]) -> None:

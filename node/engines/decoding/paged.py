@@ -6,15 +6,15 @@ number of kernels in a step does not depend on the number of rows, or on their l
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import count
+from itertools import accumulate, count
 
 import torch
 from transformers import PreTrainedModel
 
-from node.engines.attention import Rule
+from node.engines.attention import Rule, attend_in_line, with_all_heads
 from node.engines.decoding.decoder import cache_type
 from node.engines.decoding.pages import Pages
 from node.engines.model import hidden_states
@@ -76,6 +76,7 @@ class PagedDecoder:
         self._prompts, self._added = Pages(_PROMPT_PAGE, dtype), Pages(page, dtype)
         self._rows: list[_Row] = []
         self._holders = count()
+        self._held: dict[int, _Row] = {}
 
     def enter(self, sequences: Sequence[tuple[int, ...]]) -> torch.Tensor:
         rows = [_Row(next(self._holders), next(self._holders), len(s), len(s)) for s in sequences]
@@ -112,13 +113,82 @@ class PagedDecoder:
         def attention(
             rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
         ) -> torch.Tensor:
-            for kept, new in zip(self._added.of_layer(rule.layer, key), (key, value), strict=True):
-                kept[pages, :, slots] = new[0].transpose(0, 1).to(kept.dtype)
+            self._store(rule.layer, pages, slots, key, value)
             queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
             output = _attend(rule, queries, readings)
             return output.to(value.dtype).flatten(1, 2).transpose(0, 1)[None]
 
         return hidden_states(self._model, list(tokens), [row.length - 1 for row in rows], attention)
+
+    def hold(self, rows: Sequence[int]) -> list[int]:
+        """Set a copy of each row aside, under a number, until it is extended or let go."""
+        copies = [replace(self._rows[row], added=next(self._holders)) for row in rows]
+        self._added.copy((self._rows[n].added, c.added) for n, c in zip(rows, copies, strict=True))
+        self._held |= {each.added: each for each in copies}
+        return [each.added for each in copies]
+
+    def let_go(self, held: int) -> None:
+        self._release([self._held.pop(held)])
+
+    def drop_rows(self) -> None:
+        self._follow([])
+
+    def extend(self, held: Sequence[int], sequences: Sequence[tuple[int, ...]]) -> torch.Tensor:
+        """As `enter`, for what was set aside and these tokens after it."""
+        last = []
+        for start, stop in _batches([*map(len, sequences)]):
+            rows = [self._held.pop(each) for each in held[start:stop]]
+            last.append(self._extend(rows, sequences[start:stop]))
+        return torch.cat(last)
+
+    def _extend(self, old: list[_Row], sequences: Sequence[tuple[int, ...]]) -> torch.Tensor:
+        sizes, size = [*map(len, sequences)], self._added.size
+        rows = [replace(row, length=row.length + n) for row, n in zip(old, sizes, strict=True)]
+        self._rows += rows
+        places, positions = list[tuple[int, int]](), list[int]()
+        for row, first in zip(rows, (each.length for each in old), strict=True):
+            positions += range(first, row.length)
+            for place in range(first - row.prompt_length, row.length - row.prompt_length):
+                if place % size == 0:
+                    self._added.extend(row.added)
+                places.append((self._added.held[row.added][-1], place % size))
+        pages, slots = self._tensor(places).T
+        stores = (self._prompts, self._added)
+        owned = [
+            [self._tensor(s.held[h]) for s, h in zip(stores, (r.prompt, r.added), strict=True)]
+            for r in rows
+        ]
+
+        def attention(
+            rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+        ) -> torch.Tensor:
+            self._store(rule.layer, pages, slots, key, value)
+            outputs = []
+            for row, own, queries in zip(rows, owned, query.split(sizes, 2), strict=True):
+                lengths = (row.prompt_length, row.length - row.prompt_length)
+                parts = [
+                    [_in_line(each, held, length) for each in store.of_layer(rule.layer, key)]
+                    for store, held, length in zip(stores, own, lengths, strict=True)
+                ]
+                seen = (torch.cat(each, 2).to(query.dtype) for each in zip(*parts, strict=True))
+                outputs.append(attend_in_line(rule, *with_all_heads(queries, *seen)))
+            return torch.cat(outputs, 2)
+
+        tokens = [token for each in sequences for token in each]
+        hidden = hidden_states(self._model, tokens, positions, attention)
+        return hidden[[end - 1 for end in accumulate(sizes)]]
+
+    def _store(
+        self, layer: int, pages: torch.Tensor, slots: torch.Tensor, *new: torch.Tensor
+    ) -> None:
+        for kept, each in zip(self._added.of_layer(layer, new[0]), new, strict=True):
+            kept[pages, :, slots] = each[0].transpose(0, 1).to(kept.dtype)
+
+    def _release(self, gone: Sequence[_Row]) -> None:
+        """The pages of these rows that no other still needs."""
+        kept = [*self._rows, *self._held.values()]
+        self._prompts.release({row.prompt for row in gone} - {row.prompt for row in kept})
+        self._added.release({row.added for row in gone} - {row.added for row in kept})
 
     def _follow(self, parents: Sequence[int]) -> None:
         """The first child of a row takes over its pages, and any other gets copies."""
@@ -129,8 +199,7 @@ class PagedDecoder:
                 forks.append((row.added, added := next(self._holders)))
             rows.append(_Row(row.prompt, added, row.prompt_length, row.length + 1))
         self._rows = rows
-        self._prompts.release({row.prompt for row in old} - {row.prompt for row in rows})
-        self._added.release({row.added for row in old} - {row.added for row in rows})
+        self._release(old)
         self._added.copy(forks)
 
     def _read_prompts(self) -> _Reading:
@@ -153,7 +222,8 @@ class PagedDecoder:
         order = {holder: number for number, holder in enumerate(readers)}
         nobody = [len(self._rows)] * len(next(iter(readers.values())))
         unused = [(len(order), 0)] * (pages.span - len(pages.places))
-        holder, place = self._tensor([(order[h], n) for h, n in pages.places] + unused).T
+        held = [(order.get(holder, len(order)), place) for holder, place in pages.places]
+        holder, place = self._tensor(held + unused).T
         rows = self._tensor([*readers.values(), nobody])[holder]
         facts = [(*each, row.length) for each, row in zip(ranges, self._rows, strict=True)]
         start, stop, length = self._tensor([*facts, (0, 0, 0)])[rows, None].unbind(3)
@@ -163,6 +233,22 @@ class PagedDecoder:
 
     def _tensor(self, values: Sequence[object]) -> torch.Tensor:
         return torch.tensor(values, device=self._model.device)
+
+
+def _batches(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Stretches that hold about as many tokens as a prefill's pass."""
+    start = total = 0
+    for place, size in enumerate(sizes):
+        if total and total + size > TREE_TOKENS:
+            yield start, place
+            start, total = place, 0
+        total += size
+    yield start, len(sizes)
+
+
+def _in_line(store: torch.Tensor, pages: torch.Tensor, length: int) -> torch.Tensor:
+    """The first tokens of these pages, as `[1, heads, tokens, head width]`."""
+    return store[pages].transpose(0, 1).flatten(1, 2)[None, :, :length]
 
 
 def _attend(rule: Rule, queries: torch.Tensor, readings: Sequence[_Reading]) -> torch.Tensor:

@@ -20,7 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from node.engines.folder.conversions import plan_conversions
 from node.engines.folder.tensors import StoredTensors, quantisation_of, stored_tensors
 from node.errors import UserError
-from node.runtime.documents.model_files import read_object
+from node.runtime.documents.model_files import ADAPTER_CONFIG, read_object
 
 # Settings through which a config can make transformers fetch or run code.
 _UNSAFE = ("auto_map", "quantization_config", "implementation", "kernel")
@@ -32,7 +32,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     If transformers has no causal model of the type, that is left to the caller to refuse.
     """
     path = folder / "config.json"
-    if not path.exists() and (folder / "adapter_config.json").exists():
+    if not path.exists() and (folder / ADAPTER_CONFIG).exists():
         raise UserError(f"{folder} holds an adapter; merge it into its base model first")
     settings = _safe(cast(Any, PreTrainedConfig)._decode_special_floats(read_object(path)))
     quantisation_of(folder)

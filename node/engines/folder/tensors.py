@@ -32,7 +32,7 @@ class StoredTensors:
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, torch.Size] = {}
         for path in weight_files(folder):
-            with _opened(path) as file:
+            with opened(path) as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     self.files[key] = path
                     self.shapes[key] = torch.Size(file.get_slice(key).get_shape())
@@ -41,7 +41,7 @@ class StoredTensors:
         """Each in the type that it is stored in, or in `dtype` if it is quantised."""
         tensors = []
         for path, some in groupby(keys, self.files.__getitem__):
-            with _opened(path) as file:
+            with opened(path) as file:
                 for key in some:
                     tensor = file.get_tensor(key)[rows]
                     is_plain = tensor.is_floating_point() and tensor.itemsize > 1
@@ -64,7 +64,7 @@ class StoredTensors:
             raise UserError(f"{what}, but config.json has no quantization_config; {_UNQUANTISED}")
         if not dtype.is_floating_point or key + _SCALES not in self.files:
             raise UserError(f"{what}, but is not FP8 with a {key + _SCALES}; {_UNQUANTISED}")
-        with _opened(self.files[key + _SCALES]) as file:
+        with opened(self.files[key + _SCALES]) as file:
             scales: torch.Tensor = file.get_tensor(key + _SCALES)
         if not scales.is_floating_point():
             raise UserError(f"{what}, with scales of the type {scales.dtype}; {_UNQUANTISED}")
@@ -137,7 +137,7 @@ def _remembered(folder: Path, marks: object) -> StoredTensors:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
             yield file

@@ -1,10 +1,13 @@
-"""Each sample is a request of vLLM's, whose scheduler batches them and shares their prompts."""
+"""Each sample is a request of vLLM's, whose scheduler batches them and shares their prompts.
+
+Each turn of an episode is a request of its own, which finds the earlier ones in the prefix cache.
+"""
 
 import json
 import os
 import tempfile
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
@@ -15,13 +18,14 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from node.engines.choice import EngineChoice
-from node.engines.interface import Engine, Request
+from node.engines.interface import Engine, Request, Turn
 from node.engines.model import DTYPES, empty_model, safe_settings
 from node.engines.vllm.launch import memory_on_cpu, memory_on_gpus
 from node.engines.vllm.steering import Sample
 from node.errors import UserError
-from node.proof.rollouts import Completion
+from node.proof.rollouts import Completion, Observation, interleaved
 from node.protocol.run import Precision, Sampling
+from node.runtime.documents.model_files import has_adapter
 from node.runtime.hardware import visible_cards
 from node.runtime.watchdog import patiently
 
@@ -49,11 +53,21 @@ _AS_MUCH_AS_FITS = -1
 
 
 @dataclass
-class _Held:
-    """A request in hand. `names` are vLLM's for its samples, and `ended` has their tokens."""
+class _Drawing:
+    """A sample in hand. `number` lasts, and `name` is vLLM's for its latest turn."""
 
-    names: list[str] = field(default_factory=list)
-    ended: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    ticket: int
+    request: Request
+    sample: int
+    number: int
+    name: str = ""
+    tokens: tuple[int, ...] = ()
+    observations: tuple[Observation, ...] = ()
+    has_ended: bool = False
+
+    def sequence(self) -> list[int]:
+        """After the prompt."""
+        return interleaved(self.tokens, self.observations)[0]
 
 
 class VllmEngine(Engine):
@@ -75,13 +89,19 @@ class VllmEngine(Engine):
         # With several devices the hook runs in vLLM's own processes, whose reports nobody reads.
         self._stepping = patiently if choice.tensor_parallel > 1 else nullcontext
         self._numbers = count()
-        self._held: dict[int, _Held] = {}
-        #: From the id of a sample that has not ended to its ticket and its name.
-        self._running: dict[str, tuple[int, str]] = {}
+        self._names = count()
+        self._held: dict[int, list[_Drawing]] = {}
+        #: By the id of the request that is being decoded.
+        self._running: dict[str, _Drawing] = {}
+        self._turns: list[Turn] = []
+        self._whole: list[int] = []
+        self._precision = precision
+        if has_adapter(folder):
+            self.load(folder)
 
     @patiently()
     def load(self, folder: Path) -> None:
-        self.llm.collective_rpc("intellect_load", args=(str(folder),))
+        self.llm.collective_rpc("intellect_load", args=(str(folder), self._precision))
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM still holds keys and values of the last policy")
 
@@ -92,61 +112,92 @@ class VllmEngine(Engine):
         return int(max(1, min(fitting, self._config.scheduler_config.max_num_seqs)))
 
     def add(self, ticket: int, request: Request, sampling: Sampling) -> None:
-        from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind
-
         model = self._config.model_config
         if (length := len(request.prompt) + sampling.max_tokens) > model.max_model_len:
             raise UserError(  # vLLM would cut the completion short.
                 f"a prompt and its completion may take {length} tokens, and vLLM has room for "
                 f"{model.max_model_len}; allow it more memory, or ask for fewer tokens"
             )
-        held, samples = self._held.setdefault(ticket, _Held()), {}
-        for seed in request.seeds:
-            parameters = SamplingParams(
-                temperature=0,
-                max_tokens=sampling.max_tokens,
-                stop_token_ids=_stops(sampling, model.get_vocab_size()),
-                ignore_eos=True,
-                detokenize=False,
-                skip_clone=True,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            number, prompt = next(self._numbers), {"prompt_token_ids": list(request.prompt)}
-            name = self.llm.llm_engine.add_request(str(number), prompt, parameters)
-            self._running[str(number)] = (ticket, name)
-            held.names.append(name)
-            samples[name] = Sample(number, seed, len(request.prompt))
-        self.llm.collective_rpc("intellect_add", args=(samples, sampling.temperature))
+        self._sampling = sampling
+        self._held[ticket] = [
+            _Drawing(ticket, request, n, next(self._numbers)) for n in range(len(request.seeds))
+        ]
+        self._begin(self._held[ticket])
 
     def advance(self) -> dict[int, list[Completion]]:
         with self._stepping():
-            outputs = self.llm.llm_engine.step() if self._running else []
-            ended = {}
-            for output in outputs:
-                ticket, name = self._running.pop(output.request_id)
-                held = self._held[ticket]
-                held.ended[name] = tuple(output.outputs[0].token_ids)
-                if len(held.ended) == len(held.names):
-                    ended[ticket] = self._completions(self._held.pop(ticket))
-        return ended
+            for output in self.llm.llm_engine.step() if self._running else []:
+                drawing = self._running.pop(output.request_id)
+                drawing.tokens += (reply := tuple(output.outputs[0].token_ids))
+                if drawing.request.turn_tokens:
+                    room = self._sampling.max_tokens - len(drawing.sequence())
+                    self._turns.append(Turn(drawing.ticket, drawing.sample, reply, room))
+                else:
+                    self._end(drawing)
+            whole, self._whole = self._whole, []
+            return {ticket: self._completions(self._held.pop(ticket)) for ticket in whole}
+
+    def turns(self) -> list[Turn]:
+        turns, self._turns = self._turns, []
+        return turns
+
+    def resume(self, turn: Turn, observation: tuple[int, ...] | None) -> None:
+        drawing = self._held[turn.ticket][turn.sample]
+        if observation is None:
+            self._end(drawing)
+            return
+        assert len(observation) < turn.room
+        drawing.observations += (Observation(len(drawing.tokens), observation),)
+        self._begin([drawing])
 
     def clear(self) -> None:
-        running = [name for _, name in self._running.values()]
-        names = [name for held in self._held.values() for name in held.names]
-        self._running, self._held = {}, {}
+        running = [each.name for each in self._running.values()]
+        names = [each.name for held in self._held.values() for each in held if each.name]
+        self._running, self._held, self._turns, self._whole = {}, {}, [], []
         self.llm.llm_engine.abort_request(running, internal=True)
         # Steps that were scheduled ahead hold cache blocks until they have been collected.
         while self.llm.llm_engine.engine_core.engine_core.batch_queue:
             self.llm.llm_engine.step()
         self.llm.collective_rpc("intellect_finish", args=(dict.fromkeys(names, 0),))
 
-    def _completions(self, held: _Held) -> list[Completion]:
-        lengths = {name: len(held.ended[name]) for name in held.names}
+    def _begin(self, drawings: list[_Drawing]) -> None:
+        """The next turn of each."""
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        sampling, samples = self._sampling, {}
+        earlier = [each.name for each in drawings if each.name]
+        for each in drawings:
+            room = sampling.max_tokens - len(sequence := each.sequence())
+            parameters = SamplingParams(
+                temperature=0,
+                max_tokens=min(room, each.request.turn_tokens or room),
+                stop_token_ids=_stops(sampling, self._config.model_config.get_vocab_size()),
+                ignore_eos=True,
+                detokenize=False,
+                skip_clone=True,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            key, prompt = str(next(self._names)), [*each.request.prompt, *sequence]
+            each.name = self.llm.llm_engine.add_request(
+                key, {"prompt_token_ids": prompt}, parameters
+            )
+            self._running[key] = each
+            seed, given = each.request.seeds[each.sample], len(prompt) - len(each.tokens)
+            samples[each.name] = Sample(each.number, seed, given)
+        self.llm.collective_rpc("intellect_add", args=(samples, sampling.temperature, earlier))
+
+    def _end(self, drawing: _Drawing) -> None:
+        drawing.has_ended = True
+        if all(each.has_ended for each in self._held[drawing.ticket]):
+            self._whole.append(drawing.ticket)
+
+    def _completions(self, held: list[_Drawing]) -> list[Completion]:
+        lengths = {each.name: len(each.tokens) for each in held}
         proofs = self.llm.collective_rpc("intellect_finish", args=(lengths,))[0]
         return [
-            Completion(held.ended[name], tuple(own))
-            for name, own in zip(held.names, proofs, strict=True)
+            Completion(each.tokens, tuple(own), each.observations)
+            for each, own in zip(held, proofs, strict=True)
         ]
 
 
@@ -195,7 +246,8 @@ def _start(
                 str(folder),
                 hf_config_path=config,
                 dtype=DTYPES[precision],
-                load_format="safetensors",
+                # Its own loader would take an adapter's tensors for the model's.
+                load_format="dummy" if has_adapter(folder) else "safetensors",
                 generation_config="vllm",
                 skip_tokenizer_init=True,
                 # `filter` and `eval` allow any prompt. The whole context seldom fits a card.

@@ -18,9 +18,11 @@ Row = tuple[str, int] | None
 
 @dataclass(frozen=True)
 class Sample:
+    """`given` counts the tokens that the model did not draw: the prompt and any observations."""
+
     number: int
     seed: int
-    prompt_length: int
+    given: int
 
 
 class Steering:
@@ -31,7 +33,12 @@ class Steering:
         self._temperature = 0.0
         self._recorder = Recorder() if proves else None
 
-    def add(self, samples: Mapping[str, Sample], temperature: float) -> None:
+    def add(
+        self, samples: Mapping[str, Sample], temperature: float, earlier: Sequence[str] = ()
+    ) -> None:
+        """`earlier` are the names that these samples had in their last turn."""
+        for name in earlier:
+            del self._samples[name]
         self._samples |= samples
         self._temperature = temperature
 
@@ -46,7 +53,7 @@ class Steering:
         for index, row in enumerate(rows):
             # An engine that schedules ahead may still decode a sample that has been finished.
             if row and (sample := self._samples.get(row[0])):
-                draws.append((index, sample.seed, row[1] - sample.prompt_length, sample.number))
+                draws.append((index, sample.seed, row[1] - sample.given, sample.number))
         if not draws:
             return
         # A copy from memory that is not pinned would wait.

@@ -4,11 +4,16 @@ vLLM takes its V2 runner wherever it has Triton, as on a GPU, and otherwise the 
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from node.engines.model import empty_model
 from node.engines.vllm.steering import Row, Sample, Steering
+from node.engines.weights import merged_tensors
+from node.protocol.run import Precision
+from node.runtime.documents.model_files import has_adapter
 from node.runtime.watchdog import report_progress
 
 #: The rows of the logits that are being computed.
@@ -18,8 +23,10 @@ Rows = Callable[[], list[Row]]
 class Extension:
     """vLLM mixes this into its worker class, so every name has a prefix of ours."""
 
+    device: torch.device
     model_runner: Any
     rank: int
+    reload_weights: Callable[..., None]
     use_v2_model_runner: bool
 
     def intellect_install(self) -> None:
@@ -37,14 +44,20 @@ class Extension:
 
         model.compute_logits = compute_logits
 
-    def intellect_add(self, samples: dict[str, Sample], temperature: float) -> None:
-        self._intellect_steering.add(samples, temperature)
+    def intellect_add(
+        self, samples: dict[str, Sample], temperature: float, earlier: list[str]
+    ) -> None:
+        self._intellect_steering.add(samples, temperature, earlier)
 
     def intellect_finish(self, lengths: dict[str, int]) -> list[list[bytes]]:
         return self._intellect_steering.finish(lengths)
 
-    def intellect_load(self, folder: str) -> None:
-        self.reload_weights(weights_path=folder)  # type: ignore[attr-defined]
+    def intellect_load(self, folder: str, precision: Precision) -> None:
+        if has_adapter(path := Path(folder)):
+            outline = empty_model(path, precision, torch.device("meta"))
+            self.reload_weights(weights_iterator=merged_tensors(outline, path, self.device))
+        else:
+            self.reload_weights(weights_path=folder)
         # On a CPU the head is packed into a copy, which a tied head's reload leaves as it was.
         if head := getattr(self.model_runner.get_model(), "lm_head", None):
             head.quant_method.process_weights_after_loading(head)

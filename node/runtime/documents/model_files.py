@@ -11,6 +11,9 @@ from node.runtime.documents.reading import read_limited
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+#: Marks a folder whose adapter counts. In any other, it may be merged into the weights already.
+ADAPTED = "adapter.txt"
 # The index of a model of a trillion parameters has 14 MB.
 _MAX_INDEX_SIZE = 64 * MiB
 _NUMBERED = re.compile(r"(.+)-\d{5}-of-(\d{5})\.safetensors")
@@ -24,6 +27,10 @@ def read_object(path: Path, limit: int = 16 * MiB) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise UserError(f"cannot read {path}: it does not hold a JSON object")
     return found
+
+
+def has_adapter(folder: Path) -> bool:
+    return (folder / ADAPTED).exists()
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -54,7 +61,7 @@ def _indexed(index: Path) -> set[str]:
 
 
 def _unindexed(folder: Path) -> set[str]:
-    names = {path.name for path in folder.glob("*.safetensors")}
+    names = {path.name for path in folder.glob("*.safetensors")} - {ADAPTER_WEIGHTS}
     series = {match.groups() for match in map(_NUMBERED.fullmatch, names) if match}
     for stem, count in series:
         # Some series count from 0, and end either at their count or just before it.

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from node.engines import attention
 from node.engines.interface import Request
 from node.engines.model import OUR_ATTENTION, build_model, context_of
-from node.engines.prefill import pack, prefill
+from node.engines.prefill import Sample, pack, prefill
 from node.engines.replay import measure
 from node.engines.torch_engine import TorchEngine
 from node.errors import UserError
@@ -65,7 +65,7 @@ def test_an_honest_group_is_accepted_and_a_planted_one_is_not(case):
     assert case.finding(case.group).judgement == "accepted"
     first, *others = case.group.completions
     tokens = (*first.tokens[:30], *range(40, 50))
-    (part,) = prefill(case.model, [(REQUEST.prompt, tokens)])
+    (part,) = prefill(case.model, [Sample(REQUEST.prompt, tokens)])
     planted = Completion(tokens, tuple(build_proofs(part.hidden[part.rows])))
     found = case.finding(replace(case.group, completions=(planted, *others)))
     assert (found.judgement, found.check) == ("fraud", "sampling")
@@ -95,7 +95,7 @@ def test_a_long_sequence_is_attended_in_blocks_to_the_same_result(
     monkeypatch.setattr(attention, "BLOCK_SCORES", 600)
     case = Case(architecture, tmp_path)
     completion, model = case.group.completions[0], case.model.requires_grad_()
-    (part,) = pack([(REQUEST.prompt, completion.tokens)], 1024)
+    (part,) = pack([Sample(REQUEST.prompt, completion.tokens)], 1024)
     ours, theirs = part.run(model).scores(model, 1.0)[0], case.logs(case.reference, completion)
     torch.testing.assert_close(ours, theirs)
     (ours.sum() + theirs.sum()).backward()

@@ -1,5 +1,6 @@
 """What every engine must do. `make test-vllm` runs the same tests on real vLLM."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,8 @@ from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
 from node.runtime.child import Child
 from tests.support import cramped_vllm
+from tests.support.episodes import assert_plain_episodes, respond
+from tests.support.lora import Adapted
 from tests.support.models import random_model, torch_engine
 
 SAMPLING = Sampling(4, 70, 1.0, stop=frozenset(range(8)))
@@ -67,6 +70,21 @@ def judgements(folder, results, sampling=SAMPLING):
     }
 
 
+@pytest.mark.parametrize("name", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_an_adapter_counts_from_the_start_and_after_each_swap(name, tmp_path):
+    factory, architecture, tied, more = ENGINES[name]
+    random_model(architecture, tmp_path / "source", width=128, tie_word_embeddings=tied)
+    run = Adapted(tmp_path / "source", tmp_path / "run")
+    first, second = run.policy(1, 0.005), run.policy(2, 0.005)
+    with Child(factory, first, "fp32", *more) as child:
+        made = [child.remote.generate(REQUESTS, SAMPLING)]
+        child.remote.load(second)
+        made.append(child.remote.generate(REQUESTS, SAMPLING))
+    for own, other, results in zip((first, second), (second, first), made, strict=True):
+        found = [judgements(folder, results) for folder in (own, other, run.adapting.base)]
+        assert found == [{"accepted"}, {"fraud"}, {"fraud"}]
+
+
 def tokens(results):
     return [[each.tokens for each in group] for group in results]
 
@@ -111,3 +129,27 @@ def test_new_weights_take_effect_without_a_restart(rig):
     results = rig.engine.generate(REQUESTS, SAMPLING)
     assert judgements(rig.second, results) == {"accepted"}
     assert judgements(rig.first, results) == {"fraud"}
+
+
+EPISODES = [dataclasses.replace(each, turn_tokens=12) for each in REQUESTS]
+
+
+def test_episodes_are_drawn_and_proved_as_one_sequence(rig):
+    results = rig.engine.generate(EPISODES, SAMPLING, respond)
+    assert_plain_episodes(rig.first, EPISODES, results, SAMPLING)
+    assert max(len(each.observations) for group in results for each in group) >= 3
+
+
+def test_a_sample_that_waits_for_its_observation_holds_up_no_other(rig):
+    engine, ended, slow = rig.engine, {}, []
+    expected = engine.generate(EPISODES, SAMPLING, respond)
+    for ticket, request in enumerate(EPISODES):
+        engine.add(ticket, request, SAMPLING)
+    while len(ended) < len(EPISODES):
+        ended |= engine.advance()
+        slow += engine.turns()
+        for turn in [each for each in slow if each.ticket or len(ended) == 2]:
+            slow.remove(turn)
+            engine.resume(turn, respond(turn))
+    assert [*ended][-1] == 0
+    assert tokens([ended[n] for n in range(3)]) == tokens(expected)

@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 
 import pytest
@@ -8,8 +9,8 @@ from node.engines.decoding.decoder import cache_bytes_a_token
 from node.engines.decoding.packing import Packing
 from node.engines.decoding.paged import PagedDecoder
 from node.engines.interface import Request
-from node.engines.model import build_model, logits_of
-from node.engines.prefill import pack, prefill
+from node.engines.model import OUR_ATTENTION, build_model, logits_of
+from node.engines.prefill import Sample, pack, prefill
 from node.engines.torch_engine import TorchEngine
 from node.engines.tree import grow_trees, run_trees
 from node.engines.weights import load_weights
@@ -53,7 +54,7 @@ def tokens_of(results):
 def assert_proved(model, results, requests=REQUESTS):
     for request, completions in zip(requests, results, strict=True):
         for each in completions:
-            (part,) = prefill(model, [(request.prompt, each.tokens)])
+            (part,) = prefill(model, [Sample(request.prompt, each.tokens)])
             distances = compare(part.hidden[part.rows].split(32), each.proofs)
             assert max(distance.mantissa_mean for distance in distances) < 0.1
 
@@ -88,10 +89,10 @@ def test_a_full_cache_sets_samples_aside_and_they_go_on_later(architecture, tmp_
     assert engine.capacity(long, 3) >= 9
     held, decode = [], engine._decode
 
-    def watched(entering):
+    def watched(resumed, entering):
         branches = [*(branch for branch, _ in engine._running), *entering]
         held.append((sum(len(b.tokens) for b in branches), any(b.tokens for b in entering)))
-        return decode(entering)
+        return decode(resumed, entering)
 
     engine._decode = watched
     results = engine.generate(REQUESTS, long)
@@ -146,25 +147,57 @@ def test_shared_prefixes_are_computed_once():
     assert [len(each.tokens) for each in grow_trees([(1,) * 9, (2, 3), (2, 4)], 4)] == [9, 3]
 
 
-@pytest.mark.parametrize("limits", [(1, 1), (1024, 1024), (1024, 1), (1024, 4)])
+def assert_as_separate_sequences(architecture, folder, samples, packs):
+    reference = random_model(architecture, folder)
+    model = build_model(folder, "fp32", torch.device("cpu")).requires_grad_()
+    for part in packs:
+        ours = part.run(model).scores(model, 0.5)
+        (ours[0] - 0.3 * ours[1]).sum().backward()
+        for number, own in zip(part.numbers, ours.split(part.lengths, 1), strict=True):
+            prompt, completion, _ = samples[number]
+            logits = reference(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+            logs = (logits / 0.5).log_softmax(1)
+            theirs = logs[range(len(completion)), completion], -(logs.exp() * logs).sum(1)
+            (theirs[0] - 0.3 * theirs[1]).sum().backward()
+            torch.testing.assert_close(own, torch.stack(theirs), atol=1e-4, rtol=1e-5)
+    errors, gradients = [], []
+    for own, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        errors.append((own.grad - theirs.grad).flatten())
+        gradients.append(theirs.grad.flatten())
+    assert torch.cat(errors).norm() < 1e-5 * torch.cat(gradients).norm()
+
+
+@pytest.mark.parametrize("limits", [(1,), (4,), (1024,), (1024, 1)])
 def test_a_pack_gives_the_log_probabilities_and_gradients_of_separate_sequences(
     limits, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("node.engines.memory.footprint._SLICE_LOGITS", 600)
-    reference = random_model("qwen2", tmp_path)
-    model = build_model(tmp_path, "fp32").requires_grad_()
     samples = [((1, 2), (3, 4, 5)), ((1, 2), (3, 6)), ((1, 7, 8), (9,)), ((1, 2), (3, 6))]
-    for part in pack(samples, *limits):
-        ours = part.run(model).scores(model, 0.5)[0]
-        ours.sum().backward()
-        for number, own in zip(part.numbers, ours.split(part.lengths), strict=True):
-            prompt, completion = samples[number]
-            logits = reference(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-            theirs = (logits / 0.5).log_softmax(1)[range(len(completion)), completion]
-            theirs.sum().backward()
-            torch.testing.assert_close(own, theirs)
-    for own, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(own.grad, theirs.grad, atol=1e-3, rtol=1e-3)
+    samples = [Sample(*each) for each in samples]
+    assert_as_separate_sequences("qwen2", tmp_path, samples, pack(samples, *limits))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "mask_entries"),
+    [*((each, 1 << 20) for each in OUR_ATTENTION), ("llama", 1), ("gemma2", 1)],
+)
+def test_long_answers_share_their_prompt_and_give_what_separate_sequences_do(
+    architecture, mask_entries, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("node.engines.memory.footprint._SLICE_LOGITS", 1 << 14)
+    monkeypatch.setattr("node.engines.attention._MASK_ENTRIES", mask_entries)
+    monkeypatch.setattr("node.engines.tree.TREE_TOKENS", 64)
+    rng, prompt = random.Random(0), tuple(range(40))
+    answers = [(first, *rng.choices(range(300), k=30 + first)) for first in range(4)]
+    samples = [Sample(prompt, each) for each in (*answers, answers[0], (*answers[1][:9], 299, 0))]
+    (only,) = pack(samples, 1024)
+    assert only.size == len(prompt) + sum(len(each) - 1 for each in answers) + 1
+    assert_as_separate_sequences(architecture, tmp_path, samples, [only])
+
+
+def test_a_long_prompt_goes_through_the_model_once_for_each_few_answers():
+    samples = [Sample(tuple(range(2000)), (first,) * 501) for first in range(16)]
+    assert [each.size for each in pack(samples, 8192)] == [5000, 5000, 4000]
 
 
 def test_a_strangers_config_cannot_name_code_to_run(tiny, tmp_path):

@@ -42,6 +42,13 @@ def test_the_scarce_part_sets_the_pace_and_is_named(tmp_path, rates, part, secon
     )
 
 
+@pytest.mark.parametrize(("workers", "speedup"), [(1e4, 3), (8, 0.75)])
+def test_a_swarm_pays_only_if_it_generates_faster_than_the_owner_would(tmp_path, workers, speedup):
+    path = write(tmp_path, learner="64, generates_per_second = 32", workers=workers, steps=30)
+    outcome, _ = report_pace(load_plan(path), 0)
+    assert (outcome["speedup"], outcome["most_speedup"]) == (pytest.approx(speedup, rel=0.1), 3)
+
+
 def test_the_command_writes_its_report_and_a_seed_repeats(commands):
     arguments = ("sim", "plan", write(commands.folder, learner=64), "--seed", 3)
     assert "The learner sets the pace" in commands.run(*arguments, "--report", "report.json").stdout

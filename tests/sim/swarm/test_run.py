@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.errors import UserError
@@ -13,6 +14,7 @@ from sim.scenarios.loading import load_scenario
 from tests.support.runs import ENDLESS
 from tests.support.sandbox import needs_sandbox
 from tests.support.waiting import has_ended, wait_for
+from tests.support.weights import read_files
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -52,6 +54,7 @@ def test_the_demo_learns_and_slashes_its_cheater(commands):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
+@pytest.mark.crowded
 def test_thirteen_cheats_are_slashed_with_evidence_and_the_model_still_learns(commands):
     report = simulate(commands, "cheaters")
     assert report["eval_after"] >= 0.9
@@ -99,12 +102,46 @@ def test_a_run_with_the_optional_parts_of_the_recipe_learns_through_a_crash(comm
     assert commands.run("node", "verify", evidence).stdout.endswith("The replay finds: fraud.\n")
 
 
+ADAPTED = """
+crashes = 1
+nodes = [{ name = "honest" }, { name = "lazy", behaviour = "no-adapter" }]
+[run]
+model = "tiny"
+steps = 50
+tasks = { source = "tiny" }
+sampling = { group_size = 8 }
+pool = { start_with = 3 }
+lora = { rank = 8 }
+training = { groups_per_step = 16, learning_rate = 2e-3, warmup_steps = 3, ratio = "sampler" }
+"""
+
+
+@pytest.mark.slow
+def test_an_adapter_learns_through_a_crash_and_every_form_of_it_is_the_same_model(commands):
+    (commands.folder / "a.toml").write_text(ADAPTED)
+    report = simulate(commands, "a.toml")
+    assert report["eval_before"] < 0.5 < 0.9 <= report["eval_after"]
+    (evidence,) = [node["evidence"] for node in report["nodes"] if node["slashed"]]
+    assert commands.run("node", "verify", evidence).stdout.endswith("The replay finds: fraud.\n")
+    model = AutoPeftModelForCausalLM.from_pretrained(report["final_adapter"])
+    prompts = torch.tensor([[n, 2, 0, 3, 5] for n in range(5)])
+    assert (model(prompts).logits[:, -1].argmax(1) == torch.arange(5)).sum() >= 4
+
+    for name, options in (("final_adapter", ()), ("final_model", ("--merged",))):
+        commands.json("trainer", "export", "--home", "run/homes/trainer", "--out", name, *options)
+        assert read_files(commands.folder / name) == read_files(Path(report[name]))
+    greedy = ("--tasks", "tiny", "--held-out", 100, "--samples", 1, "--temperature", 0)
+    (scores,) = commands.json("trainer", "eval", "final_adapter", *greedy)
+    assert scores["pass@1"] == report["eval_after"]
+
+
 @pytest.mark.slow
 def test_two_fsdp_ranks_learn(commands):
     assert simulate(commands, "sharded")["eval_after"] >= 0.9
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_trainer_that_is_killed_three_times_learns_and_counts_no_group_twice(commands):
     report = simulate(commands, "crash")
     assert report["eval_after"] >= 0.9
@@ -114,6 +151,7 @@ def test_a_trainer_that_is_killed_three_times_learns_and_counts_no_group_twice(c
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.crowded
 def test_a_swarm_on_auto_survives_churn(commands):
     report = simulate(commands, "churn")
     assert report["eval_after"] >= 0.9

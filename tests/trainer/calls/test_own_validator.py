@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.runs import ENDLESS, drain
+from tests.support.runs import EVALUATED, drain
 from tests.support.waiting import has_ended, wait_for
 
 IMPATIENT = (
@@ -32,7 +32,7 @@ def health(url):
 
 @pytest.mark.slow
 def test_a_hung_child_shows_is_replaced_and_costs_no_worker_anything(commands):
-    (commands.folder / "run.toml").write_text(ENDLESS)
+    (commands.folder / "run.toml").write_text(EVALUATED)
     joining = commands.bootstrap()
     trainer, ready = commands.start(
         "trainer", "trainer", "start", "run.toml", *joining, before=IMPATIENT

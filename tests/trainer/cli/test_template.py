@@ -1,9 +1,13 @@
 import tomllib
 
 import pytest
+import torch
 
 from node.protocol.peer import Hardware
+from tests.support.outlines import outline
 from trainer.cli import template
+from trainer.config import load_config
+from trainer.learner.memory import Devices
 
 
 @pytest.mark.parametrize(
@@ -24,3 +28,19 @@ def test_init_chooses_the_tightest_precision(tmp_path, monkeypatch, gpu, model, 
         (model / "config.json").write_text(f'{{"model_type": "{kind}"}}')
     config = tomllib.loads(template.render_config("run", str(model), "lookup"))
     assert config["precision"] == precision
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "rank", "warning"),
+    [(500, None, ""), (80, 16, ""), (24, 16, "pool.own_validator = false"), (8, None, "takes")],
+)
+def test_init_proposes_an_adapter_where_only_that_fits(
+    tmp_path, monkeypatch, caplog, gigabytes, rank, warning
+):
+    monkeypatch.setattr(template, "detect_hardware", lambda: Hardware(1, 1, "a card"))
+    monkeypatch.setattr(Devices, "of", lambda _: Devices(torch.device("cuda"), gigabytes * 10**9))
+    template.init(tmp_path / "run.toml", str(outline("Qwen/Qwen3-8B", tmp_path)))
+    config = load_config(tmp_path / "run.toml")
+    assert (config.lora and config.lora.rank) == rank
+    assert config.training.learning_rate == (3e-4 if rank else 3e-5)
+    assert warning in caplog.text if warning else not caplog.text

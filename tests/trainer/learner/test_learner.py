@@ -13,12 +13,14 @@ from msgspec.structs import replace as replace_field
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.engines.model import build_model
-from node.engines.prefill import pack
+from node.engines.prefill import Sample, pack
 from node.errors import UserError
 from node.runtime import watchdog
 from sim.swarm.processes import torchrun
+from tests.support.lora import adapting_for
 from tests.support.models import random_model
 from tests.support.tiny import tiny_config, write
+from trainer.config import LoraConfig
 from trainer.learner import policy_files
 from trainer.learner.learner import Learner
 from trainer.learner.starting_model import StartingModel
@@ -83,28 +85,29 @@ def test_packed_equals_unpacked_with_or_without_recomputation(batch, learn):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "tied", "precision", "error"),
+    ("architecture", "tied", "precision", "error", "lora"),
     [
-        ("qwen3_moe", False, "fp32", 1e-3),
-        ("llama", True, "bf16", 0.1),
-        pytest.param("qwen3_5_text", False, "fp32", 1e-3, marks=pytest.mark.slow),
+        ("qwen3_moe", False, "fp32", 1e-3, None),
+        ("llama", True, "bf16", 0.1, None),
+        ("llama", True, "bf16", 0.1, LoraConfig(4)),
+        pytest.param("qwen3_5_text", False, "fp32", 1e-3, None, marks=pytest.mark.slow),
     ],
 )
 def test_two_ranks_equal_one_and_each_resumes_the_other(
-    batch, tmp_path, architecture, tied, precision, error
+    batch, tmp_path, architecture, tied, precision, error, lora
 ):
     random_model(architecture, base := tmp_path / "base", tie_word_embeddings=tied)
     description = shutil.copytree(base, tmp_path / "about", ignore=lambda *_: ["model.safetensors"])
     # Small packs, so that the ranks need different numbers of them.
     config = tiny_config(**RULES, micro_batch_tokens=64)
-    config = replace_field(config, model=str(base), precision=precision)
-    one = Learner(config, description)
+    config = replace_field(config, model=str(base), precision=precision, lora=lora)
+    one = Learner(config, description, adapting=(adapting := adapting_for(config, base)))
     one.train(batch)
     one.save(tmp_path / "one")
     before = torch.cat([each.detach().flatten() for each in one.weights.values()])
     expected = one.train(batch)
 
-    (tmp_path / "job").write_bytes(pickle.dumps((config, description, batch)))
+    (tmp_path / "job").write_bytes(pickle.dumps((config, description, batch, adapting)))
     launcher, settings = torchrun(2, tmp_path)
     script = Path(__file__).parents[2] / "support" / "rank.py"
     subprocess.run(
@@ -114,14 +117,15 @@ def test_two_ranks_equal_one_and_each_resumes_the_other(
     for name in ("entropy", "kl", "grad_norm", "learning_rate"):
         assert figures[name] == pytest.approx(expected[name], rel=error)
 
-    two = Learner(config, description)
+    two = Learner(config, description, adapting=adapting)
     two.restore(tmp_path / "two")
     moves = [
         torch.cat([w.flatten() for w in each.weights.values()]) - before for each in (one, two)
     ]
     assert (moves[0] - moves[1]).norm() < error * moves[0].norm()
     files = [write(two, tmp_path / "again"), tmp_path / "policy"]
-    assert len({(each / "model.safetensors").read_bytes() for each in files}) == 1
+    name = "adapter_model.safetensors" if lora else "model.safetensors"
+    assert len({(each / name).read_bytes() for each in files}) == 1
 
 
 def test_a_resumed_learner_goes_on_exactly_where_it_was(batch, learn, tmp_path):
@@ -170,7 +174,7 @@ def test_each_layer_reports_progress_forwards_and_backwards(tiny):
     def reports():
         return watchdog.look_at(os.getpid(), watchdog._own).reports
 
-    model, (each,) = build_model(tiny.folder, "fp32"), pack([((1, 2), (3, 4))], 64)
+    model, (each,) = build_model(tiny.folder, "fp32"), pack([Sample((1, 2), (3, 4))], 64)
     before, hidden = reports(), each.run(model.requires_grad_(True)).hidden
     assert reports() == before + 2
     hidden.sum().backward()

@@ -12,10 +12,9 @@ from node.engines.memory.fitting import Needs
 from node.errors import UserError
 from tests.support.allocations import step_memory
 from tests.support.models import random_model
-from tests.support.network import RECIPE
 from tests.support.outlines import outline
 from trainer.config import load_config
-from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan
+from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Work
 from trainer.learner.ranks import Ranks
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -30,10 +29,9 @@ def plan(tmp_path):
     def make(example="one-gpu", model=None, devices=H100, prompt=PROMPT, **engine):
         config = load_config(EXAMPLES / f"{example}.toml")
         config = replace_field(config, model=model or config.model)
-        sampling = replace_field(RECIPE.sampling, max_tokens=config.sampling.max_tokens)
-        recipe = replace_field(RECIPE, precision="bf16", sampling=sampling, longest_prompt=prompt)
+        work = Work("bf16", prompt, config.sampling.max_tokens)
         folder, evaluates = outline(config.model, tmp_path), config.tasks.held_out > 0
-        return MemoryPlan(folder, config, recipe, devices, EngineChoice(**engine), evaluates)
+        return MemoryPlan(folder, config, work, devices, EngineChoice(**engine), evaluates)
 
     return make
 
@@ -108,3 +106,22 @@ def test_a_step_takes_no_more_than_its_estimate(tmp_path, tokens, checkpoints):
     random_model("qwen2", tmp_path, width=128, intermediate_size=512, num_hidden_layers=4)
     peak, estimate = step_memory(tmp_path, "fp32", tokens, checkpoints, Ranks())
     assert estimate / 2 < peak <= estimate
+
+
+def test_an_adapter_for_8b_fits_24_gb_and_is_advised_where_the_whole_model_does_not(plan):
+    card = Devices(GPU, 24 * 10**9)
+    (fitting := plan("lora", devices=card)).check()
+    assert round(fitting.parts()["the base model"] / 1e8) == 164
+    advice = refusal_of(plan(model=QWEN, devices=card))
+    assert (
+        "an adapter would fit, without the own validator and the evaluation: add [lora]" in advice
+    )
+    assert "adapter" not in refusal_of(plan(model="Qwen/QwQ-32B", devices=card))
+
+
+@pytest.mark.parametrize(("tokens", "checkpoints"), [(16, True), (600, True), (600, False)])
+def test_an_adapters_step_is_within_a_fifth_of_its_estimate(tmp_path, tokens, checkpoints):
+    sizes = {"intermediate_size": 384, "num_hidden_layers": 6, "head_dim": 32}
+    random_model("qwen3", tmp_path, width=128, **sizes).bfloat16().save_pretrained(tmp_path)
+    peak, estimate = step_memory(tmp_path, "fp32", tokens, checkpoints, Ranks(), rank=8)
+    assert estimate == pytest.approx(peak, rel=0.2)

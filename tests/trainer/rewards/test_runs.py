@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.runs import ENDLESS, drain
+from tests.support.runs import EVALUATED, drain
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -29,7 +29,7 @@ def configure(commands, tasks):
     rows = (json.dumps({"prompt": prompt, "secret": "hidden-answer"}) for prompt in prompts)
     (commands.folder / "tasks.jsonl").write_text("\n".join(rows))
     keys = f'source = "tasks.jsonl", chat = false, {tasks}'
-    (commands.folder / "run.toml").write_text(ENDLESS.replace('source = "tiny"', keys))
+    (commands.folder / "run.toml").write_text(EVALUATED.replace('source = "tiny"', keys))
 
 
 def events(lines, kind):

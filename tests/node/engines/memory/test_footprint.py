@@ -5,7 +5,7 @@ import torch
 
 from node.engines.memory.footprint import Footprint
 from node.engines.model import build_model
-from node.engines.prefill import prefill
+from node.engines.prefill import Sample, prefill
 from tests.support.allocations import peak_of
 from tests.support.models import random_model
 
@@ -31,7 +31,7 @@ def test_a_pass_takes_no_more_than_its_estimate(architecture, precision, setting
     random_model(architecture, tmp_path, width=256, intermediate_size=1024, **settings)
     model = build_model(tmp_path, precision)
     footprint = Footprint.of(model, model.device)
-    sample = ((1,), tuple(random.choices(range(300), k=TOKENS)))
+    sample = Sample((1,), tuple(random.choices(range(300), k=TOKENS)))
     with torch.inference_mode():
         peak = peak_of(lambda: list(prefill(model, [sample])))
     estimate = footprint.waiting(TOKENS) + footprint.working(TOKENS)

@@ -11,7 +11,7 @@ from node.engines.memory.fitting import StreamedEngine
 from node.engines.memory.footprint import Footprint, streamable
 from node.engines.memory.stream import Stream
 from node.engines.model import build_model, empty_model
-from node.engines.prefill import pack, prefill
+from node.engines.prefill import Sample, pack, prefill
 from node.engines.torch_engine import TorchEngine
 from node.errors import UserError
 from node.protocol.run import Sampling
@@ -50,7 +50,7 @@ def streamed(folder, total=0, precision="fp32"):
 
 def samples(count, length=LENGTH):
     rng = random.Random(0)
-    return [((n,), tuple(rng.choices(range(300), k=length))) for n in range(count)]
+    return [Sample((n,), tuple(rng.choices(range(300), k=length))) for n in range(count)]
 
 
 @torch.inference_mode()

@@ -8,7 +8,7 @@ from node.proof.rollouts import Group
 from node.protocol.run import Sampling
 
 
-class Tally:
+class GroupFigures:
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
         self._values = defaultdict[str, list[float]](list)

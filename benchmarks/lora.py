@@ -1,0 +1,60 @@
+"""The scenario `lora` on three seeds, and its learner's peak memory beside that of the demo's.
+
+    .venv/bin/python benchmarks/lora.py
+
+The peak is the most resident memory that Linux has recorded for the learner's process. The demo
+runs for three steps only, which can only make its peak lower.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from peft import AutoPeftModelForCausalLM
+
+
+def simulate(folder: str, *arguments: object) -> tuple[dict, int]:
+    """The report, and the learner's peak in bytes."""
+    command = [sys.executable, "-m", "sim", "run", *map(str, arguments), "--dir", "."]
+    peak = 0
+    with subprocess.Popen(
+        [*command, "--report", "r"], cwd=folder, stdout=subprocess.DEVNULL
+    ) as sim:
+        while sim.poll() is None:
+            with suppress(psutil.Error, OSError, ValueError, TypeError):
+                (owner,) = [
+                    p for p in psutil.Process(sim.pid).children() if "trainer" in p.cmdline()
+                ]
+                learner = min(owner.children(), key=lambda each: (each.create_time(), each.pid))
+                status = Path(f"/proc/{learner.pid}/status").read_text()
+                peak = max(peak, 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]))
+            time.sleep(0.5)
+    return json.loads(Path(folder, "r").read_text()), peak
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        _, whole = simulate(folder, "demo", "--steps", 3)
+    print(f"The demo's learner: {whole / 1e9:.2f} GB", flush=True)
+    for seed in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            report, peak = simulate(folder, "lora", "--seed", seed)
+            AutoPeftModelForCausalLM.from_pretrained(report["final_adapter"])
+        delta = max(step["delta_bytes"] for step in report["history"])
+        print(
+            f"seed {seed}: {report['eval_before']:.2f} -> {report['eval_after']:.2f} in "
+            f"{report['seconds']:.0f} s, deltas of up to {delta / 1e6:.1f} MB, the learner "
+            f"{peak / 1e9:.2f} GB ({peak / whole:.2f} x), slashed: "
+            + ", ".join(node["behaviour"] for node in report["nodes"] if node["slashed"]),
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+import torch
+from msgspec.structs import replace
+
+from node.engines.model import empty_model
+from tests.support.tiny import tiny_config, write
+from trainer.config import LoraConfig
+from trainer.learner.adapting import Adapting
+from trainer.learner.learner import Learner
+from trainer.learner.lora import plan_lora
+from trainer.learner.policy_files import rewrite
+
+
+def adapting_for(config, base):
+    outline = empty_model(base, "fp32", torch.device("meta"))
+    return config.lora and Adapting(plan_lora(config.lora, outline), base)
+
+
+class Adapted:
+    """A learner of an adapter for the model in `source`, whose folders lie in `root`."""
+
+    def __init__(self, source, root, lora=None, precision="fp32", ranks=None, **training):
+        self.root, self.description = root, root / "description"
+        self.description.mkdir(parents=True)
+        (self.description / "config.json").write_bytes((source / "config.json").read_bytes())
+        rewrite(source, self.description, root / "base")
+        config = replace(tiny_config(**training), lora=lora or LoraConfig(4), precision=precision)
+        self.adapting = adapting_for(config, root / "base")
+        self.learner = Learner(config, self.description, ranks, adapting=self.adapting)
+
+    @torch.no_grad()
+    def policy(self, seed, size=0.02):
+        """With an adapter that is as if it had been trained."""
+        generator = torch.Generator().manual_seed(seed)
+        for name, weight in self.learner.weights.items():
+            if "lora_B" in name:
+                weight.copy_(size * torch.randn(weight.shape, generator=generator))
+            weight.copy_(weight.bfloat16())
+        return write(self.learner, self.root / f"policy-{seed}")

@@ -1,0 +1,92 @@
+"""The folders of a LoRA run: a policy, which is the base and an adapter, and an adapter alone."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from node.engines.folder.adapter import PREFIX
+from node.engines.weights import find_model
+from node.errors import UserError
+from node.protocol.run import Lora
+from node.runtime.documents.model_files import (
+    ADAPTED,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    has_adapter,
+    read_object,
+)
+from node.runtime.files import export_folder
+from trainer.learner.adapting import Adapting
+from trainer.learner.policy_files import finite, rewrite
+
+_NOTICE = """\
+This folder holds a base model and its LoRA adapter. Without the adapter the model is untrained.
+In Python, load both: PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(DIR), DIR)
+"""
+
+
+def write_adapted(
+    names: Iterable[str], read: Callable[[str], torch.Tensor], adapting: Adapting, folder: Path
+) -> None:
+    """As `write_policy`. The base's weights are hard links, so only the adapter is written."""
+    tensors = {PREFIX + name: finite(name, read(name).bfloat16()) for name in names}
+    with _drafting(folder) as draft:
+        export_folder(adapting.base, draft)
+        save_file(tensors, draft / ADAPTER_WEIGHTS, {"format": "pt"})
+        _write_config(adapting.lora, adapting.lora.base or None, draft)
+        (draft / ADAPTED).write_text(_NOTICE)
+
+
+def export_adapted(
+    policy: Path, description: Path, adapting: Adapting, folder: Path, merged: bool
+) -> None:
+    """One model, or the adapter alone, which names its base on the hub or else the run's copy."""
+    if merged:
+        rewrite(policy, description, folder)
+        return
+    with _drafting(folder) as draft:
+        shutil.copyfile(policy / ADAPTER_WEIGHTS, draft / ADAPTER_WEIGHTS)
+        _write_config(adapting.lora, adapting.lora.base or str(adapting.base.absolute()), draft)
+
+
+def with_its_base(name: str, scratch: Path) -> str:
+    """A model's name as it is. For an adapter alone, `scratch` with links to it and its base."""
+    folder = Path(name).expanduser()
+    if not (config := folder / ADAPTER_CONFIG).exists() or (folder / "config.json").exists():
+        return name
+    if not isinstance(named := read_object(config).get("base_model_name_or_path"), str):
+        raise UserError(f"{config} names no base; give it a base_model_name_or_path")
+    if has_adapter(base := find_model(named)):
+        raise UserError(f"{base}, the base that {config} names, has an adapter of its own")
+    files = {path.name: path for path in base.iterdir()}
+    files |= {each: folder / each for each in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
+    for each, path in files.items():
+        (scratch / each).symlink_to(path.absolute())
+    (scratch / ADAPTED).write_text(_NOTICE)
+    return str(scratch)
+
+
+def _write_config(lora: Lora, base: str | None, folder: Path) -> None:
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "target_modules": lora.targets,
+    }
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+
+
+@contextmanager
+def _drafting(folder: Path) -> Iterator[Path]:
+    draft = folder.with_name(f".{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    yield draft
+    draft.rename(folder)
