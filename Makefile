@@ -7,7 +7,7 @@ STAMP := .venv/installed-$(EXTRAS)
 UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode \
 	$(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
 
-.PHONY: install demo test test-slow test-gpu test-vllm test-interop lint
+.PHONY: install demo test test-slow soak test-gpu test-vllm test-interop lint
 
 install: $(STAMP)
 
@@ -22,11 +22,14 @@ demo: install
 	$(BIN)/intellect-sim run demo $(ARGS)
 
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 4 -m 'not slow and not vllm and not interop' $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 -m 'not slow and not soak and not vllm and not interop' $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -n 2 --maxschedchunk 1 -m 'slow and not crowded' $(ARGS)
 	$(BIN)/pytest -m 'slow and crowded' $(ARGS)
+
+soak: install
+	$(BIN)/pytest -m soak $(ARGS)
 
 # Installs nothing, so that it runs on a bare GPU machine. See docs/engines.md for what it needs.
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))

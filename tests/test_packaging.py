@@ -25,7 +25,13 @@ def uv(*arguments, cwd):
 def install(*requirements, cwd):
     uv("venv", "--allow-existing", "--python", sys.executable, cwd=cwd)
     pins = ("--overrides", ROOT / "overrides.txt", "--constraint", ROOT / "constraints.txt")
-    uv("pip", "install", "--python", ".venv", "--compile-bytecode", *pins, *requirements, cwd=cwd)
+    uv("pip", "install", "--python", ".venv", *pins, *requirements, cwd=cwd)
+
+
+@pytest.fixture(autouse=True)
+def outside_the_checkout(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
 
 def check_that_tiny_learns(folder):
@@ -35,8 +41,7 @@ def check_that_tiny_learns(folder):
     assert "function draw(" in Path(report["dashboard"]).read_text()
 
 
-def test_the_base_install_relays_without_torch_and_the_extra_trains(tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH")
+def test_the_base_install_relays_without_torch_and_the_extra_trains(tmp_path):
     uv("build", ROOT, "--out-dir", "dist", cwd=tmp_path)  # The wheel is built from the sdist.
     (wheel,) = tmp_path.glob("dist/*.whl")
     install(wheel, cwd=tmp_path)
@@ -62,7 +67,6 @@ def test_the_base_install_relays_without_torch_and_the_extra_trains(tmp_path, mo
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
-def test_an_install_from_a_git_url_trains(tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH")
+def test_an_install_from_a_git_url_trains(tmp_path):
     install(f"intellect-node[compute] @ git+{ROOT.as_uri()}", cwd=tmp_path)
     check_that_tiny_learns(tmp_path)

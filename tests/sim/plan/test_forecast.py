@@ -86,7 +86,7 @@ def test_the_papers_machines_are_only_just_enough():
     assert 1 < plan.validator_capacity <= 1.3
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 def test_at_the_papers_size_the_learner_is_busy_and_little_is_wasted():
     pace = pace_of(load_plan("paper"), 0)

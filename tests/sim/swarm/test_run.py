@@ -149,9 +149,8 @@ def test_a_trainer_that_is_killed_three_times_learns_and_counts_no_group_twice(c
     assert sum(node["trained_on"] for node in report["nodes"]) == 16 * report["steps"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(900)
-@pytest.mark.crowded
 def test_a_swarm_on_auto_survives_churn(commands):
     report = simulate(commands, "churn")
     assert report["eval_after"] >= 0.9
@@ -167,7 +166,7 @@ def test_the_example_plugin_trains(commands):
     assert report["eval_after"] > max(0.6, report["eval_before"])
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @needs_sandbox
 @pytest.mark.timeout(1200)
 def test_math_and_code_train_together_and_code_goes_only_where_it_is_allowed(commands):
