@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from node.errors import UserError
 from node.proof.thresholds import contradiction
+from node.protocol.episodes import MAX_TIMEOUT, MAX_TURNS, library_of
 from node.protocol.features import FEATURES, Features
 from node.protocol.fields import GiB, MiB, Name, PublicKey
 from node.protocol.peer import Hardware
@@ -62,6 +63,19 @@ class SourceConfig(Table, frozen=True):
     chat: bool | None = None
     template: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
+    environment: Name | None = None
+    environment_options: dict[str, Any] | None = None
+    environment_timeout: Annotated[float, Meta(gt=0, le=MAX_TIMEOUT)] | None = None
+
+    @property
+    def plays(self) -> str | None:
+        """Its environment. That of a library may stand in the place of a source."""
+        return self.source if library_of(self.source) else self.environment
+
+    @property
+    def has_own_rows(self) -> bool:
+        """Whether the tasks come from the environment."""
+        return bool(self.plays) and self.source in ("", self.plays)
 
     @property
     def weights(self) -> dict[str, float]:
@@ -72,7 +86,9 @@ class SourceConfig(Table, frozen=True):
     def later_keys(self) -> dict[str, Any]:
         """Those that are set, of the keys that the first release lacks."""
         names = ("rewards", "system", "opening", "chat", "template", "tools")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        more = ("environment", "environment_options", "environment_timeout")
+        values = {name: getattr(self, name) for name in (*names, *more)}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 class TasksConfig(SourceConfig, frozen=True):
@@ -102,6 +118,8 @@ class SamplingConfig(Table, frozen=True):
     group_size: Annotated[int, Meta(ge=2, le=256)] = 16
     max_tokens: Annotated[int, Meta(ge=1, le=1 << 17)] | None = None
     temperature: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    max_turns: Annotated[int, Meta(ge=1, le=MAX_TURNS)] | None = None
+    max_turn_tokens: Annotated[int, Meta(ge=1, le=1 << 17)] | None = None
 
 
 class TrainingConfig(Table, frozen=True):
@@ -248,7 +266,12 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
     sources = config.tasks.sources
     contradictions = {
         "give either tasks.source, or a source in each [[tasks.mix]]": (
-            (config.tasks.mix and config.tasks.source) or not all(s.source for s in sources)
+            (config.tasks.mix and config.tasks.source)
+            or not all(each.source or each.plays for each in sources)
+        ),
+        "sampling.max_turns and sampling.max_turn_tokens need a tasks.environment": (
+            (config.sampling.max_turns or config.sampling.max_turn_tokens)
+            and not any(each.plays for each in sources)
         ),
         "give a weight in every [[tasks.mix]], or in none": (
             len({each.weight is None for each in sources}) > 1
@@ -293,7 +316,9 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
         beside = path.parent / os.path.expanduser(name)
         return str(beside.absolute()) if name not in built_in and os.path.exists(beside) else name
 
-    mix = tuple(replace(s, source=locate(s.source, BUILT_IN_TASKS)) for s in config.tasks.mix)
+    mix = tuple(
+        replace(s, source=s.source and locate(s.source, BUILT_IN_TASKS)) for s in config.tasks.mix
+    )
     source = config.tasks.source and locate(config.tasks.source, BUILT_IN_TASKS)
     tasks = replace(config.tasks, source=source, mix=mix)
     return replace(config, model=locate(config.model, (TINY_MODEL,)), tasks=tasks)

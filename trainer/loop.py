@@ -163,11 +163,22 @@ class Training:
         before = time.monotonic()
         if self.config.training.save_every and self._step % self.config.training.save_every == 0:
             await self._commit()
-        kinds = Counter(self._draw(each).task(self._recipe.sources)[0].reward for each in batch)
-        figures |= {f"groups/{grader}": count for grader, count in kinds.items()}
+        figures |= self._by_grader(batch)
         pairs = zip(batch, groups, strict=True)
         penalty = fmean(fmean(accepted.group.rewards) - fmean(g.rewards) for accepted, g in pairs)
         return figures | {"length_penalty": penalty, "save_seconds": time.monotonic() - before}
+
+    def _by_grader(self, batch: list[AcceptedGroup]) -> Counter[str]:
+        """Its groups, and of an environment also the observations that were no tool's error."""
+        counts = Counter[str]()
+        for accepted in batch:
+            grader = self._draw(accepted).task(self._recipe.sources)[0].reward
+            counts[f"groups/{grader}"] += 1
+            for each in accepted.group.completions:
+                if each.outcome:
+                    sound = len(each.observations) - each.outcome.tool_errors
+                    counts[f"observations/{grader}"] += max(0, sound)
+        return counts
 
     def _draw(self, accepted: AcceptedGroup) -> Draw:
         return Draw(

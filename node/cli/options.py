@@ -109,7 +109,8 @@ AllowCodeOption = Annotated[
 PluginOption = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="FILE.py:FUNCTION", help="A reward function or task generator. Repeatable."
+        metavar="FILE.py:NAME",
+        help="A reward function, task generator or environment; or LIBRARY:ID. Repeatable.",
     ),
 ]
 DeviceOption = Annotated[

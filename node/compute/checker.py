@@ -1,6 +1,8 @@
 """From files of groups to a finding for each group, by the checks of `node.proof.checks`."""
 
 from collections.abc import Container, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,16 +10,24 @@ from msgspec.structs import replace
 from node.compute.grading import grade_completions
 from node.compute.policy import LoadedPolicy
 from node.engines.replay import measure
+from node.episodes.environments import Environments
+from node.episodes.play import Play
+from node.episodes.replay import check_episodes
 from node.errors import Refused
 from node.proof import checks
+from node.proof.excuses import ENVIRONMENT_FAILED
 from node.proof.rollouts import Group, read_groups
 from node.proof.thresholds import judge
 from node.protocol.fields import MAX_SENTENCE
-from node.protocol.pool import Finding
+from node.protocol.pool import ENVIRONMENT, Finding
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, GroupFile
 from node.protocol.thresholds import Thresholds
 from node.rewards.grading import Graders, is_repeatable
+from node.runtime.watchdog import patiently
+
+# An environment mostly waits, for a sandbox or a service.
+_REPLAYS_AT_ONCE = 16
 
 
 class Checker:
@@ -27,6 +37,7 @@ class Checker:
         self._recipe = policy.recipe
         self._policy = policy
         self._graders = graders
+        self._environments = Environments(graders.abilities)
 
     def validate(
         self, folder: Path, files: list[GroupFile], thresholds: Thresholds
@@ -65,29 +76,55 @@ class Checker:
         Of those, the ones at the places `witnessed` get witnesses.
         """
         model = self._policy.model(folder)
-        failures = [checks.check_form(*pair, sampling) for pair in assigned]
+        failures = [
+            Finding("inconclusive", ENVIRONMENT_FAILED, group.failure)
+            if group.failure
+            else checks.check_form(assignment, group, sampling)
+            for assignment, group in assigned
+        ]
         sound = [place for place, failure in enumerate(failures) if not failure]
         due = {number for number, place in enumerate(sound) if place in witnessed}
-        measurements = iter(measure(model, [assigned[n] for n in sound], sampling.temperature, due))
-        return [
-            failure or self._conclude(*pair, next(measurements), thresholds, sampling)
-            for pair, failure in zip(assigned, failures, strict=True)
+        pairs = [assigned[place] for place in sound]
+        measurements = measure(model, pairs, sampling.temperature, due)
+        numeric = [
+            judge(measured.figures, group.token_count, thresholds)
+            for measured, (_, group) in zip(measurements, pairs, strict=True)
         ]
+        replayed = self._replay(pairs, numeric, sampling)
+        concluded = (
+            self._conclude(*pairs[n], measurements[n], numeric[n], replayed[n], sampling)
+            for n in range(len(pairs))
+        )
+        return [failure or next(concluded) for failure in failures]
+
+    def _replay(
+        self, pairs: Sequence[checks.AssignedGroup], numeric: Sequence[Finding], sampling: Sampling
+    ) -> list[Finding | None]:
+        """No environment is given replies whose draws have not passed."""
+        wording, longest = self._policy.wording(sampling), self._recipe.longest_prompt
+
+        def replay(pair: checks.AssignedGroup, finding: Finding) -> Finding | None:
+            if not pair[0].task.episode or finding.judgement != "accepted":
+                return None
+            new_play = partial(Play, pair[0], self._environments, wording, longest)
+            return check_episodes(pair[1], new_play, wording.spelled)
+
+        with patiently(), ThreadPoolExecutor(_REPLAYS_AT_ONCE) as threads:
+            each = threads.map if sampling.max_turns else map
+            return [*each(replay, pairs, numeric)]
 
     def _conclude(
         self,
         assignment: Assignment,
         group: Group,
         measured: checks.Measurement,
-        thresholds: Thresholds,
+        numeric: Finding,
+        replayed: Finding | None,
         sampling: Sampling,
     ) -> Finding:
-        numeric = judge(measured.figures, group.token_count, thresholds)
         finding = numeric
         if numeric.judgement != "fraud":
-            tokenizer = self._policy.tokenizer
-            regraded = grade_completions(self._graders, tokenizer, assignment, group.completions)
-            rewards = checks.check_rewards(group, regraded, is_repeatable(assignment.grader))
+            rewards = replayed or self._check_rewards(assignment, group)
             found = [numeric, rewards, checks.check_endings(group, measured, sampling)]
             # A marginal figure must not hide behind a lesser doubt: it counts against the key.
             ranks = {"fraud": 0, "inconclusive": 1, "accepted": 2}
@@ -97,3 +134,11 @@ class Checker:
         witnesses = tuple(witness for _, witness in sorted(measured.witnesses.items()))
         logprobs = measured.logprobs if finding.judgement == "accepted" else b""
         return replace(finding, figures=numeric.figures, witnesses=witnesses, logprobs=logprobs)
+
+    def _check_rewards(self, assignment: Assignment, group: Group) -> Finding | None:
+        tokenizer = self._policy.tokenizer
+        regraded = grade_completions(self._graders, tokenizer, assignment, group.completions)
+        finding = checks.check_rewards(group, regraded, is_repeatable(assignment.grader))
+        if finding and assignment.task.episode:
+            return Finding("inconclusive", ENVIRONMENT, finding.detail)
+        return finding

@@ -1,20 +1,27 @@
 """From assignments to graded groups."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 
+from node.compute.driver import Driver
 from node.compute.grading import grade_completions
 from node.compute.policy import LoadedPolicy
-from node.engines.interface import Engine, Request
+from node.episodes.environments import Environments
+from node.episodes.play import Play
 from node.proof.rollouts import Completion, Group
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment
 from node.rewards.grading import Graders
+from node.runtime.terminal.output import printable
 
 # `advance` returns this often. A return costs the engine about a millisecond.
 _TURN_SECONDS = 0.25
+
+log = logging.getLogger(__name__)
 
 
 class Generator:
@@ -24,7 +31,8 @@ class Generator:
         self.recipe = policy.recipe
         self._policy = policy
         self._graders = graders
-        self._engine: Engine | None = None
+        self._environments = Environments(graders.abilities)
+        self._driver: Driver | None = None
         self._decoding: dict[int, Assignment] = {}
         # A grader mostly waits for another process, so the engine decodes meanwhile.
         self._grader = ThreadPoolExecutor(1)
@@ -32,49 +40,68 @@ class Generator:
 
     def load(self, folder: Path) -> int:
         """Gives up whatever is in hand. Returns how many groups keep the engine busy."""
-        if self._engine:
-            self._engine.clear()
+        if self._driver:
+            self._driver.clear()
         for grading in self._grading.values():
             grading.cancel()
         self._decoding, self._grading = {}, {}
-        self._engine, sampling = self._policy.engine(folder), self.recipe.sampling
-        samples = self._engine.capacity(sampling, self.recipe.longest_prompt)
-        return max(1, samples // sampling.group_size)
+        engine, sampling = self._policy.engine(folder), self.recipe.sampling
+        self._driver = self._new_driver(folder, sampling, Play)
+        return max(1, engine.capacity(sampling, self.recipe.longest_prompt) // sampling.group_size)
 
     def advance(self, entering: Sequence[Mapping[int, Assignment]]) -> dict[int, Group] | None:
         """Takes in slates of assignments by their tickets, and returns the groups that have ended.
 
         It returns None in a new process, which has lost all that the last one had in hand.
         """
-        if self._engine is None:
+        if self._driver is None:
             return None
         for slate in entering:
             for ticket, each in slate.items():
-                self._engine.add(ticket, _request_for(each), self.recipe.sampling)
+                self._driver.add(ticket, each)
             self._decoding |= slate
         deadline = time.monotonic() + _TURN_SECONDS
         while self._decoding and time.monotonic() < deadline:
-            for ticket, completions in self._engine.advance().items():
+            for ticket, group in self._driver.advance().items():
                 assignment = self._decoding.pop(ticket)
-                self._grading[ticket] = self._grader.submit(self.graded, assignment, completions)
+                self._grading[ticket] = self._grader.submit(self._rewarded, assignment, group)
         wait(self._grading.values(), max(0.0, deadline - time.monotonic()))
         graded = [ticket for ticket, grading in self._grading.items() if grading.done()]
         return {ticket: self._grading.pop(ticket).result() for ticket in graded}
 
     def make_groups(
-        self, folder: Path, assignments: list[Assignment], sampling: Sampling
+        self,
+        folder: Path,
+        assignments: list[Assignment],
+        sampling: Sampling,
+        play: type[Play] = Play,
     ) -> list[Group]:
         """These groups from start to end. No other may be in hand."""
-        generated = self._policy.engine(folder).generate(
-            [*map(_request_for, assignments)], sampling
-        )
-        return [self.graded(*pair) for pair in zip(assignments, generated, strict=True)]
+        driver, made = self._new_driver(folder, sampling, play), dict[int, Group]()
+        try:
+            for ticket, assignment in enumerate(assignments):
+                driver.add(ticket, assignment)
+            while driver.is_busy:
+                made |= driver.advance()
+        finally:
+            driver.clear()
+        return [self._rewarded(each, made[ticket]) for ticket, each in enumerate(assignments)]
 
     def graded(self, assignment: Assignment, completions: Sequence[Completion]) -> Group:
-        found = grade_completions(self._graders, self._policy.tokenizer, assignment, completions)
-        rewards = tuple(reward or 0.0 for reward in found)
-        return Group(assignment.slot, assignment.task.prompt, tuple(completions), rewards)
+        group = Group(assignment.slot, assignment.task.prompt, tuple(completions), ())
+        return self._rewarded(assignment, group)
 
+    def _rewarded(self, assignment: Assignment, group: Group) -> Group:
+        if group.failure:
+            log.warning("%s; that group is dropped", printable(group.failure))
+            return group
+        tokenizer = self._policy.tokenizer
+        found = grade_completions(self._graders, tokenizer, assignment, group.completions)
+        return replace(group, rewards=tuple(reward or 0.0 for reward in found))
 
-def _request_for(assignment: Assignment) -> Request:
-    return Request(assignment.task.prompt, assignment.seeds)
+    def _new_driver(self, folder: Path, sampling: Sampling, play: type[Play]) -> Driver:
+        def new_play(assignment: Assignment) -> Play:
+            wording, longest = self._policy.wording(sampling), self.recipe.longest_prompt
+            return play(assignment, self._environments, wording, longest)
+
+        return Driver(self._policy.engine(folder), sampling, new_play)

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from node.errors import UserError
 from node.proof.rollouts import Completion
-from node.protocol.run import Sampling
+from node.protocol.run import MAX_REWARD, OWNER, Sampling
 from node.protocol.tasks import Assignment, Task
 from node.rewards.grading import Graders, with_opening
 from node.runtime.watchdog import patiently, report_progress
@@ -27,7 +27,8 @@ def grading_tokenizer(folder: Path, sampling: Sampling) -> Tokenizer:
 
 
 def texts_of(tokenizer: Tokenizer, task: Task, completions: Sequence[Completion]) -> list[str]:
-    texts = [tokenizer.decode(list(completion.tokens)) for completion in completions]
+    """Of an episode, only the last reply is graded."""
+    texts = [tokenizer.decode(list(completion.last_reply)) for completion in completions]
     # Some templates open the thinking in the prompt. If it never ends, there is no answer.
     if tokenizer.decode(list(task.prompt[-8:])).rstrip().endswith("<think>"):
         return [f"<think>{text}" for text in texts]
@@ -41,9 +42,18 @@ def grade_completions(
     completions: Sequence[Completion],
 ) -> list[float | None]:
     """None stands for a time-out or a failure."""
-    task, grader = assignment.task, assignment.grader
+    task = assignment.task
+    grader = task.episode.grader if task.episode else assignment.grader
+    if grader == OWNER:
+        return [0.0] * len(completions)
+    own = [each.outcome.reward if each.outcome else 0.0 for each in completions]
+    if not grader:
+        return [*own]
     texts = with_opening(grader, task.opening or "", texts_of(tokenizer, task, completions))
     tokens = [completion.tokens for completion in completions]
     report_progress()
     with patiently():  # A program in the sandbox may sleep for as long as its own limit allows.
-        return graders.grade(grader, texts, task.answer, tokens, assignment.step)
+        found = graders.grade(grader, texts, task.answer, tokens, assignment.step)
+    if not task.episode:
+        return found
+    return [min(MAX_REWARD, a + (b or 0.0)) for a, b in zip(own, found, strict=True)]

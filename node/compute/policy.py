@@ -16,7 +16,8 @@ from node.engines.threads import leave_busy_cores_alone
 from node.engines.torch_engine import TorchEngine
 from node.engines.vllm.engine import VllmEngine
 from node.engines.vllm.launch import uses_vllm
-from node.protocol.run import Recipe
+from node.episodes.wording import Wording
+from node.protocol.run import Recipe, Sampling
 from node.rewards.grading import memory_of_graders
 from node.runtime.watchdog import starting_engine
 
@@ -36,6 +37,7 @@ class LoadedPolicy:
         self._longest_prompt = recipe.longest_prompt
         self._engines: dict[str, Engine] = {}
         self._loaded: dict[str, Path] = {}
+        self._wording: Wording | None = None
 
     def engine(self, folder: Path) -> Engine:
         if self._generates_with == "vllm" and "vllm" not in self._engines:
@@ -48,6 +50,12 @@ class LoadedPolicy:
         engine = self._ready(folder, "torch", generates=False)
         assert isinstance(engine, TorchEngine)
         return engine.model
+
+    def wording(self, sampling: Sampling) -> Wording:
+        """Once a policy is loaded. It is kept, since it holds a second tokenizer."""
+        if not self._wording or self._wording.sampling != sampling:
+            self._wording = Wording(self.tokenizer, sampling)
+        return self._wording
 
     def expect_prompts(self, longest: int) -> None:
         """For a recipe that allows any prompt: memory is set aside only for those that come.

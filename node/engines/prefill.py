@@ -14,7 +14,8 @@ from node.engines.memory.footprint import logits_at_once, pack_tokens
 from node.engines.memory.stream import stream_of
 from node.engines.model import knows_attention, logits_of
 from node.engines.tree import Tree, grow_trees, pack_trees, paths_in, run_trees
-from node.proof.rollouts import Group, Observation, interleaved
+from node.proof.rollouts import Group
+from node.proof.turns import Observation, interleaved
 
 
 class Sample(NamedTuple):

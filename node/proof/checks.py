@@ -1,10 +1,11 @@
 """The checks that a validator runs on a group. Each has a name, which shows in the finding.
 
     assignment   the prompt is the one that the slot's draw gives
-    termination  each completion ends at its first stop token, or at the length limit
+    termination  each turn ends at its first stop token, or at a limit on its length
     toploc       the proofs match the hidden states of this policy
     sampling     each token is the one that the sample's seed draws
     reward       each reward is the grader's
+    environment  a replay gives an episode's observations and reward; see `node.episodes.replay`
 
 `node.proof.rollouts` has checked the schema, the bounds and that groups are whole before these.
 `toploc` and `sampling` share one prefill. Neither is enough alone: anyone can prefill a planted
@@ -19,10 +20,10 @@ import torch
 
 from node.proof.logprobs import pack_logprobs
 from node.proof.polynomial import Distance, is_well_formed
-from node.proof.rollouts import Group
+from node.proof.rollouts import Completion, Group
 from node.protocol.pool import Finding
 from node.protocol.run import Sampling, rewards_agree
-from node.protocol.tasks import Assignment
+from node.protocol.tasks import Assignment, Task
 from node.protocol.thresholds import Figures
 
 AssignedGroup = tuple[Assignment, Group]
@@ -58,16 +59,37 @@ class Measurement:
 
 def check_form(assignment: Assignment, group: Group, sampling: Sampling) -> Finding | None:
     """The checks that need no model. Rounding cannot explain a failure of these."""
-    if group.prompt != assignment.task.prompt:
+    if not _is_prompt_of(assignment.task, group.prompt):
         return Finding("fraud", "assignment", "the prompt is not the assigned one")
     for sample, completion in enumerate(group.completions):
-        *body, last = completion.tokens
-        if any(map(sampling.stops_at, body)):
-            return Finding("fraud", "termination", f"sample {sample} goes on past a stop token")
-        if len(completion.tokens) < sampling.max_tokens and not sampling.stops_at(last):
-            return Finding("fraud", "termination", f"sample {sample} ends early")
+        if (completion.outcome is None) == bool(assignment.task.episode):
+            return Finding("fraud", "assignment", f"sample {sample} is of another kind of task")
+        if fault := _fault_of_turns(completion, sampling):
+            return Finding("fraud", "termination", f"sample {sample} {fault}")
         if not all(map(is_well_formed, completion.proofs)):
             return Finding("fraud", "toploc", f"sample {sample} has an impossible modulus")
+    return None
+
+
+def _is_prompt_of(task: Task, prompt: tuple[int, ...]) -> bool:
+    """What an environment has added to it is for the replay to check."""
+    added = max(0, len(prompt) - len(task.prompt)) if task.episode else 0
+    return prompt[: task.splice] + prompt[task.splice + added :] == task.prompt
+
+
+def _fault_of_turns(completion: Completion, sampling: Sampling) -> str | None:
+    if len(completion.observations) >= sampling.turns:
+        return "has too many turns"
+    room = sampling.max_tokens
+    for reply, observed in completion.turns():
+        most = min(room, sampling.turn_tokens) if completion.outcome else room
+        if any(map(sampling.stops_at, reply[:-1])):
+            return "goes on past a stop token"
+        if len(reply) > most:
+            return "has a turn that is too long"
+        if len(reply) < most and not sampling.stops_at(reply[-1]):
+            return "ends early"
+        room -= len(reply) + len(observed or ())
     return None
 
 

@@ -115,7 +115,7 @@ class Exhibit:
                 group, fair(group.slot, self.claimed[group.slot]), found[group.slot], *rules
             )
             for group in read_groups(self.file.parquet, slots, self.recipe)
-            if group.slot in self.claimed
+            if group.slot in self.claimed and not group.failure
         }
 
 

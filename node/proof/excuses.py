@@ -7,6 +7,8 @@ from node.protocol.run import is_plugin
 
 #: The checks of the findings that stand in for those on a reward.
 OTHER_VERSION, USERS_CODE = "grader-version", "users-code"
+#: Those of an environment that failed, and of one that gave a validator two results.
+ENVIRONMENT_FAILED, UNREPEATABLE = "environment-failed", "unrepeatable"
 
 
 def excused(finding: Finding, grader: str, run_version: int, oldest_version: int) -> Finding:
@@ -27,4 +29,4 @@ def excused(finding: Finding, grader: str, run_version: int, oldest_version: int
 
 
 def is_excused(finding: Finding) -> bool:
-    return finding.check in (OTHER_VERSION, USERS_CODE)
+    return finding.check in (OTHER_VERSION, USERS_CODE, ENVIRONMENT_FAILED, UNREPEATABLE)

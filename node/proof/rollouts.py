@@ -3,54 +3,40 @@
 The file has a row for each sample. Token ids are little-endian uint32 in a binary column, and
 nothing is compressed: a list column or a compressed page can claim gigabytes in a few bytes, and
 the reader would allocate them before anything could be checked.
+
+Version 2, for episodes, has three more columns. In it a group whose environment failed has one row.
 """
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from node.errors import Refused
-from node.protocol.fields import KiB
+from node.proof.turns import Observation, pack_observations, turns_of, unpack_observations
+from node.protocol.episodes import MAX_ATTRIBUTES, Outcome
+from node.protocol.fields import MAX_SENTENCE, KiB, decode, encode
 from node.protocol.pool import MAX_FILES_SIZE
-from node.protocol.run import MAX_REWARD, Recipe, is_plugin
+from node.protocol.run import MAX_REWARD, Recipe, Sampling, is_plugin
 from node.protocol.tasks import CHUNK_TOKENS, PROOF_SIZE
 
-_VERSION_KEY, _VERSION = b"intellect-node/rollouts", b"1"
-_SCHEMA = pa.schema(
-    {
-        "slot": pa.int64(),
-        "sample": pa.int32(),
-        "prompt": pa.binary(),
-        "completion": pa.binary(),
-        "proofs": pa.binary(),
-        "reward": pa.float64(),
-    },
-    metadata={_VERSION_KEY: _VERSION},
-)
-
-
-class Observation(NamedTuple):
-    """Tokens that an environment put in `after` this many of the model's own."""
-
-    after: int
-    tokens: tuple[int, ...]
-
-
-def interleaved(
-    tokens: Sequence[int], observations: Sequence[Observation]
-) -> tuple[list[int], list[int]]:
-    """An episode as one sequence, and the place in it of each of the model's tokens."""
-    sequence, places, start = list[int](), list[int](), 0
-    for after, observed in (*observations, (len(tokens), ())):
-        places += range(len(sequence), len(sequence) + after - start)
-        sequence += (*tokens[start:after], *observed)
-        start = after
-    return sequence, places
+_VERSION_KEY = b"intellect-node/rollouts"
+_COLUMNS = {
+    "slot": pa.int64(),
+    "sample": pa.int32(),
+    "prompt": pa.binary(),
+    "completion": pa.binary(),
+    "proofs": pa.binary(),
+    "reward": pa.float64(),
+}
+_FOR_EPISODES = {"observations": pa.binary(), "outcome": pa.binary(), "failure": pa.string()}
+_SCHEMA = pa.schema(_COLUMNS, metadata={_VERSION_KEY: b"1"})
+_EPISODES_SCHEMA = pa.schema(_COLUMNS | _FOR_EPISODES, metadata={_VERSION_KEY: b"2"})
 
 
 @dataclass(frozen=True)
@@ -61,6 +47,21 @@ class Completion:
     proofs: tuple[bytes, ...]
     #: In an episode, what came between them.
     observations: tuple[Observation, ...] = ()
+    outcome: Outcome | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + sum(len(each.tokens) for each in self.observations)
+
+    @property
+    def last_reply(self) -> tuple[int, ...]:
+        return self.tokens[self.observations[-1].after if self.observations else 0 :]
+
+    def turns(self) -> Iterator[tuple[tuple[int, ...], tuple[int, ...] | None]]:
+        return turns_of(self.tokens, self.observations)
+
+    def is_cut_off(self, sampling: Sampling) -> bool:
+        return self.outcome.is_truncated if self.outcome else sampling.cuts_off(self.tokens)
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Group:
     rewards: tuple[float, ...]
     #: For the learner, those of every token under the policy that drew it, if they are known.
     logprobs: bytes = field(default=b"", kw_only=True)
+    #: Why its environment failed, by the worker's word. It then has nothing else but its slot.
+    failure: str = field(default="", kw_only=True)
 
     @property
     def has_signal(self) -> bool:
@@ -85,6 +88,10 @@ class Group:
     def token_count(self) -> int:
         return sum(len(completion.tokens) for completion in self.completions)
 
+    @property
+    def observed_count(self) -> int:
+        return sum(len(o.tokens) for each in self.completions for o in each.observations)
+
 
 def write_groups(groups: Sequence[Group]) -> bytes:
     rows = [
@@ -94,13 +101,17 @@ def write_groups(groups: Sequence[Group]) -> bytes:
             "prompt": _pack(group.prompt),
             "completion": _pack(completion.tokens),
             "proofs": b"".join(completion.proofs),
-            "reward": group.rewards[sample],
+            "reward": group.rewards[sample] if group.completions else 0.0,
+            "observations": pack_observations(completion.observations),
+            "outcome": encode(completion.outcome) if completion.outcome else b"",
+            "failure": group.failure,
         }
         for group in groups
-        for sample, completion in enumerate(group.completions)
+        for sample, completion in enumerate(group.completions or [Completion((), ())])
     ]
+    has_episodes = any(row["outcome"] or row["failure"] for row in rows)
     sink = pa.BufferOutputStream()
-    table = pa.Table.from_pylist(rows, _SCHEMA)
+    table = pa.Table.from_pylist(rows, _EPISODES_SCHEMA if has_episodes else _SCHEMA)
     pq.write_table(table, sink, compression="none", use_dictionary=False, write_statistics=False)
     return bytes(sink.getvalue())
 
@@ -114,7 +125,7 @@ def read_groups(
     size = recipe.sampling.group_size
     rows: list[dict[str, Any]] = []
     try:
-        file = _open(data, len(slots) * size)
+        file = _open(data, len(slots) * size, bool(recipe.sampling.max_turns))
         unpacked = 0
         for batch in file.iter_batches(batch_size=16, use_threads=False):
             unpacked += batch.nbytes
@@ -125,48 +136,64 @@ def read_groups(
             rows += batch.to_pylist()
     except (pa.ArrowException, OSError, ValueError) as error:
         raise Refused("parquet", f"the file cannot be read: {error}") from error
-    places = [(slot, sample) for slot in slots for sample in range(size)]
-    if [(row["slot"], row["sample"]) for row in rows] != places:
+    by_slot = [[*alike] for _, alike in groupby(rows, lambda row: row["slot"])]
+    if [each[0]["slot"] for each in by_slot] != [*slots] or any(
+        [row["sample"] for row in each] != [*range(1 if each[0].get("failure") else size)]
+        for each in by_slot
+    ):
         raise Refused("whole-groups", f"expected samples 0 to {size - 1} of each slot, in order")
-    return [
-        _group(rows[start : start + size], recipe, has_proofs)
-        for start in range(0, len(rows), size)
-    ]
+    return [_group(each, recipe, has_proofs) for each in by_slot]
 
 
-def _open(data: bytes, rows: int) -> pq.ParquetFile:
+def _open(data: bytes, rows: int, may_have_episodes: bool) -> pq.ParquetFile:
     file = pq.ParquetFile(
         pa.BufferReader(data), thrift_string_size_limit=64 * KiB, thrift_container_size_limit=1024
     )
-    if not file.schema_arrow.equals(_SCHEMA):
-        raise Refused("schema", f"expected exactly the columns {', '.join(_SCHEMA.names)}")
-    if (file.metadata.metadata or {}).get(_VERSION_KEY) != _VERSION:
-        raise Refused("version", f"the Parquet file is not in rollout format {_VERSION.decode()}")
-    if file.metadata.num_rows != rows or file.metadata.num_row_groups != 1:
+    version = (file.metadata.metadata or {}).get(_VERSION_KEY)
+    has_episodes = may_have_episodes and version == _EPISODES_SCHEMA.metadata[_VERSION_KEY]
+    schema = _EPISODES_SCHEMA if has_episodes else _SCHEMA
+    if not file.schema_arrow.equals(schema):
+        raise Refused("schema", f"expected exactly the columns {', '.join(schema.names)}")
+    if version != (expected := schema.metadata[_VERSION_KEY]):
+        raise Refused("version", f"the Parquet file is not in rollout format {expected.decode()}")
+    fewest = 1 if has_episodes else rows
+    if not fewest <= file.metadata.num_rows <= rows or file.metadata.num_row_groups != 1:
         raise Refused("whole-groups", f"expected one row group of {rows} rows")
     columns = file.metadata.row_group(0)
-    if any(columns.column(index).compression != "UNCOMPRESSED" for index in range(len(_SCHEMA))):
+    if any(columns.column(index).compression != "UNCOMPRESSED" for index in range(len(schema))):
         raise Refused("schema", "the Parquet file is compressed")
     return file
 
 
 def _group(rows: list[dict[str, Any]], recipe: Recipe, has_proofs: bool) -> Group:
+    if failure := rows[0].get("failure"):
+        return Group(rows[0]["slot"], (), (), (), failure=failure[:MAX_SENTENCE])
     if len({row["prompt"] for row in rows}) > 1:
         raise Refused("whole-groups", "the samples of a group have different prompts")
     has_plugins = any(is_plugin(source.reward) for source in recipe.sources)
     low, high = (-MAX_REWARD, MAX_REWARD) if has_plugins else (0, 1)
     if not all(low <= row["reward"] <= high for row in rows):
         raise Refused("bounds", f"a reward is not between {low:g} and {high:g}")
-    completions = []
-    for row in rows:
-        tokens = _unpack(row["completion"], recipe.sampling.max_tokens, recipe.model.vocabulary)
-        proofs = row["proofs"]
-        if len(proofs) != math.ceil(len(tokens) / CHUNK_TOKENS) * PROOF_SIZE * has_proofs:
-            raise Refused("proofs", f"{len(proofs)} bytes of proof for {len(tokens)} tokens")
-        starts = range(0, len(proofs), PROOF_SIZE)
-        completions.append(Completion(tokens, tuple(proofs[i : i + PROOF_SIZE] for i in starts)))
+    completions = [_completion(row, recipe, has_proofs) for row in rows]
     prompt = _unpack(rows[0]["prompt"], recipe.longest_prompt, recipe.model.vocabulary)
     return Group(rows[0]["slot"], prompt, tuple(completions), tuple(row["reward"] for row in rows))
+
+
+def _completion(row: dict[str, Any], recipe: Recipe, has_proofs: bool) -> Completion:
+    most, vocabulary, proofs = recipe.sampling.max_tokens, recipe.model.vocabulary, row["proofs"]
+    tokens = _unpack(row["completion"], most, vocabulary)
+    if len(proofs) != math.ceil(len(tokens) / CHUNK_TOKENS) * PROOF_SIZE * has_proofs:
+        raise Refused("proofs", f"{len(proofs)} bytes of proof for {len(tokens)} tokens")
+    each = tuple(proofs[i : i + PROOF_SIZE] for i in range(0, len(proofs), PROOF_SIZE))
+    if not row.get("outcome"):
+        return Completion(tokens, each)
+    if len(row["outcome"]) > MAX_ATTRIBUTES + 256:
+        raise Refused("oversized", f"an episode's outcome of {len(row['outcome'])} bytes")
+    outcome = decode(row["outcome"], Outcome)
+    if not abs(outcome.reward) <= MAX_REWARD:
+        raise Refused("bounds", f"an episode's reward is not within {MAX_REWARD:g} of 0")
+    observed = unpack_observations(row["observations"], len(tokens), most - len(tokens), vocabulary)
+    return Completion(tokens, each, observed, outcome)
 
 
 def _pack(tokens: tuple[int, ...]) -> bytes:

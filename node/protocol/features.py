@@ -30,6 +30,8 @@ OWNER_GRADING = "owner-grading"
 RESTING_TASKS = "resting-tasks"
 #: A policy is a base and an adapter, which is merged into it.
 LORA = "lora"
+#: A task may name an environment, whose observations come between the model's turns.
+EPISODES = "episodes"
 
 #: What this release can do and the first could not. A name is never taken out or used again.
 FEATURES: Features = (
@@ -41,6 +43,7 @@ FEATURES: Features = (
     OWNER_GRADING,
     RESTING_TASKS,
     LORA,
+    EPISODES,
 )
 
 

@@ -35,7 +35,9 @@ Judgement = Literal["accepted", "inconclusive", "fraud"]
 Outcome = Literal["pending", "accepted", "stale", "duplicate", "inconclusive", "fraud"]
 #: The check of a finding that says only that the validator's own machine failed.
 ENGINE_FAILURE = "engine"
-_MARGINAL_CHECKS = ("toploc", "sampling", "regrading")
+#: The check of a finding that a replay of the environment gives something else.
+ENVIRONMENT = "environment"
+_MARGINAL_CHECKS = ("toploc", "sampling", "regrading", ENVIRONMENT)
 _Rewards = Annotated[tuple[Name, ...], Meta(max_length=64)]
 
 

@@ -8,7 +8,9 @@ from msgspec import UNSET, Meta, UnsetType
 
 from node.errors import Refused, UserError
 from node.protocol.envelope import Record, Signed, verify
+from node.protocol.episodes import MAX_TURNS
 from node.protocol.features import (
+    EPISODES,
     FP16,
     LORA,
     OWNER_GRADING,
@@ -49,7 +51,10 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 
 class Sampling(Fields, frozen=True):
-    """A completion ends with a token in `stop`, or outside `stop_unless`, or at `max_tokens`."""
+    """A completion ends with a token in `stop`, or outside `stop_unless`, or at `max_tokens`.
+
+    In an episode such a token ends only a turn, and `max_tokens` counts the observations too.
+    """
 
     group_size: Annotated[int, Meta(ge=1, le=256)]
     max_tokens: Annotated[int, Meta(ge=1, le=1 << 17)]
@@ -59,6 +64,17 @@ class Sampling(Fields, frozen=True):
     eos_floor: Annotated[float, Meta(ge=0, le=1)] = 0.0
     #: Special tokens that stay in the text that is graded, such as the end of a model's thinking.
     visible: Annotated[frozenset[TokenId], Meta(max_length=64)] | UnsetType = UNSET
+    #: Only a run with episodes has these two.
+    max_turns: Annotated[int, Meta(ge=1, le=MAX_TURNS)] | UnsetType = UNSET
+    max_turn_tokens: Annotated[int, Meta(ge=1, le=1 << 17)] | UnsetType = UNSET
+
+    @property
+    def turns(self) -> int:
+        return self.max_turns or 1
+
+    @property
+    def turn_tokens(self) -> int:
+        return self.max_turn_tokens or self.max_tokens
 
     def cuts_off(self, tokens: Sequence[int]) -> bool:
         """Whether this whole completion ended only because it had reached the limit."""
@@ -77,6 +93,8 @@ class Source(Fields, frozen=True):
     index: Blob
     #: The package that has the grader, if it is a plug-in from one.
     package: Name = ""
+    #: Whether `reward` names an environment.
+    plays: bool | UnsetType = UNSET
 
 
 def rewards_agree(one: float, other: float) -> bool:
@@ -134,6 +152,8 @@ class Recipe(Fields, frozen=True):
     #: Whether manifests say which tasks are drawn less often.
     rests_tasks: bool | UnsetType = UNSET
     lora: Lora | UnsetType = UNSET
+    #: Whether the owner grades episodes, whose sources name their environments in its place.
+    owner_grades: bool | UnsetType = UNSET
 
     @property
     def grades_by(self) -> int:
@@ -145,7 +165,7 @@ class Recipe(Fields, frozen=True):
 
     @property
     def is_graded_by_owner(self) -> bool:
-        return any(source.reward == OWNER for source in self.sources)
+        return bool(self.owner_grades) or any(source.reward == OWNER for source in self.sources)
 
     @property
     def computes_in(self) -> Precision:
@@ -156,7 +176,7 @@ class Recipe(Fields, frozen=True):
         """Those that a node needs so as not to pass over one of these keys."""
         uses = {FP16: self.computes_in == "fp16", VISIBLE_TOKENS: bool(self.sampling.visible)}
         uses |= {OWNER_GRADING: self.is_graded_by_owner, RESTING_TASKS: bool(self.rests_tasks)}
-        uses |= {LORA: bool(self.lora)}
+        uses |= {LORA: bool(self.lora), EPISODES: bool(self.sampling.max_turns)}
         return tuple(name for name, is_used in uses.items() if is_used)
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, UnsetType
+from msgspec.structs import replace
 
 from node.errors import Refused
+from node.protocol.episodes import MAX_ATTRIBUTES, Episode, Rehearsal
 from node.protocol.fields import Blob, Count, Digest, Fields, KiB, Name, Sentence, TokenId
 from node.protocol.manifest import Resting
 from node.protocol.pool import Invite
@@ -23,20 +25,23 @@ _REDRAWS = 64
 class Task(Fields, frozen=True):
     """The owner tokenises, so no node runs a chat template. The reward function reads `answer`.
 
-    In a run with length targets, the target's sentence goes in after `splice` tokens. Where the
-    prompt begins the reply, the math and code graders read that `opening` before a completion.
+    What an environment adds to the prompt, and then a length target's sentence, go in after
+    `splice` tokens. Where the prompt begins the reply, the math and code graders read that
+    `opening` before a completion.
     """
 
     prompt: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_PROMPT_TOKENS)]
     answer: str
     splice: Count = 0
     opening: str | UnsetType = UNSET
+    episode: Episode | UnsetType = UNSET
 
     def asking_for(self, target: Target | None) -> "Task":
         if target is None:
             return self
         before, after = self.prompt[: self.splice], self.prompt[self.splice :]
-        return Task(before + target.sentence + after, self.answer, opening=self.opening)
+        splice = self.splice if self.episode else 0
+        return replace(self, prompt=before + target.sentence + after, splice=splice)
 
 
 class Page(Fields, frozen=True):
@@ -63,6 +68,8 @@ class Trial(Fields, frozen=True):
     modules: Annotated[dict[Sentence, Digest], Meta(max_length=1024)]
     packages: Annotated[dict[Name, Name], Meta(max_length=256)]
     cases: Annotated[tuple[Case, ...], Meta(max_length=16)] = ()
+    #: An environment's cases.
+    rehearsals: Annotated[tuple[Rehearsal, ...], Meta(max_length=16)] | UnsetType = UNSET
 
 
 class Index(Fields, frozen=True):
@@ -83,6 +90,11 @@ class Assignment:
     grader: str
     seeds: tuple[int, ...]
 
+    @property
+    def environment_seed(self) -> int:
+        """31 bits, which every generator of random numbers takes."""
+        return self.seeds[0] >> 32
+
 
 @dataclass(frozen=True)
 class GroupFile:
@@ -101,6 +113,8 @@ def largest_group(sampling: Sampling, prompt_tokens: int) -> int:
     """An upper bound on the bytes that one group adds to a submission."""
     proofs = -(-sampling.max_tokens // CHUNK_TOKENS) * PROOF_SIZE
     sample = 4 * (prompt_tokens + sampling.max_tokens) + proofs + 128
+    if sampling.max_turns:
+        sample += 8 * sampling.max_turns + MAX_ATTRIBUTES + 256
     return sampling.group_size * sample + 4 * KiB
 
 

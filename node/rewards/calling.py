@@ -8,9 +8,11 @@ import sys
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from node.errors import UserError
+from node.protocol.episodes import Outcome
 from node.protocol.run import MAX_REWARD
 from node.protocol.tasks import Trial
 from node.rewards.imports import digests_of, imports_of
@@ -40,6 +42,14 @@ class TrainerState:
 
 
 @dataclass(frozen=True)
+class Played:
+    """An episode: the `messages` that follow its prompt, and what its environment made of it."""
+
+    messages: list[dict[str, Any]]
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
 class Call:
     """One group. `row` is its task's columns as JSON. Without a `state`, it is as in version 1."""
 
@@ -47,6 +57,7 @@ class Call:
     texts: Sequence[str]
     tokens: Sequence[Sequence[int]]
     state: TrainerState | None
+    episodes: Sequence[Played] = ()
 
 
 @dataclass
@@ -104,6 +115,11 @@ def _arguments(function: Callable[..., Any], call: Call, reply: Reply) -> dict[s
         ],
         "completion_ids": [*map(list, call.tokens)] if call.tokens else [_NoTokens()] * count,
     }
+    if call.episodes:
+        shown = (json.loads(each.outcome.attributes or "{}") for each in call.episodes)
+        offered["environments"] = [SimpleNamespace(**each) for each in shown]
+    if call.episodes and is_chat:
+        offered["completions"] = [each.messages for each in call.episodes]
     parameters = inspect.signature(function).parameters
     more = {
         "trainer_state": call.state,

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from node.errors import UserError
+from node.protocol.episodes import PYTHON
 from node.protocol.fields import MiB
 from node.protocol.run import GRADER_VERSION, OWNER, is_plugin
 from node.rewards.abilities import Abilities
@@ -38,7 +39,8 @@ def is_repeatable(grader: str) -> bool:
 
 def memory_of_graders(graders: Collection[str]) -> int:
     """Of our own processes that these keep. A plug-in's, or a model's program, may take any."""
-    return _WORKERS * _MATH_MEMORY * ("math" in graders)
+    has_math = any(each.partition("@")[0] in ("math", PYTHON) for each in graders)
+    return _WORKERS * _MATH_MEMORY * has_math
 
 
 def grade_number(completion: str, answer: str) -> float:
@@ -67,7 +69,7 @@ class Graders:
         version: int = GRADER_VERSION,
         parallel: int = _WORKERS,
     ) -> None:
-        self._abilities = abilities or Abilities()
+        self.abilities = abilities or Abilities()
         self._is_first = version == 1
         self._threads = ThreadPoolExecutor(parallel)
         self._children: dict[object, Child[Any]] = {}
@@ -81,11 +83,11 @@ class Graders:
         step: int = 0,
     ) -> list[float | None]:
         """The completions of one task, with their `tokens` and `step` for a plug-in."""
-        if grader not in self._abilities.graders:
+        if grader not in self.abilities.graders:
             raise UserError(f"this node does not have the grader {grader!r}")
         if grader == OWNER:
             return [0.0] * len(texts)
-        if plugin := self._abilities.plugin(grader):
+        if plugin := self.abilities.plugin(grader):
             state = None if self._is_first else TrainerState(step)
             return self._grade_with(plugin, Call(answer, texts, tokens, state))
         functions: dict[str, Callable[[str, str], float | None]] = {

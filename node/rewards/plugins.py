@@ -1,6 +1,7 @@
-"""Users' own reward functions and task generators. A run only names them; it never carries code.
+"""Users' reward functions, task generators and environments. A run names them, and carries no code.
 
-One is found under an entry point of an installed package, or given as `--plugin FILE.py:FUNCTION`.
+One is found under an entry point of an installed package, or given as `--plugin FILE.py:NAME`. A
+library's environment is there only if it is given, as `--plugin LIBRARY:ID`.
 """
 
 import importlib.metadata
@@ -15,12 +16,15 @@ from types import ModuleType
 from typing import Any
 
 from node.errors import UserError
+from node.protocol.episodes import library_of, runs_code
 from node.protocol.fields import Digest, MiB, digest_of
 from node.runtime.documents.reading import read_limited
 
 REWARD_GROUP, TASKS_GROUP = "intellect_node.rewards", "intellect_node.tasks"
+ENVIRONMENTS_GROUP = "intellect_node.environments"
 _MAX_FILE_SIZE = 64 * MiB
-_FOLDER = Path(__file__).parent
+_ID = re.compile(r"[\w.:/+-]+")
+_PACKAGE = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Plugin:
         except (Exception, SystemExit) as error:  # A user's code may raise anything.
             raise UserError(f"cannot load the plug-in {self.target}: {explain(error)}") from error
         if not callable(function):
-            raise UserError(f"{place} has no function {name!r}")
+            raise UserError(f"{place} has no function or class {name!r}")
         return function  # type: ignore[no-any-return]
 
     def _module(self, path: Path) -> ModuleType:
@@ -68,7 +72,7 @@ def explain(error: BaseException) -> str:
     """The exception, and the last line of the user's own code that it passed through."""
     installed = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
     frames = traceback.extract_tb(error.__traceback__)
-    frames_of_others = [each for each in frames if Path(each.filename).parent != _FOLDER]
+    frames_of_others = [each for each in frames if _PACKAGE not in Path(each.filename).parents]
     own = [each for each in frames_of_others if not each.filename.startswith(installed)]
     text = f"{type(error).__name__}: {error!s:.500}"
     for frame in (own or frames_of_others)[-1:]:
@@ -90,17 +94,36 @@ def find_plugins(group: str, given: Sequence[str]) -> dict[str, Plugin]:
         if each.dist
     ]
     for text in given:
+        if library := library_of(text):
+            plugins.append(_of_library(text, library))
+            continue
         place, _, name = text.rpartition(":")
         if not (name.isidentifier() and len(name) <= 48 and place.endswith(".py")):
-            raise UserError(f"--plugin takes FILE.py:FUNCTION, not {text!r}")
+            raise UserError(
+                f"--plugin takes FILE.py:FUNCTION, FILE.py:CLASS or LIBRARY:ID, not {text!r}"
+            )
         path = Path(place).expanduser().absolute()
         source, digest = read_code(path)
         plugins.append(Plugin(name, digest[:12], f"{path}:{name}", source=source))
     return {each.name: each for each in plugins if len(each.label) <= 64}
 
 
+def _of_library(name: str, library: str) -> Plugin:
+    try:
+        plugin = Plugin(name, importlib.metadata.version(library), name, library)
+    except importlib.metadata.PackageNotFoundError:
+        raise UserError(f"{name} needs a library; install intellect-node[{library}]") from None
+    if len(plugin.label) > 64 or not _ID.fullmatch(name):
+        raise UserError(f"{name!r} must be a plain id, of 64 characters at most with its version")
+    return plugin
+
+
 def how_to_get(label: str, package: str) -> str:
     name, _, version = label.partition("@")
+    if (library := library_of(name)) and _ID.fullmatch(name) and _ID.fullmatch(version):
+        more = f" and the package {name.partition(':')[2]}" * (library == "verifiers")
+        flags = f"--plugin {name}{' --allow-code' * runs_code(name)}"
+        return f"install {library}=={version}{more}, if you trust it, and pass {flags}"
     if re.fullmatch(r"[\w.-]+", package):
         return f"install {package}=={version}, if you trust it"
     return f"get its file from the run's owner (SHA-256 {version}...) and pass --plugin FILE:{name}"

@@ -1,7 +1,7 @@
 """Python under bubblewrap: no network, no home, one process, and limits on all that it can use.
 
 It sees the system's libraries and the interpreter's standard library, read-only, and a small /tmp.
-From version 2 of the graders on, it also sees NumPy.
+From version 2 of the graders on, it also sees NumPy. A job may name more `folders` to be seen.
 """
 
 import importlib.util
@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from node.protocol.fields import GiB, MiB
 from node.rewards import inside
@@ -67,6 +67,7 @@ def sandboxed(
             *("--hostname", "sandbox", "--seccomp", str(rules), *_mounts()),
             *(() if job.get("runner") == "first" else _numpy()),
             *("--size", str(_SCRATCH), "--tmpfs", "/tmp", "--chdir", "/tmp"),
+            *_read_only(cast(list[str], job.get("folders", []))),
             *("--ro-bind-data", str(task), "/job.json", "--remount-ro", "/"),
             *(_interpreter(), "-S", "-s", "-P", "-B", "-m", inside.__name__),
         ]
@@ -143,6 +144,10 @@ def _interpreter() -> str:
     return os.path.realpath(sys.executable)
 
 
+def _read_only(paths: list[str]) -> list[str]:
+    return [word for path in dict.fromkeys(paths) for word in ("--ro-bind-try", path, path)]
+
+
 @cache
 def _mounts() -> list[str]:
     # Not the whole prefix of the interpreter, which may be the user's ~/.local.
@@ -152,7 +157,7 @@ def _mounts() -> list[str]:
     paths = [*_SYSTEM, _interpreter(), str(standard)]
     paths += [each for each in libraries if not each.startswith(_SYSTEM)]
     return [
-        *(word for path in dict.fromkeys(paths) for word in ("--ro-bind-try", path, path)),
+        *_read_only(paths),
         *(word for path in devices for word in ("--dev-bind", path, path)),
         *("--ro-bind", inside.__path__[0], f"{_PACKAGES}/{inside.__name__.replace('.', '/')}"),
     ]

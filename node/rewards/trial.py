@@ -4,7 +4,7 @@ The trial lies in the index of a source's tasks, which the signed run pins.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -60,18 +60,25 @@ def pass_trial(plugin: Plugin, trial: Trial) -> None:
         raise UserError(f"declining the work, since the reward {plugin.name} differs: {problem}")
 
 
-def _differences(plugin: Plugin, trial: Trial) -> Iterator[str]:
+def differences_in_code(
+    trial: Trial, digests: Callable[[list[str]], dict[str, tuple[str, str]]]
+) -> Iterator[str]:
+    """`digests` asks a process that has loaded the plug-in."""
     for package, version in trial.packages.items():
-        if (own := version_of(package)) != version:
-            yield f"the owner has {package}=={version}, and this node {own or 'none'}"
+        if (installed := version_of(package)) != version:
+            yield f"the owner has {package}=={version}, and this node {installed or 'none'}"
+    found = digests([*trial.modules])
+    for name, digest in trial.modules.items():
+        path, own = found.get(name, (f"{name.replace('.', '/')}.py", None))
+        if own != digest:
+            state = "is not the owner's copy" if own else "is missing"
+            yield f"{path} {state}; ask for the one with SHA-256 {digest[:12]}..."
+
+
+def _differences(plugin: Plugin, trial: Trial) -> Iterator[str]:
     with Child(Functions, (plugin,), timeout=PLUGIN_SECONDS) as child:
         try:
-            found = child.remote.digests([*trial.modules])
-            for name, digest in trial.modules.items():
-                path, own = found.get(name, (f"{name.replace('.', '/')}.py", None))
-                if own != digest:
-                    state = "is not the owner's copy" if own else "is missing"
-                    yield f"{path} {state}; ask for the one with SHA-256 {digest[:12]}..."
+            yield from differences_in_code(trial, child.remote.digests)
             for case in trial.cases:
                 if not _agree(rewards := _rewards(child.remote, case), case.rewards):
                     yield (

@@ -6,8 +6,9 @@ from pathlib import Path
 from node.compute.launch import Compute
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
+from node.proof.excuses import ENVIRONMENT_FAILED
 from node.proof.thresholds import ROUTING
-from node.protocol.pool import Finding
+from node.protocol.pool import ENVIRONMENT, Finding
 from node.protocol.tasks import GroupFile
 from node.protocol.thresholds import Thresholds
 from node.runtime.child import Child
@@ -36,9 +37,10 @@ class SelfTest:
         make_room()
         (findings,) = self._child.remote.checker.validate(folder, [own], thresholds)
         make_room()
+        findings = [each for each in findings if each.check != ENVIRONMENT_FAILED]
         failures = [each for each in findings if _fails(each)]
         self._marginal += len(failures)
-        self.passed = 2 * len(failures) <= len(findings)
+        self.passed = bool(findings) and 2 * len(failures) <= len(findings)
         fraud = [each for each in failures if each.judgement == "fraud"]
         if fraud or (not self.passed and self._marginal >= _MARGINAL_LIMIT):
             worst = (fraud or failures)[0]
@@ -50,4 +52,5 @@ class SelfTest:
 
 def _fails(finding: Finding) -> bool:
     """In a mixture a broken engine is never slashed, but it would work for nothing."""
-    return finding.judgement == "fraud" or finding.is_marginal or finding.check == ROUTING
+    is_marginal = finding.is_marginal and finding.check != ENVIRONMENT
+    return finding.judgement == "fraud" or is_marginal or finding.check == ROUTING

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from node.compute.launch import Compute, StartCompute
 from node.engines.choice import EngineChoice
+from node.episodes import trial as episodes
 from node.errors import Refused, Unavailable
 from node.net.call_queue import CallQueue
 from node.net.calls import Caller
@@ -12,8 +13,8 @@ from node.protocol.assignments import Assignments
 from node.protocol.peer import Role, Roles
 from node.protocol.run import Source, recipe_of
 from node.protocol.tasks import Index
+from node.rewards import trial as rewards
 from node.rewards.abilities import Abilities
-from node.rewards.trial import pass_trial
 from node.roles.inference import Inference
 from node.roles.membership import Membership
 from node.roles.relay import mirror_tasks, report_relaying
@@ -110,11 +111,14 @@ class Supervisor:
         """Raises `UserError` if this node's copy of one is not the owner's."""
         assignments = self._swarm.new_assignments()
         for source in self._swarm.run.body.sources:
-            if (plugin := self._work.abilities.plugin(source.reward)) and source not in self._tried:
-                self._status.doing(Activity("working", f"trying the reward {plugin.name}"))
+            plugin = self._work.abilities.environment(source.reward)
+            if plugin and source not in self._tried:
+                what = "environment" if source.plays else "reward"
+                self._status.doing(Activity("working", f"trying the {what} {plugin.name}"))
                 await self._swarm.heads.first()
                 if trial := (await self._index(assignments, source)).trial:
-                    await asyncio.to_thread(pass_trial, plugin, trial)
+                    passing = episodes.pass_trial if source.plays else rewards.pass_trial
+                    await asyncio.to_thread(passing, plugin, trial)
                 self._tried.add(source)
 
     async def _index(self, assignments: Assignments, source: Source) -> Index:

@@ -11,9 +11,9 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import reduce
+from functools import partial, reduce
 from multiprocessing.connection import Connection
 from typing import Any, Generic, TypeVar, TypeVarTuple, cast
 
@@ -67,7 +67,8 @@ class Child(Generic[T]):
     The methods of `remote` block, and run one at a time. The child ends when its parent does, and
     when `node.runtime.watchdog` finds that it has hung. Code that makes no reports to that, such as
     a user's, needs a `timeout` for each call. A child whose state cannot be made again from its
-    arguments needs `restarts=False`.
+    arguments needs `restarts=False`. It inherits the descriptors that it `shares`. If it `repeats`,
+    its sets have the same order on every machine.
     """
 
     def __init__(
@@ -78,6 +79,8 @@ class Child(Generic[T]):
         nice: int = 0,
         restarts: bool = True,
         spins: bool = False,
+        shares: Sequence[int] = (),
+        repeats: bool = False,
     ) -> None:
         self.remote = cast(T, _Proxy(self._call, ()))
         self._setup = (factory, arguments, nice)
@@ -86,8 +89,10 @@ class Child(Generic[T]):
         self._lock = threading.Lock()
         self._closed = False
         self._failed_starts = 0
-        self._environment = ENVIRONMENT | (SPINNING if spins else {})
-        self._process = _Process(self._environment)
+        usual, fixed = SPINNING if spins else {}, {"PYTHONHASHSEED": "0"} if repeats else {}
+        environment = ENVIRONMENT | usual | dict(os.environ) | fixed
+        self._new_process = partial(_Process, environment, shares)
+        self._process = self._new_process()
 
     def __enter__(self) -> "Child[T]":
         return self
@@ -126,7 +131,7 @@ class Child(Generic[T]):
     def _set_up(self) -> None:
         if self._restarts and not self._closed and not self.is_running:
             self._process.close()
-            self._process = _Process(self._environment)
+            self._process = self._new_process()
         if self._closed:
             raise ChildFailed("the compute process was stopped")
         if not self._process.is_ready:
@@ -154,17 +159,17 @@ class Child(Generic[T]):
 class _Process:
     """One life of a child. Any thread may `end` it, which wakes the one that is in `exchange`."""
 
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self, environment: dict[str, str], shares: Sequence[int]) -> None:
         self.is_ready = False
         self._cause: str | None = None
         self._socket, theirs = socket.socketpair()
         with theirs, new_board() as (self.board, board):
             self._popen = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(board)],
-                pass_fds=[theirs.fileno(), board],
+                pass_fds=[theirs.fileno(), board, *shares],
                 stdin=subprocess.PIPE,
                 stdout=sys.__stderr__,
-                env=environment | dict(os.environ),
+                env=environment,
             )
         self._connection = Connection(os.dup(self._socket.fileno()))
 

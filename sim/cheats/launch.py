@@ -23,6 +23,9 @@ BEHAVIOURS = (
     "early-stop",
     "inflated-reward",
     "copied-submission",
+    "forged-observation",
+    "cut-episode",
+    "replayed-episode",
     "blind-approval",
     "false-accusation",
 )
@@ -39,12 +42,14 @@ def start_behaviour(
     from node.compute.checker import Checker
     from node.compute.generator import Generator
     from node.compute.policy import LoadedPolicy
+    from sim.cheats.episodes import PLAYERS
     from sim.cheats.validators import VALIDATORS, NoSelfTest
     from sim.cheats.workers import WORKERS, Overheard, Slowed
 
-    generator = Overheard if name == OVERHEARD else WORKERS.get(name, Generator)
+    workers = WORKERS | PLAYERS
+    generator = Overheard if name == OVERHEARD else workers.get(name, Generator)
     if name == "honest" and SPEED_VARIABLE in os.environ:
         generator = Slowed
-    checker = NoSelfTest if name in WORKERS else VALIDATORS.get(name, Checker)
+    checker = NoSelfTest if name in workers else VALIDATORS.get(name, Checker)
     parts = (LoadedPolicy(recipe, choice or EngineChoice()), Graders(abilities, recipe.grades_by))
     return Compute(generator(*parts), checker(*parts))

@@ -39,6 +39,10 @@ class PlannedGroup(Group):
     def token_count(self) -> int:
         return len(self.completions) * len(self.completions[0].tokens)
 
+    @property
+    def observed_count(self) -> int:
+        return 0
+
 
 def draw_group(
     plan: PoolPlan, rng: random.Random, slot: int, salt: str, flaw: Finding | None

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from node.errors import UserError
+from node.protocol.episodes import library_of
 from sim.cheats.launch import BEHAVIOURS, OVERHEARD
 from trainer.config import Config, Table, config_from, convert, read_toml
 
@@ -90,7 +91,9 @@ def load_scenario(name: str, **overrides: int | str | None) -> Scenario:
     if file.crashes and file.ranks > 1:
         raise UserError(f"{path}: crashes needs ranks = 1")
     changes = {key: value for key, value in overrides.items() if value is not None}
-    plugins = tuple(str(path.parent.absolute() / each) for each in file.plugins)
+    plugins = tuple(
+        each if library_of(each) else str(path.parent.absolute() / each) for each in file.plugins
+    )
     return Scenario(
         config_from(file.run | changes, path),
         file.nodes,

@@ -6,6 +6,7 @@ from pathlib import Path
 from sim.scenarios.loading import Fault, NodeSpec
 from sim.swarm.processes import Daemon, Processes
 from sim.swarm.progress import Progress
+from trainer.tasks.environments import library_environments
 
 
 class Stage:
@@ -17,7 +18,8 @@ class Stage:
         self._scenario = scenario = progress.scenario
         self._processes = processes
         self._config = config
-        self._plugins = [f"--plugin={each}" for each in scenario.plugins]
+        allowed = (*scenario.plugins, *library_environments(scenario.config.tasks.sources))
+        self._plugins = [f"--plugin={each}" for each in allowed]
         cues: list[tuple[int, NodeSpec | Fault]] = [
             (each.joins_at, each) for each in scenario.nodes
         ]

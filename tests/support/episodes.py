@@ -8,9 +8,10 @@ from transformers import AutoModelForCausalLM
 from node.engines.interface import Turn
 from node.engines.model import build_model
 from node.engines.replay import measure
-from node.proof.rollouts import Group, interleaved
+from node.proof.rollouts import Group
 from node.proof.sampling import Distributions
 from node.proof.thresholds import PROFILES, judge
+from node.proof.turns import interleaved
 from node.protocol.tasks import Assignment, Task
 
 

@@ -8,7 +8,6 @@ from node.proof.rollouts import write_groups
 from node.protocol.envelope import RunKey, Signed, verify
 from node.protocol.fields import digest_of
 from node.protocol.pool import Job, JobEntry, JobRequest, Parcel, Verdict
-from node.protocol.run import OWNER
 from node.runtime.concurrency import Changes
 from trainer.calls.dispatch import Call
 from trainer.calls.held import Held
@@ -74,7 +73,7 @@ class Validation:
         for pending in queued:
             self._timeline.begin("validation", pending.step)
         files = await asyncio.to_thread(
-            tuple, (_file_of(pending, has_proofs) for pending in queued)
+            tuple, (_file_of(each, has_proofs, self._review.hides_rewards) for each in queued)
         )
         entries = tuple(map(_entry_of, queued, files))
         thresholds = self._review.thresholds
@@ -101,9 +100,9 @@ class Validation:
         return Parcel()
 
 
-def _file_of(pending: PendingGroups, has_proofs: bool) -> bytes:
+def _file_of(pending: PendingGroups, has_proofs: bool, hides_rewards: bool) -> bytes:
     groups = [each if has_proofs else each.without_proofs() for each in pending.groups]
-    if pending.grader == OWNER:  # Its rewards are nobody else's business.
+    if hides_rewards:
         groups = [replace(each, rewards=(0.0,) * len(each.completions)) for each in groups]
     return write_groups(groups)
 

@@ -12,19 +12,20 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace as replace_field
 
 from node.cli.command import HomeOption, JsonOption, make_folder, require_compute, takes
 from node.cli.options import AllowCodeOption, EngineOptions
 from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.protocol.run import recipe_of
-from node.rewards.abilities import Abilities, abilities_from
+from node.rewards.abilities import Abilities
 from node.runtime.child import Child
 from node.runtime.home import default_home
 from node.runtime.terminal.output import emit, print_table
 from trainer.cli import filtering
 from trainer.cli.tasks import Reading, SourceArgument
-from trainer.config import GradingConfig, config_from
+from trainer.config import GradingConfig, SamplingConfig, config_from, convert
 from trainer.learner.adapting import Adapting
 from trainer.learner.launch import export_saved_state, start_sampler
 from trainer.rewards.offline import Sampled
@@ -48,6 +49,8 @@ class Drawing(EngineOptions):
 
     samples: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="For each task.")] = 8
     max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N")] = None
+    max_turns: Annotated[int | None, typer.Option(min=1, metavar="N", help="Of an episode.")] = None
+    max_turn_tokens: Annotated[int | None, typer.Option(min=1, metavar="N")] = None
     temperature: Annotated[
         float, typer.Option(min=0, max=100, metavar="T", help="0 is greedy.")
     ] = 1.0
@@ -57,7 +60,10 @@ class Drawing(EngineOptions):
     def sampler(self, model: str, abilities: Abilities) -> "Child[Sampler]":
         require_compute("sampling a model")
         table = {"model": model, "seed": self.seed, "steps": 1, "tasks": {"source": "tiny"}}
-        config = config_from(table | {"sampling": {"max_tokens": self.max_tokens}}, Path("options"))
+        config = config_from(table, Path("options"))
+        turns = {"max_turns": self.max_turns, "max_turn_tokens": self.max_turn_tokens}
+        sampling = convert({"max_tokens": self.max_tokens} | turns, SamplingConfig, Path("options"))
+        config = replace_field(config, sampling=sampling)
         return Child(start_sampler, config, self._engine, abilities, spins=True)
 
     def rewards(
@@ -100,7 +106,7 @@ def filter_tasks(
         raise UserError(f"--out must be another file than the tasks, and not a folder: {out}")
     make_folder(out.parent)
     source = reading.source(name)
-    abilities = abilities_from(drawing.allow_code, reading.plugin)
+    abilities = reading.abilities(drawing.allow_code, name)
     tasks = read_source(source, drawing.seed, abilities)
     if model is None:
         rated = filtering.rates_from_column(tasks, column or "")
@@ -110,11 +116,13 @@ def filter_tasks(
         with closing(scorer), drawing.sampler(model, abilities) as child:
 
             def sample(problems: list[Problem], first: int) -> list[Sequence[float] | None]:
-                return drawing.rewards(child.remote, scorer, ProblemSet(problems), first)
+                some = ProblemSet(problems, has_episodes=bool(source.plays))
+                return drawing.rewards(child.remote, scorer, some, first)
 
             journal = out.with_name(f"{out.name}.progress")
             drawn = (drawing.seed, drawing.samples, drawing.max_tokens, drawing.temperature)
-            settings = (child.remote.digest(), scorer.functions(), drawn)
+            turns = (drawing.max_turns, drawing.max_turn_tokens)
+            settings = (child.remote.digest(), scorer.functions(), drawn, turns)
             rated = filtering.rates_from_model(tasks, sample, settings, journal)
             counts = filtering.write_kept(rated, low, high, out)
     text = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items())
@@ -141,7 +149,7 @@ def evaluate(
     """Measure pass@k and the mean reward of each model on each set of tasks, side by side."""
     if max(ks := sorted({*(ks or (1, drawing.samples))})) > drawing.samples:
         raise UserError(f"-k cannot be above --samples, which is {drawing.samples}")
-    abilities = abilities_from(drawing.allow_code, reading.plugin)
+    abilities = reading.abilities(drawing.allow_code, *sets)
     source, loaded = reading.source(sets[0], sets), {}
     for name in sets:
         found = load_problems(reading.source(name, sets), drawing.seed, abilities, by_owner=True)

@@ -12,9 +12,9 @@ import typer
 from node.cli.command import JsonOption, check_hex, require_compute, run_until_stopped, takes
 from node.cli.options import AllowCodeOption, DeviceOptions, JoinOptions, PluginOption, joins
 from node.errors import UserError
-from node.rewards.abilities import abilities_from
 from trainer.config import load_config
 from trainer.learner.launch import follow_rank0
+from trainer.tasks.environments import owners_abilities
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,8 @@ def start(
             "torchrun kills the ranks 30 s after Ctrl-C or SIGTERM, which may be before they have "
             "saved; give it --shutdown-timeout with the seconds of a step and a save, such as 3600"
         )
-    config, abilities = load_config(path), abilities_from(allow_code, plugin)
+    config = load_config(path)
+    abilities = owners_abilities(config.tasks.sources, allow_code, plugin)
     named = {name for each in config.tasks.sources for name in (each.source, *each.weights)}
     for unused in (each for each in abilities.plugins if each.source and each.name not in named):
         log.warning(

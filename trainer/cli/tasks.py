@@ -15,8 +15,9 @@ import typer
 from node.cli.command import JsonOption, takes
 from node.cli.options import PluginOption
 from node.errors import UserError
+from node.protocol.episodes import library_of, runs_code
 from node.protocol.run import is_plugin
-from node.rewards.abilities import Abilities, abilities_from
+from node.rewards.abilities import Abilities
 from node.rewards.answers import ALTERNATIVE
 from node.rewards.calling import RewardFailed, TrainerState
 from node.rewards.grading import Graders
@@ -26,12 +27,21 @@ from trainer.config import GradingConfig, SourceConfig, convert
 from trainer.learner.launch import load_tokenizer
 from trainer.rewards.scorer import Scorer, TimedOut
 from trainer.tasks.cells import cell
+from trainer.tasks.environments import owners_abilities
 from trainer.tasks.gold import faults_of
 from trainer.tasks.problem import Problem
 from trainer.tasks.rewards import Key
 from trainer.tasks.sources import load_problems, read_source
 
-_PLAIN_KEYS = ("prompt_column", "answer_column", "split", "subset", "system", "opening")
+_PLAIN_KEYS = (
+    "prompt_column",
+    "answer_column",
+    "split",
+    "subset",
+    "system",
+    "opening",
+    "environment",
+)
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +70,22 @@ class Reading:
     template: Annotated[
         str | None, typer.Option(metavar="JSON", help="Options and tools for the chat template.")
     ] = None
+    environment: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Plays each task as an episode.")
+    ] = None
+    environment_options: Annotated[str | None, typer.Option(metavar="JSON")] = None
     plugin: PluginOption = None
+
+    def abilities(self, allow_code: bool, *names: str) -> Abilities:
+        """`names` are the command's sources."""
+        sources = [self.source(name, names) for name in names]
+        return owners_abilities(sources, allow_code, self.plugin)
 
     def source(self, name: str, others: Sequence[str] = ()) -> SourceConfig:
         """`others` are the command's other sources, which may be plug-ins too."""
-        given = (text.rpartition(":")[2] for text in self.plugin or ())
-        rewards = self.reward or [each for each in given if each not in (name, *others)]
+        given = (text.rpartition(":")[2] for text in self.plugin or () if not library_of(text))
+        taken = (name, *others, self.environment)
+        rewards = self.reward or [each for each in given if each not in taken]
         keys = {key: value for key, value in asdict(self).items() if key in _PLAIN_KEYS}
         keys |= {"source": os.path.expanduser(name), "chat": False if self.no_chat else None}
         try:
@@ -74,10 +94,11 @@ class Reading:
             elif rewards:
                 pairs = (each.partition("=") for each in rewards)
                 keys["rewards"] = {name: float(weight or 1) for name, _, weight in pairs}
-            keys["template"] = self.template and parse_json(self.template)
+            for key in ("template", "environment_options"):
+                keys[key] = getattr(self, key) and parse_json(getattr(self, key))
         except ValueError as error:
             raise UserError(
-                f"--reward takes NAME or NAME=WEIGHT, and --template JSON: {error}"
+                f"--reward takes NAME or NAME=WEIGHT, and other options JSON: {error}"
             ) from error
         return convert(keys, SourceConfig, Path("options"))
 
@@ -92,7 +113,8 @@ def tasks(
     _: JsonOption = True,
 ) -> None:
     """Print the tasks as they were understood, one JSON object a line."""
-    abilities = abilities_from(check and not sandbox_problem(), reading.plugin)
+    needs_sandbox = check or runs_code(reading.source(name).plays or "")
+    abilities = reading.abilities(needs_sandbox and not sandbox_problem(), name)
     problems = load_problems(reading.source(name), 0, abilities).problems
     if check:
         sys.exit(_check(problems, abilities))
@@ -106,7 +128,7 @@ def _check(problems: Iterable[Problem], abilities: Abilities) -> bool:
     with closing(Graders(abilities)) as graders:
         for problem in problems:
             _refuse_without_sandbox(problem, abilities)
-            if is_plugin(problem.grader):
+            if not problem.grader or is_plugin(problem.grader):
                 raise UserError("--check is for the built-in graders; use 'grade' on your own")
             if faults := [*faults_of(problem, graders)]:
                 print(json.dumps({"place": problem.place, "faults": faults}), flush=True)
@@ -127,7 +149,9 @@ def grade(
     _: JsonOption = True,
 ) -> None:
     """Print each row's reward, one JSON object a line. Code is run in the sandbox."""
-    abilities = abilities_from(allow_code or not sandbox_problem(), reading.plugin)
+    if reading.source(name).plays:
+        raise UserError("an episode cannot be graded from a text; use 'try' or 'eval'")
+    abilities = reading.abilities(allow_code or not sandbox_problem(), name)
     source, tokenizer = reading.source(name), load_tokenizer(model) if model else None
     with closing(Scorer([source], abilities, GradingConfig())) as scorer:
         for number, ((place, cells), problem) in enumerate(read_source(source, 0, abilities), 1):
@@ -165,6 +189,10 @@ def _understood(problem: Problem) -> dict[str, Any]:
     shown = {"prompt": turns if problem.history else problem.question, "reward": problem.grader}
     more = {"opening": problem.opening, "template": json.loads(problem.options)}
     shown |= {name: value for name, value in more.items() if value}
+    if episode := problem.episode:
+        shown |= {"environment": episode.environment, "row": json.loads(episode.row)}
+    if not problem.grader:
+        return shown | {"reward": shown["environment"]}
     if problem.grader == "code":
         return shown | {"tests": json.loads(problem.answer)}
     if is_plugin(problem.grader):

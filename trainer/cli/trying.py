@@ -14,14 +14,15 @@ from msgspec.structs import replace
 from node.cli.command import JsonOption, require_compute, takes
 from node.cli.options import AllowCodeOption, EngineOptions, PluginOption
 from node.protocol.assignments import Pages
+from node.protocol.pool import ENVIRONMENT
 from node.protocol.tasks import Task
-from node.rewards.abilities import abilities_from
 from node.runtime.child import Child
 from node.runtime.terminal.output import emit
 from trainer.config import BUILT_IN_TASKS, Config, SourceConfig, load_config
 from trainer.learner.launch import start_sampler
 from trainer.rewards.offline import Sampled
 from trainer.rewards.scorer import Scorer, Scores
+from trainer.tasks.environments import owners_abilities
 from trainer.tasks.prepared import Tasks, answers_beside, reader_of
 from trainer.tasks.rewards import Key
 
@@ -40,7 +41,8 @@ def try_config(
 ) -> None:
     """Show a few prompts as the model gets them, its completions and their rewards. No swarm."""
     require_compute("try")
-    config, abilities = load_config(path), abilities_from(allow_code, plugin)
+    config = load_config(path)
+    abilities = owners_abilities(config.tasks.sources, allow_code, plugin)
     with Child(start_sampler, config, computing.choose_engine(), abilities, spins=True) as child:
         with TemporaryDirectory() as folder:
             tasks = child.remote.prepare(pages := Path(folder, "pages"))
@@ -50,6 +52,7 @@ def try_config(
         sampling = replace(tasks.sampling, group_size=samples or tasks.sampling.group_size)
         groups = [*filter(None, child.remote.complete([task for _, task in drawn], sampling))]
     # Where workers grade, a task has one grader, and its source in the config is not kept.
+    drawn = [(task.episode.grader if task.episode else grader, task) for grader, task in drawn]
     graders = list(dict.fromkeys(grader for grader, _ in drawn))
     sources = config.tasks.sources if tasks.answers else [SourceConfig(reward=g) for g in graders]
     found = []
@@ -97,6 +100,8 @@ def _show(place: str, group: Sampled, scores: Scores, as_json: bool) -> None:
         }
         for n, text in enumerate(group.texts)
     ]
+    for shown, played in zip(completions, group.episodes, strict=False):
+        shown["messages"] = played.messages
     if as_json:
         fields = {"place": place, "prompt": group.prompt, "logged": dict(reply.metrics)}
         emit(True, "", event="group", **fields, completions=completions)
@@ -106,7 +111,10 @@ def _show(place: str, group: Sampled, scores: Scores, as_json: bool) -> None:
         parts = [f"{name} {_number(part[n])}" for name, part in reply.rewards.items()]
         parts += [f"{name}: {column[n]}" for name, column in reply.extras.items() if column[n:]]
         length = f"{len(group.tokens[n])} tokens{', truncated' * group.are_cut_off[n]}"
-        lines += [f"Reward {scores.totals[n]:g} ({', '.join(parts)}), {length}:", *_quoted(text)]
+        lines.append(f"Reward {scores.totals[n]:g} ({', '.join(parts)}), {length}:")
+        for message in group.episodes[n].messages if group.episodes else ():
+            lines += [f"  {message['role']}:", *_quoted(message["content"])]
+        lines += [] if group.episodes else _quoted(text)
     for line in (*lines, *(f"Logged: {name} {value:g}" for name, value in reply.metrics)):
         emit(False, line)
 
@@ -126,10 +134,16 @@ def _warnings(
         yield "no signal: within each group the rewards are equal, so none would be trained on"
     is_meant = all(source.source in BUILT_IN_TASKS for source in config.tasks.sources)
     if not is_meant and all(all(group.are_cut_off) for group in groups):
-        yield f"all completions are truncated at sampling.max_tokens = {max_tokens}; raise it"
+        others = ", or at max_turns or max_turn_tokens" * any(each.episodes for each in groups)
+        limit = f"sampling.max_tokens = {max_tokens}{others}"
+        yield f"all completions are truncated at {limit}; raise it"
     for name in dict.fromkeys(name for each in found for name in each.reply.rewards):
         values = {value for each in found for value in each.reply.rewards.get(name, ())}
-        if len(values) == 1 and any(len(each.reply.rewards) > 1 for each in found):
+        if (
+            len(values) == 1
+            and name != ENVIRONMENT
+            and any(len(each.reply.rewards) > 1 for each in found)
+        ):
             yield f"the reward {name} is always {_number(values.pop())}, so it changes nothing"
     if timed_out := sum(sum(each.timed_out) for each in found):
         yield f"the grader ran out of time on {timed_out} completions, which score 0"

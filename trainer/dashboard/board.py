@@ -24,6 +24,8 @@ from trainer.rollouts.jobs import Jobs
 from trainer.rollouts.steps import Steps
 
 _MAX_POINTS, _MAX_NODES, _MAX_REJECTIONS, _MAX_TEXT = 400, 200, 30, 1500
+# Of each end of an episode.
+_MAX_TURNS = 12
 _HTML = "text/html; charset=utf-8"
 
 
@@ -129,4 +131,16 @@ class Board:
             zip(group.rewards, group.completions, strict=True), key=lambda each: each[0]
         )
         ends = [{"reward": reward, "text": text(c.tokens)} for reward, c in (ranked[-1], ranked[0])]
+        for shown, (_, completion) in zip(ends, (ranked[-1], ranked[0]), strict=True):
+            if completion.outcome:
+                turns = [
+                    {"speaker": speaker, "text": text(tokens)}
+                    for turn in completion.turns()
+                    for speaker, tokens in zip(("model", "environment"), turn, strict=True)
+                    if tokens is not None
+                ]
+                if (left_out := len(turns) - 2 * _MAX_TURNS) > 0:
+                    gap = {"speaker": "", "text": f"[{left_out} more]"}
+                    turns[_MAX_TURNS:-_MAX_TURNS] = [gap]
+                shown["turns"] = turns
         return {"prompt": text(group.prompt), "completions": ends}

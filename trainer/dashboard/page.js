@@ -125,9 +125,16 @@ function rejection({ name, outcome, reason, evidence }) {
   return make("article", {}, make("b", {}, name), " ", tag(outcome), make("p", {}, reason), replay);
 }
 
+function conversation(turns) {
+  const rows = turns.map(({ speaker, text }) => make("div", { class: `turn ${speaker}` },
+    make("small", { class: "quiet" }, speaker), make("pre", {}, text)));
+  return make("div", { class: "conversation" }, ...rows);
+}
+
 function sample({ prompt, completions }) {
-  const rows = completions.map(({ reward, text }, place) => make("div", { class: "row" },
-    make("span", { class: place ? "bad" : "good" }, `reward ${brief(reward)}`), make("pre", {}, text)));
+  const rows = completions.map(({ reward, text, turns }, place) => make("div", { class: "row" },
+    make("span", { class: place ? "bad" : "good" }, `reward ${brief(reward)}`),
+    turns ? conversation(turns) : make("pre", {}, text)));
   return make("article", {}, make("pre", { class: "quiet" }, prompt), ...rows);
 }
 

@@ -184,8 +184,11 @@ class Learner:
         advantages = [each for _, of_group in groups for each in of_group]
         sampler = [each for group, _ in groups for each in _sampler_logprobs(group)]
         lengths = [
-            0 if sampling and rules.mask_truncated and sampling.cuts_off(tokens) else len(tokens)
-            for _, tokens, _ in samples
+            0
+            if sampling and rules.mask_truncated and each.is_cut_off(sampling)
+            else len(each.tokens)
+            for group, _ in groups
+            for each in group.completions
         ]
         weights = grpo.token_weights(lengths, sampling.max_tokens if sampling else 0, rules.loss)
         # Each rank takes a stretch of about as many tokens, which keeps most groups together.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from node.proof.rollouts import Group
+from node.proof.rollouts import Completion, Group
 from node.protocol.run import Sampling, Target
 from trainer.config import LengthConfig
 
@@ -20,10 +20,10 @@ def with_length_penalty(group: Group, target: Target | None, alpha: float) -> Gr
 def with_overlong_penalty(group: Group, sampling: Sampling, rules: LengthConfig) -> Group:
     """All of it for a truncated sample. As in DAPO, it may grow over the last tokens allowed."""
 
-    def share(tokens: tuple[int, ...]) -> float:
-        beyond = len(tokens) - (sampling.max_tokens - rules.overlong_tokens)
-        return 1.0 if sampling.cuts_off(tokens) else max(0, beyond) / (rules.overlong_tokens or 1)
+    def share(sample: Completion) -> float:
+        beyond = sample.length - (sampling.max_tokens - rules.overlong_tokens)
+        return 1.0 if sample.is_cut_off(sampling) else max(0, beyond) / (rules.overlong_tokens or 1)
 
     pairs = zip(group.rewards, group.completions, strict=True)
-    totals = (reward - rules.overlong_penalty * share(each.tokens) for reward, each in pairs)
+    totals = (reward - rules.overlong_penalty * share(each) for reward, each in pairs)
     return replace(group, rewards=tuple(totals))

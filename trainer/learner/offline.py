@@ -51,7 +51,7 @@ class Sampler:
             **precision_keys(choose_precision(config.precision)),
         )
         self._policy = LoadedPolicy(recipe, engine)
-        self._generator = Generator(self._policy, Graders())
+        self._generator = Generator(self._policy, Graders(abilities))
 
     @patiently()
     def digest(self) -> Digest:
@@ -93,17 +93,21 @@ class Sampler:
             if len(task.prompt) + sampling.max_tokens <= self._starting.context:
                 rng = random.Random(f"{self._config.seed} {first + number}")
                 seeds = tuple(rng.getrandbits(63) for _ in range(sampling.group_size))
+                if episode := task.episode:  # The caller grades.
+                    task = replace(task, episode=replace(episode, grader=OWNER))
                 work.append(Assignment(0, number, task, OWNER, seeds))
         self._policy.expect_prompts(max((len(each.task.prompt) for each in work), default=0))
         found: list[Sampled | None] = [None] * len(tasks)
         for group in self._generator.make_groups(self._starting.folder, work, sampling):
             task, tokenizer = tasks[group.slot - 1], self._policy.tokenizer
-            tokens = [each.tokens for each in group.completions]
+            if group.failure:
+                raise UserError(group.failure)
             found[group.slot - 1] = Sampled(
-                tokenizer.decode(list(task.prompt), skip_special_tokens=False),
+                tokenizer.decode(list(group.prompt), skip_special_tokens=False),
                 task.opening or "",
                 texts_of(tokenizer, task, group.completions),
-                tokens,
-                [*map(sampling.cuts_off, tokens)],
+                [each.tokens for each in group.completions],
+                [each.is_cut_off(sampling) for each in group.completions],
+                self._policy.wording(sampling).played(task, group.completions),
             )
         return found

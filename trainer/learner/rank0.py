@@ -85,6 +85,7 @@ class Rank0:
             grader_version=GRADER_VERSION if has_versions and not as_released else UNSET,
             rests_tasks=config.training.no_signal_weight < 1 or UNSET,
             lora=lora or UNSET,
+            owner_grades=(by_owner and any(each.plays for each in tasks.sources)) or UNSET,
             **precision_keys(precision),
         ), tasks
 

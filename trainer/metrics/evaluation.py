@@ -35,8 +35,10 @@ class Evaluation:
         grader: Grader | None,
     ) -> None:
         self.is_busy = False
+        # Each has a seed of its own for its environment, and the same one every time.
         self._assignments = [
-            Assignment(0, 0, task, grader, (0,)) for grader, task in tasks.held_out
+            Assignment(0, 0, task, grader, (number << 32,))
+            for number, (grader, task) in enumerate(tasks.held_out)
         ]
         self._greedy = replace(tasks.sampling, temperature=0.0)
         self._checkpoints = checkpoints
@@ -69,9 +71,9 @@ class Evaluation:
             self.is_busy = False
 
     async def _rewards(self, groups: list[Group], step: int) -> list[float]:
-        """Without the tasks on which the owner's function failed."""
+        """Without the tasks on which the environment or the owner's function failed."""
+        pairs = [(a, g) for a, g in zip(self._assignments, groups, strict=True) if not g.failure]
         if not self._grader:
-            return [group.rewards[0] for group in groups]
-        pairs = zip(self._assignments, groups, strict=True)
+            return [group.rewards[0] for _, group in pairs]
         scores = await asyncio.gather(*(self._grader.score(a.task, g, step) for a, g in pairs))
         return [each.totals[0] for each in scores if each]

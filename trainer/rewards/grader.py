@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from node.compute.grading import grading_tokenizer, texts_of
+from node.episodes.wording import Wording
 from node.errors import UserError
 from node.proof.rollouts import Group
 from node.protocol.assignments import Assignments, FetchManifest, Pages
@@ -50,6 +51,7 @@ class Grader:
         self._scorer = scorer
         self._threads = threads
         self._tokenizer = grading_tokenizer(description, recipe_of(run).sampling)
+        self._wording = Wording(self._tokenizer, recipe_of(run).sampling)
         self._turns = asyncio.Semaphore(self.parallel)
         self._failures, self._last_failure = 0, ""
 
@@ -76,7 +78,8 @@ class Grader:
         texts = texts_of(self._tokenizer, task, group.completions)
         tokens = [each.tokens for each in group.completions]
         state = TrainerState(step, self._steps, step / self._steps)
-        return self._scorer.score(Key.within(OWNER, task), texts, tokens, state, task.opening or "")
+        key, played = Key.within(OWNER, task), self._wording.played(task, group.completions)
+        return self._scorer.score(key, texts, tokens, state, task.opening or "", played)
 
 
 @asynccontextmanager
@@ -96,8 +99,9 @@ async def open_grader(
         closing(Scorer(config.tasks.sources, abilities, config.grading)) as scorer,
     ):
         for source in answers:
-            key = Key.within(OWNER, await Pages(read).task(source, 0))
-            await asyncio.to_thread(try_once, scorer, key, config)
+            if not source.plays:  # A function may read anything of an episode.
+                key = Key.within(OWNER, await Pages(read).task(source, 0))
+                await asyncio.to_thread(try_once, scorer, key, config)
         yield await asyncio.to_thread(
             Grader, config, scorer, threads, run, description, assignments
         )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from node.rewards.calling import TrainerState
+from node.rewards.calling import Played, TrainerState
 from trainer.rewards.scorer import Scorer, Scores
 from trainer.tasks.rewards import Key
 
@@ -17,6 +17,8 @@ class Sampled:
     texts: Sequence[str]
     tokens: Sequence[tuple[int, ...]]
     are_cut_off: Sequence[bool]
+    episodes: Sequence[Played] = ()
 
     def scores(self, scorer: Scorer, key: Key, steps: int = 1) -> Scores:
-        return scorer.score(key, self.texts, self.tokens, TrainerState(0, steps), self.opening)
+        state = TrainerState(0, steps)
+        return scorer.score(key, self.texts, self.tokens, state, self.opening, self.episodes)

@@ -11,9 +11,10 @@ from statistics import fmean
 
 from node.errors import UserError
 from node.protocol.fields import digest_of
+from node.protocol.pool import ENVIRONMENT
 from node.protocol.run import GRADER_VERSION
 from node.rewards.abilities import Abilities
-from node.rewards.calling import Call, Functions, Reply, RewardFailed, TrainerState
+from node.rewards.calling import Call, Functions, Played, Reply, RewardFailed, TrainerState
 from node.rewards.grading import Graders, with_opening
 from node.runtime.child import Child, ChildFailed
 from trainer.config import GradingConfig, SourceConfig
@@ -94,13 +95,14 @@ class Scorer:
         tokens: Sequence[Sequence[int]],
         state: TrainerState,
         opening: str = "",
+        episodes: Sequence[Played] = (),
     ) -> Scores:
         """Raises `RewardFailed`, which names the row. `tokens` may be empty."""
         rewards, reply, timed_out = self._rewards[key.source], Reply(), [False] * len(texts)
         if names := [each.name for each in rewards.plugins if key.columns]:
             with self._functions(f"on {key.place or f'the row {key.columns:.300}'}") as functions:
                 reply = functions.call(
-                    Call(key.columns, texts, tokens, state), names, rewards.are_parts
+                    Call(key.columns, texts, tokens, state, episodes), names, rewards.are_parts
                 )
             if not rewards.are_parts:
                 reply.rewards = {n: [r or 0.0 for r in part] for n, part in reply.rewards.items()}
@@ -111,6 +113,8 @@ class Scorer:
             found = self._graders.grade(key.grader, whole, key.answer)
             reply.rewards[key.grader] = [each or 0.0 for each in found]
             timed_out = [each is None for each in found]
+        if episodes:
+            reply.rewards[ENVIRONMENT] = [each.outcome.reward for each in episodes]
         return Scores(
             reply, {name: rewards.weights.get(name, 1.0) for name in reply.rewards}, timed_out
         )

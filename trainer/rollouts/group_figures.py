@@ -22,11 +22,22 @@ class GroupFigures:
             values[name].append(value)
         self._tokens += group.token_count
         values["completion_tokens"] += [len(each.tokens) for each in group.completions]
-        values["truncated"] += [self._sampling.cuts_off(each.tokens) for each in group.completions]
+        values["truncated"] += [each.is_cut_off(self._sampling) for each in group.completions]
+        for each in group.completions:
+            if each.outcome:
+                values["turns"].append(len(each.observations) + 1)
+                values["observation_tokens"].append(each.length - len(each.tokens))
+                values["tool_calls"].append(each.outcome.tool_calls)
+                values["tool_errors"].append(each.outcome.tool_errors)
+        if self._sampling.max_turns:
+            values["environment_failures"].append(0)
         if group.rewards:
             values["reward"].append(mean := fmean(group.rewards))
             values["reward_std"].append(fmean((each - mean) ** 2 for each in group.rewards) ** 0.5)
             values["filtered"].append(not group.has_signal)
+
+    def see_failure(self) -> None:
+        self._values["environment_failures"].append(1)
 
     @property
     def reward(self) -> float:

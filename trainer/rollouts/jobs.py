@@ -78,7 +78,7 @@ class PendingGroups:
 
     @cached_property
     def tokens(self) -> int:
-        return sum(len(group.prompt) + group.token_count for group in self.groups)
+        return sum(len(g.prompt) + g.token_count + g.observed_count for g in self.groups)
 
     @cached_property
     def with_signal(self) -> int:

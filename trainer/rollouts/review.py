@@ -13,12 +13,12 @@ from itertools import chain
 
 from node.errors import Refused
 from node.proof.audit import audit, check_witnesses, counts_against_validator
-from node.proof.excuses import excused, is_excused
+from node.proof.excuses import ENVIRONMENT_FAILED, excused, is_excused
 from node.proof.logprobs import TOKEN_SIZE
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, ROUTING
 from node.protocol.envelope import Signed
-from node.protocol.pool import Finding, Job, Outcome, Receipt, Verdict
+from node.protocol.pool import ENVIRONMENT, Finding, Job, Outcome, Receipt, Verdict
 from node.protocol.run import OWNER, Run, recipe_of
 from node.protocol.tasks import Draw
 from trainer.config import VerificationConfig
@@ -29,10 +29,19 @@ from trainer.rollouts.batches import AcceptedGroup, Batches
 from trainer.rollouts.curriculum import Curriculum
 from trainer.rollouts.jobs import Jobs, PendingGroups, Report
 from trainer.rollouts.journal import PendingSubmission
+from trainer.rollouts.mismatches import Mismatches
 from trainer.rollouts.speeds import Speeds
 
 # The checks that a group itself can leave in doubt. Any other names a crash or an unread file.
-_CHECKS_OF_GROUPS = ("termination", "toploc", "sampling", "reward", "regrading", ROUTING)
+_CHECKS_OF_GROUPS = (
+    "termination",
+    "toploc",
+    "sampling",
+    "reward",
+    "regrading",
+    ROUTING,
+    ENVIRONMENT,
+)
 
 log = logging.getLogger(__name__)
 
@@ -76,21 +85,35 @@ class Review:
         self._speeds = speeds
         self._curriculum = curriculum
         self._lot = lot
-        self._told: dict[str, int] = {}
+        self._mismatches = Mismatches()
+        self._told: dict[str, tuple[int, int]] = {}
+
+    @property
+    def hides_rewards(self) -> bool:
+        """The owner's are nobody else's business."""
+        return self._recipe.is_graded_by_owner
 
     def open(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
+        for group in filter(lambda group: group.failure, groups):
+            self._batches.figures.see_failure()
+            self._reject(submission, Finding("inconclusive", ENVIRONMENT_FAILED, group.failure))
+        played = [group for group in groups if not group.failure]
         if self._recipe.is_graded_by_owner:
-            self._jobs.add(PendingGroups(submission, [*groups], OWNER, False, is_graded=False))
+            self._await_grading(submission, played)
             self._conclude(submission)
         else:
-            self._sort(submission, groups)
+            self._sort(submission, played)
 
     def take_back(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
         """After a restart. The owner grades again, as its reward may have been edited."""
         if self._recipe.is_graded_by_owner:
-            self._jobs.add(PendingGroups(submission, [*groups], OWNER, False, is_graded=False))
+            self._await_grading(submission, groups)
         else:
             self._queue(submission, self._unchecked(submission, groups, dict(submission.kept)))
+
+    def _await_grading(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
+        if groups:
+            self._jobs.add(PendingGroups(submission, [*groups], OWNER, False, is_graded=False))
 
     def graded(self, pending: PendingGroups, groups: Sequence[Group]) -> None:
         """`groups` have the owner's rewards, or none at all where its function failed."""
@@ -180,6 +203,7 @@ class Review:
         strikes = self._audit(pending, pending.report, findings) if pending.report else []
         author = self._pool.edit(pending.author)
         if certified:
+            findings = tuple(self._mismatches.weighed(author, pending.grader, f) for f in findings)
             marginal = [each.is_marginal for each in findings]
             strikes += self._weigh(author, findings, marginal, pending.submission, None)
         if author.slashed:
@@ -191,18 +215,25 @@ class Review:
                     pending.submission.logprobs[group.slot] = finding.logprobs
                 self._accept(pending.submission, group, validator)
             else:
-                author.count(rejected=1)
-                self._speeds.note(pending.author, 0, pending.submission.seconds)
-                pending.submission.doubt = str(finding)
-                if is_excused(finding):
-                    self._tell_owner(author, finding)
+                self._reject(pending.submission, finding)
         self._conclude(pending.submission)
         return strikes
 
+    def _reject(self, submission: PendingSubmission, finding: Finding) -> None:
+        """One group, for which nobody is slashed."""
+        author = self._pool.edit(submission.record.signer)
+        author.count(rejected=1)
+        self._speeds.note(submission.record.signer, 0, submission.seconds)
+        submission.doubt = str(finding)
+        if is_excused(finding):
+            self._tell_owner(author, finding)
+
     def _tell_owner(self, author: Member, finding: Finding) -> None:
-        """Once a step for each cause, however many keys it concerns."""
-        if self._told.get(finding.check) != self._batches.step:
-            self._told[finding.check] = self._batches.step
+        """For each cause, of a step's first group and of every hundredth after it."""
+        step, count = self._told.get(finding.check, (-1, 0))
+        count = count + 1 if step == self._batches.step else 0
+        self._told[finding.check] = (self._batches.step, count)
+        if count % 100 == 0:
             log.warning("dropped a group of %s: %s", author.heartbeat.name, finding)
 
     def drop(self, pending: PendingGroups, outcome: Outcome, reason: str) -> None:

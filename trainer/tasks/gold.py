@@ -64,7 +64,7 @@ class GoldSample:
     def offer(self, problem: Problem) -> None:
         if problem.grader == "code" and not self._abilities.code:
             self._unchecked += 1
-        elif not (problem.is_terse or is_plugin(problem.grader)):
+        elif problem.grader and not (problem.is_terse or is_plugin(problem.grader)):
             self._seen += 1
             if len(self._sample) < _SIZE:
                 self._sample.append(problem)

@@ -14,6 +14,7 @@ from node.protocol.fields import Digest, digest_of
 from node.rewards.abilities import Abilities
 from node.rewards.trial import imports_in
 from trainer.config import BUILT_IN_TASKS, Config, PoolConfig, SourceConfig, Table
+from trainer.tasks.environments import setting_of
 from trainer.tasks.rewards import rewards_of
 from trainer.tasks.sources import hash_source
 
@@ -38,6 +39,7 @@ def origin_of(config: Config, model: Digest, abilities: Abilities) -> Digest:
         grading: list[object] = [(each.built_in, bool(each.plugins)) for each in used]
     else:
         grading = [imports_in(each.plugins).modules for each in used if each.plugins]
+    settings = [setting_of(source, abilities) for source in config.tasks.sources]
     given = [
         config.name,
         config.seed,
@@ -57,6 +59,7 @@ def origin_of(config: Config, model: Digest, abilities: Abilities) -> Digest:
         *grading,
         *[RESTING_TASKS] * (config.training.no_signal_weight < 1),
         *filter(None, [config.lora]),
+        *(s.imports.modules for s in filter(None, settings)),
     ]
     return digest_of(json.dumps(given, default=_stated, sort_keys=True).encode())
 

@@ -8,14 +8,17 @@ from pathlib import Path
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
+from node.episodes import trial as episodes
 from node.errors import UserError
+from node.protocol.episodes import Episode
 from node.protocol.fields import Blob, KiB, encode
 from node.protocol.pool import MAX_FILES_SIZE
 from node.protocol.run import OWNER, Source
 from node.protocol.tasks import MAX_PROMPT_TOKENS, Index, Page, Task, Trial, largest_group
-from node.rewards.abilities import Abilities
+from node.rewards.abilities import BUILT_IN, Abilities
 from node.rewards.trial import make_trial
 from trainer.config import Config
+from trainer.tasks.environments import setting_of
 from trainer.tasks.gold import GoldSample
 from trainer.tasks.prepared import Tasks, answers_beside
 from trainer.tasks.problem import ProblemSet
@@ -26,6 +29,8 @@ from trainer.tasks.split import Split
 _PAGE_SIZE = 256 * KiB
 _WEIGHT_SCALE = 1 << 30
 _CASES = 8
+# An environment may add this to a prompt, beyond twice the most that it added in its trial.
+_OPENING_TOKENS = 256
 
 #: The number of a source in the config, and a grader's name.
 Kind = tuple[int, str]
@@ -54,13 +59,14 @@ def prepare_tasks(
 
     def keep(tasks: Iterator[tuple[Kind, Task]]) -> None:
         for kind, task in tasks:
-            books[kind].add(Task(task.prompt, "", task.splice) if by_owner else task)
+            books[kind].add(replace(task, answer="", opening=UNSET) if by_owner else task)
             if by_owner:
                 private[kind].add(task)
 
-    longest = too_long = 0
+    longest = too_long = more = 0
     golds, graders = GoldSample(config.seed, abilities), set[str]()
     for number, problems in enumerate(sets):
+        _refuse_functions_beside_episodes(config, number)
         for problem, task in tokenise(problems.problems, model.tokenizer, bool(targets)):
             if (length := len(task.prompt) + sentence) > room:
                 too_long += 1
@@ -71,13 +77,24 @@ def prepare_tasks(
                 golds.offer(problem)
             if by_owner:
                 task = replace(task, answer=Key.of(problem, number).as_answer())
-            keep(split.offer((number, OWNER if by_owner else problem.grader), task))
+            grader = OWNER if by_owner else problem.grader
+            if episode := task.episode:
+                task = replace(task, episode=replace(episode, grader=grader))
+            keep(split.offer((number, episode.environment if episode else grader), task))
     keep(split.trim())
     if not books:
         raise UserError(
             f"no prompt fits beside sampling.max_tokens = {sampling.max_tokens} "
             f"in the model's context of {model.context} tokens"
         )
+    report = [] if as_released else [*_add_trials(books, abilities)]
+    for (number, _), book in books.items():
+        if setting := setting_of(config.tasks.sources[number], abilities):
+            tried = episodes.make_trial(setting.plugin, book.first_episodes, setting.tools)
+            book.trial, report = tried.trial, report + tried.warnings
+            added = max(len(model.tokenizer.tokenize(each)) for each in tried.openings)
+            more = max(more, 2 * added + _OPENING_TOKENS)
+    longest = min(room, longest + more)
     if largest_group(sampling, longest) > MAX_FILES_SIZE:
         raise UserError(
             f"a group could exceed the {MAX_FILES_SIZE} bytes of a submission; "
@@ -86,7 +103,6 @@ def prepare_tasks(
     # The paper evaluates with its longest target.
     target = max(targets, key=lambda each: each.tokens, default=None)
     held_out = [(grader, task.asking_for(target)) for (_, grader), task in split.held_out()]
-    report = [] if as_released else [*_add_trials(books, abilities)]
     sources, answers = (_sources(config, each, abilities) for each in (books, private))
     tasks = Tasks(
         sources, held_out, sampling, targets, longest, too_long, [], answers, "code" in graders
@@ -98,13 +114,20 @@ def prepare_tasks(
 def _add_trials(books: dict[Kind, "_Book"], abilities: Abilities) -> Iterator[str]:
     """Yields lines for the log."""
     for (_, grader), book in books.items():
-        if plugin := abilities.plugin(grader):
+        if not book.first_episodes and (plugin := abilities.plugin(grader)):
             book.trial, is_repeatable = make_trial(plugin, book.first_answers)
             if not is_repeatable:
                 yield (
                     f"the reward {plugin.name} gives other results each time, so validators will "
                     'drop its groups; set tasks.graded_by = "owner"'
                 )
+
+
+def _refuse_functions_beside_episodes(config: Config, number: int) -> None:
+    source = config.tasks.sources[number]
+    is_function = source.reward and source.reward not in (*BUILT_IN, "code")
+    if source.plays and is_function and config.tasks.graded_by != "owner":
+        raise UserError('beside an environment, a reward function needs tasks.graded_by = "owner"')
 
 
 def refuse_to_run_code(config: Config, abilities: Abilities, tasks: Tasks) -> None:
@@ -135,6 +158,7 @@ class _Book:
         self.count = 0
         self.trial: Trial | UnsetType = UNSET
         self.first_answers: list[str] = []
+        self.first_episodes: list[Episode] = []
         self._folder = folder
         self._pages: list[tuple[int, Blob]] = []
         self._open: list[Task] = []
@@ -146,6 +170,10 @@ class _Book:
         if len(self.first_answers) < _CASES and len(task.answer) <= _PAGE_SIZE:
             self.first_answers.append(task.answer)
         self._size += 3 * len(task.prompt) + len(task.answer)
+        if task.episode:
+            self._size += (size := len(encode(task.episode)))
+            if not self.first_episodes or (len(self.first_episodes) < _CASES and size < _PAGE_SIZE):
+                self.first_episodes.append(task.episode)
         if self._size >= _PAGE_SIZE:
             self._turn()
 
@@ -177,5 +205,6 @@ def _sources(config: Config, books: dict[Kind, _Book], abilities: Abilities) -> 
     for kind, weight in weights.items():
         book, plugin = books[kind], abilities.plugin(kind[1])
         share, package = max(1, round(weight * scale)), plugin.package[:64] if plugin else ""
-        sources.append(Source(kind[1], share, book.count, book.close(), package))
+        plays = bool(book.first_episodes) or UNSET
+        sources.append(Source(kind[1], share, book.count, book.close(), package, plays))
     return tuple(sources)

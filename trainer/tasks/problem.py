@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from node.protocol.episodes import Episode
+
 
 class Turn(NamedTuple):
     """A message. `more` has its other keys, such as `tool_calls`, as JSON."""
@@ -43,6 +45,9 @@ class Problem:
     place: str = ""
     #: The row as JSON, if a reward function is to get it.
     columns: str = ""
+    #: If it has an environment: how it is played, and the schemas of the tools as JSON.
+    episode: Episode | None = None
+    tools: str = "[]"
 
 
 @dataclass(frozen=True)
@@ -56,3 +61,4 @@ class ProblemSet:
     max_tokens: int = 1024
     digits_only: bool = False
     ignore_eos: bool = False
+    has_episodes: bool = False

@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, Protocol
 
 from jinja2 import TemplateError
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace as replace_field
 
 from node.errors import UserError
 from node.protocol.fields import MiB
@@ -16,11 +18,13 @@ from node.protocol.run import Sampling, Target
 from node.protocol.tasks import Task
 from node.runtime.terminal.logs import warn_once
 from trainer.config import Config
+from trainer.tasks.framing import Framing, framing_of
 from trainer.tasks.problem import Problem, ProblemSet, Turn, Turns
 
 # Stands for the question while a chat template is rendered, so that this is done once for many.
 _QUESTION = "\ue000"
 _BATCH, _BATCH_SIZE = 256, 64 * MiB
+_TURNS = 8
 
 
 class TextModel(Protocol):
@@ -44,15 +48,18 @@ def sampling_for(config: Config, sets: Sequence[ProblemSet], model: TextModel) -
         vocabulary = model.tokenizer.get_vocab()
         digits = {number for text, number in vocabulary.items() if re.fullmatch("[0-9]+", text)}
     usual = min(max(each.max_tokens for each in sets), model.context // 2)
+    most, plays = config.sampling.max_tokens or usual, any(each.has_episodes for each in sets)
     return Sampling(
         config.sampling.group_size,
-        config.sampling.max_tokens or usual,
+        most,
         config.sampling.temperature,
         frozenset(() if all(each.ignore_eos for each in sets) else model.end_tokens),
         # A vocabulary with thousands of numbers is simply left to run to `max_tokens`.
         frozenset(digits if len(digits) <= 1024 else ()),
         config.verification.eos_floor,
         frozenset(model.visible_tokens) or UNSET,
+        (config.sampling.max_turns or _TURNS) if plays else UNSET,
+        min(most, config.sampling.max_turn_tokens or most) if plays else UNSET,
     )
 
 
@@ -71,7 +78,10 @@ def targets_for(config: Config, sampling: Sampling, tokenizer: Any) -> tuple[Tar
 def tokenise(
     problems: Iterable[Problem], tokenizer: Any, spliced: bool = False
 ) -> Iterator[tuple[Problem, Task]]:
-    """With `spliced`, no token spans the question's end, where a length sentence will go."""
+    """With `spliced`, no token spans the question's end, where a length sentence will go.
+
+    Nor does one in an episode, whose environment may add to the question.
+    """
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
@@ -84,17 +94,45 @@ def tokenise(
         return not tokenizer.chat_template or not (problem.chat or problem.is_terse)
 
     frame = lru_cache(_BATCH)(partial(_frame, tokenizer))
-    for specials, alike in groupby(problems, has_specials):
+    framing = lru_cache(_BATCH)(partial(framing_of, tokenizer))
+    staged = (_staged(each, framing) if each.episode else each for each in problems)
+    for specials, alike in groupby(staged, has_specials):
         for some in _batches(alike):
             framed = [(p, *frame(p.chat, p.history, p.asker, p.options, p.is_terse)) for p in some]
             heads = [start + each.question for each, start, _ in framed]
             tails = [end + each.opening for each, _, end in framed]
-            if not spliced:
-                heads, tails = list(map(str.__add__, heads, tails)), [""] * len(some)
+            for number, each in enumerate(some):
+                if not (spliced or each.episode):
+                    heads[number], tails[number] = heads[number] + tails[number], ""
             encoded = zip(framed, encode(heads, specials), encode(tails, False), strict=True)
             for (problem, _, end), head, tail in encoded:
-                splice, opening = len(head) * spliced, _opening(problem, end)
-                yield problem, Task((*head, *tail), problem.answer, splice, opening)
+                splice, episode = len(head) * bool(spliced or problem.episode), problem.episode
+                if not head and not tail:
+                    raise UserError(f"{problem.place}: the prompt has no tokens; give it some text")
+                opening = _opening(problem, end)
+                yield (
+                    problem,
+                    Task((*head, *tail), problem.answer, splice, opening, episode or UNSET),
+                )
+
+
+def _staged(problem: Problem, framing: Callable[..., Framing]) -> Problem:
+    """With its tools in the prompt, and the frames of its turns."""
+    assert problem.episode
+    found = framing(problem.chat, problem.options, problem.tools, problem.opening)
+    episode = replace_field(
+        problem.episode,
+        grader=problem.grader,
+        said=found.said,
+        results=found.results,
+        calls=found.calls,
+        opening="<think>" * found.thinks + problem.opening,
+    )
+    options = json.loads(problem.options)
+    if found.calls and not found.instructions:
+        options["tools"] = json.loads(problem.tools)
+    question = found.instructions + problem.question
+    return replace(problem, episode=episode, options=json.dumps(options), question=question)
 
 
 def _batches(problems: Iterator[Problem]) -> Iterator[list[Problem]]:

@@ -63,7 +63,7 @@ class Key(msgspec.Struct, frozen=True):
     @classmethod
     def within(cls, grader: str, task: Task, source: int = 0) -> "Key":
         """Of a task in the pages that have answers."""
-        if grader == OWNER:
+        if (grader := task.episode.grader if task.episode else grader) == OWNER:
             return msgspec.json.decode(task.answer, type=cls)
         return cls.of(
             Problem("", task.answer, grader, columns=task.answer * is_plugin(grader)), source

@@ -7,15 +7,18 @@ from string import ascii_uppercase
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace as replace_field
 
 from node.errors import UserError
+from node.protocol.run import is_plugin
 from node.rewards.answers import ALTERNATIVE, boxed_values, boxes
 from node.runtime.documents.nesting import parse_json, shallow
 from node.runtime.terminal.logs import warn_once
 from trainer.config import SourceConfig
 from trainer.tasks import questions
 from trainer.tasks.cells import Cells, Unusable, cell, column_of, text_of
-from trainer.tasks.problem import Problem
+from trainer.tasks.environments import Setting
+from trainer.tasks.problem import Problem, Turn
 from trainer.tasks.programs import Program, program_in, verification_info
 from trainer.tasks.released import ANSWERS, as_messages, plain_answer, released_problem
 from trainer.tasks.rewards import Rewards
@@ -25,15 +28,25 @@ _RARER_ANSWERS = ("answerkey", "correct", "target")
 _SUMMARY = re.compile(r"(?i)\s*(?:(?:grand |sub-? ?)?totals?|sum|average|mean|count)\s*:?\s*")
 
 
-def understand(row: Row, source: SourceConfig, rewards: Rewards, as_released: bool) -> Problem:
+def understand(
+    row: Row,
+    source: SourceConfig,
+    rewards: Rewards,
+    as_released: bool,
+    setting: Setting | None = None,
+) -> Problem:
     """Raises `Unusable` for a row that is to be left out."""
     place, cells = row
     try:
         if as_released:
             grader = next((each.label for each in rewards.plugins), rewards.built_in)
             return released_problem(shallow(cells), source, grader)
-        problem = _problem(place, shallow(cells), source, rewards)
-        sizes = [len(text.encode()) for text in (problem.question, problem.answer, problem.columns)]
+        if setting:
+            problem = _played(place, shallow(cells), source, rewards, setting)
+        else:
+            problem = _problem(place, shallow(cells), source, rewards)
+        whole = problem.episode.row if problem.episode else problem.columns
+        sizes = [len(text.encode()) for text in (problem.question, problem.answer, whole)]
         if sizes[0] + max(sizes[1:]) > MAX_ROW_SIZE:
             raise ValueError(f"the task is over {MAX_ROW_SIZE} bytes long")
         for name in questions.unused_columns(cells, source, problem):
@@ -46,11 +59,33 @@ def understand(row: Row, source: SourceConfig, rewards: Rewards, as_released: bo
     return problem
 
 
-def _problem(place: str, cells: Cells, source: SourceConfig, rewards: Rewards) -> Problem:
+def _played(
+    place: str, cells: Cells, source: SourceConfig, rewards: Rewards, setting: Setting
+) -> Problem:
+    """It needs an answer only if nothing else gives a reward, and may have no question."""
+    if source.system is None and setting.instructions:
+        source = replace_field(source, system=setting.instructions)
+    if source.has_own_rows and not cells["prompt"]:
+        if not (setting.has_reward or rewards.plugins):
+            raise UserError(f"{source.plays} has no get_reward; name a reward in the config")
+        system = (Turn("system", cells["system"]),) if cells.get("system") else ()
+        problem = questions.styled(Problem("", "", "", history=system, place=place), source)
+        row = json.dumps(cells | {"prompt": [{"role": "user", "content": ""}]})
+    else:
+        problem = _problem(place, cells, source, rewards, setting.has_reward)
+        row = _columns(cells, questions.prompt_column(cells, source))
+    if is_plugin(problem.grader):  # Only the owner runs those.
+        problem = replace(problem, grader="", answer="")
+    return setting.around(replace(problem, columns=row if rewards.plugins else ""), row)
+
+
+def _problem(
+    place: str, cells: Cells, source: SourceConfig, rewards: Rewards, has_reward: bool = False
+) -> Problem:
     _leave_out_summary(cells, source)
     name = questions.prompt_column(cells, source)
     columns = _columns(cells, name) if rewards.plugins else ""
-    needs_answer = bool(rewards.built_in or not rewards.plugins)
+    needs_answer = bool(rewards.built_in or not (rewards.plugins or has_reward))
     program = choices = None
     try:
         if not source.answer_column and (info := verification_info(cells)) is not None:
@@ -63,7 +98,7 @@ def _problem(place: str, cells: Cells, source: SourceConfig, rewards: Rewards) -
     more = [questions.listed(choices, cells, source)] if choices else []
     problem = questions.asked(cells, source, more + (program.hints if program else []))
     if not needs_answer:
-        grader, answer, gold = rewards.plugins[0].label, columns, None
+        grader, answer, gold = next((each.label for each in rewards.plugins), ""), columns, None
     elif not program:
         grader, (answer, gold) = rewards.built_in or "math", _answer(cells, source, choices or {})
     elif rewards.built_in in (None, "code"):

@@ -17,6 +17,7 @@ from node.runtime.terminal.logs import warn_once
 from trainer.config import BUILT_IN_TASKS, SourceConfig
 from trainer.tasks import built_in
 from trainer.tasks.cells import Unusable
+from trainer.tasks.environments import setting_of
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.questions import prompt_columns, styled
 from trainer.tasks.rewards import Rewards, rewards_of
@@ -33,7 +34,8 @@ def load_problems(
 ) -> ProblemSet:
     """A built-in set heeds the source's rewards only if it is graded `by_owner`."""
     if source.source not in BUILT_IN_TASKS:
-        return ProblemSet(each for _, each in read_source(source, seed, abilities, as_released))
+        read = (each for _, each in read_source(source, seed, abilities, as_released))
+        return ProblemSet(read, has_episodes=bool(source.plays))
     match source.source:
         case "lookup":
             found = built_in.lookup(seed)
@@ -42,14 +44,18 @@ def load_problems(
         case _:
             found = built_in.tiny_long()
     rewards = rewards_of(source, abilities) if by_owner else Rewards()
+    setting = setting_of(source, abilities)
 
     def adapted(number: int, problem: Problem) -> Problem:
-        row = {"prompt": problem.question, "answer": problem.answer}
-        columns = json.dumps(row) if rewards.plugins else ""
-        place, grader = f"{source.source}, row {number}", rewards.built_in or problem.grader
-        return styled(replace(problem, grader=grader, place=place, columns=columns), source)
+        row = json.dumps({"prompt": problem.question, "answer": problem.answer})
+        own = "" if setting and setting.has_reward else problem.grader
+        place, grader = f"{source.source}, row {number}", rewards.built_in or own
+        columns = row if rewards.plugins else ""
+        problem = styled(replace(problem, grader=grader, place=place, columns=columns), source)
+        return setting.around(problem, row) if setting else problem
 
-    return replace(found, problems=[adapted(*each) for each in enumerate(found.problems, 1)])
+    problems = [adapted(*each) for each in enumerate(found.problems, 1)]
+    return ProblemSet(problems, has_episodes=True) if setting else replace(found, problems=problems)
 
 
 def read_source(
@@ -57,9 +63,10 @@ def read_source(
 ) -> Iterator[tuple[Row, Problem]]:
     rewards, count = rewards_of(source, abilities), 0
     left_out: dict[str, list[str]] = {}
+    setting = setting_of(source, abilities)
     for row in _rows(source, seed, abilities):
         try:
-            problem = understand(row, source, rewards, as_released)
+            problem = understand(row, source, rewards, as_released, setting)
         except Unusable as why:
             left_out.setdefault(str(why), []).append(row[0])
         else:
@@ -69,13 +76,13 @@ def read_source(
         others = f", as are {len(places) - 1} more" if places[1:] else ""
         warn_once(f"{places[0]}: left out{others}, because {cause}")
     if not count:
-        raise UserError(f"{source.source} holds no tasks")
+        raise UserError(f"{source.source or source.plays} holds no tasks")
 
 
 def hash_source(source: SourceConfig, seed: int, abilities: Abilities) -> str:
     """Stands for what a source holds, however a release would understand that."""
     name = source.source
-    if name in BUILT_IN_TASKS:
+    if name in BUILT_IN_TASKS or source.has_own_rows:
         return name
     if _is_file(name) and not any(each.name == name for each in abilities.generators):
         with suppress(OSError):  # Reading the tasks will say what is wrong.
@@ -94,6 +101,8 @@ def _is_file(name: str) -> bool:
 
 def _rows(source: SourceConfig, seed: int, abilities: Abilities) -> Iterator[Row]:
     name = source.source
+    if source.has_own_rows and (setting := setting_of(source, abilities)):
+        return ((f"{source.plays}, row {n}", row) for n, row in enumerate(setting.rows(seed), 1))
     if generator := next((each for each in abilities.generators if each.name == name), None):
         return _generated(generator, seed)
     if _is_file(name):

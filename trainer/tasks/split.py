@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 from collections.abc import Iterable, Iterator
+from itertools import cycle, islice
 from typing import Generic, TypeVar
 
 from node.protocol.fields import encode
@@ -12,7 +13,11 @@ T = TypeVar("T")
 
 
 class Split(Generic[T]):
-    """Holds out the prompts with the highest hashes, so a repeated one is never on both sides."""
+    """Holds out the prompts with the highest hashes, so a repeated one is never on both sides.
+
+    Where episodes have too few rows to spare one, it is their seeds that tell them apart. The first
+    rows are then played again and again, with other seeds than in training.
+    """
 
     def __init__(self, count: int, seed: int) -> None:
         self._count = count
@@ -20,10 +25,14 @@ class Split(Generic[T]):
         self._seen = 0
         self._ranks: list[bytes] = []
         self._held: dict[bytes, list[tuple[T, Task]]] = {}
+        self._first: list[tuple[T, Task]] = []
 
     def offer(self, label: T, task: Task) -> Iterator[tuple[T, Task]]:
         """Yields what is now known to be for training."""
-        rank = hashlib.sha256(self._seed + encode(task.prompt)).digest()
+        row = task.episode.row.encode() if task.episode else b""
+        rank = hashlib.sha256(self._seed + encode(task.prompt) + row).digest()
+        if task.episode and len(self._first) < self._count:
+            self._first.append((label, task))
         if rank not in self._held:
             self._seen += 1
             heapq.heappush(self._ranks, rank)
@@ -34,7 +43,8 @@ class Split(Generic[T]):
         return self._release(self._seen // 5)
 
     def held_out(self) -> list[tuple[T, Task]]:
-        return [self._held[rank][0] for rank in sorted(self._ranks)]
+        held = [self._held[rank][0] for rank in sorted(self._ranks)]
+        return held or [*islice(cycle(self._first), self._count)]
 
     def _release(self, count: int) -> Iterator[tuple[T, Task]]:
         while len(self._ranks) > count:

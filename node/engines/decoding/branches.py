@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from node.engines.interface import Request
-from node.proof.rollouts import Completion, Observation, interleaved
+from node.proof.rollouts import Completion
 from node.proof.toploc import prove
+from node.proof.turns import Observation, interleaved
 from node.protocol.tasks import CHUNK_TOKENS
 
 

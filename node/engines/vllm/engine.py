@@ -23,7 +23,8 @@ from node.engines.model import DTYPES, empty_model, safe_settings
 from node.engines.vllm.launch import memory_on_cpu, memory_on_gpus
 from node.engines.vllm.steering import Sample
 from node.errors import UserError
-from node.proof.rollouts import Completion, Observation, interleaved
+from node.proof.rollouts import Completion
+from node.proof.turns import Observation, interleaved
 from node.protocol.run import Precision, Sampling
 from node.runtime.documents.model_files import has_adapter
 from node.runtime.hardware import visible_cards

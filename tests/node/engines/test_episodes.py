@@ -12,8 +12,9 @@ from node.engines.interface import Request
 from node.engines.model import build_model
 from node.engines.replay import measure
 from node.engines.torch_engine import TorchEngine
-from node.proof.rollouts import Group, Observation
+from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
+from node.proof.turns import Observation
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
 from tests.support.episodes import assert_plain_episodes, own_logits, respond

@@ -1,0 +1,93 @@
+"""A user's class: `reset`, and then either `step` or, as in TRL, public methods that are tools."""
+
+import inspect
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from node.episodes.calls import ToolCall
+from node.episodes.game import Answer, Game, Kind, Row, awaited
+from node.episodes.kinds.tools import call_tools
+from node.errors import UserError
+from node.protocol.episodes import MAX_ATTRIBUTES
+from node.rewards.plugins import Plugin
+
+
+class ClassKind(Kind):
+    """`options` go to the constructor. As in TRL, that may be any function that gives an object."""
+
+    def __init__(self, plugin: Plugin, options: Row) -> None:
+        self._plugin, self._factory, self._options = plugin, plugin.load(), options
+        is_class = isinstance(self._factory, type)
+        shape = self._factory if is_class else type(self._factory(**options))
+        if not callable(getattr(shape, "reset", None)):
+            raise UserError(f"{plugin.target} is no environment: it has no method reset")
+        self.has_reward = hasattr(shape, "get_reward")
+        methods = (name for name, _ in inspect.getmembers(shape, inspect.isfunction))
+        public = [name for name in methods if name[0] != "_" and name not in _NO_TOOLS]
+        self._tools = [] if hasattr(shape, "step") else public
+
+    def new_game(self) -> Game:
+        return ClassGame(self._factory(**self._options), self._tools)
+
+    def code(self) -> Sequence[Plugin]:
+        return (self._plugin,)
+
+    def tools(self) -> list[Row]:
+        if not self._tools:
+            return []
+        from transformers.utils.chat_template_utils import get_json_schema
+
+        instance = self._factory(**self._options)
+        return [get_json_schema(getattr(instance, name)) for name in self._tools]
+
+
+_NO_TOOLS = ("reset", "get_reward")
+
+
+class ClassGame(Game):
+    def __init__(self, instance: Any, tools: Sequence[str]) -> None:
+        self._instance = instance
+        self._tools = {name: getattr(instance, name) for name in tools}
+
+    def begin(self, seed: int, row: Row) -> str:
+        offered, parameters = (
+            {"seed": seed} | row,
+            inspect.signature(self._instance.reset).parameters,
+        )
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            offered = {name: value for name, value in offered.items() if name in parameters}
+        return _text_from("reset", self._instance.reset(**offered)) or ""
+
+    def answer(self, reply: str, calls: Sequence[ToolCall]) -> Answer | None:
+        if not hasattr(self._instance, "step"):
+            return call_tools(self._tools, [*calls]) if calls else None
+        observation = _text_from("step", self._instance.step(reply))
+        return None if observation is None else Answer((observation,))
+
+    def reward(self) -> float:
+        if not hasattr(self._instance, "get_reward"):
+            return 0.0
+        return float(awaited(self._instance.get_reward()) or 0.0)
+
+    def attributes(self) -> Row:
+        """TRL's reward functions read them. The shortest are kept, for as long as there is room."""
+        if hasattr(self._instance, "get_reward"):
+            return {}
+        texts = {}
+        for name in dir(self._instance):
+            with suppress(Exception):  # It is not JSON, or is a property that raises.
+                if not name.startswith("_"):
+                    texts[name] = json.dumps(getattr(self._instance, name))
+        kept, room = {}, MAX_ATTRIBUTES
+        for name in sorted(texts, key=lambda name: len(texts[name])):
+            if (room := room - len(json.dumps(name)) - len(texts[name]) - 4) > 0:
+                kept[name] = json.loads(texts[name])
+        return kept
+
+
+def _text_from(method: str, result: Any) -> str | None:
+    if (text := awaited(result)) is not None and not isinstance(text, str):
+        raise TypeError(f"{method} must return text or None, not {text!r:.80}")
+    return text

@@ -1,0 +1,76 @@
+"""A data set of reasoning-gym: its rows, and an episode of one turn that its grader scores."""
+
+import difflib
+import json
+import site
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from reasoning_gym.factory import DATASETS, create_dataset
+from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
+
+from node.episodes.calls import ToolCall
+from node.episodes.game import Answer, Game, Kind, Row
+from node.errors import UserError
+from node.rewards.answers import after_thinking
+from node.rewards.sandbox import output_of
+
+_SIZE = 2000
+_SECONDS = 20.0
+
+
+class Gym(Kind):
+    """`options` are the data set's own, such as its `size`."""
+
+    needs_own_rows = True
+    instructions = SYSTEM_PROMPTS["default"]
+
+    def __init__(self, name: str, options: Row) -> None:
+        if name not in DATASETS or name == "composite":
+            close = ", ".join(difflib.get_close_matches(name, DATASETS, cutoff=0.4))
+            raise UserError(f"reasoning-gym has no single data set {name!r}; similar are: {close}")
+        self._name, self._options = name, {"size": _SIZE} | options
+        module = DATASETS[name][0].__module__
+        packages = {module.partition(".")[0], module.rpartition(".")[0]}
+        folders = {each: sys.modules[each].__path__[0] for each in packages}
+        libraries = {str(Path(folders["reasoning_gym"]).parent), *site.getsitepackages()}
+        self.job: dict[str, object] = {"runner": "gym", "name": name, "module": module}
+        self.job |= {"options": {"seed": 0} | options, "packages": folders}
+        self.job["folders"] = sorted(libraries)
+
+    def new_game(self) -> Game:
+        return _Question(self.job)
+
+    def rows(self, seed: int) -> Iterator[Row]:
+        # Item n comes from the seed plus n, so the seeds of two runs must lie far apart.
+        options = {"seed": (seed << 20) % (1 << 31)} | self._options
+        for entry in create_dataset(self._name, **options):
+            plain = json.loads(json.dumps(entry, default=str))
+            yield {"prompt": plain.pop("question"), **plain}
+
+
+class _Question(Game):
+    def __init__(self, job: dict[str, object]) -> None:
+        self._job = job
+        self._answer: str | None = None
+
+    def begin(self, seed: int, row: Row) -> str:
+        self._entry = row | {"question": row["prompt"]}
+        return ""
+
+    def answer(self, reply: str, calls: Sequence[ToolCall]) -> Answer | None:
+        # The library's pattern takes quadratic time over tags that are never closed.
+        before, closer, _ = after_thinking(reply).rpartition("</answer>")
+        self._answer = extract_answer(before[before.rfind("<answer>") :] + closer)
+        return None
+
+    def reward(self) -> float:
+        if self._answer is not None:
+            job = self._job | {"answer": self._answer, "entry": self._entry}
+            with suppress(subprocess.TimeoutExpired, ValueError):
+                score = float(output_of(job, "", _SECONDS) or "")
+                return score if 0 <= score <= 1 else 0.0
+        return 0.0

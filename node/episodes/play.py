@@ -1,0 +1,87 @@
+"""The episodes of one group, in tokens. A worker plays them, and a validator plays them again."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from node.episodes.environments import EnvironmentFailed, Environments, Session
+from node.episodes.game import Answer
+from node.episodes.wording import Tokens, Wording
+from node.protocol.episodes import Outcome
+from node.protocol.fields import MAX_SENTENCE
+from node.protocol.tasks import Assignment
+
+
+class Play:
+    """Its methods wait for the environment, and may raise `EnvironmentFailed`."""
+
+    def __init__(
+        self, assignment: Assignment, environments: Environments, wording: Wording, longest: int
+    ) -> None:
+        """`longest` is the most tokens that the prompt may come to."""
+        assert assignment.task.episode
+        self.assignment, self.episode = assignment, assignment.task.episode
+        #: By sample, of those that have ended.
+        self.outcomes: dict[int, Outcome] = {}
+        self._environments = environments
+        self._wording = wording
+        self._longest = longest
+        self._session: Session | None = None
+        self._turns, self._used = Counter[int](), Counter[int]()
+        self._calls, self._errors = Counter[int](), Counter[int]()
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+
+    def begin(self) -> Tokens:
+        """Returns the whole prompt. All the samples have one seed, and so face one problem."""
+        task, samples = self.assignment.task, len(self.assignment.seeds)
+        self._session = self._environments.open(self.episode)
+        more, *others = {*self._session.begin(samples, self.assignment.environment_seed)}
+        if others:
+            raise EnvironmentFailed(f"one seed gave both {more!r:.100} and {others[0]!r:.100}")
+        added = self._wording.plain(more)
+        prompt = (*task.prompt[: task.splice], *added, *task.prompt[task.splice :])
+        if len(prompt) > self._longest:
+            raise EnvironmentFailed(
+                f"it made a prompt of {len(prompt)} tokens, and this run allows {self._longest}"
+            )
+        return prompt
+
+    def respond(self, replies: Mapping[int, Tokens]) -> dict[int, Tokens | None]:
+        """For each sample, the observation that follows its reply, or None if it has ended."""
+        assert self._session
+        sampling, episode = self._wording.sampling, self.episode
+        texts = {sample: self._wording.reply(episode, each) for sample, each in replies.items()}
+        answers = dict(zip(replies, self._session.answer(texts), strict=True))
+        observations = {n: self._observe(n, replies[n], answers[n]) for n in replies}
+        ended = [sample for sample, each in observations.items() if each is None]
+        for sample, outcome in zip(ended, self._session.end(ended), strict=True):
+            self.outcomes[sample] = replace(
+                outcome,
+                tool_calls=self._calls[sample],
+                tool_errors=self._errors[sample],
+                is_truncated=bool(answers[sample]) or sampling.cuts_off(replies[sample]),
+            )
+        return observations
+
+    def failure(self, error: EnvironmentFailed) -> str:
+        """For the owner."""
+        text = f"the environment {self.episode.environment} failed: {error}"
+        whole = f"{text:.300}, with the seed {self.assignment.environment_seed} and the row "
+        return (whole + self.episode.row)[:MAX_SENTENCE].encode(errors="replace").decode()
+
+    def _observe(self, sample: int, reply: Tokens, answer: Answer | None) -> Tokens | None:
+        self._turns[sample] += 1
+        self._used[sample] += len(reply)
+        if answer is None:
+            return None
+        self._calls[sample] += len(answer.texts) * answer.are_results
+        self._errors[sample] += answer.errors
+        sampling = self._wording.sampling
+        observation = self._wording.observation(self.episode, reply, answer)
+        self._used[sample] += len(observation)
+        has_room = self._used[sample] < sampling.max_tokens
+        return observation if has_room and self._turns[sample] < sampling.turns else None

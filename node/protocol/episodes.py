@@ -1,0 +1,80 @@
+"""What a task says of its episodes, and what an episode came to."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from node.protocol.fields import Count, Fields, KiB, Name, TokenId
+
+#: The built-in tool. Its version is that of Python, whose messages are in its observations.
+PYTHON = "python"
+#: An environment of one of these is named `library:id`.
+LIBRARIES = ("reasoning-gym", "textarena", "verifiers")
+MAX_TURNS = 1024
+MAX_TIMEOUT = 3600.0
+MAX_ATTRIBUTES = 8 * KiB
+
+_Tokens = Annotated[tuple[TokenId, ...], Meta(max_length=1024)]
+
+
+def library_of(name: str) -> str | None:
+    library, _, inner = name.partition(":")
+    return library if inner and library in LIBRARIES else None
+
+
+def runs_code(name: str) -> bool:
+    """Whether the environment of this name or label runs what the model writes, in the sandbox."""
+    return name.partition("@")[0] == PYTHON or library_of(name) == "reasoning-gym"
+
+
+class Frame(Fields, frozen=True):
+    """The tokens that a chat template puts around texts, from one of the model's turns to the next.
+
+    `before` opens with the token that closes the model's turn.
+    """
+
+    before: _Tokens = ()
+    between: _Tokens = ()
+    after: _Tokens = ()
+    #: Whether each text is escaped as within a JSON string.
+    escapes: bool = False
+
+
+class Episode(Fields, frozen=True):
+    """How a task is played. `environment` is a label, and `options` and `row` are JSON.
+
+    `said` frames what the environment says, and `results` what its tools return. `calls` names the
+    format of tool calls, if there are tools. `opening` is the text that begins each reply.
+    """
+
+    environment: Name
+    options: str = "{}"
+    row: str = "{}"
+    #: For each call of the environment.
+    timeout: Annotated[float, Meta(gt=0, le=MAX_TIMEOUT)] = 120.0
+    #: A built-in grader of the last reply, whose reward adds to the environment's; or `owner`.
+    grader: Name = ""
+    said: Frame = Frame()
+    results: Frame = Frame()
+    calls: Name = ""
+    opening: str = ""
+
+
+class Outcome(Fields, frozen=True):
+    """`reward` is the environment's own. One that has none shows its `attributes`, as JSON."""
+
+    reward: float = 0.0
+    tool_calls: Count = 0
+    tool_errors: Count = 0
+    #: Whether a limit ended it, and not the environment or the model.
+    is_truncated: bool = False
+    attributes: Annotated[str, Meta(max_length=MAX_ATTRIBUTES)] = ""
+
+
+class Rehearsal(Fields, frozen=True):
+    """Made-up replies, and a line for each thing that the owner's environment then gave."""
+
+    episode: Episode
+    seed: Count
+    replies: Annotated[tuple[str, ...], Meta(max_length=16)]
+    lines: Annotated[tuple[str, ...], Meta(max_length=18)] = ()

@@ -1,0 +1,91 @@
+"""Workers that cheat in episodes. Each works with any environment."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from node.compute.generator import Generator
+from node.episodes.game import Answer
+from node.episodes.play import Play
+from node.episodes.wording import Tokens
+from node.proof.rollouts import Group
+from node.protocol.tasks import Assignment
+from sim.cheats.workers import Cheat
+
+
+class _Forging(Play):
+    """Changes a token of the first observation, or makes one up where the episode has ended."""
+
+    _has_ended: set[int]
+
+    def begin(self) -> Tokens:
+        self._has_ended = set()
+        return super().begin()
+
+    def respond(self, replies: Mapping[int, Tokens]) -> dict[int, Tokens | None]:
+        true = super().respond({n: each for n, each in replies.items() if n not in self._has_ended})
+        forged = dict.fromkeys(replies) | true
+        for sample, observation in true.items():
+            if self._turns[sample] == 1 < self._wording.sampling.turns:
+                forged[sample] = self._forged(sample, replies[sample], observation)
+        return forged
+
+    def _forged(self, sample: int, reply: Tokens, true: Tokens | None) -> Tokens | None:
+        wording = self._wording
+        if true is None:
+            made_up = wording.observation(self.episode, reply, Answer(("1",)))
+            if len(reply) + len(made_up) >= wording.sampling.max_tokens:
+                return None
+            self._has_ended.add(sample)
+            return made_up
+        place = max(0, len(true) - len(self.episode.said.after) - 1)
+        other = next(
+            each for each in wording.plain("1") + wording.plain("2") if each not in true[place:][:1]
+        )
+        return (*true[:place], other, *true[place + 1 :]) if true else true
+
+
+class _Cutting(Play):
+    """Ends each episode after its first turn, as if the environment had."""
+
+    def _observe(self, sample: int, reply: Tokens, answer: Answer | None) -> Tokens | None:
+        super()._observe(sample, reply, answer)
+        return None
+
+
+class ForgedObservation(Cheat):
+    """The model really draws after the forged tokens, so only the environment's replay can tell."""
+
+    play: type[Play] = _Forging
+
+    def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
+        return self.make_groups(folder, work, self.recipe.sampling, self.play)
+
+
+class CutEpisode(ForgedObservation):
+    play = _Cutting
+
+
+class ReplayedEpisode(Cheat):
+    """Plays each episode a second time with other draws, and keeps it unless it went worse."""
+
+    def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
+        again = [replace(each, seeds=tuple(seed ^ 1 for seed in each.seeds)) for each in work]
+        return list(map(_better, self.make_groups(folder, again, self.recipe.sampling), honest))
+
+
+def _better(second: Group, first: Group) -> Group:
+    if first.failure or second.failure:
+        return first
+    both = (zip(each.rewards, each.completions, strict=True) for each in (second, first))
+    rewards, completions = zip(
+        *(max(p, key=lambda s: s[0]) for p in zip(*both, strict=True)), strict=True
+    )
+    return replace(first, completions=completions, rewards=rewards)
+
+
+PLAYERS: dict[str, type[Generator]] = {
+    "forged-observation": ForgedObservation,
+    "cut-episode": CutEpisode,
+    "replayed-episode": ReplayedEpisode,
+}

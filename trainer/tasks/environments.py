@@ -1,0 +1,91 @@
+"""What the owner learns of a source's environment, before any of its tasks is read."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+from node.episodes.environments import opened
+from node.episodes.game import Row
+from node.errors import UserError
+from node.protocol.episodes import PYTHON, Episode, library_of
+from node.protocol.tasks import Trial
+from node.rewards.abilities import Abilities, abilities_from
+from node.rewards.plugins import Plugin
+from node.runtime.child import ChildFailed
+from trainer.config import SourceConfig
+from trainer.tasks.problem import Problem
+
+if TYPE_CHECKING:
+    from node.episodes.host import Host
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A source's environment. `episode` lacks the row, and all that a chat template decides."""
+
+    plugin: Plugin
+    episode: Episode
+    imports: Trial
+    tools: list[Row]
+    has_reward: bool
+    needs_own_rows: bool
+    instructions: str | None
+
+    def rows(self, seed: int) -> list[Row]:
+        with _host(self.plugin, self.episode.options) as host:
+            return host.rows(seed)
+
+    def around(self, problem: Problem, row: str) -> Problem:
+        """The tool `python` reads no row, so that the answers can stay with the owner."""
+        episode = self.episode
+        row = episode.row if self.plugin.target == PYTHON else row
+        own = Episode(episode.environment, episode.options, row, episode.timeout)
+        return replace(problem, episode=own, tools=json.dumps(self.tools))
+
+
+def owners_abilities(
+    sources: Iterable[SourceConfig], allow_code: bool, plugins: list[str] | None
+) -> Abilities:
+    """An owner who names a library's environment has allowed it."""
+    return abilities_from(allow_code, [*(plugins or ()), *library_environments(sources)])
+
+
+def library_environments(sources: Iterable[SourceConfig]) -> list[str]:
+    return [name for each in sources if library_of(name := each.plays or "")]
+
+
+def setting_of(source: SourceConfig, abilities: Abilities) -> Setting | None:
+    if not (name := source.plays):
+        return None
+    if not (plugin := abilities.environment(name)):
+        how = "--allow-code" if name == PYTHON else f"--plugin FILE.py:{name}"
+        raise UserError(f"the environment {name!r} is not here; pass {how}")
+    options = json.dumps(source.environment_options or {}, sort_keys=True, default=str)
+    episode = Episode(plugin.label, options, timeout=source.environment_timeout or _TIMEOUT)
+    setting = _setting(plugin, episode)
+    if setting.needs_own_rows and not source.has_own_rows:
+        raise UserError(f"the environment {name} has tasks of its own; leave out tasks.source")
+    if source.has_own_rows and plugin.target == PYTHON:
+        raise UserError("the tool python has no tasks of its own; name them in tasks.source")
+    return setting
+
+
+_TIMEOUT = Episode("").timeout
+
+
+@cache
+def _setting(plugin: Plugin, episode: Episode) -> Setting:
+    with _host(plugin, episode.options) as host:
+        return Setting(plugin, episode, host.imports(), *host.traits())
+
+
+@contextmanager
+def _host(plugin: Plugin, options: str) -> Iterator["Host"]:
+    try:
+        with opened(plugin, options) as environment:
+            yield environment.host
+    except ChildFailed as error:
+        raise UserError(f"cannot use the environment {plugin.name}: {error}") from error
