@@ -1,3 +1,4 @@
+import json
 import threading
 
 # It learns so slowly that it never runs out of signal.
@@ -20,3 +21,15 @@ def drain(process):
         target=lambda: [lines.append(each) for each in process.stdout], daemon=True
     ).start()
     return lines
+
+
+def simulate(commands, *arguments):
+    result = commands.run("sim", "run", *arguments, "--dir", "run", "--report", "report.json")
+    assert result.returncode == 0, result.stderr
+    for log in (commands.folder / "run" / "logs").iterdir():
+        assert "Traceback" not in log.read_text()
+    report = json.loads((commands.folder / "report.json").read_text())
+    assert report["final_model"] in result.stdout
+    for node in report["nodes"]:
+        assert node["slashed"] == (node["behaviour"] != "honest"), node
+    return report

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace as replace_field
 
 from node.errors import UserError
+from node.protocol.episodes import PYTHON
 from node.protocol.run import is_plugin
 from node.rewards.answers import ALTERNATIVE, boxed_values, boxes
 from node.runtime.documents.nesting import parse_json, shallow
@@ -72,8 +73,18 @@ def _played(
         problem = questions.styled(Problem("", "", "", history=system, place=place), source)
         row = json.dumps(cells | {"prompt": [{"role": "user", "content": ""}]})
     else:
-        problem = _problem(place, cells, source, rewards, setting.has_reward)
-        row = _columns(cells, questions.prompt_column(cells, source))
+        try:
+            problem = _problem(place, cells, source, rewards, setting.has_reward)
+        except ValueError as error:
+            if "answer_column" in str(error) and not (rewards.built_in or source.plays == PYTHON):
+                raise ValueError(f"{source.plays} has no get_reward, and {error}") from error
+            raise
+        row = _columns(cells, name := questions.prompt_column(cells, source))
+        # What the environment adds follows at once, as in TRL, so the space at the end matters.
+        asked = as_messages(cell(cells, name))
+        asked = asked[-1].get("content") if isinstance(asked, list) else asked
+        if isinstance(asked, str) and problem.question.endswith(bare := asked.rstrip()):
+            problem = replace(problem, question=problem.question + asked[len(bare) :])
     if is_plugin(problem.grader):  # Only the owner runs those.
         problem = replace(problem, grader="", answer="")
     return setting.around(replace(problem, columns=row if rewards.plugins else ""), row)

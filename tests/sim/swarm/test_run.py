@@ -11,24 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from node.errors import UserError
 from node.runtime.home import Home
 from sim.scenarios.loading import load_scenario
-from tests.support.runs import ENDLESS
+from tests.support.runs import ENDLESS, simulate
 from tests.support.sandbox import needs_sandbox
 from tests.support.waiting import has_ended, wait_for
 from tests.support.weights import read_files
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-
-
-def simulate(commands, *arguments):
-    result = commands.run("sim", "run", *arguments, "--dir", "run", "--report", "report.json")
-    assert result.returncode == 0, result.stderr
-    for log in (commands.folder / "run" / "logs").iterdir():
-        assert "Traceback" not in log.read_text()
-    report = json.loads((commands.folder / "report.json").read_text())
-    assert report["final_model"] in result.stdout
-    for node in report["nodes"]:
-        assert node["slashed"] == (node["behaviour"] != "honest"), node
-    return report
 
 
 def test_tiny_learns(commands):

@@ -16,6 +16,8 @@ from transformers import AutoModelForCausalLM, get_scheduler
 
 from node.proof.logprobs import pack_logprobs, unpack_logprobs
 from node.proof.rollouts import Completion, Group
+from node.proof.turns import Observation, interleaved
+from node.protocol.episodes import Outcome
 from sim.swarm.processes import torchrun
 from tests.support.gradients import last_update
 from tests.support.tiny import tiny_config
@@ -66,9 +68,21 @@ LOSSES = {
 }
 
 
+def as_episodes(group, sampling, rng):
+    """With observations at a few places. The last token still says which are truncated."""
+
+    def played(sample):
+        places = sorted(rng.sample(range(1, len(sample.tokens)), len(sample.tokens) // 4))
+        observations = [Observation(n, (*rng.choices(range(7), k=n % 4),)) for n in places]
+        outcome = Outcome(is_truncated=sampling.cuts_off(sample.tokens))
+        return replace(sample, observations=tuple(observations), outcome=outcome)
+
+    return replace(group, completions=tuple(map(played, group.completions)))
+
+
 @pytest.fixture(scope="module")
 def jobs(tiny):
-    """One group has no log-probabilities, as if its validator were too old."""
+    """One group has no log-probabilities, as if its validator were too old. Two are episodes."""
     rng, sampling = random.Random(0), replace_field(tiny.sampling, max_tokens=12)
     batch = [
         replace(
@@ -81,6 +95,7 @@ def jobs(tiny):
             tiny.folder, tiny.assignments(range(4)), sampling
         )
     ]
+    batch[2:] = [as_episodes(group, sampling, rng) for group in batch[2:]]
     return {
         name: (tiny_config(**COMMON | ours), tiny.description, sampling, batch)
         for name, (ours, _) in LOSSES.items()
@@ -125,8 +140,12 @@ def by_trl(name, job, folder):
 
     part, rewards = batch[1::2], torch.tensor([group.rewards for group in batch])
     samples = [each.tokens for group in part for each in group.completions]
+    whole = [interleaved(c.tokens, c.observations) for group in part for c in group.completions]
     prompts = torch.tensor([group.prompt for group in part for _ in group.completions])
-    tokens, mask = padded(samples), padded([[1] * len(each) for each in samples])
+    tokens = padded([sequence for sequence, _ in whole])
+    present = padded([[1] * len(sequence) for sequence, _ in whole])
+    mask = padded([[int(n in own) for n in range(len(sequence))] for sequence, own in whole])
+    assert mask.sum() < present.sum()
     sampler = torch.zeros(tokens.shape)
     sampler[mask > 0] = torch.tensor(
         [x for g in part for x in [*unpack_logprobs(g.logprobs)] or [np.nan] * g.token_count]
@@ -143,7 +162,8 @@ def by_trl(name, job, folder):
         "prompt_ids": prompts,
         "prompt_mask": torch.ones_like(prompts),
         "completion_ids": tokens,
-        "completion_mask": mask,
+        "completion_mask": present,
+        "tool_mask": mask,
         "advantages": advantages[1::2].flatten(),
         "old_per_token_logps": first,
         "ref_per_token_logps": first,
