@@ -1,30 +1,42 @@
-"""What an engine and a validator take for episodes of four turns, beside single turns as long.
+"""What a worker and a validator take for episodes of four turns, beside single turns as long.
 
     PYTHONPATH=. .venv/bin/python benchmarks/episodes.py
 
 SmolLM2-135M in fp32 makes 2 groups of 8. An episode has four turns of 32 tokens, with 16 tokens of
-observation between them, and the observations cost no time. Its time is set beside that of single
-turns with as many tokens in all, and of single turns with only as many as the model drew.
+observation between them. Its environment runs as any does, and answers at once. The time is set
+beside that of single turns with as many tokens in all, and with only as many as the model drew.
+Each ratio is the median of three rounds.
 """
 
 import time
+from statistics import median
 
 import torch
+from msgspec import UNSET
 
-from node.engines.interface import Request
+from node.compute.launch import start_compute
 from node.engines.model import build_model
 from node.engines.prefill import prefill, samples_of
-from node.engines.replay import measure
-from node.engines.torch_engine import TorchEngine
 from node.engines.weights import find_model
-from node.proof.rollouts import Group
-from node.protocol.run import Sampling
+from node.proof.thresholds import PROFILES
+from node.protocol.episodes import Episode
+from node.protocol.run import OWNER, Model, Recipe, Sampling
 from node.protocol.tasks import Assignment, Task
+from node.rewards.abilities import abilities_from
 
-TURNS, REPLY, OBSERVATION = 4, 32, tuple(range(500, 516))
+TURNS, REPLY, OBSERVED = 4, 32, 16
 DRAWN = TURNS * REPLY
-LENGTH = DRAWN + (TURNS - 1) * len(OBSERVATION)
+LENGTH = DRAWN + (TURNS - 1) * OBSERVED
 PROMPTS, SEEDS = [tuple(range(n, n + 64)) for n in (1000, 2000)], tuple(range(8))
+EPISODES = Sampling(len(SEEDS), LENGTH, 1.0, max_turns=TURNS, max_turn_tokens=REPLY)
+
+
+class Digits:
+    def reset(self):
+        pass
+
+    def step(self, reply):
+        return "7" * OBSERVED
 
 
 def timed(work, *arguments):
@@ -32,33 +44,40 @@ def timed(work, *arguments):
     return work(*arguments), time.perf_counter() - started
 
 
-def generate(engine, tokens, turn_tokens=None):
-    requests = [Request(each, SEEDS, turn_tokens) for each in PROMPTS]
-    made = engine.generate(
-        requests, Sampling(len(SEEDS), tokens, 1.0), lambda turn: OBSERVATION if turn.room else None
-    )
-    return [
-        (Assignment(0, 0, Task(prompt, ""), "", SEEDS), Group(0, prompt, tuple(each), ()))
-        for prompt, each in zip(PROMPTS, made, strict=True)
-    ]
+def work_of(episode=UNSET):
+    return [Assignment(0, 0, Task(each, "", episode=episode), OWNER, SEEDS) for each in PROMPTS]
 
 
 @torch.inference_mode()
-def one_prefill(model, assigned):
+def one_prefill(model, groups):
     """With the log-probability of each drawn token, and no proof or draw."""
-    for part in prefill(model, samples_of(group for _, group in assigned)):
+    for part in prefill(model, samples_of(groups)):
         part.scores(model, 1.0)
 
 
 def main() -> None:
-    model = build_model(find_model("HuggingFaceTB/SmolLM2-135M-Instruct"), "fp32")
-    measure(model, generate(engine := TorchEngine(model), 4), 1.0)
-    episodes, seconds = timed(generate, engine, LENGTH, REPLY)
-    for tokens in (LENGTH, DRAWN):
-        ratio = seconds / timed(generate, engine, tokens)[1]
-        print(f"Generating, over single turns of {tokens} tokens: {ratio:.2f}")
-    ratio = timed(measure, model, episodes, 1.0)[1] / timed(one_prefill, model, episodes)[1]
-    print(f"Validating, over one prefill: {ratio:.2f}")
+    folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model, abilities = build_model(folder, "fp32"), abilities_from(False, [f"{__file__}:Digits"])
+    shape = Model("", "", "", 0, model.config.vocab_size, model.config.hidden_size)
+    compute = start_compute(Recipe(shape, "fp32", EPISODES, (), 64), None, abilities)
+    work, make = work_of(Episode(abilities.plugins[-1].label)), compute.generator.make_groups
+
+    def validate(groups):
+        assigned = [*zip(work, groups, strict=True)]
+        findings = compute.checker.judge(folder, assigned, PROFILES["fp32"], EPISODES)
+        assert all(each.judgement == "accepted" for each in findings), findings
+
+    validate(groups := make(folder, work, EPISODES))
+    assert {each.length for group in groups for each in group.completions} == {LENGTH}
+    rounds = []
+    for _ in range(3):
+        playing = timed(make, folder, work, EPISODES)[1]
+        singles = [timed(make, folder, work_of(), Sampling(8, n, 1.0))[1] for n in (LENGTH, DRAWN)]
+        checking = timed(validate, groups)[1] / timed(one_prefill, model, groups)[1]
+        rounds.append((playing / singles[0], playing / singles[1], checking))
+    names = [f"Generating, over single turns of {n} tokens" for n in (LENGTH, DRAWN)]
+    for name, *ratios in zip([*names, "Validating, over one prefill"], *rounds, strict=True):
+        print(f"{name}: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":

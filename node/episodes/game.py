@@ -12,8 +12,8 @@ from node.episodes.calls import ToolCall
 from node.rewards.plugins import Plugin
 
 Row = dict[str, Any]
-# With no rows, only the seeds tell tasks apart. There are several so that `eval` plays several.
-_EMPTY_ROWS = 100
+# With no source, only the seeds tell tasks apart. These are enough to hold out the usual hundred.
+_EMPTY_ROWS = 500
 
 
 class Answer(NamedTuple):
@@ -66,7 +66,7 @@ class Kind(ABC):
 
     def rows(self, seed: int) -> Iterable[Row]:
         """For a run that names no source."""
-        return [{"prompt": ""}] * _EMPTY_ROWS
+        return [{"prompt": "", "index": number} for number in range(_EMPTY_ROWS)]
 
     def after_fork(self) -> None:  # noqa: B027 (most have nothing to do)
         """In the process of one group, before its games are made."""

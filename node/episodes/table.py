@@ -41,7 +41,7 @@ class Table:
                     results.append(getattr(self, method)(*arguments))
                 reply: tuple[str, list[object]] = ("", results)
             except (Exception, SystemExit) as error:  # A user's code may raise anything.
-                reply = (explain(error), [])
+                reply = (explain(error, hides_folders=True), [])  # The owner will read it.
             faulthandler.cancel_dump_traceback_later()
             connection.send(reply)
 

@@ -16,7 +16,7 @@ from node.episodes.calls import USUAL_FORMAT, written
 from node.episodes.environments import Environment, EnvironmentFailed, opened
 from node.episodes.game import Row
 from node.errors import UserError
-from node.protocol.episodes import Episode, Rehearsal
+from node.protocol.episodes import Episode, Rehearsal, runs_code
 from node.protocol.fields import digest_of
 from node.protocol.tasks import Trial
 from node.rewards.plugins import Plugin
@@ -51,7 +51,8 @@ class _Run:
 
 def make_trial(plugin: Plugin, episodes: Sequence[Episode], tools: Sequence[Row]) -> Tried:
     """Raises `UserError` if the environment fails every time, or mostly cannot be repeated."""
-    cases = [_case(n, each, tools) for n, each in enumerate(islice(cycle(episodes), _PLAYED))]
+    played = islice(cycle(episodes), _KEPT if runs_code(plugin.name) else _PLAYED)
+    cases = [_case(number, each, tools) for number, each in enumerate(played)]
     with opened(plugin, episodes[0].options) as one, opened(plugin, episodes[0].options) as other:
         imports = one.host.imports()
         # In the second, each has a twin beside it, as the samples of a group do.
@@ -71,7 +72,7 @@ def make_trial(plugin: Plugin, episodes: Sequence[Episode], tools: Sequence[Row]
             "It may depend only on its seed, its row and the replies"
         )
     warnings = [
-        f"{name} {what} in {len(found)} of {_PLAYED} trials, which drops groups: {found[0]}"
+        f"{name} {what} in {len(found)} of {len(cases)} trials, which drops groups: {found[0]}"
         for what, found in (("failed", failures), ("gave two results", differences))
         if found
     ]
@@ -110,7 +111,7 @@ def _case(number: int, episode: Episode, tools: Sequence[Row]) -> Rehearsal:
     texts = [*islice(cycle([*cells, "1", "2", "[3]"]), number, number + _REPLIES)]
     if tools:
         functions = [each["function"] for each in tools]
-        chosen = zip(islice(cycle(functions), number, None), texts, strict=False)
+        chosen = zip(islice(cycle(functions), number, None), texts[: 2 * len(tools)], strict=False)
         replies = [written(each["name"], _arguments(each, text)) for each, text in chosen]
     else:
         replies = [f"<answer>{text}</answer>" if number % 2 else text for text in texts]

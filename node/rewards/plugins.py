@@ -68,7 +68,7 @@ class Plugin:
         return sys.modules[name]
 
 
-def explain(error: BaseException) -> str:
+def explain(error: BaseException, hides_folders: bool = False) -> str:
     """The exception, and the last line of the user's own code that it passed through."""
     installed = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
     frames = traceback.extract_tb(error.__traceback__)
@@ -76,7 +76,8 @@ def explain(error: BaseException) -> str:
     own = [each for each in frames_of_others if not each.filename.startswith(installed)]
     text = f"{type(error).__name__}: {error!s:.500}"
     for frame in (own or frames_of_others)[-1:]:
-        text += f" ({frame.filename}, line {frame.lineno}, in {frame.name})"
+        file = Path(frame.filename).name if hides_folders else frame.filename
+        text += f" ({file}, line {frame.lineno}, in {frame.name})"
     return text
 
 

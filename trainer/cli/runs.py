@@ -45,7 +45,9 @@ def start(
         )
     config = load_config(path)
     abilities = owners_abilities(config.tasks.sources, allow_code, plugin)
-    named = {name for each in config.tasks.sources for name in (each.source, *each.weights)}
+    named = {
+        name for each in config.tasks.sources for name in (each.source, each.plays, *each.weights)
+    }
     for unused in (each for each in abilities.plugins if each.source and each.name not in named):
         log.warning(
             "the plug-in %s is not used: name it in tasks.reward or tasks.rewards", unused.name

@@ -51,7 +51,9 @@ class _Match(Game):
 
     def reward(self) -> float:
         rewards, _ = self._bare.close()
-        return float((rewards or {}).get(0, 0.0))
+        reward = (rewards or {}).get(0, 0.0)
+        # After an invalid move, some games give the reason in the place of the usual -1.
+        return -1.0 if isinstance(reward, str) else float(reward)
 
     def _news(self) -> str:
         _, messages = self._bare.get_observation()

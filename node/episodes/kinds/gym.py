@@ -1,14 +1,16 @@
 """A data set of reasoning-gym: its rows, and an episode of one turn that its grader scores."""
 
 import difflib
-import json
+import math
 import site
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import numpy
 from reasoning_gym.factory import DATASETS, create_dataset
 from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
 
@@ -16,6 +18,7 @@ from node.episodes.calls import ToolCall
 from node.episodes.game import Answer, Game, Kind, Row
 from node.errors import UserError
 from node.rewards.answers import after_thinking
+from node.rewards.inside.gym import FAULT
 from node.rewards.sandbox import output_of
 
 _SIZE = 2000
@@ -29,12 +32,14 @@ class Gym(Kind):
     instructions = SYSTEM_PROMPTS["default"]
 
     def __init__(self, name: str, options: Row) -> None:
-        if name not in DATASETS or name == "composite":
+        if name == "composite":
+            raise UserError("name each of its data sets in a [[tasks.mix]]")
+        if name not in DATASETS:
             close = ", ".join(difflib.get_close_matches(name, DATASETS, cutoff=0.4))
-            raise UserError(f"reasoning-gym has no single data set {name!r}; similar are: {close}")
+            raise UserError(f"reasoning-gym has no data set {name!r}; similar are: {close}")
         self._name, self._options = name, {"size": _SIZE} | options
         module = DATASETS[name][0].__module__
-        packages = {module.partition(".")[0], module.rpartition(".")[0]}
+        packages = [module[:end] for end, each in enumerate(module) if each == "."]
         folders = {each: sys.modules[each].__path__[0] for each in packages}
         libraries = {str(Path(folders["reasoning_gym"]).parent), *site.getsitepackages()}
         self.job: dict[str, object] = {"runner": "gym", "name": name, "module": module}
@@ -48,8 +53,20 @@ class Gym(Kind):
         # Item n comes from the seed plus n, so the seeds of two runs must lie far apart.
         options = {"seed": (seed << 20) % (1 << 31)} | self._options
         for entry in create_dataset(self._name, **options):
-            plain = json.loads(json.dumps(entry, default=str))
-            yield {"prompt": plain.pop("question"), **plain}
+            # JSON would turn tuples into lists, which some graders take for a wrong answer.
+            metadata = repr(_literal(entry["metadata"]))
+            yield {"prompt": entry["question"], "answer": entry["answer"], "metadata": metadata}
+
+
+def _literal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_literal(key): _literal(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | set):
+        return (list if isinstance(value, list) else tuple)(map(_literal, value))
+    if isinstance(value, numpy.generic | numpy.ndarray):
+        return _literal(value.tolist())
+    is_finite = type(value) is float and math.isfinite(value)
+    return value if is_finite or value is None or type(value) in (bool, int) else str(value)
 
 
 class _Question(Game):
@@ -71,6 +88,7 @@ class _Question(Game):
         if self._answer is not None:
             job = self._job | {"answer": self._answer, "entry": self._entry}
             with suppress(subprocess.TimeoutExpired, ValueError):
-                score = float(output_of(job, "", _SECONDS) or "")
-                return score if 0 <= score <= 1 else 0.0
+                if (output := output_of(job, "", _SECONDS) or "").startswith(FAULT):
+                    raise RuntimeError(output.strip())
+                return score if 0 <= (score := float(output)) <= 1 else 0.0
         return 0.0

@@ -1,5 +1,6 @@
 """Writes the score that one of reasoning-gym's graders gives an answer. Some `eval` the answer."""
 
+import ast
 import importlib
 import os
 import sys
@@ -7,6 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from node.rewards.inside.streams import channel
+
+#: Opens what is written in place of a score.
+FAULT = "its grader cannot be loaded in the sandbox: "
 
 
 def run_job(job: dict[str, Any]) -> None:
@@ -16,11 +20,17 @@ def run_job(job: dict[str, Any]) -> None:
     for name, folder in job["packages"].items():
         sys.modules[name] = package = ModuleType(name)
         package.__path__ = [folder]
-    importlib.import_module(job["module"])
-    factory = importlib.import_module("reasoning_gym.factory")
-    grader = factory.create_dataset(job["name"], **job["options"])
     try:
-        score = float(grader.score_answer(job["answer"], job["entry"]))
+        # In any other order they import each other.
+        names = ("reasoning_gym.coaching", job["module"], "reasoning_gym.factory")
+        *_, factory = map(importlib.import_module, names)
+        grader = factory.create_dataset(job["name"], **job["options"])
+        entry = job["entry"] | {"metadata": ast.literal_eval(job["entry"]["metadata"])}
+    except Exception as error:
+        print(f"{FAULT}{error!r}", file=result, flush=True)
+        return
+    try:
+        score = float(grader.score_answer(job["answer"], entry))
     except BaseException:  # Not all of them expect nonsense.
         score = 0.0
     print(score, file=result, flush=True)

@@ -91,6 +91,11 @@ def test_a_game_of_textarena_tells_only_what_is_new():
     assert outcome.reward == 1
 
 
+def test_a_game_that_gives_a_reason_for_a_reward_gives_minus_1():
+    with loaded("textarena:Countdown-v0") as game:
+        assert play(game, "No.", "No.")[2].reward == -1
+
+
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
@@ -115,6 +120,17 @@ def test_reasoning_gym_grades_in_the_sandbox(tmp_path):
         assert play(gym, row["answer"], row=row)[2].reward == 0
     assert rewards[0] == 1 > max(rewards[1:])
     assert not (tmp_path / "escaped").exists()
+
+
+@needs_sandbox
+@pytest.mark.parametrize("name", ["rearc", "knights_knaves"])
+def test_a_grader_that_needs_tuples_or_imports_in_a_circle_gives_its_gold_1(name):
+    from node.episodes.kinds.gym import Gym
+
+    (row,), game = (gym := Gym(name, {"size": 1})).rows(0), gym.new_game()
+    game.begin(0, json.loads(json.dumps(row)))
+    game.answer(f"<answer>{row['answer']}</answer>", [])
+    assert game.reward() == 1
 
 
 def test_a_task_set_of_verifiers_has_its_tools_state_and_weighted_rewards(monkeypatch):

@@ -108,6 +108,21 @@ def test_episodes_travel_whole_and_are_accepted(run):
     assert [each.judgement for each in run.check(work, groups)] == ["accepted"] * 3
 
 
+def test_a_built_in_grader_adds_its_reward_for_the_last_reply(run):
+    (plain,) = run.make(work := run.work(""))
+    digits = [
+        "".join(str(t) if t < 5 else "=" * (t == 5) for t in c.last_reply)
+        for c in plain.completions
+    ]
+    answer = next(text.split("=")[0] for text in digits if text[:1].isdigit())
+    task = work[0].task
+    task = replace_field(task, answer=answer, episode=replace_field(task.episode, grader="number"))
+    (graded,) = run.make(work := [replace(work[0], task=task)])
+    more = [a - b for a, b in zip(graded.rewards, plain.rewards, strict=True)]
+    assert more == [text.split("=")[0] == answer for text in digits]
+    assert [run.check(work, [each])[0].check for each in (graded, plain)] == ["", "environment"]
+
+
 def test_an_observation_that_does_not_fit_ends_the_episode(run):
     (group,) = run.make(run.work("endless"), max_tokens=7, max_turns=9)
     assert all(each.outcome.is_truncated and 5 <= each.length <= 7 for each in group.completions)
@@ -123,7 +138,7 @@ def test_an_observation_has_no_special_token(run):
     [
         ("hangs", "gave no answer in 1 s"),
         ("crashes", "it crashed"),
-        ("raises", "KeyError: 'key' (FOLDER/mine.py, line 18, in step)"),
+        ("raises", "KeyError: 'key' (mine.py, line 18, in step)"),
         ("floods", "has 3000000 characters"),
         ("deaf", "ZeroDivisionError"),
         ("wordy", "a prompt of 103 tokens, and this run allows 9"),
@@ -133,7 +148,7 @@ def test_an_environment_that_fails_costs_its_group_and_nothing_else(run, mood, m
     work = run.work("", mood, "", timeout=1 if mood == "hangs" else 60)
     work[::2] = run.work("", "", "")[::2]
     groups = read_groups(write_groups(run.make(work)), range(3), run.recipe)
-    assert message.replace("FOLDER", str(run.folder)) in groups[1].failure
+    assert message in groups[1].failure
     assert [each.check for each in run.check(work, groups)] == ["", "environment-failed", ""]
 
 
