@@ -15,7 +15,7 @@ from node.compute.launch import start_calibration, start_compute
 from node.errors import UserError
 from node.proof.fitting import means_of, suggest, worst_of
 from node.proof.thresholds import PROFILES, at_temperature, judge
-from node.protocol.pool import Finding
+from node.protocol.pool import FEWEST_MARGINAL, Finding
 from node.protocol.run import Precision
 from node.rewards.abilities import abilities_from
 from node.runtime.child import Child
@@ -41,7 +41,7 @@ def verify(
 ) -> None:
     """Replay the evidence of a slash. Exits with 1 if the accused's work passes the checks."""
     require_compute("verify")
-    from node.proof.evidence import FEWEST_MARGINAL, Tally, open_evidence
+    from node.proof.evidence import Tally, open_evidence
 
     choice = computing.choose()
     *_, last = exhibits = asyncio.run(open_evidence(path))

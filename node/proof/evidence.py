@@ -15,7 +15,7 @@ from node.protocol.assignments import Assignments
 from node.protocol.envelope import Record, Signed, verify
 from node.protocol.fields import Digest, Fields, KiB, MiB, PublicKey, Sentence, decode, digest_of
 from node.protocol.manifest import Manifest
-from node.protocol.pool import Finding, Invite, Job, Judgement, Submission, Verdict
+from node.protocol.pool import FEWEST_MARGINAL, Finding, Invite, Job, Judgement, Submission, Verdict
 from node.protocol.run import Recipe, Run
 from node.protocol.tasks import GroupFile
 from node.protocol.thresholds import Thresholds
@@ -23,8 +23,6 @@ from node.runtime.files import hash_file
 
 MAX_EVIDENCE_SIZE = 256 * MiB
 MAX_EARLIER_STRIKES = 16
-#: The fewest marginal groups for which the sequential test, in `trainer.pool.trust`, slashes a key.
-FEWEST_MARGINAL = 5
 #: Beside the evidence, the folder of the checkpoints that only earlier strikes need.
 EARLIER_FOLDER = "earlier"
 

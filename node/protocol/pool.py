@@ -38,6 +38,8 @@ ENGINE_FAILURE = "engine"
 #: The check of a finding that a replay of the environment gives something else.
 ENVIRONMENT = "environment"
 _MARGINAL_CHECKS = ("toploc", "sampling", "regrading", ENVIRONMENT)
+#: The fewest marginal groups for which the sequential test, in `trainer.pool.trust`, slashes a key.
+FEWEST_MARGINAL = 5
 _Rewards = Annotated[tuple[Name, ...], Meta(max_length=64)]
 
 

@@ -8,9 +8,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from node.proof.evidence import FEWEST_MARGINAL
 from node.proof.excuses import USERS_CODE
-from node.protocol.pool import ENVIRONMENT, Finding
+from node.protocol.pool import ENVIRONMENT, FEWEST_MARGINAL, Finding
 from trainer.pool.member import Member
 
 #: The row for which a key is slashed: if it has never earned credit, and if it has.
