@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from node.errors import UserError
-from node.proof.evidence import FEWEST_MARGINAL, Evidence, Tally, open_evidence
+from node.proof.evidence import Evidence, Tally, open_evidence
 from node.protocol.fields import decode, encode
-from node.protocol.pool import Finding
+from node.protocol.pool import FEWEST_MARGINAL, Finding
 from tests.support.accusations import open_court
 from trainer.pool.trust import Trust
 from trainer.rollouts.review import Strike
