@@ -41,6 +41,7 @@ from trainer.metrics.timeline import Timeline
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
 from trainer.rollouts.batches import AcceptedGroup
+from trainer.rollouts.curriculum import Curriculum
 from trainer.rollouts.journal import PendingSubmission
 from trainer.state.database import Database
 from trainer.state.resuming import open_run
@@ -112,7 +113,8 @@ async def blocked(scratch: Path) -> None:
         )
         publisher = build_publisher(home, swarm, checkpoints := swarm.new_checkpoints(spare=1))
         database, size = Database(results.database), 2 * recipe.model.parameters
-        policies = Policies(learner, publisher, checkpoints, swarm.catalog, database, size, scratch)
+        parts = (swarm.catalog, database, Curriculum(results.run, 1.0))
+        policies = Policies(learner, publisher, checkpoints, *parts, size, scratch)
         first, steps = await policies.first(), []
         publisher.announce()
         await Training(

@@ -7,62 +7,102 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
-from node.dht.runs import find_run
-from node.errors import Refused, Unavailable, UserError
+from node.dht.runs import find_run, find_run_of
+from node.errors import NoRoom, Refused, Unavailable, UserError
 from node.net.call_queue import CallQueue
 from node.net.heads import Heads
-from node.net.peers import Peers
 from node.network import Network, open_network
+from node.protocol.envelope import Signed
 from node.protocol.features import FEATURES, upgrade_needed
+from node.protocol.fields import short
 from node.protocol.peer import Roles
-from node.protocol.run import Run
+from node.protocol.run import Head, Run
 from node.roles.choice import Chooser
 from node.roles.ledger_copy import LedgerCopy
 from node.roles.machine import machine_of, memory_to_validate
 from node.roles.membership import Membership, join_pool
 from node.roles.supervisor import Supervisor, WorkSettings
 from node.runtime.concurrency import background
+from node.runtime.files import export_folder
 from node.runtime.hardware import detect_hardware
+from node.runtime.limits import Hours, guard_memory, why_resting
 from node.runtime.status import Activity, Status
 from node.runtime.terminal.progress import log_progress
 from node.settings import Settings
 from node.swarm import Swarm
+from node.transfer.checkpoints import Checkpoints
 
 # The range of seconds for which a run must be short of a role before this node takes it.
 _PATIENCE_SECONDS = (30.0, 300.0)
 _FIRST_HEAD_SECONDS = 5.0
+_KEEP_TRIES = 3
 # Policies kept whole beside the base: the one in use, and the one that a reopened step asks for.
 _SPARE_POLICIES = 2
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Wishes:
+    """The owner to `follow`, the folder in which to `keep` models, and the node's limits."""
+
+    follow: str | None
+    keep: Path | None
+    hours: Hours
+    max_ram: int | None
+
+
 async def run_daemon(
-    settings: Settings, work: WorkSettings, status: Status, ready: Callable[[], None]
+    settings: Settings,
+    work: WorkSettings,
+    wishes: Wishes,
+    status: Status,
+    ready: Callable[[], None],
 ) -> None:
     home = settings.home
+    guards = [guard_memory(wishes.max_ram)] if wishes.max_ram else []
     async with (
         open_network(settings, status) as network,
-        background(status.keep_written(home.path)),
+        background(status.keep_written(home.path), *guards),
     ):
-        status.address, status.monitor = network.dht.address, network.monitor.url
+        dht, client = network.dht, network.client
+        status.address, status.monitor = dht.address, network.monitor.url
         ready()
         await network.join(status.doing)
-        status.address, status.reachable = network.dht.address, bool(network.hosts)
-        run = await find_run(network.dht, network.client, work.run_id, status.doing, home.run)
-        home.remember_run(run.digest)
-        status.doing(Activity("working", "joining the run"))
-        status.run, status.run_name = run.digest, run.body.name
-        log.info("joining run %s (%s)", run.digest, run.body.name)
-        _check_fit(run.body, work, network)
-        swarm = await network.open_swarm(run)
-        await _take_roles(network, swarm, work, status)
+        status.address, status.reachable = dht.address, bool(network.hosts)
+        last, ended = work.run_id or home.run, None
+        while wishes.follow and not status.slashed:
+            run = await find_run_of(dht, client, wishes.follow, status.doing, last, ended)
+            last, ended = run.digest, await _work_in(network, run, work, wishes, status)
+        if not wishes.follow:
+            run = await find_run(dht, client, work.run_id, status.doing, home.run)
+            await _work_in(network, run, work, wishes, status)
+
+
+async def _work_in(
+    network: Network, run: Signed[Run], work: WorkSettings, wishes: Wishes, status: Status
+) -> Signed[Head] | None:
+    """Until its part in the run is over. Returns the last head."""
+    network.home.remember_run(run.digest)
+    status.enter(run.digest, run.body.name)
+    status.doing(Activity("working", "joining the run"))
+    log.info("joining run %s (%s)", run.digest, run.body.name)
+    _check_fit(run.body, work, network)
+    swarm = await network.open_swarm(run)
+    await _take_roles(network, swarm, work, wishes, status)
     if not status.slashed:
-        shutil.rmtree(swarm.store.root, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, swarm.store.root, ignore_errors=True)
+    return swarm.heads.signed
 
 
-async def _take_roles(network: Network, swarm: Swarm, work: WorkSettings, status: Status) -> None:
+async def _take_roles(
+    network: Network, swarm: Swarm, work: WorkSettings, wishes: Wishes, status: Status
+) -> None:
+    resting = partial(why_resting, network.home.path, wishes.hours)
     heads, call_queue = swarm.heads, CallQueue()
     chooser = await _new_chooser(network, swarm, work) if work.role is None else None
     checkpoints = swarm.new_checkpoints(_SPARE_POLICIES, log_progress())
@@ -75,6 +115,10 @@ async def _take_roles(network: Network, swarm: Swarm, work: WorkSettings, status
     supervisor = Supervisor(work, swarm, checkpoints, caller, member, status, call_queue)
     try:
         while True:
+            while why := resting():
+                supervisor.dismiss()
+                status.doing(Activity("waiting", why))
+                await asyncio.sleep(1.0)
             status.roles = roles = chooser.roles if chooser else (work.role or "relay",)
             status.why = chooser.why if chooser else "as asked"
             log.info("taking the role %s: %s", " and ".join(roles), status.why)
@@ -84,8 +128,11 @@ async def _take_roles(network: Network, swarm: Swarm, work: WorkSettings, status
                 background(ledger.follow()),
             ):
                 async with background(supervisor.run(roles)):
-                    over = await _until_change(heads, swarm.peers, member, status, chooser)
+                    over = await _until_change(network, swarm, member, status, chooser, resting)
                 if over:
+                    supervisor.dismiss()
+                    if wishes.keep and not (status.slashed or heads.current.successor):
+                        await _keep_model(checkpoints, heads, wishes.keep / short(swarm.run.digest))
                     return await _leave(network, heads, member, status, ledger)
             if member.must_restart:
                 log.info("restarting the work, as the run's owner has ordered")
@@ -108,18 +155,37 @@ async def _new_chooser(network: Network, swarm: Swarm, work: WorkSettings) -> Ch
 
 
 async def _until_change(
-    heads: Heads, peers: Peers, member: Membership, status: Status, chooser: Chooser | None
+    network: Network,
+    swarm: Swarm,
+    member: Membership,
+    status: Status,
+    chooser: Chooser | None,
+    resting: Callable[[], str | None],
 ) -> bool:
     """Whether this node's part in the run is over."""
+    heads = swarm.heads
     while not status.slashed and not heads.has_finished:
         await heads.after(heads.sequence, 0.5)
-        status.peers = len(peers)
+        status.peers, status.sent_bytes = len(swarm.peers), network.uploads.sent
         status.step = heads.current.newest.step if heads.signed else None
-        if member.must_restart:
+        if member.must_restart or resting():
             return False
         if chooser and chooser.reconsider(_wanted(heads), time.monotonic()):
             return False
     return True
+
+
+async def _keep_model(checkpoints: Checkpoints, heads: Heads, folder: Path) -> None:
+    """Peers stay for as long as someone downloads from them."""
+    for tries_left in reversed(range(_KEEP_TRIES)):
+        try:
+            async with checkpoints.use(heads.current.newest.manifest) as policy:
+                await asyncio.to_thread(export_folder, policy, folder)
+            return log.info("the finished model is in %s", folder)
+        except (Unavailable, Refused, NoRoom, OSError) as error:
+            if not tries_left:
+                log.warning("could not keep the finished model: %s", error)
+    return None
 
 
 async def _leave(
@@ -131,6 +197,7 @@ async def _leave(
     with suppress(TimeoutError, Unavailable, Refused):  # For the final totals.
         async with asyncio.timeout(2.0):
             await asyncio.gather(member.beat(), ledger.catch_up())
+    status.owners_activity = ""
     status.doing(Activity("waiting", f"the run has finished: {heads.current.note}"))
     await network.linger()
 

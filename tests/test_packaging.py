@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import Commands
+from tests.support.readme import check_the_readmes_python
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[1]
@@ -63,6 +64,7 @@ def test_the_base_install_relays_without_torch_and_the_extra_trains(tmp_path):
         commands.stop()
 
     install(f"{wheel}[compute]", cwd=tmp_path)
+    check_the_readmes_python(tmp_path, tmp_path / ".venv" / "bin" / "python")
     check_that_tiny_learns(tmp_path)
 
 

@@ -203,6 +203,12 @@ class LengthConfig(Table, frozen=True):
     )
 
 
+class KeepConfig(Table, frozen=True):
+    rollouts_gb: _Weight = 10.0
+    best: bool = True
+    every: _Natural = 0
+
+
 class MetricsConfig(Table, frozen=True):
     wandb: Literal["off", "offline", "online"] = "off"
     wandb_project: str = "intellect-node"
@@ -244,19 +250,31 @@ class Config(Table, frozen=True, kw_only=True):
     seed: _Natural = 0
     precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
     evaluate_every: _Natural = 10
+    generate_only: bool = False
     tasks: TasksConfig
     grading: GradingConfig = field(default_factory=GradingConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
     lora: LoraConfig | None = None
     length: LengthConfig = field(default_factory=LengthConfig)
+    keep: KeepConfig = field(default_factory=KeepConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     pool: PoolConfig = field(default_factory=PoolConfig)
     verification: VerificationConfig = field(default_factory=VerificationConfig)
 
 
-def load_config(path: Path) -> Config:
-    return config_from(read_toml(path), path)
+def load_config(path: Path, tasks: dict[str, Any] | None = None) -> Config:
+    """`tasks` has a `source` or `rewards` in the place of all those in the file."""
+    table = read_toml(path)
+    if tasks and isinstance(own := table.setdefault("tasks", {}), dict):
+        if "source" in tasks:
+            own.pop("mix", None)
+        mix = own.get("mix") if isinstance(own.get("mix"), list) else ()
+        for source in (own, *(mix or ())) if "rewards" in tasks else ():
+            for key in ("reward", "rewards") if isinstance(source, dict) else ():
+                source.pop(key, None)
+        own |= tasks
+    return config_from(table, path)
 
 
 def config_from(table: dict[str, Any], path: Path) -> Config:
@@ -298,6 +316,9 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
         "training.optimizer_steps must divide training.groups_per_step": (
             training.groups_per_step % training.updates
         ),
+        "a run that is generate_only has no [lora] and no training.no_signal_weight": (
+            config.generate_only and (config.lora or training.no_signal_weight < 1)
+        ),
         "length.sentence must hold {target}": "{target}" not in config.length.sentence,
         "pool.own_validator = false needs a key in pool.validators": (
             not config.pool.own_validator and not config.pool.validators
@@ -321,6 +342,8 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
     )
     source = config.tasks.source and locate(config.tasks.source, BUILT_IN_TASKS)
     tasks = replace(config.tasks, source=source, mix=mix)
+    if config.generate_only:  # Every group is wanted, and so every group is verified.
+        config = replace(config, training=replace(training, online_filter=False))
     return replace(config, model=locate(config.model, (TINY_MODEL,)), tasks=tasks)
 
 

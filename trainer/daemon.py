@@ -1,195 +1,75 @@
 """`intellect-trainer start`: define or resume the run, build its parts, and see it to its end."""
 
 import asyncio
-import logging
+import math
 import shutil
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing
-from dataclasses import dataclass
+from collections.abc import Coroutine, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
-from node.compute.launch import Compute, start_compute
-from node.engines.choice import EngineChoice
-from node.network import Network, open_network
 from node.proof.rollouts import Group, read_groups
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.ledger import LedgerEntry
 from node.protocol.pool import Submission
 from node.protocol.run import Policy, recipe_of
-from node.protocol.thresholds import Thresholds
-from node.rewards.abilities import Abilities
 from node.roles.ledger_copy import LedgerCopy
-from node.runtime.child import Child
 from node.runtime.concurrency import background
-from node.runtime.files import export_folder
-from node.runtime.status import Status
+from node.runtime.files import export_folder, write_atomically
 from node.settings import Settings
-from node.swarm import Swarm
-from node.transfer.store import Store
 from trainer.calls.control import open_control
 from trainer.calls.desk import Desk
-from trainer.calls.own_validator import run_own_validator
 from trainer.calls.relays import join_as_owner
-from trainer.config import Config
 from trainer.dashboard.board import Board
-from trainer.learner.adapting import Adapting
-from trainer.learner.launch import start_rank0
+from trainer.dashboard.samples import Samples
+from trainer.generating import Generating
 from trainer.loop import Feed, Training
 from trainer.metrics.evaluation import Evaluation
-from trainer.metrics.events import Events
-from trainer.metrics.tracker import open_tracking
 from trainer.pool.ledger import Ledger
 from trainer.pool.views import describe_member
 from trainer.publishing.heads import HeadKeeper
+from trainer.publishing.invitation import line_for_friends
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
-from trainer.rewards.grader import Grader, open_grader
+from trainer.publishing.succession import announce_farewells
+from trainer.resources import Resources, Start, open_resources
 from trainer.rewards.submissions import grade_submissions
 from trainer.rollouts.pipeline import Pipeline
-from trainer.state.database import Database
 from trainer.state.evidence import Archive
-from trainer.state.results import Results
-from trainer.state.resuming import open_run
-from trainer.state.thresholds import find_thresholds
-from trainer.tasks.prepared import Tasks
-
-if TYPE_CHECKING:
-    from trainer.learner.rank0 import Rank0
+from trainer.state.kept import Best, KeptPolicies
+from trainer.state.rollouts import RolloutStore
+from trainer.state.strikes import tolerating
+from trainer.state.transcripts import Transcripts
 
 # Kept whole beside the base: the newest policy, and those that the validator is still checking.
 _SPARE_POLICIES = 3
 
-log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class _Resources:
-    """What a run holds open: its sockets, its files and its children."""
-
-    network: Network
-    swarm: Swarm
-    results: Results
-    database: Database
-    events: Events
-    tasks: Tasks
-    thresholds: Thresholds
-    learner: "Child[Rank0]"
-    validator: Child[Compute]
-    evaluator: Child[Compute]
-    scratch: Path
-    #: If the owner grades.
-    grader: Grader | None
-
-
-async def run_trainer(
-    settings: Settings,
-    config: Config,
-    abilities: Abilities,
-    engine: EngineChoice,
-    fresh: bool,
-    as_json: bool,
-) -> None:
-    async with _open(settings, config, abilities, engine, fresh, as_json) as resources:
-        await _Trainer(config, resources).run()
+async def run_trainer(settings: Settings, start: Start) -> None:
+    async with open_resources(settings, start) as resources:
+        await _Trainer(start, resources).run()
     shutil.rmtree(resources.swarm.store.root, ignore_errors=True)
-
-
-@asynccontextmanager
-async def _open(
-    settings: Settings,
-    config: Config,
-    abilities: Abilities,
-    engine: EngineChoice,
-    fresh: bool,
-    as_json: bool,
-) -> AsyncIterator[_Resources]:
-    home, scratch = settings.home, settings.home.path / "scratch"
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    async with AsyncExitStack() as stack:
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        network = await stack.enter_async_context(open_network(settings))
-
-        log.info("loading %s", config.model)
-        learner = stack.enter_context(Child(start_rank0, config, abilities, restarts=False))
-        opening = (home, config, abilities, learner.remote, scratch, fresh)
-        results, tasks = await asyncio.to_thread(open_run, *opening)
-        for line in tasks.summary():
-            log.info("%s", line)
-        grader = None
-        if tasks.answers:
-            grading = open_grader(
-                config, abilities, results.run, results.description, results.answers, tasks.answers
-            )
-            grader = await stack.enter_async_context(grading)
-
-        fitting = (recipe_of(results.run), engine, bool(tasks.held_out), results.database.exists())
-        choices = await asyncio.to_thread(learner.remote.share_memory, *fitting)
-        prompts = [task.prompt for _, task in tasks.held_out]
-        thresholds = await find_thresholds(config, results, engine, prompts)
-        swarm = await network.open_swarm(results.run)
-        await asyncio.to_thread(_take_pages, results.pages, swarm.store)
-        # Apart, so that no job waits for an evaluation, which may take as long as a step.
-        validator, evaluator = (
-            stack.enter_context(Child(start_compute, recipe_of(results.run), each, abilities))
-            for each in choices
-        )
-        database = stack.enter_context(closing(Database(results.database)))
-        step = database.progress.saved
-        saved = results.state(step) if step else None
-        starting = (results.description, saved, recipe_of(results.run), _adapting(results))
-        await asyncio.to_thread(learner.remote.start, *starting)
-
-        tracking = open_tracking(config.metrics, config.name, results.run.digest, results.folder)
-        track = await stack.enter_async_context(tracking)
-        events = Events(as_json, results.folder / "metrics.jsonl", step, track)
-        yield _Resources(
-            network,
-            swarm,
-            results,
-            database,
-            events,
-            tasks,
-            thresholds,
-            learner,
-            validator,
-            evaluator,
-            scratch,
-            grader,
-        )
-
-
-def _adapting(results: Results) -> Adapting | None:
-    lora = recipe_of(results.run).lora
-    return Adapting(lora, results.base) if lora else None
-
-
-def _take_pages(folder: Path, store: Store) -> None:
-    for path in folder.iterdir():
-        store.put(path.read_bytes())
 
 
 class _Trainer:
     """The parts of a run, each built from those above it."""
 
-    def __init__(self, config: Config, resources: _Resources) -> None:
+    def __init__(self, start: Start, resources: Resources) -> None:
+        config = start.config
         self._config, self._resources = config, resources
         home, swarm = resources.network.home, resources.swarm
         self._key = RunKey(home.key, swarm.run.digest)
-        self._validator_key = home.load_key("validator-key")
-        self._validator_status = Status(
-            self._validator_key.public, "own-validator", roles=("validator",)
-        )
+        self._invitation = line_for_friends(resources.network, swarm.run, start.abilities)
+        self._own_members = [resources.validator] * config.pool.own_validator + resources.workers
         self._checkpoints = swarm.new_checkpoints(_SPARE_POLICIES)
         # Whatever a worker or validator may still need must stay available.
         keep = config.training.staleness_limit + 2
         self._publisher = build_publisher(home, swarm, self._checkpoints, keep)
         self._pipeline = self._build_pipeline()
+        self._rollouts = self._build_rollouts()
         self._archive = self._build_archive()
         self._desk = self._build_desk()
         self._keeper = self._build_keeper()
@@ -206,20 +86,36 @@ class _Trainer:
         copy = LedgerCopy(network.home.path, swarm.run, swarm.heads, swarm.blobs, swarm.bans)
         with network.monitor.showing(board.pages(), board.gauges, self._trouble):
             async with open_control(network.home.path, desk.control):
-                events.ready(network.dht.address, run_id, training.newest.step, network.monitor.url)
+                step, url = self._resources.database.progress.saved, network.monitor.url
+                owner = swarm.run.signer
+                events.ready(network.dht.address, run_id, step, url, owner, self._invitation)
                 if grader := self._resources.grader:
-                    events.reward(training.newest.step, grader.functions)
+                    events.reward(step, grader.functions)
                 await join_as_owner(network, desk.relays, run_id)
                 async with (
                     network.serve(swarm, ("trainer",), desk.answer),
                     background(copy.follow(), *self._chores()),
                 ):
-                    await self._finish(await training.run(), copy)
+                    await self._finish(await self._see_through(training), copy)
+
+    async def _see_through(self, training: Training) -> str:
+        """However it ends, the rollouts are written and the dashboard is saved."""
+        try:
+            return await training.run()
+        except BaseException:
+            await self._rollouts.close(self._pipeline.steps.current)
+            await self._save_page("stopped")
+            raise
+
+    async def _save_page(self, state: str) -> None:
+        with tolerating("save the dashboard"):
+            await self._board.save(self._resources.results.folder / "dashboard.html", state)
 
     def _trouble(self) -> str | None:
-        trouble = self._validator_status.trouble()
+        troubles = ((each.status.name, each.status.trouble()) for each in self._own_members)
+        own = next((f"{name}: {trouble}" for name, trouble in troubles if trouble), None)
         grader = self._resources.grader
-        return (trouble and f"own-validator: {trouble}") or (grader.trouble if grader else None)
+        return own or (grader.trouble if grader else None)
 
     def _chores(self) -> Iterator[Coroutine[Any, Any, None]]:
         """What goes on beside the training loop."""
@@ -227,6 +123,8 @@ class _Trainer:
         yield self._checkpoints.keep_up()
         yield self._archive.run()
         yield self._desk.relays.attend()
+        yield self._rollouts.run()
+        yield announce_farewells(self._resources.network.dht, self._resources.farewells)
         if grader := self._resources.grader:
             pipeline = self._pipeline
             save = partial(self._resources.database.record, pipeline)
@@ -234,22 +132,14 @@ class _Trainer:
             yield grade_submissions(
                 grader, assignments, pipeline.jobs, pipeline.review, self._desk.changes, save
             )
-        if self._config.pool.own_validator:
-            resources = self._resources
-            yield run_own_validator(
-                self._validator_key,
-                resources.network.home.next_sequence,
-                resources.swarm,
-                self._checkpoints,
-                self._desk.answer,
-                resources.validator,
-                self._validator_status,
-            )
+        next_sequence, swarm = self._resources.network.home.next_sequence, self._resources.swarm
+        for member in self._own_members:
+            yield member.run(next_sequence, swarm, self._checkpoints, self._desk.answer)
 
     async def _finish(self, reason: str, copy: LedgerCopy) -> None:
         network, swarm, pool = self._resources.network, self._resources.swarm, self._pipeline.pool
         newest, results = swarm.heads.current.newest, self._resources.results
-        folder, adapting = results.folder, _adapting(results)
+        folder, adapting = results.folder, results.adapting
         await self._archive.strikes.join()
         async with self._checkpoints.use(newest.manifest) as policy:
             if adapting:
@@ -258,20 +148,47 @@ class _Trainer:
             else:
                 await asyncio.to_thread(export_folder, policy, folder / "model")
         self._keeper.finish(reason)
+        assert swarm.heads.signed
+        write_atomically(results.last_head, swarm.heads.signed.raw)
         await copy.catch_up()
-        self._board.save(folder / "dashboard.html")
+        self._pipeline.batches.give_up()
+        await self._rollouts.close(self._pipeline.steps.current)
+        await self._save_page("finished")
         nodes = [describe_member(pool, key) for key in pool.members]
         adapter = folder / "adapter" if adapting else None
-        self._resources.events.finished(newest.step, reason, folder / "model", adapter, nodes)
+        steps, has_trained = self._resources.database.progress.saved, not results.only_generates
+        self._resources.events.finished(
+            steps, reason, folder / "model", adapter, nodes, has_trained
+        )
         async with background(network.presence(swarm).announce_head()):
             await network.linger()
 
     def _build_pipeline(self) -> Pipeline:
-        certified = {*self._config.pool.validators, self._validator_key.public}
+        certified = {*self._config.pool.validators, self._resources.validator.key.public}
         run, secret = self._resources.swarm.run, self._key.key.seed
         rules = replace(self._config.verification, thresholds=self._resources.thresholds)
-        config = replace(self._config, verification=rules)
+        pool, own = self._config.pool, tuple(each.key.public for each in self._resources.workers)
+        pool = replace(pool, invited=pool.invited and pool.invited + own)
+        config = replace(self._config, verification=rules, pool=pool)
         return Pipeline(config, run, secret, certified, time.monotonic)
+
+    def _build_rollouts(self) -> RolloutStore:
+        results, pipeline = self._resources.results, self._pipeline
+
+        def name_of(key: str) -> str:
+            member = pipeline.pool.members.get(key)
+            return member.heartbeat.name if member else ""
+
+        def policy_of(step: int) -> int:
+            return 0 if results.only_generates else pipeline.batches.policy_for(step)
+
+        # A run that only generates is there for its rollouts.
+        limit = math.inf if results.only_generates else self._config.keep.rollouts_gb * 1e9
+        sampling = recipe_of(results.run).sampling
+        store = RolloutStore(results.rollouts, limit, sampling, name_of, policy_of)
+        store.resume(self._resources.database.progress.saved)
+        pipeline.batches.on_unused = store.note_unused
+        return store
 
     def _restore(self, policies: list[Policy]) -> None:
         recipe = recipe_of(self._resources.swarm.run)
@@ -326,9 +243,10 @@ class _Trainer:
         )
 
     def _build_board(self) -> Board:
-        swarm, pipeline = self._resources.swarm, self._pipeline
+        swarm, pipeline, results = self._resources.swarm, self._pipeline, self._resources.results
+        kept = Transcripts(results.rollouts, results.description, recipe_of(swarm.run))
         return Board(
-            step_count=self._config.steps,
+            config=self._config,
             steps=pipeline.steps,
             run=swarm.run,
             heads=swarm.heads,
@@ -337,7 +255,9 @@ class _Trainer:
             jobs=pipeline.jobs,
             timeline=self._desk.timeline,
             events=self._resources.events,
-            description=self._resources.results.description,
+            samples=Samples(kept),
+            evidence=results.folder / "evidence",
+            trouble=self._trouble,
         )
 
     async def _start_training(self) -> Training:
@@ -353,10 +273,22 @@ class _Trainer:
             size=2 * recipe_of(resources.swarm.run).trained_parameters,
             scratch=resources.scratch,
         )
-        first = await policies.first()
-        self._restore(policies.available())
+        results, events = resources.results, resources.events
+        first = await policies.first(results.only_generates)
+        available = policies.available()
+        if results.only_generates:
+            resources.learner.close()
+            saved, age = resources.database.progress.saved, self._config.training.staleness_limit
+            steps = range(max(0, saved - age), saved + 1)
+            first = (available := [Policy(step, first.manifest) for step in steps])[-1]
+        self._restore(available)
         self._keeper.announce(first)
-        return Training(
+        kept = KeptPolicies(results.checkpoints, self._config.keep, checkpoints)
+
+        async def on_measured(folder: Path, step: int, reward: float) -> None:
+            await kept.measured(folder, Best(step, reward, events.reward_edits))
+
+        return (Generating if results.only_generates else Training)(
             config=self._config,
             results=resources.results,
             database=resources.database,
@@ -373,7 +305,10 @@ class _Trainer:
                 resources.evaluator,
                 resources.events,
                 resources.grader,
+                on_measured,
             ),
             events=resources.events,
             timeline=desk.timeline,
+            rollouts=self._rollouts,
+            kept=kept,
         )

@@ -26,7 +26,9 @@ from trainer.publishing.policies import Policies
 from trainer.rollouts.batches import AcceptedGroup
 from trainer.rollouts.steps import Steps
 from trainer.state.database import Database
+from trainer.state.kept import KeptPolicies
 from trainer.state.results import Results
+from trainer.state.rollouts import RolloutStore
 
 if TYPE_CHECKING:
     from trainer.learner.rank0 import Rank0
@@ -67,7 +69,7 @@ class Feed:
         if self._orders.is_stopping:
             return "the owner stopped the run"
         solved = "nearly all" if self._steps.recent_reward > 0.5 else "nearly none"
-        step = self._steps.current
+        step = self._steps.current + 1
         return f"too few groups for step {step} had signal: the model solves {solved} of its tasks"
 
 
@@ -90,6 +92,8 @@ class Training:
     evaluation: Evaluation
     events: Events
     timeline: Timeline
+    rollouts: RolloutStore | None = None
+    kept: KeptPolicies | None = None
 
     def __post_init__(self) -> None:
         self._recipe = recipe_of(self.results.run)
@@ -149,7 +153,10 @@ class Training:
         groups = await asyncio.to_thread(list, map(self._with_totals, batch))
         folder = await self.policies.folder_for(self._step + 1)
         self.timeline.begin("training", self._step)
-        figures = await asyncio.to_thread(self.learner.step, groups, folder)
+        async with task_group() as beside:
+            if self.rollouts:
+                beside.create_task(self.rollouts.keep(self._step + 1, batch, "trained"))
+            figures = await asyncio.to_thread(self.learner.step, groups, folder)
         self.timeline.extend("training", self._step)
         self.timeline.begin("broadcast", self._step)
         self._step += 1
@@ -211,6 +218,8 @@ class Training:
         figures |= {"delta_bytes": size, "epoch": self.database.progress.epoch}
         figures |= self.policies.figures()
         self.events.step(step, figures)
+        if self.kept:
+            group.create_task(self.kept.published(policy))
         if self.config.evaluate_every and step % self.config.evaluate_every == 0:
             self._evaluate_beside(group)
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import inspect
+import os
 import re
 import resource
 import signal
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import wraps
@@ -131,6 +133,16 @@ def _find(error: BaseException, *kinds: type[Exception]) -> BaseException | None
     if isinstance(error, ExceptionGroup):
         return next((found for each in error.exceptions if (found := _find(each, *kinds))), None)
     return error if isinstance(error, kinds) else None
+
+
+def stop_with_parent() -> None:
+    """SIGTERM follows once standard input closes, as it does even if the parent is killed."""
+
+    def wait() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def run_until_stopped(work: Coroutine[Any, Any, None]) -> bool:

@@ -10,8 +10,10 @@ from typing import Annotated
 
 import typer
 
-from node.cli.command import JsonOption, check_hex
+from node.cli.command import JsonOption, fail
+from node.cli.known import whole_run_id
 from node.cli.options import AllowCodeOption, DeviceOption, JoinOptions, PluginOption, joins
+from node.cli.volunteer import Choices
 from node.engines.choice import choose_engine, installed_vllm
 from node.errors import UserError
 from node.protocol.fields import GiB
@@ -48,15 +50,19 @@ def doctor(
     device: DeviceOption = "auto",
     allow_code: AllowCodeOption = False,
     plugin: PluginOption = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if a check fails.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check this machine, and if a bootstrap is known, its link and its fit to a run."""
 
+    failed, home = list[str](), options.home_of("node").expanduser()
+
     def report(name: str, ok: bool, detail: str) -> None:
+        failed.extend([name] * (not ok))
         text = f"{name:<10}{'ok' if ok else 'no':<4}{detail}"
         emit(as_json, text, check=name, ok=ok, detail=detail)
 
-    run_id = check_hex(run, "run id") if run else None
+    run_id = whole_run_id(run, home) if run else None
     use_device(device)
     hardware, problem = detect_hardware(), sandbox_problem()
     abilities = abilities_from(allow_code and not problem, plugin)
@@ -65,13 +71,16 @@ def doctor(
     report("engine", *_engine())
     report("sandbox", not problem, problem or "works; pass --allow-code to take code tasks")
     report("rewards", True, ", ".join(abilities.graders))
-    if not (options.bootstrap or remembered_bootstraps(options.home_of("node"))):
-        report("network", False, "no bootstrap is known; pass --bootstrap to check against a run")
-        return
-    from node.roles.visit import check_against_run
+    if options.bootstrap or remembered_bootstraps(home):
+        from node.roles.visit import check_against_run
 
-    with _visiting(options) as settings:
-        asyncio.run(check_against_run(settings, run_id, abilities, report))
+        owner = Choices.stored_in(home).follow
+        with _visiting(options) as settings:
+            asyncio.run(check_against_run(settings, run_id, abilities, report, owner))
+    else:
+        report("network", False, "no bootstrap is known; pass --bootstrap to check against a run")
+    if strict and failed:
+        fail(f"these checks failed: {', '.join(dict.fromkeys(failed))}", 1)
 
 
 def _engine() -> tuple[bool, str]:

@@ -1,5 +1,6 @@
 """The options that several commands share, checked before anything starts."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from node.runtime.addresses import Endpoint
 from node.runtime.hardware import check_device, detect_hardware, use_device
 from node.runtime.home import Home, default_home
 from node.settings import Settings
+
+log = logging.getLogger(__name__)
 
 AnnounceOption = Annotated[
     str | None,
@@ -77,6 +80,8 @@ class JoinOptions:
         with Home(self.home_of(command)) as home:
             bootstraps = home.bootstraps(given)
             endpoint = choose_endpoint(self.listen, bootstraps)
+            if not bootstraps and not endpoint.port and home.port:
+                endpoint = _as_before(endpoint, home.port)
             settings = Settings(
                 home,
                 bootstraps,
@@ -92,6 +97,16 @@ class JoinOptions:
             if self.outbound_only:
                 settings.require_bootstrap()
             yield settings
+
+
+def _as_before(endpoint: Endpoint, port: int) -> Endpoint:
+    """A trainer that has no bootstrap is its friends' bootstrap, and they know only its address."""
+    try:
+        (before := Endpoint(endpoint.host, port)).bind().close()
+    except (UserError, OverflowError) as error:
+        log.warning("friends will need the new address: %s", error)
+        return endpoint
+    return before
 
 
 def check_monitor(text: str) -> Endpoint:
@@ -158,9 +173,7 @@ class EngineOptions(DeviceOptions):
     ] = 1
     gpu_share: Annotated[
         float | None,
-        typer.Option(
-            metavar="SHARE", help="Of each GPU's memory, for vLLM. Default: 0.9 of what is free."
-        ),
+        typer.Option(metavar="SHARE", help="Of each GPU's memory. Default: 0.9 of what is free."),
     ] = None
 
     def choose_engine(self) -> EngineChoice:
@@ -172,5 +185,7 @@ class EngineOptions(DeviceOptions):
             self.engine, self.tensor_parallel, detect_hardware(), installed_vllm()
         )
         if found.name == "torch" and self.gpu_share is not None:
-            raise UserError("--gpu-share needs the vLLM engine; --max-memory limits torch")
+            if not (memory := detect_hardware().gpu_memory):
+                raise UserError("--gpu-share needs a GPU; --max-memory limits any device")
+            limit = min(share := int(self.gpu_share * memory), limit or share)
         return replace(found, device=device, max_memory=limit, gpu_share=self.gpu_share)

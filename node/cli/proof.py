@@ -93,7 +93,7 @@ def _find_checkpoints(
 
 def _show(exhibit: "Exhibit", findings: dict[int, Finding], earlier: bool, as_json: bool) -> None:
     place = {"step": exhibit.step, "submission": exhibit.charge.submission, "earlier": earlier}
-    prefix = f"earlier, step {exhibit.step}, " if earlier else ""
+    prefix = f"earlier, step {exhibit.step + 1}, " if earlier else ""
     for slot, finding in findings.items():
         cause = "" if finding.judgement == "accepted" else f" ({finding})"
         fields = msgspec.to_builtins(msgspec.structs.replace(finding, witnesses=()))

@@ -1,31 +1,32 @@
-"""`intellect-node start`, `status` and `fetch`. The network's libraries are imported late."""
+"""`intellect-node start` and `fetch`. The network's libraries are imported late."""
 
 import enum
-import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, cast
 
-import msgspec
 import typer
 
 from node.cli.command import (
-    HomeOption,
     JsonOption,
-    check_hex,
     fail,
     make_folder,
     require_compute,
     run_until_stopped,
     takes,
 )
+from node.cli.known import whole_owner, whole_run_id
 from node.cli.options import AllowCodeOption, EngineOptions, JoinOptions, PluginOption, joins
+from node.cli.volunteer import Choices, VolunteerOptions
+from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.protocol.fields import short
 from node.protocol.peer import Role
 from node.rewards.abilities import abilities_from
-from node.runtime.home import default_home, is_in_use
-from node.runtime.status import Status, read_status
-from node.runtime.terminal.output import emit, printable
+from node.runtime.hardware import detect_hardware
+from node.runtime.limits import Hours, confine
+from node.runtime.status import Status
+from node.runtime.terminal.output import emit
 
 
 class RoleChoice(enum.StrEnum):
@@ -37,8 +38,10 @@ class RoleChoice(enum.StrEnum):
 
 @joins
 @takes("computing", EngineOptions)
+@takes("own", VolunteerOptions)
 def start(
     options: JoinOptions,
+    own: VolunteerOptions,
     computing: EngineOptions,
     context: typer.Context,
     role: Annotated[
@@ -47,7 +50,6 @@ def start(
     run: Annotated[
         str | None, typer.Option(metavar="ID", help="Needed if several runs are on offer.")
     ] = None,
-    name: Annotated[str | None, typer.Option(help="What the run's owner calls this node.")] = None,
     allow_code: AllowCodeOption = False,
     plugin: PluginOption = None,
     share_log: Annotated[
@@ -55,23 +57,29 @@ def start(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Join a run and work for it until it ends."""
-    run_id = check_hex(run, "run id") if run is not None else None
-    if name is not None and not (0 < len(name) <= 64 and name.isprintable()):
-        raise UserError("--name takes 1 to 64 printable characters")
+    """Join a run and work for it until it ends. The home remembers the name and the limits."""
+    home, choices = options.home_of("node").expanduser(), Choices.of(own, options, computing)
+    run_id = whole_run_id(run, home) if run is not None else None
+    choices.follow = choices.follow and whole_owner(choices.follow, home)
+    hours = Hours() if choices.hours is None else Hours.parse(choices.hours)
+    keep = make_folder(Path(choices.keep)) if choices.keep else None
     if role in (RoleChoice.inference, RoleChoice.validator):
         require_compute(f"the {role} role")
-    generates = role in (RoleChoice.auto, RoleChoice.inference)
-    choice = computing.choose_engine() if generates else computing.choose()
+    max_ram = int(choices.max_ram * 1e9) if choices.max_ram else None
+    choice = _engine_for(role, choices.computing(computing), max_ram)
     abilities = abilities_from(allow_code, plugin)
-    with options.open("node") as settings:
+    with choices.joining(options).open("node") as settings:
         settings.require_bootstrap()
-        from node.daemon import run_daemon
+        choices.store_in(settings.home.path)
+        from node.daemon import Wishes, run_daemon
         from node.roles.supervisor import WorkSettings
 
+        confine(choices.threads, choices.priority != "normal")
         key = settings.home.key.public
-        status = Status(key, name or short(key), run=run_id)
+        status = Status(key, choices.name or short(key), run=run_id)
         chosen = None if role == RoleChoice.auto else cast(Role, role.value)
+        # A run that is named by itself comes before an owner that is only remembered.
+        follow = None if run_id and not own.follow else choices.follow
 
         def ready() -> None:
             fields = {"address": status.address, "key": key, "monitor": status.monitor}
@@ -80,36 +88,22 @@ def start(
             emit(as_json, f"Ready at {status.address} with the key {key}", **fields)
 
         work = WorkSettings(chosen, run_id, choice, abilities, share_log, context.obj)
-        run_until_stopped(run_daemon(settings, work, status, ready))
+        wishes = Wishes(follow, keep, hours, max_ram)
+        run_until_stopped(run_daemon(settings, work, wishes, status, ready))
         if status.slashed:
             fail(f"the run's owner slashed this node: {status.slashed}", 1)
 
 
-def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
-    """Show what the daemon of this home is doing, and what it has earned."""
-    path = (home or default_home("node")).expanduser()
-    found = read_status(path)
-    if found is None:
-        raise UserError(f"no node has run in {path}; pass its --home, or 'intellect-node start'")
-    running = is_in_use(path)
-    if as_json:
-        emit(True, "", running=running, **msgspec.to_builtins(found))
-        return
-    totals, age = found.totals, max(0, time.time() - found.since)
-    rows = [
-        ("node", f"{found.name}, key {found.key}"),
-        ("doing", f"{found.activity} ({age:.0f} s)" if running else f"stopped; {found.activity}"),
-        ("address", "none: outbound only" if found.reachable is False else found.address),
-        ("run", f"{found.run_name} {found.run}".strip() if found.run else "none yet"),
-        ("role", f"{', '.join(found.roles)} ({found.why})" if found.roles else "not chosen yet"),
-        ("policy", "unknown" if found.step is None else str(found.step)),
-        ("peers", str(found.peers)),
-        ("groups", f"{totals.accepted} accepted, {totals.rejected} rejected"),
-        ("credit", f"{totals.credit} tokens"),
-        *((f"step {each.step}", f"{each.outcome} {each.reason}") for each in found.receipts),
-    ]
-    for label, text in rows:
-        print(f"{label:<10}{printable(text)}".rstrip())
+def _engine_for(role: RoleChoice, computing: EngineOptions, max_ram: int | None) -> EngineChoice:
+    if role in (RoleChoice.auto, RoleChoice.inference):
+        choice = computing.choose_engine()
+    elif role == RoleChoice.validator:
+        choice = replace(computing, engine="torch", tensor_parallel=1).choose_engine()
+    else:
+        choice = computing.choose()
+    if max_ram and choice.device in ("auto", "cpu", "mps") and not detect_hardware().gpu:
+        return replace(choice, max_memory=min(max_ram, choice.max_memory or max_ram))
+    return choice
 
 
 @joins
@@ -127,8 +121,8 @@ def fetch(
     as_json: JsonOption = False,
 ) -> None:
     """Bring a checkpoint from peers as a Hugging Face folder. The next one costs only a delta."""
-    run_id, out = check_hex(run, "run id"), out.expanduser().resolve()
-    home = options.home_of("fetch")
+    home, out = options.home_of("fetch"), out.expanduser().resolve()
+    run_id = whole_run_id(run, home)
     if out.exists() and not out.is_dir():
         raise UserError(f"--out takes a folder, and {out} is a file")
     if home.expanduser().resolve().is_relative_to(out) or out == Path.cwd():

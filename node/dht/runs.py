@@ -1,6 +1,7 @@
 """Finding runs in the DHT."""
 
 import asyncio
+from collections.abc import Collection
 from contextlib import suppress
 
 from node.dht import entries
@@ -15,14 +16,18 @@ from node.protocol.run import Head, Run, verify_run
 from node.runtime.status import Activity, Waiting
 
 _ASK_SECONDS = 12.0
+_MOST_SUCCESSORS = 8
 _RETRY_SECONDS = 1.0
 _SLOWEST_RETRY_SECONDS = 15.0
 
 
 async def runs_on_offer(
-    dht: Dht, client: Client, thorough: bool = True
+    dht: Dht, client: Client, thorough: bool = True, also: Collection[str] = ()
 ) -> list[tuple[Signed[Run], Head]]:
-    """The announced runs that are not finished, and that some peer answers for right now."""
+    """The announced runs that are not finished, and that some peer answers for right now.
+
+    The keys in `also` are asked even if the DHT does not list them.
+    """
 
     async def runs_of(key: str) -> list[tuple[Signed[Run], Head]]:
         found = []
@@ -41,7 +46,8 @@ async def runs_on_offer(
                 return await runs_of(key)
         return []
 
-    offers = await asyncio.gather(*map(in_time, await dht.providers(entries.RUNS_TOPIC, thorough)))
+    keys = {*await dht.providers(entries.RUNS_TOPIC, thorough), *also}
+    offers = await asyncio.gather(*map(in_time, keys))
     oldest_first = sorted((each for some in offers for each in some), key=lambda o: o[1].sequence)
     newest = {run.digest: (run, head) for run, head in oldest_first}
     return [(run, head) for run, head in newest.values() if head.state != "finished"]
@@ -74,6 +80,49 @@ async def find_run(
                 waiting(Activity("waiting", "waiting for a run to be announced"))
             else:
                 waiting(Activity("stuck", "waiting for a bootstrap: none answers"))
+        await asyncio.sleep(pause)
+        pause = min(1.02 * pause, _SLOWEST_RETRY_SECONDS)
+
+
+async def find_run_of(
+    dht: Dht,
+    client: Client,
+    owner: str,
+    waiting: Waiting,
+    last: str | None = None,
+    ended: Signed[Head] | None = None,
+) -> Signed[Run]:
+    """The owner's present run: its newest on offer, or else the one that follows from the `last`.
+
+    `ended` is the head with which the last one finished, which some peers may not have yet.
+    """
+    pause, turns = _RETRY_SECONDS, now_and_then()
+
+    def is_past(run_id: str, head: Head) -> bool:
+        return bool(ended and ended.run == run_id and head.sequence <= ended.body.sequence)
+
+    async def by_succession(run_id: str | None, thorough: bool) -> Signed[Run] | None:
+        for _ in range(_MOST_SUCCESSORS):
+            if run_id is None:
+                break
+            raw = await dht.get(entries.head_key(run_id, owner), thorough)
+            head = verify(raw, Head, run_id, owner).body if raw else None
+            if ended and ended.run == run_id and (not head or is_past(run_id, head)):
+                head = ended.body
+            if head and head.state != "finished":
+                run = await _get_run(dht, run_id, thorough)
+                return run if run and run.signer == owner else None
+            run_id = (head and head.successor) or None
+        return None
+
+    while True:
+        offers = await runs_on_offer(dht, client, thorough := next(turns), [owner])
+        own = [(r, h) for r, h in offers if r.signer == owner and not is_past(r.digest, h)]
+        if own:
+            return max(own, key=lambda offer: offer[1].sequence)[0]
+        if run := await by_succession(last, thorough):
+            return run
+        waiting(Activity("waiting", f"waiting for a run of the owner {short(owner)}"))
         await asyncio.sleep(pause)
         pause = min(1.02 * pause, _SLOWEST_RETRY_SECONDS)
 

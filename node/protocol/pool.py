@@ -172,6 +172,8 @@ class Standing(Record, frozen=True):
     receipts: tuple[Receipt, ...]
     slashed: Sentence | None
     orders: Annotated[tuple[Name, ...], Meta(max_length=4)] = ()
+    #: What the run as a whole is doing, or waiting for.
+    activity: Sentence = ""
 
 
 class Log(Record, frozen=True):

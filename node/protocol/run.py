@@ -274,3 +274,5 @@ class Head(Record, frozen=True):
     relays: Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_OWN_RELAYS)] = ()
     #: An invite whose `bans` is below this has expired: its key may be banned and no longer listed.
     invites_from: Count = 0
+    #: Of a finished run, the one that its owner has gone on to.
+    successor: Digest | UnsetType = UNSET

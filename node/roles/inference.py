@@ -200,7 +200,7 @@ class Inference:
             tickets |= new
             entering.append({ticket: slate.assignments[slot] for ticket, (_, slot) in new.items()})
             if self._status.state != "cut-off":
-                self._doing("working", f"generating {len(slots)} groups for step {slate.step}")
+                self._doing("working", f"generating {len(slots)} groups for step {slate.step + 1}")
         return entering
 
     async def _advance(self, entering: list[dict[int, Assignment]]) -> dict[int, "Group"]:
@@ -238,7 +238,7 @@ class Inference:
 
     async def _not_taken(self, step: int, answer: Receipt | Refused) -> None:
         why = answer if isinstance(answer, Refused) else answer.reason
-        log.warning("the owner has not taken the groups for step %d: %s", step, why)
+        log.warning("the owner has not taken the groups for step %d: %s", step + 1, why)
         await self._member.beat()
 
     def _waiting_for_slots(self) -> None:

@@ -112,7 +112,9 @@ class Membership:
         known = self._status.receipts
         dropped = [r for r in standing.receipts if r.outcome == "inconclusive" and r not in known]
         for receipt in dropped[-1:]:
-            log.warning("the owner dropped a group for step %d: %s", receipt.step, receipt.reason)
+            log.warning(
+                "the owner dropped a group for step %d: %s", receipt.step + 1, receipt.reason
+            )
 
     async def _send_log(self, sequence: int) -> None:
         lines = tuple(line[:MAX_SENTENCE] for line in RECENT_LOG)

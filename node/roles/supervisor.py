@@ -26,9 +26,6 @@ from node.runtime.status import Activity, Status
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
 
-# The volunteer's own programs come first.
-_NICE = 10
-
 
 @dataclass(frozen=True)
 class WorkSettings:
@@ -136,7 +133,6 @@ class Supervisor:
             recipe,
             work.engine,
             work.abilities,
-            nice=_NICE,
             spins=role == "inference",
         )
         self._status.doing(Activity("working", "starting the engine"))

@@ -100,7 +100,7 @@ class Validator:
             self._newest_job = job.body
             self._has_new_job.set()
             self._doing(
-                Activity("working", f"validating {groups} groups for step {entries[0].step}")
+                Activity("working", f"validating {groups} groups for step {entries[0].step + 1}")
             )
             thresholds = job.body.thresholds
             try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from node.dht.runs import find_run, runs_on_offer
+from node.dht.runs import find_run, find_run_of, runs_on_offer
 from node.errors import GaveUp, Refused, Unavailable
 from node.network import open_network
 from node.rewards.abilities import Abilities
@@ -30,6 +30,7 @@ async def list_runs(settings: Settings) -> list[dict[str, object]]:
                 "state": head.state,
                 "step": head.newest.step,
                 "wanted": " ".join(head.wanted),
+                "owner": run.signer,
             }
             for run, head in await runs_on_offer(network.dht, network.client)
         ]
@@ -40,7 +41,9 @@ async def check_against_run(
     run_id: str | None,
     abilities: Abilities,
     report: Callable[[str, bool, str], None],
+    owner: str | None = None,
 ) -> None:
+    """Without a `run_id`, that of the `owner` if there is one."""
     async with open_network(settings) as network:
         try:
             await network.join(_give_up)
@@ -48,7 +51,10 @@ async def check_against_run(
                 report("network", True, f"reachable at {network.hosts[0]}")
             else:
                 report("network", True, "outbound only, which is no obstacle")
-            run = await find_run(network.dht, network.client, run_id, _give_up)
+            if owner and not run_id:
+                run = await find_run_of(network.dht, network.client, owner, _give_up)
+            else:
+                run = await find_run(network.dht, network.client, run_id, _give_up)
         except GaveUp as error:
             report("run", False, str(error))
             return

@@ -39,6 +39,7 @@ class _Memory(msgspec.Struct):
     bootstraps: list[str] = []
     peers: list[str] = []
     run: str | None = None
+    port: int = 0
     version: int = 1
 
 
@@ -54,10 +55,18 @@ def default_home(command: str) -> Path:
 
 
 def remembered_bootstraps(home: Path) -> list[str]:
+    return _peek(home).bootstraps
+
+
+def remembered_run(home: Path) -> str | None:
+    return _peek(home).run
+
+
+def _peek(home: Path) -> _Memory:
+    """Without the lock."""
     with suppress(Damaged):
-        if memory := read_json(home.expanduser() / _MEMORY_FILE, _Memory):
-            return memory.bootstraps
-    return []
+        return read_json(home.expanduser() / _MEMORY_FILE, _Memory) or _Memory()
+    return _Memory()
 
 
 def merge_peers(newer: Iterable[str], older: Iterable[str]) -> list[str]:
@@ -143,6 +152,15 @@ class Home:
     def run(self) -> str | None:
         """The run that was joined last."""
         return self._memory.run
+
+    @property
+    def port(self) -> int:
+        """Where a trainer's DHT listened last, or 0."""
+        return self._memory.port
+
+    def remember_port(self, port: int) -> None:
+        self._memory.port = port
+        self._save()
 
     def remember_peers(self, peers: list[str]) -> None:
         known, self._memory.peers = self._memory.peers, merge_peers(peers, self._memory.peers)

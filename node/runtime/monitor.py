@@ -17,8 +17,8 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Gauges = Callable[[], Mapping[str, float]]
 #: Gives the reason why the daemon cannot do its work just now, if it cannot.
 Trouble = Callable[[], str | None]
-#: Gives a content type and a body.
-Document = Callable[[], tuple[str, bytes]]
+#: From a query's parameters to a content type and a body.
+Document = Callable[[Mapping[str, str]], Awaitable[tuple[str, bytes]]]
 
 
 class Monitor:
@@ -64,7 +64,7 @@ class Monitor:
         if request.path == "/metrics":
             kind, content = CONTENT_TYPE_LATEST, render(self._registry)
         elif request.path in self._pages:
-            kind, content = self._pages[request.path]()
+            kind, content = await self._pages[request.path](request.query)
         else:
             raise web.HTTPNotFound
         headers = {"Content-Type": kind, "Cache-Control": "no-store"}

@@ -57,6 +57,8 @@ class Status(msgspec.Struct):
     why: str = ""
     reachable: bool | None = None
     monitor: str = ""
+    owners_activity: str = ""
+    sent_bytes: int = 0
     version: int = 1
 
     def figures(self) -> dict[str, float]:
@@ -76,7 +78,11 @@ class Status(msgspec.Struct):
 
     def note(self, standing: Standing) -> None:
         self.totals, self.receipts = standing.totals, standing.receipts
-        self.slashed = standing.slashed
+        self.slashed, self.owners_activity = standing.slashed, standing.activity
+
+    def enter(self, run: str, name: str) -> None:
+        self.run, self.run_name, self.step, self.roles = run, name, None, ()
+        self.totals, self.receipts, self.owners_activity = Totals(), (), ""
 
     async def keep_written(self, home: Path) -> None:
         path = home / _FILE

@@ -110,7 +110,7 @@ class Display:
         if progress.accuracy:
             headline += f"   held-out {progress.accuracy[max(progress.accuracy)]:.2f}"
         table = _table("node", "role", "doing")
-        training = f"on step {len(rewards)}" if progress.run else f"loading {config.model}"
+        training = f"on step {len(rewards) + 1}" if progress.run else f"loading {config.model}"
         for row in [("trainer", "trainer", training), *self._activities()]:
             table.add_row(*map(_text, row), style="red" if row[0] in progress.slashed else None)
         return Group(Text(), Text(headline, style="bold"), Text(progress.dashboard), table)

@@ -3,8 +3,8 @@ from msgspec.structs import replace
 
 from node.engines.model import empty_model
 from tests.support.tiny import tiny_config, write
+from trainer.adapting import Adapting
 from trainer.config import LoraConfig
-from trainer.learner.adapting import Adapting
 from trainer.learner.learner import Learner
 from trainer.learner.lora import plan_lora
 from trainer.learner.policy_files import rewrite

@@ -1,6 +1,8 @@
 """Builds the owner's side of the pool: the answer to every call, and the control of the run."""
 
+import time
 from collections.abc import Callable
+from functools import lru_cache
 
 from node.protocol.envelope import RunKey
 from node.protocol.pool import Heartbeat, JobRequest, Log, SlotRequest, Submission, Verdict
@@ -40,7 +42,17 @@ class Desk:
             pipeline.steps,
             pipeline.review,
         )
-        heartbeats = Heartbeats(key, swarm.heads, pool, orders, steps.filled_by, changes.notify)
+        # Working it out goes through the members, so not for each one's heartbeat.
+        activity = lru_cache(1)(lambda _: steps.activity)
+        heartbeats = Heartbeats(
+            key,
+            swarm.heads,
+            pool,
+            orders,
+            steps.filled_by,
+            changes.notify,
+            lambda: activity(int(time.monotonic())),
+        )
         submissions = Submissions(
             key,
             recipe_of(swarm.run),

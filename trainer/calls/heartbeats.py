@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from node.net.heads import Heads
 from node.protocol.envelope import RunKey, verify
-from node.protocol.fields import short
+from node.protocol.fields import MAX_SENTENCE, short
 from node.protocol.pool import Heartbeat, Parcel, Standing
 from trainer.calls.dispatch import Call
 from trainer.pool.members import Pool
@@ -25,6 +25,7 @@ class Heartbeats:
         orders: Orders,
         filled_by: Callable[[str], dict[int, int]] = lambda _: {},
         on_change: Callable[[], None] = lambda: None,
+        activity: Callable[[], str] = str,
     ) -> None:
         self._key = key
         self._heads = heads
@@ -32,6 +33,7 @@ class Heartbeats:
         self._orders = orders
         self._filled_by = filled_by
         self._on_change = on_change
+        self._activity = activity
 
     async def answer(self, call: Call) -> Parcel:
         heartbeat = verify(call.record, Heartbeat, self._key.run)
@@ -47,8 +49,9 @@ class Heartbeats:
         if orders or not was_here:
             self._on_change()
         receipts, filled = tuple(member.receipts.values()), self._filled_by(key)
+        activity = self._activity()[:MAX_SENTENCE]
         standing = Standing(
-            heartbeat.digest, member.totals, filled, receipts, member.slashed, orders
+            heartbeat.digest, member.totals, filled, receipts, member.slashed, orders, activity
         )
         head = (self._heads.signed.raw,) if self._heads.signed else ()
         invite = self._pool.invite_to_send(member)

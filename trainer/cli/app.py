@@ -3,7 +3,9 @@
 from node.cli.command import new_app, run_app
 from node.cli.ledger import ledger_command
 from trainer.cli.control import add_commands
-from trainer.cli.models import evaluate, export, filter_tasks
+from trainer.cli.models import evaluate, filter_tasks
+from trainer.cli.results import export, runs
+from trainer.cli.rollouts import rollouts
 from trainer.cli.runs import publish, start
 from trainer.cli.tasks import grade, tasks
 from trainer.cli.template import init
@@ -20,6 +22,8 @@ app.command()(tasks)
 app.command()(grade)
 app.command("filter")(filter_tasks)
 app.command("eval")(evaluate)
+app.command()(runs)
+app.command()(rollouts)
 app.command()(export)
 app.command()(ledger_command("trainer"))
 add_commands(app)

@@ -1,4 +1,4 @@
-"""`intellect-trainer filter`, `eval` and `export`: work on a model with no swarm."""
+"""`intellect-trainer filter` and `eval`: work on a model with no swarm."""
 
 import logging
 import math
@@ -14,20 +14,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import replace as replace_field
 
-from node.cli.command import HomeOption, JsonOption, make_folder, require_compute, takes
+from node.cli.command import JsonOption, make_folder, require_compute, takes
 from node.cli.options import AllowCodeOption, EngineOptions
 from node.engines.choice import EngineChoice
 from node.errors import UserError
-from node.protocol.run import recipe_of
 from node.rewards.abilities import Abilities
 from node.runtime.child import Child
-from node.runtime.home import default_home
 from node.runtime.terminal.output import emit, print_table
 from trainer.cli import filtering
 from trainer.cli.tasks import Reading, SourceArgument
 from trainer.config import GradingConfig, SamplingConfig, config_from, convert
-from trainer.learner.adapting import Adapting
-from trainer.learner.launch import export_saved_state, start_sampler
+from trainer.learner.launch import start_sampler
 from trainer.rewards.offline import Sampled
 from trainer.rewards.scorer import Scorer
 from trainer.tasks.problem import Problem, ProblemSet
@@ -173,38 +170,6 @@ def evaluate(
 def pass_at(k: int, rewards: Sequence[float]) -> float:
     """The chance that k of these samples, drawn without replacement, hold a right one."""
     return 1 - math.comb(sum(each < 1 for each in rewards), k) / math.comb(len(rewards), k)
-
-
-def export(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to make.")],
-    run: Annotated[str | None, typer.Option(metavar="ID", help="Default: the newest.")] = None,
-    merged: Annotated[
-        bool, typer.Option("--merged", help="Of a LoRA run, the whole model and not the adapter.")
-    ] = False,
-    home: HomeOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Write a run's last saved weights as a Hugging Face folder, or its adapter as PEFT's."""
-    require_compute("export")
-    from trainer.state.database import Database
-    from trainer.state.results import find_results
-
-    results = find_results((home or default_home("trainer")).expanduser(), run)
-    with closing(Database(results.database)) as database:
-        if not (step := database.progress.saved):
-            raise UserError(f"run {results.run.digest} has saved no step yet")
-    if (out := out.expanduser().resolve()).exists() and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} exists already; name a new folder")
-    make_folder(out.parent)
-    lora = recipe_of(results.run).lora
-    adapting = Adapting(lora, results.base) if lora else None
-    if lora and not results.base.exists():
-        raise UserError(f"{results.base} is missing; starting the trainer makes it again")
-    try:
-        export_saved_state(results.state(step), results.description, out, adapting, merged)
-    except OSError as error:
-        raise UserError(f"cannot write {out}: {error}") from error
-    emit(as_json, f"Step {step} is in {out}", run=results.run.digest, step=step, out=str(out))
 
 
 def _report(

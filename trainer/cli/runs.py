@@ -24,7 +24,14 @@ log = logging.getLogger(__name__)
 def start(
     options: JoinOptions,
     computing: DeviceOptions,
+    context: typer.Context,
     path: Annotated[Path, typer.Argument(metavar="RUN.toml")],
+    local: Annotated[
+        int, typer.Option(min=0, max=64, metavar="N", help="Workers to run on this machine.")
+    ] = 0,
+    continue_from: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Begin with the weights of this earlier run.")
+    ] = None,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Begin a new run even if this config has one.")
     ] = False,
@@ -43,7 +50,7 @@ def start(
             "torchrun kills the ranks 30 s after Ctrl-C or SIGTERM, which may be before they have "
             "saved; give it --shutdown-timeout with the seconds of a step and a save, such as 3600"
         )
-    config = load_config(path)
+    config = load_config(path, context.obj)
     abilities = owners_abilities(config.tasks.sources, allow_code, plugin)
     named = {
         name for each in config.tasks.sources for name in (each.source, each.plays, *each.weights)
@@ -52,12 +59,16 @@ def start(
         log.warning(
             "the plug-in %s is not used: name it in tasks.reward or tasks.rewards", unused.name
         )
+    if config.generate_only and is_sharded:
+        raise UserError("a run that is generate_only has no learner, so start it without torchrun")
     if config.metrics.wandb != "off" and not importlib.util.find_spec("wandb"):
         raise UserError("metrics.wandb needs the 'wandb' extra: install intellect-node[wandb]")
     with options.open("trainer") as settings:
         from trainer.daemon import run_trainer
+        from trainer.resources import Start
 
-        run_until_stopped(run_trainer(settings, config, abilities, engine, fresh, as_json))
+        asked = Start(config, abilities, engine, fresh, local, continue_from, as_json)
+        run_until_stopped(run_trainer(settings, asked))
 
 
 def _is_killed_soon_after_a_signal() -> bool:
@@ -77,7 +88,7 @@ def publish(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Sign and serve each DIR/step_N/ model folder once it holds a file named 'stable'."""
+    """Sign and serve each DIR/step_N/ that has a file 'stable', and each DIR/checkpoint-N/."""
     invited = [check_hex(key, "key") for key in invite or []]
     if not (folder := folder.expanduser().resolve()).is_dir():
         raise UserError(f"{folder} is not a folder")

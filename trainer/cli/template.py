@@ -33,7 +33,7 @@ _PRESETS: dict[str, dict[str, float]] = {
 }
 
 _TEMPLATE = """\
-# Start this run with: intellect-trainer start FILE. docs/config.md has every key.
+# Start this run with: intellect-trainer start FILE --local 1. docs/config.md has every key.
 name = {name}
 # A Hugging Face name, a folder, or "tiny". Relative paths start from this file's folder.
 model = {model}
@@ -139,7 +139,7 @@ def init(
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
     said = ", with [lora], since the whole model would not fit this machine" * adapts
-    next_step = f"Next: intellect-trainer start {path}"
+    next_step = f"Next: intellect-trainer start {path} --local 1"
     emit(as_json, f"Wrote {path}{said}. {next_step}", config=str(path), lora=adapts)
 
 

@@ -17,7 +17,7 @@ from node.protocol.assignments import Pages
 from node.protocol.pool import ENVIRONMENT
 from node.protocol.tasks import Task
 from node.runtime.child import Child
-from node.runtime.terminal.output import emit
+from node.runtime.terminal.output import emit, quoted
 from trainer.config import BUILT_IN_TASKS, Config, SourceConfig, load_config
 from trainer.learner.launch import start_sampler
 from trainer.rewards.offline import Sampled
@@ -106,25 +106,21 @@ def _show(place: str, group: Sampled, scores: Scores, as_json: bool) -> None:
         fields = {"place": place, "prompt": group.prompt, "logged": dict(reply.metrics)}
         emit(True, "", event="group", **fields, completions=completions)
         return
-    lines = ["", f"Prompt{f' ({place})' * bool(place)}:", *_quoted(group.prompt)]
+    lines = ["", f"Prompt{f' ({place})' * bool(place)}:", *quoted(group.prompt)]
     for n, text in enumerate(group.texts):
         parts = [f"{name} {_number(part[n])}" for name, part in reply.rewards.items()]
         parts += [f"{name}: {column[n]}" for name, column in reply.extras.items() if column[n:]]
         length = f"{len(group.tokens[n])} tokens{', truncated' * group.are_cut_off[n]}"
         lines.append(f"Reward {scores.totals[n]:g} ({', '.join(parts)}), {length}:")
         for message in group.episodes[n].messages if group.episodes else ():
-            lines += [f"  {message['role']}:", *_quoted(message["content"])]
-        lines += [] if group.episodes else _quoted(text)
+            lines += [f"  {message['role']}:", *quoted(message["content"])]
+        lines += [] if group.episodes else quoted(text)
     for line in (*lines, *(f"Logged: {name} {value:g}" for name, value in reply.metrics)):
         emit(False, line)
 
 
 def _number(reward: float | None) -> str:
     return "None" if reward is None else f"{reward:g}"
-
-
-def _quoted(text: str) -> list[str]:
-    return [f"  | {line}" for line in text.split("\n")]
 
 
 def _warnings(

@@ -1,21 +1,25 @@
 """Gathers what the page shows, from the parts of a running trainer."""
 
+import asyncio
 import json
+import math
+import secrets
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from node.net.heads import Heads
-from node.proof.rollouts import Group
 from node.protocol.envelope import Signed
 from node.protocol.run import Run, recipe_of
 from node.runtime.files import write_atomically
-from node.runtime.monitor import Document
+from node.runtime.monitor import Document, Trouble
 from node.transfer.catalog import Catalog
-from trainer.dashboard.page import render_page
+from trainer.config import Config
+from trainer.dashboard.rejections import rejections
+from trainer.dashboard.render import render_page
+from trainer.dashboard.samples import Samples
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
 from trainer.pool.members import Pool
@@ -23,15 +27,23 @@ from trainer.pool.views import describe_member
 from trainer.rollouts.jobs import Jobs
 from trainer.rollouts.steps import Steps
 
-_MAX_POINTS, _MAX_NODES, _MAX_REJECTIONS, _MAX_TEXT = 400, 200, 30, 1500
-# Of each end of an episode.
-_MAX_TURNS = 12
-_HTML = "text/html; charset=utf-8"
+_HTML, _JSON = "text/html; charset=utf-8", "application/json"
+_CHARTED = {
+    *("step", "reward", "seconds", "delta_bytes", "completion_tokens", "completion_tokens_max"),
+    *("truncated", "filtered", "grad_norm", "clip_ratio", "entropy", "kl"),
+    *("turns", "tool_calls", "tool_errors"),
+}
+_OF_MEMBERS = ("key", "name", "roles", "state", "trust", "activity")
+_COUNTS = ("credit", "accepted", "rejected", "trained_on")
+# A node reports its policy with its heartbeat, so it is not held to one that is newer than two.
+_REPORT_SECONDS = 30.0
 
 
 @dataclass
 class Board:
-    step_count: int
+    """`evidence` is the folder of that."""
+
+    config: Config
     steps: Steps
     run: Signed[Run]
     heads: Heads
@@ -40,46 +52,60 @@ class Board:
     jobs: Jobs
     timeline: Timeline
     events: Events
-    description: Path
+    samples: Samples
+    evidence: Path
+    trouble: Trouble
 
     def __post_init__(self) -> None:
-        self._tokenizer = Tokenizer.from_file(str(self.description / "tokenizer.json"))
+        # After a restart the history may have gone back, and a page must ask for all of it again.
+        self._life = secrets.token_hex(8)
 
     def pages(self) -> dict[str, Document]:
-        return {
-            "/": lambda: (_HTML, render_page()),
-            "/state": lambda: ("application/json", json.dumps(self.state()).encode()),
-        }
+        async def page(_: Mapping[str, str]) -> tuple[str, bytes]:
+            return _HTML, render_page()
 
-    def save(self, path: Path) -> None:
-        write_atomically(path, render_page(self.state()))
+        async def state(query: Mapping[str, str]) -> tuple[str, bytes]:
+            after = _number(query, "after") if query.get("life") == self._life else 0
+            return _JSON, json.dumps(self.state(after)).encode()
 
-    def state(self) -> dict[str, Any]:
-        head, model = self.heads.current, recipe_of(self.run).model
-        history = list(self.events.history.values())
-        nodes = [describe_member(self.pool, key) for key in self.pool.members]
-        nodes.sort(key=lambda node: (node["state"] == "dead", -node["credit"]))
-        size = 2 * model.parameters
+        async def group(query: Mapping[str, str]) -> tuple[str, bytes]:
+            place = (_number(query, "step"), _number(query, "group"))
+            return _JSON, json.dumps(await asyncio.to_thread(self.samples.group, *place)).encode()
+
+        return {"/": page, "/state": state, "/rollouts": group}
+
+    async def save(self, path: Path, ending: str) -> None:
+        rollouts = await asyncio.to_thread(self.samples.for_saving)
+        record = self.state() | {"state": ending, "rollouts": rollouts, "trouble": None}
+        if ending != "finished":
+            record["activity"] = "The trainer was stopped. The same command resumes the run."
+        write_atomically(path, render_page(record))
+
+    def state(self, after: int = 0) -> dict[str, Any]:
+        """With the history of the steps `after` that one."""
+        head, recipe, history = self.heads.current, recipe_of(self.run), self.events.history
+        size = 2 * recipe.model.parameters
         return {
-            "version": 1,
+            "version": 2,
+            "life": self._life,
             "run": self.run.digest,
             "name": self.run.body.name,
-            "model": model.name,
+            "model": recipe.model.name,
             "state": head.state,
             "activity": self.steps.activity,
-            "step": head.newest.step,
-            "steps": self.step_count,
-            "history": history[:: -(len(history) // _MAX_POINTS + 1)][::-1],
-            "accuracy": sorted(self.events.accuracy.items())[-_MAX_POINTS:],
+            "trouble": self.trouble(),
+            "step": max(history, default=head.newest.step),
+            "steps": self.config.steps,
+            "after": after,
+            "history": [_charted(history[step]) for step in sorted(history) if step > after],
+            "accuracy": sorted(self.events.accuracy.items()),
             "warnings": list(self.events.warnings),
             "timeline": self._timeline(),
             "checkpoint_bytes": size,
-            "saved_bytes": sum(size - each["delta_bytes"] for each in history),
-            "members": len(nodes),
+            "policy": head.newest.step,
             "slashed": len(self.pool.banned),
-            "nodes": [node | {"policy": self._policy_of(node)} for node in nodes[:_MAX_NODES]],
-            "rejections": self._rejections(),
-            "samples": [self._sample(group) for group in self.steps.samples],
+            "nodes": self._members(),
+            "rejections": rejections(self.pool, self.evidence),
         }
 
     def gauges(self) -> dict[str, float]:
@@ -98,49 +124,44 @@ class Board:
         for step, policy in list(self.steps.policies.items())[-32:]:
             if asked := self.catalog.last_asked(policy.manifest):
                 timeline.extend("broadcast", step - 1, asked)
-        return [(*name, start - now, end - now) for name, (start, end) in timeline.spans.items()]
+        spans = timeline.spans.items()
+        return [(phase, step + 1, start - now, end - now) for (phase, step), (start, end) in spans]
+
+    def _members(self) -> list[dict[str, Any]]:
+        due, newest, shown = self._policy_due(), self.heads.current.newest.step, []
+        for key in self.pool.members:
+            node = describe_member(self.pool, key)
+            policy = self._policy_of(node)
+            lags = node["state"] == "alive" and policy is not None and policy < due
+            behind = newest - (policy or 0) if lags else 0
+            told = {name: node[name] for name in (*_OF_MEMBERS, *_COUNTS)}
+            shown.append(told | {"policy": policy, "behind": behind})
+        return sorted(shown, key=lambda node: (node["state"] == "dead", -node["credit"]))
+
+    def _policy_due(self) -> int:
+        """The oldest that a node would have reported by now if it kept up."""
+        step, seconds, history = self.heads.current.newest.step, 0.0, self.events.history
+        while step in history and seconds < _REPORT_SECONDS:
+            step, seconds = step - 1, seconds + history[step].get("seconds", 0.0)
+        return step - self.config.training.async_level
 
     def _policy_of(self, node: dict[str, Any]) -> int | None:
         """The newest that it has reported, or has made a submission with."""
         steps = [self.steps.policy_step(s) for s in self.steps.filled_by(node["key"])]
         if "policy" in node["metrics"]:
             steps.append(node["metrics"]["policy"])
-        return max(steps, default=None)
+        return min(max(steps), self.heads.current.newest.step) if steps else None
 
-    def _rejections(self) -> list[dict[str, Any]]:
-        found: list[dict[str, Any]] = []
-        for key, member in self.pool.members.items():
-            who = {"name": member.heartbeat.name, "key": key}
-            if member.slashed:
-                evidence = f"evidence/{key}.evidence" if member.evidence else None
-                found.append(
-                    who | {"outcome": "slashed", "reason": member.slashed, "evidence": evidence}
-                )
-            else:
-                doubts = [r for r in member.receipts.values() if r.outcome == "inconclusive"]
-                found += [who | {"outcome": r.outcome, "reason": r.reason} for r in doubts]
-        return sorted(found, key=lambda each: each["outcome"] != "slashed")[:_MAX_REJECTIONS]
 
-    def _sample(self, group: Group) -> dict[str, Any]:
-        def text(tokens: tuple[int, ...]) -> str:
-            whole = self._tokenizer.decode(list(tokens), skip_special_tokens=False)
-            half = _MAX_TEXT // 2
-            return str(whole) if len(whole) <= _MAX_TEXT else f"{whole[:half]} […] {whole[-half:]}"
+def _charted(figures: dict[str, float]) -> dict[str, float]:
+    """JSON has no number that is not finite."""
+    return {
+        name: value
+        for name, value in figures.items()
+        if (name in _CHARTED or name.startswith("rewards/")) and math.isfinite(value)
+    }
 
-        ranked = sorted(
-            zip(group.rewards, group.completions, strict=True), key=lambda each: each[0]
-        )
-        ends = [{"reward": reward, "text": text(c.tokens)} for reward, c in (ranked[-1], ranked[0])]
-        for shown, (_, completion) in zip(ends, (ranked[-1], ranked[0]), strict=True):
-            if completion.outcome:
-                turns = [
-                    {"speaker": speaker, "text": text(tokens)}
-                    for turn in completion.turns()
-                    for speaker, tokens in zip(("model", "environment"), turn, strict=True)
-                    if tokens is not None
-                ]
-                if (left_out := len(turns) - 2 * _MAX_TURNS) > 0:
-                    gap = {"speaker": "", "text": f"[{left_out} more]"}
-                    turns[_MAX_TURNS:-_MAX_TURNS] = [gap]
-                shown["turns"] = turns
-        return {"prompt": text(group.prompt), "completions": ends}
+
+def _number(query: Mapping[str, str], name: str) -> int:
+    text = query.get(name, "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 12 else 0

@@ -21,7 +21,7 @@ from node.runtime.documents.model_files import (
     read_object,
 )
 from node.runtime.files import export_folder
-from trainer.learner.adapting import Adapting
+from trainer.adapting import Adapting
 from trainer.learner.policy_files import finite, rewrite
 
 _NOTICE = """\

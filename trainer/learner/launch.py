@@ -4,13 +4,12 @@ A daemon gives the first two to `Child`, so only the child calls them.
 """
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from node.engines.choice import EngineChoice
 from node.rewards.abilities import Abilities
+from trainer.adapting import Adapting
 from trainer.config import Config
-from trainer.learner.adapting import Adapting
 
 if TYPE_CHECKING:
     from trainer.learner.memory import MemoryPlan
@@ -58,12 +57,14 @@ def follow_rank0() -> None:
 def export_saved_state(
     folder: Path, description: Path, target: Path, adapting: Adapting | None, merged: bool
 ) -> None:
-    from trainer.learner.adapter_files import export_adapted
-    from trainer.learner.saved_state import export_state
+    from trainer.learner import saved_state
 
-    if adapting:
-        with TemporaryDirectory(dir=adapting.base.parent) as scratch:  # Where links can be made.
-            export_state(folder, description, policy := Path(scratch, "policy"), adapting)
-            export_adapted(policy, description, adapting, target, merged)
-    else:
-        export_state(folder, description, target)
+    saved_state.export_saved_state(folder, description, target, adapting, merged)
+
+
+def export_policy(
+    policy: Path, description: Path, target: Path, adapting: Adapting, merged: bool
+) -> None:
+    from trainer.learner.adapter_files import export_adapted
+
+    export_adapted(policy, description, adapting, target, merged)

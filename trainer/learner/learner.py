@@ -17,10 +17,10 @@ from node.engines.prefill import Pack, Sample, pack, samples_of
 from node.proof.logprobs import unpack_logprobs
 from node.proof.rollouts import Group
 from node.protocol.run import Sampling
+from trainer.adapting import Adapting
 from trainer.config import Config
 from trainer.learner import grpo, saved_state
 from trainer.learner.adapter_files import write_adapted
-from trainer.learner.adapting import Adapting
 from trainer.learner.logprobs import LogprobModel, enough_tokens
 from trainer.learner.policy_files import write_policy
 from trainer.learner.precision import choose_precision

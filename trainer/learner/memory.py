@@ -176,12 +176,12 @@ class MemoryPlan:
             raise UserError(f"model: {text}")
         log.warning("%s", text)
 
-    def choice_of(self, guest: str) -> EngineChoice:
+    def choice_of(self, guest: str, shares_spare: bool = True) -> EngineChoice:
         """A guest starts before the optimizer has its moments, and would take that memory."""
         engine = self._engine
         if guest not in self.guests or not self._devices.are_gpus or self.spare() < 0:
             return engine
-        share = self.guests[guest] + self.spare() // len(self.guests)
+        share = self.guests[guest] + shares_spare * self.spare() // len(self.guests)
         return replace(engine, max_memory=min(share, engine.max_memory or share))
 
     def _advice(self) -> list[str]:

@@ -20,15 +20,16 @@ from node.protocol.run import GRADER_VERSION, Recipe, is_plugin, precision_keys
 from node.rewards.abilities import Abilities
 from node.runtime.files import export_folder
 from node.runtime.watchdog import patiently
+from trainer.adapting import Adapting
 from trainer.config import Config
 from trainer.learner.adapter_files import export_adapted
-from trainer.learner.adapting import Adapting
 from trainer.learner.learner import Learner
 from trainer.learner.lora import plan_lora
 from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Work
 from trainer.learner.policy_files import rewrite
 from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
+from trainer.learner.saved_state import export_saved_state
 from trainer.learner.starting_model import StartingModel
 from trainer.tasks.origin import origin_of
 from trainer.tasks.prepare import prepare_tasks
@@ -94,13 +95,18 @@ class Rank0:
         return (*recipe.features, *(() if self._starting.is_released else (ARCHITECTURES,)))
 
     def share_memory(
-        self, recipe: Recipe, engine: EngineChoice, evaluates: bool, has_run: bool
-    ) -> tuple[EngineChoice, EngineChoice]:
-        """Refuses a run that cannot fit. Returns the choices of its validator and evaluation."""
+        self, recipe: Recipe, engine: EngineChoice, evaluates: bool, has_run: bool, lends: bool
+    ) -> tuple[EngineChoice, EngineChoice, int, bool]:
+        """Refuses a run that cannot fit. Returns the choices of its validator and evaluation.
+
+        Then come the bytes that are left, which those two get unless it `lends` them to workers,
+        and whether they are a GPU's.
+        """
         devices, work = Devices.of(self._ranks), Work.of(recipe)
         plan = MemoryPlan(self._starting.folder, self._config, work, devices, engine, evaluates)
         plan.check(has_run)
-        return plan.choice_of(VALIDATOR), plan.choice_of(EVALUATION)
+        validator, evaluation = (plan.choice_of(e, not lends) for e in (VALIDATOR, EVALUATION))
+        return validator, evaluation, max(0, plan.spare()), devices.are_gpus
 
     def start(
         self,
@@ -108,9 +114,19 @@ class Rank0:
         saved: Path | None,
         recipe: Recipe,
         adapting: Adapting | None = None,
+        model: str | None = None,
     ) -> None:
-        """The precision is the run's, which `auto` on this machine need not be."""
+        """The precision is the run's, which `auto` on this machine need not be.
+
+        The first weights are those of `model`, if that is another than the config's.
+        """
         config = replace(self._config, precision=recipe.computes_in)
+        if model not in (None, config.model):
+            config = replace(config, model=model)
+            self._starting = StartingModel(config.model, config.seed)
+        if config.generate_only:
+            self._description = description
+            return
         if adapting and not adapting.base.exists():
             rewrite(self._starting.folder, description, adapting.base)
         with self._ranks.together():
@@ -126,7 +142,10 @@ class Rank0:
         return figures
 
     def publish(self, folder: Path) -> None:
-        self._all("publish", folder)
+        if self._config.generate_only:
+            rewrite(self._starting.folder, self._description, folder)
+        else:
+            self._all("publish", folder)
 
     def save(self, folder: Path) -> None:
         self._all("save", folder)
@@ -138,6 +157,13 @@ class Rank0:
             with TemporaryDirectory(dir=results) as scratch:
                 export_adapted(policy, description, adapting, made := Path(scratch, name), merged)
                 export_folder(made, results / name)
+
+    @patiently()
+    def export_state(
+        self, state: Path, description: Path, target: Path, adapting: Adapting | None
+    ) -> None:
+        """Another run's, as one model."""
+        export_saved_state(state, description, target, adapting, merged=True)
 
     @cached_property
     def _starting(self) -> StartingModel:

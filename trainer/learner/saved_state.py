@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import torch
@@ -10,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 
 from node.errors import UserError
 from node.runtime.watchdog import patiently
-from trainer.learner.adapter_files import write_adapted
-from trainer.learner.adapting import Adapting
+from trainer.adapting import Adapting
+from trainer.learner.adapter_files import export_adapted, write_adapted
 from trainer.learner.policy_files import write_policy
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -55,6 +56,18 @@ def export_state(
         write_adapted(shapes, read, adapting, target)
     else:
         write_policy(shapes, read, description, target)
+
+
+def export_saved_state(
+    folder: Path, description: Path, target: Path, adapting: Adapting | None, merged: bool
+) -> None:
+    """As a model. Of a LoRA run it is the adapter alone, unless that is to be `merged`."""
+    if adapting:
+        with TemporaryDirectory(dir=adapting.base.parent) as scratch:  # Where links can be made.
+            export_state(folder, description, policy := Path(scratch, "policy"), adapting)
+            export_adapted(policy, description, adapting, target, merged)
+    else:
+        export_state(folder, description, target)
 
 
 def count_updates(optimizer: torch.optim.Optimizer) -> int:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from statistics import fmean
 
 from msgspec.structs import replace
@@ -23,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Evaluation:
-    """`grader` is there if the owner grades."""
+    """`grader` is there if the owner grades. `on_measured` gets a policy's folder and reward."""
 
     def __init__(
         self,
@@ -33,6 +35,7 @@ class Evaluation:
         child: Child[Compute],
         events: Events,
         grader: Grader | None,
+        on_measured: Callable[[Path, int, float], Awaitable[None]],
     ) -> None:
         self.is_busy = False
         # Each has a seed of its own for its environment, and the same one every time.
@@ -46,6 +49,7 @@ class Evaluation:
         self._stays_loaded = parameters <= _KEPT_PARAMETERS
         self._events = events
         self._grader = grader
+        self._on_measured = on_measured
         self._last: Policy | None = None
 
     async def of(self, policy: Policy) -> None:
@@ -60,11 +64,12 @@ class Evaluation:
                     self._assignments,
                     self._greedy,
                 )
-            if not self._stays_loaded:
-                await asyncio.to_thread(self._child.restart)
-            self._last = policy
-            if rewards := await self._rewards(groups, policy.step):
-                self._events.evaluation(policy.step, fmean(rewards))
+                if not self._stays_loaded:
+                    await asyncio.to_thread(self._child.restart)
+                self._last = policy
+                if rewards := await self._rewards(groups, policy.step):
+                    await self._on_measured(folder, policy.step, fmean(rewards))
+                    self._events.evaluation(policy.step, fmean(rewards))
         except ChildFailed as error:
             log.warning("could not evaluate policy %d: %s", policy.step, error)
         finally:

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from node.runtime.terminal.output import emit
 from trainer.metrics.collapse import CollapseWatch
 from trainer.pool.member import Member
 
-_MAX_HISTORY = 10_000
+_MAX_HISTORY = 50_000
 # The longest line is the last of a run, which describes every member.
 _MAX_LINE_SIZE = 64 * MiB
 
@@ -48,6 +48,10 @@ def _checked(event: Any) -> dict[str, Any]:
     return dict(event)
 
 
+def read_events(metrics: Path) -> Iterator[dict[str, Any]]:
+    return read_log(metrics, _MAX_LINE_SIZE, _checked)
+
+
 class Events:
     """With --json each is one object, and all but the first have an `event` field."""
 
@@ -64,14 +68,21 @@ class Events:
         self.warnings = deque[str](maxlen=3)
         self._reward: dict[str, Any] = {}
         drop_cut_line(metrics)
-        for event in read_log(metrics, _MAX_LINE_SIZE, _checked):
+        for event in read_events(metrics):
             if event.get("step", 0) <= first_step:
                 self._remember(event)
 
-    def ready(self, address: str, run_id: str, step: int, url: str) -> None:
+    @property
+    def reward_edits(self) -> int:
+        return int(self._reward.get("edits", 0))
+
+    def ready(self, address: str, run_id: str, step: int, url: str, owner: str, join: str) -> None:
+        """`join` is the line for a friend."""
         text = f"Ready. Run {run_id} at {address}" + (f", resumed at step {step}" if step else "")
         fields = {"address": address, "run": run_id, "step": step, "monitor": url, "dashboard": url}
-        emit(self._as_json, f"{text}. Dashboard: {url}", **fields)
+        emit(self._as_json, f"{text}. Dashboard: {url}", **fields, owner=owner, join=join)
+        for line in () if self._as_json else ("Send this line to a friend:", f"  {join}"):
+            emit(False, line)
 
     def reward(self, step: int, functions: dict[str, dict[str, object]]) -> None:
         """What the owner grades with from here on. It is recorded if it is new."""
@@ -117,8 +128,11 @@ class Events:
         model: Path,
         adapter: Path | None,
         nodes: list[dict[str, Any]],
+        has_trained: bool = True,
     ) -> None:
         text = f"Finished: {reason}. The model is in {model}"
+        if not has_trained:
+            text = f"Finished: {reason}. Write the data set with 'intellect-trainer rollouts --out'"
         text += f", and its adapter in {adapter}" if adapter else ""
         paths = {"model": str(model)} | ({"adapter": str(adapter)} if adapter else {})
         self._record(text, event="finished", steps=steps, reason=reason, **paths, nodes=nodes)

@@ -27,6 +27,8 @@ class Member:
     slashed: str | None = None
     #: The digest of the submission for which it was slashed.
     evidence: str | None = None
+    #: And of the checkpoint that a replay of it needs.
+    evidence_policy: str | None = None
     certified_by_order: bool = False
     #: What the public ledger says of it so far.
     sealed: dict[str, int] = field(default_factory=dict)

@@ -34,7 +34,8 @@ from trainer.pool.members import Pool
 from trainer.pool.orders import Orders
 from trainer.publishing.publisher import Publisher, build_publisher
 
-_MARKER = "stable"
+# By the start of a folder's name, the file that is written last.
+_MARKERS = {"step_": "stable", "checkpoint-": "trainer_state.json"}
 _SCAN_SECONDS = 0.2
 
 log = logging.getLogger(__name__)
@@ -111,8 +112,9 @@ async def _next_step(folder: Path, after: int) -> tuple[int, Path]:
     while True:
         steps = [
             (int(match[1]), marker.parent)
-            for marker in folder.glob(f"step_*/{_MARKER}")
-            if (match := re.fullmatch(r"step_([0-9]{1,15})", marker.parent.name))
+            for start, name in _MARKERS.items()
+            for marker in folder.glob(f"{start}*/{name}")
+            if (match := re.fullmatch(rf"{start}([0-9]{{1,15}})", marker.parent.name))
         ]
         if later := [each for each in steps if each[0] > after]:
             return min(later)
@@ -123,8 +125,9 @@ async def _copy(source: Path, target: Path, checkpoints: Checkpoints) -> Path | 
     """A copy of the model's files, since the trainer may delete or overwrite its own."""
     await asyncio.to_thread(shutil.rmtree, target, ignore_errors=True)
     target.mkdir()
+    (marker,) = (name for start, name in _MARKERS.items() if source.name.startswith(start))
     try:
-        paths = sorted(path for path in source.iterdir() if path.name != _MARKER)
+        paths = sorted(path for path in source.iterdir() if path.name != marker)
         files = [path for path in paths if re.match(FILE_NAME, path.name) and path.is_file()]
         if not any(path.suffix == ".safetensors" for path in files):
             raise UserError(f"{source} has no .safetensors file; pickles are never published")
@@ -141,7 +144,7 @@ async def _copy(source: Path, target: Path, checkpoints: Checkpoints) -> Path | 
         for path in files:
             await asyncio.to_thread(shutil.copyfile, path, target / path.name)
     except (FileNotFoundError, UserError) as error:
-        if isinstance(error, UserError) and (source / _MARKER).exists():
+        if isinstance(error, UserError) and (source / marker).exists():
             raise
         log.warning("%s was deleted before it could be published", source)
         return None

@@ -4,6 +4,8 @@ import asyncio
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from node.errors import GaveUp
 from node.protocol.run import Policy
 from node.runtime.child import Child, ChildFailed
@@ -45,9 +47,13 @@ class Policies:
         self._size = size
         self._scratch = scratch
 
-    async def first(self) -> Policy:
-        """The policy of the commit. Going back behind a signed manifest starts a new epoch."""
+    async def first(self, is_fixed: bool = False) -> Policy:
+        """The policy of the commit. Going back behind a signed manifest starts a new epoch.
+
+        In a run that only generates, the policy `is_fixed` at that of step 0.
+        """
         progress, known = self._database.progress, self._catalog.manifests
+        progress = replace(progress, saved=0) if is_fixed else progress
         kept = [d for d in progress.versions if d in known and known[d].body.step <= progress.saved]
         newest = known[kept[-1]].body.step if self._publisher.resume(kept) else -1
         self._publisher.epoch = progress.epoch + (progress.signed > newest)

@@ -43,6 +43,7 @@ async def grade_submissions(
         graded = []
         for group, scores in zip(pending.groups, found, strict=True):
             graded.append(replace(group, rewards=scores.for_training if scores else ()))
+            submission.parts[group.slot] = scores.reply.rewards if scores else {}
             submission.figures[group.slot] = [("reward_failures", float(scores is None))]
             submission.figures[group.slot] += _figures(scores, logged) if scores else []
         review.graded(pending, graded)

@@ -46,6 +46,8 @@ class Batches:
         #: The share of groups that a batch can use, and the tokens in a group, as moving averages.
         self.signal_share, self.group_tokens = 1.0, 0.0
         self.figures = figures
+        #: Hears of each graded group that no batch will take, and of the step that counts it.
+        self.on_unused: Callable[[AcceptedGroup, int], None] = lambda *_: None
         self._rules = rules
         self._steps = steps
         self._journal = journal
@@ -105,6 +107,7 @@ class Batches:
         if self.wants(group):
             self._keep(accepted)
         else:
+            self.on_unused(accepted, self.step + 1)
             self._filtered[step][accepted.key] += 1
             self._confirmed[step][accepted.key] += is_confirmed
 
@@ -122,7 +125,9 @@ class Batches:
 
     def _keep(self, accepted: AcceptedGroup) -> None:
         """Hold a group for a batch, unless none could take it."""
-        if not self.is_stale(accepted.step):
+        if self.is_stale(accepted.step):
+            self.on_unused(accepted, self.step + 1)
+        else:
             self._accepted.append(accepted)
             self._made_for[accepted.step] += 1
             self._journal.keep(accepted.submission, accepted.group.slot, accepted.validator)
@@ -161,8 +166,16 @@ class Batches:
             for past in [step for step in counts if step < self.step]:
                 del counts[past]
         taken = set(batch)
+        for accepted in self._accepted:
+            if accepted not in taken and self.is_stale(accepted.step):
+                self.on_unused(accepted, self.step)
         self._remove(lambda accepted: accepted in taken or self.is_stale(accepted.step))
         return batch
+
+    def give_up(self) -> None:
+        """The run has ended. The journal keeps those that wait, as it may be given more steps."""
+        for accepted in self._accepted:
+            self.on_unused(accepted, self.step)
 
     @property
     def open_steps(self) -> range:

@@ -49,12 +49,12 @@ class Intake:
         if self._steps.ending is not None:
             return Receipt(submission.digest, body.step, "stale", "the run has ended")
         if body.first_slot < self._slots.filled(key, body.step):
-            reason = f"slot {body.first_slot} of step {body.step} is already filled"
+            reason = f"slot {body.first_slot} of step {body.step + 1} is already filled"
             return Receipt(submission.digest, body.step, "duplicate", reason)
         if self._batches.is_stale(body.step):
             return self._stale(submission, "its policy is too far behind")
         if not self._batches.is_policy_for(body.step, body.manifest):
-            return self._stale(submission, f"that is not the policy for step {body.step} now")
+            return self._stale(submission, f"that is not the policy for step {body.step + 1} now")
         if not body.rewards or body.rewards not in (member.invite.rewards, member.earlier_graders):
             return self._stale(submission, "it was drawn with an earlier invite")
         self._slots.check(key, body.step, body.slots)

@@ -26,6 +26,8 @@ class PendingSubmission:
     logprobs: dict[int, bytes] = field(default_factory=dict)
     #: By slot, where the owner grades: each part of each reward, and what the functions logged.
     figures: dict[int, list[tuple[str, float]]] = field(default_factory=dict)
+    #: There too: each function's rewards.
+    parts: dict[int, dict[str, list[float | None]]] = field(default_factory=dict)
 
     @property
     def awaits_verdict(self) -> bool:

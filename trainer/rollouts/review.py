@@ -307,6 +307,7 @@ class Review:
         reason = _cause_to_slash(member.trust, findings, marginal)
         if reason:
             member.evidence = submission.record.digest
+            member.evidence_policy = submission.record.body.manifest
             self.ban(member.invite.key, reason)
         if reason or (any(marginal) and member.trust.score):
             return [Strike(member, submission, report, bool(reason), is_first)]

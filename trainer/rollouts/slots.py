@@ -34,9 +34,11 @@ class Slots:
     def check(self, key: str, step: int, slots: range) -> None:
         """Slots are filled in order, so that a worker can stop but cannot pick its prompts."""
         if slots.stop > (allowed := self.allowed(key, step)):
-            raise Refused("not-open", f"step {step} allows this key {allowed} slots")
+            raise Refused("not-open", f"step {step + 1} allows this key {allowed} slots")
         if slots.start > (expected := self.filled(key, step)):
-            raise Refused("gap", f"slot {expected} of step {step} must arrive before later ones")
+            raise Refused(
+                "gap", f"slot {expected} of step {step + 1} must arrive before later ones"
+            )
 
     def allow(self, key: str, step: int, count: int) -> None:
         """What was allowed once stays so, since a worker may be at work on it."""

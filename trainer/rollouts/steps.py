@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from statistics import fmean, median
 
 from node.bounded import keep_newest
-from node.proof.rollouts import Group
 from node.protocol.peer import Role
 from node.protocol.run import Opening, Policy
 from trainer.config import PoolConfig
@@ -38,8 +37,6 @@ class Steps:
         self.is_awaited = False
         #: Why the run has ended, once it has.
         self.ending: str | None = None
-        #: A group from each of the last batches, the newest first.
-        self.samples = deque[Group](maxlen=3)
         self._rules = rules
         self._groups_per_step = groups_per_step
         self._pool = pool
@@ -123,10 +120,10 @@ class Steps:
     @property
     def activity(self) -> str:
         if self.ending is not None or self._orders.is_paused:
-            return self.ending or f"paused before step {self.current}"
+            return self.ending or f"paused before step {self.current + 1}"
         if self.is_awaited:
-            return f"step {self.current} is waiting for {self._obstacle()}"
-        return f"training step {self.current - 1}"
+            return f"step {self.current + 1} is waiting for {self._obstacle()}"
+        return f"training step {self.current}"
 
     def _obstacle(self) -> str:
         if self._missing_members > 0:
@@ -170,7 +167,6 @@ class Steps:
             if self._batches.is_stale(pending.step):
                 self._jobs.remove(pending)
                 self._review.drop(pending, "stale", "no validator reached it in time")
-        self.samples.appendleft(batch[0].group)
         figures = self._batches.figures.take(each.group for each in batch)
         figures["staleness"] = fmean(step - self._batches.policy_for(each.step) for each in batch)
         if speed := self._jobs.speed:

@@ -7,7 +7,7 @@ weights, and makes final the groups that went into them. Later ones are forgotte
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgspec
@@ -219,3 +219,11 @@ class Database:
                 yield
         except sqlite3.OperationalError as error:
             raise UserError(f"cannot write {self._path}: {error}") from error
+
+
+def saved_step(path: Path) -> int:
+    """The step of the commit, or 0 for a run that has never got as far as its database."""
+    if not path.exists():
+        return 0
+    with closing(Database(path)) as database:
+        return database.progress.saved

@@ -18,7 +18,6 @@ from msgspec.structs import replace
 
 from node.proof.evidence import (
     EARLIER_FOLDER,
-    FEWEST_MARGINAL,
     MAX_EARLIER_STRIKES,
     MAX_EVIDENCE_SIZE,
     Charge,
@@ -27,6 +26,7 @@ from node.proof.evidence import (
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.fields import encode, short
+from node.protocol.pool import FEWEST_MARGINAL
 from node.protocol.run import Run, recipe_of
 from node.protocol.thresholds import Thresholds
 from node.runtime.files import export_folder, write_atomically

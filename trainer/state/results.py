@@ -18,6 +18,7 @@ from node.protocol.tasks import Index, Task
 from node.runtime.documents.stored import Damaged, read_json
 from node.runtime.files import export_folder, hash_file, write_atomically
 from node.runtime.home import Home
+from trainer.adapting import Adapting
 from trainer.tasks.prepared import Tasks, answers_beside
 
 _FILE = "run.json"
@@ -41,6 +42,8 @@ class _Stored(msgspec.Struct):
     edition: int = 1
     origin: str = ""
     held_out: str = ""
+    continues: str = ""
+    only_generates: bool = False
 
 
 class _HeldOut(msgspec.Struct):
@@ -69,6 +72,19 @@ class Results:
         return self._stored.origin
 
     @property
+    def started(self) -> float:
+        return self._stored.started
+
+    @property
+    def continues(self) -> str:
+        """The id of the run whose weights it began with, or else empty."""
+        return self._stored.continues
+
+    @property
+    def only_generates(self) -> bool:
+        return self._stored.only_generates
+
+    @property
     def is_released(self) -> bool:
         """Whether its recipe was derived by the first release's rules."""
         return self._stored.edition == 1
@@ -91,6 +107,33 @@ class Results:
     def base(self) -> Path:
         """Of a LoRA run."""
         return self.folder / "base"
+
+    @property
+    def adapting(self) -> Adapting | None:
+        lora = recipe_of(self.run).lora
+        return Adapting(lora, self.base) if lora else None
+
+    @property
+    def start(self) -> Path:
+        """The weights that it began with, if it `continues` another run."""
+        return self.folder / "start"
+
+    @property
+    def rollouts(self) -> Path:
+        return self.folder / "rollouts"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+    @property
+    def last_head(self) -> Path:
+        """Once it has finished."""
+        return self.folder / "head"
 
     @property
     def database(self) -> Path:
@@ -149,9 +192,23 @@ class Results:
                 shutil.rmtree(folder)
 
 
-def create_results(home: Home, body: Run, seed: int, description: Path) -> Results:
+def create_results(
+    home: Home,
+    body: Run,
+    seed: int,
+    description: Path,
+    continues: str = "",
+    only_generates: bool = False,
+) -> Results:
     run = home.key.sign(body)
-    stored = _Stored(run.raw, seed, time.time(), edition=_EDITION)
+    stored = _Stored(
+        run.raw,
+        seed,
+        time.time(),
+        edition=_EDITION,
+        continues=continues,
+        only_generates=only_generates,
+    )
     results = Results(home.path / "results" / short(run.digest), run, stored)
     export_folder(description, results.description)
     write_atomically(results.folder / _FILE, msgspec.json.encode(stored))
@@ -160,9 +217,12 @@ def create_results(home: Home, body: Run, seed: int, description: Path) -> Resul
 
 def find_results(home: Path, run_id: str | None) -> Results:
     """The run whose id starts so, or the newest."""
-    for results in stored_results(home):
-        if results.run.digest.startswith(run_id or ""):
-            return results
+    start = (run_id or "").strip().lower()
+    found = [each for each in stored_results(home) if each.run.digest.startswith(start)]
+    if start and found[1:]:
+        raise UserError(f"{len(found)} runs have an id that starts with {start}; give more of it")
+    if found:
+        return found[0]
     raise UserError(f"no run {run_id or 'at all'} was trained in {home}; pass the trainer's --home")
 
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from node.errors import UserError
 from node.protocol.features import Features
 from node.protocol.fields import Digest
-from node.protocol.run import Recipe, Run, is_plugin
+from node.protocol.run import Recipe, Run, is_plugin, recipe_of
 from node.rewards.abilities import Abilities
 from node.runtime.home import Home
 from trainer.config import Config
@@ -48,11 +48,21 @@ class _Draft:
 
 
 def open_run(
-    home: Home, config: Config, abilities: Abilities, deriver: Deriver, scratch: Path, fresh: bool
+    home: Home,
+    config: Config,
+    abilities: Abilities,
+    deriver: Deriver,
+    scratch: Path,
+    fresh: bool,
+    source: Results | None = None,
 ) -> tuple[Results, Tasks]:
-    """The newest run of this config, or a new one. Its folder then has its pages of tasks."""
+    """The newest run of this config, or a new one. Its folder then has its pages of tasks.
+
+    With a `source`, it is one that begins with that run's weights.
+    """
     origin = deriver.origin()
     runs = [] if fresh else list(_candidates(home, config, abilities))
+    runs = [each for each in runs if not source or each.continues == source.run.digest]
     same = next((each for each in runs if each.origin == origin), None)
     if same and (tasks := same.read_tasks()):
         refuse_to_run_code(config, abilities, tasks)
@@ -80,7 +90,12 @@ def open_run(
             f"the tasks in {same.folder} are damaged, and this config no longer gives the same; "
             "restore the folder from a backup, or begin another run with --fresh"
         )
-    results = create_results(home, draft.run, config.seed, draft.description)
+    run, continues = (
+        (_continuing(draft.run, source), source.run.digest) if source else (draft.run, "")
+    )
+    results = create_results(
+        home, run, config.seed, draft.description, continues, config.generate_only
+    )
     results.keep_tasks(origin, draft.tasks, draft.pages)
     return results, draft.tasks
 
@@ -91,8 +106,19 @@ def _candidates(home: Home, config: Config, abilities: Abilities) -> Iterator[Re
         run = results.run.body
         is_ours = results.run.signer == home.key.public
         can_grade = all(each in abilities.graders for each in run.graders if is_plugin(each))
-        if is_ours and can_grade and (run.name, results.seed) == (config.name, config.seed):
+        stored = (run.name, results.seed, results.only_generates)
+        if is_ours and can_grade and stored == (config.name, config.seed, config.generate_only):
             yield results
+
+
+def _continuing(run: Run, source: Results) -> Run:
+    """An adapter's base is then no model that a hub has."""
+    assert run.recipe
+    old, new = recipe_of(source.run).model, run.recipe.model
+    if (old.parameters, old.vocabulary, old.width) != (new.parameters, new.vocabulary, new.width):
+        raise UserError(f"that run trained {old.name}, which has another shape than {new.name}")
+    lora = run.recipe.lora
+    return replace(run, recipe=replace(run.recipe, lora=lora and replace(lora, base="")))
 
 
 def _derive(config: Config, deriver: Deriver, folder: Path, as_released: bool) -> _Draft:
@@ -107,6 +133,8 @@ def _derive(config: Config, deriver: Deriver, folder: Path, as_released: bool) -
 def _essence(run: Run) -> Run:
     """What a resume may not change. The model's small files vary with the transformers version."""
     recipe = run.recipe and replace(
-        run.recipe, model=replace(run.recipe.model, config="", tokenizer="")
+        run.recipe,
+        model=replace(run.recipe.model, config="", tokenizer=""),
+        lora=run.recipe.lora and replace(run.recipe.lora, base=""),
     )
     return replace(run, nonce="", recipe=recipe)

@@ -18,3 +18,8 @@ def print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def quoted(text: str) -> list[str]:
+    """Its lines, set apart from ours."""
+    return [f"  | {line}" for line in text.split("\n")]

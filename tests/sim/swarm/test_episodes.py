@@ -4,8 +4,9 @@ import tomllib
 
 import pytest
 import tomli_w
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.support.browser import open_browser
 from tests.support.runs import simulate
 from tests.support.sandbox import needs_sandbox
 from tests.support.talker import EXAMPLES, build_talker, rows_in
@@ -27,16 +28,10 @@ def test_the_model_learns_from_observations_and_three_cheats_are_slashed(command
     result = commands.run("node", "verify", forger["evidence"], told)
     assert result.stdout.endswith("The replay finds: fraud.\n"), result.stderr
     if shutil.which("chromium"):
-        assert_conversation_in(report["dashboard"])
-
-
-def assert_conversation_in(path):
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
-        (page := browser.new_page()).goto(f"file://{path}")
-        speakers = page.locator(".conversation").first.locator("small")
-        expect(speakers).to_have_text(["model", "environment", "model"])
+        with open_browser() as page:
+            page.goto(f"file://{report['dashboard']}")
+            speakers = page.locator(".conversation").first.locator("small")
+            expect(speakers).to_have_text(["model", "environment", "model"])
 
 
 @needs_sandbox

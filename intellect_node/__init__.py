@@ -1,0 +1,10 @@
+"""Train a language model by reinforcement learning, on this machine and on those of your friends.
+
+These functions run the commands in other processes. This package imports nothing else of the
+project, so it works beside your own `trainer.py` or `node.py`. See `docs/python.md`.
+"""
+
+from intellect_node._api import Result, evaluate, fetch, train
+from intellect_node._command import Error
+
+__all__ = ["Error", "Result", "evaluate", "fetch", "train"]

@@ -1,0 +1,230 @@
+"""The three functions."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import tomli_w
+
+from intellect_node._command import Error, Event, flags, run_command
+from intellect_node._relay import Relay, Rewards
+
+PathLike = str | os.PathLike[str]
+#: A file or a data set by its name; or rows, as in a list or a `datasets.Dataset`; or prompts.
+Tasks = PathLike | Iterable[Mapping[str, Any] | str]
+_LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run that has ended."""
+
+    #: A dict for each `step` line of `metrics.jsonl`, in order.
+    history: list[dict[str, Any]]
+    #: The trained model, as a Hugging Face folder.
+    model: Path
+    #: The held-out reward, by step.
+    held_out: dict[int, float]
+    #: The run's id, and its folder, which has its rollouts and its best checkpoint.
+    run: str
+    folder: Path
+
+
+def train(
+    config: Mapping[str, Any] | PathLike,
+    rewards: Rewards | None = None,
+    local: int = 1,
+    home: PathLike | None = None,
+    *,
+    tasks: Tasks | None = None,
+    bootstrap: str | Sequence[str] = (),
+    listen: str | None = None,
+    fresh: bool = False,
+    continue_from: str | None = None,
+    plugins: Sequence[str] = (),
+    allow_code: bool = False,
+    device: str = "auto",
+    quiet: bool = False,
+) -> Result:
+    """Trains until the run ends. The same call resumes a run that was interrupted.
+
+    `config` has the keys of a config file, or is the path of one. `rewards` are functions with
+    TRL's signature, or a dict of them with their weights, and take the place of the tasks' own.
+    `local` workers run on this machine. Friends can join if there is a `bootstrap` or a `listen`.
+    """
+    with _workspace(rewards) as (folder, relay):
+        changes: dict[str, object] = {}
+        if isinstance(config, Mapping):
+            config, own = _write_config(config, folder)
+            tasks = own if tasks is None else tasks
+        if tasks is not None:
+            changes["source"] = _source_of(tasks, folder)
+        if relay:
+            changes |= {"rewards": relay.weights, "graded_by": "owner"}
+        is_open = bool(bootstrap or listen)
+        options = flags(
+            local=local,
+            home=home,
+            bootstrap=bootstrap,
+            listen=listen if is_open else _LOOPBACK,
+            fresh=fresh,
+            continue_from=continue_from,
+            plugin=[*plugins, *(relay.plugins if relay else ())],
+            allow_code=allow_code,
+            device=device,
+            json=True,
+        )
+
+        def show(event: Event) -> None:
+            if not quiet and (text := _progress(event, is_open)):
+                print(text, flush=True)
+
+        arguments = ["trainer", "start", os.path.abspath(config), *options]
+        events = run_command(arguments, quiet, changes, relay, show)
+    if not (ending := next((each for each in events if each.get("event") == "finished"), None)):
+        raise Error("the trainer was stopped before the run had ended; the same call resumes it")
+    lines = [*_lines_of((model := Path(ending["model"])).with_name("metrics.jsonl"))]
+    return Result(
+        history=[each for each in lines if each["event"] == "step"],
+        model=model,
+        held_out={e["step"]: e["accuracy"] for e in lines if e["event"] == "evaluation"},
+        run=events[0]["run"],
+        folder=model.parent,
+    )
+
+
+def evaluate(
+    model: PathLike,
+    tasks: Tasks,
+    rewards: Rewards | None = None,
+    *,
+    samples: int = 8,
+    max_tokens: int | None = None,
+    temperature: float = 1.0,
+    seed: int = 0,
+    plugins: Sequence[str] = (),
+    allow_code: bool = False,
+    device: str = "auto",
+    quiet: bool = False,
+) -> dict[str, float]:
+    """Samples a model on this machine. Returns `mean_reward`, `pass@1`, `pass@N` and `count`."""
+    with _workspace(rewards) as (folder, relay):
+        options = flags(
+            tasks=_source_of(tasks, folder),
+            reward=[f"{name}={weight}" for name, weight in relay.weights.items()] if relay else [],
+            samples=samples,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            plugin=[*plugins, *(relay.plugins if relay else ())],
+            allow_code=allow_code,
+            device=device,
+            json=True,
+        )
+        (found,) = run_command(["trainer", "eval", os.fspath(model), *options], quiet, None, relay)
+    return {name: value for name, value in found.items() if name not in ("model", "tasks")}
+
+
+def fetch(
+    run: str,
+    out: PathLike,
+    *,
+    bootstrap: str | Sequence[str] = (),
+    step: int | None = None,
+    home: PathLike | None = None,
+    quiet: bool = False,
+) -> Path:
+    """Downloads a policy of a run that is going on, the newest by default, as the folder `out`."""
+    options = flags(out=out, bootstrap=bootstrap, step=step, home=home, json=True)
+    (found,) = run_command(["node", "fetch", run, *options], quiet)
+    return Path(found["out"])
+
+
+@contextmanager
+def _workspace(rewards: Rewards | None) -> Iterator[tuple[Path, Relay | None]]:
+    with TemporaryDirectory(prefix="intellect-") as folder:
+        if rewards is None:
+            yield Path(folder), None
+        else:
+            given = [rewards] if callable(rewards) or isinstance(rewards, str) else rewards
+            with closing(Relay(given, Path(folder))) as relay:
+                yield Path(folder), relay
+
+
+def _write_config(config: Mapping[str, Any], folder: Path) -> tuple[Path, Tasks | None]:
+    """Tasks that are no table of keys are returned, and not written."""
+    table, tasks = dict(config), None
+    if not isinstance(table.setdefault("tasks", {}), Mapping):
+        tasks, table["tasks"] = table["tasks"], {}
+    elif not isinstance(table["tasks"].get("source", ""), str):
+        tasks = (keys := dict(table["tasks"])).pop("source")
+        table["tasks"] = keys
+    try:
+        (path := folder / "config").write_text(tomli_w.dumps(_plain(table)), "utf-8")
+    except TypeError as error:
+        raise Error(f"the config has a value that no config file could hold: {error}") from error
+    return path, tasks
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _source_of(tasks: Tasks, folder: Path) -> str:
+    if isinstance(tasks, str | os.PathLike):
+        return os.path.abspath(tasks) if os.path.exists(tasks) else os.fspath(tasks)
+    if isinstance(tasks, Mapping) or hasattr(tasks, "iterrows"):
+        raise Error("tasks must be rows: pass one split of a data set, or a table's records")
+    with (path := folder / "tasks.jsonl").open("w", encoding="utf-8") as file:
+        for number, row in enumerate(tasks, 1):
+            try:
+                cells = {"prompt": row} if isinstance(row, str) else dict(row)
+                print(json.dumps(cells, default=_as_json), file=file)
+            except (TypeError, ValueError) as error:
+                raise Error(
+                    f"task {number} is not text or a dict of plain values: {error}"
+                ) from error
+    return str(path)
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _lines_of(metrics: Path) -> Iterator[Event]:
+    """The trainer has warned of any line that is damaged."""
+    for line in metrics.read_bytes().splitlines():
+        with suppress(ValueError):
+            if isinstance(event := json.loads(line), dict) and "event" in event:
+                yield event
+
+
+def _progress(event: Event, is_open: bool) -> str | None:
+    match event.get("event"):
+        case None:
+            friends = f"\nA friend can join with: {event['join']}" * is_open
+            return f"Run {event['run'][:8]}. Dashboard: {event['dashboard']}{friends}"
+        case "step":
+            return f"step {event['step']}: reward {event['reward']:.3f}, {event['seconds']:.1f} s"
+        case "evaluation":
+            return f"step {event['step']}: held-out reward {event['accuracy']:.3f}"
+        case "warning":
+            return f"step {event['step']}: {event['warning']}"
+        case "finished":
+            return f"Finished: {event['reason']}. The model is in {event['model']}"
+    return None

@@ -1,0 +1,98 @@
+"""Runs one of the project's commands for a Python caller."""
+
+import json
+import os
+import selectors
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from intellect_node._relay import ADDRESS_VARIABLE, Relay
+
+Event = dict[str, Any]
+_ERROR = "error: "
+
+
+class Error(Exception):
+    """A mistake in the arguments, or a failure. Its text is what the command would print."""
+
+
+def flags(**options: object) -> list[str]:
+    """None and False are left out, and a list repeats its flag."""
+    words = []
+    for name, value in options.items():
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if each is not None and each is not False:
+                words.append(f"--{name.replace('_', '-')}" + f"={each}" * (each is not True))
+    return words
+
+
+def run_command(
+    arguments: list[str],
+    quiet: bool,
+    tasks: Mapping[str, object] | None = None,
+    relay: Relay | None = None,
+    on_event: Callable[[Event], None] = lambda _: None,
+) -> list[Event]:
+    """Returns its lines of JSON. After any exception here, it has stopped in good order."""
+    environment = dict(os.environ) | ({ADDRESS_VARIABLE: relay.address} if relay else {})
+    if paths := environment.get("PYTHONPATH"):  # Those may hold the caller's own trainer.py.
+        environment["PYTHONPATH"] = f"{Path(__file__).parents[1]}{os.pathsep}{paths}"
+    program, *rest = arguments
+    line = [sys.executable, "-P", "-m", "trainer.cli.called", program, json.dumps(tasks), *rest]
+    events, log, pipe = list[Event](), deque[str](maxlen=20), subprocess.PIPE
+
+    def hear(text: str) -> None:
+        events.append(json.loads(text))
+        on_event(events[-1])
+
+    def note(text: str) -> None:
+        log.append(text)
+        if not quiet and not text.startswith(_ERROR):
+            print(text, file=sys.stderr, flush=True)
+
+    # In a session of its own, so that Ctrl-C reaches it only through us.
+    with subprocess.Popen(
+        line, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
+    ) as process:
+        assert process.stdin
+        assert process.stdout
+        assert process.stderr
+        readers = {process.stdout: hear, process.stderr: note}
+        try:
+            _attend(readers, relay)
+        except BaseException:
+            process.stdin.close()  # It saves, and ends.
+            if relay:
+                relay.socket.close()
+            _attend(readers | {process.stdout: lambda _: None}, None)
+            raise
+        process.wait()
+    if process.returncode:
+        causes = [each.removeprefix(_ERROR) for each in log if each.startswith(_ERROR)]
+        raise Error(causes[-1] if causes else "\n".join([*log, f"exit code {process.returncode}"]))
+    return events
+
+
+def _attend(readers: Mapping[IO[bytes], Callable[[str], None]], relay: Relay | None) -> None:
+    """Passes on whole lines, and answers the relay, until every stream has ended."""
+    unfinished = dict.fromkeys(readers, b"")
+    with selectors.DefaultSelector() as selector:
+        for stream in readers:
+            selector.register(stream, selectors.EVENT_READ, stream)
+        if relay:
+            selector.register(relay.socket, selectors.EVENT_READ)
+        while unfinished:
+            for key, _ in selector.select():
+                if relay and key.data is None:
+                    relay.answer()
+                elif data := os.read(key.fd, 1 << 16):
+                    *lines, unfinished[key.data] = (unfinished[key.data] + data).split(b"\n")
+                    for each in lines:
+                        readers[key.data](each.decode(errors="replace"))
+                else:
+                    selector.unregister(key.data)
+                    del unfinished[key.data]

@@ -1,0 +1,128 @@
+"""Lets the trainer call reward functions that live in the caller's process.
+
+So they may be lambdas, closures or cells of a notebook, and use whatever the caller has loaded.
+"""
+
+import asyncio
+import hashlib
+import inspect
+import keyword
+import os
+import re
+import secrets
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+#: A function with TRL's signature, or the name of a built-in reward or a plug-in.
+Reward = Callable[..., Any] | str
+Rewards = Sequence[Reward] | Mapping[Reward, float]
+
+ADDRESS_VARIABLE = "INTELLECT_REWARDS"
+_TAKEN = ("code", "environment", "majority", "math", "number", "owner", "relayed")
+_LOGGERS = ("log_metric", "log_extra")
+
+
+def relayed(name: str) -> Callable[..., Any]:
+    """In the trainer: what stands for the caller's function of this name."""
+
+    def call(**offered: Any) -> Any:
+        loggers = {each: offered.pop(each) for each in _LOGGERS}
+        offered["trainer_state"] = SimpleNamespace(**vars(offered["trainer_state"]))
+        with Client(os.environ[ADDRESS_VARIABLE]) as connection:
+            connection.send((name, offered))
+            rewards, logged = connection.recv()
+        for logger, arguments in logged:
+            loggers[logger](*arguments)
+        return rewards
+
+    return call
+
+
+class Relay:
+    """In the caller. `folder` must be private: whoever can reach its socket can send pickles."""
+
+    def __init__(self, rewards: Rewards, folder: Path) -> None:
+        weights = rewards.items() if isinstance(rewards, Mapping) else [(r, 1.0) for r in rewards]
+        self.weights: dict[str, float] = {}
+        self._functions: dict[str, Callable[..., Any]] = {}
+        for reward, weight in weights:
+            if not isinstance(reward, str):
+                if not callable(reward):
+                    raise TypeError(f"a reward must be a function or a name, not {reward!r:.80}")
+                self._functions[name := self._name_for(reward)] = reward
+            self.weights[reward if isinstance(reward, str) else name] = float(weight)
+        self._file = folder / "relayed_rewards.py"
+        # The run's metrics tell of an edited function by this file's digest.
+        lines = [f"{n} = relayed({n!r})  # {_version(f)}" for n, f in self._functions.items()]
+        self._file.write_text("\n".join(["from intellect_node._relay import relayed", *lines]))
+        self.address = str(folder / secrets.token_hex(4))
+        self.socket = socket.create_server(self.address, family=socket.AF_UNIX)
+        # A notebook has a running loop already, so async functions get one in another thread.
+        self._thread, self._loop = ThreadPoolExecutor(1), asyncio.new_event_loop()
+
+    @property
+    def plugins(self) -> list[str]:
+        return [f"{self._file}:{name}" for name in self._functions]
+
+    def close(self) -> None:
+        self.socket.close()
+        self._thread.submit(self._loop.close)
+        self._thread.shutdown(wait=False)
+
+    def answer(self) -> None:
+        """One call, in this thread. What the function raises is raised here."""
+        with Connection(self.socket.accept()[0].detach()) as connection:
+            try:
+                name, offered = connection.recv()
+            except (EOFError, OSError):
+                return
+            reply = self._call(self._functions[name], offered)
+            with suppress(OSError):  # The trainer has given up on it.
+                connection.send(reply)
+
+    def _call(self, function: Callable[..., Any], offered: dict[str, Any]) -> object:
+        logged: list[tuple[str, tuple[object, object]]] = []
+        offered["log_metric"] = lambda name, value: logged.append(
+            ("log_metric", (str(name), float(value)))
+        )
+        offered["log_extra"] = lambda column, values: logged.append(
+            ("log_extra", (str(column), [*map(str, values)]))
+        )
+        parameters = inspect.signature(function).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            offered = {name: value for name, value in offered.items() if name in parameters}
+        result = function(**offered)
+        if inspect.isawaitable(result):
+            result = self._thread.submit(self._loop.run_until_complete, result).result()
+        if not hasattr(result, "__iter__"):
+            raise TypeError(
+                f"{function!r} must return a reward for each completion, not {result!r}"
+            )
+        return [None if each is None else float(each) for each in result], logged
+
+    def _name_for(self, function: Callable[..., Any]) -> str:
+        inner = getattr(function, "func", function)
+        own = getattr(inner, "__name__", type(inner).__name__)
+        name = re.sub(r"\W", "", own, flags=re.ASCII)[:40].lstrip("0123456789") or "reward"
+        name = "reward" if keyword.iskeyword(name) else name
+        taken = {*_TAKEN, *self._functions}
+        return next(n for n in (name, *(f"{name}_{k}" for k in range(2, 99))) if n not in taken)
+
+
+def _version(function: Callable[..., Any]) -> str:
+    """Of its code, wherever in the file that lies."""
+
+    def essence(code: Any) -> object:
+        if not inspect.iscode(code):
+            return sorted(map(repr, code)) if isinstance(code, frozenset) else repr(code)
+        return code.co_code, code.co_names, [*map(essence, code.co_consts)]
+
+    inner = getattr(function, "func", function)
+    code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
+    return hashlib.sha256(repr(essence(code)).encode()).hexdigest()[:12]

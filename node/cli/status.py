@@ -1,0 +1,70 @@
+"""`intellect-node status`."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from node.cli.command import HomeOption, JsonOption
+from node.cli.volunteer import Choices
+from node.errors import UserError
+from node.protocol.ledger import COUNTS
+from node.roles.ledger_copy import read_copy
+from node.runtime.home import default_home, is_in_use
+from node.runtime.status import Status, read_status
+from node.runtime.terminal.output import emit, printable
+
+
+def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Show what the daemon of this home is doing, and what it has contributed."""
+    path = (home or default_home("node")).expanduser()
+    found = read_status(path)
+    if found is None:
+        raise UserError(f"no node has run in {path}; pass its --home, or 'intellect-node start'")
+    running, ever, choices = is_in_use(path), _contributed(path, found), Choices.stored_in(path)
+    if as_json:
+        more = {"contributed": ever, "choices": msgspec.to_builtins(choices)}
+        emit(True, "", running=running, **msgspec.to_builtins(found), **more)
+        return
+    totals, age = found.totals, max(0, time.time() - found.since)
+    groups = f"{totals.accepted} accepted, {totals.rejected} rejected"
+    rows = [
+        ("node", f"{found.name}, key {found.key}"),
+        ("doing", f"{found.activity} ({age:.0f} s)" if running else f"stopped; {found.activity}"),
+        ("owner", found.owners_activity if running else ""),
+        ("follows", choices.follow or ""),
+        ("limits", choices.flags()),
+        ("address", "none: outbound only" if found.reachable is False else found.address),
+        ("run", f"{found.run_name} {found.run}".strip() if found.run else "none yet"),
+        ("role", f"{', '.join(found.roles)} ({found.why})" if found.roles else "not chosen yet"),
+        ("policy", "unknown" if found.step is None else str(found.step)),
+        (
+            "peers",
+            f"{found.peers}, which were sent {found.sent_bytes / 1e6:.1f} MB since the start",
+        ),
+        ("groups", f"{groups}, {totals.trained_on} trained on"),
+        ("credit", f"{totals.credit} tokens"),
+        ("in all", f"{ever['credit']} tokens in {ever['accepted']} groups, in {ever['runs']} runs"),
+        *((f"step {each.step + 1}", f"{each.outcome} {each.reason}") for each in found.receipts),
+    ]
+    for label, text in rows:
+        if text:
+            print(f"{label:<10}{printable(text)}".rstrip())
+
+
+def _contributed(home: Path, found: Status) -> dict[str, int]:
+    """By the home's ledgers, and for the present run by the owner's newer word."""
+    by_run: dict[str | None, Counter[str]] = {}
+    for path in home.glob("ledgers/*.ledger"):
+        with suppress(UserError), read_copy(path) as (run, entries):  # It may be being written.
+            counts = by_run[run.digest] = Counter[str]()
+            for event in (e for entry in entries for e in entry.body.events if e.key == found.key):
+                counts.update({name: getattr(event, name) for name in COUNTS})
+    newer = Counter({name: getattr(found.totals, name) for name in COUNTS})
+    by_run[found.run] = by_run.get(found.run, Counter[str]()) | newer
+    total = sum(by_run.values(), Counter[str]())
+    return {name: total[name] for name in COUNTS} | {
+        "runs": sum(map(bool, map(Counter.total, by_run.values())))
+    }

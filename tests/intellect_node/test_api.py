@@ -1,0 +1,99 @@
+"""The Python interface, called as a notebook would."""
+
+import asyncio
+import json
+import os
+import signal
+from functools import partial
+
+import psutil
+import pytest
+
+import intellect_node
+from tests.support.commands import LOOPBACK
+from tests.support.weights import read_files
+
+CONFIG = {
+    "model": "tiny",
+    "steps": 4,
+    "sampling": {"group_size": 8, "max_tokens": 1},
+    "training": {"groups_per_step": 2, "learning_rate": 1e-3, "async_level": 0},
+}
+ROWS = [{"prompt": f"{n:04}=", "digit": n % 5} for n in range(5)]
+
+
+@pytest.mark.slow
+async def test_ctrl_c_saves_and_the_same_call_goes_on_with_the_callers_functions(tmp_path):
+    from datasets import Dataset
+
+    seen, before = [], set(psutil.Process().children(recursive=True))
+
+    def exact(completions, digit, trainer_state, log_metric):
+        if trainer_state.global_step == 2 and 2 not in seen:
+            seen.append(2)
+            signal.default_int_handler(signal.SIGINT, None)
+        log_metric("pid", os.getpid())
+        return [float(text == str(each)) for text, each in zip(completions, digit, strict=True)]
+
+    async def slow(completions, scale):
+        await asyncio.sleep(0)
+        return [scale * len(text) for text in completions]
+
+    rewards = {exact: 2, partial(slow, scale=0.5): 1, (lambda prompts: [None] * len(prompts)): 1}
+    config = CONFIG | {"tasks": {"source": Dataset.from_list(ROWS), "held_out": 0}}
+    with pytest.raises(KeyboardInterrupt):
+        intellect_node.train(config, rewards, home=tmp_path)
+    assert set(psutil.Process().children(recursive=True)) <= before
+    (folder,) = tmp_path.glob("results/*")
+    assert (folder / "state-2").exists()
+
+    result = intellect_node.train(
+        config | {"tasks": {"held_out": 0}}, rewards, 1, tmp_path, tasks=ROWS
+    )
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    assert result.history == [each for each in lines if each["event"] == "step"]
+    assert ([each["step"] for each in result.history], result.folder) == ([1, 2, 3, 4], folder)
+    last = result.history[-1]
+    assert last["reward"] == pytest.approx(2 * last["rewards/exact"] + last["rewards/slow"])
+    assert (last["logged/pid"], last["reward_edits"]) == (os.getpid(), 0)
+
+    lengths = [lambda completions: [3.0] * len(completions)]
+    scores = intellect_node.evaluate(result.model, ["12=", "3="], lengths, samples=2, max_tokens=1)
+    assert (scores["count"], scores["mean_reward"]) == (2, 3)
+
+
+def test_what_a_reward_raises_is_raised_in_the_caller(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        intellect_node.train(CONFIG | {"tasks": ROWS}, [lambda: 1 / 0], home=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"step": 1}, "unknown key 'step'; did you mean 'steps'"),
+        ({"seed": object()}, "no config file could hold"),
+        ({"tasks": [{"prompt": {1}}]}, "task 1 is not text or a dict of plain values"),
+    ],
+)
+def test_a_mistake_is_an_exception(tmp_path, changes, message):
+    with pytest.raises(intellect_node.Error, match=message):
+        intellect_node.train(CONFIG | {"tasks": ROWS} | changes, home=tmp_path)
+
+
+def test_fetch_brings_a_checkpoint_that_transformers_wrote(commands, tiny, monkeypatch):
+    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    models, rows = commands.folder / "models", [{"input_ids": [1, 2], "labels": [1, 2]}] * 2
+    options = TrainingArguments(models, max_steps=2, save_steps=1, use_cpu=True, report_to=[])
+    Trainer(AutoModelForCausalLM.from_pretrained(tiny.folder), options, train_dataset=rows).train()
+    (models / "checkpoint-3").mkdir()  # It is still being written.
+    (models / "checkpoint-3" / "model.safetensors").touch()
+    _, ready = commands.start("owner", "trainer", "publish", "models", listen=LOOPBACK)
+    where = {"bootstrap": ready["address"], "step": 2, "home": commands.folder / "home"}
+    fetched = read_files(intellect_node.fetch(ready["run"], commands.folder / "out", **where))
+    written = read_files(models / "checkpoint-2")
+    assert fetched.items() < written.items()
+    assert {"model.safetensors", "config.json"} <= {*fetched}
+    assert not {"optimizer.pt", "trainer_state.json", "training_args.bin"} & {*fetched}
+    assert intellect_node.fetch(ready["run"][:6], commands.folder / "out", **where).exists()

@@ -1,0 +1,131 @@
+"""A volunteer's limits, as another process sees them."""
+
+import json
+import os
+import time
+from datetime import datetime, timedelta
+
+import psutil
+import pytest
+
+from node.errors import UserError
+from node.runtime.limits import Hours
+from tests.support.runs import ENDLESS, drain
+from tests.support.waiting import wait_for
+
+HOG = """
+import pathlib, time
+def mine(completions):
+    if pathlib.Path("grow").exists():
+        held = []
+        for _ in range(200):
+            held.append(b"x" * 10_000_000)
+            time.sleep(0.05)
+        pathlib.Path("unchecked").touch()
+    return [len(each) for each in completions]
+"""
+
+
+def family_of(process):
+    return [own := psutil.Process(process.pid), *own.children(recursive=True)]
+
+
+def held_by(process):
+    total = 0
+    for each in family_of(process):
+        try:
+            total += (memory := each.memory_info()).rss - memory.shared
+        except psutil.Error:
+            continue
+    return total
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux holds a process to its cores")
+def test_a_node_stays_within_each_of_its_limits(commands):
+    folder, joining, plugin = commands.folder, commands.bootstrap(), "--plugin=hog.py:mine"
+    (folder / "hog.py").write_text(HOG)
+    (folder / "rows.jsonl").write_text('{"prompt": "12="}')
+    config = ENDLESS.replace('source = "tiny"', 'source = "rows.jsonl", reward = "mine"')
+    (folder / "run.toml").write_text(config)
+    drain(commands.start("owner", "trainer", "start", "run.toml", plugin, *joining)[0])
+
+    def doing():
+        return json.loads((folder / "node" / "status.json").read_text())["activity"]
+
+    later = [datetime.now() + timedelta(hours=each) for each in (2, 3)]
+    limits = ("--threads", 1, "--max-ram", 1.3, "--name", "laptop")
+    start = ("node", "node", "start", "--role", "inference", plugin)
+    node, _ = commands.start(
+        *start, *limits, "--hours", "{:%H:%M}-{:%H:%M}".format(*later), *joining
+    )
+    wait_for(lambda: "waiting for its hours" in commands.log("node"))
+    assert len(family_of(node)) == 1
+    node.terminate()
+    node.wait()
+
+    node, _ = commands.start(*start, "--hours", "0-24")  # It remembers the rest.
+    wait_for(lambda: "generating" in doing() and "checking its own" in commands.log("node"))
+    threads = [thread.id for each in family_of(node) for thread in each.threads()]
+    assert len(family_of(node)) >= 3
+    assert len({core for each in threads for core in os.sched_getaffinity(each)}) == 1
+    assert min(os.getpriority(os.PRIO_PROCESS, each) for each in threads) >= 10
+    assert commands.status("node")["name"] == "laptop"
+
+    commands.json("node", "pause", "--home", "node")
+    wait_for(lambda: doing().startswith("paused") and len(family_of(node)) == 1)
+    told = commands.run("node", "status", "--home", "node").stdout
+    assert "--threads 1 --max-ram 1.3" in told
+    assert "owner     step " in told or "owner     training step " in told
+
+    commands.json("node", "resume", "--home", "node")
+    wait_for(lambda: "generating" in doing())
+    (folder / "grow").touch()
+    peak = 0
+    while "past --max-ram" not in commands.log("node"):
+        peak = max(peak, held_by(node))
+        assert not (folder / "unchecked").exists() or peak < 1.3e9
+        time.sleep(0.05)
+    assert 1e9 < peak < 1.3e9 + 0.2e9  # It looks twice a second, and this grows by 0.1 GB in that.
+    assert node.poll() is None
+
+
+@pytest.mark.parametrize(
+    ("text", "inside", "outside"),
+    [
+        ("22:00-07:00", ["22:00", "00:00", "06:59"], ["07:00", "21:59"]),
+        (" 9 \u2013 17.30, 23-24", ["09:00", "17:29", "23:59"], ["17:30", "00:00"]),
+        ("0-24", ["00:00", "23:59"], []),
+    ],
+)
+def test_hours(text, inside, outside):
+    found = [Hours.parse(text).include(datetime.strptime(t, "%H:%M")) for t in inside + outside]
+    assert found == [True] * len(inside) + [False] * len(outside)
+
+
+@pytest.mark.parametrize("text", ["", "22", "10pm-7am", "25-3", "7-7", "1-2,"])
+def test_bad_hours(text):
+    with pytest.raises(UserError, match="bad --hours"):
+        Hours.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--follow", "abcd"), "one that is new to this home needs all 64 hex digits"),
+        (("--run", "ab"), f"the run id ab is the start of both {'ab' * 32} and abc"),
+        (("--max-ram", "nan"), "--max-ram takes a number of GB"),
+    ],
+)
+def test_a_mistake_is_named_and_not_remembered(commands, arguments, message):
+    for run in ("ab" * 32, "abcd" * 16):
+        (commands.folder / "home" / "runs" / run).mkdir(parents=True)
+    assert message in commands.mistake("node", "start", "--home", "home", *arguments)
+    assert not (commands.folder / "home" / "choices.json").exists()
+
+
+def test_doctor_fails_only_if_it_is_strict(commands):
+    arguments = ("node", "doctor", "--home", "home")
+    strict = commands.run(*arguments, "--strict")
+    assert (commands.run(*arguments).returncode, strict.returncode) == (0, 1)
+    assert "these checks failed:" in strict.stderr

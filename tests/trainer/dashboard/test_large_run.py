@@ -1,0 +1,183 @@
+"""The page of a run with 1,000 members and 5,000 steps, from a real `Board`."""
+
+import asyncio
+import json
+import math
+import shlex
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+from playwright.sync_api import expect
+
+from node.net.heads import Heads
+from node.proof.rollouts import Completion, Group
+from node.protocol.run import Head, Policy
+from node.transfer.catalog import Catalog
+from tests.support.bench import OWNER, SIGNAL, Bench
+from tests.support.browser import needs_chromium, open_browser
+from tests.support.tiny import tiny_config
+from trainer.dashboard.board import Board
+from trainer.dashboard.samples import Samples
+from trainer.metrics.events import Events
+from trainer.metrics.timeline import Timeline
+from trainer.rollouts.batches import AcceptedGroup
+from trainer.state.rollouts import RolloutStore
+from trainer.state.transcripts import Transcripts
+
+pytestmark = needs_chromium
+STEPS, SPIKE, LONG = 5000, 1234, "W" * 64
+
+
+def figures_of(step):
+    reward = 0.5 + math.sin(step / 500) / 3
+    parts = {"rewards/exact": reward, "rewards/brief": 0.25}
+    others = {
+        "completion_tokens": 17.5,
+        "completion_tokens_max": 40,
+        "delta_bytes": 9,
+        "seconds": 60,
+    }
+    spike = {"grad_norm": 987.6543 if step == SPIKE else 1.0, "kl": math.nan}
+    return {"event": "step", "step": step, "reward": reward, **parts, **others, **spike}
+
+
+def members_in(bench, evidence):
+    keys = [bench.join() for _ in range(999)]
+    for n, key in enumerate(keys):
+        name = {0: LONG, 1: "twin", 2: "twin", 998: "laggard"}.get(n, f"node-{n}")
+        member, policy = bench.member(key), STEPS - 40 * (name == "laggard")
+        member.heartbeat = replace(member.heartbeat, name=name, metrics={"policy": policy})
+    evidence.mkdir()
+    for key in keys[3:5]:
+        bench.submit(key, 0, 0, SIGNAL)
+        bench.judge("fraud", "sampling")
+        (evidence / f"{key.public}.evidence").touch()
+    bench.member(keys[4]).evidence_policy = "f" * 64
+    (evidence / bench.member(keys[3]).evidence_policy).mkdir()
+    return keys
+
+
+async def saved_page(tiny, folder):
+    bench, evidence = Bench(recipe=tiny.recipe), folder / "my evidence"
+    keys = members_in(bench, evidence)
+    lines = (json.dumps(figures_of(step)) + "\n" for step in range(1, STEPS + 1))
+    (metrics := folder / "metrics.jsonl").write_text("".join(lines))
+    store = RolloutStore(folder / "rollouts", math.inf, tiny.sampling, lambda _: "twin", int)
+    submission = SimpleNamespace(record=bench.last, parts={0: {"exact": [1, 1, 0.5]}})
+    for step, rewards in ((40, (1.0, 1.0, 0.5)), (STEPS, (0.0, 0.0, 0.0))):
+        group = Group(0, (1, 5), (Completion((step % 3, 6), ()),) * 3, rewards)
+        await store.keep(step, [AcceptedGroup(submission, "", group)], "trained")
+    heads, newest = Heads(bench.run, folder / "head"), Policy(STEPS, "0" * 64)
+    heads.take(OWNER.sign(Head(1, "running", newest, newest), bench.run.digest))
+    bench.steps.is_awaited = True
+    await Board(
+        *(tiny_config(STEPS), bench.steps, bench.run, heads, Catalog({}), bench.pool, bench.jobs),
+        *(Timeline(), Events(False, metrics, STEPS)),
+        *(Samples(Transcripts(folder / "rollouts", tiny.description, tiny.recipe)), evidence, str),
+    ).save(path := folder / "dashboard.html", "finished")
+    return path, keys
+
+
+@pytest.fixture(scope="module")
+def opened(tiny, tmp_path_factory):
+    path, keys = asyncio.run(saved_page(tiny, tmp_path_factory.mktemp("large")))
+    with open_browser() as page:
+        page.context.set_offline(True)
+        yield page, path, keys
+
+
+@pytest.fixture
+def page(opened):
+    opened[0].set_viewport_size({"width": 1280, "height": 900})
+    opened[0].goto(opened[1].as_uri())
+    return opened[0]
+
+
+def point_at(page, chart, step):
+    """Zooms in by dragging, as a user would, until the step has a pixel of its own."""
+    (over := page.locator(f"#{chart} .u-over")).scroll_into_view_if_needed()
+    box = over.bounding_box()
+
+    def move(offset):
+        x = page.evaluate(f"charts.get('{chart}').valToPos({step}, 'x')")
+        page.mouse.move(box["x"] + x + offset, box["y"] + 20)
+
+    for _ in range(2):
+        move(-min(9, step / 12))
+        page.mouse.down()
+        move(20)
+        page.mouse.up()
+    move(0)
+
+
+def test_a_spike_of_one_step_is_drawn_and_its_exact_value_can_be_read(page):
+    assert page.evaluate("charts.get('grad_norm').scales.y.max") > 987
+    point_at(page, "grad_norm", SPIKE)
+    expect(page.locator("#grad_norm .u-value")).to_have_text([str(SPIKE), "987.6543"])
+
+
+def test_the_parts_of_the_reward_the_lengths_and_the_wait_are_shown(page):
+    expect(page.locator("#parts .u-label")).to_have_count(3)
+    expect(page.locator("#parts .u-series", has_text="brief")).to_contain_text("0.25")
+    expect(page.locator("#lengths .u-value")).to_have_text(["5000", "17.5", "40"])
+    expect(page.locator("#activity")).to_contain_text("step 1 is waiting for 2 more groups")
+    expect(page.locator("#episodes")).to_be_hidden()
+
+
+def test_every_member_can_be_reached_and_found(page, opened):
+    rows = page.locator("#nodes tbody tr")
+    expect(page.locator("#count")).to_have_text("50 of 1000 shown")
+    while page.locator("#more").is_visible():
+        page.click("#more")
+    expect(rows).to_have_count(1000)
+    page.fill("#search", opened[2][900].public[:12].upper())
+    expect(rows).to_have_count(1)
+    expect(rows).to_contain_text("node-900")
+
+
+def test_two_nodes_of_one_name_differ(page, opened):
+    page.fill("#search", "twin")
+    expect(page.locator("#nodes .who")).to_have_text(
+        [f"twin {k.public[:8]}" for k in opened[2][1:3]]
+    )
+
+
+def test_only_a_node_that_lags_is_marked(page):
+    page.fill("#search", "behind")
+    expect(page.locator("#nodes .who bdi")).to_have_text(["laggard"])
+    expect(page.locator("#nodes .behind")).to_have_text("40 behind")
+
+
+def test_a_slash_is_explained_with_a_command_that_works_anywhere(page, opened):
+    kept, gone = page.locator("#rejections article").all()
+    expect(kept).to_contain_text("tokens that the model would not have drawn")
+    path = opened[1].with_name("my evidence") / f"{opened[2][3].public}.evidence"
+    assert shlex.split(kept.locator(".command").inner_text()) == [
+        "intellect-node",
+        "verify",
+        str(path),
+    ]
+    expect(kept.locator(".warning")).to_have_count(0)
+    expect(gone.locator(".warning")).to_contain_text("no longer kept")
+
+
+def test_nothing_is_cut_off_at_360_px(page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.reload()
+    expect(page.locator("#nodes .who", has_text=LONG)).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    cut = """[...document.querySelectorAll('#nodes, #nodes td, #rejections, #samples')].filter(
+        (each) => each.scrollWidth > each.clientWidth || each.getBoundingClientRect().right > 360)"""
+    assert page.evaluate(f"{cut}.length") == 0
+
+
+def test_an_early_steps_samples_are_coloured_by_their_rewards(page):
+    def colours():
+        return [each.get_attribute("class") for each in page.locator("#samples .row span").all()]
+
+    assert colours() == ["bad"] * 3
+    page.fill("#step", "40")
+    expect(page.locator("#samples")).to_contain_text("Step 40, by twin")
+    assert colours() == ["good", "good", "fair"]
+    expect(page.locator("#samples .row").last).to_contain_text("exact 0.5, 2 tokens")

@@ -1,0 +1,129 @@
+"""`intellect-trainer rollouts`: what the model wrote."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO
+
+import typer
+
+from node.cli.command import HomeOption, JsonOption, make_folder, require_compute
+from node.errors import UserError
+from node.protocol.fields import short
+from node.protocol.run import recipe_of
+from node.runtime.files import writing_atomically
+from node.runtime.terminal.output import emit, quoted
+from trainer.cli.results import RunOption, trainers_home
+
+Group = list[dict[str, Any]]
+_SHOWN, _WRITTEN_AT_ONCE = 3, 64
+
+
+def rollouts(
+    run: RunOption = None,
+    step: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Default: the last; with --out or --json, all."),
+    ] = None,
+    worker: Annotated[
+        str | None, typer.Option(metavar="NODE", help="Its name, its key, or its key's start.")
+    ] = None,
+    trained: Annotated[
+        bool | None, typer.Option("--trained/--untrained", help="Default: both.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Groups. Default: 3; with --out or --json, all."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a .parquet or a .jsonl file.")
+    ] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print or export the rollouts that a run has kept, with their rewards."""
+    require_compute("rollouts")
+    from trainer.state.results import find_results
+    from trainer.state.transcripts import Transcripts
+
+    if out and out.suffix.lower() not in (".parquet", ".jsonl"):
+        raise UserError(f"--out takes a file that ends in .parquet or .jsonl, not {out}")
+    results = find_results(trainers_home(home), run)
+    kept = Transcripts(results.rollouts, results.description, recipe_of(results.run))
+    if not (files := kept.files()):
+        raise UserError(f"run {short(results.run.digest)} has kept no rollouts yet")
+    if not (out or as_json):
+        last = max(files, key=lambda file: (file.fate != "unused", file.step))
+        step, limit = step or last.step, limit or _SHOWN
+    if step and not any(file.step == step for file in files):
+        raise UserError(f"step {step} is not kept; steps {files[0].step} to {files[-1].step} are")
+    files = [f for f in files if step in (None, f.step) and trained in (None, f.fate == "trained")]
+    groups = islice(_by(worker, kept.groups(files)), limit)
+    if out:
+        count = _write(groups, out := out.expanduser())
+        emit(as_json, f"Wrote {count} rollouts to {out}", out=str(out), rollouts=count)
+    for group in groups:
+        _print(group, as_json)
+
+
+def _by(worker: str | None, groups: Iterable[Group]) -> Iterator[Group]:
+    for group in groups:
+        if not worker or group[0]["worker"] == worker or group[0]["key"].startswith(worker):
+            yield group
+
+
+def _print(group: Group, as_json: bool) -> None:
+    if as_json:
+        for each in group:
+            emit(True, "", **each)
+        return
+    first = group[0]
+    fate = "trained on" if first["trained"] else "not trained on"
+    lines = [f"Step {first['step']}, by {first['worker']} ({short(first['key'])}), {fate}:"]
+    lines += quoted(first["prompt"])
+    for each in group:
+        parts = ", ".join(f"{name} {part}" for name, part in each["parts"].items())
+        length = f"{each['tokens']} tokens{', truncated' * each['truncated']}"
+        lines.append(f"Reward {each['reward']:g}{f' ({parts})' * bool(parts)}, {length}:")
+        lines += quoted(each["completion"])
+    for line in (*lines, ""):
+        emit(False, line)
+
+
+def _write(groups: Iterator[Group], out: Path) -> int:
+    make_folder(out.parent)
+    try:
+        with writing_atomically(out) as file:
+            write = _write_lines if out.suffix.lower() == ".jsonl" else _write_parquet
+            return write(groups, file)
+    except OSError as error:
+        raise UserError(f"cannot write {out}: {error.strerror}") from error
+
+
+def _write_lines(groups: Iterator[Group], file: BinaryIO) -> int:
+    lines = (json.dumps(each).encode() + b"\n" for group in groups for each in group)
+    return sum(bool(file.write(line)) for line in lines)
+
+
+def _write_parquet(groups: Iterator[Group], file: BinaryIO) -> int:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    kinds = {
+        pa.int64(): "step sample policy tokens",
+        pa.string(): "group worker key prompt completion parts",
+        pa.float64(): "reward",
+        pa.bool_(): "trained verified truncated",
+        pa.list_(pa.struct({"speaker": pa.string(), "text": pa.string()})): "turns",
+    }
+    schema, count = (
+        pa.schema([(n, kind) for kind, names in kinds.items() for n in names.split()]),
+        0,
+    )
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        while some := [each for group in islice(groups, _WRITTEN_AT_ONCE) for each in group]:
+            rows = [each | {"parts": json.dumps(each["parts"])} for each in some]
+            writer.write_table(pa.Table.from_pylist(rows, schema))
+            count += len(rows)
+    return count

@@ -1,0 +1,48 @@
+// One group of one step. A saved page has the first group of some steps, and a live one asks.
+
+const viewed = { step: null, group: 0, key: "" };
+
+function conversation(turns) {
+  const rows = turns.map(({ speaker, text }) => make("div", { class: `turn ${speaker}` },
+    make("small", { class: "quiet" }, speaker), make("pre", {}, text)));
+  return make("div", { class: "conversation" }, ...rows);
+}
+
+// The scale is from 0 to 1, widened to all the rewards that the run and the group have had.
+function rolloutsOf(group, history) {
+  const rewards = [...group.samples, ...history].map((each) => each.reward ?? 0);
+  const [low, high] = [rewards.reduce((a, b) => Math.min(a, b), 0), rewards.reduce((a, b) => Math.max(a, b), 1)];
+  const rows = group.samples.map(({ reward, parts, tokens, truncated, text, turns }) => {
+    const share = (reward - low) / (high - low);
+    const details = [...Object.entries(parts).map(([name, part]) => `${name} ${brief(part)}`), `${tokens} tokens`];
+    return make("div", { class: "row" },
+      make("div", {},
+        make("span", { class: share > 2 / 3 ? "good" : share < 1 / 3 ? "bad" : "fair" }, `reward ${brief(reward)}`),
+        quiet([...details, ...(truncated ? ["truncated"] : [])].join(", "))),
+      turns ? conversation(turns) : make("pre", {}, text));
+  });
+  const about = make("p", {}, `Step ${group.step}, by `, ...nameOf(group), group.trained ? ", trained on" : ", not trained on");
+  return [about, make("pre", { class: "quiet prompt" }, group.prompt), ...rows];
+}
+
+async function drawRollouts(state, history) {
+  const step = viewed.step ?? state.step;
+  const key = `${state.life} ${step} ${viewed.group} ${state.step >= step}`;
+  byId("step").placeholder = state.step;
+  byId("groups").hidden = Boolean(state.rollouts);
+  if (key === viewed.key) return;
+  viewed.key = key;
+  let [group, notes] = [null, []];
+  if (state.rollouts) {
+    const nearest = Object.keys(state.rollouts).sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0];
+    group = state.rollouts[nearest];
+    const others = group?.step === step ? "other groups of this step" : `step ${step}`;
+    notes = [quiet(`For ${others}: intellect-trainer rollouts --run ${state.run.slice(0, 8)} --step ${step}`)];
+  } else {
+    group = await ask(`rollouts?step=${step}&group=${viewed.group}`);
+    if (key !== viewed.key) return;
+    if (group === undefined) viewed.key = "";
+  }
+  const none = state.step ? `Group ${viewed.group + 1} of step ${step} is not kept.` : "None yet.";
+  fill("samples", ...(group ? rolloutsOf(group, history) : [quiet(none)]), ...notes);
+}

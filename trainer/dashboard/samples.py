@@ -1,0 +1,59 @@
+"""The kept rollouts as the page shows them: a group at a time, with long texts cut short."""
+
+import json
+import math
+from itertools import groupby
+from typing import Any
+
+from trainer.state.rollouts import File
+from trainer.state.transcripts import Rollout, Transcripts
+
+_MAX_TEXT, _MAX_SAMPLES = 3000, 32
+# Of each end of an episode.
+_MAX_TURNS = 12
+# For the saved page.
+_MOST_STEPS, _MOST_BYTES = 300, 8_000_000
+
+Shown = dict[str, Any]
+
+
+class Samples:
+    """Its methods read the disk."""
+
+    def __init__(self, kept: Transcripts) -> None:
+        self._kept = kept
+
+    def group(self, step: int, number: int) -> Shown | None:
+        return self._group([file for file in self._kept.files() if file.step == step], number)
+
+    def for_saving(self) -> dict[int, Shown]:
+        """The first group of as many steps as fit, spread over the run, and the last among them."""
+        steps = [(step, [*files]) for step, files in groupby(self._kept.files(), lambda f: f.step)]
+        found, count = dict[int, Shown](), _MOST_STEPS
+        if steps and (last := self._group(steps[-1][1], 0)):
+            count = max(1, min(count, _MOST_BYTES // len(json.dumps(last))))
+        for step, files in steps[:: -math.ceil(len(steps) / count) or -1]:
+            if group := self._group(files, 0):
+                found[step] = group
+        return found
+
+    def _group(self, files: list[File], number: int) -> Shown | None:
+        if not (group := next(self._kept.groups(files, number), None)):
+            return None
+        ranked = sorted(group, key=lambda each: -each["reward"])
+        ranked[_MAX_SAMPLES // 2 : -_MAX_SAMPLES // 2] = []
+        shared = {name: group[0][name] for name in ("step", "worker", "key", "trained")}
+        return shared | {"prompt": _short(group[0]["prompt"]), "samples": [*map(_sample, ranked)]}
+
+
+def _sample(rollout: Rollout) -> Shown:
+    turns = [each | {"text": _short(each["text"])} for each in rollout["turns"]]
+    if (left_out := len(turns) - 2 * _MAX_TURNS) > 0:
+        turns[_MAX_TURNS:-_MAX_TURNS] = [{"speaker": "", "text": f"[{left_out} more]"}]
+    shown = {name: rollout[name] for name in ("reward", "parts", "tokens", "truncated")}
+    return shown | ({"turns": turns} if turns else {"text": _short(rollout["completion"])})
+
+
+def _short(text: str) -> str:
+    half = _MAX_TEXT // 2
+    return text if len(text) <= _MAX_TEXT else f"{text[:half]} […] {text[-half:]}"
