@@ -25,7 +25,7 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
         raise UserError(f"no node has run in {path}; pass its --home, or 'intellect-node start'")
     running, ever, choices = is_in_use(path), _contributed(path, found), Choices.stored_in(path)
     if as_json:
-        more = {"contributed": ever, "choices": msgspec.to_builtins(choices)}
+        more = {"contributed": ever, "choices": choices.given()}
         emit(True, "", running=running, **msgspec.to_builtins(found), **more)
         return
     totals, age = found.totals, max(0, time.time() - found.since)

@@ -46,7 +46,7 @@ class VolunteerOptions:
     ] = False
 
 
-class Choices(msgspec.Struct, omit_defaults=True):
+class Choices(msgspec.Struct):
     """By the names of the options."""
 
     # To pass it over would lift the volunteer's limits.
@@ -95,9 +95,13 @@ class Choices(msgspec.Struct, omit_defaults=True):
         limits = {"max_memory": self.max_memory, "gpu_share": self.gpu_share}
         return replace(options, device=self.device or "auto", **limits)  # type: ignore[arg-type]
 
+    def given(self) -> dict[str, object]:
+        values = msgspec.structs.asdict(self).items()
+        return {name: value for name, value in values if value is not None and name != "version"}
+
     def flags(self) -> str:
         """The limits, as they would be typed."""
-        values = {k: v for k, v in msgspec.to_builtins(self).items() if k not in ("name", "follow")}
+        values = {k: v for k, v in self.given().items() if k not in ("name", "follow")}
         return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in values.items())
 
 

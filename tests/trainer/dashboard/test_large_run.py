@@ -168,7 +168,7 @@ def test_nothing_is_cut_off_at_360_px(page):
     expect(page.locator("#nodes .who", has_text=LONG)).to_be_visible()
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     cut = """[...document.querySelectorAll('#nodes, #nodes td, #rejections, #samples')].filter(
-        (each) => each.scrollWidth > each.clientWidth || each.getBoundingClientRect().right > 360)"""
+        (it) => it.scrollWidth > it.clientWidth || it.getBoundingClientRect().right > 360)"""
     assert page.evaluate(f"{cut}.length") == 0
 
 

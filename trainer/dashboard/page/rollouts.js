@@ -21,7 +21,7 @@ function rolloutsOf(group, history) {
         quiet([...details, ...(truncated ? ["truncated"] : [])].join(", "))),
       turns ? conversation(turns) : make("pre", {}, text));
   });
-  const about = make("p", {}, `Step ${group.step}, by `, ...nameOf(group), group.trained ? ", trained on" : ", not trained on");
+  const about = make("p", {}, `Step ${group.step}, by `, ...nameOf({ name: group.worker, key: group.key }), group.trained ? ", trained on" : ", not trained on");
   return [about, make("pre", { class: "quiet prompt" }, group.prompt), ...rows];
 }
 
