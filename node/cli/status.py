@@ -55,15 +55,16 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
 
 def _contributed(home: Path, found: Status) -> dict[str, int]:
-    """By the home's ledgers, and for the present run by the owner's newer word."""
-    by_run: dict[str | None, Counter[str]] = {}
+    """By the home's ledgers, or by an owner's word where that is newer."""
+    by_run: dict[str, Counter[str]] = {}
     for path in home.glob("ledgers/*.ledger"):
         with suppress(UserError), read_copy(path) as (run, entries):  # It may be being written.
             counts = by_run[run.digest] = Counter[str]()
             for event in (e for entry in entries for e in entry.body.events if e.key == found.key):
                 counts.update({name: getattr(event, name) for name in COUNTS})
-    newer = Counter({name: getattr(found.totals, name) for name in COUNTS})
-    by_run[found.run] = by_run.get(found.run, Counter[str]()) | newer
+    for told, totals in found.by_run.items():
+        newer = Counter({name: getattr(totals, name) for name in COUNTS})
+        by_run[told] = by_run.get(told, Counter[str]()) | newer
     total = sum(by_run.values(), Counter[str]())
     return {name: total[name] for name in COUNTS} | {
         "runs": sum(map(bool, map(Counter.total, by_run.values())))

@@ -21,6 +21,7 @@ from node.runtime.files import write_atomically
 State = Literal["working", "waiting", "cut-off", "stuck", "slashed"]
 _FILE = "status.json"
 _WRITE_SECONDS = 0.5
+_MOST_RUNS = 200
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,8 @@ class Status(msgspec.Struct):
     monitor: str = ""
     owners_activity: str = ""
     sent_bytes: int = 0
+    #: The owners' last word. A run that was left for another may never enter it in its ledger.
+    by_run: dict[str, Totals] = {}
     version: int = 1
 
     def figures(self) -> dict[str, float]:
@@ -79,13 +82,16 @@ class Status(msgspec.Struct):
     def note(self, standing: Standing) -> None:
         self.totals, self.receipts = standing.totals, standing.receipts
         self.slashed, self.owners_activity = standing.slashed, standing.activity
+        if self.run:
+            self.by_run = dict([*(self.by_run | {self.run: self.totals}).items()][-_MOST_RUNS:])
 
     def enter(self, run: str, name: str) -> None:
         self.run, self.run_name, self.step, self.roles = run, name, None, ()
         self.totals, self.receipts, self.owners_activity = Totals(), (), ""
 
     async def keep_written(self, home: Path) -> None:
-        path = home / _FILE
+        if earlier := read_or_set_aside(path := home / _FILE, Status):
+            self.by_run = earlier.by_run | self.by_run
         self._write(path)
         try:
             while True:

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import typer
 
+import intellect_node
 from bootstrap.cli import app as bootstrap
 from node.cli.app import app as node
 from node.net.blocklist import Blocklist
@@ -52,6 +53,13 @@ def surface():
         yield f"route {route.method} {route.path}"
     arguments = ", ".join(inspect.signature(build_proofs).parameters)
     yield f"python node.proof.toploc.build_proofs({arguments})"
+    for name in intellect_node.__all__:
+        yield f"python intellect_node.{name}"
+        if name != "Error":
+            parameters = inspect.signature(getattr(intellect_node, name)).parameters.values()
+            for place, each in enumerate(parameters):
+                where = "" if each.kind is each.KEYWORD_ONLY else f" at {place}"
+                yield f"python intellect_node.{name} {each.name}{where}"
 
 
 def test_nothing_public_has_gone_and_nothing_new_is_unlisted():
