@@ -16,7 +16,7 @@ function newChart(element, labels, height, onPick) {
   const chart = new uPlot({
     width: element.clientWidth,
     height,
-    scales: { x: { time: false } },
+    scales: { x: { time: false }, y: { range: (_, low, high) => (low || high ? uPlot.rangeNum(low, high, 0.1, true) : [0, 1]) } },
     cursor: { sync: { key: "steps" } },
     axes: [
       { ...axis, size: 28, incrs: [0, 1, 2, 3, 4, 5, 6].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power)) },

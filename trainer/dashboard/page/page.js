@@ -31,8 +31,8 @@ function drawCharts(state) {
   const named = (labels) => Object.fromEntries(Object.entries(labels).map(([name, label]) => [label, curve(name)]));
   plot("learning", { "task reward": curve("reward"), "held-out": new Map(state.accuracy) }, 220, view);
   plot("parts", Object.fromEntries([...parts].map((name) => [name.slice("rewards/".length), curve(name)])), 220, view);
+  plot("episodes", named({ turns: "turns", tool_calls: "tool calls", tool_errors: "tool errors" }), 220, view);  // Sets the next one's width.
   plot("lengths", named({ completion_tokens: "mean", completion_tokens_max: "longest" }), 220, view);
-  plot("episodes", named({ turns: "turns", tool_calls: "tool calls", tool_errors: "tool errors" }), 220, view);
   for (const [name, label] of Object.entries(SMALL)) plot(name, { [label]: curve(name) }, 120, view);
 }
 
