@@ -3,6 +3,7 @@ import socket
 
 import pytest
 
+from node.runtime.hardware import detect_hardware
 from node.runtime.terminal.output import printable
 from tests.support.commands import LOOPBACK
 from tests.support.waiting import wait_for
@@ -21,7 +22,11 @@ NOBODY = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj4
         (["--device", "cuda:999"], "--device cuda:999 cannot be had"),
         (["--max-memory", "nan"], "--max-memory takes a number of GB"),
         (["--gpu-share", "50"], "--gpu-share takes a share above 0 and up to 1"),
-        (["--gpu-share", "0.5", "--engine", "torch"], "--gpu-share needs the vLLM engine"),
+        pytest.param(
+            ["--gpu-share", "0.5", "--engine", "torch"],
+            "--gpu-share needs a GPU",
+            marks=pytest.mark.skipif(bool(detect_hardware().gpu_memory), reason="there is a GPU"),
+        ),
     ],
 )
 def test_a_mistake_gets_one_message(commands, arguments, message):
