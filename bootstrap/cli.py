@@ -16,7 +16,7 @@ from node.cli.command import (
 )
 from node.cli.options import AnnounceOption, MonitorOption, check_monitor
 from node.dht.multiaddrs import check_announce, check_bootstraps, choose_endpoint
-from node.runtime.addresses import Endpoint
+from node.runtime.addresses import Endpoint, is_public
 from node.runtime.home import Home, default_home
 from node.runtime.terminal.output import emit
 
@@ -55,8 +55,11 @@ def start(
             ):
                 own = [Endpoint(host, dht.port) for host in endpoint.hosts()]
                 await dht.serve([outside] if outside else own)
-                text = f"Ready. Join with --bootstrap {dht.address}"
-                emit(as_json, text, address=dht.address, monitor=health.url)
+                # The versions come in turn, so the second address is the best of the other one.
+                others = [] if outside else [e for e in own[1:2] if is_public(e.host)]
+                addresses = [dht.address, *map(dht.address_at, others)]
+                text = f"Ready. Join with --bootstrap {' --bootstrap '.join(addresses)}"
+                emit(as_json, text, address=dht.address, addresses=addresses, monitor=health.url)
                 if not await dht.join(peers, opened.peers) and peers:
                     log.info("no other bootstrap answers yet; serving, and trying them again")
                 await dht.stay_joined(peers, opened.remember_peers)

@@ -34,6 +34,7 @@ from node.runtime.status import Activity, Status
 from node.runtime.terminal.progress import log_progress
 from node.settings import Settings
 from node.swarm import Swarm
+from node.transfer.base.finding import BaseWish
 from node.transfer.checkpoints import Checkpoints
 
 # The range of seconds for which a run must be short of a role before this node takes it.
@@ -54,6 +55,7 @@ class Wishes:
     keep: Path | None
     hours: Hours
     max_ram: int | None
+    base: BaseWish
 
 
 async def run_daemon(
@@ -67,13 +69,12 @@ async def run_daemon(
     guards = [guard_memory(wishes.max_ram)] if wishes.max_ram else []
     async with (
         open_network(settings, status) as network,
-        background(status.keep_written(home.path), *guards),
+        background(status.keep_written(home.path), _keep_reporting(network, status), *guards),
     ):
         dht, client = network.dht, network.client
-        status.address, status.monitor = dht.address, network.monitor.url
+        status.address, status.monitor = network.address, network.monitor.url
         ready()
         await network.join(status.doing)
-        status.address, status.reachable = dht.address, bool(network.hosts)
         last, ended = work.run_id or home.run, None
         while wishes.follow and not status.slashed:
             run = await find_run_of(dht, client, wishes.follow, status.doing, last, ended)
@@ -81,6 +82,14 @@ async def run_daemon(
         if not wishes.follow:
             run = await find_run(dht, client, work.run_id, status.doing, home.run)
             await _work_in(network, run, work, wishes, status)
+
+
+async def _keep_reporting(network: Network, status: Status) -> None:
+    await network.line.changes.next(None, after=0)
+    while True:
+        status.address, status.reachable = network.address, bool(network.hosts)
+        status.line = network.describe()
+        await network.line.changes.next(1.0)
 
 
 async def _work_in(
@@ -105,7 +114,7 @@ async def _take_roles(
     resting = partial(why_resting, network.home.path, wishes.hours)
     heads, call_queue = swarm.heads, CallQueue()
     chooser = await _new_chooser(network, swarm, work) if work.role is None else None
-    checkpoints = swarm.new_checkpoints(_SPARE_POLICIES, log_progress())
+    checkpoints = swarm.new_checkpoints(_SPARE_POLICIES, log_progress(), wishes.base)
     caller, member = join_pool(
         network, swarm, checkpoints, status, work.abilities.graders, work.shares_log
     )

@@ -1,39 +1,42 @@
 """A daemon's two planes, libp2p for discovery and HTTPS for the rest, and how it enters a run."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 
 from node import __version__
 from node.dht.client import Dht, open_dht
 from node.dht.presence import Presence
+from node.line.introducers import Introducers
+from node.line.mapping import open_mapping
+from node.line.report import describe
+from node.line.watch import Line
 from node.net.call_queue import Answer, CallQueue
 from node.net.client import Client, open_client
+from node.net.links.meetings import Meetings
 from node.net.server import Server, open_server
 from node.net.uploads import Uploads
 from node.protocol.envelope import Signed
-from node.protocol.peer import NodeRecord, Roles
+from node.protocol.features import MEETINGS
+from node.protocol.peer import NodeRecord, Roles, UnreachedRecord
 from node.protocol.run import Run
-from node.runtime.addresses import Endpoint, Scope, is_public
+from node.runtime.addresses import Endpoint, Scope
 from node.runtime.concurrency import background
 from node.runtime.hardware import detect_hardware
 from node.runtime.home import Home
 from node.runtime.monitor import Monitor, open_monitor
-from node.runtime.status import Status, Waiting
+from node.runtime.status import LineReport, Status, Waiting
 from node.settings import Settings
 from node.swarm import Swarm
 from node.transfer.store import Store
 
 _FAREWELL_SECONDS, _LONGEST_FAREWELL_SECONDS = 1.5, 600.0
 
-log = logging.getLogger(__name__)
 
-
-@dataclass
+@dataclass(frozen=True)
 class Network:
-    """`hosts` are where peers can reach this node; none if they cannot, or before `join`."""
+    """An outbound-only node has no `meetings`."""
 
     settings: Settings
     dht: Dht
@@ -42,38 +45,35 @@ class Network:
     uploads: Uploads
     scope: Scope
     monitor: Monitor
-    hosts: tuple[str, ...] = ()
+    line: Line
+    introducers: Introducers
+    meetings: Meetings | None
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """Where any peer can dial this node. None if they cannot, or before `join`."""
+        return self.line.reach.hosts if self.line.reach.is_dialled else ()
+
+    @property
+    def address(self) -> str:
+        """What others pass as --bootstrap."""
+        outside = self.line.outside
+        return self.dht.address_at(outside) if outside else self.dht.address
+
+    def describe(self) -> LineReport:
+        return describe(self.line, self.introducers, self.meetings)
+
+    async def enter(self, waiting: Waiting) -> None:
+        """Enter the DHT, only to look things up."""
+        if self.settings.outbound_only:
+            self.dht.keep_to_bootstraps()
+        await self.dht.join_patiently(self.settings.bootstraps, waiting, self.home.peers)
 
     async def join(self, waiting: Waiting) -> None:
-        """Enter the DHT, and find out whether to serve."""
-        settings, dht = self.settings, self.dht
-        await dht.join_patiently(settings.bootstraps, waiting, self.home.peers)
-        self.hosts, why = await self._reach()
-        if self.hosts:
-            port = settings.announce.port if settings.announce else dht.port
-            await dht.serve([Endpoint(host, port) for host in self.hosts])
-            await dht.explore()
-            log.info("serving peers, who will see the address %s (%s)", self.hosts[0], why)
-        else:
-            log.info("outbound only, and not advertised: %s", why)
-        self.home.remember_peers(dht.known)
-
-    async def _reach(self) -> tuple[tuple[str, ...], str]:
-        settings = self.settings
-        if settings.outbound_only:
-            return (), "as asked"
-        if settings.announce:
-            return (settings.announce.host,), "as asked"
-        own = settings.endpoint.hosts()
-        if (answer := await self.dht.dial_back(self.server.port, self.server.certificate)) is None:
-            return own, "no peer could test it"
-        reached, seen = answer
-        if not reached:
-            ports = f"{self.dht.port}, {self.server.port}"
-            return (), f"a peer could not dial back to {seen}, ports {ports}"
-        # Strangers have no use for the addresses of a home network.
-        hosts = (seen, *filter(is_public, own)) if is_public(seen) else (*own, seen)
-        return tuple(dict.fromkeys(hosts))[:8], "a peer has dialled back"
+        """Enter the DHT, and find out how to serve. From then on, changes are followed."""
+        await self.enter(waiting)
+        await self.line.test()
+        self.home.remember_peers(self.dht.known)
 
     @property
     def home(self) -> Home:
@@ -82,9 +82,11 @@ class Network:
     async def open_swarm(self, run: Signed[Run]) -> Swarm:
         root = self.home.path / "runs" / run.digest
         store = await asyncio.to_thread(Store, root, self.settings.max_disk)
-        return Swarm(
-            run, self.home.key.public, self.client, self.uploads, store, self.settings.blocklist
-        )
+        parts = (self.client, self.uploads, store, self.settings.blocklist)
+        swarm = Swarm(run, self.home.key.public, *parts)
+        if self.settings.outbound_only and not swarm.is_owner:
+            swarm.peers.keep_to_owner()
+        return swarm
 
     async def linger(self) -> None:
         """After a run's end: stay while peers are still learning of it, or downloading."""
@@ -100,12 +102,9 @@ class Network:
         call_queue: CallQueue | None = None,
     ) -> AsyncIterator[None]:
         """Serve the run, announce that, and stay in touch with its peers and its head."""
-        record = self.home.key.sign(self._record(swarm, roles)) if self.hosts else None
         presence, exchange, peers = self.presence(swarm), swarm.exchange, swarm.peers
-        work = [presence.discover(bool(self.hosts)), exchange.swap_records(record)]
-        # A node with no role is only passing through, and would clog the DHT's lists.
-        if swarm.is_owner or (record and roles):
-            work.append(presence.announce(record))
+        self._note_reach(swarm)
+        work = [self._stay_known(swarm, presence, roles)]
         if swarm.is_owner:
             work.append(presence.announce_heads())
         else:
@@ -118,17 +117,39 @@ class Network:
     def presence(self, swarm: Swarm) -> Presence:
         return Presence(self.dht, swarm.run, self.home.key.public, swarm.heads, swarm.peers)
 
-    def _record(self, swarm: Swarm, roles: Roles) -> NodeRecord:
-        return NodeRecord(
+    async def _stay_known(self, swarm: Swarm, presence: Presence, roles: Roles) -> None:
+        """With a new record each time that the way to this node changes."""
+        while True:
+            seen, record = self.line.changes.count, self._record(swarm, roles)
+            self._note_reach(swarm)
+            work = [presence.discover(), swarm.exchange.swap_records(record)]
+            # A node with no role is only passing through, and would clog the DHT's lists.
+            if swarm.is_owner or (self.hosts and roles):
+                work.append(presence.announce(record))
+            async with background(*work):
+                await self.line.changes.next(None, after=seen)
+
+    def _note_reach(self, swarm: Swarm) -> None:
+        is_met = self.introducers.addresses or self.line.reach.hosts
+        swarm.peers.own_reach = "dialled" if self.hosts else "met" if is_met else "none"
+
+    def _record(self, swarm: Swarm, roles: Roles) -> Signed[NodeRecord] | None:
+        hosts, introducers = self.line.reach.hosts, self.introducers.addresses
+        if not hosts and not introducers:
+            return None
+        record = (NodeRecord if self.hosts else UnreachedRecord)(
             sequence=self.home.next_sequence(),
-            hosts=self.hosts,
+            hosts=hosts,
             port=self.server.port,
             certificate=self.server.certificate,
-            roles=roles,
+            roles=roles if self.hosts else tuple(role for role in roles if role != "relay"),
             runs=(swarm.run.digest,),
             hardware=detect_hardware(),
             version=__version__,
+            features=(MEETINGS,),
+            introducers=introducers,
         )
+        return self.home.key.sign(record)
 
 
 @asynccontextmanager
@@ -141,13 +162,22 @@ async def open_network(settings: Settings, status: Status | None = None) -> Asyn
         traffic = {"sent_bytes": uploads.sent, "received_bytes": client.received}
         return dht.figures | traffic | (status.figures() if status else {})
 
-    async with (
-        open_server(https, home.path, uploads, settings.blocklist) as server,
-        open_dht(home.key, endpoint, scope) as dht,
-        open_client(home.key, uploads, scope) as client,
-        open_monitor(
-            settings.monitor, [gauges], lambda: status.trouble() if status else None
-        ) as monitor,
-        background(dht.stay_joined(settings.bootstraps, home.remember_peers)),
-    ):
-        yield Network(settings, dht, server, client, uploads, scope, monitor)
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        server = await enter(open_server(https, home.path, uploads, settings.blocklist))
+        dht = await enter(open_dht(home.key, endpoint, scope))
+        ports = (dht.port, server.port)
+        mapping = await enter(open_mapping(ports)) if settings.maps_ports else None
+        line, meetings = Line(settings, dht, server, mapping), None
+        if not settings.outbound_only:
+            ways = (lambda: line.reach.open_ips, dht.introduce, scope, settings.blocklist)
+            meetings = await enter(aclosing(Meetings(home.key, server.door, server.port, *ways)))
+        introducers = Introducers(dht, line, meetings)
+        client = await enter(open_client(home.key, uploads, scope, meetings))
+        monitor = await enter(
+            open_monitor(settings.monitor, [gauges], lambda: status.trouble() if status else None)
+        )
+        joined = dht.stay_joined(settings.bootstraps, home.remember_peers)
+        await enter(background(joined, line.watch(), introducers.keep()))
+        parts = (dht, server, client, uploads, scope, monitor)
+        yield Network(settings, *parts, line, introducers, meetings)

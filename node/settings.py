@@ -22,6 +22,7 @@ class Settings:
     max_upload: float | None
     max_disk: int | None
     blocklist: Blocklist
+    maps_ports: bool = False
 
     def require_bootstrap(self) -> None:
         if not self.bootstraps:

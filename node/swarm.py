@@ -20,6 +20,8 @@ from node.protocol.envelope import Signed
 from node.protocol.run import Run, recipe_of
 from node.runtime.addresses import Scope
 from node.runtime.terminal.progress import Report
+from node.transfer.base.finding import BaseWish
+from node.transfer.base.model import BaseModel
 from node.transfer.blobs import Blobs
 from node.transfer.catalog import Catalog
 from node.transfer.checkpoints import Checkpoints
@@ -45,7 +47,12 @@ class Swarm:
         self.heads = heads = Heads(run, store.root / "head")
         self.bans = Bans(heads)
         self.peers = peers = Peers(
-            own_key, run.digest, run.signer, blocklist, named_relays=heads.named_relays
+            own_key,
+            run.digest,
+            run.signer,
+            blocklist,
+            named_relays=heads.named_relays,
+            may_reach=client.may_reach,
         )
         self.budget = Budget()
         self.client = RunClient(client, run.digest, peers)
@@ -54,9 +61,12 @@ class Swarm:
         self.pieces = PieceServer(heads, store, catalog, peers, uploads, self.is_owner)
         self.new_download = partial(Download, store, peers, self.client)
 
-    def new_checkpoints(self, spare: int, report: Report = lambda *_: None) -> Checkpoints:
+    def new_checkpoints(
+        self, spare: int, report: Report = lambda *_: None, base: BaseWish | None = None
+    ) -> Checkpoints:
         parts = (self.heads, self.store, self.catalog, self.blobs, self.new_download)
-        return Checkpoints(*parts, spare, self.is_owner, report)
+        base_model = BaseModel(base, self.run.body.recipe, self.store, report) if base else None
+        return Checkpoints(*parts, spare, self.is_owner, report, base_model)
 
     def new_assignments(self) -> Assignments:
         return Assignments(

@@ -72,8 +72,12 @@ def run(
 def scale(
     nodes: Annotated[int, typer.Option(min=1, max=100_000, metavar="N")] = 1000,
     gigabytes: Annotated[
-        float, typer.Option(min=0.001, max=1e4, metavar="GB", help="Of the update.")
+        float, typer.Option(min=0.001, max=1e4, metavar="GB", help="Of the checkpoint.")
     ] = 62,
+    delta: Annotated[
+        float | None,
+        typer.Option(min=1e-6, max=1e4, metavar="GB", help="Send a delta in place of the whole."),
+    ] = None,
     step_minutes: Annotated[
         float, typer.Option(min=0.001, metavar="N", help="Of a training step.")
     ] = 22,
@@ -85,6 +89,12 @@ def scale(
         float, typer.Option(min=0, max=5000, metavar="MS", help="The mean.")
     ] = 80,
     outbound_only: ShareOption = 0.8,
+    punching: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1, metavar="SHARE", help="Those serve, and so many of their pairs can meet."
+        ),
+    ] = None,
     churn: ShareOption = 0.05,
     liars: ShareOption = 0.02,
     shards: Annotated[int, typer.Option(min=1, max=8192, metavar="N")] = 256,
@@ -94,12 +104,15 @@ def scale(
 ) -> None:
     """Forecast how long an update takes to reach every node, on a virtual clock."""
     from sim.scale.forecast import Plan, forecast
+    from trainer.config import MAX_ASYNC_LEVEL
 
     shares = (outbound_only, churn, liars)
-    if any(map(math.isnan, (gigabytes, step_minutes, megabits or 0, round_trip, *shares))):
+    optional = (each or 0 for each in (megabits, delta, punching))
+    if any(map(math.isnan, (gigabytes, step_minutes, round_trip, *shares, *optional))):
         raise UserError("an option is not a number")
     _check_report(report)
-    plan = Plan(nodes, gigabytes * 1e9, shards, megabits, round_trip / 1000, seed, *shares)
+    more = (*shares, punching, delta and delta * 1e9)
+    plan = Plan(nodes, gigabytes * 1e9, shards, megabits, round_trip / 1000, seed, *more)
     figures = forecast(plan)
     # Generating takes one step, and the update must have arrived before that begins.
     level = 1 + math.ceil(figures["seconds"] / 60 / step_minutes)
@@ -109,15 +122,22 @@ def scale(
     if as_json:
         emit(True, "", **outcome)
         return
-    print(f"Simulated: {gigabytes:g} GB to {nodes} nodes, until the last has it")
+    what = f"a delta of {delta:g} GB" if delta else f"{gigabytes:g} GB"
+    print(f"Simulated: {what} to {nodes} nodes, until the last has it")
+    parts = {"encode_seconds": "  of that, encoding", "rebuild_seconds": "  and rebuilding"}
     labels = {
         "seconds": "this swarm",
+        **(parts if delta else {}),
         "floor_seconds": "bandwidth floor",
         "relay_tree_seconds": "relay tree, at best",
         "origin_alone_seconds": "origin alone",
     }
     print_table([[label, _duration(figures[name])] for name, label in labels.items()])
-    beyond = "; the trainer allows 4, so it would wait" if level > 4 else ""
+    beyond = (
+        f"; the trainer allows {MAX_ASYNC_LEVEL}, so it would wait"
+        if level > MAX_ASYNC_LEVEL
+        else ""
+    )
     print(f"With steps of {step_minutes:g} min, that needs async level {level}{beyond}.")
 
 

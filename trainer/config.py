@@ -33,6 +33,7 @@ _Beta = Annotated[float, Meta(ge=0, lt=1)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 BUILT_IN_TASKS = ("lookup", "tiny", "tiny-long")
 TINY_MODEL = "tiny"
+MAX_ASYNC_LEVEL = 8
 #: Of the adapter that is advised for a model that is too large to train whole.
 PROPOSED_RANK = 16
 # Lets ranks meet in a file, which opens no port. torchrun's own store listens on every interface.
@@ -140,7 +141,7 @@ class TrainingConfig(Table, frozen=True):
     mask_truncated: bool = False
     ratio: Literal["step", "sampler"] = "step"
     max_correction: Annotated[float, Meta(ge=1, le=1e6)] = 2.0
-    async_level: Annotated[int, Meta(ge=0, le=8)] = 2
+    async_level: Annotated[int, Meta(ge=0, le=MAX_ASYNC_LEVEL)] = 2
     max_staleness: Annotated[int, Meta(ge=0, le=16)] | None = None
     max_filtered_groups: _Positive | None = None
     online_filter: bool = True

@@ -23,6 +23,7 @@ from node.settings import Settings
 from trainer.calls.control import open_control
 from trainer.calls.desk import Desk
 from trainer.calls.relays import join_as_owner
+from trainer.config import TINY_MODEL
 from trainer.dashboard.board import Board
 from trainer.dashboard.samples import Samples
 from trainer.generating import Generating
@@ -34,6 +35,7 @@ from trainer.publishing.heads import HeadKeeper
 from trainer.publishing.invitation import line_for_friends
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
+from trainer.publishing.shortcuts import Shortcuts, revision_of
 from trainer.publishing.succession import announce_farewells
 from trainer.resources import Resources, Start, open_resources
 from trainer.rewards.submissions import grade_submissions
@@ -68,6 +70,7 @@ class _Trainer:
         # Whatever a worker or validator may still need must stay available.
         keep = config.training.staleness_limit + 2
         self._publisher = build_publisher(home, swarm, self._checkpoints, keep)
+        self._shortcuts = self._build_shortcuts()
         self._pipeline = self._build_pipeline()
         self._rollouts = self._build_rollouts()
         self._archive = self._build_archive()
@@ -88,7 +91,7 @@ class _Trainer:
             async with open_control(network.home.path, desk.control):
                 step, url = self._resources.database.progress.saved, network.monitor.url
                 owner = swarm.run.signer
-                events.ready(network.dht.address, run_id, step, url, owner, self._invitation)
+                events.ready(network.address, run_id, step, url, owner, self._invitation)
                 if grader := self._resources.grader:
                     events.reward(step, grader.functions)
                 await join_as_owner(network, desk.relays, run_id)
@@ -121,6 +124,7 @@ class _Trainer:
         """What goes on beside the training loop."""
         yield self._keeper.run()
         yield self._checkpoints.keep_up()
+        yield self._shortcuts.run(self._keeper.sign)
         yield self._archive.run()
         yield self._desk.relays.attend()
         yield self._rollouts.run()
@@ -162,6 +166,15 @@ class _Trainer:
         )
         async with background(network.presence(swarm).announce_head()):
             await network.linger()
+
+    def _build_shortcuts(self) -> Shortcuts:
+        """Every policy of a LoRA run has the base model's weights. A continued run's have none."""
+        results, model = self._resources.results, self._config.model
+        is_had = model != TINY_MODEL and not results.continues
+        parts = (self._key, self._resources.swarm, self._publisher, self._checkpoints)
+        return Shortcuts(
+            *parts, revision_of(model) if is_had else "", is_had and not results.adapting
+        )
 
     def _build_pipeline(self) -> Pipeline:
         certified = {*self._config.pool.validators, self._resources.validator.key.public}

@@ -30,7 +30,7 @@ def runs(options: JoinOptions, as_json: JsonOption = False) -> None:
     """List the runs that are announced, and that some peer answers for."""
     from node.roles.visit import list_runs
 
-    with _visiting(replace(options, outbound_only=True)) as settings:
+    with _visiting(options) as settings:
         found = asyncio.run(list_runs(settings))
     if as_json:
         for each in found:

@@ -45,7 +45,10 @@ class JoinOptions:
     ] = 0
     announce: AnnounceOption = None
     outbound_only: Annotated[
-        bool, typer.Option("--outbound-only", help="Accept no connection, and never be advertised.")
+        bool, typer.Option("--outbound-only", help="Serve nothing, and let no worker see you.")
+    ] = False
+    upnp: Annotated[
+        bool, typer.Option("--upnp", help="Ask your router to forward this node's two ports.")
     ] = False
     monitor: MonitorOption = "127.0.0.1:0"
     max_upload: Annotated[
@@ -76,6 +79,8 @@ class JoinOptions:
                 "--announce needs --listen and --https-port, with both ports forwarded, "
                 "and cannot go with --outbound-only"
             )
+        if self.upnp and (self.outbound_only or announce):
+            raise UserError("--upnp cannot go with --outbound-only or --announce")
         monitor = check_monitor(self.monitor)
         with Home(self.home_of(command)) as home:
             bootstraps = home.bootstraps(given)
@@ -93,6 +98,7 @@ class JoinOptions:
                 None if self.max_upload is None else self.max_upload * 1e6 / 8,
                 None if self.max_disk is None else int(self.max_disk * 1e9),
                 blocklist,
+                self.upnp,
             )
             if self.outbound_only:
                 settings.require_bootstrap()

@@ -1,7 +1,7 @@
 """`intellect-node start` and `fetch`. The network's libraries are imported late."""
 
 import enum
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, cast
 
@@ -23,10 +23,12 @@ from node.errors import UserError
 from node.protocol.fields import short
 from node.protocol.peer import Role
 from node.rewards.abilities import abilities_from
+from node.runtime.documents.model_files import weight_files
 from node.runtime.hardware import detect_hardware
 from node.runtime.limits import Hours, confine
 from node.runtime.status import Status
 from node.runtime.terminal.output import emit
+from node.transfer.base.finding import BaseWish
 
 
 class RoleChoice(enum.StrEnum):
@@ -36,13 +38,32 @@ class RoleChoice(enum.StrEnum):
     relay = "relay"
 
 
+@dataclass(frozen=True)
+class BaseOptions:
+    base_model: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Your copy of the run's base model, to save a download."),
+    ] = None
+    download_base: Annotated[
+        bool, typer.Option("--download-base", help="Get the base model from Hugging Face.")
+    ] = False
+
+    def check(self) -> BaseWish:
+        folder = self.base_model and self.base_model.expanduser().absolute()
+        if folder and not (folder.is_dir() and weight_files(folder)):
+            raise UserError(f"--base-model takes a folder with .safetensors files, not {folder}")
+        return BaseWish(folder, self.download_base)
+
+
 @joins
+@takes("base", BaseOptions)
 @takes("computing", EngineOptions)
 @takes("own", VolunteerOptions)
 def start(
     options: JoinOptions,
     own: VolunteerOptions,
     computing: EngineOptions,
+    base: BaseOptions,
     context: typer.Context,
     role: Annotated[
         RoleChoice, typer.Option(help="auto goes by the machine and the run.")
@@ -67,7 +88,7 @@ def start(
         require_compute(f"the {role} role")
     max_ram = int(choices.max_ram * 1e9) if choices.max_ram else None
     choice = _engine_for(role, choices.computing(computing), max_ram)
-    abilities = abilities_from(allow_code, plugin)
+    abilities, wish = abilities_from(allow_code, plugin), base.check()
     with choices.joining(options).open("node") as settings:
         settings.require_bootstrap()
         choices.store_in(settings.home.path)
@@ -88,7 +109,7 @@ def start(
             emit(as_json, f"Ready at {status.address} with the key {key}", **fields)
 
         work = WorkSettings(chosen, run_id, choice, abilities, share_log, context.obj)
-        wishes = Wishes(follow, keep, hours, max_ram)
+        wishes = Wishes(follow, keep, hours, max_ram, wish)
         run_until_stopped(run_daemon(settings, work, wishes, status, ready))
         if status.slashed:
             fail(f"the run's owner slashed this node: {status.slashed}", 1)
@@ -107,8 +128,10 @@ def _engine_for(role: RoleChoice, computing: EngineOptions, max_ram: int | None)
 
 
 @joins
+@takes("base", BaseOptions)
 def fetch(
     options: JoinOptions,
+    base: BaseOptions,
     run: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to make.")],
     step: Annotated[
@@ -122,7 +145,7 @@ def fetch(
 ) -> None:
     """Bring a checkpoint from peers as a Hugging Face folder. The next one costs only a delta."""
     home, out = options.home_of("fetch"), out.expanduser().resolve()
-    run_id = whole_run_id(run, home)
+    run_id, wish = whole_run_id(run, home), base.check()
     if out.exists() and not out.is_dir():
         raise UserError(f"--out takes a folder, and {out} is a file")
     if home.expanduser().resolve().is_relative_to(out) or out == Path.cwd():
@@ -134,7 +157,7 @@ def fetch(
         from node.runtime.terminal.progress import progress_bar
 
         with progress_bar() as report:
-            work = Fetch(run_id, step, out, patience, report)
+            work = Fetch(run_id, step, out, patience, report, wish)
             finished = run_until_stopped(work.run(settings))
     if not finished:
         fail("interrupted; the same command resumes", 130)

@@ -2,19 +2,23 @@
 
 import asyncio
 import logging
+import math
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
-from typing import TypeVar
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import trio
 
 from node.dht.dial_back import ask_dial_back, offer_dial_backs
-from node.dht.libp2p_host import Host, open_host
+from node.dht.introductions import Introducer, ask_to_meet, wait_for_meetings
+from node.dht.libp2p_host import Host, info_of, open_host
 from node.dht.lookups import Lookups
 from node.protocol.envelope import Key
+from node.protocol.peer import DhtServer
 from node.runtime.addresses import Endpoint, Scope
 from node.runtime.home import MAX_REMEMBERED, merge_peers
 from node.runtime.status import Activity, Waiting
@@ -41,12 +45,15 @@ def now_and_then() -> Iterator[bool]:
 class Dht:
     """Calls never raise for a peer's sake: they return what was learned in time."""
 
-    def __init__(self, host: Host, nursery: trio.Nursery, endpoint: Endpoint) -> None:
+    def __init__(
+        self, host: Host, nursery: trio.Nursery, endpoint: Endpoint, max_connections: int
+    ) -> None:
         self.port = host.port
         #: Some of the peers that it has known, the latest first.
         self.known: list[str] = []
         self._host = host
         self._lookups = Lookups(host, nursery)
+        self._introducer = Introducer(host, max_connections)
         self._nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
         self._endpoint = Endpoint(endpoint.hosts()[0], host.port)
@@ -54,7 +61,10 @@ class Dht:
     @property
     def address(self) -> str:
         """What others pass as --bootstrap."""
-        return f"{self._endpoint}/p2p/{self._host.peer_id}"
+        return self.address_at(self._endpoint)
+
+    def address_at(self, endpoint: Endpoint) -> str:
+        return f"{endpoint}/p2p/{self._host.peer_id}"
 
     @property
     def figures(self) -> dict[str, float]:
@@ -64,6 +74,8 @@ class Dht:
             "dht_peers": peers,
             "dht_records": records,
             "dht_connections": self._host.connections,
+            "waiting_peers": len(self._introducer.waiters),
+            "introductions": self._introducer.meetings,
         }
 
     def keep_to_bootstraps(self) -> None:
@@ -71,13 +83,14 @@ class Dht:
         self._host.gate.bootstraps_only = True
 
     async def serve(self, endpoints: list[Endpoint]) -> None:
-        """Become a server of the DHT, at these addresses."""
+        """Become a server of the DHT, at these addresses. With none, it no longer says where."""
 
         async def begin() -> None:
             self._host.serve(endpoints)
             offer_dial_backs(self._host)
+            self._introducer.offer()
 
-        self._endpoint = endpoints[0]
+        self._endpoint = endpoints[0] if endpoints else self._endpoint
         await self._call(begin)
 
     async def join(self, bootstraps: Sequence[str], remembered: Sequence[str] = ()) -> bool:
@@ -124,8 +137,50 @@ class Dht:
             await self._note_known()
             remember(self.known)
 
-    async def dial_back(self, https_port: int, certificate: str) -> tuple[bool, str] | None:
-        return await self._call(ask_dial_back, self._host, https_port, certificate)
+    async def start_afresh(self, bootstraps: list[str]) -> None:
+        """For a node whose own address has changed."""
+        await self._call(self._lookups.start_afresh)
+        await self.join(bootstraps)
+
+    async def servers(self) -> list[DhtServer]:
+        return await self._call(self._host.servers) or []
+
+    async def dial_back(
+        self, https_port: int, certificate: str, version: int = 4
+    ) -> tuple[bool, str] | None:
+        return await self._call(ask_dial_back, self._host, https_port, certificate, version)
+
+    async def introduce(self, server: DhtServer, meeting: bytes) -> bytes | None:
+        return await self._call(ask_to_meet, self._host, info_of(server), meeting)
+
+    async def wait_at(
+        self,
+        server: DhtServer,
+        on_waiting: Callable[[], None],
+        answer: Callable[[bytes], Coroutine[Any, Any, bytes]],
+    ) -> None:
+        """Answer the meetings that this introducer brings, for as long as it keeps its stream."""
+        loop, scope = asyncio.get_running_loop(), trio.CancelScope()
+
+        def wake(event: trio.Event) -> None:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(event.set)
+
+        async def ask(meeting: bytes) -> bytes:
+            reply, done = asyncio.run_coroutine_threadsafe(answer(meeting), loop), trio.Event()
+            reply.add_done_callback(lambda _: wake(done))
+            await done.wait()
+            return reply.result()
+
+        async def wait() -> None:
+            with scope:
+                begun = partial(loop.call_soon_threadsafe, on_waiting)
+                await wait_for_meetings(self._host, info_of(server), begun, ask)
+
+        try:
+            await self._call(wait, seconds=math.inf)
+        finally:
+            self._token.run_sync_soon(scope.cancel)
 
     async def put(self, key: str, record: bytes) -> None:
         await self._call(self._lookups.put, key, record)
@@ -143,14 +198,19 @@ class Dht:
     async def providers(self, topic: str, thorough: bool = True) -> list[str]:
         return await self._call(self._lookups.providers, topic, thorough) or []
 
-    async def _call(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T | None:
+    async def _call(
+        self,
+        function: Callable[..., Awaitable[T]],
+        *arguments: object,
+        seconds: float = _CALL_SECONDS,
+    ) -> T | None:
         future: Future[T | None] = Future()
         future.set_running_or_notify_cancel()
 
         async def run() -> None:
             result = None
             try:
-                with trio.move_on_after(_CALL_SECONDS):
+                with trio.move_on_after(seconds):
                     result = await function(*arguments)
             except Exception as error:  # libp2p's errors have no common base.
                 log.debug("DHT %s failed: %r", function.__name__, error)
@@ -177,7 +237,7 @@ async def open_dht(
             open_host(key, endpoint, scope or Scope(), max_connections) as host,
             trio.open_nursery() as nursery,
         ):
-            started.set_result(Dht(host, nursery, endpoint))
+            started.set_result(Dht(host, nursery, endpoint, max_connections))
             await trio.sleep_forever()
 
     def main() -> None:

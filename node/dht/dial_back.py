@@ -18,7 +18,7 @@ import trio
 from libp2p.custom_types import TProtocol
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 
-from node.dht.libp2p_host import Host
+from node.dht.libp2p_host import Host, info_of
 
 PROTOCOL = TProtocol("/intellect/dial-back/1.0.0")
 _REQUEST = struct.Struct(">HH32s")
@@ -38,23 +38,23 @@ def offer_dial_backs(host: Host) -> None:
                 answer = bytes([await _answers(ip, *request)]) + ip.encode()
                 await stream.write(encode_varint_prefixed(answer))
             askers.remove(peer)
-        with trio.move_on_after(1), suppress(Exception):
-            await stream.close()
 
-    host.libp2p.set_stream_handler(PROTOCOL, handle)
+    host.handle(PROTOCOL, handle)
 
 
-async def ask_dial_back(host: Host, https_port: int, certificate: str) -> tuple[bool, str] | None:
+async def ask_dial_back(
+    host: Host, https_port: int, certificate: str, version: int
+) -> tuple[bool, str] | None:
     """Whether a peer reached this node, and at which address. None if no peer would try."""
-    table = host.kademlia.routing_table
-    live = [info for each in table.get_peer_ids() if (info := table.get_peer_info(each))]
     request = _REQUEST.pack(https_port, host.port, bytes.fromhex(certificate))
-    for peer in sorted(live, key=lambda each: each.peer_id not in host.entries)[:3]:
+    for server in [each for each in await host.servers() if each.version == version][:3]:
         with trio.move_on_after(_DIAL_SECONDS + 2), suppress(Exception):
-            async with host.stream(peer, PROTOCOL) as stream:
+            await host.connect_over(server)
+            async with host.stream(info_of(server), PROTOCOL) as stream:
                 await stream.write(encode_varint_prefixed(request))
                 answer = await read_varint_prefixed_bytes_limited(stream, 64)
-                return bool(answer[0]), str(ipaddress.ip_address(answer[1:].decode()))
+                if (seen := ipaddress.ip_address(answer[1:].decode())).version == version:
+                    return bool(answer[0]), str(seen)
     return None
 
 

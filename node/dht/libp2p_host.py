@@ -5,10 +5,11 @@ dead peer and stop at a local copy, so `node.dht.lookups` sends the requests thr
 Everything in this module runs under trio: the library crashes under asyncio.
 """
 
+import ipaddress
 import logging
 import socket
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -17,9 +18,11 @@ import trio
 from libp2p import new_host
 from libp2p.crypto import ed25519, x25519
 from libp2p.custom_types import TProtocol
+from libp2p.io.trio import TrioTCPStream
 from libp2p.kad_dht import common, kad_dht, peer_routing, provider_store, routing_table, value_store
 from libp2p.kad_dht.kad_dht import DHTMode, KadDHT
 from libp2p.kad_dht.pb.kademlia_pb2 import Message
+from libp2p.kad_dht.utils import maybe_consume_signed_record
 from libp2p.network.config import ConnectionConfig
 from libp2p.peer.id import ID
 from libp2p.peer.peerinfo import PeerInfo
@@ -31,11 +34,14 @@ from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_byt
 from multiaddr import Multiaddr
 
 from node.dht.entries import NAMESPACE
+from node.dht.mirror import Mirror
 from node.dht.stores import Records, bound_stores
 from node.errors import UserError
+from node.net.links.punching import LOOK_PROTOCOL
 from node.protocol.envelope import Key
 from node.protocol.fields import KiB
-from node.runtime.addresses import Endpoint, Scope
+from node.protocol.peer import DhtServer
+from node.runtime.addresses import Endpoint, Scope, version_of
 
 # Our own id keeps this DHT from merging with IPFS's. Peers with different ids never meet.
 PROTOCOL = TProtocol("/intellect/kad/1.0.0")
@@ -45,6 +51,8 @@ _DIAL_SECONDS, _STREAM_SECONDS = 3.0, 10.0
 _HEAD_START_SECONDS = 0.5
 _MAX_ADDRESSES = 3
 _MAX_STREAMS, _MAX_STREAMS_A_PEER = 256, 16
+# A peer id of an Ed25519 key is this prefix and the key itself.
+ED25519_ID = bytes.fromhex("002408011220")
 
 # `protocol_prefix=` does not change the id on the wire, which each of these has its own copy of.
 for _module in (common, kad_dht, peer_routing, provider_store, routing_table, value_store):
@@ -54,6 +62,27 @@ vars(kad_dht)["MAX_DHT_MESSAGE_SIZE"] = MAX_MESSAGE_SIZE
 logging.getLogger("libp2p").setLevel(logging.CRITICAL)
 
 _given_by_user = ContextVar("given_by_user", default=False)
+
+
+def _remote_address(stream: Any) -> tuple[str, int] | None:
+    """The library's knows no IPv6 address."""
+    with suppress(OSError):
+        ip, port, *_ = stream.stream.socket.getpeername()
+        return ip.removeprefix("::ffff:").partition("%")[0], port
+    return None
+
+
+setattr(TrioTCPStream, "get_remote_address", _remote_address)  # noqa: B010
+
+
+def key_of(peer: ID) -> str:
+    """Empty if its key is of another kind."""
+    return peer.to_bytes()[-32:].hex() if peer.to_bytes()[:-32] == ED25519_ID else ""
+
+
+def info_of(server: DhtServer) -> PeerInfo:
+    address = Multiaddr(str(Endpoint(server.ip, server.port)))
+    return PeerInfo(ID(ED25519_ID + bytes.fromhex(server.key)), [address])
 
 
 class _GatedTcp(TCP):
@@ -76,9 +105,12 @@ class _GatedTcp(TCP):
 class Host:
     """It is only a client of the DHT until `serve` is called."""
 
-    def __init__(self, host: Any, gate: _GatedTcp, announced: list[Multiaddr], port: int) -> None:
+    def __init__(
+        self, host: Any, gate: _GatedTcp, mirror: Mirror, announced: list[Multiaddr], port: int
+    ) -> None:
         self.libp2p = host
         self.gate = gate
+        self.has_seen = mirror.has_seen
         self.port = port
         self.peer_id = str(host.get_id())
         #: The bootstraps, which are dialled wherever they are.
@@ -107,7 +139,54 @@ class Host:
 
     def serve(self, endpoints: Sequence[Endpoint]) -> None:
         self._announced[:] = [Multiaddr(str(each)) for each in endpoints]
-        self.libp2p.set_stream_handler(PROTOCOL, self._handle)
+        self.handle(PROTOCOL, self._answer)
+
+    def handle(self, protocol: TProtocol, handler: Callable[[Any], Awaitable[None]]) -> None:
+        async def guarded(stream: Any) -> None:
+            self._streams[peer := stream.muxed_conn.peer_id] += 1
+            with suppress(Exception):  # One that escapes a stream handler kills the host.
+                if self._streams[peer] <= _MAX_STREAMS_A_PEER:
+                    await handler(stream)
+            self._streams -= Counter([peer])
+            with trio.move_on_after(1), suppress(Exception):
+                await stream.close()
+
+        self.libp2p.set_stream_handler(protocol, guarded)
+
+    async def servers(self) -> list[DhtServer]:
+        """For each IP version, an address of each known peer. Bootstraps that answer come first."""
+        table, found = self.kademlia.routing_table, dict[tuple[str, int], DhtServer]()
+        live = table.get_peer_ids()
+        for peer in sorted({*live, *self.entries}, key=self._rank(live)):
+            given = self.entries[peer].addrs if peer in self.entries else []
+            known = info.addrs if (info := table.get_peer_info(peer)) else []
+            record = self.libp2p.get_peerstore().get_peer_record(peer) if given else None
+            told = record.record().addrs if record else []
+            for address in [*given, *known[:8], *told[:8]]:
+                with suppress(Exception):  # Its name may be unknown, or its address of any kind.
+                    for resolved in await _resolve(address):
+                        _, _, ip, _, port = str(resolved).split("/")
+                        is_near = ipaddress.ip_address(ip).is_loopback and address not in known
+                        if address in given or (self.gate.scope.allows(ip) and not is_near):
+                            server = DhtServer(ip, int(port), key_of(peer))
+                            found.setdefault((server.key, server.version), server)
+        return [server for server in found.values() if server.key]
+
+    def _rank(self, live: list[ID]) -> Callable[[ID], tuple[bool, bool]]:
+        return lambda peer: (peer not in live, peer not in self.entries)
+
+    async def connect_over(self, server: DhtServer) -> None:
+        """So that the next stream to it goes over this address's IP version."""
+        peer = info_of(server)
+        ends = [
+            each.muxed_conn.get_remote_address()
+            for each in self.libp2p.get_network().get_connections(peer.peer_id)
+        ]
+        if not ends or any(not end or version_of(end[0]) != server.version for end in ends):
+            await self.hang_up(peer.peer_id)
+            _given_by_user.set(peer.peer_id in self.entries)  # `servers` has judged the address.
+            if not await self._dial(peer.addrs[0], peer.peer_id):
+                raise ConnectionError(f"cannot reach {peer.peer_id}")
 
     @asynccontextmanager
     async def stream(self, peer: PeerInfo, protocol: TProtocol) -> AsyncIterator[Any]:
@@ -134,12 +213,21 @@ class Host:
             answer: Message = Message.FromString(
                 await read_varint_prefixed_bytes_limited(stream, MAX_MESSAGE_SIZE)
             )
+            if peer.peer_id in self.entries and request.type == Message.MessageType.FIND_NODE:
+                maybe_consume_signed_record(
+                    answer, self.libp2p, peer.peer_id
+                )  # Its other addresses.
             return answer
 
     async def hang_up(self, peer: ID) -> None:
         """A frozen peer's connection looks open, and would be used again after its restart."""
         with trio.move_on_after(2), suppress(Exception):
             await self.libp2p.get_network().close_peer(peer)
+
+    async def hang_up_all(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for peer in list(self.libp2p.get_network().connections):
+                nursery.start_soon(self.hang_up, peer)
 
     async def _connect(self, peer: PeerInfo) -> None:
         # The library would try only the first address that it ever stored, retry it for seconds,
@@ -178,19 +266,13 @@ class Host:
                     return True
         return False
 
-    async def _handle(self, stream: Any) -> None:
+    async def _answer(self, stream: Any) -> None:
         peer = stream.muxed_conn.peer_id
-        self._streams[peer] += 1
-        # An exception that escapes a stream handler kills the host.
-        with trio.move_on_after(_STREAM_SECONDS), suppress(Exception):
-            if self._streams[peer] <= _MAX_STREAMS_A_PEER:
-                await self.kademlia.handle_stream(stream)
-                # It adds a peer before it has read the request, which holds the addresses.
-                if record := self.libp2p.get_peerstore().get_peer_record(peer):
-                    await self.note(PeerInfo(peer, record.record().addrs))
-        self._streams -= Counter([peer])
-        with trio.move_on_after(1), suppress(Exception):
-            await stream.close()
+        with trio.move_on_after(_STREAM_SECONDS):
+            await self.kademlia.handle_stream(stream)
+            # It adds a peer before it has read the request, which holds the addresses.
+            if record := self.libp2p.get_peerstore().get_peer_record(peer):
+                await self.note(PeerInfo(peer, record.record().addrs))
 
     async def note(self, peer: PeerInfo) -> None:
         """A peer that is known to serve, at these addresses."""
@@ -216,14 +298,15 @@ async def open_host(
     key: Key, endpoint: Endpoint, scope: Scope, max_connections: int
 ) -> AsyncIterator[Host]:
     # The library binds with SO_REUSEPORT, and would silently share a port with another daemon.
-    with endpoint.bind() as probe:
-        endpoint = Endpoint(endpoint.host, probe.getsockname()[1])
+    with endpoint.listening() as probes:
+        endpoints = [Endpoint(*probe.getsockname()[:2]) for probe in probes]
     pair = ed25519.create_new_key_pair(key.seed)
     handshake = noise.Transport(pair, noise_privkey=x25519.create_new_key_pair().private_key)
-    gate, announced = _GatedTcp(scope), list[Multiaddr]()
+    gate, mirror, announced = _GatedTcp(scope), Mirror(), list[Multiaddr]()
     host = new_host(
         key_pair=pair,
-        sec_opt={noise.PROTOCOL_ID: handshake},  # The default also accepts plaintext peers.
+        # The default also accepts plaintext peers.
+        sec_opt={noise.PROTOCOL_ID: handshake, TProtocol(LOOK_PROTOCOL): mirror},
         transports=[gate],
         addrs_factory=lambda _: list(announced),
         disable_identify_address_discovery=True,
@@ -237,7 +320,7 @@ async def open_host(
             auto_connect_interval=1e9,  # It would dial everyone that it has heard of.
         ),
     )
-    async with host.run([Multiaddr(str(endpoint))]):
+    async with host.run([Multiaddr(str(each)) for each in endpoints]):
         if not host.get_transport_addrs():
             raise UserError(f"cannot listen on {endpoint}")
-        yield Host(host, gate, announced, endpoint.port)
+        yield Host(host, gate, mirror, announced, endpoints[0].port)

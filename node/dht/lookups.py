@@ -18,7 +18,7 @@ from multiaddr import Multiaddr
 
 from node.bounded import keep_newest
 from node.dht.entries import sequence_of
-from node.dht.libp2p_host import Host
+from node.dht.libp2p_host import Host, key_of
 from node.errors import Refused
 
 _PARALLEL = 6
@@ -27,8 +27,8 @@ _READ_FROM = 8
 _SLOW_SECONDS, _REQUEST_SECONDS, _LOOKUP_SECONDS = 1.0, 10.0, 8.0
 _SHUN_SECONDS, _MAX_SHUNNED = 10.0, 1024
 _MAX_CANDIDATES = 256
-# A peer id of an Ed25519 key is this prefix and the key itself.
-_ED25519_ID = bytes.fromhex("002408011220")
+# A provider must have an address, although only its key is used.
+_NOWHERE = Multiaddr("/ip4/0.0.0.0/tcp/0")
 _Type = Message.MessageType
 
 
@@ -56,6 +56,11 @@ class Lookups:
             for peer in peers:
                 nursery.start_soon(ask, peer)
         return any(answers)
+
+    async def start_afresh(self) -> None:
+        """After a change of address, which is why every connection and peer has failed."""
+        await self._host.hang_up_all()
+        self._shunned.clear()
 
     async def explore(self) -> None:
         await self._walk(self._find_self(), BUCKET_SIZE)
@@ -88,7 +93,8 @@ class Lookups:
         await self._tell(Message(type=_Type.GET_VALUE, key=name), request)
 
     async def provide(self, topic: str) -> None:
-        name, own = _multihash(topic), PeerInfo(self._host.libp2p.get_id(), self._host.addresses)
+        name = _multihash(topic)
+        own = PeerInfo(self._host.libp2p.get_id(), self._host.addresses or [_NOWHERE])
         self._host.kademlia.provider_store.add_provider(name, own)
         provider = Message.Peer(id=own.peer_id.to_bytes(), addrs=[a.to_bytes() for a in own.addrs])
         request = Message(type=_Type.ADD_PROVIDER, key=name, providerPeers=[provider])
@@ -103,7 +109,7 @@ class Lookups:
             _READ_FROM * thorough,
             lambda answer: ids.extend(each.id for each in answer.providerPeers[:BUCKET_SIZE]),
         )
-        keys = [each[-32:].hex() for each in dict.fromkeys(ids) if each[:-32] == _ED25519_ID]
+        keys = [key for each in dict.fromkeys(ids) if (key := key_of(ID(each)))]
         return keys[: 2 * BUCKET_SIZE]
 
     async def _tell(self, search: Message, news: Message) -> None:

@@ -6,10 +6,11 @@ import time
 
 from node.dht import entries
 from node.dht.client import Dht, now_and_then
+from node.dht.runs import record_of_owner
 from node.net.heads import Heads
 from node.net.peers import Peers
 from node.protocol.envelope import Signed
-from node.protocol.peer import NodeRecord
+from node.protocol.peer import NodeRecord, UnreachedRecord
 from node.protocol.run import MAX_OWN_RELAYS, Run
 
 _DISCOVER_SECONDS = 30.0
@@ -36,10 +37,10 @@ class Presence:
         while True:
             await self._dht.put(entries.run_key(self._run.digest), self._run.raw)
             if record:
-                await self._dht.put(entries.node_key(record.signer), record.raw)
+                await self._dht.put(entries.node_key(record.signer, type(record.body)), record.raw)
                 if "relay" in record.body.roles:
                     await self._dht.provide(entries.relay_topic(self._run.digest))
-                else:
+                elif not isinstance(record.body, UnreachedRecord):
                     await self._dht.provide(entries.run_topic(self._run.digest))
                 # The list of runs has only 20 places, so workers leave them to those who stay.
                 if {"trainer", "relay"} & set(record.body.roles):
@@ -54,7 +55,7 @@ class Presence:
             await asyncio.sleep(_DISCOVER_SECONDS)
             await self._heads.after(sequence, _REANNOUNCE_SECONDS)
 
-    async def discover(self, is_reachable: bool) -> None:
+    async def discover(self) -> None:
         """The DHT is the fallback for peers and heads, so a slow one never delays a step."""
         peers, is_owner = self._peers, self._own_key == self._run.signer
 
@@ -72,12 +73,16 @@ class Presence:
 
         pause = 1.0
         for thorough in now_and_then():
-            await look_up([self._run.signer])
+            is_sought = not is_owner and self._run.signer not in peers
+            if is_sought and (
+                record := await record_of_owner(self._dht, self._run.signer, thorough)
+            ):
+                peers.add(record)
             await look_up(list(named := self._heads.named_relays()), MAX_OWN_RELAYS)
             await look_up(
                 await self._dht.providers(entries.relay_topic(self._run.digest), thorough)
             )
-            if len(peers.ready()) < _ENOUGH_PEERS and (is_reachable or not is_owner):
+            if len(peers.ready()) < _ENOUGH_PEERS and (peers.own_reach != "none" or not is_owner):
                 await look_up(
                     await self._dht.providers(entries.run_topic(self._run.digest), thorough)
                 )

@@ -11,7 +11,7 @@ from node.net.client import Client
 from node.net.peers import Peer
 from node.protocol.envelope import Signed, verify
 from node.protocol.fields import short
-from node.protocol.peer import NodeRecord
+from node.protocol.peer import NodeRecord, UnreachedRecord, verify_peer
 from node.protocol.run import Head, Run, verify_run
 from node.runtime.status import Activity, Waiting
 
@@ -19,6 +19,14 @@ _ASK_SECONDS = 12.0
 _MOST_SUCCESSORS = 8
 _RETRY_SECONDS = 1.0
 _SLOWEST_RETRY_SECONDS = 15.0
+
+
+async def record_of_owner(dht: Dht, key: str, thorough: bool) -> Signed[NodeRecord] | None:
+    """The newest of either kind. Of the nodes that are not reached, only owners are in the DHT."""
+    names = (entries.node_key(key, kind) for kind in (NodeRecord, UnreachedRecord))
+    found = await asyncio.gather(*(dht.get(name, thorough) for name in names))
+    records = (verify_peer(raw) for raw in found if raw)
+    return max(records, key=lambda record: record.body.sequence, default=None)
 
 
 async def runs_on_offer(
@@ -31,8 +39,8 @@ async def runs_on_offer(
 
     async def runs_of(key: str) -> list[tuple[Signed[Run], Head]]:
         found = []
-        if raw := await dht.get(entries.node_key(key), thorough):
-            peer = Peer(verify(raw, NodeRecord))
+        if record := await record_of_owner(dht, key, thorough):
+            peer = Peer(record, is_needed=True)
             for run_id in peer.record.body.runs:
                 with suppress(Unavailable, Refused):
                     head = await client.request(peer, f"runs/{run_id}/head", Head.LIMIT)

@@ -2,27 +2,29 @@
 
 import asyncio
 import base64
-import ipaddress
 import logging
 import socket
 import struct
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import cast
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 
 from node.errors import Busy, Refused, Unavailable
 from node.net.flow.bodies import FILLED, FILLER
-from node.net.flow.progress import SMALL_SIZE, Moved, Progress, unheeded, watching
+from node.net.flow.progress import SMALL_SIZE, Moved, Progress, keep_alive, unheeded, watching
+from node.net.links.connector import LinkConnector
+from node.net.links.meetings import Meetings
 from node.net.peers import MAX_PEERS, Peer, Peers
 from node.net.uploads import Uploads
 from node.protocol.envelope import Key
 from node.protocol.fields import KiB, short
 from node.protocol.peer import NodeRecord, Pass
-from node.runtime.addresses import Scope
+from node.runtime.addresses import Scope, resolve
 
 # A handshake takes two round trips, and each takes seconds on a line that is full.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10.0)
@@ -73,21 +75,45 @@ class _Upload(aiohttp.Payload):
         raise TypeError("a body is not text")
 
 
+@dataclass(frozen=True)
+class _Route:
+    """One way to a peer: by a host in its record, or else by a link."""
+
+    session: aiohttp.ClientSession
+    url: str
+    host: str = ""
+    ip: str = ""
+
+
 class Client:
+    """Without `meetings` it asks only the peers that it can dial."""
+
     def __init__(
-        self, key: Key, session: aiohttp.ClientSession, uploads: Uploads, scope: Scope
+        self,
+        key: Key,
+        dialling: aiohttp.ClientSession,
+        linking: aiohttp.ClientSession,
+        meetings: Meetings | None,
+        uploads: Uploads,
+        scope: Scope,
     ) -> None:
         self._invite: bytes | None = None
         self.received = 0
         self._uploads = uploads
         self._scope = scope
         self._key = key
-        self._session = session
+        self._dialling = dialling
+        self._linking = linking
+        self._meetings = meetings
         self._line = lru_cache(2 * MAX_PEERS)(self._new_line)
 
     def show_invite(self, invite: bytes | None) -> None:
         """With every request from now on, for a run that is served to its members only."""
         self._invite = invite
+
+    def may_reach(self, peer: Peer) -> bool:
+        meetings, record = self._meetings, peer.record
+        return bool(record.body.hosts or (meetings and meetings.may_reach(record, peer.is_needed)))
 
     async def request(
         self,
@@ -103,54 +129,65 @@ class Client:
         `limit` is the most bytes that the answer may have, and `wait` how long the peer may hold
         the request before it answers. `on_moved` hears of the bytes in both directions.
         """
-        record = peer.record.body
-        line = self._line(record)
+        line = self._line(peer.record.body)
         headers = dict(line.headers)
         if self._invite:
             headers["Invite"] = base64.b64encode(self._invite).decode()
-        cause = "it has no address that may be dialled from here"
-        async for host, ip in self._addresses(line.hosts):
-            authority = f"[{ip}]" if ":" in ip else ip
-            url, upload = f"https://{authority}:{record.port}/v1/{path}", None
-            try:
-                async with watching(on_moved) as progress:
-                    upload = _Upload(body, self._uploads, progress, wait) if body else None
-                    progress.allow(0 if upload else wait)
-                    async with self._session.request(
+
+        async def send(route: _Route) -> bytes | None:
+            async with watching(on_moved) as progress:
+                upload = _Upload(body, self._uploads, progress, wait) if body else None
+                progress.allow(0 if upload else wait)
+                try:
+                    async with route.session.request(
                         "GET" if body is None else "POST",
-                        url,
+                        f"{route.url}/v1/{path}",
                         data=upload,
                         headers=headers,
                         ssl=line.pin,
                         timeout=_TIMEOUT,
                         allow_redirects=False,
                     ) as response:
-                        line.hosts.sort(key=host.__ne__)
-                        self._scope.met(ip)
+                        if route.ip:
+                            line.hosts.sort(key=route.host.__ne__)
+                            self._scope.met(route.ip)
                         answer = await _read(response, limit, progress)
                         self.received += len(answer or b"")
                         return answer
-            except aiohttp.ServerFingerprintMismatch:
-                cause = "its certificate is not the one in its record"
-            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError):
-                cause = f"cannot connect to {authority}:{record.port}"
-            except (aiohttp.ClientError, TimeoutError) as error:
-                cause = str(error) or "it stalled"
-                break
-            finally:
-                if upload:
-                    upload.abandon()
+                finally:
+                    if upload:
+                        upload.abandon()
+
+        cause = "it has no address that may be dialled from here"
+        async with aclosing(self._routes(peer, line.hosts)) as routes:
+            async for route in routes:
+                try:
+                    return await send(route)
+                except aiohttp.ServerFingerprintMismatch:
+                    cause = "its certificate is not the one in its record"
+                except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError):
+                    cause = f"cannot connect to {route.url.partition('//')[2]}"
+                except (aiohttp.ClientError, TimeoutError) as error:
+                    cause = str(error) or "it stalled"
+                    break
         raise Unavailable(f"peer {short(peer.key)}: {cause}")
 
-    async def _addresses(self, hosts: list[str]) -> AsyncIterator[tuple[str, str]]:
+    async def _routes(self, peer: Peer, hosts: list[str]) -> AsyncGenerator[_Route, None]:
         """Names are resolved here, so that what is judged is what is dialled."""
-        for host in list(hosts):
+        record, meetings = peer.record, self._meetings
+        if not (meetings and meetings.link_to(record)):
+            for host in list(hosts):
+                for ip in filter(self._scope.allows, await resolve(host)):
+                    authority = f"[{ip}]" if ":" in ip else ip
+                    yield _Route(
+                        self._dialling, f"https://{authority}:{record.body.port}", host, ip
+                    )
+        if meetings and (record.body.introducers or meetings.link_to(record)):
             try:
-                ips = [str(ipaddress.ip_address(host))]
-            except ValueError:
-                ips = await _resolve(host)
-            for ip in filter(self._scope.allows, ips):
-                yield host, ip
+                link = await meetings.reach(record, peer.is_needed)
+            except Unavailable as error:
+                raise Unavailable(f"peer {short(peer.key)}: {error}") from error
+            yield _Route(self._linking, cast(LinkConnector, self._linking.connector).url_of(link))
 
     def _new_line(self, record: NodeRecord) -> _Line:
         token = base64.b64encode(self._key.sign(Pass(record.certificate)).raw).decode()
@@ -199,13 +236,6 @@ class RunClient:
         return Unavailable(f"peer {short(peer.key)}: {refusal}")
 
 
-async def _resolve(name: str) -> list[str]:
-    with suppress(OSError, UnicodeError):
-        found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
-        return [str(each[4][0]) for each in found[:4]]
-    return []
-
-
 async def _read(response: aiohttp.ClientResponse, limit: int, progress: Progress) -> bytes | None:
     if response.status in (204, 404):
         return None
@@ -229,13 +259,22 @@ async def _read(response: aiohttp.ClientResponse, limit: int, progress: Progress
 
 @asynccontextmanager
 async def open_client(
-    key: Key, uploads: Uploads, scope: Scope | None = None
+    key: Key, uploads: Uploads, scope: Scope | None = None, meetings: Meetings | None = None
 ) -> AsyncIterator[Client]:
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_SECONDS),
+    new_session = partial(
+        aiohttp.ClientSession,
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
         read_bufsize=1024 * KiB,
         skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
-    ) as session:
-        yield Client(key, session, uploads, scope or Scope())
+    )
+    direct = aiohttp.TCPConnector(
+        limit=0,
+        keepalive_timeout=_KEEP_SECONDS,
+        socket_factory=lambda found: keep_alive(socket.socket(*found[:3])),
+    )
+    async with (
+        new_session(connector=direct) as dialling,
+        new_session(connector=LinkConnector(_KEEP_SECONDS)) as linking,
+    ):
+        yield Client(key, dialling, linking, meetings, uploads, scope or Scope())

@@ -22,15 +22,18 @@ _MAX_BUCKETS = 50_000
 class RateLimit:
     """A token bucket for each caller, kept as the time at which it will be full again."""
 
-    def __init__(self, rate: float, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, rate: float, clock: Callable[[], float] = time.monotonic, burst: int | None = None
+    ) -> None:
         self._rate = rate
+        self._slack = burst / rate if burst else 2.0
         self._clock = clock
         self._full_at: dict[str, float] = {}
 
     def spend(self, caller: str) -> None:
         now = self._clock()
         full_at = max(now, self._full_at.get(caller, now)) + 1 / self._rate
-        if full_at > now + 2:
+        if full_at > now + self._slack:
             raise Refused("rate-limit", f"more than {self._rate:g} requests a second")
         self._full_at.pop(caller, None)
         self._full_at[caller] = full_at

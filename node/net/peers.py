@@ -4,16 +4,19 @@ As in SHARDCAST, a peer is expected to give its success rate x its bandwidth. Bo
 averages that start from a probe, and both heal, so that a peer with a bad spell is tried again.
 """
 
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
+from itertools import chain, zip_longest
+from typing import Literal
 
 from node.bounded import keep_newest
 from node.net.blocklist import Blocklist
 from node.net.flow.progress import Moved
-from node.protocol.envelope import Signed, verify
-from node.protocol.peer import Hardware, NodeRecord, Role
+from node.protocol.envelope import Signed
+from node.protocol.peer import Hardware, NodeRecord, Role, UnreachedRecord, verify_peer
 from node.runtime.concurrency import Changes
 
 MAX_PEERS = 256
@@ -25,12 +28,14 @@ _LEAST_TIMED_SIZE = 32_000
 # A peer that was overtaken is asked last for this long. Manifests come one after another, so a
 # frozen peer would otherwise cost a wait for many of the steps that a node has to catch up on.
 _LAG_SECONDS = 60.0
+# Nobody finds out by dialling that an unreached peer has left, so it is passed on for only so long.
+_VOUCHED_SECONDS = 300.0
 
 #: Takes a request's path and body in place of HTTPS.
 Tunnel = Callable[[str, bytes | None, Moved], Awaitable[bytes | None]]
 
 
-@dataclass
+@dataclass(eq=False)
 class Peer:
     record: Signed[NodeRecord]
     failures: int = 0
@@ -40,10 +45,18 @@ class Peer:
     bandwidth: float | None = None
     #: For an owner that has no address.
     tunnel: Tunnel | None = None
+    #: Whether a link to it is worth more than one to another peer.
+    is_needed: bool = False
+    #: When it last answered, or brought its own record.
+    heard_at: float = -math.inf
 
     @property
     def key(self) -> str:
         return self.record.signer
+
+    @property
+    def is_unreached(self) -> bool:
+        return isinstance(self.record.body, UnreachedRecord)
 
 
 class Peers:
@@ -55,7 +68,10 @@ class Peers:
         blocklist: Blocklist,
         clock: Callable[[], float] = time.monotonic,
         named_relays: Callable[[], Collection[str]] = tuple,
+        may_reach: Callable[[Peer], bool] = lambda _: True,
     ) -> None:
+        #: How peers get to this node: by dialling it, by a meeting, or not at all.
+        self.own_reach: Literal["dialled", "met", "none"] = "dialled"
         #: The keys of the relays that the owner names as its own.
         self.named_relays = named_relays
         #: Notified of a new peer, and of a wish for more.
@@ -63,6 +79,8 @@ class Peers:
         #: Whether a download could use more peers than are known.
         self.wants_more = False
         self._only_relays: Collection[str] | None = None
+        self._is_shy = False
+        self._may_reach = may_reach
         self._own_key = own_key
         self._run_id = run_id
         self._owner = owner
@@ -98,19 +116,47 @@ class Peers:
             return False
         if known and known.record.body.sequence >= record.body.sequence:
             return False
-        if not known and len(self._peers) >= MAX_PEERS:
-            # A flood of new keys must not push out peers that work.
-            others = (peer for peer in self._peers.values() if not self.is_trusted(peer.key))
-            worst = max(others, key=lambda peer: peer.failures)
-            if not worst.failures and not self.is_trusted(key):
-                return False
-            del self._peers[worst.key]
-        self._peers[key] = Peer(record)
+        peer = Peer(record, is_needed=key == self._owner)
+        if not known and len(self._peers) >= MAX_PEERS and not self._make_room(peer):
+            return False
+        if known and peer.is_unreached:
+            peer.tunnel = known.tunnel
+        self._peers[key] = peer
         self.changes.notify()
         return True
 
-    def offer(self, raw: bytes) -> None:
-        self.add(verify(raw, NodeRecord))
+    def _make_room(self, new: Peer) -> bool:
+        """A flood of new keys must not push out peers that work."""
+        others = [peer for peer in self._peers.values() if not self.is_trusted(peer.key)]
+        worst = max(others, key=lambda peer: peer.failures)
+        unproven = [peer for peer in others if peer.is_unreached and peer.bandwidth is None]
+        if not worst.failures and unproven:
+            worst = min(unproven, key=lambda peer: peer.heard_at)
+        elif not worst.failures and not self.is_trusted(new.key):
+            return False
+        del self._peers[worst.key]
+        return True
+
+    def offer(self, raw: bytes, sender: str = "") -> None:
+        self.add(record := verify_peer(raw))
+        if record.signer == sender and sender in self._peers:
+            self._peers[sender].heard_at = self._clock()
+
+    def to_pass_on(self, most: int, with_unreached: bool) -> list[bytes]:
+        """The owner and relays first. Then those that can be dialled and the others, in turn."""
+        now = self._clock()
+        known = [peer for peer in self._peers.values() if peer.record.raw and not peer.failures]
+        random.shuffle(known)
+        dialled = [peer for peer in known if not peer.is_unreached and not peer.tunnel]
+        vouched = [
+            peer
+            for peer in known
+            if with_unreached and peer.is_unreached
+            if peer.tunnel or now - peer.heard_at < _VOUCHED_SECONDS
+        ]
+        first = [peer for peer in self.towards_owner()[::-1][:12] if peer in dialled + vouched]
+        rest = filter(None, chain(*zip_longest(dialled, vouched)))
+        return list(dict.fromkeys(peer.record.raw for peer in (*first, *rest)))[:most]
 
     def seek_more(self) -> None:
         if not self.wants_more:
@@ -121,32 +167,53 @@ class Peers:
         """For an owner that hides. If no key is trusted, any relay will do."""
         self._only_relays = trusted
 
+    def keep_to_owner(self) -> None:
+        """For a member whose address no other worker is to learn."""
+        self._is_shy = True
+
+    def _may_ask(self, peer: Peer) -> bool:
+        if self._is_shy and not self.is_trusted(peer.key):
+            # Any key may call itself a relay, and a worker that is one too is the last resort.
+            roles = peer.record.body.roles
+            if "relay" not in roles or self.named_relays():
+                return False
+            if len(roles) > 1 and self._owner in self and self.owner():
+                return False
+        if peer.is_unreached and self._own_key == self._owner:
+            return False  # It has nothing that the owner needs.
+        return bool(peer.tunnel) or self._may_reach(peer)
+
     def _accepts(self, record: Signed[NodeRecord]) -> bool:
         if (trusted := self._only_relays) is None:
             return True
         return "relay" in record.body.roles and (not trusted or record.signer in trusted)
 
     def tunnel_to_owner(self, tunnel: Tunnel) -> None:
-        """The record is a blank, which is never passed on, and which any real one replaces."""
-        blank = NodeRecord(-1, (), 0, "", ("trainer",), (self._run_id,), Hardware(0, 0), "")
-        self._peers[self._owner] = Peer(
-            Signed(b"", self._run_id, self._owner, blank), tunnel=tunnel
-        )
+        """A blank stands for a record that can be dialled, until there is a newer one."""
+        known = self._peers.get(self._owner)
+        if known and known.is_unreached:
+            record = known.record
+        else:
+            last = known.record.body.sequence if known else -1
+            blank = NodeRecord(last, (), 0, "", ("trainer",), (self._run_id,), Hardware(0, 0), "")
+            record = Signed(b"", self._run_id, self._owner, blank)
+        self._peers[self._owner] = Peer(record, tunnel=tunnel)
         self.changes.notify()
 
     def ready(self, role: Role | None = None) -> list[Peer]:
-        """In random order, the peers that are not resting after a failure."""
+        """In random order, the peers that may be asked, and are not resting after a failure."""
         now = self._clock()
         peers = [
             peer
             for peer in self._peers.values()
             if peer.rests_until <= now and (role is None or role in peer.record.body.roles)
+            if self._may_ask(peer)
         ]
         random.shuffle(peers)
         return peers
 
     def any_answers(self) -> bool:
-        return any(not peer.failures for peer in self._peers.values())
+        return any(not peer.failures for peer in self.ready())
 
     def towards_owner(self) -> list[Peer]:
         """The surest come last: strangers, then those that it names, then the owner."""
@@ -154,10 +221,11 @@ class Peers:
         return [peer for peer in relays if peer.key != self._owner] + self.owner()
 
     def owner(self) -> list[Peer]:
-        return [peer for peer in self.ready() if peer.key == self._owner]
+        peer = self._peers.get(self._owner)
+        return [peer] if peer and peer.rests_until <= self._clock() and self._may_ask(peer) else []
 
     def succeeded(self, peer: Peer) -> None:
-        peer.failures, peer.rests_until = 0, 0.0
+        peer.failures, peer.rests_until, peer.heard_at = 0, 0.0, self._clock()
 
     def delivered(self, peer: Peer, size: int, seconds: float) -> None:
         """Note a piece or a probe that came whole."""

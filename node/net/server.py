@@ -4,9 +4,10 @@ import asyncio
 import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -20,6 +21,7 @@ from node.net.flow.bodies import Bodies
 from node.net.flow.budget import Budget, Hold
 from node.net.flow.progress import SMALL_SIZE
 from node.net.limits import Guard, check_invite, network_of, subnet_of
+from node.net.links.doors import Door
 from node.net.peer_exchange import MAX_RECORDS_EXCHANGED
 from node.net.peers import Peers
 from node.net.tls import new_certificate
@@ -75,12 +77,13 @@ _View = Callable[[_Visit], Awaitable[web.StreamResponse]]
 class Server:
     """It listens before any run is known, so that a peer can test whether it is reachable."""
 
-    def __init__(self, port: int, certificate: str, uploads: Uploads, blocklist: Blocklist) -> None:
+    def __init__(self, port: int, door: Door, uploads: Uploads, blocklist: Blocklist) -> None:
         self.port = port
-        self.certificate = certificate
+        self.door = door
+        self.certificate = door.certificate
         self._uploads = uploads
         self._sites: dict[str, Site] = {}
-        self._guard = Guard(certificate, blocklist)
+        self._guard = Guard(door.certificate, blocklist)
 
     @contextmanager
     def serving(self, site: Site) -> Iterator[None]:
@@ -132,9 +135,7 @@ class Server:
         async with visit.site.look_up(target, visit.key, address) as data:
             if data is None and target.startswith("head"):
                 return web.Response(status=204)
-            response = await self._send(visit, data)
-        await visit.bodies.flush()
-        return response
+            return await self._send_whole(visit, data)
 
     async def _peers(self, visit: _Visit) -> web.StreamResponse:
         peers = visit.site.peers
@@ -142,12 +143,9 @@ class Server:
         # A node that still dials private addresses must not be told any by a public peer.
         from_outside = is_public(visit.request.remote or "::1")
         if record and (visit.site.scope.is_public or not from_outside):
-            peers.offer(record)
-        best = peers.towards_owner()[::-1][:12] + peers.ready()
-        records = dict.fromkeys(
-            peer.record.raw for peer in best if not peer.failures and not peer.tunnel
-        )
-        return web.Response(body=encode(list(records)[:MAX_RECORDS_EXCHANGED]))
+            peers.offer(record, visit.key)
+        records = peers.to_pass_on(MAX_RECORDS_EXCHANGED, "unreached" in visit.request.query)
+        return web.Response(body=encode(records))
 
     async def _call(self, visit: _Visit) -> web.StreamResponse:
         reply = await self._answer(visit)
@@ -246,9 +244,12 @@ async def _name_the_cause(request: web.Request, handler: Handler) -> web.StreamR
 async def open_server(
     endpoint: Endpoint, home: Path, uploads: Uploads, blocklist: Blocklist
 ) -> AsyncIterator[Server]:
-    with endpoint.bind() as socket:
-        context, certificate = new_certificate(home)
-        server = Server(socket.getsockname()[1], certificate, uploads, blocklist)
+    def accept() -> asyncio.Protocol:
+        return cast(web.Server, runner.server)()
+
+    with endpoint.listening() as sockets, ExitStack() as listeners:
+        door = Door(*new_certificate(home), accept)
+        server = Server(sockets[0].getsockname()[1], door, uploads, blocklist)
         app = web.Application(middlewares=[_name_the_cause])
         app.add_routes(server.routes())
         # aiohttp would log a traceback for every malformed request.
@@ -263,9 +264,11 @@ async def open_server(
         )
         await runner.setup()
         try:
-            await web.SockSite(runner, socket, ssl_context=context).start()
+            for socket in sockets:
+                listeners.callback((await door.listen(socket)).close)
             yield server
         finally:
+            listeners.close()
             await runner.cleanup()
 
 

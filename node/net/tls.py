@@ -10,6 +10,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from node.runtime.files import write_atomically
 
+#: By ALPN, a connection to the HTTPS port that offers a link in place of making requests.
+LINK_PROTOCOL = "intellect-link/1"
+
 
 def new_certificate(home: Path) -> tuple[ssl.SSLContext, str]:
     """A server context and its certificate's SHA-256. Both last until the process ends."""
@@ -28,6 +31,7 @@ def new_certificate(home: Path) -> tuple[ssl.SSLContext, str]:
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.set_alpn_protocols([LINK_PROTOCOL, "http/1.1"])
     path = home / "certificate.pem"  # `ssl` loads keys only from files.
     write_atomically(path, secret + certificate.public_bytes(pem), mode=0o600, durable=False)
     try:

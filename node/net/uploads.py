@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 from node.errors import Busy
@@ -15,8 +15,6 @@ MAX_OPEN_SIZE = 128 * MiB
 # Under a cap, take on no more than can be sent in this time, or peers would give up waiting.
 _MAX_OPEN_SECONDS = 8.0
 _MAX_OPEN_A_KEY, _MAX_OPEN_AN_ADDRESS = 4, 32
-# An origin turns repeats away only while first copies are being taken at least this often.
-_FRESH_SECONDS = 2.0
 # The share of a cap that may go ahead of the queue, so that a flood of it cannot starve the rest.
 _AHEAD_SHARE = 0.5
 
@@ -73,24 +71,3 @@ class Uploads:
             if not self._open and now - self._last_closed >= quiet:
                 return
             await asyncio.sleep(0.05)
-
-
-class Seeding:
-    """Has an origin send each piece once before any twice, for as long as that keeps it busy.
-
-    Downloaders choose the rarest piece, but cannot see what others are in the middle of taking.
-    """
-
-    def __init__(self, pieces: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._unsent = set(range(pieces))
-        self._clock = clock
-        self._last_fresh = 0.0
-
-    def take(self, piece: int, passes_on: bool) -> None:
-        """Raises `Busy` for a repeat. A piece counts as sent only to a peer that serves."""
-        if piece not in self._unsent:
-            if self._unsent and self._clock() - self._last_fresh < _FRESH_SECONDS:
-                raise Busy("another peer has this piece; ask for one that none has")
-        elif passes_on:
-            self._unsent.remove(piece)
-            self._last_fresh = self._clock()

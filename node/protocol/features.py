@@ -32,6 +32,8 @@ RESTING_TASKS = "resting-tasks"
 LORA = "lora"
 #: A task may name an environment, whose observations come between the model's turns.
 EPISODES = "episodes"
+#: A node knows the record `unreached`, and how to meet the node that signed it.
+MEETINGS = "meetings"
 
 #: What this release can do and the first could not. A name is never taken out or used again.
 FEATURES: Features = (
@@ -44,6 +46,7 @@ FEATURES: Features = (
     RESTING_TASKS,
     LORA,
     EPISODES,
+    MEETINGS,
 )
 
 

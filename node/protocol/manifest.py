@@ -113,3 +113,9 @@ class Manifest(Record, frozen=True):
             for shard in file.shards:
                 yield file.name, offset, shard
                 offset += shard.size
+
+
+class Shortcut(Manifest, frozen=True):
+    """A later version's files, with one delta that leads to them from policy 0, its `parent`."""
+
+    KIND = "shortcut"

@@ -1,16 +1,20 @@
 """What a node says about itself."""
 
+import ipaddress
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from node.protocol.envelope import Record
-from node.protocol.fields import Count, Digest, Fields, GiB, KiB, Name
+from node.protocol.envelope import Record, Signed, kind_of, verify
+from node.protocol.features import Features
+from node.protocol.fields import Count, Digest, Fields, GiB, KiB, Name, PublicKey
 
 Role = Literal["inference", "validator", "relay", "trainer"]
 Roles = Annotated[tuple[Role, ...], Meta(max_length=4)]
 # An IP address or a DNS name. It goes into URLs, so nothing else may pass.
 Host = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z.:-]{1,253}\Z")]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+MAX_INTRODUCERS = 6
 
 
 class Hardware(Fields, frozen=True):
@@ -29,20 +33,60 @@ class Hardware(Fields, frozen=True):
         return None
 
 
+class Address(Fields, frozen=True):
+    ip: Annotated[str, Meta(pattern=r"\A[0-9a-f.:]{2,45}\Z")]
+    port: Port
+
+    def __post_init__(self) -> None:
+        if getattr(ipaddress.ip_address(self.ip), "ipv4_mapped", None):
+            raise ValueError("an IPv4 address is written as IPv6")
+
+    @property
+    def version(self) -> int:
+        return 6 if ":" in self.ip else 4
+
+
+class DhtServer(Address, frozen=True):
+    """One address of a peer that serves the DHT."""
+
+    key: PublicKey
+
+
 class NodeRecord(Record, frozen=True):
-    """Where a node's HTTPS server is, and the certificate to expect there."""
+    """Where a node's HTTPS server is, and the certificate to expect there.
+
+    A peer that cannot connect to any of the `hosts` may ask one of the `introducers` for a meeting.
+    """
 
     KIND = "node"
     LIMIT = 4 * KiB
 
     sequence: Count
     hosts: Annotated[tuple[Host, ...], Meta(min_length=1, max_length=8)]
-    port: Annotated[int, Meta(ge=1, le=65535)]
+    port: Port
     certificate: Digest
     roles: Roles
     runs: Annotated[tuple[Digest, ...], Meta(max_length=8)]
     hardware: Hardware
     version: Name
+    features: Features = ()
+    introducers: Annotated[tuple[DhtServer, ...], Meta(max_length=MAX_INTRODUCERS)] = ()
+
+
+class UnreachedRecord(NodeRecord, frozen=True):
+    """Of a node that a dial-back did not reach. It has `hosts` only in another IP version.
+
+    The kind is its own so that the first release, which would dial in vain, is never given it.
+    """
+
+    KIND = "unreached"
+
+    hosts: Annotated[tuple[Host, ...], Meta(max_length=8)]
+
+
+def verify_peer(raw: bytes) -> Signed[NodeRecord]:
+    """A record of either kind."""
+    return verify(raw, UnreachedRecord if kind_of(raw) == UnreachedRecord.KIND else NodeRecord)
 
 
 class Pass(Record, frozen=True):

@@ -37,6 +37,7 @@ from node.protocol.thresholds import Thresholds
 MAX_BANNED = 64
 MAX_CALLED = 16
 MAX_OWN_RELAYS = 8
+MAX_SHORTCUTS = 4
 
 #: Of an adapter. The usual ones are from 1 to 256.
 MAX_RANK = 1024
@@ -247,6 +248,26 @@ class Opening(Fields, frozen=True):
     slots: Count
 
 
+class Cumulative(Fields, frozen=True):
+    """A `Shortcut` to this policy, by its digest, and the size of its delta."""
+
+    to: Policy
+    shortcut: Digest
+    size: Count
+
+
+class Origin(Fields, frozen=True):
+    """For nodes that have the base model. `revision` is its commit on Hugging Face, if it is there.
+
+    `manifest` is policy 0's, if the owner keeps that. No node needs a version before `anchor`.
+    """
+
+    revision: Annotated[str, Meta(pattern=r"\A([0-9a-f]{40})?\Z")] = ""
+    manifest: Digest | None = None
+    shortcuts: Annotated[tuple[Cumulative, ...], Meta(max_length=MAX_SHORTCUTS)] = ()
+    anchor: Policy | None = None
+
+
 class Head(Record, frozen=True):
     """The run as it stands. `base` is the policy that peers keep whole for newcomers.
 
@@ -276,3 +297,4 @@ class Head(Record, frozen=True):
     invites_from: Count = 0
     #: Of a finished run, the one that its owner has gone on to.
     successor: Digest | UnsetType = UNSET
+    origin: Origin | UnsetType = UNSET

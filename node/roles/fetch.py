@@ -19,6 +19,7 @@ from node.runtime.status import Activity, Status
 from node.runtime.terminal.progress import Report
 from node.settings import Settings
 from node.swarm import Swarm
+from node.transfer.base.finding import BaseWish
 from node.transfer.catalog import Catalog
 from node.transfer.checkpoints import Checkpoints
 
@@ -37,6 +38,7 @@ class Fetch:
     out: Path
     patience: float
     report: Report
+    base: BaseWish
     result: dict[str, object] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -51,7 +53,7 @@ class Fetch:
             swarm = await network.open_swarm(run)
             await asyncio.to_thread(_check_replaceable, self.out, swarm.catalog)
             # The version that is kept makes the next fetch a delta.
-            checkpoints = swarm.new_checkpoints(spare=1, report=self._progress)
+            checkpoints = swarm.new_checkpoints(spare=1, report=self._progress, base=self.base)
             async with network.serve(swarm, roles=()):
                 if run.body.members_only:
                     await self._become_member(network, swarm, checkpoints)

@@ -21,7 +21,7 @@ _LINK_SECONDS = 5.0
 
 async def list_runs(settings: Settings) -> list[dict[str, object]]:
     async with open_network(settings) as network:
-        await network.join(_give_up)
+        await network.enter(_give_up)
         return [
             {
                 "run": run.digest,
@@ -47,10 +47,12 @@ async def check_against_run(
     async with open_network(settings) as network:
         try:
             await network.join(_give_up)
-            if network.hosts:
-                report("network", True, f"reachable at {network.hosts[0]}")
-            else:
-                report("network", True, "outbound only, which is no obstacle")
+            await network.introducers.settled()
+            found = network.describe()
+            report("line", True, found.line)
+            report("network", True, found.reached)
+            if found.advice:
+                report("advice", True, found.advice)
             if owner and not run_id:
                 run = await find_run_of(network.dht, network.client, owner, _give_up)
             else:

@@ -1,9 +1,13 @@
 """Where a listener can be reached, and which addresses a peer's word may make a node dial."""
 
+import asyncio
 import errno
 import ipaddress
 import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 
 import psutil
 
@@ -14,6 +18,7 @@ _EXAMPLES = [
     ipaddress.ip_network(each)
     for each in ("192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24", "2001:db8::/32")
 ]
+ANYWHERE = {4: "0.0.0.0", 6: "::"}
 
 
 @dataclass(frozen=True)
@@ -38,20 +43,52 @@ class Endpoint:
             cause = causes.get(error.errno or 0, error.strerror)
             raise UserError(f"cannot listen on {self}: {cause}") from error
 
-    def hosts(self) -> tuple[str, ...]:
-        """Where others can dial this endpoint, the widest reach first."""
+    @property
+    def versions(self) -> tuple[int, ...]:
+        """Of IP, its own first. To listen on every interface is to listen on both."""
         own = ipaddress.ip_address(self.host)
-        if not own.is_unspecified:
+        return (own.version, 10 - own.version) if own.is_unspecified else (own.version,)
+
+    @contextmanager
+    def listening(self) -> Iterator[list[socket.socket]]:
+        """On one port, a socket for each of the `versions` that this machine has."""
+        with ExitStack() as stack:
+            sockets = [stack.enter_context(self.bind())]
+            for version in self.versions[1:]:
+                with suppress(UserError):
+                    other = Endpoint(ANYWHERE[version], sockets[0].getsockname()[1])
+                    sockets.append(stack.enter_context(other.bind()))
+            yield sockets
+
+    def hosts(self) -> tuple[str, ...]:
+        """Where others can dial this endpoint, the widest reach first, and the versions in turn."""
+        if not ipaddress.ip_address(self.host).is_unspecified:
             return (self.host,)
         found = {
             ipaddress.ip_address(each.address.partition("%")[0])
             for interface in psutil.net_if_addrs().values()
             for each in interface
-            if each.family == (socket.AF_INET if own.version == 4 else socket.AF_INET6)
+            if each.family in (socket.AF_INET, socket.AF_INET6)
         }
         usable = [each for each in found if not each.is_link_local]
         usable.sort(key=lambda each: (each.is_loopback, not is_public(str(each)), each.packed))
-        return tuple(map(str, usable[:8]))
+        lists = ([each for each in usable if each.version == v] for v in self.versions)
+        in_turn = filter(None, chain(*zip_longest(*lists)))
+        return tuple(map(str, sorted(in_turn, key=lambda each: each.is_loopback)[:8]))
+
+
+async def resolve(host: str) -> list[str]:
+    """The first few addresses of a name, or the address itself."""
+    with suppress(ValueError):
+        return [str(ipaddress.ip_address(host))]
+    with suppress(OSError, UnicodeError):
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return [str(each[4][0]) for each in found[:4]]
+    return []
+
+
+def version_of(ip: str) -> int:
+    return ipaddress.ip_address(ip).version
 
 
 def is_public(ip: str) -> bool:

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -24,7 +26,7 @@ class Changes:
         self._event.set()
         self._event = asyncio.Event()
 
-    async def next(self, seconds: float, after: int | None = None) -> bool:
+    async def next(self, seconds: float | None, after: int | None = None) -> bool:
         """Whether there was a change in time, since now or since `count` was `after`."""
         seen = self.count if after is None else after
         return await self.until(lambda: self.count > seen, seconds)
@@ -59,6 +61,21 @@ async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
         finally:
             for task in tasks:
                 task.cancel()
+
+
+def in_daemon_thread(function: Callable[[], B]) -> asyncio.Future[B]:
+    """For work that may take hours and cannot be cancelled. The process may end without it."""
+    result: Future[B] = Future()
+    result.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            result.set_result(function())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return asyncio.wrap_future(result)
 
 
 async def map_in_threads(function: Callable[[A], B], items: Iterable[A]) -> AsyncIterator[B]:

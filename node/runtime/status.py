@@ -38,6 +38,17 @@ class Activity:
 Waiting = Callable[[Activity], None]
 
 
+class LineReport(msgspec.Struct, frozen=True):
+    """`kinds` has a fixed name for each IP version, which `docs/homes.md` lists."""
+
+    kinds: dict[str, str] = {}
+    #: For people: what the line is, how peers get to the node, and what would be better.
+    line: str = ""
+    reached: str = ""
+    advice: str = ""
+    links: int = 0
+
+
 class Status(msgspec.Struct):
     IF_DAMAGED: ClassVar[str] = "nothing is lost, and a running node writes it anew"
 
@@ -62,6 +73,7 @@ class Status(msgspec.Struct):
     sent_bytes: int = 0
     #: The owners' last word. A run that was left for another may never enter it in its ledger.
     by_run: dict[str, Totals] = {}
+    line: LineReport = LineReport()
     version: int = 1
 
     def figures(self) -> dict[str, float]:

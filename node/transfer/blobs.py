@@ -36,16 +36,16 @@ class Blobs:
             await asyncio.to_thread(self._store.put, data)
         return data
 
-    async def manifest(self, digest: str) -> Signed[Manifest]:
+    async def manifest(self, digest: str, kind: type[Manifest] = Manifest) -> Signed[Manifest]:
         async with self._manifest_lock:
-            if digest not in self._catalog.manifests:
+            if (manifest := self._catalog.get(digest)) is None:
                 raw = await self._download(digest, Manifest.LIMIT)
-                manifest = verify(raw, Manifest, self._run.digest, self._run.signer)
+                manifest = verify(raw, kind, self._run.digest, self._run.signer)
                 if recipe := self._run.body.recipe:
                     _check_pins(manifest.body, recipe.model)
                 await asyncio.to_thread(self._store.put, raw)
-                self._catalog.manifests[digest] = manifest
-        return self._catalog.manifests[digest]
+                self._catalog.add(manifest)
+        return manifest
 
     async def _download(self, digest: str, limit: int) -> bytes:
         """Ask one peer after another. A slow one is not waited for, but may still win."""

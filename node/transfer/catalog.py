@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob
-from node.protocol.manifest import Manifest, Part
+from node.protocol.manifest import Manifest, Part, Shortcut
 from node.protocol.run import Policy
 
 #: A stranger's hold lapses this long after its last request ...
@@ -31,18 +31,28 @@ class Catalog:
     def __init__(
         self, manifests: Iterable[Signed[Manifest]], clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self.manifests = {manifest.digest: manifest for manifest in manifests}
+        self.manifests: dict[str, Signed[Manifest]] = {}
+        self.shortcuts: dict[str, Signed[Manifest]] = {}
+        for manifest in manifests:
+            self.add(manifest)
         #: How many tasks of this node are using each version.
         self.in_use: Counter[str] = Counter()
         self._clock = clock
         self._holds: dict[str, _Hold] = {}
         self._pieces: dict[tuple[str, Part], Sequence[Blob]] = {}
 
+    def add(self, manifest: Signed[Manifest]) -> None:
+        known = self.shortcuts if isinstance(manifest.body, Shortcut) else self.manifests
+        known[manifest.digest] = manifest
+
+    def get(self, digest: str) -> Signed[Manifest] | None:
+        return self.manifests.get(digest) or self.shortcuts.get(digest)
+
     def pieces(self, digest: str, part: Part) -> Sequence[Blob]:
         if (digest, part) not in self._pieces:
-            if digest not in self.manifests:
+            if (manifest := self.get(digest)) is None:
                 return ()
-            self._pieces[digest, part] = self.manifests[digest].body.pieces(part)
+            self._pieces[digest, part] = manifest.body.pieces(part)
         return self._pieces[digest, part]
 
     def hold(self, digest: str, part: Part) -> None:
@@ -63,20 +73,31 @@ class Catalog:
         ]
         return held[:_MAX_HELD_COPIES]
 
-    def expire(self, base: Policy, copies: Collection[str], grace: bool = True) -> set[str]:
-        """Forget the versions that nobody can need. Returns the digests of their blobs."""
+    def expire(
+        self,
+        base: Policy,
+        copies: Collection[str],
+        grace: bool = True,
+        listed: Collection[str] = (),
+    ) -> set[str]:
+        """Forget what nobody can need, `listed` shortcuts aside. Returns its blobs' digests."""
         needed = [*self.in_use, *(self._held(base) if grace else ())]
-        steps = [self.manifests[each].body.step for each in needed if each in self.manifests]
+        steps = [known.body.step for each in needed if (known := self.get(each))]
         floor = min([base.step, *steps])
         older = [each for each in self.manifests.values() if each.body.step < base.step]
         older.sort(key=lambda each: -each.body.step)
         spare = _within_span([each.body for each in older]) if grace else 0
         gone = [e for e in older[spare:] if e.body.step < floor and e.digest not in copies]
+        gone += [
+            each for digest, each in self.shortcuts.items() if digest not in (*listed, *needed)
+        ]
         for manifest in gone:
-            del self.manifests[manifest.digest]
+            self.manifests.pop(manifest.digest, None)
+            self.shortcuts.pop(manifest.digest, None)
             self._holds.pop(manifest.digest, None)
             self._pieces = {k: v for k, v in self._pieces.items() if k[0] != manifest.digest}
-        kept = {blob.digest for each in self.manifests.values() for blob in each.body.delta}
+        left = (*self.manifests.values(), *self.shortcuts.values())
+        kept = {blob.digest for each in left for blob in each.body.delta}
         deltas = {blob.digest for each in gone for blob in each.body.delta}
         return deltas - kept | {manifest.digest for manifest in gone}
 
@@ -90,7 +111,7 @@ class Catalog:
                 lapsed = now - hold.overdue_since > _LONGEST_HOLD_SECONDS
                 if not lapsed and now - hold.last_used < HOLD_SECONDS:
                     held.append(digest)
-        return sorted(held, key=lambda digest: self.manifests[digest].body.step)
+        return sorted(held, key=lambda digest: (self.manifests | self.shortcuts)[digest].body.step)
 
 
 def next_base(versions: Sequence[Manifest], keep: int) -> int:

@@ -16,10 +16,11 @@ from node.errors import NoRoom, Refused, Unavailable
 from node.net.heads import Heads
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob
-from node.protocol.manifest import Manifest, Part
+from node.protocol.manifest import Manifest, Part, Shortcut
 from node.protocol.run import Policy
 from node.runtime.child import Child, ChildFailed
 from node.runtime.terminal.progress import Report
+from node.transfer.base.model import BaseModel
 from node.transfer.blobs import Blobs
 from node.transfer.catalog import Catalog
 from node.transfer.codecs.shard import Patcher
@@ -47,6 +48,7 @@ class Checkpoints:
         spare: int,
         keeps_newest: bool,
         report: Report,
+        base_model: BaseModel | None = None,
     ) -> None:
         self._heads = heads
         self._store = store
@@ -56,6 +58,8 @@ class Checkpoints:
         self._keeps_newest = keeps_newest
         self._spare = spare
         self._report = report
+        self._base_model = base_model
+        self._anchor: Policy | None = None
         #: Whether to rebuild in a child, which ends when idle: slower, but 100 MB smaller at rest.
         self.is_frugal = False
         self._patching: Child[Patcher] | None = None
@@ -128,18 +132,33 @@ class Checkpoints:
     async def keep_up(self) -> None:
         """Hold what a newcomer needs, so as to serve it on: the base, and every delta since."""
         await self._heads.first()
+        self._anchor = self._anchor or await self._first_anchor()
         while True:
-            head, pause = self._heads.current, _PRUNE_SECONDS
+            head, oldest, pause = self._heads.current, self._oldest(), _PRUNE_SECONDS
             try:
-                await self._assemble(head.base.manifest)
+                await self._assemble(oldest.manifest)
                 await self.prune()
-                versions = await self.lineage(head.newest.manifest, head.base.step)
+                versions = await self.lineage(head.newest.manifest, oldest.step)
                 await self._fetch_deltas(versions[1:])
             except (Unavailable, Refused) as error:
                 log.info("cannot keep up with step %d yet: %s", head.newest.step, error)
                 pause = 2.0
             if not await self._newest_changes(head.newest, pause):
                 self.rest()
+
+    async def _first_anchor(self) -> Policy:
+        """A newcomer that has the base model need not go back as far as the head's base."""
+        head = self._heads.current
+        steps = [self._catalog.manifests[each].body.step for each in self._store.models()]
+        is_new = all(step > head.base.step for step in steps)
+        if is_new and self._base_model and head.origin and await self._base_model.find(head):
+            return head.origin.anchor or head.base
+        return head.base
+
+    def _oldest(self) -> Policy:
+        """The version from which this node holds every delta."""
+        base = self._heads.current.base
+        return self._anchor if self._anchor and self._anchor.step > base.step else base
 
     async def _newest_changes(self, newest: Policy, seconds: float) -> bool:
         heads = self._heads
@@ -153,23 +172,24 @@ class Checkpoints:
     async def prune(self, keep_base: bool = True) -> None:
         async with self._copying:
             base = self._heads.current.base
-            if keep_base and base.manifest not in self._store.models():
+            if keep_base and self._oldest().manifest not in self._store.models():
                 return  # What is here may be the cheapest way to it.
             self._recent = dict.fromkeys(list(self._recent)[-self._spare :] if self._spare else ())
             kept = {*self._recent, *self._ahead, *self._catalog.in_use}
             if keep_base:
                 kept |= {*self._needed(), *self._catalog.held_copies(base, self._store.models())}
-            await self._drop(self._store.lacking().keys() - kept)
+            await self._drop(self._store.lacking().keys() - kept - self._own_origin())
 
     async def _assemble(self, digest: str) -> None:
         if digest in self._store.models():
             return None
         async with self._copying:
-            head, lacking = self._heads.current, self._store.lacking()
-            here = [self._catalog.manifests[each].body.step for each in lacking]
-            lineage = await self.lineage(digest, min([head.base.step, *here]))
+            plans = await self._plans(digest)
+            is_at_hand = plans and plans[0].chain[0].digest in self._store.models()
+            if not is_at_hand and self._base_model and await self._seed(self._base_model):
+                plans = await self._plans(digest)
             errors: list[Exception] = []
-            for plan in plans_for(lineage, head, lacking, self._store.has):
+            for plan in plans:
                 try:
                     return await self._follow(plan)
                 except (Unavailable, NoRoom) as error:
@@ -179,17 +199,49 @@ class Checkpoints:
                 raise Unavailable(str(errors[0]))
             raise errors[0]
         cause = next((error for error in errors if isinstance(error, Unavailable)), None)
-        raise cause or Unavailable(f"step {lineage[-1].body.step} is older than peers keep")
+        step = (await self._blobs.manifest(digest)).body.step
+        raise cause or Unavailable(f"step {step} is older than peers keep")
+
+    async def _plans(self, digest: str) -> list[Plan]:
+        head, lacking, known = self._heads.current, self._store.lacking(), self._catalog.manifests
+        steps = [known[each].body.step for each in lacking.keys() - self._own_origin()]
+        lineage = await self.lineage(digest, min([head.base.step, *steps]))
+        origin = known.get(head.origin.manifest or "") if head.origin else None
+        return plans_for(lineage, head, lacking, self._store.has, origin)
+
+    async def _seed(self, base_model: BaseModel) -> bool:
+        """Whether the user's copy has given anything to policy 0, or to the base in its place."""
+        head = self._heads.current
+        digest = (head.origin and head.origin.manifest) or head.base.manifest
+        if not await base_model.is_worth_reading(head, digest, digest in self._store.lacking()):
+            return False
+        try:
+            manifest = await self._blobs.manifest(digest)
+            await self._make_room(self._store.lacking().get(digest, manifest.body.size), {digest})
+            return await base_model.fill(manifest, self._fetch_headers)
+        except (Unavailable, NoRoom) as error:
+            log.info("cannot start from the base model: %s", error)
+            return False
+
+    async def _fetch_headers(self, manifest: Signed[Manifest], shards: Sequence[Blob]) -> None:
+        await self._new_download(manifest, "shards", shards).run(lambda *_: None)
+
+    def _own_origin(self) -> set[str]:
+        """The owner keeps policy 0 for shortcuts, for as long as it has room."""
+        origin = self._heads.current.origin if self._heads.signed and self._keeps_newest else None
+        return {origin.manifest} if origin and origin.manifest else set()
 
     async def _follow(self, plan: Plan) -> None:
-        root, target = plan.chain[0], plan.chain[-1]
+        root, target, chain = plan.chain[0], plan.chain[-1], list(plan.chain)
+        if plan.shortcut:
+            chain[1] = await self._blobs.manifest(plan.shortcut, Shortcut)
         lent, lacking = self._store.lenders(root.body), self._store.lacking()
         needed = lacking.get(root.digest, root.body.size - sum(file.size for file in lent))
         if target is not root:
             shared = {(file.name, file.sha256) for file in root.body.files if file.is_weights}
             own = sum(f.size for f in target.body.files if (f.name, f.sha256) not in shared)
             needed += min(own, lacking.get(target.digest, own))
-        blobs = [blob for each in plan.chain[1:] for blob in each.body.delta]
+        blobs = [blob for each in chain[1:] for blob in each.body.delta]
         protected = {root.digest, target.digest, *lent.values()}
         await self._make_room(needed + sum(blob.size for blob in self._missing(blobs)), protected)
 
@@ -200,10 +252,10 @@ class Checkpoints:
             await self._download(root, "shards", missing)
             await asyncio.to_thread(self._store.finish, root.digest)
         if target is not root:
-            await self._fetch_deltas(plan.chain[1:], copying=True)
+            await self._fetch_deltas(chain[1:], copying=True)
             try:
                 report = partial(self._report, f"rebuilding step {target.body.step}")
-                await rebuild(self._store, plan.chain, report, self._patcher())
+                await rebuild(self._store, chain, target, report, self._patcher())
             except (Refused, ChildFailed) as refusal:
                 # The deltas were checked on arrival. Perhaps the disk has damaged their source.
                 await asyncio.to_thread(self._store.audit, root.digest)
@@ -257,7 +309,8 @@ class Checkpoints:
         if self._heads.signed is None:
             return set()
         head = self._heads.current
-        return {head.base.manifest, (head.newest if self._keeps_newest else head.base).manifest}
+        oldest = self._oldest()
+        return {oldest.manifest, (head.newest if self._keeps_newest else oldest).manifest}
 
     def _fits(self, size: int, without: Collection[str] = ()) -> bool:
         try:
@@ -269,7 +322,9 @@ class Checkpoints:
     async def _drop(self, copies: Collection[str], grace: bool = True) -> None:
         folders, blobs = self._store.retire(copies), set[str]()
         if self._heads.signed:
-            blobs = self._catalog.expire(self._heads.current.base, self._store.lacking(), grace)
+            head = self._heads.current
+            listed = [each.shortcut for each in head.origin.shortcuts] if head.origin else []
+            blobs = self._catalog.expire(head.base, self._store.lacking(), grace, listed)
         await asyncio.to_thread(self._store.delete, folders, blobs)
 
     def _touch(self, digest: str) -> None:

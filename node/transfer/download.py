@@ -19,8 +19,8 @@ from node.transfer.schedule import Schedule
 from node.transfer.store import Store
 
 PROBE_SIZE = 64 * KiB
-# Below this it is not worth probing peers or looking for more.
-_LARGE = 32 * MiB
+# Below this it is not worth probing peers, nor looking for more unless it takes long.
+_LARGE, _LONG_SECONDS = 32 * MiB, 0.5
 # On a faster link, packing and unpacking a shard takes longer than the bytes that it saves.
 _PACK_BELOW_RATE = 40 * MiB
 _TICK_SECONDS = 0.1
@@ -57,7 +57,7 @@ class Download:
         self._neighbours: dict[str, tuple[Peer, asyncio.Task[None]]] = {}
         self._requests: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._changes = Changes()
-        self._last_progress = time.monotonic()
+        self._started = self._last_progress = time.monotonic()
         self._choice = Neighbours(peers, self._schedule, self._last_progress)
         self._cause = "no peer has offered them"
 
@@ -84,7 +84,8 @@ class Download:
             self._part_with(key)
         for peer in self._choice.to_add(self._neighbours):
             self._neighbours[peer.key] = (peer, group.create_task(self._watch(peer)))
-        if self._left > _LARGE and len(self._neighbours) < MAX_NEIGHBOURS:
+        is_long = self._left > _LARGE or now - self._started > _LONG_SECONDS
+        if is_long and len(self._neighbours) < MAX_NEIGHBOURS:
             self._peers.seek_more()
 
     def _part_with(self, key: str) -> None:
@@ -119,7 +120,9 @@ class Download:
         piece, started = self._pieces[number], time.monotonic()
         packed = isinstance(piece, Shard) and (peer.bandwidth or 0) < _PACK_BELOW_RATE
         try:
-            path = f"{self._path}/{number}{'?packed=1' if packed else ''}"
+            wishes = {"packed": packed, "serves": self._peers.own_reach == "met"}
+            query = "&".join(f"{name}=1" for name, is_wished in wishes.items() if is_wished)
+            path = f"{self._path}/{number}?{query}".rstrip("?")
             answer = await self._client.ask(peer, path, piece.size)
             if answer is None:
                 self._peers.failed(peer)
@@ -152,7 +155,7 @@ class Download:
                 store.write, self._manifest.digest, piece.digest, data, lasting=True
             )
         else:
-            await asyncio.to_thread(store.put, data)
+            await asyncio.to_thread(store.put, data, piece)
         self._left -= piece.size
         self._last_progress = time.monotonic()
         store.arrivals.notify()

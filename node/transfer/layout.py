@@ -23,9 +23,23 @@ class Cut:
     label: str
 
 
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: str
+    offset: int
+    size: int
+
+
 def shard_size_for(total: int) -> int:
     """Small shards spread through a swarm soonest; about 4,096 keep the manifest small."""
     return min(16 * MiB, max(2 * MiB, 1 << (total // 4096).bit_length()))
+
+
+def blob_size_for(total: int) -> int:
+    """A delta is far smaller than its checkpoint, and needs as many pieces to spread as soon."""
+    return shard_size_for(total) // 8
 
 
 def cut_file(path: Path, shard_size: int) -> list[Cut]:
@@ -62,6 +76,15 @@ def _spans(path: Path) -> Iterator[Cut]:
 
 
 def _tensors(path: Path) -> list[Cut]:
+    cuts = []
+    for each in tensors_in(path):
+        dtype = cast(Dtype, each.dtype if each.dtype in get_args(Dtype) else "U8")
+        cuts.append(Cut(each.offset, each.size, dtype, f"{each.name}{each.shape}{dtype};"))
+    return cuts
+
+
+def tensors_in(path: Path) -> list[Tensor]:
+    """In the order in which they lie in a safetensors file. Only its header is read."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > _MAX_HEADER_SIZE:
@@ -75,9 +98,8 @@ def _tensors(path: Path) -> list[Cut]:
         for name, entry in parse_json(header).items():
             if name != "__metadata__":
                 start, end = map(int, entry["data_offsets"])
-                dtype = cast(Dtype, entry["dtype"] if entry["dtype"] in get_args(Dtype) else "U8")
-                label = f"{name}{entry['shape']}{dtype};"
-                tensors.append(Cut(8 + length + start, end - start, dtype, label))
+                kind = (str(entry["dtype"]), str(entry["shape"]))
+                tensors.append(Tensor(name, *kind, 8 + length + start, end - start))
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise UserError(f"{path} is not a safetensors file: bad header ({error})") from error
     return sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size))

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from node.errors import Refused
 from node.protocol.envelope import Signed
-from node.protocol.fields import Bytes, MiB, short
+from node.protocol.fields import Bytes, MiB, digest_of, short
 from node.protocol.manifest import Manifest, Shard
 from node.runtime.concurrency import map_in_threads
 from node.transfer.codecs.shard import Patcher
@@ -18,11 +18,11 @@ _CACHE_SIZE = 128 * MiB
 async def rebuild(
     store: Store,
     chain: Sequence[Signed[Manifest]],
+    target: Signed[Manifest],
     progress: Callable[[int, int], None],
     patcher: Patcher,
 ) -> None:
-    """Make the last of `chain` a model. The first is one, and the store has the others' deltas."""
-    target = chain[-1]
+    """The first of `chain` is a model, and the store has the others' deltas, which lead here."""
     steps = [
         (manifest.body, {shard.digest: shard for _, _, shard in manifest.body.shards()})
         for manifest in reversed(chain[1:])
@@ -50,8 +50,8 @@ async def rebuild(
         for shard, patch, blob in reversed(patches):
             encoded = read_delta(blob)[patch.offset : patch.offset + patch.size]
             data = patcher.apply(patch.codec, encoded, data, shard.size, shard.dtype)
-        if len(data) != wanted.size:
-            raise Refused("bad-patch", f"shard {short(wanted.digest)} has the wrong size")
+        if digest_of(data) != wanted.digest:
+            raise Refused("bad-patch", f"shard {short(wanted.digest)} has the wrong hash")
         store.write(target.digest, wanted.digest, data)
         return wanted.size
 

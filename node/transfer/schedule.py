@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 MAX_REQUESTS = 8
 _MAX_REQUESTS_A_PEER = 2
+_LONG_PIECE_SECONDS = 0.1
 # A peer is slow if the best neighbour is this many times faster.
 _SLOWER = 4.0
 # With fewer neighbours every uplink is needed, and one lucky probe would idle the rest.
@@ -30,6 +31,7 @@ class Schedule:
         #: When each (peer, piece) that is under way was asked for.
         self.requests: dict[tuple[str, int], float] = {}
         self._sizes = sizes
+        self._largest = max(sizes, default=0)
         self._speed = speed
         self._rng = rng
         self._offers: dict[str, int] = {}
@@ -56,7 +58,13 @@ class Schedule:
         self._deferred = {pair: until for pair, until in self._deferred.items() if until > now}
         # A busy peer is asked less.
         load = [peer for peer, _ in self.requests] + [*{peer for peer, _ in self._deferred}]
-        offers = {p: has for p, has in self._offers.items() if load.count(p) < _MAX_REQUESTS_A_PEER}
+        asked = {peer for peer, _ in self.requests}
+        offers = {
+            peer: has
+            for peer, has in self._offers.items()
+            if load.count(peer) < _MAX_REQUESTS_A_PEER
+            if peer not in asked or not self._is_one_enough(peer)
+        }
         for peer, piece in (*self.requests, *self._deferred):
             if peer in offers:
                 offers[peer] &= ~(1 << piece)
@@ -90,6 +98,13 @@ class Schedule:
     def deferred(self, peer: str, piece: int, now: float) -> None:
         self.requests.pop((peer, piece), None)
         self._deferred[peer, piece] = now + _DEFERRED_SECONDS
+
+    def _is_one_enough(self, peer: str) -> bool:
+        """A second request hides the round trip, but then neither piece can be passed on early.
+
+        Among several peers, the others' requests fill that gap.
+        """
+        return len(self._offers) > 2 and self._largest / self._speed(peer) > _LONG_PIECE_SECONDS
 
     def _fast_enough(self, peers: list[str]) -> dict[str, float]:
         """In a crowd, slow peers share one request. Left alone, they would end up with all."""

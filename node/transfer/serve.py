@@ -2,8 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import cast
 from urllib.parse import parse_qsl
 
@@ -12,12 +12,13 @@ from node.errors import Refused
 from node.net.call_queue import POLL_SECONDS
 from node.net.heads import Heads
 from node.net.peers import Peers
-from node.net.uploads import Seeding, Uploads
+from node.net.uploads import Uploads
 from node.protocol.fields import Blob
 from node.protocol.manifest import Part, Shard
 from node.transfer.catalog import Catalog
 from node.transfer.codecs.shard import pack, packs_well
 from node.transfer.download import PROBE_SIZE
+from node.transfer.seeding import Seeding
 from node.transfer.store import Store
 
 _BLOB = re.compile(r"blobs/([0-9a-f]{64})")
@@ -70,9 +71,12 @@ class PieceServer:
                 yield None
                 return
             self._catalog.hold(digest, part)
-            with self._uploads.slot(key, address, pieces[number].size):
-                if seeding := self._seeding(digest, part):
-                    seeding.take(number, passes_on=key in self._peers)
+            # A large swarm has more peers that serve than its owner keeps note of.
+            passes_on = key in self._peers or "serves" in query
+            with (
+                self._uploads.slot(key, address, pieces[number].size),
+                _seeded(self._seeding(digest, part), number, passes_on),
+            ):
                 yield await asyncio.to_thread(_load, store, pieces[number], "packed" in query)
 
     async def _offer(self, digest: str, part: Part, count: int) -> bytes:
@@ -90,6 +94,17 @@ class PieceServer:
             self._seedings[digest, part] = Seeding(len(self._catalog.pieces(digest, part)))
             keep_newest(self._seedings, _MAX_SEEDINGS)
         return self._seedings.get((digest, part))
+
+
+@contextmanager
+def _seeded(seeding: Seeding | None, piece: int, passes_on: bool) -> Iterator[None]:
+    is_first, is_whole = seeding and seeding.take(piece, passes_on), False
+    try:
+        yield
+        is_whole = True
+    finally:
+        if seeding and is_first:
+            seeding.left(piece, is_whole)
 
 
 def _number(query: dict[str, str], name: str) -> int:

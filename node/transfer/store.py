@@ -1,7 +1,7 @@
 """One run's bytes on this node's disk, each found by its digest.
 
     blobs/<digest>       manifests, deltas and task pages
-    models/<manifest>/   a checkpoint whose every file has been checked
+    models/<manifest>/   a checkpoint that is whole, and has been checked
     drafts/<manifest>/   a checkpoint on its way, in sparse files
 
 A shard is served straight from the model or draft that holds it, so nothing is stored twice.
@@ -21,7 +21,7 @@ from pathlib import Path
 from node.errors import NoRoom, Refused
 from node.protocol.envelope import Signed, kind_of, verify
 from node.protocol.fields import Blob, Bytes, MiB, digest_of
-from node.protocol.manifest import File, Manifest, Shard
+from node.protocol.manifest import File, Manifest, Shard, Shortcut
 from node.runtime.concurrency import Changes
 from node.runtime.files import hash_file, write_atomically
 from node.transfer.copies import Copy
@@ -29,6 +29,7 @@ from node.transfer.soundness import Soundness
 
 # Room is made for this much more, so that a manifest or a task page never finds the store full.
 _HEADROOM = 32 * MiB
+_BULK_SIZE = 16 * MiB
 
 
 class Store:
@@ -92,8 +93,8 @@ class Store:
             file.seek(offset)
             return file.read(size)
 
-    def put(self, data: Bytes) -> Blob:
-        blob = Blob.of(data)
+    def put(self, data: Bytes, checked: Blob | None = None) -> Blob:
+        blob = checked or Blob.of(data)
         if blob.digest not in self._blobs:
             self.check_room(blob.size, headroom=False)
             with self._writing():
@@ -103,12 +104,13 @@ class Store:
         return blob
 
     def manifests(self) -> list[Signed[Manifest]]:
-        """Every manifest among the blobs."""
+        """Every manifest and shortcut among the blobs."""
         found = []
         for digest in list(self._blobs):
             with suppress(Refused):
-                if kind_of(_read(self.root / "blobs" / digest, 0, 32)) == Manifest.KIND:
-                    found.append(verify(self.get(digest) or b"", Manifest, run=None))
+                for shape in (Manifest, Shortcut):
+                    if kind_of(_read(self.root / "blobs" / digest, 0, 32)) == shape.KIND:
+                        found.append(verify(self.get(digest) or b"", shape, run=None))
         return found
 
     def models(self) -> list[str]:
@@ -122,6 +124,9 @@ class Store:
 
     def folder(self, manifest: str) -> Path:
         return self.root / "models" / manifest
+
+    def draft(self, manifest: str) -> Path:
+        return self._copies[manifest].folder
 
     def begin(self, manifest: Signed[Manifest]) -> list[Shard]:
         """Start or resume a draft. Returns the shards that it lacks."""
@@ -154,7 +159,7 @@ class Store:
         return list(missing.values())
 
     def write(self, manifest: str, digest: str, data: Bytes, lasting: bool = False) -> None:
-        """Put a shard wherever the draft needs it. A `lasting` one starts for the disk at once."""
+        """Put a checked shard where the draft needs it. A `lasting` one starts for the disk now."""
         copy = self._copies[manifest]
         for name, offset, _ in copy.to_write(digest):
             with self._writing(), (copy.folder / name).open("r+b") as file:
@@ -167,10 +172,16 @@ class Store:
             copy.missing.pop(digest, None)
 
     def finish(self, manifest: str) -> None:
-        """Check each file of a draft, and only then let it pass for a model."""
+        """Let a draft pass for a model. Each shard was checked before it was written.
+
+        So the bulk is not hashed again. The rest is, since a run pins some files by their hashes.
+        """
         copy = self._copies[manifest]
         for file in copy.manifest.files:
-            if not self.is_sound(copy.folder / file.name, file):
+            path, is_bulk = copy.folder / file.name, file.is_weights and file.size > _BULK_SIZE
+            if is_bulk and not copy.missing and path.stat().st_size == file.size:
+                self._soundness.vouch(path, file.sha256)
+            elif not self.is_sound(path, file):
                 self.delete(self.retire([manifest]))
                 raise Refused("wrong-file", f"{file.name} does not have the published SHA-256")
         self._move(manifest, copy, whole=True)

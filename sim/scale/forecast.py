@@ -1,28 +1,39 @@
 """How long an update takes to reach a swarm, beside the floor, a relay tree and an origin alone.
 
-The swarm moves `shards` shards of 2 MiB, and the time is scaled to the size that was asked about.
-So the slow start, in which few peers have anything to give, weighs more than it would.
+A whole checkpoint is moved as `shards` shards of 2 MiB, and the time is scaled to its size. So the
+slow start, in which few peers have anything to give, weighs more than it would. A delta is moved as
+the very pieces that it would have, after it has been encoded, and is then rebuilt.
 """
 
+import math
 import random
 from dataclasses import dataclass
 from itertools import accumulate
 
+from node.net.links.meetings import MAX_ASKED
+from node.protocol.fields import MiB
+from node.transfer.layout import blob_size_for, shard_size_for
 from sim.clock import Clock
-from sim.scale.hosts import ORIGIN, SHARD_SIZE, Host, World
+from sim.scale.hosts import ORIGIN, Host, World
 
 # Mbit/s up and down, and the share of nodes with such a line. The origin has the last.
 MIXED_LINKS = {(20.0, 200.0): 0.4, (100.0, 500.0): 0.4, (1000.0, 1000.0): 0.2}
 # The payload of a 1,514-byte frame, under TCP with timestamps.
 _GOODPUT = 1448 / 1514
-# Bytes a second at which a finished download is hashed again and synced to disk.
-_CHECK_RATE = 400e6
+# Bytes of a checkpoint a second, on two cores, by `benchmarks/delta_codec.py`.
+_ENCODE_RATE, _REBUILD_RATE = 250e6, 400e6
+_MANIFEST_BYTES_A_SHARD = 215
+_SHARD_SIZE, _MOST_PIECES = 2 * MiB, 8192
 _KNOWN_PEERS = 48
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`megabits` gives every host that line. The last three are shares of the nodes."""
+    """`megabits` gives every host that line. The next three are shares of the nodes.
+
+    With `punching`, those that are `outbound_only` serve all the same, and this share of their
+    pairs can meet. With a `delta`, that is the update, to a checkpoint of this `size`.
+    """
 
     nodes: int
     size: float
@@ -33,45 +44,75 @@ class Plan:
     outbound_only: float = 0.8
     churn: float = 0.05
     liars: float = 0.02
+    punching: float | None = None
+    delta: float | None = None
 
 
 def forecast(plan: Plan) -> dict[str, float]:
     random.seed(plan.seed)  # `Peers` shuffles with the shared generator.
     ends: dict[str, float] = {}
     clock, rng = Clock(), random.Random(plan.seed)
-    world = World(clock, plan.shards, rng, {}, lambda host: ends.update({host.key: clock.now}))
+    size, (count, piece) = plan.delta or plan.size, _pieces(plan)
+    world = World(clock, count, piece, rng, {}, lambda host: ends.update({host.key: clock.now}))
     origin, *nodes = _populate(world, plan)
     serving = [host for host in nodes if host.serves]
-    uplinks = sorted((h.uplink.rate / _GOODPUT for h in serving if not h.lies), reverse=True)
     source, slowest = origin.uplink.rate / _GOODPUT, min(h.down for h in nodes) / _GOODPUT
     leavers = rng.sample(nodes, min(round(plan.churn * plan.nodes), plan.nodes - 1))
     staying = plan.nodes - len(leavers)
-    floor = plan.size * max(1 / source, 1 / slowest, staying / (source + sum(uplinks)))
-    scale = plan.size / (plan.shards * SHARD_SIZE)
+    floor = size * max(1 / source, 1 / slowest, staying / (source + sum(_uplinks(serving))))
+    scale = size / (count * piece)
+    # At first only the origin has the manifest, and all ask for it at once.
+    manifest = _MANIFEST_BYTES_A_SHARD * plan.size / shard_size_for(int(plan.size))
+    queue = plan.nodes * manifest / origin.uplink.rate if plan.delta else 0.0
+    dialled, met = ([h for h in serving if h.is_dialled == kind] for kind in (True, False))
     for host in nodes:
-        host.start([origin, *rng.sample(serving, min(len(serving), _KNOWN_PEERS))])
+        known = rng.sample(dialled, min(len(dialled), _KNOWN_PEERS))
+        tried = rng.sample(met, min(len(met), _KNOWN_PEERS))
+        linked = [each for each in tried if _can_meet(plan, host, each)][:MAX_ASKED]
+        host.start([origin, *known, *linked], queue and rng.uniform(0, queue))
     for host in leavers:
         clock.after(rng.uniform(0, floor / scale), host.leave)
     clock.run(until=lambda: len(ends) == plan.nodes)
 
     gone = {host.key for host in leavers}
-    times = sorted(
-        end * scale + plan.size / _CHECK_RATE for k, end in ends.items() if k not in gone
+    encode, rebuild = (
+        plan.size / rate if plan.delta else 0.0 for rate in (_ENCODE_RATE, _REBUILD_RATE)
     )
+    times = sorted(encode + end * scale + rebuild for key, end in ends.items() if key not in gone)
     # At its best: the fastest nodes as relays, with every hop pipelined and evenly loaded.
     trees = [
-        max(count / source, (staying - count) / total, 1 / slowest)
-        for count, total in enumerate(accumulate(uplinks), 1)
+        max(relays / source, (staying - relays) / total, 1 / slowest)
+        for relays, total in enumerate(accumulate(_uplinks(dialled)), 1)
     ]
     alone = max(staying / source, 1 / slowest)
     return {
         "seconds": times[-1],
         "median_seconds": times[len(times) // 2],
         "floor_seconds": floor,
-        "relay_tree_seconds": plan.size * min([alone, *trees]),
-        "origin_alone_seconds": plan.size * alone,
-        "origin_copies": origin.uplink.sent / (plan.shards * SHARD_SIZE),
+        "relay_tree_seconds": size * min([alone, *trees]),
+        "origin_alone_seconds": size * alone,
+        "origin_copies": origin.uplink.sent / (count * piece),
+        "encode_seconds": encode,
+        "rebuild_seconds": rebuild,
     }
+
+
+def _pieces(plan: Plan) -> tuple[int, int]:
+    """Their number and size."""
+    if not plan.delta:
+        return plan.shards, _SHARD_SIZE
+    count = min(math.ceil(plan.delta / blob_size_for(int(plan.size))), _MOST_PIECES)
+    return count, min(math.ceil(plan.delta / count), blob_size_for(int(plan.size)))
+
+
+def _uplinks(hosts: list[Host]) -> list[float]:
+    return sorted((host.uplink.rate / _GOODPUT for host in hosts if not host.lies), reverse=True)
+
+
+def _can_meet(plan: Plan, asker: Host, other: Host) -> bool:
+    """A pair that can, can in both directions."""
+    draw = random.Random(f"{plan.seed} {sorted((asker.key, other.key))}").random()
+    return asker.is_dialled or draw < (plan.punching or 0.0)
 
 
 def _populate(world: World, plan: Plan) -> list[Host]:
@@ -84,7 +125,7 @@ def _populate(world: World, plan: Plan) -> list[Host]:
         world.hosts[key] = Host(world, key, up, down, latency)
     origin, *nodes = world.hosts.values()
     for host in rng.sample(nodes, round(plan.outbound_only * plan.nodes)):
-        host.serves = False
+        host.serves, host.is_dialled = plan.punching is not None, False
     for host in rng.sample(nodes, round(plan.liars * plan.nodes)):
         host.lies = True
     return [origin, *nodes]

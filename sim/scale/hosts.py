@@ -8,16 +8,15 @@ from functools import partial
 from node.errors import Busy
 from node.net.blocklist import Blocklist
 from node.net.peers import Peer, Peers
-from node.net.uploads import MAX_OPEN_SIZE, Seeding
+from node.net.uploads import MAX_OPEN_SIZE
 from node.protocol.envelope import Signed
-from node.protocol.fields import MiB
 from node.protocol.peer import Hardware, NodeRecord
 from node.transfer.neighbours import Neighbours
 from node.transfer.schedule import Schedule
+from node.transfer.seeding import Seeding
 from sim.clock import Clock
 from sim.scale.links import Uplink
 
-SHARD_SIZE = 2 * MiB
 ORIGIN = "origin"
 # How often a download with nothing to ask for looks at its neighbours again.
 _POLL_SECONDS = 0.25
@@ -27,6 +26,7 @@ _POLL_SECONDS = 0.25
 class World:
     clock: Clock
     shards: int
+    shard_size: int
     rng: random.Random
     hosts: dict[str, "Host"]
     on_end: Callable[["Host"], None]
@@ -40,23 +40,24 @@ class Host:
         self.down = down
         self.latency = latency
         self.uplink = Uplink(world.clock, up)
-        self.serves, self.lies, self.is_gone = True, False, False
+        self.serves, self.is_dialled, self.lies, self.is_gone = True, True, False, False
         self.has = (1 << world.shards) - 1 if key == ORIGIN else 0
         self.record = Signed(b"", "", key, NodeRecord(0, (), 0, "", (), ("",), Hardware(0, 0), ""))
         self._world, self._clock = world, world.clock
         self._seeding = Seeding(world.shards, lambda: world.clock.now) if key == ORIGIN else None
         self._clients: dict[tuple[str, int], Host] = {}
+        self._firsts: set[tuple[str, int]] = set()
         self._peers = Peers(key, "", ORIGIN, Blocklist(), lambda: world.clock.now)
-        sizes = [SHARD_SIZE] * world.shards
+        sizes = [world.shard_size] * world.shards
         self._schedule = Schedule(sizes, (1 << world.shards) - 1, self._peers.speed, world.rng)
         self._choice = Neighbours(self._peers, self._schedule, 0.0)
         self._watched: dict[str, Peer] = {}
         self._down_free = 0.0
 
-    def start(self, known: list["Host"]) -> None:
+    def start(self, known: list["Host"], delay: float) -> None:
         for host in known:
             self._peers.add(host.record)
-        self._clock.after(self.latency, self._poll)
+        self._clock.after(delay + self.latency, self._poll)
 
     def leave(self) -> None:
         if self._schedule.missing and not self.is_gone:
@@ -90,10 +91,10 @@ class Host:
             client._lose(self.key, piece)
             return
         try:
-            if (len(self.uplink) + 1) * SHARD_SIZE > MAX_OPEN_SIZE:
+            if (len(self.uplink) + 1) * self._world.shard_size > MAX_OPEN_SIZE:
                 raise Busy
-            if self._seeding:
-                self._seeding.take(piece, passes_on=client.serves)
+            if self._seeding and self._seeding.take(piece, passes_on=client.serves):
+                self._firsts.add((client.key, piece))
         except Busy:
             client._schedule.deferred(self.key, piece, self._clock.now)
             client._ask()
@@ -101,12 +102,13 @@ class Host:
 
         def sent() -> None:
             del self._clients[name]
-            client._down_free = max(client._down_free, asked) + SHARD_SIZE / client.down
+            self._note_end(name, is_whole=True)
+            client._down_free = max(client._down_free, asked) + self._world.shard_size / client.down
             wait = max(0.0, client._down_free - self._clock.now)
             self._clock.after(wait, partial(client._receive, peer, piece, asked))
 
         self._clients[name := (client.key, piece)] = client
-        self.uplink.start(name, SHARD_SIZE, sent)
+        self.uplink.start(name, self._world.shard_size, sent)
 
     def _receive(self, peer: Peer, piece: int, asked: float) -> None:
         if (peer.key, piece) not in self._schedule.requests or self.is_gone:
@@ -115,7 +117,7 @@ class Host:
             self._peers.drop(peer)
             self._lose(peer.key, piece)
             return
-        self._peers.delivered(peer, SHARD_SIZE, self._clock.now - asked)
+        self._peers.delivered(peer, self._world.shard_size, self._clock.now - asked)
         for key in self._schedule.received(piece):
             if key != peer.key:
                 self._world.hosts[key]._stop_sending((self.key, piece))
@@ -138,3 +140,9 @@ class Host:
     def _stop_sending(self, name: tuple[str, int]) -> None:
         if self._clients.pop(name, None):
             self.uplink.cancel(name)
+            self._note_end(name, is_whole=False)
+
+    def _note_end(self, name: tuple[str, int], is_whole: bool) -> None:
+        if self._seeding and name in self._firsts:
+            self._firsts.remove(name)
+            self._seeding.left(name[1], is_whole)

@@ -1,5 +1,6 @@
 """A little internet of network namespaces, with homes behind NAT and no route to anywhere else."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,19 +8,31 @@ from contextlib import contextmanager
 
 import pytest
 
-PUBLIC = "203.0.113.1"
+PUBLIC, PUBLIC6 = "203.0.113.1", "2001:db8::1"
+# What each kind of router does to an outgoing connection's port.
+_NATS = {
+    "preserving": "masquerade",
+    "mapping": "meta l4proto tcp masquerade to :20000-29999",
+    "symmetric": "masquerade fully-random",
+}
 _FIREWALL = """
-table ip home {
-    chain out { type nat hook postrouting priority 100; oifname "wan" masquerade; }
-    chain through { type filter hook forward priority 0; iifname "wan" ct state new drop; }
-    chain own { type filter hook input priority 0; iifname "wan" drop; }
+table inet home {
+    chain out { type nat hook postrouting priority 100; meta nfproto ipv4 oifname "wan" %s; }
+    chain through {
+        type filter hook forward priority 0;
+        iifname "wan" ct state new ct status & dnat == 0 drop
+    }
+    chain own { type filter hook input priority 0; iifname "wan" meta l4proto tcp %s; }
 }
 """
 
 
 class Internet:
-    def __init__(self):
+    """Hosts and homes have a `number`, which ends their public address: 203.0.113.N."""
+
+    def __init__(self, prefix="203.0.113"):
         self.names = []
+        self.prefix = prefix
 
     def inside(self, name):
         return ("ip", "netns", "exec", f"intellect-{os.getpid()}-{name}")
@@ -31,39 +44,79 @@ class Internet:
     def add(self, name):
         subprocess.run(["ip", "netns", "add", self.inside(name)[3]], check=True)
         self.names.append(name)
-        self.run(name, "ip link set lo up")
+        self.run(name, "ip link set lo up", "sysctl -qw net.ipv6.conf.default.accept_dad=0")
         return self.inside(name)[3]
 
-    def add_home(self, name, number):
-        router, host = self.add(f"{name}-router"), self.add(name)
+    def add_host(self, name, number, versions=(4,), megabits=None):
+        """With nothing in front of it. In IPv6 it is 2001:db8::N."""
         self.run(
             "public",
-            f"ip link add port{number} type veth peer name wan netns {router}",
+            f"ip link add port{number} type veth peer name wan netns {self.add(name)}",
             f"ip link set port{number} master net up",
         )
+        self.run(name, "ip link set wan up")
+        if 4 in versions:
+            self.run(name, f"ip address add {self.prefix}.{number}/24 dev wan")
+        if 6 in versions:
+            self.run(name, f"ip address add 2001:db8::{number}/64 dev wan")
+            self.run(name, f"ip route add default via {PUBLIC6}")
+        if megabits:
+            limit = f"rate {megabits}mbit burst 32kb latency 50ms"
+            self.run(name, f"tc qdisc add dev wan root tbf {limit}")
+
+    def add_home(
+        self, name, number, nat="preserving", versions=(4,), megabits=None, stranger="drop"
+    ):
+        """In IPv6 it is 2001:db8:N::2, behind the router's firewall."""
+        self.add_host(router := f"{name}-router", number, versions, megabits)
         self.run(
-            f"{name}-router",
-            f"ip link add lan type veth peer name eth netns {host}",
-            f"ip address add 203.0.113.{number}/24 dev wan",
-            "ip address add 192.168.0.1/24 dev lan",
-            "ip link set wan up",
+            router,
+            f"ip link add lan type veth peer name eth netns {self.add(name)}",
             "ip link set lan up",
-            "sysctl -qw net.ipv4.ip_forward=1",
+            "sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1",
         )
-        self.run(f"{name}-router", "nft -f -", stdin=_FIREWALL)
-        self.run(
-            name,
-            "ip address add 192.168.0.2/24 dev eth",
-            "ip link set eth up",
-            "ip route add default via 192.168.0.1",
-        )
+        self.run(router, "nft -f -", stdin=_FIREWALL % (_NATS[nat], stranger))
+        self.run(name, "ip link set eth up")
+        if 4 in versions:
+            self.run(router, "ip address add 192.168.0.1/24 dev lan")
+            self.run(name, "ip address add 192.168.0.2/24 dev eth")
+            self.run(name, "ip route add default via 192.168.0.1")
+        if 6 in versions:
+            lan = f"2001:db8:{number}:"
+            self.run("public", f"ip route add {lan}:/64 via 2001:db8::{number}")
+            self.run(router, f"ip address add {lan}:1/64 dev lan")
+            self.run(
+                name, f"ip address add {lan}:2/64 dev eth", f"ip route add default via {lan}:1"
+            )
+
+    def renumber(self, name, number):
+        """As a provider does, with no word to anybody. Of a home, name its router."""
+        self.run(name, "ip -4 address flush dev wan")
+        self.run(name, f"ip address add {self.prefix}.{number}/24 dev wan")
+
+    def sent(self, name, link="wan"):
+        """Bytes, with their headers."""
+        line = [*self.inside(name), "ip", "-json", "-stats", "link", "show", link]
+        return json.loads(subprocess.check_output(line))[0]["stats64"]["tx"]["bytes"]
+
+    def count(self, name, match):
+        """Returns a function that says how many packets have since come in that fit the match."""
+        table = f"seen{len(self.names)}{abs(hash(match))}"
+        chain = f"chain all {{ type filter hook prerouting priority -300; {match} counter; }}"
+        self.run(name, "nft -f -", stdin=f"table inet {table} {{ {chain}; }}")
+
+        def packets():
+            line = [*self.inside(name), "nft", "list", "table", "inet", table]
+            return int(subprocess.check_output(line, text=True).split("packets ")[1].split()[0])
+
+        return packets
 
 
 @contextmanager
-def open_internet():
+def open_internet(prefix="203.0.113"):
     if os.geteuid() or not all(map(shutil.which, ("ip", "nft", "sysctl"))):
         pytest.skip("network namespaces need root, iproute2, nftables and procps")
-    internet = Internet()
+    internet = Internet(prefix)
     try:
         try:
             internet.add("public")
@@ -72,7 +125,9 @@ def open_internet():
         internet.run(
             "public",
             "ip link add net type bridge",
-            f"ip address add {PUBLIC}/24 dev net",
+            f"ip address add {prefix}.1/24 dev net",
+            f"ip address add {PUBLIC6}/64 dev net",
+            "sysctl -qw net.ipv6.conf.all.forwarding=1",
             "ip link set net up",
         )
         yield internet

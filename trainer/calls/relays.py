@@ -63,12 +63,11 @@ class Relays:
         self._look_up = look_up
         self._trusted = trusted
         self._may_download = may_download
-        self._is_hidden = False
         self._left_at: dict[str, float] = {}
 
     def hide(self) -> None:
-        """For an owner that nobody can dial. It deals with its relays alone from now on."""
-        self._is_hidden = True
+        """For an owner that is outbound-only. It deals with its relays alone from now on."""
+        self._peers.own_reach = "none"
         self._peers.keep_to_relays(self._trusted)
 
     async def attend(self) -> None:
@@ -94,16 +93,22 @@ class Relays:
         relays = [p for p in relays if not self._trusted or p.key in self._trusted]
         return sorted(relays, key=lambda peer: self._left_at.get(peer.key, 0.0))
 
+    def _is_hidden(self) -> bool:
+        return self._peers.own_reach != "dialled"
+
     def _is_crowded(self) -> bool:
         return len(self.attached) >= _MAX_RELAYS and bool(self._waiting())
 
     async def _collect(self, relay: Peer) -> None:
         """Until the relay fails or is of no use. Held and large calls never stop the polls."""
         open_calls = dict[asyncio.Task[None], str]()
-        path = "calls?apart=1&anew=1" + "&hidden=1" * self._is_hidden
+        is_hidden = self._is_hidden()
+        path = "calls?apart=1&anew=1" + "&hidden=1" * is_hidden
         last_call = time.monotonic()
         async with task_group() as group:
             while time.monotonic() - last_call < _IDLE_SECONDS or not self._is_crowded():
+                if is_hidden != self._is_hidden():
+                    break
                 try:
                     calls = await self._poll(relay, path)
                 except Unavailable as error:
@@ -195,9 +200,10 @@ def build_relays(swarm: Swarm, pool: Pool, answer: Answer, trusted: tuple[str, .
 
 
 async def join_as_owner(network: Network, relays: Relays, run_id: str) -> None:
-    if network.settings.outbound_only:
-        network.dht.keep_to_bootstraps()
     await network.join(lambda activity: log.info("%s", activity.text))
-    if not network.hosts:
-        log.info("this needs a relay: intellect-node start --role relay --run %s", run_id)
+    relay = f"intellect-node start --role relay --run {run_id}"
+    if network.settings.outbound_only:
+        log.info("this needs a relay: %s", relay)
         relays.hide()
+    elif not network.hosts:
+        log.info("members that cannot meet this node need a relay: %s", relay)

@@ -33,6 +33,7 @@ from trainer.config import PoolConfig
 from trainer.pool.members import Pool
 from trainer.pool.orders import Orders
 from trainer.publishing.publisher import Publisher, build_publisher
+from trainer.publishing.shortcuts import Shortcuts
 
 # By the start of a folder's name, the file that is written last.
 _MARKERS = {"step_": "stable", "checkpoint-": "trainer_state.json"}
@@ -71,19 +72,20 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
     swarm = await network.open_swarm(verify(state.run, Run))
     checkpoints = swarm.new_checkpoints(spare=1)
     publisher = build_publisher(home, swarm, checkpoints)
+    key = RunKey(home.key, swarm.run.digest)
+    shortcuts = Shortcuts(key, swarm, publisher, checkpoints)
     _resume(state, publisher)
 
     pool = Pool(swarm.run, home.key.seed, (), PoolConfig(invited=tuple(invited)), time.monotonic)
-    key = RunKey(home.key, swarm.run.digest)
     dispatch = Dispatch(key, {Heartbeat.KIND: Heartbeats(key, swarm.heads, pool, Orders()).answer})
     relays = build_relays(swarm, pool, dispatch.answer)
-    address = network.dht.address
+    address = network.address
     text = f"Ready. Run {key.run} at {address}"
     emit(as_json, text, address=address, run=key.run, monitor=network.monitor.url)
     await join_as_owner(network, relays, key.run)
     async with (
         network.serve(swarm, ("trainer",), dispatch.answer),
-        background(checkpoints.keep_up(), relays.attend()),
+        background(checkpoints.keep_up(), relays.attend(), shortcuts.run(publisher.announce)),
     ):
         while True:
             step, source = await _next_step(folder, state.step)

@@ -11,9 +11,7 @@ from node.rewards.abilities import Abilities
 
 
 def line_for_friends(network: Network, run: Signed[Run], abilities: Abilities) -> str:
-    settings, own = network.settings, network.dht.address
-    if settings.announce:
-        own = f"{settings.announce}/p2p/{own.rpartition('/p2p/')[2]}"
+    settings, own = network.settings, network.address
     words = ["intellect-node", "start", "--follow", run.signer]
     if settings.bootstraps:  # The owner may be out of reach, and then its run is not on offer.
         words += ["--run", run.digest]

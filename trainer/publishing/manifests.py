@@ -11,7 +11,7 @@ from node.protocol.fields import Blob, digest_of
 from node.protocol.manifest import File, Manifest, Patch, Shard
 from node.runtime.concurrency import map_in_threads
 from node.transfer.codecs.shard import make_patch
-from node.transfer.layout import Cut, cut_file, shard_size_for
+from node.transfer.layout import Cut, blob_size_for, cut_file, shard_size_for
 from node.transfer.store import Store
 
 
@@ -23,10 +23,10 @@ async def describe(
     The store must hold the parent whole meanwhile.
     """
     paths = sorted(folder.iterdir())
-    shard_size = shard_size_for(sum(path.stat().st_size for path in paths))
+    shard_size = shard_size_for(total := sum(path.stat().st_size for path in paths))
     sources = _shards_by_label(store.folder(parent.digest), parent.body) if parent else {}
     inherited = set(sources.values())
-    delta = _Delta(store, shard_size)
+    delta = _Delta(store, blob_size_for(total))
 
     def encode(place: tuple[Path, Cut]) -> tuple[Cut, bytes, str, tuple[str, bytes] | None]:
         path, cut = place
@@ -77,7 +77,7 @@ def _shards_by_label(folder: Path, manifest: Manifest) -> dict[str, str]:
 
 
 class _Delta:
-    """Packs patches into blobs of about a shard's size, so that small ones share a request."""
+    """Packs patches into blobs of about this size, so that small ones share a request."""
 
     def __init__(self, store: Store, size: int) -> None:
         self._store = store

@@ -5,14 +5,14 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from node.net.heads import Heads
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.features import FEATURES
 from node.protocol.manifest import Manifest, Resting
-from node.protocol.run import Head, Policy
+from node.protocol.run import Head, Origin, Policy
 from node.runtime.home import Home
 from node.swarm import Swarm
 from node.transfer.catalog import Catalog, next_base
@@ -39,13 +39,15 @@ class Publisher:
     ) -> None:
         self.epoch = 0
         self.versions: Sequence[Signed[Manifest]] = []
+        #: Set by `Shortcuts`.
+        self.origin: Origin | UnsetType = UNSET
+        self.keep = max(keep, KEPT_VERSIONS)
         self._key = key
         self._next_sequence = next_sequence
         self._heads = heads
         self._store = store
         self._catalog = catalog
         self._checkpoints = checkpoints
-        self._keep = max(keep, KEPT_VERSIONS)
 
     def resume(self, digests: Sequence[str]) -> bool:
         """Carry on from these versions, if the store can still make each of them."""
@@ -76,7 +78,7 @@ class Publisher:
         manifest = self._key.sign(replace(body, resting=resting or UNSET))
         await self._checkpoints.adopt(manifest, folder)
         versions = [*self.versions, manifest]
-        base = next_base([each.body for each in versions], max(keep, self._keep))
+        base = next_base([each.body for each in versions], max(keep, self.keep))
         self.versions = versions[base:]
         return manifest
 
@@ -87,6 +89,7 @@ class Publisher:
             Policy(v.body.step, v.digest) for v in (self.versions[0], self.versions[-1])
         )
         head = replace(Head(heads.sequence, "running", newest, base, features=FEATURES), **fields)
+        head = replace(head, origin=self.origin)
         if heads.signed is None or head != heads.current:
             numbered = replace(head, sequence=max(self._next_sequence(), heads.least_next))
             heads.offer(self._key.sign(numbered).raw)

@@ -21,6 +21,9 @@ TICK_SECONDS = 1.0
 _BUFFERED_SECONDS = 120.0
 # `tcpi_bytes_acked` and `tcpi_notsent_bytes` of Linux's `tcp_info`.
 _TCP_INFO = struct.Struct("=120xQ16xI")
+#: What a transport that is no socket gives `get_extra_info`, in place of those two.
+COUNTS = "counts"
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
 
 #: Is told how many bytes have moved. Zero is a relay's word that they move beyond it.
 Moved = Callable[[int], None]
@@ -89,12 +92,12 @@ class Progress:
         """Count what the peer acknowledges from now on. False if the system does not say."""
 
         def count(before: int) -> None:
-            if self._timeout and (counts := _tcp_counts(transport)):
+            if self._timeout and (counts := sent_counts(transport)):
                 self._tick = asyncio.get_running_loop().call_later(TICK_SECONDS, count, counts[0])
                 if counts[0] > before:
                     self.moved(counts[0] - before)
 
-        if counts := _tcp_counts(transport):
+        if counts := sent_counts(transport):
             count(counts[0])
         return counts is not None
 
@@ -115,14 +118,29 @@ async def watching(on_moved: Moved = unheeded) -> AsyncIterator[Progress]:
             progress.close()
 
 
+def keep_alive(end: socket.socket) -> socket.socket:
+    """Has the system end a connection whose far end has not been heard of for 20 s.
+
+    Nothing else tells a held request that the address of either end has changed. The probes also
+    keep a router from forgetting the connection.
+    """
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            end.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return end
+
+
 def has_unsent(transport: asyncio.BaseTransport | None) -> bool:
-    counts = _tcp_counts(transport)
+    counts = sent_counts(transport)
     return counts is not None and counts[1] > 0
 
 
-def _tcp_counts(transport: asyncio.BaseTransport | None) -> tuple[int, ...] | None:
+def sent_counts(transport: asyncio.BaseTransport | None) -> tuple[int, ...] | None:
     """The bytes that the peer has acknowledged, and those that wait to leave."""
     if sys.platform == "linux" and transport and not transport.is_closing():
+        if own := transport.get_extra_info(COUNTS):
+            return tuple(own)
         with suppress(OSError, struct.error):
             if end := transport.get_extra_info("socket"):
                 info = end.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)

@@ -6,9 +6,9 @@ import pytest
 from node.errors import Busy
 from node.net.blocklist import Blocklist
 from node.net.peers import Peers
-from node.net.uploads import Seeding
 from node.protocol.envelope import Key
 from node.transfer.schedule import MAX_REQUESTS, Schedule
+from node.transfer.seeding import Seeding
 from tests.support.network import node_record
 
 
@@ -38,10 +38,18 @@ def test_peers_are_drawn_in_proportion_to_their_speed():
 
 
 def test_several_peers_are_asked_at_once_for_different_pieces():
-    made = schedule(50, {str(peer): (1 << 50) - 1 for peer in range(6)})
+    offers = {str(peer): (1 << 50) - 1 for peer in range(7)}
+    made = schedule(50, offers, dict.fromkeys(offers, 1e6))
     asked = list(iter(lambda: made.next(0), None))
     assert len({piece for _, piece in asked}) == len(asked) == MAX_REQUESTS
     assert max(Counter(peer for peer, _ in asked).values()) == 2
+
+
+@pytest.mark.parametrize(("peers", "each"), [("a", 2), ("abcd", 1)])
+def test_over_slow_lines_a_swarm_takes_one_piece_at_a_time_from_a_peer(peers, each):
+    made = schedule(50, dict.fromkeys(peers, (1 << 50) - 1))
+    asked = Counter(peer for peer, _ in iter(lambda: made.next(0), None))
+    assert asked == dict.fromkeys(peers, each)
 
 
 def test_a_slow_last_piece_is_asked_of_another_peer():
@@ -73,6 +81,23 @@ def test_an_origin_repeats_a_piece_only_when_that_costs_nothing():
     now += 5
     for piece in (0, 1, 2, 1):
         seeding.take(piece, passes_on=True)
+
+
+def test_a_slow_origin_leaves_its_last_pieces_to_those_that_took_them_but_not_for_ever():
+    now = 100
+    seeding = Seeding(2, lambda: now)
+    assert [seeding.take(piece, passes_on=True) for piece in (0, 1)] == [True, True]
+    now += 3
+    seeding.left(0, is_whole=True)
+    seeding.left(1, is_whole=False)
+    assert seeding.take(1, passes_on=True)
+    now += 3
+    seeding.left(1, is_whole=True)
+    now += 2
+    with pytest.raises(Busy):
+        seeding.take(1, passes_on=True)
+    now += 2
+    assert not seeding.take(1, passes_on=True)
 
 
 def test_a_peers_speed_is_a_moving_average_that_heals():

@@ -32,7 +32,7 @@ async def test_an_upload_whose_connection_vanishes_ends_at_both_ends(
     monkeypatch.setattr(progress, "STALL_SECONDS", 0.7)
     monkeypatch.setattr(progress, "TICK_SECONDS", 0.1)
     if not is_counted:
-        monkeypatch.setattr(progress, "_tcp_counts", lambda _: None)
+        monkeypatch.setattr(progress, "sent_counts", lambda _: None)
         monkeypatch.setattr(progress, "_BUFFERED_SECONDS", 0.1)
     owner, node = (await loopback.owner()).serve(answer=loopback.answer()), await loopback.node()
     line = await loopback.line(node, owner, rate=50 * MiB)

@@ -66,5 +66,5 @@ async def test_a_named_relay_is_looked_up_although_no_list_in_the_dht_has_it(loo
     swarm = node.swarm
     swarm.heads.offer(loopback.head(1, relays=(relay.key.public,)))
     presence = Presence(Dht(), swarm.run, node.key.public, swarm.heads, swarm.peers)
-    async with background(presence.discover(False)):
+    async with background(presence.discover()):
         await eventually(lambda: relay.key.public in swarm.peers)
