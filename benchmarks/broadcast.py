@@ -1,40 +1,39 @@
-"""512 MiB of random bytes to every node, beside libtorrent and shardcast. Needs root.
+"""Random bytes to every node, beside libtorrent and shardcast. Needs root.
 
-    .venv/bin/python benchmarks/broadcast.py --nodes 4 --megabits 400
-    .venv/bin/python benchmarks/broadcast.py --nodes 12 --megabits 100 --peers libtorrent
+    .venv/bin/python benchmarks/broadcast.py --nodes 4 --megabits 100
+    .venv/bin/python benchmarks/broadcast.py --nodes 12 --megabits 50 --peers libtorrent
 
 Every host's uplink is limited with tc tbf. The clock starts when the origin has hashed the file
-and all downloaders are running, and stops when the last one holds a checked copy. Ours is
-`intellect-node fetch`, whose copy is also synced to disk. shardcast's clients cannot serve each
-other, so it has only the origin.
+and all downloaders are running and connected, and stops when the last one holds a checked copy.
+Ours is `intellect-node fetch`, whose copy is also synced to disk. `super-seeding` is libtorrent in
+that mode. shardcast's clients cannot serve each other, so it has only the origin. The CPU time is
+that of all hosts' processes while the clock runs, for each gigabyte that a node receives.
 """
 
 import argparse
 import filecmp
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 from lab import Lab, open_lab, read, safetensors_header, wait_for
 
-SIZE = 512 << 20
 PEER = Path(__file__).with_name("broadcast_peers.py")
 
 
-def ours(lab: Lab, hosts: range, file: Path) -> tuple[float, list[Path]]:
+def ours(lab: Lab, hosts: range, file: Path) -> Callable[[], None]:
     publisher, fetch = lab.publish(file.parents[1])
     for host in hosts:
         fetch(host, 0)
     wait_for(lambda: all("waiting for step" in lab.log(host) for host in hosts))
     (file.parent / "stable").touch()
     read(publisher)
-    start = time.monotonic()
-    copies = [lab.folder / f"out-{host}" / file.name for host in hosts]
-    wait_for(lambda: all(map(Path.exists, copies)))
-    return time.monotonic() - start, copies
+    return lambda: wait_for(lambda: all((lab.folder / f"out-{host}").exists() for host in hosts))
 
 
-def theirs(name: str, lab: Lab, hosts: range, file: Path) -> tuple[float, list[Path]]:
+def theirs(name: str, lab: Lab, hosts: range, file: Path) -> Callable[[], None]:
     def start(host: int, role: str):
         others = [lab.address(other) for other in range(1, host)]
         folder = lab.folder / f"out-{host}"
@@ -42,38 +41,49 @@ def theirs(name: str, lab: Lab, hosts: range, file: Path) -> tuple[float, list[P
         read(process)
         return process
 
+    def download() -> None:
+        for process in downloaders:
+            print(file=process.stdin, flush=True)
+        for process in downloaders:
+            read(process)
+
     start(1, "origin")
     downloaders = [start(host, "downloader") for host in hosts]
-    began = time.monotonic()
-    for process in downloaders:
-        print(file=process.stdin, flush=True)
-    for process in downloaders:
-        read(process)
-    return time.monotonic() - began, [lab.folder / f"out-{host}" / file.name for host in hosts]
+    return download
+
+
+def measure(name: str, nodes: int, megabits: int, size: int) -> tuple[float, float, float]:
+    """The seconds, the copies that the origin sent, and the CPU seconds a gigabyte."""
+    with open_lab(nodes + 1, megabits) as lab:
+        hosts, file = range(2, nodes + 2), lab.folder / "source" / "step_0" / "model.safetensors"
+        file.parent.mkdir(parents=True)
+        file.write_bytes(safetensors_header("noise", "U8", size, size) + os.urandom(size))
+        os.sync()
+        download = ours(lab, hosts, file) if name == "ours" else theirs(name, lab, hosts, file)
+        started, cpu = time.monotonic(), lab.cpu_seconds()
+        download()
+        seconds, cpu = time.monotonic() - started, lab.cpu_seconds() - cpu
+        copies = (lab.folder / f"out-{host}" / file.name for host in hosts)
+        assert all(filecmp.cmp(file, copy, shallow=False) for copy in copies)
+        return seconds, lab.traffic(1)[1] / size, cpu / (nodes * size / 1e9)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--nodes", type=int, default=4)
-    parser.add_argument("--megabits", type=int, default=400)
-    parser.add_argument("--peers", nargs="*", default=["libtorrent", "shardcast"])
-    arguments = parser.parse_args()
-    hosts, floor = range(2, arguments.nodes + 2), SIZE * 8 / arguments.megabits / 1e6
+    for flag, default in {"nodes": 4, "megabits": 100, "mebibytes": 256, "runs": 3}.items():
+        parser.add_argument(f"--{flag}", type=int, default=default)
+    parser.add_argument("--peers", nargs="*", default=["libtorrent", "super-seeding", "shardcast"])
+    options, medians = parser.parse_args(), {}
+    floor = 8 * (size := options.mebibytes << 20) / options.megabits / 1e6
     print(f"one copy through one uplink: {floor:.1f} s")
-    times = {}
-    for name in ["ours", *arguments.peers]:
-        with open_lab(arguments.nodes + 1, arguments.megabits) as lab:
-            file = lab.folder / "source" / "step_0" / "model.safetensors"
-            file.parent.mkdir(parents=True)
-            file.write_bytes(safetensors_header("noise", "U8", SIZE, SIZE) + os.urandom(SIZE))
-            os.sync()
-            run = ours(lab, hosts, file) if name == "ours" else theirs(name, lab, hosts, file)
-            times[name], copies = run
-            sent = lab.traffic(1)[1] / SIZE
-            assert all(filecmp.cmp(file, copy, shallow=False) for copy in copies)
+    for name in ["ours", *options.peers]:
+        runs = [measure(name, options.nodes, options.megabits, size) for _ in range(options.runs)]
+        medians[name], sent, cpu = map(median, zip(*runs, strict=True))
+        each = ", ".join(f"{run[0] / floor:.2f}" for run in runs)
         print(
-            f"{name:<11}{times[name]:6.1f} s  {times[name] / floor:.2f} x one copy  "
-            f"{times[name] / times['ours']:.2f} x ours  the origin sent {sent:.2f} copies",
+            f"{name:<14}{medians[name]:6.1f} s  {medians[name] / floor:.2f} x one copy ({each})  "
+            f"{medians[name] / medians['ours']:.2f} x ours  the origin sent {sent:.2f} copies  "
+            f"{cpu:.1f} CPU s/GB",
             flush=True,
         )
 

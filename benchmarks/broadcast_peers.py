@@ -6,6 +6,7 @@ It prints a line when it is ready. A downloader then waits for a line, and print
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 
@@ -13,7 +14,9 @@ def say() -> None:
     print("{}", flush=True)
 
 
-def libtorrent(origin: bool, file: Path, folder: Path, own: str, others: list[str]) -> None:
+def libtorrent(
+    origin: bool, file: Path, folder: Path, own: str, others: list[str], super_seeding: bool = False
+) -> None:
     import libtorrent as lt
 
     session = lt.session(
@@ -30,6 +33,8 @@ def libtorrent(origin: bool, file: Path, folder: Path, own: str, others: list[st
             "send_buffer_watermark": 8 << 20,
             "send_buffer_watermark_factor": 150,
             "torrent_connect_boost": 100,
+            # Until the clock starts, no peer wants anything of another.
+            "close_redundant_connections": False,
         }
     )
     torrent = file.parents[1] / "file.torrent"
@@ -40,14 +45,21 @@ def libtorrent(origin: bool, file: Path, folder: Path, own: str, others: list[st
     settings = lt.load_torrent_file(str(torrent))
     settings.save_path = str(file.parent if origin else folder)
     settings.flags &= ~(lt.torrent_flags.auto_managed | lt.torrent_flags.paused)
+    if not origin:
+        settings.flags |= lt.torrent_flags.upload_mode
+    elif super_seeding:
+        settings.flags |= lt.torrent_flags.super_seeding
     handle = session.add_torrent(settings)
     if not origin:
         while handle.status().state != lt.torrent_status.downloading:
             time.sleep(0.02)
-        say()
-        input()
         for address in others:
             handle.connect_peer((address, 6881))
+        while handle.status().num_peers < len(others):
+            time.sleep(0.02)
+        say()
+        input()
+        handle.unset_flags(lt.torrent_flags.upload_mode)
     while not handle.status().is_seeding:
         time.sleep(0.02)
     say()
@@ -78,5 +90,6 @@ def shardcast(origin: bool, file: Path, folder: Path, own: str, others: list[str
 
 if __name__ == "__main__":
     name, role, file, folder, own, *others = sys.argv[1:]
-    peer = {"libtorrent": libtorrent, "shardcast": shardcast}[name]
+    seeding = partial(libtorrent, super_seeding=True)
+    peer = {"libtorrent": libtorrent, "super-seeding": seeding, "shardcast": shardcast}[name]
     peer(role == "origin", Path(file), Path(folder), own, others)

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 HUB = 250
 
 
@@ -79,6 +81,10 @@ class Lab:
         """Bytes received and sent on the host's link, headers and all."""
         (link,) = json.loads(_run(f"ip -n {self._name(host)} -json -stats link show eth"))
         return link["stats64"]["rx"]["bytes"], link["stats64"]["tx"]["bytes"]
+
+    def cpu_seconds(self) -> float:
+        """Also of the processes that have ended, since they are waited for only on closing."""
+        return sum(sum(psutil.Process(each.pid).cpu_times()[:4]) for each in self._processes)
 
     def close(self) -> None:
         for process in self._processes:
