@@ -33,9 +33,10 @@ from trainer.pool.ledger import Ledger
 from trainer.pool.views import describe_member
 from trainer.publishing.heads import HeadKeeper
 from trainer.publishing.invitation import line_for_friends
+from trainer.publishing.origin import Beginning, revision_of
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
-from trainer.publishing.shortcuts import Shortcuts, revision_of
+from trainer.publishing.shortcuts import Shortcuts
 from trainer.publishing.succession import announce_farewells
 from trainer.resources import Resources, Start, open_resources
 from trainer.rewards.submissions import grade_submissions
@@ -69,8 +70,7 @@ class _Trainer:
         self._checkpoints = swarm.new_checkpoints(_SPARE_POLICIES)
         # Whatever a worker or validator may still need must stay available.
         keep = config.training.staleness_limit + 2
-        self._publisher = build_publisher(home, swarm, self._checkpoints, keep)
-        self._shortcuts = self._build_shortcuts()
+        self._publisher = build_publisher(home, swarm, self._checkpoints, keep, self._beginning())
         self._pipeline = self._build_pipeline()
         self._rollouts = self._build_rollouts()
         self._archive = self._build_archive()
@@ -124,7 +124,8 @@ class _Trainer:
         """What goes on beside the training loop."""
         yield self._keeper.run()
         yield self._checkpoints.keep_up()
-        yield self._shortcuts.run(self._keeper.sign)
+        making = (self._publisher.origins, self._checkpoints, self._keeper.sign)
+        yield Shortcuts(self._key, self._resources.swarm, *making).run()
         yield self._archive.run()
         yield self._desk.relays.attend()
         yield self._rollouts.run()
@@ -167,14 +168,12 @@ class _Trainer:
         async with background(network.presence(swarm).announce_head()):
             await network.linger()
 
-    def _build_shortcuts(self) -> Shortcuts:
+    def _beginning(self) -> Beginning:
         """Every policy of a LoRA run has the base model's weights. A continued run's have none."""
         results, model = self._resources.results, self._config.model
-        is_had = model != TINY_MODEL and not results.continues
-        parts = (self._key, self._resources.swarm, self._publisher, self._checkpoints)
-        return Shortcuts(
-            *parts, revision_of(model) if is_had else "", is_had and not results.adapting
-        )
+        if model == TINY_MODEL or results.continues:
+            return Beginning()
+        return Beginning(revision_of(model), keeps_first=not results.adapting)
 
     def _build_pipeline(self) -> Pipeline:
         certified = {*self._config.pool.validators, self._resources.validator.key.public}

@@ -78,6 +78,10 @@ class Dht:
             "introductions": self._introducer.meetings,
         }
 
+    @property
+    def hides(self) -> bool:
+        return self._host.gate.bootstraps_only
+
     def keep_to_bootstraps(self) -> None:
         """So that no other peer of the DHT sees this node's address."""
         self._host.gate.bootstraps_only = True

@@ -34,12 +34,14 @@ async def runs_on_offer(
 ) -> list[tuple[Signed[Run], Head]]:
     """The announced runs that are not finished, and that some peer answers for right now.
 
-    The keys in `also` are asked even if the DHT does not list them.
+    The keys in `also` are asked even if the DHT does not list them. A node that hides its address
+    asks a relay that is a worker too only if nobody else offers a run.
     """
 
-    async def runs_of(key: str) -> list[tuple[Signed[Run], Head]]:
+    async def runs_of(key: str, spares_workers: bool) -> list[tuple[Signed[Run], Head]]:
         found = []
-        if record := await record_of_owner(dht, key, thorough):
+        record = await record_of_owner(dht, key, thorough)
+        if record and not (spares_workers and len(record.body.roles) > 1):
             peer = Peer(record, is_needed=True)
             for run_id in peer.record.body.runs:
                 with suppress(Unavailable, Refused):
@@ -48,14 +50,16 @@ async def runs_on_offer(
                         found.append((run, verify(head, Head, run_id, run.signer).body))
         return found
 
-    async def in_time(key: str) -> list[tuple[Signed[Run], Head]]:
+    async def in_time(key: str, spares_workers: bool) -> list[tuple[Signed[Run], Head]]:
         with suppress(TimeoutError):  # One frozen provider must not hide the others' runs.
             async with asyncio.timeout(_ASK_SECONDS):
-                return await runs_of(key)
+                return await runs_of(key, spares_workers)
         return []
 
     keys = {*await dht.providers(entries.RUNS_TOPIC, thorough), *also}
-    offers = await asyncio.gather(*map(in_time, keys))
+    for spares_workers in dict.fromkeys([dht.hides, False]):
+        if any(offers := await asyncio.gather(*(in_time(key, spares_workers) for key in keys))):
+            break
     oldest_first = sorted((each for some in offers for each in some), key=lambda o: o[1].sequence)
     newest = {run.digest: (run, head) for run, head in oldest_first}
     return [(run, head) for run, head in newest.values() if head.state != "finished"]

@@ -1,7 +1,7 @@
 """One test of a line: for each IP version, a look at this node from outside, and a dial-back."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -52,15 +52,15 @@ class Reach:
         return [version_of(way.seen) for way in self.ways if not way.is_open]
 
 
-async def first_sight(servers: Iterable[DhtServer], port: int = 0) -> Sight | None:
-    for server in list(servers)[:2]:
+async def first_sight(servers: Sequence[DhtServer], port: int = 0) -> Sight | None:
+    for server in servers[:2]:
         with suppress(Unavailable):
             return await look(server, port)
     return None
 
 
 async def sights_of(servers: Sequence[DhtServer], versions: Sequence[int]) -> dict[int, Sight]:
-    looks = (first_sight(s for s in servers if s.version == version) for version in versions)
+    looks = (first_sight([s for s in servers if s.version == version]) for version in versions)
     found = zip(versions, await asyncio.gather(*looks), strict=True)
     return {version: sight for version, sight in found if sight}
 

@@ -204,7 +204,8 @@ class Checkpoints:
 
     async def _plans(self, digest: str) -> list[Plan]:
         head, lacking, known = self._heads.current, self._store.lacking(), self._catalog.manifests
-        steps = [known[each].body.step for each in lacking.keys() - self._own_origin()]
+        too_old = self._own_origin() if head.base.manifest in self._store.models() else set()
+        steps = [known[each].body.step for each in lacking.keys() - too_old]
         lineage = await self.lineage(digest, min([head.base.step, *steps]))
         origin = known.get(head.origin.manifest or "") if head.origin else None
         return plans_for(lineage, head, lacking, self._store.has, origin)

@@ -25,6 +25,24 @@ table inet home {
     chain own { type filter hook input priority 0; iifname "wan" meta l4proto tcp %s; }
 }
 """
+_GATEWAY = """
+ext_ifname=wan
+listening_ip=lan
+enable_natpmp=no
+enable_upnp=yes
+secure_mode=yes
+uuid=00000000-0000-0000-0000-000000000001
+upnp_table_name=upnp
+upnp_nat_table_name=upnp
+"""
+_GATEWAY_CHAINS = """
+table inet upnp {
+    chain miniupnpd {}
+    chain prerouting_miniupnpd {}
+    chain postrouting_miniupnpd {}
+    chain before { type nat hook prerouting priority -100; jump prerouting_miniupnpd; }
+}
+"""
 
 
 class Internet:
@@ -89,6 +107,24 @@ class Internet:
                 name, f"ip address add {lan}:2/64 dev eth", f"ip route add default via {lan}:1"
             )
 
+    @contextmanager
+    def gateway(self, name, folder):
+        """miniupnpd on a home's router. Yields a function that lists the router's rules."""
+        if not shutil.which("miniupnpd"):
+            pytest.skip("a UPnP gateway needs miniupnpd")
+        self.run(router := f"{name}-router", "nft -f -", stdin=_GATEWAY_CHAINS)
+        (config := folder / "miniupnpd.conf").write_text(_GATEWAY)
+        line = ["miniupnpd", "-d", "-f", config, "-P", folder / "miniupnpd.pid"]
+        with (
+            (folder / "miniupnpd.txt").open("w") as log,
+            subprocess.Popen([*self.inside(router), *line], stderr=log) as daemon,
+        ):
+            try:
+                rules = [*self.inside(router), "nft", "list", "ruleset"]
+                yield lambda: subprocess.check_output(rules, text=True)
+            finally:
+                daemon.terminate()
+
     def renumber(self, name, number):
         """As a provider does, with no word to anybody. Of a home, name its router."""
         self.run(name, "ip -4 address flush dev wan")
@@ -102,7 +138,7 @@ class Internet:
     def count(self, name, match):
         """Returns a function that says how many packets have since come in that fit the match."""
         table = f"seen{len(self.names)}{abs(hash(match))}"
-        chain = f"chain all {{ type filter hook prerouting priority -300; {match} counter; }}"
+        chain = f"chain each {{ type filter hook prerouting priority -300; {match} counter; }}"
         self.run(name, "nft -f -", stdin=f"table inet {table} {{ {chain}; }}")
 
         def packets():

@@ -185,24 +185,34 @@ class Loopback:
         self.run = self.key.sign(Run("test", "0" * 64, recipe, members_only))
 
     async def owner(self, **options):
-        home = self._stack.enter_context(Home(self.folder / "owner"))
-        home.key = self.key
+        self._home = self._stack.enter_context(Home(self.folder / "owner"))
+        self._home.key = self.key
         node = await self.node("trainer", key=self.key, **options)
-        node.publisher = build_publisher(home, node.swarm, node.checkpoints)
+        node.publisher = self.publisher_of(node)
         return node
 
-    async def node(self, role="inference", key=None, rate=None, disk=None, block=()):
-        """With the key of an earlier node, this is that node after a restart."""
+    def publisher_of(self, node, **options):
+        return build_publisher(self._home, node.swarm, node.checkpoints, **options)
+
+    async def node(
+        self, role="inference", key=None, rate=None, disk=None, block=(), meet=None, base=None
+    ):
+        """With the key of an earlier node, this is that node after a restart.
+
+        `meet` makes its `Meetings`, from its key, server, scope and blocklist.
+        """
         key, uploads, blocklist = key or Key(), Uploads(rate), Blocklist(block)
         home = self.folder / key.public[:8]
         home.mkdir(exist_ok=True)
         enter = self._stack.enter_async_context
         server = await enter(open_server(Endpoint("127.0.0.1", 0), home, uploads, blocklist))
-        client = await enter(open_client(key, uploads, scope := Scope()))
+        scope = Scope()
+        meetings = await meet(key, server, scope, blocklist) if meet else None
+        client = await enter(open_client(key, uploads, scope, meetings))
         swarm = Swarm(self.run, key.public, client, uploads, Store(home / "store", disk), blocklist)
         record = node_record(1, server.port, server.certificate, (role,), (self.run.digest,))
         serving = self._stack.enter_context(ExitStack())
-        parts = (swarm, key.sign(record), swarm.new_checkpoints(spare=1), serving)
+        parts = (swarm, key.sign(record), swarm.new_checkpoints(spare=1, base=base), serving)
         return Node(key, server, client, uploads, scope, *parts).serve()
 
     def answer(self, handler=None):

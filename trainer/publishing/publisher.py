@@ -5,20 +5,21 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from node.net.heads import Heads
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.features import FEATURES
 from node.protocol.manifest import Manifest, Resting
-from node.protocol.run import Head, Origin, Policy
+from node.protocol.run import Head, Policy
 from node.runtime.home import Home
 from node.swarm import Swarm
 from node.transfer.catalog import Catalog, next_base
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
 from trainer.publishing.manifests import describe
+from trainer.publishing.origin import Beginning, Origins
 
 #: At least this many of the last versions stay available.
 KEPT_VERSIONS = 5
@@ -35,19 +36,19 @@ class Publisher:
         store: Store,
         catalog: Catalog,
         checkpoints: Checkpoints,
+        origins: Origins,
         keep: int = KEPT_VERSIONS,
     ) -> None:
         self.epoch = 0
         self.versions: Sequence[Signed[Manifest]] = []
-        #: Set by `Shortcuts`.
-        self.origin: Origin | UnsetType = UNSET
-        self.keep = max(keep, KEPT_VERSIONS)
+        self.origins = origins
         self._key = key
         self._next_sequence = next_sequence
         self._heads = heads
         self._store = store
         self._catalog = catalog
         self._checkpoints = checkpoints
+        self._keep = max(keep, KEPT_VERSIONS)
 
     def resume(self, digests: Sequence[str]) -> bool:
         """Carry on from these versions, if the store can still make each of them."""
@@ -78,7 +79,7 @@ class Publisher:
         manifest = self._key.sign(replace(body, resting=resting or UNSET))
         await self._checkpoints.adopt(manifest, folder)
         versions = [*self.versions, manifest]
-        base = next_base([each.body for each in versions], max(keep, self.keep))
+        base = next_base([each.body for each in versions], max(keep, self._keep))
         self.versions = versions[base:]
         return manifest
 
@@ -89,14 +90,19 @@ class Publisher:
             Policy(v.body.step, v.digest) for v in (self.versions[0], self.versions[-1])
         )
         head = replace(Head(heads.sequence, "running", newest, base, features=FEATURES), **fields)
-        head = replace(head, origin=self.origin)
+        head = replace(head, origin=self.origins.describe(self.versions[-1], self._keep))
         if heads.signed is None or head != heads.current:
             numbered = replace(head, sequence=max(self._next_sequence(), heads.least_next))
             heads.offer(self._key.sign(numbered).raw)
 
 
 def build_publisher(
-    home: Home, swarm: Swarm, checkpoints: Checkpoints, keep: int = KEPT_VERSIONS
+    home: Home,
+    swarm: Swarm,
+    checkpoints: Checkpoints,
+    keep: int = KEPT_VERSIONS,
+    beginning: Beginning | None = None,
 ) -> Publisher:
-    parts = (swarm.heads, swarm.store, swarm.catalog, checkpoints)
+    origins = Origins(beginning or Beginning(), swarm.store, swarm.catalog)
+    parts = (swarm.heads, swarm.store, swarm.catalog, checkpoints, origins)
     return Publisher(RunKey(home.key, swarm.run.digest), home.next_sequence, *parts, keep)

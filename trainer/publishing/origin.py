@@ -1,0 +1,69 @@
+"""What a head tells the nodes that have the base model: its revision, policy 0 and shortcuts."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import UNSET, UnsetType
+
+from node.protocol.envelope import Signed
+from node.protocol.manifest import Manifest
+from node.protocol.run import MAX_SHORTCUTS, Cumulative, Origin, Policy
+from node.transfer.base.finding import in_cache
+from node.transfer.catalog import Catalog
+from node.transfer.store import Store
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """`keeps_first` has the owner keep policy 0, in order to make shortcuts from it."""
+
+    revision: str = ""
+    keeps_first: bool = False
+
+
+def revision_of(model: str) -> str:
+    """Its commit on Hugging Face. Empty for a folder."""
+    folder = None if Path(model).expanduser().is_dir() else in_cache(model)
+    return folder.name if folder and re.fullmatch("[0-9a-f]{40}", folder.name) else ""
+
+
+class Origins:
+    """All of it follows from the store, so it outlasts a restart."""
+
+    def __init__(self, beginning: Beginning, store: Store, catalog: Catalog) -> None:
+        self._beginning = beginning
+        self._store = store
+        self._catalog = catalog
+
+    def describe(self, newest: Signed[Manifest], keep: int) -> Origin | UnsetType:
+        """Nodes may need any of the last `keep` versions, so one shortcut leads to before them."""
+        if (first := self.first()) is None:
+            return Origin(self._beginning.revision) if self._beginning.revision else UNSET
+        usable, oldest = self.shortcuts(newest), self.ancestry(newest)[:keep][-1]
+        old = [each for each in usable if each.to.step <= oldest.body.step]
+        newer = usable[len(old) :][1 - MAX_SHORTCUTS :]
+        anchor = old[-1].to if old else None
+        return Origin(self._beginning.revision, first.digest, (*old[-1:], *newer), anchor)
+
+    def first(self) -> Signed[Manifest] | None:
+        """Policy 0, for as long as the store has had room for it."""
+        held = (self._catalog.manifests.get(digest) for digest in self._store.models())
+        found = next((each for each in held if each and not each.body.step), None)
+        return found if self._beginning.keeps_first else None
+
+    def ancestry(self, newest: Signed[Manifest]) -> list[Signed[Manifest]]:
+        """From this version back, as far as peers keep the deltas."""
+        versions = [newest]
+        while parent := self._catalog.manifests.get(versions[-1].body.parent or ""):
+            versions.append(parent)
+        return versions
+
+    def shortcuts(self, newest: Signed[Manifest]) -> list[Cumulative]:
+        """The oldest first. After a crash, others may lead to versions that were given up."""
+        made = {(s.body.epoch, s.body.step): s for s in self._catalog.shortcuts.values()}
+        return [
+            Cumulative(Policy(version.body.step, version.digest), own.digest, own.body.delta_size)
+            for version in reversed(self.ancestry(newest))
+            if (own := made.get((version.body.epoch, version.body.step)))
+        ]
