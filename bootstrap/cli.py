@@ -58,7 +58,7 @@ def start(
                 # The versions come in turn, so the second address is the best of the other one.
                 others = [] if outside else [e for e in own[1:2] if is_public(e.host)]
                 addresses = [dht.address, *map(dht.address_at, others)]
-                text = f"Ready. Join with --bootstrap {' --bootstrap '.join(addresses)}"
+                text = f"Ready. Join with --bootstrap {' or '.join(addresses)}"
                 emit(as_json, text, address=dht.address, addresses=addresses, monitor=health.url)
                 if not await dht.join(peers, opened.peers) and peers:
                     log.info("no other bootstrap answers yet; serving, and trying them again")

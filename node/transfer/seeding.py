@@ -11,7 +11,7 @@ from node.errors import Busy
 # Repeats wait only while first copies keep leaving, and never until a download would give up.
 _LEAST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 2.0, 8.0
 # Where a piece leaves faster than this, the uplink is not worth sparing at the end.
-_QUICK_SECONDS = 0.1
+_QUICK_SECONDS = 0.25
 
 
 class Seeding:

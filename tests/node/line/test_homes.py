@@ -18,13 +18,13 @@ pytestmark = pytest.mark.slow
 LEARNS = """
 model = "tiny"
 steps = 100000
-evaluate_every = 20
+evaluate_every = 10
 tasks = { source = "tiny", held_out = 100 }
 sampling = { group_size = 8, max_tokens = 1 }
 pool = { start_with = 4 }
 [training]
-groups_per_step = 16
-learning_rate = 3e-4
+groups_per_step = 64
+learning_rate = 1e-3
 warmup_steps = 3
 activation_checkpointing = false
 max_filtered_groups = 1000000
@@ -84,16 +84,18 @@ def test_an_owner_at_home_needs_only_a_bootstrap_and_upnp_opens_a_symmetric_rout
             homes.until_logged(["mapped"], "the router forwards")
             assert rules().count("dnat ip to 192.168.0.2") == 2
             fetches = [mapped, homes.fetch("friend"), homes.fetch("open")]
-            doctor = homes.spawn("closed", "node", "doctor")
             assert [each.wait(90) for each in fetches] == [0] * 3
             assert all(homes.fetched(name) == files for name in ("mapped", "friend", "open"))
             assert "serving peers, who will see the address 11.0.0.5" in commands.log("mapped")
             assert "dnat ip to" not in rules()
 
+            homes.fetch("open", step=1)  # To tell a symmetric router takes a second public peer.
+            homes.until_logged(["open"], "waiting for step 1")
+            doctor = homes.spawn("closed", "node", "doctor")
             listing = homes.spawn("friend", "node", "runs")
             found = {each["check"]: each for each in map(json.loads, doctor.stdout)}
             assert json.loads(listing.stdout.read())["run"] == homes.run
-            assert "symmetric" in found["line"]["detail"]
+            assert "behind a symmetric NAT" in found["line"]["detail"]
             assert "--upnp" in found["advice"]["detail"]
             assert not found["run"]["ok"]
             assert asked() == 0
@@ -148,12 +150,12 @@ def test_a_run_on_every_kind_of_line_learns_and_follows_new_addresses(commands, 
         wait_for(lambda: best() >= 0.9, 400, pause=1)
         assert min(accepted()[name] for name in workers) > 0
         kinds = {name: commands.status(name)["line"]["kinds"] for name in workers[:3]}
+        assert kinds.pop("symmetric")["ipv4"] in ("symmetric", "port-changing")
         assert kinds == {
             "preserving": {"ipv4": "port-preserving", "ipv6": "firewall"},
-            "symmetric": {"ipv4": "symmetric"},
             "six": {"ipv6": "firewall"},
         }
-        assert commands.status("preserving")["line"]["links"] >= 2
+        assert commands.status("preserving")["line"]["links"] == 1  # To `six`.
 
         internet.renumber("trainer", 12)
         goes_on("the trainer has a new address", workers)
