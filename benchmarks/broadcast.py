@@ -1,7 +1,7 @@
 """Random bytes to every node, beside libtorrent and shardcast. Needs root.
 
     .venv/bin/python benchmarks/broadcast.py --nodes 4 --megabits 100
-    .venv/bin/python benchmarks/broadcast.py --nodes 12 --megabits 50 --peers libtorrent
+    .venv/bin/python benchmarks/broadcast.py --nodes 12 --megabits 50 --peers super-seeding shardcast
 
 Every host's uplink is limited with tc tbf. The clock starts when the origin has hashed the file
 and all downloaders are running and connected, and stops when the last one holds a checked copy.
@@ -72,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     for flag, default in {"nodes": 4, "megabits": 100, "mebibytes": 256, "runs": 3}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    parser.add_argument("--peers", nargs="*", default=["libtorrent", "super-seeding", "shardcast"])
+    parser.add_argument("--peers", nargs="*", default=["libtorrent"])
     options, medians = parser.parse_args(), {}
     floor = 8 * (size := options.mebibytes << 20) / options.megabits / 1e6
     print(f"one copy through one uplink: {floor:.1f} s")

@@ -24,10 +24,11 @@ def libtorrent(
             "listen_interfaces": f"{own}:6881",
             "dht_bootstrap_nodes": "",
             **dict.fromkeys(["enable_dht", "enable_lsd", "enable_upnp", "enable_natpmp"], False),
-            # TCP, large queues and no choking are its fastest settings on such links.
+            # TCP, small pieces, short queues of requests and no choking were its fastest settings.
             **dict.fromkeys(["enable_incoming_utp", "enable_outgoing_utp"], False),
             "unchoke_slots_limit": -1,
-            "max_out_request_queue": 5000,
+            "request_queue_time": 1,
+            "max_out_request_queue": 250,
             "max_allowed_in_request_queue": 5000,
             "max_queued_disk_bytes": 64 << 20,
             "send_buffer_watermark": 8 << 20,
@@ -39,7 +40,7 @@ def libtorrent(
     )
     torrent = file.parents[1] / "file.torrent"
     if origin:
-        maker = lt.create_torrent(lt.list_files(str(file)), 2 << 20, lt.create_torrent.v1_only)
+        maker = lt.create_torrent(lt.list_files(str(file)), 256 << 10, lt.create_torrent.v1_only)
         lt.set_piece_hashes(maker, str(file.parent))
         torrent.write_bytes(lt.bencode(maker.generate()))
     settings = lt.load_torrent_file(str(torrent))

@@ -4,12 +4,14 @@
 
 The checkpoint is one file of Gaussian bf16 weights, of which 2% change. Memory is the peak of
 each process's anonymous pages, sampled every 20 ms. Time runs from marking a step stable until
-its fetch has exited, added over both steps.
+its fetch has exited, added over both steps. For the delta, the time until it is published counts
+as encoding, and the rest as rebuilding.
 """
 
 import shutil
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,7 +46,7 @@ def anonymous(process: subprocess.Popen) -> int:
 
 def measure(size: int) -> float:
     seconds, peaks = [], {"publish": 0, "fetch": 0}
-    with open_lab(2) as lab:
+    with open_lab(2) as lab, ThreadPoolExecutor() as threads:
         (source := lab.folder / "source").mkdir()
         publisher, fetch = lab.publish(source)
         for step in (0, 1):
@@ -54,6 +56,7 @@ def measure(size: int) -> float:
             subprocess.run(["sync"], check=True)
             start = time.monotonic()
             (file.parent / "stable").touch()
+            published = threads.submit(lambda: (read(publisher), time.monotonic())[1])
             while fetcher.poll() is None:
                 for name, process in (("publish", publisher), ("fetch", fetcher)):
                     peaks[name] = max(peaks[name], anonymous(process))
@@ -63,6 +66,11 @@ def measure(size: int) -> float:
             shutil.rmtree(file.parent)
     memory = ", ".join(f"{name} {peak / 1e6:.0f} MB" for name, peak in peaks.items())
     print(f"{size / 1e9:.1f} GB: whole {seconds[0]:.1f} s, delta {seconds[1]:.1f} s; {memory}")
+    rates = (
+        size / 1e6 / each
+        for each in (encoding := published.result() - start, seconds[1] - encoding)
+    )
+    print("the delta is encoded at {:.0f} MB/s of checkpoint, and rebuilt at {:.0f}".format(*rates))
     return sum(seconds)
 
 

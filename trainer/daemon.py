@@ -31,9 +31,9 @@ from trainer.loop import Feed, Training
 from trainer.metrics.evaluation import Evaluation
 from trainer.pool.ledger import Ledger
 from trainer.pool.views import describe_member
+from trainer.publishing.beginning import BaseOffer, revision_of
 from trainer.publishing.heads import HeadKeeper
 from trainer.publishing.invitation import line_for_friends
-from trainer.publishing.origin import Beginning, revision_of
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
 from trainer.publishing.shortcuts import Shortcuts
@@ -70,7 +70,7 @@ class _Trainer:
         self._checkpoints = swarm.new_checkpoints(_SPARE_POLICIES)
         # Whatever a worker or validator may still need must stay available.
         keep = config.training.staleness_limit + 2
-        self._publisher = build_publisher(home, swarm, self._checkpoints, keep, self._beginning())
+        self._publisher = build_publisher(home, swarm, self._checkpoints, keep, self._offer())
         self._pipeline = self._build_pipeline()
         self._rollouts = self._build_rollouts()
         self._archive = self._build_archive()
@@ -124,7 +124,7 @@ class _Trainer:
         """What goes on beside the training loop."""
         yield self._keeper.run()
         yield self._checkpoints.keep_up()
-        making = (self._publisher.origins, self._checkpoints, self._keeper.sign)
+        making = (self._publisher.beginnings, self._checkpoints, self._keeper.sign)
         yield Shortcuts(self._key, self._resources.swarm, *making).run()
         yield self._archive.run()
         yield self._desk.relays.attend()
@@ -168,12 +168,12 @@ class _Trainer:
         async with background(network.presence(swarm).announce_head()):
             await network.linger()
 
-    def _beginning(self) -> Beginning:
+    def _offer(self) -> BaseOffer:
         """Every policy of a LoRA run has the base model's weights. A continued run's have none."""
         results, model = self._resources.results, self._config.model
         if model == TINY_MODEL or results.continues:
-            return Beginning()
-        return Beginning(revision_of(model), keeps_first=not results.adapting)
+            return BaseOffer()
+        return BaseOffer(revision_of(model), keeps_first=not results.adapting)
 
     def _build_pipeline(self) -> Pipeline:
         certified = {*self._config.pool.validators, self._resources.validator.key.public}

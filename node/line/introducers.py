@@ -30,6 +30,8 @@ class Introducers:
         self._waiting_at: dict[str, list[DhtServer]] = {}
         self._taken: set[str] = set()
         self._shunned: dict[str, float] = {}
+        # It may be this node's own line that is down.
+        self._last_good = ""
 
     @property
     def addresses(self) -> tuple[DhtServer, ...]:
@@ -62,8 +64,10 @@ class Introducers:
                 finally:
                     self._taken.remove(key)
                     if self._waiting_at.pop(key, None):
+                        self._last_good = key
                         self._line.changes.notify()
-                self._shunned[key] = time.monotonic() + _SHUN_SECONDS
+                pause = _EAGER_SECONDS if key == self._last_good else _SHUN_SECONDS
+                self._shunned[key] = time.monotonic() + pause
                 keep_newest(self._shunned, _MAX_SHUNNED)
             else:
                 await asyncio.sleep(_PATIENT_SECONDS if place else _EAGER_SECONDS)

@@ -1,5 +1,6 @@
 """A member's calls to the owner of its run. `routing/` chooses who carries them."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,9 @@ from node.protocol.pool import Job, JobRequest, Parcel, Refusal, SlotRequest, Su
 from node.protocol.replies import Reply, read_reply
 from node.protocol.run import Run
 from node.runtime.status import Activity, Status
+
+# Several calls fail at once, each for a cause of its own, and must not flood the log.
+_CAUSE_SECONDS = 5.0
 
 
 class Carrier(Protocol):
@@ -95,6 +99,8 @@ class PeerCarrier:
     def _cut_off(self, cause: str) -> None:
         if self._status.state != "cut-off":
             self._before = self._status.current
+        elif time.time() - self._status.since < _CAUSE_SECONDS:
+            return
         self._status.doing(Activity("cut-off", f"waiting for the owner: {cause}"))
 
 

@@ -217,9 +217,10 @@ class RunClient:
             if peer.tunnel:
                 answer = await peer.tunnel(path, body, on_moved)
             else:
-                answer = await self._client.request(
-                    peer, f"runs/{self._run_id}/{path}", limit, body, wait, on_moved
-                )
+                async with _unless_it_moves(peer):
+                    answer = await self._client.request(
+                        peer, f"runs/{self._run_id}/{path}", limit, body, wait, on_moved
+                    )
         except Busy:
             raise
         except Unavailable:
@@ -234,6 +235,22 @@ class RunClient:
         log.warning("dropped peer %s: %s", short(peer.key), refusal)
         self._peers.drop(peer)
         return Unavailable(f"peer {short(peer.key)}: {refusal}")
+
+
+@asynccontextmanager
+async def _unless_it_moves(peer: Peer) -> AsyncIterator[None]:
+    def give_up() -> None:
+        if not timeout.expired():
+            timeout.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as timeout:
+            peer.on_moved_away.add(give_up)
+            yield
+    except TimeoutError:
+        raise Unavailable(f"peer {short(peer.key)}: it has a new address") from None
+    finally:
+        peer.on_moved_away.discard(give_up)
 
 
 async def _read(response: aiohttp.ClientResponse, limit: int, progress: Progress) -> bytes | None:

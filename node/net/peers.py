@@ -8,7 +8,7 @@ import math
 import random
 import time
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from typing import Literal
 
@@ -49,6 +49,8 @@ class Peer:
     is_needed: bool = False
     #: When it last answered, or brought its own record.
     heard_at: float = -math.inf
+    #: Called if it has been failing when a newer record comes, which may have another address.
+    on_moved_away: set[Callable[[], None]] = field(default_factory=set)
 
     @property
     def key(self) -> str:
@@ -121,6 +123,8 @@ class Peers:
             return False
         if known and peer.is_unreached:
             peer.tunnel = known.tunnel
+        for give_up in known.on_moved_away if known and known.failures else ():
+            give_up()
         self._peers[key] = peer
         self.changes.notify()
         return True

@@ -256,7 +256,7 @@ class Cumulative(Fields, frozen=True):
     size: Count
 
 
-class Origin(Fields, frozen=True):
+class Beginning(Fields, frozen=True):
     """For nodes that have the base model. `revision` is its commit on Hugging Face, if it is there.
 
     `manifest` is policy 0's, if the owner keeps that. No node needs a version before `anchor`.
@@ -297,4 +297,4 @@ class Head(Record, frozen=True):
     invites_from: Count = 0
     #: Of a finished run, the one that its owner has gone on to.
     successor: Digest | UnsetType = UNSET
-    origin: Origin | UnsetType = UNSET
+    beginning: Beginning | UnsetType = UNSET

@@ -1,13 +1,9 @@
-"""Turns a manifest's digest into a checked folder, by the cheapest way, and bounds the disk.
-
-A node keeps the head's base whole, the deltas around it, and a few recently used versions, and the
-one that it will use next. Any other recent version is rebuilt from those.
-"""
+"""Turns a manifest's digest into a checked folder, by the cheapest way."""
 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -27,6 +23,7 @@ from node.transfer.codecs.shard import Patcher
 from node.transfer.download import NewDownload
 from node.transfer.plan import Plan, plans_for
 from node.transfer.rebuild import rebuild
+from node.transfer.room import Room
 from node.transfer.store import Store
 
 _PRUNE_SECONDS = 30.0
@@ -36,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """It keeps `spare` recently used versions whole. The owner's also `keeps_newest`."""
+    """It keeps `spare` recently used versions whole. The owner's also keeps the newest."""
 
     def __init__(
         self,
@@ -46,7 +43,7 @@ class Checkpoints:
         blobs: Blobs,
         new_download: NewDownload,
         spare: int,
-        keeps_newest: bool,
+        is_owner: bool,
         report: Report,
         base_model: BaseModel | None = None,
     ) -> None:
@@ -55,16 +52,12 @@ class Checkpoints:
         self._catalog = catalog
         self._blobs = blobs
         self._new_download = new_download
-        self._keeps_newest = keeps_newest
-        self._spare = spare
+        self._room = Room(heads, store, catalog, spare, is_owner)
         self._report = report
         self._base_model = base_model
-        self._anchor: Policy | None = None
         #: Whether to rebuild in a child, which ends when idle: slower, but 100 MB smaller at rest.
         self.is_frugal = False
         self._patching: Child[Patcher] | None = None
-        self._recent = dict.fromkeys(self._store.models())
-        self._ahead: set[str] = set()
         # Held while copies are made or dropped, and while deltas are fetched.
         self._copying, self._fetching = asyncio.Lock(), asyncio.Lock()
 
@@ -88,14 +81,14 @@ class Checkpoints:
         self._catalog.in_use[digest] += 1
         try:
             await self._assemble(digest)
-            self._touch(digest)
+            self._room.touch(digest)
             yield self._store.folder(digest)
         finally:
             self._catalog.in_use -= Counter([digest])
 
     async def build_ahead(self, digest: str) -> None:
         """Have this version ready for `use`, if that is possible. It is the first to give way."""
-        self._ahead = {digest}
+        self._room.ahead = {digest}
         self._catalog.in_use[digest] += 1
         try:
             await self._assemble(digest)
@@ -109,13 +102,13 @@ class Checkpoints:
         async with self._copying:
             await asyncio.to_thread(self._store.adopt, manifest, folder)
             self._catalog.manifests[manifest.digest] = manifest
-            self._touch(manifest.digest)
+            self._room.touch(manifest.digest)
 
     async def make_room(self, size: int) -> None:
         """For bytes that are about to be written. Raises `NoRoom` if nothing can give way."""
-        if not self._fits(size):
+        if not self._room.fits(size):
             async with self._copying:
-                await self._make_room(size, ())
+                await self._room.make(size, ())
 
     async def lineage(self, digest: str, step: int) -> list[Signed[Manifest]]:
         """A manifest after its ancestors, back to this step or as far as peers still have them."""
@@ -132,9 +125,9 @@ class Checkpoints:
     async def keep_up(self) -> None:
         """Hold what a newcomer needs, so as to serve it on: the base, and every delta since."""
         await self._heads.first()
-        self._anchor = self._anchor or await self._first_anchor()
+        self._room.anchor = self._room.anchor or await self._first_anchor()
         while True:
-            head, oldest, pause = self._heads.current, self._oldest(), _PRUNE_SECONDS
+            head, oldest, pause = self._heads.current, self._room.oldest, _PRUNE_SECONDS
             try:
                 await self._assemble(oldest.manifest)
                 await self.prune()
@@ -151,14 +144,9 @@ class Checkpoints:
         head = self._heads.current
         steps = [self._catalog.manifests[each].body.step for each in self._store.models()]
         is_new = all(step > head.base.step for step in steps)
-        if is_new and self._base_model and head.origin and await self._base_model.find(head):
-            return head.origin.anchor or head.base
+        if is_new and self._base_model and head.beginning and await self._base_model.find(head):
+            return head.beginning.anchor or head.base
         return head.base
-
-    def _oldest(self) -> Policy:
-        """The version from which this node holds every delta."""
-        base = self._heads.current.base
-        return self._anchor if self._anchor and self._anchor.step > base.step else base
 
     async def _newest_changes(self, newest: Policy, seconds: float) -> bool:
         heads = self._heads
@@ -171,14 +159,7 @@ class Checkpoints:
 
     async def prune(self, keep_base: bool = True) -> None:
         async with self._copying:
-            base = self._heads.current.base
-            if keep_base and self._oldest().manifest not in self._store.models():
-                return  # What is here may be the cheapest way to it.
-            self._recent = dict.fromkeys(list(self._recent)[-self._spare :] if self._spare else ())
-            kept = {*self._recent, *self._ahead, *self._catalog.in_use}
-            if keep_base:
-                kept |= {*self._needed(), *self._catalog.held_copies(base, self._store.models())}
-            await self._drop(self._store.lacking().keys() - kept - self._own_origin())
+            await self._room.prune(keep_base)
 
     async def _assemble(self, digest: str) -> None:
         if digest in self._store.models():
@@ -204,21 +185,21 @@ class Checkpoints:
 
     async def _plans(self, digest: str) -> list[Plan]:
         head, lacking, known = self._heads.current, self._store.lacking(), self._catalog.manifests
-        too_old = self._own_origin() if head.base.manifest in self._store.models() else set()
+        too_old = self._room.own_first if head.base.manifest in self._store.models() else set()
         steps = [known[each].body.step for each in lacking.keys() - too_old]
         lineage = await self.lineage(digest, min([head.base.step, *steps]))
-        origin = known.get(head.origin.manifest or "") if head.origin else None
-        return plans_for(lineage, head, lacking, self._store.has, origin)
+        first = known.get(head.beginning.manifest or "") if head.beginning else None
+        return plans_for(lineage, head, lacking, self._store.has, first)
 
     async def _seed(self, base_model: BaseModel) -> bool:
         """Whether the user's copy has given anything to policy 0, or to the base in its place."""
         head = self._heads.current
-        digest = (head.origin and head.origin.manifest) or head.base.manifest
+        digest = (head.beginning and head.beginning.manifest) or head.base.manifest
         if not await base_model.is_worth_reading(head, digest, digest in self._store.lacking()):
             return False
         try:
             manifest = await self._blobs.manifest(digest)
-            await self._make_room(self._store.lacking().get(digest, manifest.body.size), {digest})
+            await self._room.make(self._store.lacking().get(digest, manifest.body.size), {digest})
             return await base_model.fill(manifest, self._fetch_headers)
         except (Unavailable, NoRoom) as error:
             log.info("cannot start from the base model: %s", error)
@@ -226,11 +207,6 @@ class Checkpoints:
 
     async def _fetch_headers(self, manifest: Signed[Manifest], shards: Sequence[Blob]) -> None:
         await self._new_download(manifest, "shards", shards).run(lambda *_: None)
-
-    def _own_origin(self) -> set[str]:
-        """The owner keeps policy 0 for shortcuts, for as long as it has room."""
-        origin = self._heads.current.origin if self._heads.signed and self._keeps_newest else None
-        return {origin.manifest} if origin and origin.manifest else set()
 
     async def _follow(self, plan: Plan) -> None:
         root, target, chain = plan.chain[0], plan.chain[-1], list(plan.chain)
@@ -244,7 +220,7 @@ class Checkpoints:
             needed += min(own, lacking.get(target.digest, own))
         blobs = [blob for each in chain[1:] for blob in each.body.delta]
         protected = {root.digest, target.digest, *lent.values()}
-        await self._make_room(needed + sum(blob.size for blob in self._missing(blobs)), protected)
+        await self._room.make(needed + sum(blob.size for blob in self._missing(blobs)), protected)
 
         if root.digest not in self._store.models():
             await asyncio.to_thread(self._store.begin, root)
@@ -288,46 +264,3 @@ class Checkpoints:
 
     def _missing(self, blobs: Sequence[Blob]) -> list[Blob]:
         return [blob for blob in dict.fromkeys(blobs) if not self._store.has(blob.digest)]
-
-    async def _make_room(self, size: int, protected: Collection[str]) -> None:
-        """Spare copies go first, least recently used first; strangers' holds give way too."""
-        if self._fits(size):
-            return
-        kept = {*protected, *self._catalog.in_use, *self._needed()}
-        ranks = {digest: rank for rank, digest in enumerate(self._recent)}
-        spare = sorted(self._store.lacking().keys() - kept, key=lambda each: ranks.get(each, -1))
-        if not self._fits(size, spare):
-            await self._drop([], grace=False)
-            # No copy goes in vain: another way may need less room, and start from it.
-            self._store.check_room(size, without=spare)
-        for digest in spare:
-            if not self._fits(size) and digest not in self._catalog.in_use:
-                await self._drop([digest])
-        self._store.check_room(size)
-
-    def _needed(self) -> set[str]:
-        """The base, and at the owner the newest, from which the next delta is made."""
-        if self._heads.signed is None:
-            return set()
-        head = self._heads.current
-        oldest = self._oldest()
-        return {oldest.manifest, (head.newest if self._keeps_newest else oldest).manifest}
-
-    def _fits(self, size: int, without: Collection[str] = ()) -> bool:
-        try:
-            self._store.check_room(size, without)
-        except NoRoom:
-            return False
-        return True
-
-    async def _drop(self, copies: Collection[str], grace: bool = True) -> None:
-        folders, blobs = self._store.retire(copies), set[str]()
-        if self._heads.signed:
-            head = self._heads.current
-            listed = [each.shortcut for each in head.origin.shortcuts] if head.origin else []
-            blobs = self._catalog.expire(head.base, self._store.lacking(), grace, listed)
-        await asyncio.to_thread(self._store.delete, folders, blobs)
-
-    def _touch(self, digest: str) -> None:
-        self._recent.pop(digest, None)
-        self._recent[digest] = None

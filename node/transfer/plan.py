@@ -28,14 +28,16 @@ def plans_for(
     head: Head,
     lacking: Mapping[str, int],
     has: Callable[[str], bool],
-    origin: Signed[Manifest] | None = None,
+    first: Signed[Manifest] | None = None,
 ) -> list[Plan]:
     """`lineage` ends with the target. `lacking` gives the bytes missing from each local copy.
 
     A half-done download is thus finished even when newer versions have appeared since.
     """
     plans, deltas = [], 0
-    shortcuts = {each.to.manifest: each for each in head.origin.shortcuts} if head.origin else {}
+    shortcuts = (
+        {each.to.manifest: each for each in head.beginning.shortcuts} if head.beginning else {}
+    )
     for place in reversed(range(len(lineage))):
         root = lineage[place]
         if root.digest in lacking:
@@ -44,8 +46,8 @@ def plans_for(
             plans.append(Plan(root.body.size + deltas, lineage[place:]))
         elif root.digest == head.newest.manifest:
             plans.append(Plan(root.body.size * _NEWEST_SURCHARGE, lineage[place:]))
-        if origin and origin.digest in lacking and (shortcut := shortcuts.get(root.digest)):
-            cost = lacking[origin.digest] + shortcut.size + deltas
-            plans.append(Plan(cost, [origin, *lineage[place:]], shortcut.shortcut))
+        if first and first.digest in lacking and (shortcut := shortcuts.get(root.digest)):
+            cost = lacking[first.digest] + shortcut.size + deltas
+            plans.append(Plan(cost, [first, *lineage[place:]], shortcut.shortcut))
         deltas += sum(blob.size for blob in root.body.delta if not has(blob.digest))
     return sorted(plans, key=lambda plan: plan.cost)

@@ -32,7 +32,7 @@ from trainer.calls.relays import build_relays, join_as_owner
 from trainer.config import PoolConfig
 from trainer.pool.members import Pool
 from trainer.pool.orders import Orders
-from trainer.publishing.origin import Beginning
+from trainer.publishing.beginning import BaseOffer
 from trainer.publishing.publisher import Publisher, build_publisher
 from trainer.publishing.shortcuts import Shortcuts
 
@@ -72,9 +72,9 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
         write_atomically(path, msgspec.json.encode(state))
     swarm = await network.open_swarm(verify(state.run, Run))
     checkpoints = swarm.new_checkpoints(spare=1)
-    publisher = build_publisher(home, swarm, checkpoints, beginning=Beginning(keeps_first=True))
+    publisher = build_publisher(home, swarm, checkpoints, offer=BaseOffer(keeps_first=True))
     key = RunKey(home.key, swarm.run.digest)
-    shortcuts = Shortcuts(key, swarm, publisher.origins, checkpoints, publisher.announce)
+    shortcuts = Shortcuts(key, swarm, publisher.beginnings, checkpoints, publisher.announce)
     _resume(state, publisher)
 
     pool = Pool(swarm.run, home.key.seed, (), PoolConfig(invited=tuple(invited)), time.monotonic)

@@ -18,8 +18,8 @@ from node.swarm import Swarm
 from node.transfer.catalog import Catalog, next_base
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
+from trainer.publishing.beginning import BaseOffer, Beginnings
 from trainer.publishing.manifests import describe
-from trainer.publishing.origin import Beginning, Origins
 
 #: At least this many of the last versions stay available.
 KEPT_VERSIONS = 5
@@ -36,12 +36,12 @@ class Publisher:
         store: Store,
         catalog: Catalog,
         checkpoints: Checkpoints,
-        origins: Origins,
+        beginnings: Beginnings,
         keep: int = KEPT_VERSIONS,
     ) -> None:
         self.epoch = 0
         self.versions: Sequence[Signed[Manifest]] = []
-        self.origins = origins
+        self.beginnings = beginnings
         self._key = key
         self._next_sequence = next_sequence
         self._heads = heads
@@ -90,7 +90,7 @@ class Publisher:
             Policy(v.body.step, v.digest) for v in (self.versions[0], self.versions[-1])
         )
         head = replace(Head(heads.sequence, "running", newest, base, features=FEATURES), **fields)
-        head = replace(head, origin=self.origins.describe(self.versions[-1], self._keep))
+        head = replace(head, beginning=self.beginnings.describe(self.versions[-1], self._keep))
         if heads.signed is None or head != heads.current:
             numbered = replace(head, sequence=max(self._next_sequence(), heads.least_next))
             heads.offer(self._key.sign(numbered).raw)
@@ -101,8 +101,8 @@ def build_publisher(
     swarm: Swarm,
     checkpoints: Checkpoints,
     keep: int = KEPT_VERSIONS,
-    beginning: Beginning | None = None,
+    offer: BaseOffer | None = None,
 ) -> Publisher:
-    origins = Origins(beginning or Beginning(), swarm.store, swarm.catalog)
-    parts = (swarm.heads, swarm.store, swarm.catalog, checkpoints, origins)
+    beginnings = Beginnings(offer or BaseOffer(), swarm.store, swarm.catalog)
+    parts = (swarm.heads, swarm.store, swarm.catalog, checkpoints, beginnings)
     return Publisher(RunKey(home.key, swarm.run.digest), home.next_sequence, *parts, keep)

@@ -10,8 +10,8 @@ from node.protocol.envelope import RunKey, Signed
 from node.protocol.manifest import Manifest, Shortcut
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
+from trainer.publishing.beginning import Beginnings
 from trainer.publishing.manifests import describe
-from trainer.publishing.origin import Origins
 
 # To make one reads two checkpoints. That is done when the deltas since the last one have reached
 # this share of a checkpoint and this share of the last one, and before peers can have dropped them.
@@ -27,13 +27,13 @@ class Shortcuts:
         self,
         key: RunKey,
         swarm: Swarm,
-        origins: Origins,
+        beginnings: Beginnings,
         checkpoints: Checkpoints,
         announce: Callable[[], None],
     ) -> None:
         self._key = key
         self._heads, self._store, self._catalog = swarm.heads, swarm.store, swarm.catalog
-        self._origins = origins
+        self._beginnings = beginnings
         self._checkpoints = checkpoints
         self._announce = announce
 
@@ -46,7 +46,7 @@ class Shortcuts:
             await heads.changes.until(lambda: heads.current.newest != newest)  # noqa: B023
 
     async def make_if_due(self, version: Signed[Manifest]) -> None:
-        if not (first := self._origins.first()) or not self._is_due(version):
+        if not (first := self._beginnings.first()) or not self._is_due(version):
             return
         body, use = version.body, self._checkpoints.use
         try:
@@ -63,9 +63,9 @@ class Shortcuts:
         self._announce()
 
     def _is_due(self, version: Signed[Manifest]) -> bool:
-        made = self._origins.shortcuts(version)
+        made = self._beginnings.shortcuts(version)
         step, size = (made[-1].to.step, made[-1].size) if made else (0, 0)
-        since = [each.body for each in self._origins.ancestry(version) if each.body.step > step]
+        since = [each.body for each in self._beginnings.ancestry(version) if each.body.step > step]
         enough = max(_OF_A_CHECKPOINT * version.body.size, _OF_THE_LAST * size)
         is_large = len(since) > 1 and sum(each.delta_size for each in since) >= enough
         return is_large or len(since) >= _MOST_STEPS

@@ -42,7 +42,7 @@ class BaseModel:
     async def find(self, head: Head) -> Path | None:
         """It is sought once, and a download goes on when its caller gives up."""
         if self._finding is None:
-            revision = head.origin.revision if head.origin else ""
+            revision = head.beginning.revision if head.beginning else ""
             self._finding = in_daemon_thread(lambda: self._seek(revision))
         self._folder = await asyncio.shield(self._finding)
         return self._folder

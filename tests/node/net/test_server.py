@@ -1,3 +1,4 @@
+import asyncio
 import base64
 
 import pytest
@@ -147,3 +148,15 @@ async def test_a_private_address_is_dialled_only_by_a_node_that_has_met_no_publi
     node.scope.met("203.0.113.7")
     with pytest.raises(Unavailable, match="no address that may be dialled"):
         await node.swarm.client.ask(peer, "probe", 1 << 16)
+
+
+async def test_a_request_to_a_failing_peer_ends_as_soon_as_it_has_a_new_record(loopback):
+    owner = await loopback.owner()
+    swarm = (await loopback.node()).meets(owner).swarm
+    (peer,) = swarm.peers.ready()
+    held = asyncio.create_task(swarm.client.ask(peer, "head?after=9", 1000, wait=15))
+    await asyncio.sleep(0.1)
+    swarm.peers.failed(peer)
+    swarm.peers.add(owner.key.sign(replace(owner.record.body, sequence=2)))
+    with pytest.raises(Unavailable, match="it has a new address"):
+        await held

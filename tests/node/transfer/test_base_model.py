@@ -19,7 +19,7 @@ from node.transfer.layout import Tensor
 from tests.support.network import RECIPE
 from tests.support.waiting import eventually
 from tests.support.weights import checkpoint, write_files
-from trainer.publishing.origin import Beginning
+from trainer.publishing.beginning import BaseOffer
 from trainer.publishing.shortcuts import Shortcuts
 
 SHAPES = {
@@ -58,8 +58,8 @@ def on_the_hub(folder, weights=None):
 class Run:
     def __init__(self, loopback, owner):
         self.loopback, self.owner = loopback, owner
-        owner.publisher = loopback.publisher_of(owner, beginning=Beginning(REVISION, True))
-        parts = (owner.publisher.origins, owner.checkpoints, owner.publisher.announce)
+        owner.publisher = loopback.publisher_of(owner, offer=BaseOffer(REVISION, True))
+        parts = (owner.publisher.beginnings, owner.checkpoints, owner.publisher.announce)
         self.shortcuts = Shortcuts(RunKey(loopback.key, loopback.run.digest), owner.swarm, *parts)
 
     async def train(self, steps):
@@ -113,11 +113,11 @@ async def test_long_after_the_base_has_moved_a_joiner_needs_one_delta_and_a_few(
 
 async def test_an_owner_that_restarts_still_offers_its_cumulative_deltas(run, loopback, tmp_path):
     await run.train(22)
-    versions, before = run.owner.publisher.versions, run.owner.swarm.heads.current.origin
+    versions, before = run.owner.publisher.versions, run.owner.swarm.heads.current.beginning
     again = Run(loopback, await loopback.node("trainer", key=loopback.key))
     assert again.owner.publisher.resume([each.digest for each in versions])
     await again.owner.keep_up()
-    assert again.owner.swarm.heads.current.origin == before
+    assert again.owner.swarm.heads.current.beginning == before
     node = await again.join(on_the_hub(tmp_path / "mine"))
     assert await node.get(run.newest) == policy(22)
     assert node.client.received < 0.1 * run.newest.body.size
@@ -152,7 +152,7 @@ async def test_a_useless_copy_costs_nothing_but_the_download(run, tmp_path, capl
 async def test_an_owner_short_of_disk_gives_up_policy_0_and_trains_on(loopback):
     size = sum(map(len, policy(0).values()))
     await (run := Run(loopback, owner := await loopback.owner(disk=int(3.6 * size)))).train(24)
-    assert owner.swarm.heads.current.origin.manifest is None
+    assert owner.swarm.heads.current.beginning.manifest is None
     assert await (await loopback.node()).meets(owner).get(run.newest) == policy(24)
 
 

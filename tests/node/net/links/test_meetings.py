@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import socket
+import time
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
 
@@ -136,7 +137,9 @@ async def test_requests_that_are_given_up_leave_the_link_whole(street):
 async def test_the_upload_cap_and_bans_hold_on_a_link(street, loopback):
     owner, node = await street.node(is_owner=True, rate=1e6), await street.node()
     await ask(node.meets(owner), owner)
-    assert owner.uploads.sent == 1 << 16  # Which counts only what the cap has paced.
+    started = time.monotonic()
+    await asyncio.gather(*(ask(node, owner) for _ in range(8)))
+    assert time.monotonic() - started > 7 * (1 << 16) / 1e6
     owner.swarm.heads.offer(loopback.head(1, banned=(node.key.public,)))
     with pytest.raises(Unavailable, match="403 blocked"):
         await ask(node, owner)

@@ -8,14 +8,14 @@ from msgspec import UNSET, UnsetType
 
 from node.protocol.envelope import Signed
 from node.protocol.manifest import Manifest
-from node.protocol.run import MAX_SHORTCUTS, Cumulative, Origin, Policy
+from node.protocol.run import MAX_SHORTCUTS, Beginning, Cumulative, Policy
 from node.transfer.base.finding import in_cache
 from node.transfer.catalog import Catalog
 from node.transfer.store import Store
 
 
 @dataclass(frozen=True)
-class Beginning:
+class BaseOffer:
     """`keeps_first` has the owner keep policy 0, in order to make shortcuts from it."""
 
     revision: str = ""
@@ -28,29 +28,29 @@ def revision_of(model: str) -> str:
     return folder.name if folder and re.fullmatch("[0-9a-f]{40}", folder.name) else ""
 
 
-class Origins:
+class Beginnings:
     """All of it follows from the store, so it outlasts a restart."""
 
-    def __init__(self, beginning: Beginning, store: Store, catalog: Catalog) -> None:
-        self._beginning = beginning
+    def __init__(self, offer: BaseOffer, store: Store, catalog: Catalog) -> None:
+        self._offer = offer
         self._store = store
         self._catalog = catalog
 
-    def describe(self, newest: Signed[Manifest], keep: int) -> Origin | UnsetType:
+    def describe(self, newest: Signed[Manifest], keep: int) -> Beginning | UnsetType:
         """Nodes may need any of the last `keep` versions, so one shortcut leads to before them."""
         if (first := self.first()) is None:
-            return Origin(self._beginning.revision) if self._beginning.revision else UNSET
+            return Beginning(self._offer.revision) if self._offer.revision else UNSET
         usable, oldest = self.shortcuts(newest), self.ancestry(newest)[:keep][-1]
         old = [each for each in usable if each.to.step <= oldest.body.step]
         newer = usable[len(old) :][1 - MAX_SHORTCUTS :]
         anchor = old[-1].to if old else None
-        return Origin(self._beginning.revision, first.digest, (*old[-1:], *newer), anchor)
+        return Beginning(self._offer.revision, first.digest, (*old[-1:], *newer), anchor)
 
     def first(self) -> Signed[Manifest] | None:
         """Policy 0, for as long as the store has had room for it."""
         held = (self._catalog.manifests.get(digest) for digest in self._store.models())
         found = next((each for each in held if each and not each.body.step), None)
-        return found if self._beginning.keeps_first else None
+        return found if self._offer.keeps_first else None
 
     def ancestry(self, newest: Signed[Manifest]) -> list[Signed[Manifest]]:
         """From this version back, as far as peers keep the deltas."""

@@ -1,0 +1,79 @@
+"""What a late joiner of the demo downloads, when it has the base model.
+
+    .venv/bin/python benchmarks/late_joiner.py
+
+Three fetches wait for the last step. One finds the model in Hugging Face's cache, one is given a
+copy with 1,000 bytes changed, and one has no copy. A relay joins two steps before the end, and
+keeps every delta that a worker could still need.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from urllib.request import urlopen
+
+from huggingface_hub import hf_hub_download
+
+from node.runtime.files import hash_file
+from sim.scenarios.loading import load_scenario
+
+
+def damaged_copy(model: str, folder: Path) -> Path:
+    folder.mkdir()
+    shutil.copyfile(hf_hub_download(model, "model.safetensors"), folder / "model.safetensors")
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(100_000_000)
+        file.write(bytes(1000))
+    return folder
+
+
+def main(scratch: Path) -> None:
+    def start(package: str, *arguments: object, **variables: str) -> subprocess.Popen:
+        line = [sys.executable, "-m", package, *map(str, arguments), "--json"]
+        return subprocess.Popen(line, stdout=subprocess.PIPE, env=os.environ | variables)
+
+    def join(name: str, *arguments: object, **variables: str) -> subprocess.Popen:
+        places = ("--home", scratch / name, "--bootstrap", ready["address"])
+        return start("node", *arguments, *places, **variables)
+
+    def fetch(name: str, *options: object, **variables: str) -> subprocess.Popen:
+        wanted = (ready["run"], "--step", run.steps, "--out", scratch / f"{name}-out")
+        return join(name, "fetch", *wanted, *options, **variables)
+
+    run = load_scenario("demo").config
+    copy = damaged_copy(run.model, scratch / "copy")
+    demo = start("sim", "run", "demo", "--dir", scratch / "demo")
+    ready = json.loads(demo.stdout.readline())
+    fetches = {
+        "cached": fetch("cached"),
+        "damaged": fetch("damaged", "--base-model", copy),
+        "without": fetch("without", HF_HUB_CACHE=str(scratch / "empty")),
+    }
+    next(line for line in demo.stdout if json.loads(line).get("step") == run.steps - 2)
+    relay = join("relay", "start", "--role", "relay", "--run", ready["run"])
+    metrics, received = json.loads(relay.stdout.readline())["monitor"] + "/metrics", 0.0
+    while relay.poll() is None:
+        with suppress(OSError), urlopen(metrics) as page:
+            received = float(re.search(rb"\nintellect_received_bytes (\S+)", page.read())[1])
+        time.sleep(0.1)
+    for name, process in fetches.items():
+        result = json.loads(process.communicate()[0])
+        print(
+            f"{name}: {result['received'] / 1e6:.1f} MB, {result['received'] / result['size']:.1%}"
+        )
+    print(f"relay: {received / 1e6:.1f} MB, {received / result['size']:.1%}")
+    demo.communicate()
+    hashes = {hash_file(scratch / f"{name}-out" / "model.safetensors") for name in fetches}
+    assert len(hashes) == 1
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))
