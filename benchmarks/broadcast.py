@@ -1,7 +1,7 @@
 """Random bytes to every node, beside libtorrent and shardcast. Needs root.
 
     .venv/bin/python benchmarks/broadcast.py --nodes 4 --megabits 100
-    .venv/bin/python benchmarks/broadcast.py --nodes 12 --megabits 50 --peers super-seeding shardcast
+    .venv/bin/python benchmarks/broadcast.py --nodes 12 --megabits 50 --peers shardcast
 
 Every host's uplink is limited with tc tbf. The clock starts when the origin has hashed the file
 and all downloaders are running and connected, and stops when the last one holds a checked copy.

@@ -66,10 +66,8 @@ def measure(size: int) -> float:
             shutil.rmtree(file.parent)
     memory = ", ".join(f"{name} {peak / 1e6:.0f} MB" for name, peak in peaks.items())
     print(f"{size / 1e9:.1f} GB: whole {seconds[0]:.1f} s, delta {seconds[1]:.1f} s; {memory}")
-    rates = (
-        size / 1e6 / each
-        for each in (encoding := published.result() - start, seconds[1] - encoding)
-    )
+    encoding = published.result() - start
+    rates = (size / 1e6 / each for each in (encoding, seconds[1] - encoding))
     print("the delta is encoded at {:.0f} MB/s of checkpoint, and rebuilt at {:.0f}".format(*rates))
     return sum(seconds)
 

@@ -7,7 +7,7 @@ thousands of pieces.
 import random
 from collections.abc import Callable, Sequence
 
-MAX_REQUESTS = 8
+MAX_REQUESTS = 12
 _MAX_REQUESTS_A_PEER = 2
 _LONG_PIECE_SECONDS = 0.1
 # A peer is slow if the best neighbour is this many times faster.

@@ -20,8 +20,8 @@ from sim.scale.hosts import ORIGIN, Host, World
 MIXED_LINKS = {(20.0, 200.0): 0.4, (100.0, 500.0): 0.4, (1000.0, 1000.0): 0.2}
 # The payload of a 1,514-byte frame, under TCP with timestamps.
 _GOODPUT = 1448 / 1514
-# Bytes of a checkpoint a second, on two cores, by `benchmarks/delta_codec.py`.
-_ENCODE_RATE, _REBUILD_RATE = 250e6, 400e6
+# Bytes of a checkpoint a second, on two cores, by `benchmarks/large_checkpoint.py`.
+_ENCODE_RATE, _REBUILD_RATE = 138e6, 142e6
 _MANIFEST_BYTES_A_SHARD = 215
 _SHARD_SIZE, _MOST_PIECES = 2 * MiB, 8192
 _KNOWN_PEERS = 48

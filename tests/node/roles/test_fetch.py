@@ -166,3 +166,17 @@ def test_publish_and_fetch_import_no_compute_library():
         "print({'torch', 'transformers', 'pyarrow', 'safetensors', 'numba'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_fetch_with_the_first_step_at_hand_downloads_little(commands):
+    swarm = Published(commands)
+    for step in range(3):
+        swarm.add(step, checkpoint(step))
+    result = swarm.fetch("--base-model", "steps/step_0")
+    assert (read_files(swarm.out), result["received"] < result["size"] / 20) == (
+        checkpoint(2),
+        True,
+    )
+    assert "takes a folder with .safetensors" in commands.mistake(
+        *swarm.arguments("--base-model", "steps")
+    )

@@ -32,7 +32,25 @@ def test_a_swarm_with_churn_and_liars_stays_near_the_floor_and_a_seed_repeats(co
     assert commands.json("sim", *arguments) == [result]
 
 
-@pytest.mark.parametrize(("nodes", "megabits", "measured"), [(4, 400, 14.3), (12, 100, 66.3)])
+@pytest.mark.parametrize(("nodes", "megabits", "measured"), [(4, 100, 23.6), (12, 50, 51.5)])
 def test_it_predicts_the_broadcasts_that_the_manual_reports(nodes, megabits, measured):
-    plan = Plan(nodes, 512 << 20, 256, megabits, 0.001, outbound_only=0, churn=0, liars=0)
+    plan = Plan(nodes, 256 << 20, 128, megabits, 0.001, outbound_only=0, churn=0, liars=0)
     assert forecast(plan)["seconds"] == pytest.approx(measured, rel=0.2)
+
+
+def test_a_delta_has_the_costs_that_do_not_shrink_with_it():
+    whole, small, smaller = (
+        forecast(Plan(20, 62e9, 64, 590, delta=delta)) for delta in (None, 0.88e9, 0.0088e9)
+    )
+    fixed = small["encode_seconds"] + small["rebuild_seconds"]
+    assert fixed > 3 * whole["seconds"] * 0.88 / 62
+    assert fixed + small["floor_seconds"] < small["seconds"] < fixed + 3 * small["floor_seconds"]
+    assert smaller["seconds"] > fixed
+
+
+def test_the_more_pairs_can_be_punched_the_less_the_origin_sends():
+    plans = (Plan(12, 1e9, 64, 20, 0.08, 0, 1, 0, 0, punching=share) for share in (0, 0.2, 0.7))
+    none, few, most = (forecast(plan)["origin_copies"] for plan in plans)
+    assert none == pytest.approx(12, rel=0.02)
+    assert none > few > most
+    assert most < 1.5
