@@ -10,6 +10,7 @@ import intellect_node
 from bootstrap.cli import app as bootstrap
 from node.cli.app import app as node
 from node.net.blocklist import Blocklist
+from node.net.links.doors import Door
 from node.net.server import Server
 from node.net.uploads import Uploads
 from node.proof.evidence import Charge
@@ -44,12 +45,13 @@ def surface():
     assert Charge in Record.__subclasses__()
     shapes = {
         f"record {each.KIND}": each
-        for each in Record.__subclasses__()
+        for kind in Record.__subclasses__()
+        for each in (kind, *kind.__subclasses__())
         if each.__module__.startswith("node.")
     }
     for name, shape in (shapes | {"config": Config, "scenario": _File, "plan": PlanFile}).items():
         yield from keys(msgspec.inspect.type_info(shape), f"{name} ")
-    for route in Server(0, "", Uploads(None), Blocklist()).routes():
+    for route in Server(0, Door(None, "", None), Uploads(None), Blocklist()).routes():
         yield f"route {route.method} {route.path}"
     arguments = ", ".join(inspect.signature(build_proofs).parameters)
     yield f"python node.proof.toploc.build_proofs({arguments})"

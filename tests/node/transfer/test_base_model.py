@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import save
 
+from node.engines.weights import find_model
 from node.protocol.envelope import RunKey
 from node.protocol.fields import digest_of
 from node.transfer import soundness
@@ -19,7 +20,7 @@ from node.transfer.layout import Tensor
 from tests.support.network import RECIPE
 from tests.support.waiting import eventually
 from tests.support.weights import checkpoint, write_files
-from trainer.publishing.beginning import BaseOffer
+from trainer.publishing.beginning import BaseOffer, revision_of
 from trainer.publishing.shortcuts import Shortcuts
 
 SHAPES = {
@@ -185,3 +186,12 @@ async def test_weights_are_hashed_once_whether_fetched_or_rebuilt(loopback, monk
     for step, manifest in enumerate(manifests):
         assert await node.get(manifest) == checkpoint(step, 9_000_000)
     assert hashed == ["config.json"] * 2
+
+
+@pytest.mark.slow
+def test_a_download_from_hugging_face_is_pinned_and_bounded(monkeypatch, caplog):
+    monkeypatch.undo()  # The machine's own cache saves the download.
+    folder = find_model(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert finding.download(name, revision := revision_of(name), 10**6) is None
+    assert "far more than the run's model" in caplog.text
+    assert finding.download(name, revision, 10**9) == folder

@@ -1,0 +1,57 @@
+"""How long a run stands still when an address changes without notice. Needs root.
+
+    PYTHONPATH=. .venv/bin/python benchmarks/new_address.py
+
+The run has one worker, behind NAT, so it makes no step unless both ends have found each other
+again. The trainer is public in one run, and behind NAT with no relay in the other. The figure is the
+time from the change until the end of the longest gap between two steps.
+"""
+
+import tempfile
+import threading
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from tests.support.commands import Commands
+from tests.support.homes import Homes
+from tests.support.nat import open_internet
+from tests.support.runs import ENDLESS
+from tests.support.waiting import wait_for
+
+
+def measure(commands: Commands, is_at_home: bool) -> None:
+    def note_steps() -> None:
+        for line in trainer.stdout:
+            steps.extend([time.monotonic()] * ('"event": "step"' in line))
+
+    def change(what: str, machine: str, number: int) -> None:
+        internet.renumber(machine, number)
+        changed, before = time.monotonic(), len(steps)
+        wait_for(lambda: len(steps) > before + 40, 300)
+        gaps = pairwise([changed, *steps[before:]])
+        print(
+            f"{what}: {max(gaps, key=lambda gap: gap[1] - gap[0])[1] - changed:.0f} s", flush=True
+        )
+
+    with open_internet() as internet:
+        (internet.add_home if is_at_home else internet.add_host)("trainer", 2)
+        internet.add_home("worker", 3)
+        homes, steps = Homes(commands, internet), []
+        (commands.folder / "run.toml").write_text(ENDLESS)
+        trainer, _ = homes.start("trainer", "trainer", "start", "run.toml")
+        threading.Thread(target=note_steps, daemon=True).start()
+        homes.start("worker", "node", "start")
+        wait_for(lambda: len(steps) > 20, 300)
+        where = "at home" if is_at_home else "public"
+        change(f"the trainer, {where}", "trainer-router" if is_at_home else "trainer", 12)
+        change(f"the worker, with the trainer {where}", "worker-router", 13)
+
+
+if __name__ == "__main__":
+    for is_at_home in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                measure(commands := Commands(Path(folder)), is_at_home)
+            finally:
+                commands.stop()
