@@ -3,8 +3,8 @@
     PYTHONPATH=. .venv/bin/python benchmarks/new_address.py
 
 The run has one worker, behind NAT, so it makes no step unless both ends have found each other
-again. The trainer is public in one run, and behind NAT with no relay in the other. The figure is the
-time from the change until the end of the longest gap between two steps.
+again. The trainer is public in one run, and behind NAT with no relay in the other. The figure is
+the time from the change until the end of the longest gap between two steps.
 """
 
 import tempfile
