@@ -33,7 +33,6 @@ class Line:
     ) -> None:
         self.settings = settings
         self.mapping = mapping
-        self.ports = (dht.port, server.port)
         #: Another object after each move, even if it is equal.
         self.reach = Reach()
         #: Notified when the way to this node changes.
@@ -79,9 +78,8 @@ class Line:
             own, seen = place = self._place_of(await self._look())
             next_look = time.monotonic() + _LOOK_SECONDS
             if seen - before[1] or (own != before[0] and not before[1]):
-                calm = (
-                    min(2 * calm, _RETEST_SECONDS) if now - last_move < 4 * calm else _CALM_SECONDS
-                )
+                is_restless = now - last_move < 4 * calm
+                calm = min(2 * calm, _RETEST_SECONDS) if is_restless else _CALM_SECONDS
                 await self._move()
                 last_move = time.monotonic()
                 await asyncio.sleep(calm)
@@ -90,9 +88,7 @@ class Line:
                 if not seen and self._is_doubted:
                     await self._dht.start_afresh(self.settings.bootstraps)
                 await self.test()
-            elif (
-                own != before[0]
-            ):  # It is offline, or the change is to an interface it does not use.
+            elif own != before[0]:  # It is offline, or does not use that interface.
                 self._place, next_look = (place[0], before[1]), now + 2 * _TICK_SECONDS
 
     async def _move(self) -> None:
@@ -140,10 +136,10 @@ class Line:
 
 
 def _what_peers_see(reach: Reach) -> str:
-    seen = " and ".join([way.seen for way in reach.ways] or reach.hosts[:1])
+    first = [way.seen for way in reach.ways] or reach.hosts[:1]
+    seen = " and ".join(dict.fromkeys([*first, *filter(is_public, reach.hosts[1:])]))
     if reach.is_dialled:
-        others = "".join(f" and {ip}" for ip in reach.hosts if is_public(ip) and ip not in seen)
-        return f"serving peers, who will see the address {seen}{others} ({reach.why})"
+        return f"serving peers, who will see the address {seen} ({reach.why})"
     if not reach.ways:
         return "outbound only, as asked: only bootstraps, relays and the owner will see its address"
     return (

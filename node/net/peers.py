@@ -216,6 +216,16 @@ class Peers:
         random.shuffle(peers)
         return peers
 
+    def is_dialled(self, key: str) -> bool:
+        return key in self and not self._peers[key].is_unreached
+
+    def has_met_any(self) -> bool:
+        """Whether this node is unreached, but in touch with a peer other than the owner."""
+        others = (peer for peer in self._peers.values() if peer.key != self._owner)
+        return self.own_reach == "met" and any(
+            peer.heard_at > -math.inf and not peer.failures for peer in others
+        )
+
     def any_answers(self) -> bool:
         return any(not peer.failures for peer in self.ready())
 

@@ -120,7 +120,7 @@ class Download:
         piece, started = self._pieces[number], time.monotonic()
         packed = isinstance(piece, Shard) and (peer.bandwidth or 0) < _PACK_BELOW_RATE
         try:
-            wishes = {"packed": packed, "serves": self._peers.own_reach == "met"}
+            wishes = {"packed": packed, "serves": self._peers.has_met_any()}
             query = "&".join(f"{name}=1" for name, is_wished in wishes.items() if is_wished)
             path = f"{self._path}/{number}?{query}".rstrip("?")
             answer = await self._client.ask(peer, path, piece.size)

@@ -71,8 +71,8 @@ class PieceServer:
                 yield None
                 return
             self._catalog.hold(digest, part)
-            # A large swarm has more peers that serve than its owner keeps note of.
-            passes_on = key in self._peers or "serves" in query
+            # Only an unreached peer itself knows whether its router lets it meet others.
+            passes_on = self._peers.is_dialled(key) or "serves" in query
             with (
                 self._uploads.slot(key, address, pieces[number].size),
                 _seeded(self._seeding(digest, part), number, passes_on),

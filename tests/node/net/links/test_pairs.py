@@ -82,6 +82,18 @@ def test_an_outbound_only_member_asks_no_worker_while_it_has_another_way():
     assert asked() == {both.public, owner.public}
 
 
+def test_an_unreached_node_claims_to_pass_pieces_on_only_once_it_has_met_a_peer():
+    peers = Peers("own", RUN, (owner := Key()).public, Blocklist())
+    peers.own_reach = "met"
+    peers.add(record(owner))
+    peers.add(other := record(unreached=True))
+    peers.succeeded(peers.owner()[0])
+    assert not peers.has_met_any()
+    assert (peers.is_dialled(owner.public), peers.is_dialled(other.signer)) == (True, False)
+    peers.offer(other.raw, other.signer)
+    assert peers.has_met_any()
+
+
 def test_an_owners_tunnel_lasts_until_it_can_be_dialled_again():
     peers = Peers("own", RUN, (owner := Key()).public, Blocklist())
     peers.add(stale := record(owner))
