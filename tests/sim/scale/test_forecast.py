@@ -32,7 +32,7 @@ def test_a_swarm_with_churn_and_liars_stays_near_the_floor_and_a_seed_repeats(co
     assert commands.json("sim", *arguments) == [result]
 
 
-@pytest.mark.parametrize(("nodes", "megabits", "measured"), [(4, 100, 23.6), (12, 50, 51.5)])
+@pytest.mark.parametrize(("nodes", "megabits", "measured"), [(4, 100, 23.3), (12, 50, 51.6)])
 def test_it_predicts_the_broadcasts_that_the_manual_reports(nodes, megabits, measured):
     plan = Plan(nodes, 256 << 20, 128, megabits, 0.001, outbound_only=0, churn=0, liars=0)
     assert forecast(plan)["seconds"] == pytest.approx(measured, rel=0.2)
