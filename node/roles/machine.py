@@ -68,7 +68,7 @@ def why_not_validate(run: Run, machine: Machine) -> str | None:
     """A machine that cannot validate cannot generate either."""
     recipe = run.recipe
     if recipe is None:
-        return "the run only publishes checkpoints"
+        return "the run only publishes checkpoints, which `intellect-node fetch` gets"
     if not machine.has_compute:
         return "the 'compute' extra is not installed"
     if not any(source.reward in machine.graders for source in recipe.sources):

@@ -51,6 +51,8 @@ def test_a_machine_that_can_do_nothing_is_told_why():
     assert choose_roles(RUN, replace(H100, disk=10**11), ())[1].startswith(
         "checkpoints need 160 GB"
     )
+    roles, why = choose_roles(replace_field(RUN, recipe=None), replace(H100, reachable=False), ())
+    assert (roles, "`intellect-node fetch`" in why) == ((), True)
 
 
 def test_roles_change_for_a_lasting_need_and_do_not_flap():
