@@ -9,7 +9,7 @@ from tests.support.runs import ENDLESS, drain
 from tests.support.waiting import wait_for
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 def test_three_homes_train_through_one_relay_and_a_partition_loses_nothing(commands):
     with open_internet() as internet:

@@ -128,7 +128,7 @@ def test_two_fsdp_ranks_learn(commands):
     assert simulate(commands, "sharded")["eval_after"] >= 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_a_trainer_that_is_killed_three_times_learns_and_counts_no_group_twice(commands):
     report = simulate(commands, "crash")

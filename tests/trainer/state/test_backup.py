@@ -24,7 +24,7 @@ def steps_in(lines):
     return [event["step"] for event in map(json.loads, lines) if event["event"] == "step"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_backup_resumes_the_run_and_a_worker_that_stayed_up_carries_on(commands):
     (commands.folder / "run.toml").write_text(ENDLESS)
     joining = commands.bootstrap()
