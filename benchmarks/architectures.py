@@ -20,10 +20,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from node.engines.interface import Request
-from node.engines.model import build_model
-from node.engines.prefill import Sample, prefill
-from node.engines.torch_engine import TorchEngine
+from node.engines.torch.engine import TorchEngine
 from node.errors import UserError
+from node.model.loading import build_model
+from node.model.prefill import Sample, prefill
 from node.proof.sampling import Distributions
 from node.protocol.run import Sampling
 

@@ -34,7 +34,7 @@ TIMES = "times.jsonl"
 def start_timed(*arguments):
     """Runs in the worker's compute process, and notes when each of these methods is at work."""
     from node.compute.checker import Checker
-    from node.engines.torch_engine import TorchEngine
+    from node.engines.torch.engine import TorchEngine
 
     def timed(method):
         def run(*arguments):

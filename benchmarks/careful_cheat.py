@@ -16,12 +16,12 @@ from statistics import fmean
 import torch
 from tokenizers import Tokenizer
 
-from node.engines.download import find_model
 from node.engines.interface import Request
-from node.engines.model import build_model, logits_of
-from node.engines.prefill import Sample, prefill
 from node.engines.replay import measure
-from node.engines.torch_engine import TorchEngine
+from node.engines.torch.engine import TorchEngine
+from node.model.download import find_model
+from node.model.loading import build_model, logits_of
+from node.model.prefill import Sample, prefill
 from node.proof import sampling as draws
 from node.proof.rollouts import Completion, Group
 from node.proof.thresholds import PROFILES, judge, limit
@@ -73,7 +73,7 @@ def judged(model, work, completions, thresholds):
     ]
     pairs = zip(measure(model, assigned, 1.0), assigned, strict=True)
     return dict(
-        Counter(judge(m.figures, g.token_count, thresholds).judgement for m, (_, g) in pairs)
+        Counter(judge(m.statistics, g.token_count, thresholds).judgement for m, (_, g) in pairs)
     )
 
 

@@ -65,10 +65,10 @@ def play(root, precision, seed):
         for name, groups in made.items():
             measured = measure(policy.model(folder), [*zip(assigned, groups, strict=False)], 1.0)
             for each, group in zip(measured, groups, strict=True):
-                given = (each.figures, group.token_count, thresholds)
+                given = (each.statistics, group.token_count, thresholds)
                 is_within = judge(*given).judgement == "accepted"
                 fits = is_within and not history.objection(*given)
-                found[name].append((each.figures.mean_mantissa, is_within, fits))
+                found[name].append((each.statistics.mean_mantissa, is_within, fits))
                 history = history.after(*given[:2]) if name == "honest" else history
         learner.train([group for group in honest if group.has_signal] or honest)
     return found

@@ -23,12 +23,12 @@ from node.compute.generator import Generator
 from node.compute.launch import start_compute
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
-from node.proof.fitting import Survey, means_of, suggest, worst_of
+from node.proof.calibration import CalibrationSample, means_of, suggest, worst_of
 from node.proof.thresholds import PROFILES
 from node.protocol.fields import Blob
 from node.protocol.run import Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
-from node.protocol.thresholds import Figures
+from node.protocol.thresholds import Statistics
 from node.rewards.grading import Graders
 from sim.cheats import workers as cheats
 from trainer.cli.template import DEFAULT_MODEL
@@ -118,7 +118,7 @@ def honest(lab: Lab, engines: list[str], share: float) -> None:
             groups = worker.make_groups(lab.policy, work, sampling)
             torch.set_num_threads(3 - threads)
             for group, finding in zip(groups, lab.judge(work, groups, sampling), strict=True):
-                measured.append((Figures(**finding.figures), group.token_count))
+                measured.append((Statistics(**finding.statistics), group.token_count))
                 total[finding.judgement] += 1
                 samples += size
                 if finding.judgement != "accepted":
@@ -127,7 +127,7 @@ def honest(lab: Lab, engines: list[str], share: float) -> None:
         print(f"up to {name}: {samples} samples, {tokens} tokens, groups {dict(total)}", flush=True)
     print("worst:", worst_of(measured))
     print("means:", means_of(measured))
-    print("suggested:", suggest(Survey(lab.recipe.precision, measured)))
+    print("suggested:", suggest(CalibrationSample(lab.recipe.precision, measured)))
 
 
 def cheating(lab: Lab, count: int) -> None:

@@ -15,14 +15,14 @@ import torch
 from msgspec import UNSET
 
 from node.compute.launch import start_compute
-from node.engines.download import find_model
-from node.engines.model import build_model
-from node.engines.prefill import prefill, samples_of
+from node.model.download import find_model
+from node.model.loading import build_model
+from node.model.prefill import prefill, samples_of
 from node.proof.thresholds import PROFILES
 from node.protocol.episodes import Episode
 from node.protocol.run import OWNER, Model, Recipe, Sampling
 from node.protocol.tasks import Assignment, Task
-from node.rewards.abilities import abilities_from
+from node.rewards.capabilities import capabilities_from
 
 TURNS, REPLY, OBSERVED = 4, 32, 16
 DRAWN = TURNS * REPLY
@@ -57,10 +57,13 @@ def one_prefill(model, groups):
 
 def main() -> None:
     folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    model, abilities = build_model(folder, "fp32"), abilities_from(False, [f"{__file__}:Digits"])
+    model, capabilities = (
+        build_model(folder, "fp32"),
+        capabilities_from(False, [f"{__file__}:Digits"]),
+    )
     shape = Model("", "", "", 0, model.config.vocab_size, model.config.hidden_size)
-    compute = start_compute(Recipe(shape, "fp32", EPISODES, (), 64), None, abilities)
-    work, make = work_of(Episode(abilities.plugins[-1].label)), compute.generator.make_groups
+    compute = start_compute(Recipe(shape, "fp32", EPISODES, (), 64), None, capabilities)
+    work, make = work_of(Episode(capabilities.plugins[-1].label)), compute.generator.make_groups
 
     def validate(groups):
         assigned = [*zip(work, groups, strict=True)]

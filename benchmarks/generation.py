@@ -47,8 +47,8 @@ def work_for(prompts, tokens):
 
 @cache
 def ours(folder, precision):
-    from node.engines.model import build_model
-    from node.engines.torch_engine import TorchEngine
+    from node.engines.torch.engine import TorchEngine
+    from node.model.loading import build_model
 
     engine = TorchEngine(build_model(folder, precision))
     return lambda prompts, tokens: engine.generate(*work_for(prompts, tokens))
@@ -59,7 +59,7 @@ def transformers(folder, precision):
     import torch
     from transformers import AutoModelForCausalLM
 
-    from node.engines.model import DTYPES
+    from node.model.loading import DTYPES
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[precision])
 
@@ -107,8 +107,8 @@ def seconds_of(side, folder, precision, prompts, tokens):
 
 def cost_of_proofs(folder, precision, prompts, tokens):
     """Two engines draw the same tokens, a step each in turn, and one of them proves nothing."""
-    from node.engines import torch_engine
-    from node.engines.model import build_model
+    from node.engines.torch import engine as torch_engine
+    from node.model.loading import build_model
 
     model, (requests, sampling) = build_model(folder, precision), work_for(prompts, tokens)
     engines, seconds = [torch_engine.TorchEngine(model) for _ in range(2)], [0.0, 0.0]
@@ -134,7 +134,7 @@ def start(environment, *warming):
 
 
 def main():
-    from node.engines.download import find_model
+    from node.model.download import find_model
 
     peers = {each.__name__: each for each in (vllm, vllm_compiled, transformers)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])

@@ -17,15 +17,15 @@ from msgspec.structs import replace as replace_field
 from transformers import AutoModelForCausalLM
 
 from node.engines.interface import Request
-from node.engines.model import build_model, empty_model
+from node.model.loading import build_model, empty_model
+from node.model.memory.training import LearnerFootprint
 from node.proof.rollouts import Completion, Group
 from node.protocol.run import Sampling
 from tests.gpu.test_device import findings, generate
-from tests.support.lora import adapting_for
+from tests.support.lora import lora_spec_for
 from tests.support.outlines import outline
 from tests.support.tiny import tiny_config, write
 from trainer.config import LoraConfig
-from trainer.learner.footprint import LearnerFootprint
 from trainer.learner.learner import Learner
 from trainer.learner.policy_files import write_policy
 
@@ -59,7 +59,7 @@ def train(description: Path, base: Path, folder: Path) -> Path:
     config = replace_field(config, precision="bf16", lora=LoraConfig(16))
     total = torch.cuda.get_device_properties(GPU).total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, ROOM / total))
-    learner = Learner(config, description, adapting=adapting_for(config, base))
+    learner = Learner(config, description, lora_spec=lora_spec_for(config, base))
     rng = random.Random(0)
     for length in (8, 3990):  # After the first step, the optimizer has its moments.
         made = (Completion(tuple(rng.choices(range(9999), k=length)), ()) for _ in range(4))
@@ -94,7 +94,7 @@ def work(base: Path, policy: Path) -> None:
             f"{count / theirs:.0f}, checked at {count / checking:.0f}; "
             f"{accepted} of {groups} accepted"
         )
-    print({name: round(max(f.figures[name] for f in found), 4) for name in found[0].figures})
+    print({name: round(max(f.statistics[name] for f in found), 4) for name in found[0].statistics})
 
 
 def main(scratch: Path) -> None:

@@ -6,7 +6,7 @@ Each member has its own key and TLS connections, straight to the trainer, with n
 every 15 s and always has a request for work open: half ask for slots, and half for jobs. Five times
 a second the owner gives an order that changes nothing, which stands for the events of a busy run.
 The run is paused, so that every request is held. All members are admitted in one round, and the
-next two are measured. The peer is the same trainer with the same orders and no members.
+next two are measured. The peer is the same trainer with the same commands and no members.
 """
 
 import asyncio
@@ -30,9 +30,9 @@ from node.protocol.pool import (
     HEARTBEAT_SECONDS,
     Heartbeat,
     JobRequest,
-    Parcel,
-    SlotRequest,
-    open_parcel,
+    LeaseRequest,
+    Message,
+    open_message,
 )
 from node.protocol.version import PROTOCOL
 from node.runtime.addresses import Endpoint
@@ -58,9 +58,9 @@ async def member(owner: Peer, run_id: str, role: str, delay: float) -> None:
     key, sequence = Key(), itertools.count().__next__
 
     async def call(body) -> list[str]:
-        parcel = encode(Parcel((key.sign(body, run_id).raw,)))
-        reply = await client.request(owner, f"runs/{run_id}/calls", MiB, parcel, HEARTBEAT_SECONDS)
-        return [kind_of(each) for each in open_parcel(reply).records]
+        message = encode(Message((key.sign(body, run_id).raw,)))
+        reply = await client.request(owner, f"runs/{run_id}/calls", MiB, message, HEARTBEAT_SECONDS)
+        return [kind_of(each) for each in open_message(reply).records]
 
     async def beat() -> None:
         body = Heartbeat(sequence(), role, (role,), ("number",), Hardware(1, 1), "", {}, PROTOCOL)
@@ -70,7 +70,7 @@ async def member(owner: Peer, run_id: str, role: str, delay: float) -> None:
         while True:
             is_worker = role == "inference"
             assert "refusal" not in await call(
-                SlotRequest(sequence(), {}, 8) if is_worker else JobRequest(sequence())
+                LeaseRequest(sequence(), {}, 8) if is_worker else JobRequest(sequence())
             )
 
     await asyncio.sleep(delay)

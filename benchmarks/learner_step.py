@@ -29,7 +29,7 @@ from node.proof.rollouts import Completion, Group
 from node.protocol.envelope import Key
 from node.protocol.pool import Invite, Submission
 from node.protocol.run import RunId
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.runtime.child import Child
 from node.runtime.home import Home
 from node.swarm import Swarm
@@ -40,13 +40,13 @@ from trainer.learner.launch import start_rank0
 from trainer.loop import Training
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
+from trainer.pool.batches import AcceptedGroup
+from trainer.pool.curriculum import Curriculum
+from trainer.pool.groups import PendingSubmission
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
-from trainer.rollouts.batches import AcceptedGroup
-from trainer.rollouts.curriculum import Curriculum
-from trainer.rollouts.journal import PendingSubmission
+from trainer.run.resuming import RunOptions, open_run
 from trainer.state.database import Database
-from trainer.state.resuming import Wish, open_run
 
 RNG = random.Random(0)
 
@@ -80,7 +80,7 @@ def peak_above_idle(folder: str, length: int) -> float:
 
 
 def memory(scratch: Path) -> None:
-    from node.engines.download import find_model
+    from node.model.download import find_model
 
     shutil.copytree(find_model(DEFAULT_MODEL), folder := scratch / "model")
     settings = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 4}
@@ -106,8 +106,10 @@ async def blocked(scratch: Path) -> None:
         batch = [AcceptedGroup(submission, "", group(64, 8, next(slots)))]
         return batch, {"reward": 0.5, "filtered": 0.0}
 
-    with Home(scratch) as home, Child(start_rank0, config, Abilities()) as learner:
-        results = open_run(home, Wish(config, Abilities()), learner.remote, scratch).results
+    with Home(scratch) as home, Child(start_rank0, config, Capabilities()) as learner:
+        results = open_run(
+            home, RunOptions(config, Capabilities()), learner.remote, scratch
+        ).results
         recipe = results.run.body.recipe
         learner.remote.start(results.description, None, results.run.body.recipe)
         run, store = RunId(results.run.digest, home.key.public), Store(scratch / "store")

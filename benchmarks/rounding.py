@@ -20,7 +20,7 @@ import torch
 from msgspec.structs import asdict, replace
 from transformers import AutoModelForCausalLM, logging
 
-from node.proof.fitting import means_of, widest, worst_of
+from node.proof.calibration import means_of, widest, worst_of
 from node.proof.history import History
 from node.proof.thresholds import CHECKS, PROFILES, judge, limit
 from tests.support.honest import Worker, calibrated, large_key_biases, surveyed, whole_model
@@ -38,8 +38,8 @@ def tally(honest, thresholds):
 def nearest(honest, thresholds, level):
     """The figure that came closest to a limit, as a share of it."""
     share, name = max(
-        (getattr(figures, name) / limit(thresholds, level, name, tokens), name)
-        for figures, tokens in honest
+        (getattr(statistics, name) / limit(thresholds, level, name, tokens), name)
+        for statistics, tokens in honest
         for name in CHECKS
     )
     return f"{share:.2f} of {level} ({name})"
@@ -52,7 +52,9 @@ def counts(root, precision, groups):
     for architecture in architectures:
         folder = whole_model(architecture, root / architecture)
         own, worker = calibrated(folder, precision), Worker(folder, precision)
-        honest = [f for shape in SHAPES for f in worker.figures(worker.groups(each_shape, *shape))]
+        honest = [
+            f for shape in SHAPES for f in worker.statistics(worker.groups(each_shape, *shape))
+        ]
         totals["calibrate"] += tally(honest, own)
         totals["trainer"] += tally(honest, widest(own, PROFILES[precision]))
         print(
@@ -72,13 +74,13 @@ def history(root, precision, groups):
         thresholds = widest(calibrated(folder, precision), PROFILES[precision])
         worker, own = Worker(folder, precision), History()
         for shape in SHAPES:
-            for figures, tokens in worker.figures(worker.groups(each_shape, *shape)):
+            for statistics, tokens in worker.statistics(worker.groups(each_shape, *shape)):
                 nearest = max(
-                    nearest, figures.mean_mantissa / own.most_mantissa(tokens, thresholds)
+                    nearest, statistics.mean_mantissa / own.most_mantissa(tokens, thresholds)
                 )
-                objection = own.objection(figures, tokens, thresholds)
+                objection = own.objection(statistics, tokens, thresholds)
                 total["dropped" if objection else "accepted"] += 1
-                own = own if objection else own.after(figures, tokens)
+                own = own if objection else own.after(statistics, tokens)
     print(f"{precision}: {dict(total)}, at most {nearest:.2f} of a key's own limit", flush=True)
 
 
@@ -86,7 +88,7 @@ def lengths(root, precision, _):
     folder = whole_model("qwen2", root, large_key_biases)
     own, worker = calibrated(folder, precision), Worker(folder, precision)
     for size, tokens in LONG_SHAPES:
-        honest = worker.figures(worker.groups(1, size, tokens))
+        honest = worker.statistics(worker.groups(1, size, tokens))
         found = judge(*honest[0], own).judgement
         print(
             f"{precision}, {size} x {tokens}: {found},", nearest(honest, own, "noise"), flush=True
@@ -121,8 +123,8 @@ def routing(root, precision, groups):
     folder = whole_model("qwen3_moe", root, **settings)
     own, worker = calibrated(folder, precision), Worker(folder, precision)
     thresholds, assigned = widest(own, PROFILES[precision]), worker.groups(groups // 10, 4, 64)
-    honest = worker.figures(assigned)
-    planted = worker.figures([worker.planted(*each) for each in assigned])
+    honest = worker.statistics(assigned)
+    planted = worker.statistics([worker.planted(*each) for each in assigned])
     as_dense = replace(PROFILES[precision], mixture=False)
     print(f"{precision}: {rerouted_share(worker, assigned):.3%} of tokens change an expert")
     print(f"  worst: {asdict(worst_of(honest))}\n  means: {asdict(means_of(honest))}")

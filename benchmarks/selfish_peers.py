@@ -22,14 +22,14 @@ from node.cli.app import main as node_main
 from node.dht import entries
 from node.dht.client import open_dht
 from node.errors import Unavailable
-from node.net.call_queue import CallQueue
 from node.net.client import open_client
 from node.net.peers import Peer
+from node.net.rpc_queue import RpcQueue
 from node.net.uploads import Uploads
 from node.protocol.envelope import Key, verify
 from node.protocol.fields import MiB, encode
 from node.protocol.peer import Hardware, NodeRecord
-from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Parcel
+from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Message
 from node.protocol.version import PROTOCOL
 from node.runtime.addresses import Endpoint
 from node.runtime.concurrency import background
@@ -50,7 +50,7 @@ def be_a_deaf_relay() -> None:
         async def __aexit__(self, *_: object) -> None:
             pass
 
-    CallQueue.call = lambda *_: Never().__aenter__("call")
+    RpcQueue.call = lambda *_: Never().__aenter__("call")
     Checkpoints.keep_up = lambda _: asyncio.Event().wait()
     PieceServer.look_up = lambda self, target, *asker: (
         Never() if target.startswith("head") else look_up(self, target, *asker)
@@ -76,8 +76,8 @@ async def stay_silent(trainer: Peer, run_id: str, number: int) -> None:
             about = (str(number), ("inference",), ("number",), Hardware(1, 1), "")
             beat = key.sign(Heartbeat(turn, *about, protocol=PROTOCOL), run_id)
             with suppress(Unavailable):
-                parcel = encode(Parcel((beat.raw,)))
-                await client.request(trainer, f"runs/{run_id}/calls", MiB, parcel)
+                message = encode(Message((beat.raw,)))
+                await client.request(trainer, f"runs/{run_id}/calls", MiB, message)
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
 

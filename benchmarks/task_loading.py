@@ -19,7 +19,7 @@ from pathlib import Path
 from node.protocol.assignments import Assignments
 from node.protocol.pool import Invite
 from node.protocol.run import Recipe
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import config_from
 from trainer.learner.starting_model import StartingModel
@@ -56,14 +56,14 @@ def main(folder: Path) -> None:
     write_tasks(path := folder / "tasks.jsonl")
     source = {"source": str(path), "graded_by": "worker"}  # So that a node holds the answers too.
     table = {"model": DEFAULT_MODEL, "steps": 1, "tasks": source}
-    config, abilities, base = (
+    config, capabilities, base = (
         config_from(table, path),
-        Abilities(code=True),
+        Capabilities(code=True),
         StartingModel(DEFAULT_MODEL),
     )
     start = time.perf_counter()
-    sets = [load_problems(config.tasks, 0, abilities)]
-    tasks = prepare_tasks(config, sets, base.chat(), base.context, abilities, folder / "pages")
+    sets = [load_problems(config.tasks, 0, capabilities)]
+    tasks = prepare_tasks(config, sets, base.chat(), base.context, capabilities, folder / "pages")
     ours, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(*tasks.summary(), sep="\n")
 

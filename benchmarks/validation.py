@@ -18,8 +18,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from node.compute.launch import start_compute
-from node.engines.download import find_model
 from node.engines.interface import Request
+from node.model.download import find_model
 from node.proof.rollouts import write_groups
 from node.proof.thresholds import PROFILES
 from node.protocol.fields import Blob

@@ -38,19 +38,19 @@ from node.proof.rollouts import write_groups
 from node.proof.thresholds import PROFILES
 from node.protocol.envelope import Key, RunKey, verify
 from node.protocol.fields import digest_of
-from node.protocol.pool import Heartbeat, Invite, Job, JobEntry, JobRequest, Parcel, Verdict
+from node.protocol.pool import Heartbeat, Invite, Job, JobEntry, JobRequest, Message, Verdict
 from node.protocol.run import Recipe, Run
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.runtime.child import Child
 from node.runtime.concurrency import background
 from sim.swarm.processes import open_processes
-from trainer.calls.dispatch import Dispatch
-from trainer.calls.heartbeats import Heartbeats
 from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import PoolConfig, config_from
+from trainer.pool.commands import Commands
 from trainer.pool.members import Pool
-from trainer.pool.orders import Orders
 from trainer.publishing.publisher import build_publisher
+from trainer.service.dispatch import Dispatch
+from trainer.service.heartbeats import Heartbeats
 
 SHAPES = {
     "hidden_size": 2048,
@@ -65,7 +65,7 @@ def make_run(scratch: Path, options: argparse.Namespace) -> Recipe:
     """Writes the folders `policy` and `pages`."""
     import torch
 
-    from node.engines.download import find_model
+    from node.model.download import find_model
     from trainer.learner.policy_files import write_policy
     from trainer.learner.starting_model import StartingModel
     from trainer.tasks.prepare import prepare_tasks
@@ -93,9 +93,9 @@ def make_run(scratch: Path, options: argparse.Namespace) -> Recipe:
         "sampling": {"group_size": GROUP_SIZE, "max_tokens": options.tokens},
     }
     config = config_from(table, scratch / "run.toml")
-    problems = [load_problems(each, 0, Abilities()) for each in config.tasks.sources]
+    problems = [load_problems(each, 0, Capabilities()) for each in config.tasks.sources]
     found = prepare_tasks(
-        config, problems, starting.chat(), starting.context, Abilities(), scratch / "pages"
+        config, problems, starting.chat(), starting.context, Capabilities(), scratch / "pages"
     )
     return Recipe(model, "bf16", found.sampling, found.sources, found.longest_prompt)
 
@@ -107,18 +107,18 @@ class Owner:
         self._key, self._manifest, self._entry, self._file = key, manifest, entry, file
         self._due, self._handed, self._verdicts = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
 
-    async def answer_request(self, call) -> Parcel:
+    async def answer_request(self, call) -> Message:
         request = verify(call.record, JobRequest, self._key.run)
         await asyncio.sleep(0.2)
         if self._due.empty():
-            return Parcel()
+            return Message()
         job = Job(request.digest, self._manifest, self._due.get_nowait(), True, (self._entry,))
         self._handed.put_nowait(time.perf_counter())
-        return Parcel((self._key.sign(job).raw,), (self._file,))
+        return Message((self._key.sign(job).raw,), (self._file,))
 
-    async def answer_verdict(self, call) -> Parcel:
+    async def answer_verdict(self, call) -> Message:
         self._verdicts.put_nowait(verify(call.record, Verdict, self._key.run).body.findings[0])
-        return Parcel()
+        return Message()
 
     async def time(self):
         self._due.put_nowait(PROFILES["bf16"])
@@ -189,7 +189,7 @@ async def compare(scratch: Path, address: str, options: argparse.Namespace) -> N
             owner = Owner(key, manifest.digest, JobEntry(invite, 0, slots, digest_of(file)), file)
             pool = Pool(run, home.key.seed, (), PoolConfig(public=True), time.monotonic)
             handlers = {
-                Heartbeat.KIND: Heartbeats(key, swarm.heads, pool, Orders()).answer,
+                Heartbeat.KIND: Heartbeats(key, swarm.heads, pool, Commands()).answer,
                 JobRequest.KIND: owner.answer_request,
                 Verdict.KIND: owner.answer_verdict,
             }

@@ -18,7 +18,7 @@ from node.cli.options import AnnounceOption, MonitorOption, check_monitor
 from node.dht.multiaddrs import check_announce, check_bootstraps, choose_endpoint
 from node.runtime.addresses import Endpoint, is_public
 from node.runtime.home import Home, default_home
-from node.runtime.terminal.output import emit
+from node.runtime.output import emit
 
 DEFAULT_PORT = 4600
 
@@ -51,7 +51,7 @@ def start(
 
             async with (
                 open_dht(opened.key, endpoint, None, max_connections) as dht,
-                open_monitor(watched, [lambda: dht.figures]) as health,
+                open_monitor(watched, [lambda: dht.metrics]) as health,
             ):
                 own = [Endpoint(host, dht.port) for host in endpoint.hosts()]
                 await dht.serve([outside] if outside else own)

@@ -92,9 +92,11 @@ def train(
         arguments = ["trainer", "start", os.path.abspath(config), *options]
         caller = {"tasks": changes, "keeps_apart": not is_open}
         events = run_command(arguments, quiet, caller, relay, show)
-    if not (ending := next((each for each in events if each.get("event") == "finished"), None)):
+    ending = next((each for each in events if each.get("event") == "finished"), None)
+    if not ending:
         raise Error("the trainer was stopped before the run had ended; the same call resumes it")
-    lines = _surviving(_lines_of((model := Path(ending["model"])).with_name("metrics.jsonl")))
+    model = Path(ending["model"])
+    lines = _surviving(_lines_of(model.with_name("metrics.jsonl")))
     return Result(
         history=[each for each in lines if each["event"] == "step"],
         model=model,
@@ -172,10 +174,12 @@ def _write_config(config: Mapping[str, Any], folder: Path) -> tuple[Path, Tasks 
     if not isinstance(table.setdefault("tasks", {}), Mapping):
         tasks, table["tasks"] = table["tasks"], {}
     elif not isinstance(table["tasks"].get("source", ""), str):
-        tasks = (keys := dict(table["tasks"])).pop("source")
+        keys = dict(table["tasks"])
+        tasks = keys.pop("source")
         table["tasks"] = keys
     try:
-        (path := folder / "config").write_text(tomli_w.dumps(_plain(table)), "utf-8")
+        path = folder / "config"
+        path.write_text(tomli_w.dumps(_plain(table)), "utf-8")
     except TypeError as error:
         raise Error(f"the config has a value that no config file could hold: {error}") from error
     return path, tasks
@@ -220,7 +224,8 @@ def _lines_of(metrics: Path) -> Iterator[Event]:
     """The trainer has warned of any line that is damaged."""
     for line in metrics.read_bytes().splitlines():
         with suppress(ValueError):
-            if isinstance(event := json.loads(line), dict) and "event" in event:
+            event = json.loads(line)
+            if isinstance(event, dict) and "event" in event:
                 yield event
 
 

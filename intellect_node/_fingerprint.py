@@ -164,7 +164,8 @@ def _with_attributes(values: Iterable[object], names: list[str]) -> Iterator[obj
     """Of the caller's own modules, as in `settings.WEIGHT`, those that the code may name."""
     waiting, modules = deque(values), set[str]()
     while waiting:
-        yield (value := waiting.popleft())
+        value = waiting.popleft()
+        yield value
         if isinstance(value, ModuleType) and value.__name__ not in modules:
             modules.add(value.__name__)
             if not _is_of_library(value.__name__):

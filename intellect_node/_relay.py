@@ -132,7 +132,8 @@ def _scores_of(function: Callable[..., Any], result: Any) -> list[float | None]:
             f"{function!r} must return a list with a reward for each completion, "
             f"not {result!r:.200}"
         )
-    for each in (scores := [*result]):
+    scores = [*result]
+    for each in scores:
         is_number = hasattr(each, "__float__") and not isinstance(each, str | bytes | complex)
         if not (is_number or each is None):
             raise TypeError(f"a reward of {function!r} must be a number or None, not {each!r:.200}")

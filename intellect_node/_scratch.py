@@ -15,7 +15,8 @@ def scratch_folder() -> Iterator[Path]:
         with ExitStack() as stack:
             path = Path(stack.enter_context(TemporaryDirectory(prefix=".intellect-scratch-")))
             with suppress(OSError):  # It may be cleared in the instant before it has its lock.
-                stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+                descriptor = os.open(path, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
             if path.exists():
                 yield path

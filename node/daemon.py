@@ -19,8 +19,8 @@ from node.protocol.peer import Roles
 from node.protocol.run import Head, Run
 from node.protocol.tickets import Ticket
 from node.roles.choice import Chooser
-from node.roles.finding import Wanted, find_swarm
-from node.roles.knocking import Visitor
+from node.roles.discovery import Wanted, find_swarm
+from node.roles.joining import JoinCredentials
 from node.roles.ledger_copy import LedgerCopy
 from node.roles.machine import machine_of, memory_to_validate
 from node.roles.membership import Membership, join_pool
@@ -30,12 +30,12 @@ from node.runtime.disk import wait_for_room
 from node.runtime.folders import update_folder
 from node.runtime.hardware import detect_hardware
 from node.runtime.limits import Hours, guard_memory, why_resting
+from node.runtime.progress import log_progress
 from node.runtime.status import Activity, Status
-from node.runtime.terminal.progress import log_progress
 from node.settings import Settings
 from node.swarm import Swarm
-from node.transfer.base.finding import BaseWish
 from node.transfer.checkpoints import Checkpoints
+from node.transfer.local_model import BaseModelOptions
 
 # The range of seconds for which a run must be short of a role before this node takes it.
 _PATIENCE_SECONDS = (30.0, 300.0)
@@ -48,26 +48,26 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Wishes:
+class NodeOptions:
     """The owner to `follow`, the folder in which to `keep` models, and the node's limits."""
 
     follow: str | None
     keep: Path | None
     hours: Hours
     max_ram: int | None
-    base: BaseWish
+    base: BaseModelOptions
     ticket: Ticket | None = None
 
 
 async def run_daemon(
     settings: Settings,
     work: WorkSettings,
-    wishes: Wishes,
+    options: NodeOptions,
     status: Status,
     ready: Callable[[], None],
 ) -> None:
     home = settings.home
-    guards = [guard_memory(wishes.max_ram)] if wishes.max_ram else []
+    guards = [guard_memory(options.max_ram)] if options.max_ram else []
     async with (
         open_network(settings, status) as network,
         background(status.keep_written(home.path), _keep_reporting(network, status), *guards),
@@ -75,22 +75,26 @@ async def run_daemon(
         status.address, status.monitor = network.address, network.monitor.url
         ready()
         await network.join(status.doing)
-        visitor = Visitor(status.name, wishes.ticket, may_relay=work.role in (None, "relay"))
-        if wishes.follow:
-            wanted = Wanted(owner=wishes.follow, last=work.run_id or home.run)
+        credentials = JoinCredentials(
+            status.name, options.ticket, may_relay=work.role in (None, "relay")
+        )
+        if options.follow:
+            wanted = Wanted(owner=options.follow, last=work.run_id or home.run)
         else:
             wanted = Wanted(run=work.run_id, last=home.run)
-        while swarm := await _find(network, wanted, visitor, status):
-            await _work_in(network, swarm, work, wishes, status)
-            if status.slashed or not wishes.follow:
+        while swarm := await _find(network, wanted, credentials, status):
+            await _work_in(network, swarm, work, options, status)
+            if status.slashed or not options.follow:
                 break
-            wanted = Wanted(owner=wishes.follow, last=swarm.run.digest, ended=swarm.heads.signed)
+            wanted = Wanted(owner=options.follow, last=swarm.run.digest, ended=swarm.heads.signed)
 
 
-async def _find(network: Network, wanted: Wanted, visitor: Visitor, status: Status) -> Swarm | None:
+async def _find(
+    network: Network, wanted: Wanted, credentials: JoinCredentials, status: Status
+) -> Swarm | None:
     """None for a key that is slashed in the run."""
     try:
-        return await find_swarm(network, wanted, visitor, status.doing)
+        return await find_swarm(network, wanted, credentials, status.doing)
     except Refused as refusal:
         if refusal.reason != "slashed":
             raise
@@ -108,7 +112,7 @@ async def _keep_reporting(network: Network, status: Status) -> None:
 
 
 async def _work_in(
-    network: Network, swarm: Swarm, work: WorkSettings, wishes: Wishes, status: Status
+    network: Network, swarm: Swarm, work: WorkSettings, options: NodeOptions, status: Status
 ) -> None:
     """Until its part in the run is over."""
     run = swarm.run
@@ -117,25 +121,25 @@ async def _work_in(
     status.doing(Activity("working", "joining the run"))
     log.info("joining run %s (%s)", run.digest, run.body.name)
     _check_fit(run.body, work, network)
-    await _take_roles(network, swarm, work, wishes, status)
+    await _take_roles(network, swarm, work, options, status)
     if not status.slashed:
         await asyncio.to_thread(shutil.rmtree, swarm.store.root, ignore_errors=True)
 
 
 async def _take_roles(
-    network: Network, swarm: Swarm, work: WorkSettings, wishes: Wishes, status: Status
+    network: Network, swarm: Swarm, work: WorkSettings, options: NodeOptions, status: Status
 ) -> None:
-    resting = partial(why_resting, network.home.path, wishes.hours)
-    heads, call_queue = swarm.heads, swarm.contact.call_queue
+    resting = partial(why_resting, network.home.path, options.hours)
+    heads, rpc_queue = swarm.heads, swarm.contact.rpc_queue
     chooser = await _new_chooser(network, swarm, work) if work.role is None else None
-    checkpoints = swarm.new_checkpoints(_SPARE_POLICIES, log_progress(), wishes.base)
+    checkpoints = swarm.new_checkpoints(_SPARE_POLICIES, log_progress(), options.base)
     caller, member = join_pool(
-        network, swarm, checkpoints, status, work.abilities.graders, work.shares_log, work.engine
+        network, swarm, checkpoints, status, work.capabilities.graders, work.shares_log, work.engine
     )
     ledger = await asyncio.to_thread(
         LedgerCopy, network.home.path, swarm.run, heads, swarm.blobs, swarm.bans
     )
-    supervisor = Supervisor(work, swarm, checkpoints, caller, member, status, call_queue)
+    supervisor = Supervisor(work, swarm, checkpoints, caller, member, status, rpc_queue)
     try:
         while True:
             while why := resting():
@@ -145,17 +149,19 @@ async def _take_roles(
             status.roles = roles = chooser.roles if chooser else (work.role or "relay",)
             status.why = chooser.why if chooser else "as asked"
             log.info("taking the role %s: %s", " and ".join(roles), status.why)
-            relaying = call_queue if "relay" in roles else None
+            relaying = rpc_queue if "relay" in roles else None
             async with (
-                network.serve(swarm, roles, call_queue=relaying),
+                network.serve(swarm, roles, rpc_queue=relaying),
                 background(ledger.follow()),
             ):
                 async with background(supervisor.run(roles)):
                     over = await _until_change(network, swarm, member, status, chooser, resting)
                 if over:
                     supervisor.dismiss()
-                    if wishes.keep and not status.slashed and _has_result(heads.current):
-                        await _keep_model(checkpoints, heads, wishes.keep / short(swarm.run.digest))
+                    if options.keep and not status.slashed and _has_result(heads.current):
+                        await _keep_model(
+                            checkpoints, heads, options.keep / short(swarm.run.digest)
+                        )
                     return await _leave(network, heads, member, status, ledger)
             if member.must_restart:
                 log.info("restarting the work, as the run's owner has ordered")
@@ -169,7 +175,7 @@ async def _new_chooser(network: Network, swarm: Swarm, work: WorkSettings) -> Ch
     async with network.serve(swarm, ()):
         await swarm.heads.first(_FIRST_HEAD_SECONDS)
     held = sum(path.stat().st_size for path in swarm.store.root.rglob("*") if path.is_file())
-    machine = machine_of(network, work.abilities, work.engine, held)
+    machine = machine_of(network, work.capabilities, work.engine, held)
     patience = random.uniform(*_PATIENCE_SECONDS)
     chooser = Chooser(swarm.run.body, machine, _wanted(swarm.heads), patience)
     if not chooser.roles:
@@ -251,7 +257,7 @@ def _check_fit(run: Run, work: WorkSettings, network: Network) -> None:
     needed = memory_to_validate(run.recipe) if run.recipe else 0
     if work.role and (work.engine.max_memory or needed) < needed:
         log.warning("--max-memory is probably too small: about %.1f GB is needed", needed / 1e9)
-    lacks = [work.abilities.lacks(source) for source in run.sources]
+    lacks = [work.capabilities.lacks(source) for source in run.sources]
     advice = "; ".join(dict.fromkeys(filter(None, lacks)))
     if work.role and lacks and all(lacks):
         raise UserError(f"this node can grade none of the run's tasks: {advice}")

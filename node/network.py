@@ -10,14 +10,14 @@ from typing import Protocol
 from node import __version__
 from node.dht.client import Dht, open_dht
 from node.dht.presence import Admits, Presence
-from node.line.introducers import Introducers
-from node.line.mapping import open_mapping
-from node.line.report import describe
-from node.line.watch import Line
-from node.net.call_queue import Answer, CallQueue
+from node.nat.hole_puncher import HolePuncher
+from node.nat.monitor import ReachabilityMonitor
+from node.nat.rendezvous_client import RendezvousClient
+from node.nat.report import describe
+from node.nat.upnp import open_mapping
 from node.net.client import Client, open_client
 from node.net.contact import Contact
-from node.net.links.meetings import Meetings
+from node.net.rpc_queue import AnswerRpc, RpcQueue
 from node.net.server import Server, open_server
 from node.net.uploads import Uploads
 from node.protocol.envelope import Signed
@@ -29,12 +29,12 @@ from node.runtime.concurrency import background
 from node.runtime.hardware import detect_hardware
 from node.runtime.home import Home
 from node.runtime.monitor import Monitor, open_monitor
-from node.runtime.status import LineReport, Status, Waiting
+from node.runtime.status import NatReport, Status, Waiting
 from node.settings import Settings
 from node.swarm import Swarm
 from node.transfer.store import Store
 
-_FAREWELL_SECONDS, _LONGEST_FAREWELL_SECONDS = 1.5, 600.0
+_LINGER_SECONDS, _LONGEST_LINGER_SECONDS = 1.5, 600.0
 
 
 class OwnersRelays(Protocol):
@@ -48,7 +48,7 @@ class OwnersRelays(Protocol):
 
 @dataclass(frozen=True)
 class Network:
-    """An outbound-only node has no `meetings`."""
+    """An outbound-only node has no `hole_puncher`."""
 
     settings: Settings
     dht: Dht
@@ -57,9 +57,9 @@ class Network:
     uploads: Uploads
     scope: Scope
     monitor: Monitor
-    line: Line
-    introducers: Introducers
-    meetings: Meetings | None
+    line: ReachabilityMonitor
+    rendezvous: RendezvousClient
+    hole_puncher: HolePuncher | None
 
     @property
     def hosts(self) -> tuple[str, ...]:
@@ -72,8 +72,8 @@ class Network:
         outside = self.line.outside
         return self.dht.address_at(outside) if outside else self.dht.address
 
-    def describe(self) -> LineReport:
-        return describe(self.line, self.introducers, self.meetings)
+    def describe(self) -> NatReport:
+        return describe(self.line, self.rendezvous, self.hole_puncher)
 
     async def enter(self, waiting: Waiting) -> None:
         """Enter the DHT, only to look things up."""
@@ -109,16 +109,16 @@ class Network:
 
     async def linger(self) -> None:
         """After a run's end: stay while peers are still learning of it, or downloading."""
-        await asyncio.sleep(_FAREWELL_SECONDS)
-        await self.uploads.until_quiet(_FAREWELL_SECONDS, _LONGEST_FAREWELL_SECONDS)
+        await asyncio.sleep(_LINGER_SECONDS)
+        await self.uploads.until_quiet(_LINGER_SECONDS, _LONGEST_LINGER_SECONDS)
 
     @asynccontextmanager
     async def serve(
         self,
         swarm: Swarm,
         roles: Roles,
-        answer: Answer | None = None,
-        call_queue: CallQueue | None = None,
+        answer: AnswerRpc | None = None,
+        rpc_queue: RpcQueue | None = None,
         relays: OwnersRelays | None = None,
     ) -> AsyncIterator[None]:
         """Serve the run, announce that, and stay in touch with its peers and its head."""
@@ -130,7 +130,7 @@ class Network:
         else:
             upstream = peers.owner if "relay" in roles else peers.towards_owner
             work += [exchange.follow_head(upstream), exchange.overhear_head()]
-        with self.server.serving(swarm.site(self.scope, answer, call_queue)):
+        with self.server.serving(swarm.site(self.scope, answer, rpc_queue)):
             async with background(*work):
                 yield
 
@@ -159,15 +159,15 @@ class Network:
                     pass
 
     def _note_reach(self, swarm: Swarm) -> None:
-        is_met = self.introducers.addresses or self.line.reach.hosts
+        is_met = self.rendezvous.addresses or self.line.reach.hosts
         swarm.peers.own_reach = "dialled" if self.hosts else "met" if is_met else "none"
 
     def new_record(
         self, contact: Contact, roles: Roles, relays: tuple[str, ...] = (), proof: str | None = None
     ) -> Signed[NodeRecord] | None:
         """An owner has one even if it has no address, since it tells members which run is on."""
-        hosts, introducers = self.line.reach.hosts, self.introducers.addresses
-        if not (hosts or introducers or contact.is_owner):
+        hosts, rendezvous = self.line.reach.hosts, self.rendezvous.addresses
+        if not (hosts or rendezvous or contact.is_owner):
             return None
         is_public = contact.heads.is_public
         record = NodeRecord(
@@ -180,8 +180,8 @@ class Network:
             hardware=detect_hardware() if is_public else Hardware(0, 0),
             version=__version__,
             protocol=PROTOCOL,
-            introducers=introducers,
-            unreached=not self.hosts,
+            rendezvous=rendezvous,
+            behind_nat=not self.hosts,
             private=not is_public,
             relays=relays,
             proof=proof,
@@ -197,7 +197,7 @@ async def open_network(settings: Settings, status: Status | None = None) -> Asyn
 
     def gauges() -> dict[str, float]:
         traffic = {"sent_bytes": uploads.sent, "received_bytes": client.received}
-        return dht.figures | traffic | (status.figures() if status else {})
+        return dht.metrics | traffic | (status.metrics() if status else {})
 
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
@@ -205,16 +205,18 @@ async def open_network(settings: Settings, status: Status | None = None) -> Asyn
         dht = await enter(open_dht(home.key, endpoint, scope))
         ports = (dht.port, server.port)
         mapping = await enter(open_mapping(ports)) if settings.maps_ports else None
-        line, meetings = Line(settings, dht, server, mapping), None
+        line, hole_puncher = ReachabilityMonitor(settings, dht, server, mapping), None
         if not settings.outbound_only:
             ways = (lambda: line.reach.open_ips, dht.introduce, scope, settings.blocklist)
-            meetings = await enter(aclosing(Meetings(home.key, server.door, server.port, *ways)))
-        introducers = Introducers(dht, line, meetings)
-        client = await enter(open_client(settings.key, uploads, scope, meetings))
+            hole_puncher = await enter(
+                aclosing(HolePuncher(home.key, server.acceptor, server.port, *ways))
+            )
+        rendezvous = RendezvousClient(dht, line, hole_puncher)
+        client = await enter(open_client(settings.key, uploads, scope, hole_puncher))
         monitor = await enter(
             open_monitor(settings.monitor, [gauges], lambda: status.trouble() if status else None)
         )
         joined = dht.stay_joined(settings.bootstraps, home.remember_peers)
-        await enter(background(joined, line.watch(), introducers.keep()))
+        await enter(background(joined, line.watch(), rendezvous.keep()))
         parts = (dht, server, client, uploads, scope, monitor)
-        yield Network(settings, *parts, line, introducers, meetings)
+        yield Network(settings, *parts, line, rendezvous, hole_puncher)

@@ -5,21 +5,21 @@ Only code that builds other parts handles a `Swarm`. Those get the pieces of it 
 
 from functools import partial
 
-from node.net.call_queue import Answer, CallQueue
 from node.net.contact import Contact
-from node.net.server import Site
+from node.net.rpc_queue import AnswerRpc, RpcQueue
+from node.net.server import ServedRun
 from node.net.uploads import Uploads
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
 from node.protocol.run import Run, recipe_of
 from node.runtime.addresses import Scope
-from node.runtime.terminal.progress import Report
-from node.transfer.base.finding import BaseWish
-from node.transfer.base.model import BaseModel
+from node.runtime.progress import Report
+from node.transfer.base_model import BaseModel
 from node.transfer.blobs import Blobs
 from node.transfer.catalog import Catalog
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.download import Download
+from node.transfer.local_model import BaseModelOptions
 from node.transfer.serve import PieceServer
 from node.transfer.store import Store
 
@@ -42,7 +42,7 @@ class Swarm:
         self.new_download = partial(Download, store, peers, self.client)
 
     def new_checkpoints(
-        self, spare: int, report: Report = lambda *_: None, base: BaseWish | None = None
+        self, spare: int, report: Report = lambda *_: None, base: BaseModelOptions | None = None
     ) -> Checkpoints:
         parts = (self.heads, self.store, self.catalog, self.blobs, self.new_download)
         base_model = BaseModel(base, self.run.body.recipe, self.store, report) if base else None
@@ -54,7 +54,7 @@ class Swarm:
         )
 
     def site(
-        self, scope: Scope, answer: Answer | None = None, call_queue: CallQueue | None = None
-    ) -> Site:
+        self, scope: Scope, answer: AnswerRpc | None = None, rpc_queue: RpcQueue | None = None
+    ) -> ServedRun:
         members_only = self.run.body.members_only
-        return self.contact.site(scope, self.pieces.look_up, members_only, answer, call_queue)
+        return self.contact.site(scope, self.pieces.look_up, members_only, answer, rpc_queue)

@@ -22,7 +22,7 @@ from node.errors import UserError
 from node.protocol.run import Precision
 from node.runtime.files import write_atomically
 from node.runtime.home import is_in_use
-from node.runtime.terminal.output import emit, print_table
+from node.runtime.output import emit, print_table
 from sim.scenarios.loading import load_scenario
 
 app = new_app("Run a whole swarm on this machine, with the production code.")
@@ -51,10 +51,10 @@ def run(
     """Start a bootstrap, a trainer and nodes as real processes on loopback, and train."""
     require_compute("the simulator")
     from sim.swarm.display import Display
-    from sim.swarm.progress import Progress
+    from sim.swarm.progress import RunProgress
     from sim.swarm.run import simulate
 
-    progress = Progress(load_scenario(scenario, seed=seed, steps=steps, precision=precision))
+    progress = RunProgress(load_scenario(scenario, seed=seed, steps=steps, precision=precision))
     folder = make_folder(folder or Path(tempfile.mkdtemp(prefix="intellect-sim-")))
     if is_in_use(folder / "homes" / "trainer"):
         raise UserError(f"{folder} is in use by another simulation; pass another --dir")
@@ -105,7 +105,7 @@ def scale(
     as_json: JsonOption = False,
 ) -> None:
     """Forecast how long an update takes to reach every node, on a virtual clock."""
-    from sim.scale.forecast import Plan, forecast
+    from sim.broadcast.forecast import BroadcastPlan, forecast
     from trainer.config import MAX_ASYNC_LEVEL
 
     shares = (outbound_only, churn, liars)
@@ -114,7 +114,7 @@ def scale(
         raise UserError("an option is not a number")
     _check_report(report)
     more = (*shares, punching, delta and delta * 1e9)
-    plan = Plan(nodes, gigabytes * 1e9, shards, megabits, round_trip / 1000, seed, *more)
+    plan = BroadcastPlan(nodes, gigabytes * 1e9, shards, megabits, round_trip / 1000, seed, *more)
     figures = forecast(plan)
     # Generating takes one step, and the update must have arrived before that begins.
     level = 1 + math.ceil(figures["seconds"] / 60 / step_minutes)
@@ -160,8 +160,8 @@ def plan(
 ) -> None:
     """Forecast the time of a step on some machines, what it waits for, and what to add."""
     require_compute("plan")
-    from sim.plan.reports import report_faults, report_pace
-    from sim.plan.spec import load_plan
+    from sim.virtual.reports import report_faults, report_pace
+    from sim.virtual.spec import load_plan
 
     loaded = load_plan(name)
     _check_report(report)

@@ -50,7 +50,8 @@ class Clock:
 
     def sooner_of(self, signal: Signal, seconds: float) -> Signal:
         """To wait for the signal, but for no longer than this."""
-        notify = partial(self.notify, either := Signal())
+        either = Signal()
+        notify = partial(self.notify, either)
         signal.waiting.append(notify)
         self.after(seconds, notify)
         return either

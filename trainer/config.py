@@ -20,8 +20,8 @@ from node.protocol.fields import GiB, MiB, Name, PublicKey
 from node.protocol.peer import Hardware
 from node.protocol.run import MAX_RANK
 from node.protocol.thresholds import Thresholds
-from node.runtime.documents.nesting import TOO_DEEP, shallow
-from node.runtime.documents.reading import read_limited
+from node.runtime.nesting import TOO_DEEP, shallow
+from node.runtime.reading import read_limited
 
 _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
 _Natural = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -45,11 +45,11 @@ _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _LONG_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MAX_KEY_PARTS}}}")
 
 
-class Table(msgspec.Struct, frozen=True, kw_only=True):
+class ConfigTable(msgspec.Struct, frozen=True, kw_only=True):
     """A TOML table in which an unknown key is an error."""
 
 
-class SourceConfig(Table, frozen=True):
+class SourceConfig(ConfigTable, frozen=True):
     source: str = ""
     weight: _Rate | None = None
     split: str = "train"
@@ -110,12 +110,12 @@ class TasksConfig(SourceConfig, frozen=True):
         return tuple(map(filled, self.mix)) or (self,)
 
 
-class GradingConfig(Table, frozen=True):
+class GradingConfig(ConfigTable, frozen=True):
     parallel: Annotated[int, Meta(ge=1, le=256)] = 4
     timeout: _Rate = 600.0
 
 
-class SamplingConfig(Table, frozen=True):
+class SamplingConfig(ConfigTable, frozen=True):
     group_size: Annotated[int, Meta(ge=2, le=256)] = 16
     max_tokens: Annotated[int, Meta(ge=1, le=1 << 17)] | None = None
     temperature: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
@@ -123,7 +123,7 @@ class SamplingConfig(Table, frozen=True):
     max_turn_tokens: Annotated[int, Meta(ge=1, le=1 << 17)] | None = None
 
 
-class TrainingConfig(Table, frozen=True):
+class TrainingConfig(ConfigTable, frozen=True):
     groups_per_step: _Positive = 256
     optimizer_steps: _Positive | None = None
     learning_rate: _Rate = 3e-7
@@ -186,7 +186,7 @@ class TrainingConfig(Table, frozen=True):
         return self.max_filtered_groups or max(200, 20 * self.groups_per_step)
 
 
-class LoraConfig(Table, frozen=True):
+class LoraConfig(ConfigTable, frozen=True):
     rank: Annotated[int, Meta(ge=1, le=MAX_RANK)]
     alpha: _Rate = 32.0
     targets: (
@@ -194,7 +194,7 @@ class LoraConfig(Table, frozen=True):
     ) = "all-linear"
 
 
-class LengthConfig(Table, frozen=True):
+class LengthConfig(ConfigTable, frozen=True):
     targets: Annotated[tuple[Annotated[int, Meta(ge=1, le=1 << 17)], ...], Meta(max_length=16)] = ()
     alpha: _Weight = 0.0003
     overlong_penalty: _Weight = 0.0
@@ -204,18 +204,18 @@ class LengthConfig(Table, frozen=True):
     )
 
 
-class KeepConfig(Table, frozen=True):
+class KeepConfig(ConfigTable, frozen=True):
     rollouts_gb: _Weight = 10.0
     best: bool = True
     every: _Natural = 0
 
 
-class MetricsConfig(Table, frozen=True):
+class MetricsConfig(ConfigTable, frozen=True):
     wandb: Literal["off", "offline", "online"] = "off"
     wandb_project: str = "intellect-node"
 
 
-class PoolConfig(Table, frozen=True):
+class PoolConfig(ConfigTable, frozen=True):
     public: bool = False
     validators: tuple[PublicKey, ...] = ()
     own_validator: bool = True
@@ -234,7 +234,7 @@ class PoolConfig(Table, frozen=True):
         return Hardware(0, memory, "", gpu_memory) if memory or gpu_memory else None
 
 
-class VerificationConfig(Table, frozen=True):
+class VerificationConfig(ConfigTable, frozen=True):
     spot_check_rate: _Share = 0.1
     audit_rate: _Share = 0.1
     proven_after: _Natural = 32
@@ -244,7 +244,7 @@ class VerificationConfig(Table, frozen=True):
     keep_checkpoints: _Natural = 3
 
 
-class Config(Table, frozen=True, kw_only=True):
+class Config(ConfigTable, frozen=True, kw_only=True):
     name: Annotated[str, Meta(min_length=1, max_length=64)] = "run"
     model: Annotated[str, Meta(min_length=1)]
     steps: _Positive
@@ -370,7 +370,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid TOML: {error}{hint}") from error
 
 
-T = TypeVar("T", bound=Table)
+T = TypeVar("T", bound=ConfigTable)
 
 
 def convert(table: dict[str, Any], shape: type[T], path: Path) -> T:

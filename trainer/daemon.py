@@ -24,28 +24,28 @@ from node.runtime.concurrency import background
 from node.runtime.files import write_atomically
 from node.runtime.folders import update_folder
 from node.settings import Settings
-from trainer.calls.control import open_control
-from trainer.calls.desk import Desk
-from trainer.calls.relays import join_as_owner
 from trainer.config import TINY_MODEL
-from trainer.dashboard.board import Board
+from trainer.dashboard.board import Dashboard
 from trainer.dashboard.samples import Samples
 from trainer.generating import Generating
 from trainer.loop import Ending, Feed, Training
 from trainer.metrics.evaluation import Evaluation
 from trainer.pool.ledger import Ledger
+from trainer.pool.pipeline import Pipeline
 from trainer.pool.views import describe_member
-from trainer.publishing.beginning import BaseOffer, revision_of
-from trainer.publishing.heads import HeadKeeper
+from trainer.publishing.base_model import BaseOffer, revision_of
+from trainer.publishing.cumulative import CumulativeDeltas
+from trainer.publishing.heads import HeadPublisher
 from trainer.publishing.invitation import directions_to, public_line
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
-from trainer.publishing.shortcuts import Shortcuts
-from trainer.publishing.succession import announce_end, announce_farewells
-from trainer.resources import Resources, Start, open_resources
-from trainer.rewards.submissions import grade_submissions
-from trainer.rollouts.pipeline import Pipeline
-from trainer.state.evidence import Archive
+from trainer.publishing.succession import announce_end, announce_final_heads
+from trainer.resources import Resources, StartOptions, open_resources
+from trainer.service.control import open_control
+from trainer.service.grading import grade_submissions
+from trainer.service.owner import OwnerService
+from trainer.service.relays import join_as_owner
+from trainer.state.evidence import EvidenceStore
 from trainer.state.kept import Best, KeptPolicies
 from trainer.state.rollouts import RolloutStore
 from trainer.state.strikes import tolerating
@@ -56,7 +56,7 @@ from trainer.state.transcripts import Transcripts
 _SPARE_POLICIES = 3
 
 
-async def run_trainer(settings: Settings, start: Start) -> None:
+async def run_trainer(settings: Settings, start: StartOptions) -> None:
     async with open_resources(settings, start) as resources:
         with closing(Tickets(settings.home.path, settings.home.key.public)) as tickets:
             ending = await _Trainer(start, resources, tickets).run()
@@ -68,13 +68,13 @@ async def run_trainer(settings: Settings, start: Start) -> None:
 class _Trainer:
     """The parts of a run, each built from those above it."""
 
-    def __init__(self, start: Start, resources: Resources, tickets: Tickets) -> None:
+    def __init__(self, start: StartOptions, resources: Resources, tickets: Tickets) -> None:
         config = resources.config
         self._config, self._resources = config, resources
         home, swarm = resources.network.home, resources.swarm
         self._key = RunKey(home.key, swarm.run.digest)
         self._tickets = tickets
-        self._directions = directions_to(resources.network, swarm.run.body, start.wish.abilities)
+        self._directions = directions_to(resources.network, swarm.run.body, start.run.capabilities)
         self._own_members = [resources.validator] * config.pool.own_validator + resources.workers
         self._checkpoints = swarm.new_checkpoints(_SPARE_POLICIES)
         # Whatever a worker or validator may still need must stay available.
@@ -84,10 +84,10 @@ class _Trainer:
         )
         self._pipeline = self._build_pipeline()
         self._rollouts = self._build_rollouts()
-        self._archive = self._build_archive()
-        self._desk = self._build_desk()
-        self._keeper = self._build_keeper()
-        self._board = self._build_board()
+        self._evidence = self._build_evidence()
+        self._service = self._build_service()
+        self._head_publisher = self._build_head_publisher()
+        self._dashboard = self._build_dashboard()
 
     async def run(self) -> Ending:
         network, swarm, events = (
@@ -95,21 +95,21 @@ class _Trainer:
             self._resources.swarm,
             self._resources.events,
         )
-        desk, board, run_id = self._desk, self._board, self._key.run
+        service, dashboard, run_id = self._service, self._dashboard, self._key.run
         training = await self._start_training()
         copy = LedgerCopy(network.home.path, swarm.run, swarm.heads, swarm.blobs, swarm.bans)
-        with network.monitor.showing(board.pages(), board.gauges, self._trouble):
-            async with open_control(network.home.path, desk.control):
+        with network.monitor.showing(dashboard.pages(), dashboard.gauges, self._trouble):
+            async with open_control(network.home.path, service.control):
                 step, url = self._resources.database.progress.saved, network.monitor.url
                 owner = swarm.run.signer
                 events.ready(network.address, run_id, step, url, owner, *self._invitation())
                 if grader := self._resources.grader:
                     events.reward(step, grader.functions)
                 await join_as_owner(
-                    network, desk.relays, run_id if self._config.pool.public else None
+                    network, service.relays, run_id if self._config.pool.public else None
                 )
                 async with (
-                    network.serve(swarm, ("trainer",), desk.answer, relays=desk.relays),
+                    network.serve(swarm, ("trainer",), service.answer, relays=service.relays),
                     background(copy.follow(), *self._chores(training.feed)),
                 ):
                     ending = await self._see_through(training, copy)
@@ -131,7 +131,7 @@ class _Trainer:
             return await training.run()
         except BaseException:
             with tolerating("bring the ledger up to date"):
-                self._keeper.seal()
+                self._head_publisher.seal()
                 await copy.catch_up()
             await self._rollouts.close(self._pipeline.steps.current)
             await self._save_page("stopped")
@@ -139,7 +139,7 @@ class _Trainer:
 
     async def _save_page(self, state: str) -> None:
         with tolerating("save the dashboard"):
-            await self._board.save(self._resources.results.folder / "dashboard.html", state)
+            await self._dashboard.save(self._resources.results.folder / "dashboard.html", state)
 
     def _trouble(self) -> str | None:
         troubles = ((each.status.name, each.status.trouble()) for each in self._own_members)
@@ -149,39 +149,39 @@ class _Trainer:
 
     def _chores(self, feed: Feed) -> Iterator[Coroutine[Any, Any, None]]:
         """What goes on beside the training loop."""
-        yield self._keeper.run()
+        yield self._head_publisher.run()
         yield self._checkpoints.keep_up()
-        making = (self._publisher.beginnings, self._checkpoints, self._keeper.sign)
-        yield Shortcuts(self._key, self._resources.swarm, *making).run()
-        yield self._archive.run()
-        yield self._desk.relays.attend()
+        making = (self._publisher.base_history, self._checkpoints, self._head_publisher.sign)
+        yield CumulativeDeltas(self._key, self._resources.swarm, *making).run()
+        yield self._evidence.run()
+        yield self._service.relays.attend()
         yield self._rollouts.run()
-        yield announce_farewells(self._resources.network.dht, self._resources.farewells)
+        yield announce_final_heads(self._resources.network.dht, self._resources.final_heads)
         if grader := self._resources.grader:
             pipeline = self._pipeline
             save = partial(self._resources.database.record, pipeline)
             assignments = grader.assignments(self._resources.swarm.blobs.manifest)
             grading = grade_submissions(
-                grader, assignments, pipeline.jobs, pipeline.review, self._desk.changes, save
+                grader, assignments, pipeline.jobs, pipeline.review, self._service.changes, save
             )
             # A stop may take the reward away, which is no failure of it. Its groups then wait.
             yield feed.until_interrupted(grading)
         next_sequence, swarm = self._resources.network.home.next_sequence, self._resources.swarm
         for member in self._own_members:
-            yield member.run(next_sequence, swarm, self._checkpoints, self._desk.answer)
+            yield member.run(next_sequence, swarm, self._checkpoints, self._service.answer)
 
     async def _finish(self, reason: str, copy: LedgerCopy) -> None:
         network, swarm, pool = self._resources.network, self._resources.swarm, self._pipeline.pool
         newest, results = swarm.heads.current.newest, self._resources.results
-        folder, adapting = results.folder, results.adapting
-        await self._archive.strikes.join()
+        folder, lora_spec = results.folder, results.lora_spec
+        await self._evidence.strikes.join()
         async with self._checkpoints.use(newest.manifest) as policy:
             write = partial(update_folder, policy, folder / "model")
-            if adapting:
+            if lora_spec:
                 export = self._resources.learner.remote.export
-                write = partial(export, policy, results.description, adapting, folder)
+                write = partial(export, policy, results.description, lora_spec, folder)
             await disk.wait_for_room(partial(asyncio.to_thread, write), folder)
-        self._keeper.finish(reason)
+        self._head_publisher.finish(reason)
         assert swarm.heads.signed
         write_atomically(results.last_head, swarm.heads.signed.raw)
         await copy.catch_up()
@@ -189,7 +189,7 @@ class _Trainer:
         await self._rollouts.close(self._pipeline.steps.current)
         await self._save_page("finished")
         nodes = [describe_member(pool, key) for key in pool.members]
-        adapter = folder / "adapter" if adapting else None
+        adapter = folder / "adapter" if lora_spec else None
         steps, has_trained = self._resources.database.progress.saved, not results.only_generates
         self._resources.events.finished(
             steps, reason, folder / "model", adapter, nodes, has_trained
@@ -204,7 +204,7 @@ class _Trainer:
         results, model = self._resources.results, self._config.model
         if model == TINY_MODEL or results.continues:
             return BaseOffer()
-        return BaseOffer(revision_of(model), keeps_first=not results.adapting)
+        return BaseOffer(revision_of(model), keeps_first=not results.lora_spec)
 
     def _build_pipeline(self) -> Pipeline:
         certified = {*self._config.pool.validators, self._resources.validator.key.public}
@@ -240,9 +240,9 @@ class _Trainer:
 
         self._resources.database.restore(self._pipeline, policies, read)
 
-    def _build_archive(self) -> Archive:
+    def _build_evidence(self) -> EvidenceStore:
         swarm = self._resources.swarm
-        return Archive(
+        return EvidenceStore(
             folder=self._resources.results.folder / "evidence",
             keep=self._config.verification.keep_checkpoints,
             run=swarm.run,
@@ -253,17 +253,17 @@ class _Trainer:
             on_kept=self._resources.events.slashed,
         )
 
-    def _build_desk(self) -> Desk:
+    def _build_service(self) -> OwnerService:
         pipeline, relays = self._pipeline, self._config.pool.relays
         save = partial(self._resources.database.record, pipeline)
-        on_strike = self._archive.strikes.put_nowait
-        return Desk(
+        on_strike = self._evidence.strikes.put_nowait
+        return OwnerService(
             self._key, self._resources.swarm, pipeline, self._tickets, relays, save, on_strike
         )
 
-    def _build_keeper(self) -> HeadKeeper:
+    def _build_head_publisher(self) -> HeadPublisher:
         database, store = self._resources.database, self._resources.swarm.store
-        pipeline, desk = self._pipeline, self._desk
+        pipeline, service = self._pipeline, self._service
 
         def keep(entry: Signed[LedgerEntry]) -> None:
             database.append(entry.body.number, entry.raw, pipeline)
@@ -273,24 +273,24 @@ class _Trainer:
         for raw in database.entries():
             store.put(raw)
         ledger = Ledger(self._key, pipeline.pool, database.entries(), keep, time.monotonic)
-        return HeadKeeper(
+        return HeadPublisher(
             publisher=self._publisher,
             steps=pipeline.steps,
             pool=pipeline.pool,
-            orders=pipeline.orders,
+            commands=pipeline.commands,
             ledger=ledger,
             thresholds=lambda: pipeline.review.thresholds,
-            relays=desk.relays.attached,
+            relays=service.relays.attached,
             own_relays=self._config.pool.relays,
-            timeline=desk.timeline,
-            changes=desk.changes,
-            hand_out=desk.hand_out,
+            timeline=service.timeline,
+            changes=service.changes,
+            hand_out=service.hand_out,
         )
 
-    def _build_board(self) -> Board:
+    def _build_dashboard(self) -> Dashboard:
         swarm, pipeline, results = self._resources.swarm, self._pipeline, self._resources.results
         kept = Transcripts(results.rollouts, results.description, recipe_of(swarm.run))
-        return Board(
+        return Dashboard(
             config=self._config,
             steps=pipeline.steps,
             run=swarm.run,
@@ -298,7 +298,7 @@ class _Trainer:
             catalog=swarm.catalog,
             pool=pipeline.pool,
             jobs=pipeline.jobs,
-            timeline=self._desk.timeline,
+            timeline=self._service.timeline,
             events=self._resources.events,
             samples=Samples(kept),
             evidence=results.folder / "evidence",
@@ -307,7 +307,7 @@ class _Trainer:
 
     async def _start_training(self) -> Training:
         """Publishes the policy that the run starts from, or resumes at."""
-        resources, desk, checkpoints = self._resources, self._desk, self._checkpoints
+        resources, service, checkpoints = self._resources, self._service, self._checkpoints
         policies = Policies(
             learner=resources.learner,
             publisher=self._publisher,
@@ -325,9 +325,10 @@ class _Trainer:
             resources.learner.close()
             saved, age = resources.database.progress.saved, self._config.training.staleness_limit
             steps = range(max(0, saved - age), saved + 1)
-            first = (available := [Policy(step, first.manifest) for step in steps])[-1]
+            available = [Policy(step, first.manifest) for step in steps]
+            first = available[-1]
         self._restore(available)
-        self._keeper.announce(first)
+        self._head_publisher.announce(first)
         kept = KeptPolicies(results.checkpoints, self._config.keep, checkpoints)
 
         async def on_measured(folder: Path, step: int, rewards: list[float | None]) -> None:
@@ -338,9 +339,9 @@ class _Trainer:
             results=resources.results,
             database=resources.database,
             learner=resources.learner.remote,
-            feed=Feed(self._pipeline.steps, self._pipeline.orders, desk.changes),
+            feed=Feed(self._pipeline.steps, self._pipeline.commands, service.changes),
             policies=policies,
-            announce=self._keeper.announce,
+            announce=self._head_publisher.announce,
             newest=first,
             consume=partial(resources.database.consume, pipeline=self._pipeline),
             evaluation=Evaluation(
@@ -353,7 +354,7 @@ class _Trainer:
                 on_measured,
             ),
             events=resources.events,
-            timeline=desk.timeline,
+            timeline=service.timeline,
             rollouts=self._rollouts,
             kept=kept,
         )

@@ -13,17 +13,17 @@ from node.errors import DiskFull, GaveUp, NoRoom, Unavailable
 from node.proof.rollouts import Group
 from node.protocol.run import Policy, recipe_of
 from node.protocol.tasks import Draw
-from node.runtime.concurrency import Changes, background, task_group
+from node.runtime.concurrency import Condition, background, task_group
 from trainer.config import Config
 from trainer.learner.errors import Wrecked
 from trainer.learner.length import with_length_penalty, with_overlong_penalty
 from trainer.metrics.evaluation import Evaluation
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
-from trainer.pool.orders import Orders
+from trainer.pool.batches import AcceptedGroup
+from trainer.pool.commands import Commands
+from trainer.pool.steps import Steps
 from trainer.publishing.policies import Policies
-from trainer.rollouts.batches import AcceptedGroup
-from trainer.rollouts.steps import Steps
 from trainer.state.commits import Commits
 from trainer.state.database import Database
 from trainer.state.kept import KeptPolicies
@@ -50,9 +50,9 @@ class Ending:
 class Feed:
     """Gives the learner each step's batch. `changes` is notified of whatever may end a wait."""
 
-    def __init__(self, steps: Steps, orders: Orders, changes: Changes) -> None:
+    def __init__(self, steps: Steps, commands: Commands, changes: Condition) -> None:
         self._steps = steps
-        self._orders = orders
+        self._commands = commands
         self._changes = changes
         self.is_interrupted = False
 
@@ -67,14 +67,14 @@ class Feed:
 
     async def next_batch(self) -> tuple[list[AcceptedGroup], dict[str, float]] | None:
         """Waits for the current step's batch. None if there will be none."""
-        steps, orders = self._steps, self._orders
+        steps, commands = self._steps, self._commands
 
         def is_over() -> bool:
-            return self.is_interrupted or orders.is_stopping
+            return self.is_interrupted or commands.is_stopping
 
         def is_settled() -> bool:
-            decided = steps.is_full or steps.has_run_dry
-            return is_over() or (decided and not orders.is_paused)
+            decided = steps.is_full or steps.has_no_signal
+            return is_over() or (decided and not commands.is_paused)
 
         steps.is_awaited = True
         self._changes.notify()
@@ -85,7 +85,7 @@ class Feed:
         return steps.take_batch() if steps.is_full and not is_over() else None
 
     def why_no_batch(self) -> Ending:
-        if self.is_interrupted or self._orders.is_stopping:
+        if self.is_interrupted or self._commands.is_stopping:
             return Ending("the owner stopped the run")
         is_easy, step = self._steps.recent_reward > 0.5, self._steps.current + 1
         solved, wanted = ("nearly all", "harder") if is_easy else ("nearly none", "easier")
@@ -199,10 +199,11 @@ class Training:
         started, every = time.monotonic(), self.config.training.save_every
         while self._step < self.config.steps and self._skipped < _MAX_SKIPPED_STEPS:
             asked = time.monotonic()
-            if (taken := await self.feed.next_batch()) is None:
+            taken = await self.feed.next_batch()
+            if taken is None:
                 return
             idle = time.monotonic() - asked
-            figures = taken[1] | await self._learn(taken[0])
+            metrics = taken[1] | await self._learn(taken[0])
             await self._until_published()
             before = time.monotonic()
             if every and self._step % every == 0 and not self._skipped:
@@ -210,9 +211,9 @@ class Training:
             saving = time.monotonic() - before
             seconds = time.monotonic() - started
             started += seconds
-            computing = figures.pop("compute_seconds")
-            figures |= {
-                "tokens_per_second/generation": figures.pop("accepted_tokens") / seconds,
+            computing = metrics.pop("compute_seconds")
+            metrics |= {
+                "tokens_per_second/generation": metrics.pop("accepted_tokens") / seconds,
                 "tokens_per_second/training": sum(a.group.token_count for a in taken[0])
                 / computing,
                 "seconds": seconds,
@@ -220,7 +221,7 @@ class Training:
                 "idle": idle / seconds,
                 "blocked": (seconds - idle - computing - saving) / seconds,
             }
-            publishing = self._publish(group, self._step, figures)
+            publishing = self._publish(group, self._step, metrics)
             self._publishing = group.create_task(self._sparing_the_weights(publishing))
 
     async def _learn(self, batch: list[AcceptedGroup]) -> dict[str, float]:
@@ -231,21 +232,21 @@ class Training:
             if self.rollouts:
                 beside.create_task(self.rollouts.keep(self._step + 1, batch, "trained"))
             try:
-                figures = await asyncio.to_thread(self.learner.step, groups, folder)
+                metrics = await asyncio.to_thread(self.learner.step, groups, folder)
             except Wrecked as wreck:
                 self._commits.vouch_for(self._step)  # The update itself was finite.
                 raise Wrecked(f"in step {self._step + 1}, {wreck}") from wreck
         self.timeline.extend("training", self._step)
         self.timeline.begin("broadcast", self._step)
-        if "loss" in figures:
+        if "loss" in metrics:
             self._commits.vouch_for(self._step)
-        self._skipped = 0 if "loss" in figures else self._skipped + 1
+        self._skipped = 0 if "loss" in metrics else self._skipped + 1
         self._step += 1
         self.consume(self._step, batch)
-        figures |= self._by_grader(batch)
+        metrics |= self._by_grader(batch)
         pairs = zip(batch, groups, strict=True)
         penalty = fmean(fmean(accepted.group.rewards) - fmean(g.rewards) for accepted, g in pairs)
-        return figures | {"length_penalty": penalty}
+        return metrics | {"length_penalty": penalty}
 
     def _by_grader(self, batch: list[AcceptedGroup]) -> Counter[str]:
         """Its groups, and of an environment also the observations that were no tool's error."""
@@ -280,7 +281,7 @@ class Training:
             self.events.saved(step)
 
     async def _publish(
-        self, group: asyncio.TaskGroup, step: int, figures: dict[str, float]
+        self, group: asyncio.TaskGroup, step: int, metrics: dict[str, float]
     ) -> None:
         size = 0
         try:
@@ -288,8 +289,8 @@ class Training:
             self.announce(self.newest)
             self.timeline.extend("broadcast", step - 1)
         finally:
-            figures |= {"delta_bytes": size, "epoch": self.database.progress.epoch}
-            self.events.step(step, figures | self.policies.figures())
+            metrics |= {"delta_bytes": size, "epoch": self.database.progress.epoch}
+            self.events.step(step, metrics | self.policies.metrics())
             await self._commit()
         if self.config.evaluate_every and step % self.config.evaluate_every == 0:
             self._evaluate_beside(group)
@@ -299,7 +300,8 @@ class Training:
     def _evaluate_beside(self, group: asyncio.TaskGroup) -> None:
         # One that is slower than training must not pile up.
         if not (self.evaluation.is_busy or self.feed.is_interrupted):
-            self._evaluating.add(task := group.create_task(self._evaluate(self.newest)))
+            task = group.create_task(self._evaluate(self.newest))
+            self._evaluating.add(task)
             task.add_done_callback(self._evaluating.discard)
 
     async def _evaluate(self, policy: Policy) -> None:

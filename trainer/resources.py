@@ -13,8 +13,8 @@ from msgspec.structs import replace as replace_field
 
 from node.compute.launch import Compute, start_compute
 from node.engines.choice import EngineChoice
-from node.engines.hub import split_revision
 from node.errors import UserError
+from node.model.hub import split_revision
 from node.network import Network, open_network
 from node.protocol.envelope import Signed
 from node.protocol.fields import short
@@ -28,18 +28,18 @@ from node.runtime.status import Status
 from node.settings import Settings
 from node.swarm import Swarm
 from node.transfer.store import Store
-from trainer.calls.own_members import OwnMember
 from trainer.config import Config
+from trainer.grading import OwnerGrader, open_grader
 from trainer.learner.launch import start_rank0
 from trainer.metrics.events import Events
 from trainer.metrics.tracker import open_tracking
-from trainer.publishing.succession import farewells
-from trainer.rewards.grader import Grader, open_grader
+from trainer.publishing.succession import final_heads
+from trainer.run.provenance import save_provenance
+from trainer.run.resuming import OpenedRun, RunOptions, open_run
+from trainer.run.thresholds import PROFILED, find_thresholds
+from trainer.service.own_members import OwnMember
 from trainer.state.database import Database, saved_step
-from trainer.state.provenance import save_provenance
 from trainer.state.results import Results, find_results, stored_results
-from trainer.state.resuming import Opened, Wish, open_run
-from trainer.state.thresholds import PROFILED, find_thresholds
 from trainer.tasks.prepared import Tasks
 
 if TYPE_CHECKING:
@@ -52,10 +52,10 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Start:
+class StartOptions:
     """What the owner has asked for. `local` is the number of workers on this machine."""
 
-    wish: Wish
+    run: RunOptions
     engine: EngineChoice
     local: int
     as_json: bool
@@ -78,15 +78,15 @@ class Resources:
     evaluator: Child[Compute]
     scratch: Path
     #: If the owner grades.
-    grader: Grader | None
+    grader: OwnerGrader | None
     #: The last heads of the home's other runs.
-    farewells: list[Signed[Head]]
+    final_heads: list[Signed[Head]]
 
 
 @asynccontextmanager
-async def open_resources(settings: Settings, start: Start) -> AsyncIterator[Resources]:
+async def open_resources(settings: Settings, start: StartOptions) -> AsyncIterator[Resources]:
     home, scratch = settings.home, settings.home.path / "scratch"
-    config, abilities = start.wish.config, start.wish.abilities
+    config, capabilities = start.run.config, start.run.capabilities
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     async with AsyncExitStack() as stack:
@@ -95,15 +95,20 @@ async def open_resources(settings: Settings, start: Start) -> AsyncIterator[Reso
         home.remember_port(network.dht.port)
 
         log.info("loading %s", config.model)
-        learner = stack.enter_context(Child(start_rank0, config, abilities, restarts=False))
-        opened = await asyncio.to_thread(_open_run, home, start.wish, learner.remote, scratch)
+        learner = stack.enter_context(Child(start_rank0, config, capabilities, restarts=False))
+        opened = await asyncio.to_thread(_open_run, home, start.run, learner.remote, scratch)
         config, results, tasks = opened.config, opened.results, opened.tasks
         recipe, grader = recipe_of(results.run), None
         for line in tasks.summary():
             log.info("%s", line)
         if tasks.answers:
             grading = open_grader(
-                config, abilities, results.run, results.description, results.answers, tasks.answers
+                config,
+                capabilities,
+                results.run,
+                results.description,
+                results.answers,
+                tasks.answers,
             )
             grader = await stack.enter_async_context(grading)
 
@@ -117,7 +122,7 @@ async def open_resources(settings: Settings, start: Start) -> AsyncIterator[Reso
         await asyncio.to_thread(_take_pages, results.pages, swarm.store)
 
         def compute(choice: EngineChoice, generates: bool = False) -> Child[Compute]:
-            arguments, nice = (recipe, choice, abilities), _WORKERS_NICE * generates
+            arguments, nice = (recipe, choice, capabilities), _WORKERS_NICE * generates
             return stack.enter_context(Child(start_compute, *arguments, nice=nice, spins=generates))
 
         def member(name: str, file: str, role: Role, choice: EngineChoice) -> OwnMember:
@@ -134,10 +139,10 @@ async def open_resources(settings: Settings, start: Start) -> AsyncIterator[Reso
         database = stack.enter_context(closing(Database(results.database)))
         step = database.progress.saved
         saved = results.state(step) if step else None
-        starting = (results.description, saved, recipe, results.adapting, begun.model)
+        starting = (results.description, saved, recipe, results.lora_spec, begun.model)
         await asyncio.to_thread(learner.remote.start, *starting)
 
-        save_provenance(results, config, abilities, step)
+        save_provenance(results, config, capabilities, step)
         opened.has_started(home, step)
         others = [each for each in stored_results(home.path) if each.folder != results.folder]
         tracking = open_tracking(config.metrics, config.name, results.run.digest, results.folder)
@@ -157,24 +162,27 @@ async def open_resources(settings: Settings, start: Start) -> AsyncIterator[Reso
             evaluator,
             scratch,
             grader,
-            farewells(home, others, results.run.digest),
+            final_heads(home, others, results.run.digest),
         )
 
 
-def _open_run(home: Home, wish: Wish, learner: "Rank0", scratch: Path) -> Opened:
+def _open_run(home: Home, run: RunOptions, learner: "Rank0", scratch: Path) -> OpenedRun:
     """It says which run this is, and makes the weights that a continued one starts from."""
-    opened = open_run(home, wish, learner, scratch)
+    opened = open_run(home, run, learner, scratch)
     log.log(logging.WARNING if opened.is_notable else logging.INFO, "%s", opened.news)
-    if (results := opened.results).continues and not results.start.exists():
+    results = opened.results
+    if results.continues and not results.start.exists():
         source = find_results(home.path, results.continues)
         step = saved_step(source.database)
         log.info("starting from step %d of run %s", step, short(source.run.digest))
-        learner.export_state(source.state(step), source.description, results.start, source.adapting)
+        learner.export_state(
+            source.state(step), source.description, results.start, source.lora_spec
+        )
     return opened
 
 
 def _share_memory(
-    start: Start, learner: "Rank0", results: Results, tasks: Tasks
+    start: StartOptions, learner: "Rank0", results: Results, tasks: Tasks
 ) -> tuple[EngineChoice, EngineChoice, EngineChoice]:
     """For the validator, the evaluation, and each local worker."""
     recipe, engine = recipe_of(results.run), start.engine
@@ -185,7 +193,9 @@ def _share_memory(
     return validator, evaluation, _choice_of_workers(start, recipe, spare, is_on_gpu)
 
 
-def _choice_of_workers(start: Start, recipe: Recipe, spare: int, is_on_gpu: bool) -> EngineChoice:
+def _choice_of_workers(
+    start: StartOptions, recipe: Recipe, spare: int, is_on_gpu: bool
+) -> EngineChoice:
     """On a GPU a worker's cache would take the memory that the learner needs later."""
     if not start.local:
         return start.engine

@@ -21,9 +21,9 @@ from node.errors import GaveUp, UserError, cause_of
 from node.runtime import disk
 from node.runtime.child import STOP_SIGNALS, ChildFailed
 from node.runtime.hardware import has_compute
+from node.runtime.logs import start_logging
+from node.runtime.output import print_whole, printable
 from node.runtime.scratch import clear_leftovers
-from node.runtime.terminal.logs import start_logging
-from node.runtime.terminal.output import print_whole, printable
 
 Command = Callable[..., None]
 

@@ -19,23 +19,23 @@ from node.cli.options import (
     check_ticket,
     joins,
 )
-from node.cli.volunteer import Choices
+from node.cli.volunteer import Preferences
 from node.engines.choice import choose_engine, installed_vllm
 from node.errors import UserError
 from node.protocol.fields import GiB
-from node.rewards.abilities import abilities_from
+from node.rewards.capabilities import capabilities_from
 from node.rewards.sandbox import sandbox_problem
 from node.runtime.hardware import detect_hardware, has_compute, use_device
 from node.runtime.home import key_of, remembered_bootstraps, remembered_run
+from node.runtime.output import emit, print_table
 from node.runtime.scratch import ScratchFolder
-from node.runtime.terminal.output import emit, print_table
 from node.settings import Settings
 
 
 @joins
 def runs(options: JoinOptions, as_json: JsonOption = False) -> None:
     """List the runs that are announced, and that some peer answers for."""
-    from node.roles.visit import list_runs
+    from node.roles.diagnostics import list_runs
 
     with _visiting(options) as settings:
         found = asyncio.run(list_runs(settings))
@@ -71,29 +71,33 @@ def doctor(
         emit(as_json, text, check=name, ok=ok, detail=detail)
 
     run_id = whole_run_id(run, home) if run else None
-    options = options.by(ticket := check_ticket(ticket_text))
+    ticket = check_ticket(ticket_text)
+    options = options.by(ticket)
     use_device(device)
     hardware, problem = detect_hardware(), sandbox_problem()
-    abilities = abilities_from(allow_code and not problem, plugin)
+    capabilities = capabilities_from(allow_code and not problem, plugin)
     gpu = f"{hardware.gpu} with {hardware.gpu_memory / GiB:.0f} GiB" if hardware.gpu else "no GPU"
     report("hardware", True, f"{hardware.cores} cores, {hardware.memory / GiB:.0f} GiB, {gpu}")
     report("engine", *_engine())
     report("sandbox", not problem, problem or "works; pass --allow-code to take code tasks")
-    report("rewards", True, ", ".join(abilities.graders))
+    report("rewards", True, ", ".join(capabilities.graders))
     if options.bootstrap or remembered_bootstraps(home):
-        from node.roles.finding import Wanted
-        from node.roles.knocking import Visitor
-        from node.roles.visit import check_against_run
+        from node.roles.diagnostics import check_against_run
+        from node.roles.discovery import Wanted
+        from node.roles.joining import JoinCredentials
 
-        choices = Choices.stored_in(home)
+        choices = Preferences.stored_in(home)
         owner = ticket.owner if ticket else None if run_id else choices.follow
         last = remembered_run(home)
-        wanted, visitor = Wanted(run_id, owner, last), Visitor(choices.name or "doctor", ticket)
+        wanted, credentials = (
+            Wanted(run_id, owner, last),
+            JoinCredentials(choices.name or "doctor", ticket),
+        )
         # A private run knows the home's key, and a ticket may be good for only one.
         key = key_of(home) if ticket or owner or last else None
         with _visiting(options) as settings:
             settings = replace(settings, member_key=key)
-            asyncio.run(check_against_run(settings, wanted, visitor, abilities, report))
+            asyncio.run(check_against_run(settings, wanted, credentials, capabilities, report))
     else:
         report(
             "network",

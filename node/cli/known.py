@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from node.cli.command import check_hex
-from node.cli.volunteer import Choices
+from node.cli.volunteer import Preferences
 from node.errors import UserError
 from node.roles.ledger_copy import read_copy
 
@@ -22,7 +22,7 @@ def whole_run_id(text: str, home: Path) -> str:
 def whole_owner(text: str, home: Path) -> str:
     if len(text.strip()) == 64:
         return check_hex(text, "owner's key")
-    owners = {*filter(None, [Choices.stored_in(home).follow])}
+    owners = {*filter(None, [Preferences.stored_in(home).follow])}
     for path in home.glob("ledgers/*.ledger"):
         with suppress(UserError), read_copy(path) as (run, _):
             owners.add(run.signer)
@@ -30,9 +30,11 @@ def whole_owner(text: str, home: Path) -> str:
 
 
 def _whole(text: str, known: Collection[str], what: str) -> str:
-    if not re.fullmatch("[0-9a-f]{1,63}", start := text.strip().lower()):
+    start = text.strip().lower()
+    if not re.fullmatch("[0-9a-f]{1,63}", start):
         return check_hex(text, what)
-    if len(found := sorted(each for each in known if each.startswith(start))) > 1:
+    found = sorted(each for each in known if each.startswith(start))
+    if len(found) > 1:
         raise UserError(f"the {what} {start} is the start of both {found[0]} and {found[1]}")
     if not found:
         raise UserError(

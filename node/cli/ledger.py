@@ -18,7 +18,7 @@ from node.protocol.fields import short
 from node.protocol.ledger import COUNTS, Event, LedgerEntry
 from node.roles.ledger_copy import read_copy
 from node.runtime.home import default_home
-from node.runtime.terminal.output import emit, print_table, printable
+from node.runtime.output import emit, print_table, printable
 
 # Where a formula could begin. A spreadsheet that splits at another separator than the comma pays
 # no heed to our quotes, and begins a cell after each. `printable` leaves no tab or line break.

@@ -115,7 +115,8 @@ class JoinOptions:
 def _as_before(endpoint: Endpoint, port: int) -> Endpoint:
     """A trainer that has no bootstrap is its friends' bootstrap, and they know only its address."""
     try:
-        (before := Endpoint(endpoint.host, port)).bind().close()
+        before = Endpoint(endpoint.host, port)
+        before.bind().close()
     except (UserError, OverflowError) as error:
         log.warning("friends will need the new address: %s", error)
         return endpoint
@@ -214,7 +215,9 @@ class EngineOptions(DeviceOptions):
             self.engine, self.tensor_parallel, detect_hardware(), installed_vllm()
         )
         if found.name == "torch" and self.gpu_share is not None:
-            if not (memory := detect_hardware().gpu_memory):
+            memory = detect_hardware().gpu_memory
+            if not memory:
                 raise UserError("--gpu-share needs a GPU; --max-memory limits any device")
-            limit = min(share := int(self.gpu_share * memory), limit or share)
+            share = int(self.gpu_share * memory)
+            limit = min(share, limit or share)
         return replace(found, device=device, max_memory=limit, gpu_share=self.gpu_share)

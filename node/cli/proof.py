@@ -13,17 +13,17 @@ from node.cli.command import JsonOption, require_compute, takes
 from node.cli.options import AllowCodeOption, DeviceOptions, EngineOptions, PluginOption
 from node.compute.launch import start_calibration, start_compute
 from node.errors import UserError
-from node.proof.fitting import means_of, suggest, worst_of
+from node.proof.calibration import means_of, suggest, worst_of
 from node.proof.thresholds import PROFILES, at_temperature, judge
-from node.protocol.pool import FEWEST_MARGINAL, Finding
+from node.protocol.findings import FEWEST_MARGINAL, Finding
 from node.protocol.run import Precision
-from node.rewards.abilities import abilities_from
+from node.rewards.capabilities import capabilities_from
 from node.runtime.child import Child
 from node.runtime.hardware import detect_hardware
-from node.runtime.terminal.output import emit
+from node.runtime.output import emit
 
 if TYPE_CHECKING:
-    from node.proof.evidence import Exhibit
+    from node.proof.evidence import EvidenceItem
 
 
 @takes("computing", DeviceOptions)
@@ -42,59 +42,63 @@ def verify(
 ) -> None:
     """Replay the evidence of a slash. Exits with 1 if the accused's work passes the checks."""
     require_compute("verify")
-    from node.proof.evidence import Tally, open_evidence
+    from node.proof.evidence import ReplayResult, open_evidence
 
     choice = computing.choose()
-    *_, last = exhibits = asyncio.run(open_evidence(path))
-    folders, missing = _find_checkpoints(exhibits, path, model or [])
-    abilities = abilities_from(allow_code, plugin)
-    used = {each.grader for exhibit in exhibits for each in exhibit.file.assignments}
+    *_, last = items = asyncio.run(open_evidence(path))
+    folders, missing = _find_checkpoints(items, path, model or [])
+    capabilities = capabilities_from(allow_code, plugin)
+    used = {each.grader for item in items for each in item.file.assignments}
     for source in last.recipe.sources:
-        if (lack := abilities.lacks(source)) and source.reward in used:
+        lack = capabilities.lacks(source)
+        if lack and source.reward in used:
             raise UserError(f"cannot regrade this evidence: {lack}")
-    tally = Tally()
-    with Child(start_compute, last.recipe, choice, abilities) as child:
-        for exhibit in exhibits:
-            if (folder := folders.get(exhibit.manifest.digest)) is None:
-                tally.skip()
+    result = ReplayResult()
+    with Child(start_compute, last.recipe, choice, capabilities) as child:
+        for item in items:
+            folder = folders.get(item.manifest.digest)
+            if folder is None:
+                result.skip()
                 continue
-            rules = exhibit.charge.thresholds
-            (replayed,) = child.remote.checker.validate(folder, [exhibit.file], rules)
-            tally.add(exhibit, findings := exhibit.of_the_accused(replayed))
-            _show(exhibit, findings, exhibit is not last, as_json)
-    run, charge = last.run.digest, last.charge
-    text = f"Run {run} slashed the key {charge.accused} for {charge.reason}. "
-    if tally.marginal:
-        text += f"Marginal groups: {tally.marginal}, and {FEWEST_MARGINAL} confirm a slash. "
+            rules = item.accusation.thresholds
+            (replayed,) = child.remote.checker.validate(folder, [item.file], rules)
+            findings = item.of_the_accused(replayed)
+            result.add(item, findings)
+            _show(item, findings, item is not last, as_json)
+    run, accusation = last.run.digest, last.accusation
+    text = f"Run {run} slashed the key {accusation.accused} for {accusation.reason}. "
+    if result.marginal:
+        text += f"Marginal groups: {result.marginal}, and {FEWEST_MARGINAL} confirm a slash. "
     if missing:
         text += f"Checkpoints that are missing, so that strikes were left out: {len(missing)}. "
-    fields = {"run": run, "accused": charge.accused, "reason": charge.reason}
-    counts = {"marginal": tally.marginal, "missing": missing}
-    outcome = tally.outcome
+    fields = {"run": run, "accused": accusation.accused, "reason": accusation.reason}
+    counts = {"marginal": result.marginal, "missing": missing}
+    outcome = result.outcome
     emit(as_json, f"{text}The replay finds: {outcome}.", outcome=outcome, **fields, **counts)
     sys.exit(outcome == "accepted")
 
 
 def _find_checkpoints(
-    exhibits: list["Exhibit"], path: Path, given: list[Path]
+    items: list["EvidenceItem"], path: Path, given: list[Path]
 ) -> tuple[dict[str, Path], list[str]]:
     """Folders by manifest, and the manifests that have none. Only the slash's own is a must."""
-    *earlier, last = exhibits
+    *earlier, last = items
     folders = {last.manifest.digest: last.find_checkpoint(path, given)}
     missing: list[str] = []
-    for exhibit in earlier:
-        if (manifest := exhibit.manifest.digest) not in (*folders, *missing):
+    for item in earlier:
+        manifest = item.manifest.digest
+        if manifest not in (*folders, *missing):
             try:
-                folders[manifest] = exhibit.find_checkpoint(path, given)
+                folders[manifest] = item.find_checkpoint(path, given)
             except UserError as error:
                 print(f"warning: cannot replay an earlier strike: {error}", file=sys.stderr)
                 missing.append(manifest)
     return folders, missing
 
 
-def _show(exhibit: "Exhibit", findings: dict[int, Finding], earlier: bool, as_json: bool) -> None:
-    place = {"step": exhibit.step, "submission": exhibit.charge.submission, "earlier": earlier}
-    prefix = f"earlier, step {exhibit.step + 1}, " if earlier else ""
+def _show(item: "EvidenceItem", findings: dict[int, Finding], earlier: bool, as_json: bool) -> None:
+    place = {"step": item.step, "submission": item.accusation.submission, "earlier": earlier}
+    prefix = f"earlier, step {item.step + 1}, " if earlier else ""
     for slot, finding in findings.items():
         cause = "" if finding.judgement == "accepted" else f" ({finding})"
         fields = msgspec.to_builtins(msgspec.structs.replace(finding, witnesses=()))

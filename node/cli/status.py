@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 
 from node.cli.command import HomeOption, JsonOption
-from node.cli.volunteer import Choices
+from node.cli.volunteer import Preferences
 from node.errors import UserError
 from node.protocol.ledger import COUNTS
 from node.roles.ledger_copy import read_copy
 from node.runtime.home import default_home, is_in_use
+from node.runtime.output import emit, printable
 from node.runtime.status import Status, read_status
-from node.runtime.terminal.output import emit, printable
 
 
 def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
@@ -23,7 +23,7 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
     found = read_status(path)
     if found is None:
         raise UserError(f"no node has run in {path}; pass its --home, or 'intellect-node start'")
-    running, ever, choices = is_in_use(path), _contributed(path, found), Choices.stored_in(path)
+    running, ever, choices = is_in_use(path), _contributed(path, found), Preferences.stored_in(path)
     if as_json:
         more = {"contributed": ever, "choices": choices.given()}
         emit(True, "", running=running, **msgspec.to_builtins(found), **more)

@@ -11,11 +11,11 @@ import typer
 from node.cli.command import HomeOption, JsonOption
 from node.cli.options import EngineOptions, JoinOptions
 from node.errors import UserError
-from node.runtime.documents.stored import read_json
 from node.runtime.files import write_atomically
 from node.runtime.home import default_home, is_in_use
 from node.runtime.limits import PAUSE_FILE
-from node.runtime.terminal.output import emit
+from node.runtime.output import emit
+from node.runtime.stored import read_json
 
 _FILE = "choices.json"
 
@@ -46,7 +46,7 @@ class VolunteerOptions:
     ] = False
 
 
-class Choices(msgspec.Struct):
+class Preferences(msgspec.Struct):
     """By the names of the options."""
 
     # To pass it over would lift the volunteer's limits.
@@ -67,11 +67,13 @@ class Choices(msgspec.Struct):
     version: int = 1
 
     @classmethod
-    def stored_in(cls, home: Path) -> "Choices":
+    def stored_in(cls, home: Path) -> "Preferences":
         return read_json(home / _FILE, cls) or cls()
 
     @classmethod
-    def of(cls, own: VolunteerOptions, joining: JoinOptions, computing: EngineOptions) -> "Choices":
+    def of(
+        cls, own: VolunteerOptions, joining: JoinOptions, computing: EngineOptions
+    ) -> "Preferences":
         """Those given, and for the rest, those that the home remembers."""
         given = vars(joining) | vars(computing) | vars(own)
         given["keep"] = own.keep and str(own.keep.expanduser().absolute())
@@ -79,7 +81,8 @@ class Choices(msgspec.Struct):
         new = {name: given[name] for name in cls.__struct_fields__ if given.get(name) is not None}
         earlier = cls() if own.forget else cls.stored_in(joining.home_of("node").expanduser())
         choices = msgspec.structs.replace(earlier, **new)
-        if (name := choices.name) is not None and not (0 < len(name) <= 64 and name.isprintable()):
+        name = choices.name
+        if name is not None and not (0 < len(name) <= 64 and name.isprintable()):
             raise UserError("--name takes 1 to 64 printable characters")
         if choices.max_ram is not None and not 0.1 <= choices.max_ram < math.inf:
             raise UserError("--max-ram takes a number of GB, such as 7.5")
@@ -107,7 +110,8 @@ class Choices(msgspec.Struct):
 
 def pause(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Have the node stop its work and give back its memory, until 'resume'."""
-    (path := _used(home) / PAUSE_FILE).touch()
+    path = _used(home) / PAUSE_FILE
+    path.touch()
     later = "" if is_in_use(path.parent) else " It is not running, and will start paused."
     emit(as_json, f"Paused.{later}", paused=True)
 
@@ -119,6 +123,7 @@ def resume(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
 
 def _used(home: Path | None) -> Path:
-    if not ((path := (home or default_home("node")).expanduser()) / "key.json").exists():
+    path = (home or default_home("node")).expanduser()
+    if not (path / "key.json").exists():
         raise UserError(f"no node has run in {path}; pass its --home")
     return path

@@ -25,19 +25,19 @@ from node.cli.options import (
     check_ticket,
     joins,
 )
-from node.cli.volunteer import Choices, VolunteerOptions
+from node.cli.volunteer import Preferences, VolunteerOptions
 from node.engines.choice import EngineChoice
 from node.errors import DiskFull, UserError
+from node.model.files import weight_files
 from node.protocol.fields import short
 from node.protocol.peer import Role
-from node.rewards.abilities import abilities_from
+from node.rewards.capabilities import capabilities_from
 from node.runtime.disk import has_heard_a_stop
-from node.runtime.documents.model_files import weight_files
 from node.runtime.hardware import detect_hardware
 from node.runtime.limits import Hours, confine
+from node.runtime.output import emit
 from node.runtime.status import Status
-from node.runtime.terminal.output import emit
-from node.transfer.base.finding import BaseWish
+from node.transfer.local_model import BaseModelOptions
 
 
 class RoleChoice(enum.StrEnum):
@@ -57,11 +57,11 @@ class BaseOptions:
         bool, typer.Option("--download-base", help="Get the base model from Hugging Face.")
     ] = False
 
-    def check(self) -> BaseWish:
+    def check(self) -> BaseModelOptions:
         folder = self.base_model and self.base_model.expanduser().absolute()
         if folder and not (folder.is_dir() and weight_files(folder)):
             raise UserError(f"--base-model takes a folder with .safetensors files, not {folder}")
-        return BaseWish(folder, self.download_base)
+        return BaseModelOptions(folder, self.download_base)
 
 
 @joins
@@ -89,7 +89,7 @@ def start(
     as_json: JsonOption = False,
 ) -> None:
     """Join a run and work for it until it ends. The home remembers the name and the limits."""
-    home, choices = options.home_of("node").expanduser(), Choices.of(own, options, computing)
+    home, choices = options.home_of("node").expanduser(), Preferences.of(own, options, computing)
     run_id = whole_run_id(run, home) if run is not None else None
     choices.follow = choices.follow and whole_owner(choices.follow, home)
     if ticket := check_ticket(ticket_text):
@@ -102,11 +102,11 @@ def start(
         require_compute(f"the {role} role")
     max_ram = int(choices.max_ram * 1e9) if choices.max_ram else None
     choice = _engine_for(role, choices.computing(computing), max_ram)
-    abilities, wish = abilities_from(allow_code, plugin), base.check()
+    capabilities, wish = capabilities_from(allow_code, plugin), base.check()
     with choices.joining(options).by(ticket).open("node") as settings:
         settings.require_bootstrap()
         choices.store_in(settings.home.path)
-        from node.daemon import Wishes, run_daemon
+        from node.daemon import NodeOptions, run_daemon
         from node.roles.supervisor import WorkSettings
 
         confine(choices.threads, choices.priority != "normal")
@@ -122,10 +122,10 @@ def start(
                 fields["run"] = run_id
             emit(as_json, f"Ready at {status.address} with the key {key}", **fields)
 
-        work = WorkSettings(chosen, run_id, choice, abilities, share_log, context.obj)
-        wishes = Wishes(follow, keep, hours, max_ram, wish, ticket)
+        work = WorkSettings(chosen, run_id, choice, capabilities, share_log, context.obj)
+        node_options = NodeOptions(follow, keep, hours, max_ram, wish, ticket)
         try:
-            run_until_stopped(run_daemon(settings, work, wishes, status, ready))
+            run_until_stopped(run_daemon(settings, work, node_options, status, ready))
         except DiskFull:
             if not has_heard_a_stop():  # A node that is stopped has nothing to save.
                 raise
@@ -173,7 +173,7 @@ def fetch(
     with options.by(ticket).open("fetch") as settings:
         settings.require_bootstrap()
         from node.roles.fetch import Fetch
-        from node.runtime.terminal.progress import progress_bar
+        from node.runtime.progress import progress_bar
 
         with progress_bar() as report:
             work = Fetch(run_id, step, out, patience, report, wish, ticket)

@@ -14,14 +14,14 @@ from transformers import PreTrainedModel
 
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
-from node.engines.download import find_model
 from node.engines.interface import Request
-from node.engines.model import context_of, empty_model, safe_settings
 from node.engines.replay import measure
-from node.engines.traits import is_mixture
 from node.errors import UserError
+from node.model.download import find_model
+from node.model.loading import context_of, empty_model, safe_settings
+from node.model.traits import is_mixture
+from node.proof.calibration import CalibrationSample, Honest
 from node.proof.checks import AssignedGroup
-from node.proof.fitting import Honest, Survey
 from node.proof.rollouts import Group
 from node.protocol.fields import MAX_SENTENCE, Blob
 from node.protocol.run import Model, Precision, Recipe, Sampling, Source
@@ -30,7 +30,7 @@ from node.runtime.scratch import ScratchFolder
 
 _GROUP_SIZE = 4
 _LONGEST_OPENING = 128
-_OPENINGS = (
+_OPEN_STEPS = (
     "Problem: What is {} times {}? Solution: Let us work step by step.",
     "def clamp(values, low={}, high={}):",
     "In the year {}, a ship with {} people aboard set out to",
@@ -73,20 +73,21 @@ class Calibration:
 
     def generate(self, groups: int, tokens: int) -> list[AssignedGroup]:
         """The groups that were asked for come first, and as many of each short length follow."""
-        if tokens > (most := self._context - min(_LONGEST_OPENING, self._context // 2)):
+        most = self._context - min(_LONGEST_OPENING, self._context // 2)
+        if tokens > most:
             raise UserError(f"--tokens can be at most {most} for this model")
         policy = self._load(self._precision, self._choice, tokens)
         lengths = (tokens, *(short for short in _SHORT if short < tokens))
         with self._refusing_overflow():
             return [each for n in lengths for each in self._generate(policy, (), groups, n)]
 
-    def check(self, assigned: list[AssignedGroup], on_cpu: bool = False) -> Survey:
+    def check(self, assigned: list[AssignedGroup], on_cpu: bool = False) -> CalibrationSample:
         """After vLLM has generated, restart the child first: only that frees the device."""
         choice = replace(self._choice, device="cpu") if on_cpu else self._choice
         honest = self._measure(self._load(self._precision, choice), assigned)
         return self._conclude(assigned, honest, choice)
 
-    def survey(self, prompts: Sequence[Prompt], longest: int, seconds: float) -> Survey:
+    def survey(self, prompts: Sequence[Prompt], longest: int, seconds: float) -> CalibrationSample:
         """Generate and check ever longer samples with one copy of the model, for about this long.
 
         The first round is three passes through the model, and runs however long they take. So a
@@ -99,7 +100,8 @@ class Calibration:
         honest: Honest = []
         reached, affordable = 0, _ROUNDS[0][1]
         for groups, wanted in _ROUNDS:
-            if (tokens := min(wanted, longest, self._context // 2, affordable)) <= reached:
+            tokens = min(wanted, longest, self._context // 2, affordable)
+            if tokens <= reached:
                 break
             began = time.monotonic()
             with self._refusing_overflow():
@@ -112,12 +114,14 @@ class Calibration:
 
     def _conclude(
         self, assigned: list[AssignedGroup], honest: Honest, choice: EngineChoice
-    ) -> Survey:
+    ) -> CalibrationSample:
         if not is_mixture(safe_settings(self._folder)):
-            return Survey(self._precision, honest)
+            return CalibrationSample(self._precision, honest)
         if self._precision == "bf16":
-            return Survey(self._precision, honest, honest)
-        return Survey(self._precision, honest, self._measure(self._load("bf16", choice), assigned))
+            return CalibrationSample(self._precision, honest, honest)
+        return CalibrationSample(
+            self._precision, honest, self._measure(self._load("bf16", choice), assigned)
+        )
 
     def _load(self, precision: Precision, choice: EngineChoice, tokens: int = 1) -> LoadedPolicy:
         config = self._config.get_text_config(decoder=True)
@@ -153,14 +157,14 @@ class Calibration:
         ]
 
     def _opening(self, slot: int) -> Prompt:
-        text = _OPENINGS[slot % len(_OPENINGS)].format(*self._rng.sample(range(10, 2000), 2))
+        text = _OPEN_STEPS[slot % len(_OPEN_STEPS)].format(*self._rng.sample(range(10, 2000), 2))
         return tuple(self._tokenizer.encode(text).ids[:_LONGEST_OPENING]) or (0,)
 
     def _measure(self, policy: LoadedPolicy, assigned: list[AssignedGroup]) -> Honest:
         model = policy.model(self._folder)
         with self._refusing_overflow(), _watching_range(model):
             pairs = zip(measure(model, assigned, self._temperature), assigned, strict=True)
-        return [(measured.figures, group.token_count) for measured, (_, group) in pairs]
+        return [(measured.statistics, group.token_count) for measured, (_, group) in pairs]
 
     @contextmanager
     def _refusing_overflow(self) -> Iterator[None]:

@@ -10,16 +10,16 @@ from msgspec.structs import replace
 from node.compute.grading import grade_completions
 from node.compute.policy import LoadedPolicy
 from node.engines.replay import measure
-from node.episodes.environments import Environments
-from node.episodes.play import Play
-from node.episodes.replay import check_episodes
+from node.environments.processes import Environments
+from node.environments.replay import check_episodes
+from node.environments.runner import EpisodeRunner
 from node.errors import Refused
 from node.proof import checks
-from node.proof.excuses import GRADING_FAILED, check_of_failures
+from node.proof.no_fault import check_of_failures
 from node.proof.rollouts import Group, read_groups
 from node.proof.thresholds import judge
 from node.protocol.fields import MAX_SENTENCE
-from node.protocol.pool import ENVIRONMENT, Finding
+from node.protocol.findings import Check, Finding
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, GroupFile
 from node.protocol.thresholds import Thresholds
@@ -38,7 +38,7 @@ class Checker:
         self._recipe = policy.recipe
         self._policy = policy
         self._graders = graders
-        self._environments = Environments(graders.abilities)
+        self._environments = Environments(graders.capabilities)
 
     def validate(
         self, folder: Path, files: list[GroupFile], thresholds: Thresholds
@@ -56,7 +56,7 @@ class Checker:
                 assigned += zip(file.assignments, groups, strict=True)
             except Refused as refusal:
                 unread[number] = Finding(
-                    "inconclusive", refusal.reason, refusal.detail[:MAX_SENTENCE]
+                    "inconclusive", Check.UNREADABLE, str(refusal)[:MAX_SENTENCE]
                 )
         findings = iter(self.judge(folder, assigned, thresholds, self._recipe.sampling, witnessed))
         return [
@@ -77,7 +77,7 @@ class Checker:
         Of those, the ones at the places `witnessed` get witnesses.
         """
         model = self._policy.model(folder)
-        spell = self._policy.wording(sampling).spelled
+        spell = self._policy.chat_codec(sampling).spelled
         failures = [
             Finding("inconclusive", check_of_failures(sampling), group.failure)
             if group.failure
@@ -89,7 +89,7 @@ class Checker:
         pairs = [assigned[place] for place in sound]
         measurements = measure(model, pairs, sampling.temperature, due)
         numeric = [
-            judge(measured.figures, group.token_count, thresholds)
+            judge(measured.statistics, group.token_count, thresholds)
             for measured, (_, group) in zip(measurements, pairs, strict=True)
         ]
         replayed = self._replay(pairs, numeric, sampling)
@@ -103,13 +103,13 @@ class Checker:
         self, pairs: Sequence[checks.AssignedGroup], numeric: Sequence[Finding], sampling: Sampling
     ) -> list[Finding | None]:
         """No environment is given replies whose draws have not passed."""
-        wording, longest = self._policy.wording(sampling), self._recipe.longest_prompt
+        chat_codec, longest = self._policy.chat_codec(sampling), self._recipe.longest_prompt
 
         def replay(pair: checks.AssignedGroup, finding: Finding) -> Finding | None:
             if not pair[0].task.episode or finding.judgement != "accepted":
                 return None
-            new_play = partial(Play, pair[0], self._environments, wording, longest)
-            return check_episodes(pair[1], new_play, wording.spelled)
+            new_play = partial(EpisodeRunner, pair[0], self._environments, chat_codec, longest)
+            return check_episodes(pair[1], new_play, chat_codec.spelled)
 
         with patiently(), ThreadPoolExecutor(_REPLAYS_AT_ONCE) as threads:
             each = threads.map if sampling.max_turns else map
@@ -128,14 +128,16 @@ class Checker:
         if numeric.judgement != "fraud":
             rewards = replayed or self._check_rewards(assignment, group)
             found = [numeric, rewards, checks.check_endings(group, measured, sampling)]
-            # A marginal figure must not hide behind a lesser doubt: it counts against the key.
+            # A marginal statistic must not hide behind a lesser doubt: it counts against the key.
             ranks = {"fraud": 0, "inconclusive": 1, "accepted": 2}
             finding = min(
                 filter(None, found), key=lambda f: (ranks[f.judgement], not f.is_marginal)
             )
         witnesses = tuple(witness for _, witness in sorted(measured.witnesses.items()))
         logprobs = measured.logprobs if finding.judgement == "accepted" else b""
-        return replace(finding, figures=numeric.figures, witnesses=witnesses, logprobs=logprobs)
+        return replace(
+            finding, statistics=numeric.statistics, witnesses=witnesses, logprobs=logprobs
+        )
 
     def _check_rewards(self, assignment: Assignment, group: Group) -> Finding | None:
         tokenizer, marks = self._policy.tokenizer, self._recipe.sampling.thinking_marks
@@ -144,8 +146,8 @@ class Checker:
                 self._graders, tokenizer, marks, assignment, group.completions
             )
         except RewardFailed as error:
-            return Finding("inconclusive", GRADING_FAILED, as_sentence(error))
+            return Finding("inconclusive", Check.GRADING_FAILED, as_sentence(error))
         finding = checks.check_rewards(group, regraded, is_repeatable(assignment.grader))
         if finding and assignment.task.episode:
-            return Finding("inconclusive", ENVIRONMENT, finding.detail)
+            return Finding("inconclusive", Check.ENVIRONMENT, finding.detail)
         return finding

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from node.engines.interface import Engine, Request, Turn
-from node.episodes.environments import EnvironmentFailed
-from node.episodes.play import Play
+from node.environments.processes import EnvironmentFailed
+from node.environments.runner import EpisodeRunner
 from node.proof.rollouts import Completion, Group
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment
@@ -24,7 +24,7 @@ _IDLE_SECONDS, _LINGER_SECONDS = 0.25, 0.02
 class _Playing:
     """`decoding` counts the samples that are within a turn."""
 
-    play: Play
+    play: EpisodeRunner
     thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     prompt: tuple[int, ...] = ()
     decoding: int = 0
@@ -39,7 +39,7 @@ class Driver:
     """Takes assignments with or without an environment, and gives their groups with no rewards."""
 
     def __init__(
-        self, engine: Engine, sampling: Sampling, new_play: Callable[[Assignment], Play]
+        self, engine: Engine, sampling: Sampling, new_play: Callable[[Assignment], EpisodeRunner]
     ) -> None:
         self._engine = engine
         self._sampling = sampling
@@ -103,7 +103,8 @@ class Driver:
             ticket, turns = self._asked.pop(asked)
             playing = self._playing[ticket]
             for turn in turns:
-                self._engine.resume(turn, observation := asked.result().get(turn.sample))
+                observation = asked.result().get(turn.sample)
+                self._engine.resume(turn, observation)
                 playing.decoding += observation is not None
             if not turns and not self._begin(ticket, playing, asked):
                 ended[ticket] = self._group(ticket, [])
@@ -123,7 +124,8 @@ class Driver:
     def _group(self, ticket: int, made: list[Completion]) -> Group:
         if assignment := self._plain.pop(ticket, None):
             return Group(assignment.slot, assignment.task.prompt, tuple(made), ())
-        (playing := self._playing.pop(ticket)).close()
+        playing = self._playing.pop(ticket)
+        playing.close()
         slot, outcomes = playing.play.assignment.slot, playing.play.outcomes
         if playing.failure:
             return Group(slot, (), (), (), failure=playing.failure)

@@ -10,14 +10,14 @@ from pathlib import Path
 from node.compute.driver import Driver
 from node.compute.grading import grade_completions
 from node.compute.policy import LoadedPolicy
-from node.episodes.environments import Environments
-from node.episodes.play import Play
+from node.environments.processes import Environments
+from node.environments.runner import EpisodeRunner
 from node.proof.rollouts import Completion, Group
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment
 from node.rewards.grading import Graders
 from node.rewards.scores import RewardFailed, as_sentence
-from node.runtime.terminal.output import printable
+from node.runtime.output import printable
 
 # `advance` returns this often. A return costs the engine about a millisecond.
 _TURN_SECONDS = 0.25
@@ -32,7 +32,7 @@ class Generator:
         self.recipe = policy.recipe
         self._policy = policy
         self._graders = graders
-        self._environments = Environments(graders.abilities)
+        self._environments = Environments(graders.capabilities)
         self._driver: Driver | None = None
         self._decoding: dict[int, Assignment] = {}
         # A grader mostly waits for another process, so the engine decodes meanwhile.
@@ -47,20 +47,20 @@ class Generator:
             grading.cancel()
         self._decoding, self._grading = {}, {}
         engine, sampling = self._policy.engine(folder), self.recipe.sampling
-        self._driver = self._new_driver(folder, sampling, Play)
+        self._driver = self._new_driver(folder, sampling, EpisodeRunner)
         return max(1, engine.capacity(sampling, self.recipe.longest_prompt) // sampling.group_size)
 
     def advance(self, entering: Sequence[Mapping[int, Assignment]]) -> dict[int, Group] | None:
-        """Takes in slates of assignments by their tickets, and returns the groups that have ended.
+        """Takes in leases of assignments by their tickets, and returns the groups that have ended.
 
         It returns None in a new process, which has lost all that the last one had in hand.
         """
         if self._driver is None:
             return None
-        for slate in entering:
-            for ticket, each in slate.items():
+        for lease in entering:
+            for ticket, each in lease.items():
                 self._driver.add(ticket, each)
-            self._decoding |= slate
+            self._decoding |= lease
         deadline = time.monotonic() + _TURN_SECONDS
         while self._decoding and time.monotonic() < deadline:
             for ticket, group in self._driver.advance().items():
@@ -75,7 +75,7 @@ class Generator:
         folder: Path,
         assignments: list[Assignment],
         sampling: Sampling,
-        play: type[Play] = Play,
+        play: type[EpisodeRunner] = EpisodeRunner,
     ) -> list[Group]:
         """These groups from start to end. No other may be in hand."""
         driver, made = self._new_driver(folder, sampling, play), dict[int, Group]()
@@ -93,7 +93,8 @@ class Generator:
         return self._rewarded(assignment, group)
 
     def _rewarded(self, assignment: Assignment, group: Group) -> Group:
-        if not (failure := group.failure):
+        failure = group.failure
+        if not failure:
             tokenizer, marks = self._policy.tokenizer, self.recipe.sampling.thinking_marks
             try:
                 found = grade_completions(
@@ -105,9 +106,9 @@ class Generator:
         log.warning("%s; that group is dropped", printable(failure))
         return Group(group.slot, (), (), (), failure=failure)
 
-    def _new_driver(self, folder: Path, sampling: Sampling, play: type[Play]) -> Driver:
-        def new_play(assignment: Assignment) -> Play:
-            wording, longest = self._policy.wording(sampling), self.recipe.longest_prompt
-            return play(assignment, self._environments, wording, longest)
+    def _new_driver(self, folder: Path, sampling: Sampling, play: type[EpisodeRunner]) -> Driver:
+        def new_play(assignment: Assignment) -> EpisodeRunner:
+            chat_codec, longest = self._policy.chat_codec(sampling), self.recipe.longest_prompt
+            return play(assignment, self._environments, chat_codec, longest)
 
         return Driver(self._policy.engine(folder), sampling, new_play)

@@ -19,7 +19,8 @@ from node.runtime.watchdog import patiently, report_progress
 
 def grading_tokenizer(folder: Path, sampling: Sampling) -> Tokenizer:
     """A policy's tokenizer.json. Its `decode` drops special tokens, but for the visible ones."""
-    if not (path := folder / "tokenizer.json").is_file():
+    path = folder / "tokenizer.json"
+    if not path.is_file():
         raise UserError(f"{folder} lacks tokenizer.json")
     if not sampling.visible:
         return Tokenizer.from_file(str(path))

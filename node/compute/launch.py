@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from node.engines.choice import EngineChoice
 from node.protocol.run import Precision, Recipe
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.rewards.grading import Graders
 
 if TYPE_CHECKING:
@@ -25,18 +25,18 @@ class Compute:
 
 
 #: `start_compute`, or what the simulator puts in its place.
-StartCompute = Callable[[Recipe, EngineChoice, Abilities], Compute]
+StartCompute = Callable[[Recipe, EngineChoice, Capabilities], Compute]
 
 
 def start_compute(
-    recipe: Recipe, choice: EngineChoice | None = None, abilities: Abilities | None = None
+    recipe: Recipe, choice: EngineChoice | None = None, capabilities: Capabilities | None = None
 ) -> Compute:
     from node.compute.checker import Checker
     from node.compute.generator import Generator
     from node.compute.policy import LoadedPolicy
 
     policy = LoadedPolicy(recipe, choice or EngineChoice())
-    graders = Graders(abilities, recipe.grades_by)
+    graders = Graders(capabilities, recipe.grades_by)
     return Compute(Generator(policy, graders), Checker(policy, graders))
 
 

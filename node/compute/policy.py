@@ -9,14 +9,14 @@ from transformers import PreTrainedModel
 from node.compute.grading import grading_tokenizer
 from node.engines.choice import EngineChoice
 from node.engines.interface import Engine
-from node.engines.memory.budget import Budget
-from node.engines.memory.fitting import fit_engine
-from node.engines.model import best_device
 from node.engines.threads import leave_busy_cores_alone
-from node.engines.torch_engine import TorchEngine
+from node.engines.torch.engine import TorchEngine
+from node.engines.torch.fitting import fit_engine
 from node.engines.vllm.engine import VllmEngine
 from node.engines.vllm.launch import uses_vllm
-from node.episodes.wording import Wording
+from node.environments.chat_codec import ChatCodec
+from node.model.loading import best_device
+from node.model.memory.budget import MemoryBudget
 from node.protocol.run import Recipe, Sampling
 from node.rewards.grading import memory_of_graders
 from node.runtime.watchdog import starting_engine
@@ -37,7 +37,7 @@ class LoadedPolicy:
         self._longest_prompt = recipe.longest_prompt
         self._engines: dict[str, Engine] = {}
         self._loaded: dict[str, Path] = {}
-        self._wording: Wording | None = None
+        self._chat_codec: ChatCodec | None = None
 
     def engine(self, folder: Path) -> Engine:
         if self._generates_with == "vllm" and "vllm" not in self._engines:
@@ -51,11 +51,11 @@ class LoadedPolicy:
         assert isinstance(engine, TorchEngine)
         return engine.model
 
-    def wording(self, sampling: Sampling) -> Wording:
+    def chat_codec(self, sampling: Sampling) -> ChatCodec:
         """Once a policy is loaded. It is kept, since it holds a second tokenizer."""
-        if not self._wording or self._wording.sampling != sampling:
-            self._wording = Wording(self.tokenizer, sampling)
-        return self._wording
+        if not self._chat_codec or self._chat_codec.sampling != sampling:
+            self._chat_codec = ChatCodec(self.tokenizer, sampling)
+        return self._chat_codec
 
     def expect_prompts(self, longest: int) -> None:
         """For a recipe that allows any prompt: memory is set aside only for those that come.
@@ -81,7 +81,7 @@ class LoadedPolicy:
         # A recipe with no sources is `eval`'s, whose tasks may have any grader.
         graders = memory_of_graders([each.reward for each in recipe.sources] or ["math"])
         with starting_engine():
-            budget = Budget(best_device(choice.device), choice.max_memory, graders)
+            budget = MemoryBudget(best_device(choice.device), choice.max_memory, graders)
             engine = fit_engine(folder, recipe.precision, budget, longest, generates)
         self._keep("torch", engine, folder)
 

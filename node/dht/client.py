@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import trio
 
-from node.dht.dial_back import ask_dial_back, offer_dial_backs
-from node.dht.introductions import Introducer, ask_to_meet, wait_for_meetings
-from node.dht.libp2p_host import Host, info_of, open_host
+from node.dht.libp2p_host import Libp2pHost, info_of, open_host
 from node.dht.lookups import Lookups
+from node.nat.dial_back import ask_dial_back, offer_dial_backs
+from node.nat.rendezvous_server import RendezvousServer, ask_to_meet, wait_for_hole_puncher
 from node.protocol.envelope import Key
 from node.protocol.peer import DhtServer
 from node.runtime.addresses import Endpoint, Scope
@@ -46,14 +46,14 @@ class Dht:
     """Calls never raise for a peer's sake: they return what was learned in time."""
 
     def __init__(
-        self, host: Host, nursery: trio.Nursery, endpoint: Endpoint, max_connections: int
+        self, host: Libp2pHost, nursery: trio.Nursery, endpoint: Endpoint, max_connections: int
     ) -> None:
         self.port = host.port
         #: Some of the peers that it has known, the latest first.
         self.known: list[str] = []
         self._host = host
         self._lookups = Lookups(host, nursery)
-        self._introducer = Introducer(host, max_connections)
+        self._introducer = RendezvousServer(host, max_connections)
         self._nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
         self._endpoint = Endpoint(endpoint.hosts()[0], host.port)
@@ -67,7 +67,7 @@ class Dht:
         return f"{endpoint}/p2p/{self._host.peer_id}"
 
     @property
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         records = len(self._host.kademlia.value_store.store)
         peers = self._host.kademlia.routing_table.size()
         return {
@@ -75,7 +75,7 @@ class Dht:
             "dht_records": records,
             "dht_connections": self._host.connections,
             "waiting_peers": len(self._introducer.waiters),
-            "introductions": self._introducer.meetings,
+            "introductions": self._introducer.hole_puncher,
         }
 
     @property
@@ -179,7 +179,7 @@ class Dht:
         async def wait() -> None:
             with scope:
                 begun = partial(loop.call_soon_threadsafe, on_waiting)
-                await wait_for_meetings(self._host, info_of(server), begun, ask)
+                await wait_for_hole_puncher(self._host, info_of(server), begun, ask)
 
         try:
             await self._call(wait, seconds=math.inf)

@@ -1,8 +1,8 @@
 """py-libp2p 0.8.1, set up safely. Its workarounds are here and in `node.dht.stores`.
 
 The library answers Kademlia requests and keeps the routing table. Its own lookups wait for every
-dead peer and stop at a local copy, so `node.dht.lookups` sends the requests through `Host.ask`.
-Everything in this module runs under trio: the library crashes under asyncio.
+dead peer and stop at a local copy, so `node.dht.lookups` sends the requests through
+`Libp2pHost.ask`. Everything in this module runs under trio: the library crashes under asyncio.
 """
 
 import ipaddress
@@ -34,10 +34,10 @@ from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_byt
 from multiaddr import Multiaddr
 
 from node.dht.entries import NAMESPACE
-from node.dht.mirror import Mirror
 from node.dht.stores import Records, bound_stores
 from node.errors import UserError
-from node.net.links.punching import LOOK_PROTOCOL
+from node.nat.punching import LOOK_PROTOCOL
+from node.nat.reflector import AddressReflector
 from node.protocol.envelope import Key
 from node.protocol.fields import KiB
 from node.protocol.peer import DhtServer
@@ -102,11 +102,16 @@ class _GatedTcp(TCP):
         return connection
 
 
-class Host:
+class Libp2pHost:
     """It is only a client of the DHT until `serve` is called."""
 
     def __init__(
-        self, host: Any, gate: _GatedTcp, mirror: Mirror, announced: list[Multiaddr], port: int
+        self,
+        host: Any,
+        gate: _GatedTcp,
+        mirror: AddressReflector,
+        announced: list[Multiaddr],
+        port: int,
     ) -> None:
         self.libp2p = host
         self.gate = gate
@@ -277,7 +282,8 @@ class Host:
     async def note(self, peer: PeerInfo) -> None:
         """A peer that is known to serve, at these addresses."""
         table = self.kademlia.routing_table
-        if (known := table.get_peer_info(peer.peer_id)) and known.addrs != peer.addrs:
+        known = table.get_peer_info(peer.peer_id)
+        if known and known.addrs != peer.addrs:
             table.remove_peer(peer.peer_id)
         if peer.addrs:
             await table.add_peer(peer, skip_server_mode_check=True)
@@ -296,13 +302,13 @@ async def _resolve(address: Multiaddr) -> list[Multiaddr]:
 @asynccontextmanager
 async def open_host(
     key: Key, endpoint: Endpoint, scope: Scope, max_connections: int
-) -> AsyncIterator[Host]:
+) -> AsyncIterator[Libp2pHost]:
     # The library binds with SO_REUSEPORT, and would silently share a port with another daemon.
     with endpoint.listening() as probes:
         endpoints = [Endpoint(*probe.getsockname()[:2]) for probe in probes]
     pair = ed25519.create_new_key_pair(key.seed)
     handshake = noise.Transport(pair, noise_privkey=x25519.create_new_key_pair().private_key)
-    gate, mirror, announced = _GatedTcp(scope), Mirror(), list[Multiaddr]()
+    gate, mirror, announced = _GatedTcp(scope), AddressReflector(), list[Multiaddr]()
     host = new_host(
         key_pair=pair,
         # The default also accepts plaintext peers.
@@ -323,4 +329,4 @@ async def open_host(
     async with host.run([Multiaddr(str(each)) for each in endpoints]):
         if not host.get_transport_addrs():
             raise UserError(f"cannot listen on {endpoint}")
-        yield Host(host, gate, mirror, announced, endpoints[0].port)
+        yield Libp2pHost(host, gate, mirror, announced, endpoints[0].port)

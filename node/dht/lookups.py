@@ -18,7 +18,7 @@ from multiaddr import Multiaddr
 
 from node.bounded import keep_newest
 from node.dht.entries import sequence_of
-from node.dht.libp2p_host import Host, key_of
+from node.dht.libp2p_host import Libp2pHost, key_of
 from node.errors import Refused
 
 _PARALLEL = 6
@@ -33,7 +33,7 @@ _Type = Message.MessageType
 
 
 class Lookups:
-    def __init__(self, host: Host, nursery: trio.Nursery) -> None:
+    def __init__(self, host: Libp2pHost, nursery: trio.Nursery) -> None:
         self._host = host
         self._nursery = nursery
         self._table = host.kademlia.routing_table
@@ -135,7 +135,8 @@ class Lookups:
         news = trio.lowlevel.ParkingLot()
 
         async def ask(peer: PeerInfo) -> None:
-            if (answer := await self._ask(peer, request)) is not None:
+            answer = await self._ask(peer, request)
+            if answer is not None:
                 read(answer)
                 for each in answer.closerPeers[: BUCKET_SIZE + 1]:
                     if len(peers) < _MAX_CANDIDATES and not self._host.gate.bootstraps_only:

@@ -53,9 +53,9 @@ class Presence:
                 await dht.put(entries.node_key(record.signer), record.raw)
                 if "relay" in roles:
                     await dht.provide(entries.relay_topic(run.digest))
-                elif is_public and not record.body.unreached:
+                elif is_public and not record.body.behind_nat:
                     await dht.provide(entries.run_topic(run.digest))
-                if is_public and stays and (record.body.hosts or record.body.introducers):
+                if is_public and stays and (record.body.hosts or record.body.rendezvous):
                     await dht.provide(entries.RUNS_TOPIC)
             await asyncio.sleep(_REANNOUNCE_SECONDS)
 
@@ -90,7 +90,8 @@ class Presence:
             is_sought = not is_owner and all(peer.failures for peer in peers.owner())
             if is_sought and (record := await record_of(self._dht, self._run.signer, thorough)):
                 peers.add(record)
-            await look_up(list(named := self._heads.named_relays()), MAX_OWN_RELAYS)
+            named = self._heads.named_relays()
+            await look_up(list(named), MAX_OWN_RELAYS)
             if is_public or is_owner:
                 topic = entries.relay_topic(self._run.digest)
                 await look_up(await self._dht.providers(topic, thorough), vet=not is_public)

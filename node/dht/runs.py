@@ -58,7 +58,8 @@ async def runs_on_offer(
     offers: list[tuple[Signed[Run], Head]] = []
 
     async def ask(key: str, spares_workers: bool, timeout: asyncio.Timeout) -> None:
-        offers.extend(found := await runs_of(key, spares_workers))
+        found = await runs_of(key, spares_workers)
+        offers.extend(found)
         is_open = any(head.state != "finished" for _, head in found)
         if is_open and not patient and not timeout.expired():
             soon = asyncio.get_running_loop().time() + _GRACE_SECONDS

@@ -5,14 +5,14 @@ from collections.abc import Container, Sequence
 import torch
 from transformers import PreTrainedModel
 
-from node.engines.model import logits_of
-from node.engines.prefill import Prefill, prefill, samples_of
+from node.model.loading import logits_of
+from node.model.prefill import Prefill, prefill, samples_of
 from node.proof import toploc
 from node.proof.checks import AssignedGroup, Measurement
 from node.proof.polynomial import Distance
 from node.proof.rollouts import Completion
 from node.proof.sampling import Distributions
-from node.protocol.pool import MAX_WITNESSES
+from node.protocol.findings import MAX_WITNESSES
 from node.protocol.tasks import CHUNK_TOKENS
 
 # The worst that a margin is reported as; records hold no infinities.

@@ -28,11 +28,13 @@ class Cores:
         self._since, self._used = time.monotonic(), _used_by_others()
 
     def look(self) -> None:
-        if (seconds := time.monotonic() - self._since) < _LOOK_SECONDS:
+        seconds = time.monotonic() - self._since
+        if seconds < _LOOK_SECONDS:
             return
         before, self._since, self._used = self._used, time.monotonic(), _used_by_others()
         free = int((psutil.cpu_count() or 1) - (self._used - before) / seconds + _TAKEN)
-        if (threads := max(1, min(self._most, free))) != torch.get_num_threads():
+        threads = max(1, min(self._most, free))
+        if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
 
 

@@ -15,11 +15,11 @@ import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 
 from node.errors import Busy, Refused, Unavailable
-from node.net.flow.bodies import FILLED, FILLER
-from node.net.flow.progress import SMALL_SIZE, Moved, Progress, keep_alive, unheeded, watching
-from node.net.links.connector import LinkConnector
-from node.net.links.meetings import Meetings
+from node.nat.connector import LinkConnector
+from node.nat.hole_puncher import HolePuncher
+from node.net.bodies import FILLED, FILLER
 from node.net.peers import MAX_PEERS, Peer, Peers
+from node.net.progress import SMALL_SIZE, Moved, TransferProgress, keep_alive, unheeded, watching
 from node.net.uploads import Uploads
 from node.protocol.envelope import Key
 from node.protocol.fields import KiB, short
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Line:
+class _ServerState:
     """What is reused between requests to one server. aiohttp pools by the pin's identity."""
 
     hosts: list[str]
@@ -47,7 +47,9 @@ class _Line:
 class _Upload(aiohttp.Payload):
     """A request's body. Only a payload gets to see the connection that it goes out on."""
 
-    def __init__(self, body: bytes, uploads: Uploads, progress: Progress, wait: float) -> None:
+    def __init__(
+        self, body: bytes, uploads: Uploads, progress: TransferProgress, wait: float
+    ) -> None:
         super().__init__(body, content_type="application/octet-stream")
         self._size = len(body)
         self._uploads = uploads
@@ -76,7 +78,7 @@ class _Upload(aiohttp.Payload):
 
 
 @dataclass(frozen=True)
-class _Route:
+class _Path:
     """One way to a peer: by a host in its record, or else by a link."""
 
     session: aiohttp.ClientSession
@@ -86,14 +88,14 @@ class _Route:
 
 
 class Client:
-    """Without `meetings` it asks only the peers that it can dial."""
+    """Without `hole_puncher` it asks only the peers that it can dial."""
 
     def __init__(
         self,
         key: Key,
         dialling: aiohttp.ClientSession,
         linking: aiohttp.ClientSession,
-        meetings: Meetings | None,
+        hole_puncher: HolePuncher | None,
         uploads: Uploads,
         scope: Scope,
     ) -> None:
@@ -104,7 +106,7 @@ class Client:
         self._key = key
         self._dialling = dialling
         self._linking = linking
-        self._meetings = meetings
+        self._hole_puncher = hole_puncher
         self._line = lru_cache(2 * MAX_PEERS)(self._new_line)
 
     def show_invite(self, invite: bytes | None) -> None:
@@ -112,8 +114,10 @@ class Client:
         self._invite = invite
 
     def may_reach(self, peer: Peer) -> bool:
-        meetings, record = self._meetings, peer.record
-        return bool(record.body.hosts or (meetings and meetings.may_reach(record, peer.is_needed)))
+        hole_puncher, record = self._hole_puncher, peer.record
+        return bool(
+            record.body.hosts or (hole_puncher and hole_puncher.may_reach(record, peer.is_needed))
+        )
 
     async def request(
         self,
@@ -134,7 +138,7 @@ class Client:
         if self._invite:
             headers["Invite"] = base64.b64encode(self._invite).decode()
 
-        async def send(route: _Route) -> bytes | None:
+        async def send(route: _Path) -> bytes | None:
             async with watching(on_moved) as progress:
                 upload = _Upload(body, self._uploads, progress, wait) if body else None
                 progress.allow(0 if upload else wait)
@@ -172,27 +176,25 @@ class Client:
                     break
         raise Unavailable(f"peer {short(peer.key)}: {cause}")
 
-    async def _routes(self, peer: Peer, hosts: list[str]) -> AsyncGenerator[_Route, None]:
+    async def _routes(self, peer: Peer, hosts: list[str]) -> AsyncGenerator[_Path, None]:
         """Names are resolved here, so that what is judged is what is dialled."""
-        record, meetings = peer.record, self._meetings
-        if not (meetings and meetings.link_to(record)):
+        record, hole_puncher = peer.record, self._hole_puncher
+        if not (hole_puncher and hole_puncher.link_to(record)):
             for host in list(hosts):
                 for ip in filter(self._scope.allows, await resolve(host)):
                     authority = f"[{ip}]" if ":" in ip else ip
-                    yield _Route(
-                        self._dialling, f"https://{authority}:{record.body.port}", host, ip
-                    )
-        if meetings and (record.body.introducers or meetings.link_to(record)):
+                    yield _Path(self._dialling, f"https://{authority}:{record.body.port}", host, ip)
+        if hole_puncher and (record.body.rendezvous or hole_puncher.link_to(record)):
             try:
-                link = await meetings.reach(record, peer.is_needed)
+                link = await hole_puncher.reach(record, peer.is_needed)
             except Unavailable as error:
                 raise Unavailable(f"peer {short(peer.key)}: {error}") from error
-            yield _Route(self._linking, cast(LinkConnector, self._linking.connector).url_of(link))
+            yield _Path(self._linking, cast(LinkConnector, self._linking.connector).url_of(link))
 
-    def _new_line(self, record: NodeRecord) -> _Line:
+    def _new_line(self, record: NodeRecord) -> _ServerState:
         token = base64.b64encode(self._key.sign(Pass(record.certificate)).raw).decode()
         pin = aiohttp.Fingerprint(bytes.fromhex(record.certificate))
-        return _Line(list(record.hosts), pin, {"Authorization": f"Pass {token}"})
+        return _ServerState(list(record.hosts), pin, {"Authorization": f"Pass {token}"})
 
 
 class RunClient:
@@ -253,7 +255,9 @@ async def _unless_it_moves(peer: Peer) -> AsyncIterator[None]:
         peer.on_moved_away.discard(give_up)
 
 
-async def _read(response: aiohttp.ClientResponse, limit: int, progress: Progress) -> bytes | None:
+async def _read(
+    response: aiohttp.ClientResponse, limit: int, progress: TransferProgress
+) -> bytes | None:
     if response.status in (204, 404):
         return None
     if response.status != 200:
@@ -269,14 +273,15 @@ async def _read(response: aiohttp.ClientResponse, limit: int, progress: Progress
         progress.allow(0)
         progress.moved(len(chunk))
         chunks.append(chunk)
-        if (size := size + len(chunk)) > limit:
+        size = size + len(chunk)
+        if size > limit:
             raise Refused("oversized", f"an answer of more than {limit} bytes")
     return b"".join(chunks)
 
 
 @asynccontextmanager
 async def open_client(
-    key: Key, uploads: Uploads, scope: Scope | None = None, meetings: Meetings | None = None
+    key: Key, uploads: Uploads, scope: Scope | None = None, hole_puncher: HolePuncher | None = None
 ) -> AsyncIterator[Client]:
     new_session = partial(
         aiohttp.ClientSession,
@@ -294,4 +299,4 @@ async def open_client(
         new_session(connector=direct) as dialling,
         new_session(connector=LinkConnector(_KEEP_SECONDS)) as linking,
     ):
-        yield Client(key, dialling, linking, meetings, uploads, scope or Scope())
+        yield Client(key, dialling, linking, hole_puncher, uploads, scope or Scope())

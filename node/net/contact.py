@@ -4,13 +4,13 @@ from pathlib import Path
 
 from node.net.bans import Bans
 from node.net.blocklist import Blocklist
-from node.net.call_queue import Answer, CallQueue
+from node.net.budget import BufferBudget
 from node.net.client import Client, RunClient
-from node.net.flow.budget import Budget
 from node.net.heads import Heads
 from node.net.peer_exchange import PeerExchange
 from node.net.peers import Peers
-from node.net.server import LookUp, Site
+from node.net.rpc_queue import AnswerRpc, RpcQueue
+from node.net.server import LookUp, ServedRun
 from node.protocol.run import RunId
 from node.runtime.addresses import Scope
 
@@ -44,21 +44,21 @@ class Contact:
             may_reach=client.may_reach,
             is_shunned=lambda key: not heads.is_public and key in bans,
         )
-        self.budget = Budget()
+        self.budget = BufferBudget()
         self.client = RunClient(client, run.digest, peers)
         self.exchange = PeerExchange(heads, peers, self.client)
         #: For whenever this node is a relay.
-        self.call_queue = CallQueue()
+        self.rpc_queue = RpcQueue()
 
     def site(
         self,
         scope: Scope,
         look_up: LookUp,
         members_only: bool = False,
-        answer: Answer | None = None,
-        call_queue: CallQueue | None = None,
-    ) -> Site:
-        return Site(
+        answer: AnswerRpc | None = None,
+        rpc_queue: RpcQueue | None = None,
+    ) -> ServedRun:
+        return ServedRun(
             run=self.run,
             heads=self.heads,
             bans=self.bans,
@@ -68,5 +68,5 @@ class Contact:
             look_up=look_up,
             members_only=members_only,
             answer=answer,
-            call_queue=call_queue,
+            rpc_queue=rpc_queue,
         )

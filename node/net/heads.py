@@ -6,7 +6,7 @@ from pathlib import Path
 from node.errors import Refused, Unavailable
 from node.protocol.envelope import Signed, verify
 from node.protocol.run import Head, Run, RunId
-from node.runtime.concurrency import Changes
+from node.runtime.concurrency import Condition
 from node.runtime.files import write_atomically
 
 
@@ -25,7 +25,7 @@ class Heads:
 
     def __init__(self, run: Signed[Run] | RunId, path: Path, is_listed: bool = False) -> None:
         self.signed: Signed[Head] | None = None
-        self.changes = Changes()
+        self.changes = Condition()
         self.is_public = is_listed
         self._run = run
         self._path = path

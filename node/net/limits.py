@@ -11,14 +11,14 @@ from node.errors import Refused
 from node.net.blocklist import Blocklist
 from node.protocol.envelope import Record, kind_of, verify
 from node.protocol.peer import Pass
-from node.protocol.pool import Heartbeat, Invite, open_parcel
+from node.protocol.pool import Heartbeat, Invite, open_message
 from node.protocol.run import RunId
 from node.protocol.tickets import Join
 
 # Requests a second, with bursts of twice as many. Several nodes may share an address.
 KEY_RATE, ADDRESS_RATE = 300.0, 1000.0
 #: The largest call of a key that shows no invite to a private run.
-MAX_KNOCK_SIZE = Heartbeat.LIMIT + 256
+MAX_JOIN_SIZE = Heartbeat.LIMIT + 256
 _MAX_BUCKETS = 50_000
 
 
@@ -85,11 +85,12 @@ def check_invite(header: str, key: str, run: RunId, invites_from: int) -> None:
         raise Refused("not-invited", "the invite has expired; a heartbeat brings a new one")
 
 
-def check_knock(parcel: bytes, key: str, run: RunId) -> None:
+def check_join(message: bytes, key: str, run: RunId) -> None:
     """With no invite, a key may only ask for one, and only for itself: the reply is for members."""
-    raw = next(iter(open_parcel(parcel).records), b"")
+    raw = next(iter(open_message(message).records), b"")
     kinds: dict[str, type[Record]] = {Join.KIND: Join, Heartbeat.KIND: Heartbeat}
-    if (kind := kinds.get(kind_of(raw))) is None:
+    kind = kinds.get(kind_of(raw))
+    if kind is None:
         raise Refused("not-invited", "this run is served to the members of its pool only")
     verify(raw, kind, run.digest, key)
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from node.errors import Refused, Unavailable
-from node.net.call_queue import POLL_SECONDS
 from node.net.client import RunClient
+from node.net.head_follower import HeadFollower
 from node.net.heads import Heads
 from node.net.peers import Peer, Peers
-from node.net.routing.head_follower import HeadFollower
+from node.net.rpc_queue import POLL_SECONDS
 from node.protocol.envelope import Signed
 from node.protocol.fields import KiB, decode
 from node.protocol.peer import NodeRecord
@@ -91,7 +91,8 @@ class PeerExchange:
         """The sequence number of the head that the peer gave, or -1."""
         with self._asking(peer, "head"):
             if raw := await self._client.ask(peer, path, Head.LIMIT, wait=wait):
-                self._heads.take(head := self._heads.open(raw))
+                head = self._heads.open(raw)
+                self._heads.take(head)
                 return head.body.sequence
         return -1
 

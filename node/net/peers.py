@@ -14,11 +14,11 @@ from typing import Literal
 
 from node.bounded import keep_newest
 from node.net.blocklist import Blocklist
-from node.net.flow.progress import Moved
+from node.net.progress import Moved
 from node.protocol.envelope import Signed, verify
 from node.protocol.peer import Hardware, NodeRecord, Role
 from node.protocol.version import PROTOCOL
-from node.runtime.concurrency import Changes
+from node.runtime.concurrency import Condition
 
 MAX_PEERS = 256
 _MAX_DROPPED = 4096
@@ -58,8 +58,8 @@ class Peer:
         return self.record.signer
 
     @property
-    def is_unreached(self) -> bool:
-        return self.record.body.unreached
+    def is_behind_nat(self) -> bool:
+        return self.record.body.behind_nat
 
 
 class Peers:
@@ -79,7 +79,7 @@ class Peers:
         #: The keys of the relays that the owner names as its own.
         self.named_relays = named_relays
         #: Notified of a new peer, and of a wish for more.
-        self.changes = Changes()
+        self.changes = Condition()
         #: Whether a download could use more peers than are known.
         self.wants_more = False
         self._only_relays: Collection[str] | None = None
@@ -130,7 +130,7 @@ class Peers:
         peer = Peer(record, is_needed=key == self._owner)
         if not known and len(self._peers) >= MAX_PEERS and not self._make_room(peer):
             return False
-        if known and peer.is_unreached:
+        if known and peer.is_behind_nat:
             peer.tunnel = known.tunnel
         for give_up in known.on_moved_away if known and known.failures else ():
             give_up()
@@ -142,7 +142,7 @@ class Peers:
         """A flood of new keys must not push out peers that work."""
         others = [peer for peer in self._peers.values() if not self.is_trusted(peer.key)]
         worst = max(others, key=lambda peer: peer.failures)
-        unproven = [peer for peer in others if peer.is_unreached and peer.bandwidth is None]
+        unproven = [peer for peer in others if peer.is_behind_nat and peer.bandwidth is None]
         if not worst.failures and unproven:
             worst = min(unproven, key=lambda peer: peer.heard_at)
         elif not worst.failures and not self.is_trusted(new.key):
@@ -151,7 +151,8 @@ class Peers:
         return True
 
     def offer(self, raw: bytes, sender: str = "") -> None:
-        self.add(record := verify(raw, NodeRecord))
+        record = verify(raw, NodeRecord)
+        self.add(record)
         if record.signer == sender and sender in self._peers:
             self._peers[sender].heard_at = self._clock()
 
@@ -160,11 +161,11 @@ class Peers:
         now = self._clock()
         known = [peer for peer in self._peers.values() if peer.record.raw and not peer.failures]
         random.shuffle(known)
-        dialled = [peer for peer in known if not peer.is_unreached and not peer.tunnel]
+        dialled = [peer for peer in known if not peer.is_behind_nat and not peer.tunnel]
         vouched = [
             peer
             for peer in known
-            if peer.is_unreached
+            if peer.is_behind_nat
             if peer.tunnel or now - peer.heard_at < _VOUCHED_SECONDS
         ]
         first = [peer for peer in self.towards_owner()[::-1][:12] if peer in dialled + vouched]
@@ -194,19 +195,20 @@ class Peers:
                 return False
             if len(roles) > 1 and self._owner in self and self.owner():
                 return False
-        if peer.is_unreached and self._own_key == self._owner:
+        if peer.is_behind_nat and self._own_key == self._owner:
             return False  # It has nothing that the owner needs.
         return bool(peer.tunnel) or self._may_reach(peer)
 
     def _accepts(self, record: Signed[NodeRecord]) -> bool:
-        if (trusted := self._only_relays) is None:
+        trusted = self._only_relays
+        if trusted is None:
             return True
         return "relay" in record.body.roles and (not trusted or record.signer in trusted)
 
     def tunnel_to_owner(self, tunnel: Tunnel) -> None:
         """A blank stands for a record that can be dialled, until there is a newer one."""
         known = self._peers.get(self._owner)
-        if known and known.is_unreached:
+        if known and known.is_behind_nat:
             record = known.record
         else:
             last = known.record.body.sequence if known else -1
@@ -228,7 +230,7 @@ class Peers:
         return peers
 
     def is_dialled(self, key: str) -> bool:
-        return key in self and not self._peers[key].is_unreached
+        return key in self and not self._peers[key].is_behind_nat
 
     def has_met_any(self) -> bool:
         """Whether this node is unreached, but in touch with a peer other than the owner."""
@@ -271,7 +273,8 @@ class Peers:
 
     def speed(self, key: str) -> float:
         """The bytes a second to expect. Always positive."""
-        if (peer := self._peers.get(key)) is None:
+        peer = self._peers.get(key)
+        if peer is None:
             return 1.0
         return max(1.0, peer.success * (peer.bandwidth or _ASSUMED_BANDWIDTH))
 

@@ -14,22 +14,22 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from node.errors import Busy, Refused, Unavailable
+from node.nat.handshake import TlsAcceptor
 from node.net.bans import Bans
 from node.net.blocklist import Blocklist
-from node.net.call_queue import Answer, CallQueue
-from node.net.flow.bodies import Bodies
-from node.net.flow.budget import Budget, Hold
-from node.net.flow.progress import SMALL_SIZE
+from node.net.bodies import Bodies
+from node.net.budget import BufferBudget, Reservation
 from node.net.heads import Heads
-from node.net.limits import MAX_KNOCK_SIZE, Guard, check_invite, check_knock, network_of, subnet_of
-from node.net.links.doors import Door
+from node.net.limits import MAX_JOIN_SIZE, Guard, check_invite, check_join, network_of, subnet_of
 from node.net.peer_exchange import MAX_RECORDS_EXCHANGED
 from node.net.peers import Peers
+from node.net.progress import SMALL_SIZE
+from node.net.rpc_queue import AnswerRpc, RpcQueue
 from node.net.tls import new_certificate
 from node.net.uploads import Uploads
 from node.protocol.fields import encode
 from node.protocol.peer import NodeRecord
-from node.protocol.pool import MAX_PARCEL_SIZE
+from node.protocol.pool import MAX_MESSAGE_SIZE
 from node.protocol.run import RunId
 from node.runtime.addresses import Endpoint, Scope, is_public
 from node.runtime.concurrency import background
@@ -47,195 +47,204 @@ LookUp = Callable[[str, str, str], AbstractAsyncContextManager[bytes | None]]
 
 
 @dataclass(frozen=True)
-class Site:
-    """What a server answers with for one run. An owner has `answer`, and a relay `call_queue`."""
+class ServedRun:
+    """What a server answers with for one run. An owner has `answer`, and a relay `rpc_queue`."""
 
     run: RunId
     heads: Heads
     bans: Bans
     peers: Peers
     scope: Scope
-    budget: Budget
+    budget: BufferBudget
     look_up: LookUp
     members_only: bool = False
-    answer: Answer | None = None
-    call_queue: CallQueue | None = None
+    answer: AnswerRpc | None = None
+    rpc_queue: RpcQueue | None = None
 
 
 @dataclass(frozen=True)
-class _Visit:
+class _RequestContext:
     """A request that the guard has let in."""
 
     request: web.Request
-    site: Site
+    served: ServedRun
     key: str
-    hold: Hold
+    hold: Reservation
     bodies: Bodies
     #: Whether it is to a private run, from a key that has not shown itself to be a member.
-    is_knock: bool = False
+    is_join: bool = False
 
 
-_View = Callable[[_Visit], Awaitable[web.StreamResponse]]
+_View = Callable[[_RequestContext], Awaitable[web.StreamResponse]]
 
 
 class Server:
     """It listens before any run is known, so that a peer can test whether it is reachable."""
 
-    def __init__(self, port: int, door: Door, uploads: Uploads, blocklist: Blocklist) -> None:
+    def __init__(
+        self, port: int, acceptor: TlsAcceptor, uploads: Uploads, blocklist: Blocklist
+    ) -> None:
         self.port = port
-        self.door = door
-        self.certificate = door.certificate
+        self.acceptor = acceptor
+        self.certificate = acceptor.certificate
         self._uploads = uploads
-        self._sites: dict[str, Site] = {}
-        self._guard = Guard(door.certificate, blocklist)
+        self._served_runs: dict[str, ServedRun] = {}
+        self._guard = Guard(acceptor.certificate, blocklist)
 
     @contextmanager
-    def serving(self, site: Site) -> Iterator[None]:
+    def serving(self, served: ServedRun) -> Iterator[None]:
         """Outside the block, the run's routes answer 404."""
-        self._sites[site.run.digest] = site
+        self._served_runs[served.run.digest] = served
         try:
             yield
         finally:
-            del self._sites[site.run.digest]
+            del self._served_runs[served.run.digest]
 
     def routes(self) -> list[web.RouteDef]:
         run, number = "/v1/runs/{run}", f"{{number:{_NUMBER}}}"
         return [
             web.get(f"{run}/head", self._guarded(self._get, public=True)),
             web.post(f"{run}/peers", self._guarded(self._peers, public=True)),
-            web.post(f"{run}/calls", self._guarded(self._call, public=True, knock=True)),
+            web.post(f"{run}/calls", self._guarded(self._call, public=True, join=True)),
             web.get(f"{run}/calls", self._guarded(self._collect)),
             web.post(f"{run}/calls/{number}", self._guarded(self._reply)),
             web.get(f"{run}/{{rest:.+}}", self._guarded(self._get)),
         ]
 
-    def _guarded(self, view: _View, public: bool = False, knock: bool = False) -> Handler:
-        """In a public run anyone may use the `public` routes. In a private one, only `knock`."""
+    def _guarded(self, view: _View, public: bool = False, join: bool = False) -> Handler:
+        """In a public run anyone may use the `public` routes. In a private one, only `join`."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            if (site := self._sites.get(request.match_info["run"])) is None:
+            served = self._served_runs.get(request.match_info["run"])
+            if served is None:
                 raise web.HTTPNotFound
-            run, headers, is_private = site.run, request.headers, not site.heads.is_public
-            banned = () if knock or (public and not is_private) else site.bans
-            authorization, is_knock = headers.get("Authorization", ""), False
+            run, headers, is_private = served.run, request.headers, not served.heads.is_public
+            banned = () if join or (public and not is_private) else served.bans
+            authorization, is_join = headers.get("Authorization", ""), False
             key = self._guard.admit(request.remote or "", authorization, run.signer, banned)
-            if key != run.signer and (is_private or (site.members_only and not public)):
+            if key != run.signer and (is_private or (served.members_only and not public)):
                 try:
-                    check_invite(headers.get("Invite", ""), key, run, site.bans.invites_from)
-                    is_knock = key in site.bans
+                    check_invite(headers.get("Invite", ""), key, run, served.bans.invites_from)
+                    is_join = key in served.bans
                 except Refused:
-                    if not (is_knock := knock):
+                    is_join = join
+                    if not is_join:
                         raise
             holders = () if key == run.signer else (key, network_of(request.remote or ""))
-            with site.budget.hold(*holders) as hold:
-                visit = _Visit(request, site, key, hold, Bodies(request, hold), is_knock)
+            with served.budget.hold(*holders) as hold:
+                context = _RequestContext(
+                    request, served, key, hold, Bodies(request, hold), is_join
+                )
                 try:
-                    return await view(visit)
+                    return await view(context)
                 except Unavailable as error:
-                    if visit.bodies.response.prepared:  # It is too late for a status.
+                    if context.bodies.response.prepared:  # It is too late for a status.
                         raise ConnectionAbortedError from error
                     raise
 
         return handle
 
-    async def _get(self, visit: _Visit) -> web.StreamResponse:
-        request = visit.request
+    async def _get(self, context: _RequestContext) -> web.StreamResponse:
+        request = context.request
         target, address = request.raw_path.split("/", 4)[4], network_of(request.remote or "")
-        async with visit.site.look_up(target, visit.key, address) as data:
+        async with context.served.look_up(target, context.key, address) as data:
             if data is None and target.startswith("head"):
                 return web.Response(status=204)
-            return await self._send_whole(visit, data)
+            return await self._send_whole(context, data)
 
-    async def _peers(self, visit: _Visit) -> web.StreamResponse:
-        peers = visit.site.peers
-        record = await visit.bodies.receive(NodeRecord.LIMIT)
+    async def _peers(self, context: _RequestContext) -> web.StreamResponse:
+        peers = context.served.peers
+        record = await context.bodies.receive(NodeRecord.LIMIT)
         # A node that still dials private addresses must not be told any by a public peer.
-        from_outside = is_public(visit.request.remote or "::1")
-        if record and (visit.site.scope.is_public or not from_outside):
-            peers.offer(record, visit.key)
+        from_outside = is_public(context.request.remote or "::1")
+        if record and (context.served.scope.is_public or not from_outside):
+            peers.offer(record, context.key)
         records = peers.to_pass_on(MAX_RECORDS_EXCHANGED)
         return web.Response(body=encode(records))
 
-    async def _call(self, visit: _Visit) -> web.StreamResponse:
-        reply = await self._answer(visit)
-        visit.hold.resize(len(reply))
-        return await self._send_whole(visit, reply)
+    async def _call(self, context: _RequestContext) -> web.StreamResponse:
+        reply = await self._answer(context)
+        context.hold.resize(len(reply))
+        return await self._send_whole(context, reply)
 
-    async def _answer(self, visit: _Visit) -> bytes:
-        site, bodies, subnet = visit.site, visit.bodies, subnet_of(visit.request.remote)
-        if site.call_queue is None:
-            if site.answer is None:
+    async def _answer(self, context: _RequestContext) -> bytes:
+        served, bodies, subnet = context.served, context.bodies, subnet_of(context.request.remote)
+        if served.rpc_queue is None:
+            if served.answer is None:
                 raise web.HTTPNotFound
-            return await site.answer(await _parcel_of(visit), subnet)
-        if not site.call_queue.attached:  # Before a slow line has brought the whole parcel.
+            return await served.answer(await _message_of(context), subnet)
+        if not served.rpc_queue.attached:  # Before a slow line has brought the whole message.
             raise Unavailable("the owner is not attached to this relay")
-        parcel, onward = await _parcel_of(visit), asyncio.Event()
+        message, onward = await _message_of(context), asyncio.Event()
         async with background(bodies.fill(onward)):
-            return await site.call_queue.call(parcel, subnet, lambda _: onward.set())
+            return await served.rpc_queue.call(message, subnet, lambda _: onward.set())
 
-    async def _collect(self, visit: _Visit) -> web.StreamResponse:
-        call_queue, query = self._for_owner(visit), visit.request.query
+    async def _collect(self, context: _RequestContext) -> web.StreamResponse:
+        rpc_queue, query = self._for_owner(context), context.request.query
         data: bytes | None
         if "number" in query:
             if not re.fullmatch(_NUMBER, query["number"]):
                 raise Refused("malformed", "'number' is not a number")
             numbers = [int(query["number"])]
-            data = call_queue.fetch(numbers[0])
+            data = rpc_queue.fetch(numbers[0])
         else:
             if "hidden" in query and "anew" in query:
-                visit.site.peers.tunnel_to_owner(call_queue.tunnel)
-            calls = await call_queue.collect("anew" in query)
+                context.served.peers.tunnel_to_owner(rpc_queue.tunnel)
+            calls = await rpc_queue.collect("anew" in query)
             numbers, data = [call[0] for call in calls], encode(calls)
-        with _on_the_line(visit, call_queue, numbers):
-            return await self._send_whole(visit, data)
+        with _on_the_line(context, rpc_queue, numbers):
+            return await self._send_whole(context, data)
 
-    async def _reply(self, visit: _Visit) -> web.StreamResponse:
-        call_queue, number = self._for_owner(visit), int(visit.request.match_info["number"])
-        if number in call_queue:
-            with _on_the_line(visit, call_queue, [number]):
-                call_queue.reply(number, await visit.bodies.receive(MAX_PARCEL_SIZE))
+    async def _reply(self, context: _RequestContext) -> web.StreamResponse:
+        rpc_queue, number = self._for_owner(context), int(context.request.match_info["number"])
+        if number in rpc_queue:
+            with _on_the_line(context, rpc_queue, [number]):
+                rpc_queue.reply(number, await context.bodies.receive(MAX_MESSAGE_SIZE))
         return web.Response(status=204)
 
-    def _for_owner(self, visit: _Visit) -> CallQueue:
-        if visit.site.call_queue is None:
+    def _for_owner(self, context: _RequestContext) -> RpcQueue:
+        if context.served.rpc_queue is None:
             raise web.HTTPNotFound
-        if visit.key != visit.site.run.signer:
+        if context.key != context.served.run.signer:
             raise Refused("wrong-signer", "only the run's owner may collect or answer calls")
-        return visit.site.call_queue
+        return context.served.rpc_queue
 
-    async def _send(self, visit: _Visit, data: bytes | None) -> web.StreamResponse:
+    async def _send(self, context: _RequestContext, data: bytes | None) -> web.StreamResponse:
         if data is None:
             raise web.HTTPNotFound
-        if len(data) <= _UNPACED_SIZE and not visit.bodies.response.prepared:
+        if len(data) <= _UNPACED_SIZE and not context.bodies.response.prepared:
             return web.Response(body=data)
-        is_download = "rest" in visit.request.match_info
+        is_download = "rest" in context.request.match_info
         ahead = not is_download and len(data) <= SMALL_SIZE
-        await visit.bodies.send(len(data), self._uploads.paced(data, ahead))
-        return visit.bodies.response
+        await context.bodies.send(len(data), self._uploads.paced(data, ahead))
+        return context.bodies.response
 
-    async def _send_whole(self, visit: _Visit, data: bytes | None) -> web.StreamResponse:
-        response = await self._send(visit, data)
-        await visit.bodies.flush()
+    async def _send_whole(self, context: _RequestContext, data: bytes | None) -> web.StreamResponse:
+        response = await self._send(context, data)
+        await context.bodies.flush()
         return response
 
 
-async def _parcel_of(visit: _Visit) -> bytes:
-    if not visit.is_knock:
-        return await visit.bodies.receive(MAX_PARCEL_SIZE)
-    check_knock(parcel := await visit.bodies.receive(MAX_KNOCK_SIZE), visit.key, visit.site.run)
-    return parcel
+async def _message_of(context: _RequestContext) -> bytes:
+    if not context.is_join:
+        return await context.bodies.receive(MAX_MESSAGE_SIZE)
+    message = await context.bodies.receive(MAX_JOIN_SIZE)
+    check_join(message, context.key, context.served.run)
+    return message
 
 
 @contextmanager
-def _on_the_line(visit: _Visit, call_queue: CallQueue, numbers: list[int]) -> Iterator[None]:
+def _on_the_line(
+    context: _RequestContext, rpc_queue: RpcQueue, numbers: list[int]
+) -> Iterator[None]:
     """The calls last for as long as the block's transfer moves, and fail with it."""
 
-    visit.bodies.on_moved = lambda _: call_queue.moved(numbers)
+    context.bodies.on_moved = lambda _: rpc_queue.moved(numbers)
     try:
         yield
     except BaseException:
         for number in numbers:
-            call_queue.fail(number, "the line to the owner broke")
+            rpc_queue.fail(number, "the line to the owner broke")
         raise
 
 
@@ -264,8 +273,8 @@ async def open_server(
         return cast(web.Server, runner.server)()
 
     with endpoint.listening() as sockets, ExitStack() as listeners:
-        door = Door(*new_certificate(home), accept)
-        server = Server(sockets[0].getsockname()[1], door, uploads, blocklist)
+        acceptor = TlsAcceptor(*new_certificate(home), accept)
+        server = Server(sockets[0].getsockname()[1], acceptor, uploads, blocklist)
         app = web.Application(middlewares=[_name_the_cause])
         app.add_routes(server.routes())
         # aiohttp would log a traceback for every malformed request.
@@ -281,7 +290,7 @@ async def open_server(
         await runner.setup()
         try:
             for socket in sockets:
-                listeners.callback((await door.listen(socket)).close)
+                listeners.callback((await acceptor.listen(socket)).close)
             yield server
         finally:
             listeners.close()

@@ -10,15 +10,14 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from node.proof import polynomial
-from node.proof.history import HISTORY
 from node.proof.polynomial import TOP, Distance, Witness
 from node.proof.rollouts import Group
-from node.proof.thresholds import MARGINS, ROUNDING, ROUTING, WITNESS, Level, judge, limit
-from node.protocol.pool import MAX_WITNESSES, Finding
+from node.proof.thresholds import MARGINS, Level, judge, limit
+from node.protocol.findings import MAX_WITNESSES, Check, Finding
 from node.protocol.tasks import CHUNK_TOKENS
-from node.protocol.thresholds import Figures, Thresholds
+from node.protocol.thresholds import Statistics, Thresholds
 
-_NO_PREFILL = Finding("fraud", WITNESS, "it does not show a prefill of every sample")
+_NO_PREFILL = Finding("fraud", Check.WITNESS, "it does not show a prefill of every sample")
 
 
 def check_witnesses(group: Group, finding: Finding, width: int, thresholds: Thresholds) -> Finding:
@@ -42,16 +41,18 @@ def audit(
         match claimed.judgement, certified.judgement:
             case "fraud", "accepted":
                 detail = f"it accused a sound group of failing {claimed.check}"
-                return _fault("false-accusation", detail, claimed.check)
-            case "accepted", "fraud" if certified.check != "toploc":  # It was given no proofs.
+                return _fault(Check.FALSE_ACCUSATION, detail, claimed.check)
+            case "accepted", "fraud" if certified.check != Check.TOPLOC:  # It was given no proofs.
                 detail = f"it approved a group that fails {certified.check}"
-                return _fault("false-approval", detail, certified.check)
+                return _fault(Check.FALSE_APPROVAL, detail, certified.check)
     if claimed.judgement != "accepted":
         return Finding("accepted")
     if not _witnesses(group, claimed, width):
         return _NO_PREFILL
-    if certified.check == ROUTING:  # It may have been unlucky, or in league with the worker.
-        return Finding("inconclusive", ROUTING, f"it approved a group with {certified.detail}")
+    if certified.check == Check.ROUTING:  # It may have been unlucky, or in league with the worker.
+        return Finding(
+            "inconclusive", Check.ROUTING, f"it approved a group with {certified.detail}"
+        )
     return _compare_witnesses(group, claimed, certified, width, thresholds) or Finding("accepted")
 
 
@@ -82,7 +83,11 @@ def witnessed_tokens(group: Group) -> int:
 
 def counts_against_validator(audited: Finding) -> bool:
     """An audit has no lesser doubts, but for the routing of a mixture and an unlike device."""
-    return audited.judgement != "accepted" and audited.check not in (ROUTING, ROUNDING, HISTORY)
+    return audited.judgement != "accepted" and audited.check not in (
+        Check.ROUTING,
+        Check.ROUNDING,
+        Check.HISTORY,
+    )
 
 
 def _is_borderline(
@@ -92,15 +97,15 @@ def _is_borderline(
 
     Where a run's `gross` is under twice its `noise`, a worker could pick tokens that fall between.
     """
-    tokens, figures = group.token_count, certified.figures
+    tokens, statistics = group.token_count, certified.statistics
 
     def most(level: Level, name: str) -> float:
         return limit(thresholds, level, name, tokens)
 
-    if (claimed.judgement, certified.check) == ("accepted", "sampling"):
-        return all(figures.get(n, math.inf) <= 2 * most("noise", n) for n in MARGINS)
-    if (claimed.judgement, claimed.check) == ("fraud", "sampling"):
-        return any(figures.get(n, 0) + most("noise", n) > most("gross", n) for n in MARGINS)
+    if (claimed.judgement, certified.check) == ("accepted", Check.SAMPLING):
+        return all(statistics.get(n, math.inf) <= 2 * most("noise", n) for n in MARGINS)
+    if (claimed.judgement, claimed.check) == ("fraud", Check.SAMPLING):
+        return any(statistics.get(n, 0) + most("noise", n) > most("gross", n) for n in MARGINS)
     return False
 
 
@@ -120,11 +125,11 @@ def _judge(group: Group, distances: Iterable[Distance], thresholds: Thresholds) 
     measured = list(distances)
     errors = [each.mantissa_mean for each in measured]
     mismatches = max(each.exponent_mismatches for each in measured)
-    figures = Figures(mismatches, max(errors), fmean(errors), 0, 0)
-    found = judge(figures, witnessed_tokens(group), thresholds)
-    check = ROUTING if found.check == ROUTING else WITNESS
-    return Finding(found.judgement, check, found.detail, found.figures)
+    statistics = Statistics(mismatches, max(errors), fmean(errors), 0, 0)
+    found = judge(statistics, witnessed_tokens(group), thresholds)
+    check = Check.ROUTING if found.check == Check.ROUTING else Check.WITNESS
+    return Finding(found.judgement, check, found.detail, found.statistics)
 
 
-def _fault(name: str, detail: str, check: str) -> Finding:
-    return Finding("inconclusive" if check == "reward" else "fraud", name, detail)
+def _fault(name: Check, detail: str, check: Check) -> Finding:
+    return Finding("inconclusive" if check == Check.REWARD else "fraud", name, detail)

@@ -5,7 +5,7 @@
     toploc       the proofs match the hidden states of this policy
     sampling     each token is the one that the sample's seed draws
     reward       each reward is the grader's
-    environment  a replay gives an episode's observations and reward; see `node.episodes.replay`
+    environment  a replay gives an episode's observations and reward; see `node.environments.replay`
 
 `node.proof.rollouts` has checked the schema, the bounds and that groups are whole before these.
 `toploc` and `sampling` share one prefill. Neither is enough alone: anyone can prefill a planted
@@ -21,10 +21,10 @@ import torch
 from node.proof.logprobs import pack_logprobs
 from node.proof.polynomial import Distance, is_well_formed
 from node.proof.rollouts import Completion, Group
-from node.protocol.pool import Finding
+from node.protocol.findings import Check, Finding
 from node.protocol.run import Sampling, rewards_agree
 from node.protocol.tasks import Assignment
-from node.protocol.thresholds import Figures
+from node.protocol.thresholds import Statistics
 
 AssignedGroup = tuple[Assignment, Group]
 
@@ -45,10 +45,10 @@ class Measurement:
         return pack_logprobs(whole.log().numpy())
 
     @property
-    def figures(self) -> Figures:
+    def statistics(self) -> Statistics:
         margins = torch.cat(self.margins)
         errors = [each.mantissa_mean for each in self.distances] or [0.0]
-        return Figures(
+        return Statistics(
             exponent_mismatches=max((d.exponent_mismatches for d in self.distances), default=0),
             worst_mantissa=max(errors),
             mean_mantissa=fmean(errors),
@@ -62,14 +62,14 @@ def check_form(
 ) -> Finding | None:
     """The checks that need no model. Rounding cannot explain a failure of these."""
     if not assignment.task.may_become(group.prompt, spell):
-        return Finding("fraud", "assignment", "the prompt is not the assigned one")
+        return Finding("fraud", Check.ASSIGNMENT, "the prompt is not the assigned one")
     for sample, completion in enumerate(group.completions):
         if (completion.outcome is None) == bool(assignment.task.episode):
-            return Finding("fraud", "assignment", f"sample {sample} is of another kind of task")
+            return Finding("fraud", Check.ASSIGNMENT, f"sample {sample} is of another kind of task")
         if fault := _fault_of_turns(completion, sampling):
-            return Finding("fraud", "termination", f"sample {sample} {fault}")
+            return Finding("fraud", Check.TERMINATION, f"sample {sample} {fault}")
         if not all(map(is_well_formed, completion.proofs)):
-            return Finding("fraud", "toploc", f"sample {sample} has an impossible modulus")
+            return Finding("fraud", Check.TOPLOC, f"sample {sample} has an impossible modulus")
     return None
 
 
@@ -95,7 +95,7 @@ def check_endings(group: Group, measured: Measurement, sampling: Sampling) -> Fi
         chance = float(measured.probabilities[sample][-1])
         if completion.tokens[-1] in sampling.stop and chance < sampling.eos_floor:
             detail = f"sample {sample} ends with probability {chance:.2g}"
-            return Finding("inconclusive", "termination", detail)
+            return Finding("inconclusive", Check.TERMINATION, detail)
     return None
 
 
@@ -107,7 +107,7 @@ def check_rewards(
     Where honest graders may differ, too high a reward is marginal, under the name `regrading`.
     """
     if len(group.rewards) != len(regraded):
-        return Finding("inconclusive", "reward", "only one of the two gradings gives any score")
+        return Finding("inconclusive", Check.REWARD, "only one of the two gradings gives any score")
     doubt = None
     for sample, (claimed, own) in enumerate(zip(group.rewards, regraded, strict=True)):
         if not rewards_agree(claimed, own or 0.0):
@@ -115,7 +115,7 @@ def check_rewards(
             detail = f"sample {sample} claims {claimed:g}, regrading gives {found}"
             if own is not None and claimed > own and claimed:
                 if repeatable:
-                    return Finding("fraud", "reward", detail)
-                return Finding("inconclusive", "regrading", detail)
-            doubt = Finding("inconclusive", "reward", detail)
+                    return Finding("fraud", Check.REWARD, detail)
+                return Finding("inconclusive", Check.REGRADING, detail)
+            doubt = Finding("inconclusive", Check.REWARD, detail)
     return doubt

@@ -5,30 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from node.errors import Refused, UserError
+from node.model.portable import signed_hash
 from node.proof.audit import audit, counts_against_validator
-from node.proof.excuses import excuse_reward, excused
+from node.proof.no_fault import downgrade_reward, downgraded
 from node.proof.rollouts import read_groups
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Record, Signed, verify
 from node.protocol.fields import Digest, Fields, KiB, MiB, PublicKey, Sentence, decode, digest_of
+from node.protocol.findings import FEWEST_MARGINAL, Check, Finding, Judgement
 from node.protocol.manifest import Manifest
-from node.protocol.pool import (
-    ENVIRONMENT,
-    FEWEST_MARGINAL,
-    Finding,
-    Invite,
-    Job,
-    Judgement,
-    Submission,
-    Verdict,
-)
+from node.protocol.pool import Invite, Job, Submission, Verdict
 from node.protocol.run import GRADER_VERSION, Recipe, Run
 from node.protocol.tasks import GroupFile
 from node.protocol.thresholds import Thresholds
-from node.runtime.documents.portable import signed_hash
 
 MAX_EVIDENCE_SIZE = 256 * MiB
 MAX_EARLIER_STRIKES = 16
@@ -38,7 +30,7 @@ EARLIER_FOLDER = "earlier"
 _REWRITTEN = ("math", "code")
 
 
-class Charge(Record, frozen=True):
+class Accusation(Record, frozen=True):
     """The owner's word on whom it slashed, and by which rules. `invite` is the author's."""
 
     KIND = "charge"
@@ -54,12 +46,12 @@ class Charge(Record, frozen=True):
 class Evidence(Fields, frozen=True):
     """`tasks` has the pages that the slots draw on. A validator's has `job` and `verdict`.
 
-    `earlier` has the strikes that added up to the slash, oldest first. Each has a charge of its
-    own, but its `run` is empty, and its `tasks` lack the pages that the file has elsewhere.
+    `earlier` has the strikes that added up to the slash, oldest first. Each has an accusation of
+    its own, but its `run` is empty, and its `tasks` lack the pages that the file has elsewhere.
     """
 
     run: bytes
-    charge: bytes
+    accusation: bytes = field(name="charge")
     manifest: bytes
     submission: bytes
     parquet: bytes
@@ -71,12 +63,12 @@ class Evidence(Fields, frozen=True):
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class EvidenceItem:
     """One strike, whose signatures hold. `claimed` has an accused validator's findings, by slot."""
 
     run: Signed[Run]
     recipe: Recipe
-    charge: Charge
+    accusation: Accusation
     manifest: Signed[Manifest]
     step: int
     file: GroupFile
@@ -88,7 +80,8 @@ class Exhibit:
         folders = [*given, *(place / self.manifest.digest for place in places)]
         differences = []
         for folder in folders:
-            if (name := self._first_difference(folder)) is None:
+            name = self._first_difference(folder)
+            if name is None:
                 return folder
             differences.append(f"in {folder}, {name} is missing or differs")
         step = self.manifest.body.step
@@ -113,16 +106,16 @@ class Exhibit:
         def fair(slot: int, finding: Finding) -> Finding:
             if graders[slot] in _REWRITTEN and self.recipe.grades_by != GRADER_VERSION:
                 why = f"the run had version {self.recipe.grades_by} of this grader, which is gone"
-                return excuse_reward(finding, "grader-version", why)
-            if finding.check == ENVIRONMENT and self.recipe.has_outdated_episodes:
+                return downgrade_reward(finding, Check.GRADER_VERSION, why)
+            if finding.check == Check.ENVIRONMENT and self.recipe.has_outdated_episodes:
                 why = "the run framed its turns by an earlier release's rules, which are gone"
-                return Finding("inconclusive", "grader-version", why)
-            return excused(finding, graders[slot])
+                return Finding("inconclusive", Check.GRADER_VERSION, why)
+            return downgraded(finding, graders[slot])
 
         found = dict(zip(slots, map(fair, slots, replayed), strict=True))
         if self.claimed is None:
             return found
-        rules = (self.recipe.model.width, self.charge.thresholds)
+        rules = (self.recipe.model.width, self.accusation.thresholds)
         return {
             group.slot: audit(
                 group, fair(group.slot, self.claimed[group.slot]), found[group.slot], *rules
@@ -132,24 +125,24 @@ class Exhibit:
         }
 
 
-class Tally:
+class ReplayResult:
     """What the replays of a file's strikes add up to. No group counts twice."""
 
     def __init__(self) -> None:
         self._judgements: set[Judgement] = set()
         self._marginal: set[tuple[str, str, int, int]] = set()
 
-    def add(self, exhibit: Exhibit, findings: dict[int, Finding]) -> None:
-        """`findings` are those of `Exhibit.of_the_accused`."""
-        is_validator = exhibit.claimed is not None
+    def add(self, item: EvidenceItem, findings: dict[int, Finding]) -> None:
+        """`findings` are those of `EvidenceItem.of_the_accused`."""
+        is_validator = item.claimed is not None
         for slot, finding in findings.items():
             self._judgements.add(finding.judgement)
             is_open = finding.judgement == "inconclusive"
             if finding.is_marginal or (
                 is_validator and is_open and counts_against_validator(finding)
             ):
-                author, policy = exhibit.charge.invite.key, exhibit.manifest.digest
-                self._marginal.add((author, policy, exhibit.step, slot))
+                author, policy = item.accusation.invite.key, item.manifest.digest
+                self._marginal.add((author, policy, item.step, slot))
 
     def skip(self) -> None:
         """A strike could not be replayed, so the rest cannot clear the accused."""
@@ -166,11 +159,12 @@ class Tally:
         return "inconclusive" if "inconclusive" in self._judgements else "accepted"
 
 
-async def open_evidence(path: Path) -> list[Exhibit]:
+async def open_evidence(path: Path) -> list[EvidenceItem]:
     """The earlier strikes, oldest first, and then the one for which the key was slashed."""
     try:
         with path.open("rb") as file:
-            if len(data := file.read(MAX_EVIDENCE_SIZE + 1)) > MAX_EVIDENCE_SIZE:
+            data = file.read(MAX_EVIDENCE_SIZE + 1)
+            if len(data) > MAX_EVIDENCE_SIZE:
                 raise Refused("oversized", f"the limit is {MAX_EVIDENCE_SIZE} bytes")
         return await _verify_all(decode(data, Evidence))
     except OSError as error:
@@ -179,24 +173,24 @@ async def open_evidence(path: Path) -> list[Exhibit]:
         raise UserError(f"{path} is not valid evidence: {refusal}") from refusal
 
 
-async def _verify_all(evidence: Evidence) -> list[Exhibit]:
+async def _verify_all(evidence: Evidence) -> list[EvidenceItem]:
     run, strikes = verify(evidence.run, Run), (*evidence.earlier, evidence)
     pages = {digest_of(blob): blob for strike in strikes for blob in strike.tasks}
-    exhibits = [await _verify(strike, run, pages) for strike in strikes]
-    if len({exhibit.charge.accused for exhibit in exhibits}) > 1:
+    items = [await _verify(strike, run, pages) for strike in strikes]
+    if len({item.accusation.accused for item in items}) > 1:
         raise Refused("damaged", "an earlier strike is against another key")
-    return exhibits
+    return items
 
 
-async def _verify(evidence: Evidence, run: Signed[Run], pages: dict[str, bytes]) -> Exhibit:
-    charge = verify(evidence.charge, Charge, run.digest, run.signer).body
+async def _verify(evidence: Evidence, run: Signed[Run], pages: dict[str, bytes]) -> EvidenceItem:
+    accusation = verify(evidence.accusation, Accusation, run.digest, run.signer).body
     manifest = verify(evidence.manifest, Manifest, run.digest, run.signer)
-    submission = verify(evidence.submission, Submission, run.digest, charge.invite.key)
+    submission = verify(evidence.submission, Submission, run.digest, accusation.invite.key)
     body, recipe = submission.body, run.body.recipe
-    named = (charge.submission, body.manifest, body.parquet)
+    named = (accusation.submission, body.manifest, body.parquet)
     if recipe is None or named != (submission.digest, manifest.digest, digest_of(evidence.parquet)):
         raise Refused("damaged", "its parts do not belong together")
-    if body.rewards != charge.invite.rewards:
+    if body.rewards != accusation.invite.rewards:
         raise Refused("damaged", "the submission was drawn with another invite")
 
     async def fetch(digest: str, _: int) -> bytes:
@@ -208,11 +202,11 @@ async def _verify(evidence: Evidence, run: Signed[Run], pages: dict[str, bytes])
         return manifest
 
     assignments = Assignments(run.digest, recipe, fetch, own_manifest)
-    work = await assignments.of(charge.invite, body.step, body.slots, manifest.digest)
+    work = await assignments.of(accusation.invite, body.step, body.slots, manifest.digest)
     claimed = None
-    if charge.accused != submission.signer:
+    if accusation.accused != submission.signer:
         job = verify(evidence.job or b"", Job, run.digest, run.signer)
-        verdict = verify(evidence.verdict or b"", Verdict, run.digest, charge.accused).body
+        verdict = verify(evidence.verdict or b"", Verdict, run.digest, accusation.accused).body
         if verdict.job != job.digest:
             raise Refused("damaged", "the verdict is on another job")
         if job.body.manifest != manifest.digest:
@@ -220,8 +214,8 @@ async def _verify(evidence: Evidence, run: Signed[Run], pages: dict[str, bytes])
         claimed = {
             slot: finding
             for entry, findings in zip(job.body.entries, verdict.findings, strict=False)
-            if (entry.invite, entry.step) == (charge.invite, body.step)
+            if (entry.invite, entry.step) == (accusation.invite, body.step)
             for slot, finding in zip(entry.slots, findings, strict=False)
         }
     file = GroupFile(work, evidence.parquet, wants_witnesses=claimed is not None)
-    return Exhibit(run, recipe, charge, manifest, body.step, file, claimed)
+    return EvidenceItem(run, recipe, accusation, manifest, body.step, file, claimed)

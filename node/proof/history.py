@@ -1,4 +1,4 @@
-"""A key's figures, pooled over its groups. No torch.
+"""A key's statistics, pooled over its groups. No torch.
 
 The thresholds have room for any honest device, and for the luck of one short group. A cheat can
 hide in both. So each group is also held against the earlier ones of the same key and device.
@@ -7,10 +7,8 @@ hide in both. So each group is also held against the earlier ones of the same ke
 from dataclasses import dataclass
 
 from node.proof.thresholds import MEANS, PROFILES, limit
-from node.protocol.thresholds import Figures, Thresholds
+from node.protocol.thresholds import Statistics, Thresholds
 
-#: The check of a group that is within `noise`, but is dropped for not fitting its key's history.
-HISTORY = "history"
 # Each group counts for this much of the one after it, since rounding drifts as the policy does.
 _DECAY = 15 / 16
 # A group's mean mantissa error may be this many times its key's, plus this share of `noise`.
@@ -25,9 +23,9 @@ class History:
     mean_mantissa: float = 0.0
     mean_margin: float = 0.0
 
-    def after(self, figures: Figures, tokens: int) -> "History":
+    def after(self, statistics: Statistics, tokens: int) -> "History":
         total = _DECAY * self.tokens + tokens
-        means = ((getattr(self, name), getattr(figures, name)) for name in MEANS)
+        means = ((getattr(self, name), getattr(statistics, name)) for name in MEANS)
         return History(total, *(old + (new - old) * tokens / total for old, new in means))
 
     def excess(self, thresholds: Thresholds, share: float = 1.0) -> str | None:
@@ -47,11 +45,12 @@ class History:
         least = limit(PROFILES["fp32"], "noise", "mean_mantissa", tokens)
         return max(own, least) if self.tokens else noise
 
-    def objection(self, figures: Figures, tokens: int, thresholds: Thresholds) -> str | None:
+    def objection(self, statistics: Statistics, tokens: int, thresholds: Thresholds) -> str | None:
         """Why a group that is within `noise` may not be added, if it may not."""
-        if figures.mean_mantissa > (most := self.most_mantissa(tokens, thresholds)):
+        most = self.most_mantissa(tokens, thresholds)
+        if statistics.mean_mantissa > most:
             return (
-                f"mean mantissa {figures.mean_mantissa:.3g}, limit {most:.3g} "
+                f"mean mantissa {statistics.mean_mantissa:.3g}, limit {most:.3g} "
                 f"for a key whose own is {self.mean_mantissa:.3g}"
             )
-        return self.after(figures, tokens).excess(thresholds)
+        return self.after(statistics, tokens).excess(thresholds)

@@ -31,7 +31,8 @@ class Recorder:
         self._collect()
         copy, copied = hidden.bfloat16().to("cpu", non_blocking=hidden.is_cuda), None
         if hidden.is_cuda:
-            (copied := torch.cuda.Event()).record(torch.cuda.current_stream(hidden.device))
+            copied = torch.cuda.Event()
+            copied.record(torch.cuda.current_stream(hidden.device))
         self._filing.append(self._thread.submit(self._file, places, copy, copied))
 
     def finish(self, lengths: Mapping[int, int]) -> dict[int, list[bytes]]:
@@ -64,7 +65,8 @@ class Recorder:
         for (sample, position), row in zip(places, hidden, strict=True):
             # A view would keep the whole batch alive for as long as its sample's last chunk.
             self._rows[sample][position] = row.clone()
-            if position + 1 >= (end := self._proved(sample) + CHUNK_TOKENS) + _OVERRUN:
+            end = self._proved(sample) + CHUNK_TOKENS
+            if position + 1 >= end + _OVERRUN:
                 whole[sample] = end
         self._prove(whole)
 

@@ -158,7 +158,8 @@ def _open(data: bytes, rows: int, may_fail: bool) -> pq.ParquetFile:
     schema = _EPISODES_SCHEMA if has_episodes else _SCHEMA
     if not file.schema_arrow.equals(schema):
         raise Refused("schema", f"expected exactly the columns {', '.join(schema.names)}")
-    if version != (expected := schema.metadata[_VERSION_KEY]):
+    expected = schema.metadata[_VERSION_KEY]
+    if version != expected:
         raise Refused("version", f"the Parquet file is not in rollout format {expected.decode()}")
     fewest = 1 if has_episodes else rows
     if not fewest <= file.metadata.num_rows <= rows or file.metadata.num_row_groups != 1:

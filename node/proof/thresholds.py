@@ -1,38 +1,31 @@
-"""From a group's figures to a judgement, and the limits that are built in."""
+"""From a group's statistics to a judgement, and the limits that are built in."""
 
 import math
 from typing import Literal
 
 from msgspec.structs import asdict, astuple, replace
 
-from node.protocol.pool import Finding, Judgement
+from node.protocol.findings import Check, Finding, Judgement
 from node.protocol.run import Precision
 from node.protocol.thresholds import (
-    MAX_FIGURE,
+    MAX_STATISTIC,
     REFERENCE_TOKENS,
-    Figures,
     Limits,
     Mean,
     Means,
+    Statistics,
     Thresholds,
 )
 
 Level = Literal["noise", "gross"]
 
-#: The check of a group that is dropped because a mixture's figures are out. It blames nobody:
-#: rounding can send a token to another expert, and no figure bounds what follows from that.
-ROUTING = "routing"
-#: That of one whose figures are out for a reason that may lie in two honest devices.
-ROUNDING = "rounding"
-#: The check of a finding on a validator's own top values.
-WITNESS = "witness"
-#: The figures, in the order in which they are judged, and the check that each belongs to.
+#: The statistics, in the order in which they are judged, and the check that each belongs to.
 CHECKS = {
-    "worst_margin": "sampling",
-    "mean_margin": "sampling",
-    "exponent_mismatches": "toploc",
-    "worst_mantissa": "toploc",
-    "mean_mantissa": "toploc",
+    "worst_margin": Check.SAMPLING,
+    "mean_margin": Check.SAMPLING,
+    "exponent_mismatches": Check.TOPLOC,
+    "worst_mantissa": Check.TOPLOC,
+    "mean_mantissa": Check.TOPLOC,
 }
 MARGINS = ("worst_margin", "mean_margin")
 MEANS = Means.__struct_fields__
@@ -44,37 +37,40 @@ def growth(tokens: int) -> float:
     return 1 + max(0.0, math.log10(tokens / REFERENCE_TOKENS)) / 4
 
 
-def limit(thresholds: Thresholds, level: Level, figure: str, tokens: int) -> float:
-    most: float | Mean = getattr(getattr(thresholds, level), figure)
+def limit(thresholds: Thresholds, level: Level, statistic: str, tokens: int) -> float:
+    most: float | Mean = getattr(getattr(thresholds, level), statistic)
     if isinstance(most, Mean):
         return most.bias + most.spread / math.sqrt(tokens)
     return most * growth(tokens)
 
 
-def judge(figures: Figures, tokens: int, thresholds: Thresholds) -> Finding:
-    measured = {name: float(value) for name, value in asdict(figures).items()}
+def judge(statistics: Statistics, tokens: int, thresholds: Thresholds) -> Finding:
+    measured = {name: float(value) for name, value in asdict(statistics).items()}
     levels: dict[Level, Judgement] = {"gross": "fraud", "noise": "inconclusive"}
     for level, judgement in levels.items():
         for name, check in CHECKS.items():
-            if measured[name] > (most := limit(thresholds, level, name, tokens)):
+            most = limit(thresholds, level, name, tokens)
+            if measured[name] > most:
                 detail = f"{name.replace('_', ' ')} {measured[name]:.3g}, limit {most:.3g}"
                 if thresholds.mixture:
-                    return Finding("inconclusive", ROUTING, detail, measured)
+                    return Finding("inconclusive", Check.ROUTING, detail, measured)
                 return Finding(judgement, check, detail, measured)
-    return Finding("accepted", figures=measured)
+    return Finding("accepted", statistics=measured)
 
 
 def is_beyond_noise(finding: Finding) -> bool:
-    """Whether a group has failed by its figures, as an honest one from an unlike device may."""
-    checks = (*CHECKS.values(), ROUTING, WITNESS)
+    """Whether a group has failed by its statistics, as an honest one from an unlike device may."""
+    checks = (*CHECKS.values(), Check.ROUTING, Check.WITNESS)
     return finding.judgement != "accepted" and finding.check in checks
 
 
-def figures_of(finding: Finding) -> Figures | None:
+def statistics_of(finding: Finding) -> Statistics | None:
     """None if it lacks some. One that is out of range counts as the worst."""
-    if not CHECKS.keys() <= (given := finding.figures).keys():
+    if not CHECKS.keys() <= (given := finding.statistics).keys():
         return None
-    return Figures(**{n: given[n] if 0 <= given[n] <= MAX_FIGURE else MAX_FIGURE for n in CHECKS})
+    return Statistics(
+        **{n: given[n] if 0 <= given[n] <= MAX_STATISTIC else MAX_STATISTIC for n in CHECKS}
+    )
 
 
 def at_temperature(thresholds: Thresholds, temperature: float) -> Thresholds:

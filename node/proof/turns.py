@@ -55,7 +55,8 @@ def unpack_observations(
         tokens, start = numbers[start + 2 : start + 2 + count], start + 2 + count
         if not (found[-1].after if found else 0) < after < drawn or len(tokens) != count:
             raise Refused("bounds", "an observation does not lie between two of the model's turns")
-        if (room := room - count) < 0 or max(tokens, default=0) >= vocabulary:
+        room = room - count
+        if room < 0 or max(tokens, default=0) >= vocabulary:
             raise Refused("bounds", "an observation is too long, or outside the vocabulary")
         found.append(Observation(after, tokens))
     return tuple(found)

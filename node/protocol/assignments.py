@@ -19,7 +19,7 @@ Fetch = Callable[[str, int], Awaitable[bytes]]
 FetchManifest = Callable[[str], Awaitable[Signed[Manifest]]]
 
 
-class Pages:
+class TaskPages:
     def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
         self._indexes: dict[Source, Index] = {}
@@ -43,8 +43,8 @@ class Pages:
         return page.tasks[number - first]
 
 
-class Assignments(Pages):
-    """`manifests` is needed for a recipe that `rests_tasks`."""
+class Assignments(TaskPages):
+    """`manifests` is needed for a recipe that `downweights_tasks`."""
 
     def __init__(
         self, run_id: str, recipe: Recipe, fetch: Fetch, manifests: FetchManifest | None = None
@@ -58,13 +58,13 @@ class Assignments(Pages):
         self, invite: Invite, step: int, slots: Iterable[int], manifest: str = ""
     ) -> list[Assignment]:
         """`manifest` is that of the step's policy."""
-        assignments, resting = [], None
-        if self._recipe.rests_tasks:
+        assignments, downweighted = [], None
+        if self._recipe.downweights_tasks:
             assert self._manifests
-            resting = (await self._manifests(manifest)).body.resting or None
+            downweighted = (await self._manifests(manifest)).body.downweighted or None
         for slot in slots:
             draw = Draw(self._run_id, invite, step, slot)
-            source, number = draw.task(self._recipe.sources, resting)
+            source, number = draw.task(self._recipe.sources, downweighted)
             seeds = draw.seeds(self._recipe.sampling.group_size)
             task = (await self.task(source, number)).asking_for(draw.target(self._recipe.targets))
             assignments.append(Assignment(step, slot, task, source.reward, seeds))

@@ -87,7 +87,8 @@ def verify(
     """Open a record of this kind, run and signer, or raise `Refused`. None admits any."""
     if len(raw) > kind.LIMIT:
         raise Refused("oversized", f"a {kind.KIND} record of {len(raw)} bytes; limit {kind.LIMIT}")
-    if (found := kind_of(raw)) != kind.KIND:
+    found = kind_of(raw)
+    if found != kind.KIND:
         raise Refused("wrong-kind", f"expected a {kind.KIND} record, got {found!r}")
     start = 2 + len(kind.KIND)
     content, signature = raw[:-_SIGNATURE_SIZE], raw[-_SIGNATURE_SIZE:]

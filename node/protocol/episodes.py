@@ -67,7 +67,7 @@ class Outcome(Fields, frozen=True):
     attributes: Annotated[str, Meta(max_length=MAX_ATTRIBUTES)] = ""
 
 
-class Rehearsal(Fields, frozen=True):
+class EpisodeCase(Fields, frozen=True):
     """Made-up replies, and a line for each thing that the owner's environment then gave."""
 
     episode: Episode

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from msgspec import UNSET, Meta, UnsetType
+from msgspec import UNSET, Meta, UnsetType, field
 
 from node.protocol.envelope import Record
 from node.protocol.fields import Blob, Count, Digest, Fields, GiB, MiB
 
 MAX_CHECKPOINT_SIZE = 4096 * GiB
-#: The bytes of `Resting.tasks` together, which is enough for 33 million tasks.
-MAX_RESTING_SIZE = 4 * MiB
+#: The bytes of `DownweightedTasks.tasks` together, which is enough for 33 million tasks.
+MAX_DOWNWEIGHTED_SIZE = 4 * MiB
 # One plain name with a harmless suffix: no folders, no hidden files, no pickles, no code.
 FILE_NAME = r"\A[0-9A-Za-z][0-9A-Za-z_.-]{0,127}\.(safetensors|json|jinja|txt|md|model)\Z"
 
@@ -53,7 +53,7 @@ class File(Fields, frozen=True):
         return self.name.endswith(".safetensors")
 
 
-class Resting(Fields, frozen=True):
+class DownweightedTasks(Fields, frozen=True):
     """Tasks that are drawn only `weight` times as often as the others, for this policy's groups.
 
     `tasks` has a bit for each task of each source, the lowest first. Any beyond those do not rest.
@@ -76,7 +76,7 @@ class Manifest(Record, frozen=True):
     parent: Digest | None
     files: Annotated[tuple[File, ...], Meta(min_length=1, max_length=4096)]
     delta: tuple[Blob, ...] = ()
-    resting: Resting | UnsetType = UNSET
+    downweighted: DownweightedTasks | UnsetType = field(default=UNSET, name="resting")
 
     def __post_init__(self) -> None:
         if len({file.name.lower() for file in self.files}) < len(self.files):
@@ -87,7 +87,8 @@ class Manifest(Record, frozen=True):
         for _, _, shard in self.shards():
             if sizes.setdefault(shard.digest, shard.size) != shard.size:
                 raise ValueError("one shard has two sizes")
-            if (patch := shard.patch) and (
+            patch = shard.patch
+            if patch and (
                 patch.blob >= len(self.delta)
                 or patch.offset + patch.size > self.delta[patch.blob].size
             ):
@@ -115,7 +116,7 @@ class Manifest(Record, frozen=True):
                 offset += shard.size
 
 
-class Shortcut(Manifest, frozen=True):
+class CumulativeDelta(Manifest, frozen=True):
     """A later version's files, with one delta that leads to them from policy 0, its `parent`."""
 
     KIND = "shortcut"

@@ -12,9 +12,9 @@ from node.protocol.version import UNNUMBERED
 Role = Literal["inference", "validator", "relay", "trainer"]
 Roles = Annotated[tuple[Role, ...], Meta(max_length=4)]
 # An IP address or a DNS name. It goes into URLs, so nothing else may pass.
-Host = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z.:-]{1,253}\Z")]
+HostName = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z.:-]{1,253}\Z")]
 Port = Annotated[int, Meta(ge=1, le=65535)]
-MAX_INTRODUCERS = 6
+MAX_RENDEZVOUS = 6
 MAX_OWN_RELAYS = 8
 
 
@@ -56,14 +56,14 @@ class DhtServer(Address, frozen=True):
 class NodeRecord(Record, frozen=True):
     """Where a node's HTTPS server is, and the certificate to expect there.
 
-    A peer that cannot connect to any of the `hosts` may ask one of the `introducers` for a meeting.
+    A peer that cannot connect to any of the `hosts` may ask one of the `rendezvous` for a meeting.
     """
 
     KIND = "node"
     LIMIT = 4 * KiB
 
     sequence: Count
-    hosts: Annotated[tuple[Host, ...], Meta(max_length=8)]
+    hosts: Annotated[tuple[HostName, ...], Meta(max_length=8)]
     port: Port
     certificate: Digest
     roles: Roles
@@ -71,9 +71,9 @@ class NodeRecord(Record, frozen=True):
     hardware: Hardware
     version: Name
     protocol: Count = UNNUMBERED
-    introducers: Annotated[tuple[DhtServer, ...], Meta(max_length=MAX_INTRODUCERS)] = ()
+    rendezvous: Annotated[tuple[DhtServer, ...], Meta(max_length=MAX_RENDEZVOUS)] = ()
     #: A dial-back did not reach it, so it has `hosts` only in another IP version.
-    unreached: bool = False
+    behind_nat: bool = False
     #: Of an owner: whether its run is private, and the relays through which a newcomer may ask.
     private: bool = False
     relays: Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_OWN_RELAYS)] = ()

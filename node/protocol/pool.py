@@ -2,7 +2,7 @@
 
     Join                  -> Acknowledgement, Invite, Head + the run's record
     Heartbeat             -> Invite, Standing, Head
-    SlotRequest           -> Allowance
+    SlotRequest           -> Lease
     Submission + Parquet  -> Receipt
     JobRequest            -> Job + Parquet files, or Acknowledgement
     Verdict, Log          -> Acknowledgement
@@ -17,8 +17,9 @@ from msgspec import Meta
 from node.errors import Refused
 from node.protocol.envelope import Record
 from node.protocol.fields import Count, Digest, Fields, KiB, MiB, Name, PublicKey, Sentence, decode
+from node.protocol.findings import Check, Finding
 from node.protocol.peer import Hardware, Roles
-from node.protocol.run import Opening
+from node.protocol.run import OpenStep
 from node.protocol.thresholds import Thresholds
 from node.protocol.version import UNNUMBERED
 
@@ -26,28 +27,21 @@ HEARTBEAT_SECONDS = 15.0
 MAX_SUBMISSION_GROUPS = 256
 MAX_JOB_SUBMISSIONS = 16
 MAX_JOB_GROUPS = 256
-MAX_WITNESSES = 16
 MAX_LOG_LINES = 200
 MAX_SETUP = 160
 # The Parquet files of one submission, or of one job together.
 MAX_FILES_SIZE = 32 * MiB
-MAX_PARCEL_SIZE = MAX_FILES_SIZE + 4 * MiB
+MAX_MESSAGE_SIZE = MAX_FILES_SIZE + 4 * MiB
 
-Judgement = Literal["accepted", "inconclusive", "fraud"]
-Outcome = Literal["pending", "accepted", "stale", "duplicate", "inconclusive", "fraud", "practice"]
-#: The check of a finding that says only that the validator's own machine failed.
-ENGINE_FAILURE = "engine"
-#: The check of a finding that a replay of the environment gives something else.
-ENVIRONMENT = "environment"
+ReceiptOutcome = Literal[
+    "pending", "accepted", "stale", "duplicate", "inconclusive", "fraud", "practice"
+]
 #: The reason of the refusal that a node gets once it has failed its practice.
 PRACTICE = "practice"
-_MARGINAL_CHECKS = ("toploc", "sampling", "regrading", ENVIRONMENT)
-#: The fewest marginal groups for which the sequential test, in `trainer.pool.trust`, slashes a key.
-FEWEST_MARGINAL = 5
 _Rewards = Annotated[tuple[Name, ...], Meta(max_length=64)]
 
 
-class Parcel(Fields, frozen=True):
+class Message(Fields, frozen=True):
     """A call to the owner, or its reply: signed records, and the files that they name by digest."""
 
     records: Annotated[tuple[bytes, ...], Meta(max_length=64)] = ()
@@ -55,10 +49,10 @@ class Parcel(Fields, frozen=True):
     version: Literal[1] = 1
 
 
-def open_parcel(data: bytes) -> Parcel:
-    if len(data) > MAX_PARCEL_SIZE:
-        raise Refused("oversized", f"a parcel of {len(data)} bytes; limit {MAX_PARCEL_SIZE}")
-    return decode(data, Parcel)
+def open_message(data: bytes) -> Message:
+    if len(data) > MAX_MESSAGE_SIZE:
+        raise Refused("oversized", f"a parcel of {len(data)} bytes; limit {MAX_MESSAGE_SIZE}")
+    return decode(data, Message)
 
 
 class Heartbeat(Record, frozen=True):
@@ -97,13 +91,13 @@ class Invite(Record, frozen=True):
     bans: Count = 0
 
 
-class SlotRequest(Record, frozen=True):
+class LeaseRequest(Record, frozen=True):
     """`made` gives, for each step, the slots that the worker has generated, sent or not.
 
     `at_once` is how many groups it would like to generate together.
     """
 
-    KIND = "slot-request"
+    KIND = "lease-request"
     LIMIT = 2 * KiB
 
     sequence: Count
@@ -111,14 +105,14 @@ class SlotRequest(Record, frozen=True):
     at_once: Annotated[int, Meta(ge=1, le=MAX_SUBMISSION_GROUPS)]
 
 
-class Allowance(Record, frozen=True):
-    """The key may fill these slots of the opening's step. With no opening, `why` says why."""
+class Lease(Record, frozen=True):
+    """The key may fill these slots of `open_step`. If there is none, `why` says why."""
 
-    KIND = "allowance"
+    KIND = "lease"
     LIMIT = 2 * KiB
 
     request: Digest
-    opening: Opening | None
+    open_step: OpenStep | None
     first_slot: Count = 0
     groups: Annotated[int, Meta(ge=0, le=MAX_SUBMISSION_GROUPS)] = 0
     why: Sentence = ""
@@ -151,13 +145,16 @@ class Submission(Record, frozen=True):
 
 
 class Receipt(Record, frozen=True):
+    """The owner's word on a submission. `check` is the one for which a group of it was dropped."""
+
     KIND = "receipt"
     LIMIT = 2 * KiB
 
     submission: Digest
     step: Count
-    outcome: Outcome
+    outcome: ReceiptOutcome
     reason: Sentence = ""
+    check: Check = Check.NONE
 
 
 class Totals(Fields, frozen=True):
@@ -169,12 +166,14 @@ class Totals(Fields, frozen=True):
     credit: Count = 0
 
 
-class Standing(Record, frozen=True):
+class MemberStatus(Record, frozen=True):
     """A member as the owner sees it.
 
     An order is a name: `restart` or `send-log`. It answers one heartbeat, so cannot be replayed.
     """
 
+    # An owner of any protocol answers a heartbeat under this name, which is how a node learns
+    # who should upgrade.
     KIND = "standing"
     LIMIT = 32 * KiB
 
@@ -182,7 +181,7 @@ class Standing(Record, frozen=True):
     totals: Totals
     receipts: tuple[Receipt, ...]
     slashed: Sentence | None
-    orders: Annotated[tuple[Name, ...], Meta(max_length=4)] = ()
+    commands: Annotated[tuple[Name, ...], Meta(max_length=4)] = ()
     #: What the run as a whole is doing, or waiting for.
     activity: Sentence = ""
     protocol: Count = UNNUMBERED
@@ -238,7 +237,7 @@ class JobEntry(Fields, frozen=True):
 
 
 class Job(Record, frozen=True):
-    """Submissions of one policy. The parcel's files are theirs, in the same order.
+    """Submissions of one policy. The message's files are theirs, in the same order.
 
     Only a certified validator's files have the workers' proofs.
     """
@@ -252,30 +251,6 @@ class Job(Record, frozen=True):
     has_proofs: bool
     entries: Annotated[tuple[JobEntry, ...], Meta(min_length=1, max_length=MAX_JOB_SUBMISSIONS)]
     is_practice: bool = False
-
-
-class Finding(Fields, frozen=True):
-    """The judgement of one group. `check` names the check that it failed.
-
-    `witnesses` are the validator's own top values for the last chunk of each of the first samples.
-    It gives them if it had no proofs, or if the job asks; see `node.proof.audit`. An accepted
-    group's `logprobs` are sent if the job had proofs; see `node.proof.logprobs`.
-    """
-
-    judgement: Judgement
-    check: Name = ""
-    detail: Sentence = ""
-    figures: Annotated[dict[Name, float], Meta(max_length=16)] = {}  # noqa: RUF012 (msgspec copies)
-    witnesses: Annotated[tuple[bytes, ...], Meta(max_length=MAX_WITNESSES)] = ()
-    logprobs: bytes = b""
-
-    def __str__(self) -> str:
-        return f"{self.check}: {self.detail}"[:300]
-
-    @property
-    def is_marginal(self) -> bool:
-        """Whether it is rare for an honest key, though possible, and so counts against the key."""
-        return self.judgement == "inconclusive" and self.check in _MARGINAL_CHECKS
 
 
 class Verdict(Record, frozen=True):

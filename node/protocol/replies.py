@@ -8,20 +8,20 @@ from node.protocol.envelope import R, Record, Signed, kind_of, verify
 from node.protocol.fields import digest_of
 from node.protocol.pool import (
     Acknowledgement,
-    Allowance,
     Invite,
     Job,
+    Lease,
+    MemberStatus,
     Receipt,
     Refusal,
-    Standing,
-    open_parcel,
+    open_message,
 )
 from node.protocol.run import Run, RunId
 from node.protocol.tickets import Join
 
 
 @dataclass(frozen=True)
-class Reply:
+class RpcReply:
     """The owner's verified records, by kind."""
 
     records: dict[str, Signed[Record]]
@@ -31,38 +31,41 @@ class Reply:
         return self.records.get(kind.KIND)  # type: ignore[return-value]
 
     def need(self, kind: type[R]) -> Signed[R]:
-        if (record := self.get(kind)) is None:
+        record = self.get(kind)
+        if record is None:
             raise Refused("malformed", f"the owner's reply lacks a {kind.KIND} record")
         return record
 
 
 def read_reply(
     run: Signed[Run] | RunId, call: Signed[R], expected: Sequence[type[Record]], answer: bytes
-) -> Reply:
-    """Raises `Refused` for what a carrier has done."""
-    parcel = open_parcel(answer)
+) -> RpcReply:
+    """Raises `Refused` for what a relay has done."""
+    message = open_message(answer)
     wanted: list[type[Record]] = [*expected, Refusal, Acknowledgement]
     kinds = {kind.KIND: kind for kind in wanted}
     records = {
         kind: verify(raw, kinds[kind], run.digest, run.signer)
-        for raw in parcel.records
+        for raw in message.records
         if (kind := kind_of(raw)) in kinds
     }
-    reply = Reply(records, parcel.files)
+    reply = RpcReply(records, message.files)
     named = {_call_named_by(record.body) for record in records.values()} - {None}
-    if (refusal := reply.get(Refusal)) and refusal.body.reason == "damaged":
+    refusal = reply.get(Refusal)
+    if refusal and refusal.body.reason == "damaged":
         raise Refused("damaged", "the owner did not get the call as it was sent")
     if named - {call.digest}:
         raise Refused("replayed", "the reply is to another call")
     if not named:
         raise Refused("unsigned", "nothing in the reply shows that the owner has had the call")
     is_welcome = isinstance(call.body, Join) and not refusal
-    if is_welcome and [*map(digest_of, parcel.files)] != [run.digest]:
+    if is_welcome and [*map(digest_of, message.files)] != [run.digest]:
         raise Refused("damaged", "the reply lacks the run's own record")
-    invites = Invite in expected and (is_welcome or reply.get(Standing))
+    invites = Invite in expected and (is_welcome or reply.get(MemberStatus))
     if invites and reply.need(Invite).body.key != call.signer:
         raise Refused("replayed", "the invite is for another key")
-    if (job := reply.get(Job)) and not _are_its_files(job.body, parcel.files):
+    job = reply.get(Job)
+    if job and not _are_its_files(job.body, message.files):
         raise Refused("damaged", "the job's files are not those that the owner signed")
     return reply
 
@@ -71,11 +74,11 @@ def _call_named_by(body: Record) -> str | None:
     match body:
         case Acknowledgement() | Refusal():
             return body.call
-        case Allowance() | Job():
+        case Lease() | Job():
             return body.request
         case Receipt():
             return body.submission
-        case Standing():
+        case MemberStatus():
             return body.heartbeat
     return None
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import UNSET, Meta, UnsetType
+from msgspec import UNSET, Meta, UnsetType, field
 from msgspec.structs import force_setattr
 
 from node.errors import Refused, UserError
@@ -29,7 +29,7 @@ from node.protocol.thresholds import Thresholds
 #: A head names only the keys that were banned last.
 MAX_BANNED = 64
 MAX_CALLED = 16
-MAX_SHORTCUTS = 4
+MAX_CUMULATIVE_DELTAS = 4
 
 #: Of an adapter. The usual ones are from 1 to 256.
 MAX_RANK = 1024
@@ -153,7 +153,7 @@ class Recipe(Fields, frozen=True):
     #: Read `grades_by`.
     grader_version: Count | UnsetType = UNSET
     #: Whether manifests say which tasks are drawn less often.
-    rests_tasks: bool | UnsetType = UNSET
+    downweights_tasks: bool | UnsetType = field(default=UNSET, name="rests_tasks")
     lora: Lora | UnsetType = UNSET
     #: Whether the owner grades episodes, whose sources name their environments in its place.
     owner_grades: bool | UnsetType = UNSET
@@ -242,22 +242,22 @@ class Policy(Fields, frozen=True):
     manifest: Digest
 
 
-class Opening(Fields, frozen=True):
+class OpenStep(Fields, frozen=True):
     """A step that is short of groups, and the policy that they are to be of."""
 
     step: Count
     policy: Policy
 
 
-class Cumulative(Fields, frozen=True):
-    """A `Shortcut` to this policy, by its digest, and the size of its delta."""
+class CumulativeDeltaRef(Fields, frozen=True):
+    """A `CumulativeDelta` to this policy, by its digest, and the size of its delta."""
 
     to: Policy
-    shortcut: Digest
+    cumulative_delta: Digest
     size: Count
 
 
-class Beginning(Fields, frozen=True):
+class BaseModelInfo(Fields, frozen=True):
     """For nodes that have the base model. `revision` is its commit on Hugging Face, if it is there.
 
     `manifest` is policy 0's, if the owner keeps that. No node needs a version before `anchor`.
@@ -265,12 +265,14 @@ class Beginning(Fields, frozen=True):
 
     revision: Annotated[str, Meta(pattern=r"\A([0-9a-f]{40})?\Z")] = ""
     manifest: Digest | None = None
-    shortcuts: Annotated[tuple[Cumulative, ...], Meta(max_length=MAX_SHORTCUTS)] = ()
+    cumulative_deltas: Annotated[
+        tuple[CumulativeDeltaRef, ...], Meta(max_length=MAX_CUMULATIVE_DELTAS)
+    ] = ()
     anchor: Policy | None = None
 
 
 class Head(Record, frozen=True):
-    """The run as it stands. `base` is the policy that peers keep whole for newcomers.
+    """The run as it stands. `snapshot` is the policy that peers keep whole for newcomers.
 
     `wanted` are the roles that it is short of, and `ledger` the newest entry. A node whose key
     opens with one of `called` has an order waiting.
@@ -282,8 +284,8 @@ class Head(Record, frozen=True):
     sequence: Count
     state: Literal["running", "paused", "finished"]
     newest: Policy
-    base: Policy
-    openings: Annotated[tuple[Opening, ...], Meta(max_length=16)] = ()
+    snapshot: Policy = field(name="base")
+    open_steps: Annotated[tuple[OpenStep, ...], Meta(max_length=16)] = ()
     thresholds: Thresholds | None = None
     banned: Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_BANNED)] = ()
     note: Sentence = ""
@@ -296,7 +298,7 @@ class Head(Record, frozen=True):
     invites_from: Count = 0
     #: Of a finished run, the one that its owner has gone on to.
     successor: Digest | UnsetType = UNSET
-    beginning: Beginning | UnsetType = UNSET
+    base_model: BaseModelInfo | UnsetType = UNSET
     #: Whether the run is listed in the DHT. Nothing of any other run is served to a stranger.
     public: bool = False
 

@@ -5,21 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from msgspec import UNSET, Meta, UnsetType
+from msgspec import UNSET, Meta, UnsetType, field
 from msgspec.structs import replace
 
 from node.errors import Refused
 from node.prefixes import shared_length
-from node.protocol.episodes import MAX_ATTRIBUTES, Episode, Rehearsal
+from node.protocol.episodes import MAX_ATTRIBUTES, Episode, EpisodeCase
 from node.protocol.fields import Blob, Count, Digest, Fields, KiB, Name, Sentence, TokenId
-from node.protocol.manifest import Resting
+from node.protocol.manifest import DownweightedTasks
 from node.protocol.pool import Invite
 from node.protocol.run import Sampling, Source, Target
 
 MAX_PROMPT_TOKENS = 1 << 17
 # A TOPLOC proof of this many bytes covers this many tokens.
 PROOF_SIZE, CHUNK_TOKENS = 258, 32
-# In place of a resting task another is drawn, up to this often.
+# In place of a down-weighted task another is drawn, up to this often.
 _REDRAWS = 64
 
 
@@ -60,7 +60,7 @@ class Page(Fields, frozen=True):
     version: Literal[1] = 1
 
 
-class Case(Fields, frozen=True):
+class RewardCase(Fields, frozen=True):
     """What a plug-in gave its owner for these completions of one task."""
 
     answer: str
@@ -68,7 +68,7 @@ class Case(Fields, frozen=True):
     rewards: Annotated[tuple[float, ...], Meta(max_length=16)]
 
 
-class Trial(Fields, frozen=True):
+class ConformanceSuite(Fields, frozen=True):
     """All that a plug-in runs beside its own file, and the cases that a node's copy must match.
 
     `modules` has a digest for each local module, and `packages` a version for each that they use.
@@ -76,9 +76,11 @@ class Trial(Fields, frozen=True):
 
     modules: Annotated[dict[Sentence, Digest], Meta(max_length=1024)]
     packages: Annotated[dict[Name, Name], Meta(max_length=256)]
-    cases: Annotated[tuple[Case, ...], Meta(max_length=16)] = ()
+    cases: Annotated[tuple[RewardCase, ...], Meta(max_length=16)] = ()
     #: An environment's cases.
-    rehearsals: Annotated[tuple[Rehearsal, ...], Meta(max_length=16)] | UnsetType = UNSET
+    episodes: Annotated[tuple[EpisodeCase, ...], Meta(max_length=16)] | UnsetType = field(
+        default=UNSET, name="rehearsals"
+    )
 
 
 class Index(Fields, frozen=True):
@@ -86,7 +88,7 @@ class Index(Fields, frozen=True):
 
     pages: Annotated[tuple[tuple[Count, Blob], ...], Meta(min_length=1)]
     version: Literal[1] = 1
-    trial: Trial | UnsetType = UNSET
+    conformance: ConformanceSuite | UnsetType = field(default=UNSET, name="trial")
 
 
 @dataclass(frozen=True)
@@ -142,29 +144,33 @@ class Draw:
             + slot.to_bytes(8)
         ).digest()
 
-    def task(self, sources: Sequence[Source], resting: Resting | None = None) -> tuple[Source, int]:
-        source, number = self.place(sources, resting)
+    def task(
+        self, sources: Sequence[Source], downweighted: DownweightedTasks | None = None
+    ) -> tuple[Source, int]:
+        source, number = self.place(sources, downweighted)
         return sources[source], number
 
-    def place(self, sources: Sequence[Source], resting: Resting | None) -> tuple[int, int]:
+    def place(
+        self, sources: Sequence[Source], downweighted: DownweightedTasks | None
+    ) -> tuple[int, int]:
         """A source's number, by weight among those that the invite allows, and a task's in it.
 
-        `resting` is that of the policy's manifest, and has no bearing on the source.
+        `downweighted` is that of the policy's manifest, and has no bearing on the source.
         """
         allowed = {n: each for n, each in enumerate(sources) if each.reward in self._rewards}
         point = self._number("source") % max(1, sum(each.weight for each in allowed.values()))
         for number, source in allowed.items():
             if point < source.weight:
-                return number, self._within(source.count, number, resting)
+                return number, self._within(source.count, number, downweighted)
             point -= source.weight
         raise Refused("no-tasks", "the invite allows none of the run's reward functions")
 
-    def _within(self, count: int, source: int, resting: Resting | None) -> int:
+    def _within(self, count: int, source: int, downweighted: DownweightedTasks | None) -> int:
         number = self._number("task") % count
         for attempt in range(_REDRAWS):
-            if not (resting and resting.has(source, number)):
+            if not (downweighted and downweighted.has(source, number)):
                 break
-            if self._number(f"keep {attempt}") < resting.weight * (1 << 63):
+            if self._number(f"keep {attempt}") < downweighted.weight * (1 << 63):
                 break
             number = self._number(f"task {attempt}") % count
         return number

@@ -8,13 +8,13 @@ from msgspec.structs import force_setattr, replace
 
 from node.protocol.fields import Fields
 
-MAX_FIGURE = 1e6
+MAX_STATISTIC = 1e6
 #: The limits on a group's worst cases are stated for this many completion tokens.
 REFERENCE_TOKENS = 1024
-_Figure = Annotated[float, Meta(ge=0, le=MAX_FIGURE)]
+_Figure = Annotated[float, Meta(ge=0, le=MAX_STATISTIC)]
 
 
-class Figures(Fields, frozen=True):
+class Statistics(Fields, frozen=True):
     """How far a group is from the validator's own computation.
 
     The first three are TOPLOC's, by chunk: exponent mismatches in the worst, and the mean mantissa
@@ -41,7 +41,7 @@ class Means(Fields, frozen=True):
 
 
 class Limits(Fields, frozen=True):
-    """The most that each of a group's `Figures` may be. In `Thresholds`, each mean is a `Mean`."""
+    """The most that each of a group's `Statistics` may be. Once decoded, a mean is a `Mean`."""
 
     exponent_mismatches: _Figure
     worst_mantissa: _Figure
@@ -64,7 +64,7 @@ class Thresholds(Fields, frozen=True, omit_defaults=True):
 
     noise: Limits
     gross: Limits
-    #: The model is a mixture of experts, so no figure is held against anyone.
+    #: The model is a mixture of experts, so no statistic is held against anyone.
     mixture: bool = False
     means: _MeansApart | None = None
 
@@ -81,4 +81,4 @@ def _as_mean(stated: Mean | float) -> Mean:
     """One number is the limit at the reference length, of which half is bias."""
     if isinstance(stated, Mean):
         return stated
-    return Mean(stated / 2, min(MAX_FIGURE, stated / 2 * math.sqrt(REFERENCE_TOKENS)))
+    return Mean(stated / 2, min(MAX_STATISTIC, stated / 2 * math.sqrt(REFERENCE_TOKENS)))

@@ -52,7 +52,8 @@ def read_ticket(text: str) -> Ticket:
     letters = letters.removeprefix(_PREFIX)
     try:
         data = base64.b32decode(letters + "=" * (-len(letters) % 8), casefold=True)
-        if _checksum(content := data[:-4]) == data[-4:]:
+        content = data[:-4]
+        if _checksum(content) == data[-4:]:
             owner, bootstraps, secret = decode(content, tuple[_Owner, _Bootstraps, _Secret])
             return Ticket(owner.hex(), bootstraps, secret)
     except (ValueError, Refused):

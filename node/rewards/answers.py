@@ -19,7 +19,8 @@ def boxes(text: str) -> list[str]:
     while opening := _BOX.search(text, end):
         depth, end = 1, opening.end()
         for brace in re.finditer(r"\\.|[{}]", text[end:]):
-            if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
+            depth = depth + {"{": 1, "}": -1}.get(brace[0], 0)
+            if not depth:
                 found.append(text[end : end + brace.start()])
                 end += brace.end()
                 break

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from node.errors import UserError
 from node.protocol.episodes import Outcome
-from node.protocol.tasks import Trial
+from node.protocol.tasks import ConformanceSuite
 from node.rewards.imports import digests_of, imports_of, local_modules
 from node.rewards.plugins import Plugin, explain, read_code
 from node.rewards.scores import RewardFailed, as_scores
@@ -38,7 +38,7 @@ class TrainerState:
 
 
 @dataclass(frozen=True)
-class Played:
+class PlayedEpisode:
     """An episode: the `messages` that follow its prompt, and what its environment made of it."""
 
     messages: list[dict[str, Any]]
@@ -46,18 +46,18 @@ class Played:
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardCall:
     """One group. `row` is its task's columns as JSON."""
 
     row: str
     texts: Sequence[str]
     tokens: Sequence[Sequence[int]]
     state: TrainerState
-    episodes: Sequence[Played] = ()
+    episodes: Sequence[PlayedEpisode] = ()
 
 
 @dataclass
-class Reply:
+class RewardResult:
     """`rewards` are by function. The others are what they gave to `log_metric` and `log_extra`."""
 
     rewards: dict[str, list[float | None]] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class Functions:
         # One loop for good, since a client that a module keeps is tied to its first.
         self._loop = asyncio.Runner()
 
-    def imports(self) -> Trial:
+    def imports(self) -> ConformanceSuite:
         return imports_of(self._plugins, self._ours)
 
     def files(self) -> dict[str, str]:
@@ -94,9 +94,9 @@ class Functions:
     def digests(self, modules: Collection[str]) -> dict[str, tuple[str, str]]:
         return digests_of(modules)
 
-    def call(self, call: Call, names: Sequence[str] = ()) -> Reply:
+    def call(self, call: RewardCall, names: Sequence[str] = ()) -> RewardResult:
         """All the functions, unless `names` are given."""
-        reply, results = Reply(), {}
+        reply, results = RewardResult(), {}
         for name in names or self._functions:
             with _blaming(name):
                 function = self._functions[name]
@@ -109,7 +109,9 @@ class Functions:
         return reply
 
 
-def _arguments(function: Callable[..., Any], call: Call, reply: Reply) -> dict[str, Any]:
+def _arguments(
+    function: Callable[..., Any], call: RewardCall, reply: RewardResult
+) -> dict[str, Any]:
     row, count = json.loads(call.row), len(call.texts)
     offered: dict[str, Any] = {name: [value] * count for name, value in row.items()}
     is_chat = not isinstance(row["prompt"], str)

@@ -13,8 +13,8 @@ from node.protocol.chat import THINK, Thinking
 from node.protocol.episodes import PYTHON
 from node.protocol.fields import MiB
 from node.protocol.run import GRADER_VERSION, OWNER, is_plugin
-from node.rewards.abilities import Abilities
-from node.rewards.calling import PLUGIN_SECONDS, Call, Functions, TrainerState
+from node.rewards.calling import PLUGIN_SECONDS, Functions, RewardCall, TrainerState
+from node.rewards.capabilities import Capabilities
 from node.rewards.code import grade_code
 from node.rewards.plugins import Plugin
 from node.rewards.scores import RewardFailed, for_training
@@ -71,11 +71,11 @@ class Graders:
 
     def __init__(
         self,
-        abilities: Abilities | None = None,
+        capabilities: Capabilities | None = None,
         version: int = GRADER_VERSION,
         parallel: int = _WORKERS,
     ) -> None:
-        self.abilities = abilities or Abilities()
+        self.capabilities = capabilities or Capabilities()
         self._version = version
         self._threads = ThreadPoolExecutor(parallel)
         self._children: dict[object, Child[Any]] = {}
@@ -94,7 +94,7 @@ class Graders:
         have got through it. A plug-in's rewards are as `for_training` makes them, so there may be
         none. Raises `RewardFailed` where the cause of a failure need not be the answer.
         """
-        if grader not in self.abilities.graders:
+        if grader not in self.capabilities.graders:
             raise UserError(f"this node does not have the grader {grader!r}")
         if grader == OWNER:
             return [0.0] * len(texts)
@@ -103,8 +103,10 @@ class Graders:
                 f"the run is graded by version {self._version} of the graders, and this release "
                 f"has only version {GRADER_VERSION}"
             )
-        if plugin := self.abilities.plugin(grader):
-            return [*self._grade_with(plugin, Call(answer, texts, tokens, TrainerState(step)))]
+        if plugin := self.capabilities.plugin(grader):
+            return [
+                *self._grade_with(plugin, RewardCall(answer, texts, tokens, TrainerState(step)))
+            ]
         functions: dict[str, Callable[[str, str], float | None]] = {
             "code": grade_code,
             "majority": grade_majority,
@@ -131,7 +133,8 @@ class Graders:
 
     def _ask_math(self, question: Callable[["MathChecker"], T]) -> T | None:
         """None if the question was too much for the checker's CPU time, memory or stack."""
-        if (thread := threading.get_ident()) not in self._children:
+        thread = threading.get_ident()
+        if thread not in self._children:
             self._children[thread] = Child(_start_math, _MATH_SECONDS)
         child, has_started = self._children[thread], False
         try:
@@ -143,7 +146,7 @@ class Graders:
                 return None
             raise RewardFailed(f"the math grader gave no result: {error}") from error
 
-    def _grade_with(self, plugin: Plugin, call: Call) -> tuple[float, ...]:
+    def _grade_with(self, plugin: Plugin, call: RewardCall) -> tuple[float, ...]:
         if plugin not in self._children:
             self._children[plugin] = Child(Functions, (plugin,), timeout=PLUGIN_SECONDS)
         functions: Functions = self._children[plugin].remote

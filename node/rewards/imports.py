@@ -13,17 +13,17 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from node.protocol.tasks import Trial
+from node.protocol.tasks import ConformanceSuite
 from node.rewards.plugins import Plugin, read_code
 
 
-def imports_of(plugins: Sequence[Plugin], ours: Collection[str]) -> Trial:
+def imports_of(plugins: Sequence[Plugin], ours: Collection[str]) -> ConformanceSuite:
     """`ours` are the modules that were there before the plug-ins."""
     distributions, packages = importlib.metadata.packages_distributions(), dict[str, str]()
     modules, named = local_modules(plugins, ours)
     for top in {name.partition(".")[0] for name in named} - {*modules, *sys.stdlib_module_names}:
         packages |= {each: version_of(each) or "" for each in distributions.get(top, ())}
-    return Trial(dict(sorted(modules.items())), dict(sorted(packages.items())))
+    return ConformanceSuite(dict(sorted(modules.items())), dict(sorted(packages.items())))
 
 
 def local_modules(

@@ -18,7 +18,7 @@ from typing import Any
 from node.errors import UserError
 from node.protocol.episodes import library_of, runs_code
 from node.protocol.fields import Digest, MiB, digest_of
-from node.runtime.documents.reading import read_limited
+from node.runtime.reading import read_limited
 
 REWARD_GROUP, TASKS_GROUP = "intellect_node.rewards", "intellect_node.tasks"
 ENVIRONMENTS_GROUP = "intellect_node.environments"
@@ -60,7 +60,8 @@ class Plugin:
 
     def _module(self, path: Path) -> ModuleType:
         """The functions of one file share it, and so whatever it loads."""
-        if (name := f"_plugin_{self.version}") not in sys.modules:
+        name = f"_plugin_{self.version}"
+        if name not in sys.modules:
             sys.path.append(str(path.parent))
             sys.modules[name] = module = ModuleType(name)
             module.__file__ = str(path)
@@ -121,7 +122,8 @@ def _of_library(name: str, library: str) -> Plugin:
 
 def how_to_get(label: str, package: str) -> str:
     name, _, version = label.partition("@")
-    if (library := library_of(name)) and _ID.fullmatch(name) and _ID.fullmatch(version):
+    library = library_of(name)
+    if library and _ID.fullmatch(name) and _ID.fullmatch(version):
         more = f" and the package {name.partition(':')[2]}" * (library == "verifiers")
         flags = f"--plugin {name}{' --allow-code' * runs_code(name)}"
         return f"install {library}=={version}{more}, if you trust it, and pass {flags}"

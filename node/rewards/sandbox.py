@@ -72,7 +72,8 @@ class Sandbox:
     def _has_ended(self) -> bool:
         """Its pipe closes a moment before it can be waited for."""
         if pipe := self.process.stdout:
-            (hang_up := select.poll()).register(pipe, select.POLLHUP)
+            hang_up = select.poll()
+            hang_up.register(pipe, select.POLLHUP)
             if hang_up.poll(0):
                 self.process.wait()
         return self.process.poll() is not None

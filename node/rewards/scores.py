@@ -28,7 +28,8 @@ def as_scores(result: Any, count: int) -> list[float | None]:
         raise TypeError(
             f"it must return a list with a reward for each completion, not {result!r:.200}"
         )
-    if len(scores := [*map(as_score, result)]) != count:
+    scores = [*map(as_score, result)]
+    if len(scores) != count:
         raise ValueError(f"it returned {len(scores)} rewards for {count} completions")
     return scores
 
@@ -38,7 +39,8 @@ def as_score(value: Any) -> float | None:
         return None
     if isinstance(value, str | bytes | complex) or not hasattr(value, "__float__"):
         raise TypeError(f"a reward must be a number or None, not {value!r:.200}")
-    if abs(score := float(value)) > MAX_REWARD:
+    score = float(value)
+    if abs(score) > MAX_REWARD:
         raise ValueError(f"a reward must be a number within {MAX_REWARD:g} of 0: {score}")
     return None if math.isnan(score) else score
 
@@ -48,7 +50,8 @@ def for_training(scores: Sequence[float | None]) -> tuple[float, ...]:
 
     A group in which none has a score has no rewards at all.
     """
-    if not (scored := [each for each in scores if each is not None]):
+    scored = [each for each in scores if each is not None]
+    if not scored:
         return ()
     # A mean of equal values can differ from them in its last bit, which would be a signal.
     mean = min(max(fmean(scored), min(scored)), max(scored))

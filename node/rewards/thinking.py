@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _LAST_TOKENS = 64
 
 
-class Split(NamedTuple):
+class SplitReply(NamedTuple):
     """A reply's thinking, what it says before the last of that, and what it says after."""
 
     thinking: str
@@ -21,7 +21,7 @@ class Split(NamedTuple):
     after: str
 
 
-def split_thinking(reply: str, marks: Thinking, call_opener: str = "(?!)") -> Split:
+def split_thinking(reply: str, marks: Thinking, call_opener: str = "(?!)") -> SplitReply:
     """Nothing comes after thinking that never ends.
 
     `call_opener` is a pattern. From its first match outside of thinking on, marks are only text,
@@ -43,7 +43,7 @@ def split_thinking(reply: str, marks: Thinking, call_opener: str = "(?!)") -> Sp
             break
     if is_thinking:
         thoughts.append(reply[start:])
-    return Split("\n".join(thoughts), "".join(said), "" if is_thinking else reply[start:])
+    return SplitReply("\n".join(thoughts), "".join(said), "" if is_thinking else reply[start:])
 
 
 def without_headers(text: str, marks: Thinking) -> str:

@@ -7,27 +7,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from node.errors import GaveUp, Refused, Unavailable, UserError
+from node.model.portable import make_portable, signed_hash, signed_names
 from node.network import Network, open_network
 from node.protocol.envelope import Signed
 from node.protocol.fields import short
 from node.protocol.manifest import Manifest
 from node.protocol.run import Head, Run
 from node.protocol.tickets import Ticket
-from node.roles.finding import Wanted, find_swarm
-from node.roles.knocking import Visitor
+from node.roles.discovery import Wanted, find_swarm
+from node.roles.joining import JoinCredentials
 from node.roles.membership import join_pool
-from node.runtime.documents.portable import make_portable, signed_hash, signed_names
 from node.runtime.folders import copy_files, replacing
+from node.runtime.progress import Report
 from node.runtime.status import Activity, Status
-from node.runtime.terminal.progress import Report
 from node.settings import Settings
 from node.swarm import Swarm
-from node.transfer.base.finding import BaseWish
 from node.transfer.catalog import Catalog
 from node.transfer.checkpoints import Checkpoints
+from node.transfer.local_model import BaseModelOptions
 
 # After its own download, it serves the peers that are still asking, but not for ever.
-_QUIET_SECONDS, _LONGEST_FAREWELL_SECONDS = 0.2, 20.0
+_QUIET_SECONDS, _LONGEST_LINGER_SECONDS = 0.2, 20.0
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Fetch:
     out: Path
     patience: float
     report: Report
-    base: BaseWish
+    base: BaseModelOptions
     ticket: Ticket | None = None
     result: dict[str, object] = field(default_factory=dict)
 
@@ -62,7 +62,7 @@ class Fetch:
                 if run.body.members_only or (swarm.heads.signed and not swarm.heads.is_public):
                     await self._become_member(network, swarm, checkpoints)
                 manifest = await self._bring(swarm, checkpoints)
-                await network.uploads.until_quiet(_QUIET_SECONDS, _LONGEST_FAREWELL_SECONDS)
+                await network.uploads.until_quiet(_QUIET_SECONDS, _LONGEST_LINGER_SECONDS)
         self.result = {
             "run": run.digest,
             "step": manifest.body.step,
@@ -74,9 +74,12 @@ class Fetch:
         }
 
     async def _find(self, network: Network) -> Swarm:
-        wanted, visitor = Wanted.by_id(self.run_id, self.ticket), Visitor("fetch", self.ticket)
+        wanted, credentials = (
+            Wanted.by_id(self.run_id, self.ticket),
+            JoinCredentials("fetch", self.ticket),
+        )
         try:
-            return await find_swarm(network, wanted, visitor, self._waiting)
+            return await find_swarm(network, wanted, credentials, self._waiting)
         except Refused as refusal:
             raise GaveUp(f"the run's owner has put this key out: {refusal.detail}") from refusal
 
@@ -89,10 +92,10 @@ class Fetch:
                 async with checkpoints.use(manifest.digest) as folder:
                     await asyncio.to_thread(_check_replaceable, self.out, swarm.catalog)
                     await asyncio.to_thread(_export, folder, self.out, swarm.run.body)
-                await checkpoints.prune(keep_base=False)
+                await checkpoints.prune(keep_snapshot=False)
                 return manifest
             except Unavailable as error:
-                if manifest and manifest.body.step < swarm.heads.current.base.step:
+                if manifest and manifest.body.step < swarm.heads.current.snapshot.step:
                     self._too_old(swarm.heads.current)
                 self._waiting(Activity("stuck", f"waiting for peers: {error}"))
                 swarm.peers.seek_more()
@@ -139,7 +142,7 @@ class Fetch:
 
     def _too_old(self, head: Head) -> None:
         if self.step is not None:
-            base, newest = head.base.step, head.newest.step
+            base, newest = head.snapshot.step, head.newest.step
             raise UserError(f"peers no longer keep step {self.step}; they have {base} to {newest}")
 
     def _progress(self, what: str, done: int, total: int) -> None:

@@ -121,7 +121,8 @@ class LedgerCopy:
             if digest != self._tip:
                 await self._go_back_to(digest)
             for digest in reversed(missing):
-                append(self._path, _framed((signed := await self._fetch(digest)).raw))
+                signed = await self._fetch(digest)
+                append(self._path, _framed(signed.raw))
                 self._note(signed)
 
     @property

@@ -8,7 +8,7 @@ from node.network import Network
 from node.protocol.fields import GiB
 from node.protocol.peer import Hardware
 from node.protocol.run import Recipe, Run
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.runtime.hardware import detect_hardware, has_compute
 
 # For the libraries, the KV cache and the logits, beside a quarter of the weights' size.
@@ -32,14 +32,14 @@ class Machine:
 
 
 def machine_of(
-    network: Network, abilities: Abilities, engine: EngineChoice | None = None, held: int = 0
+    network: Network, capabilities: Capabilities, engine: EngineChoice | None = None, held: int = 0
 ) -> Machine:
     """`held` is the bytes of the run that are on the disk already."""
     free = shutil.disk_usage(network.home.path).free + held
     disk = min(free, network.settings.max_disk or free)
     reachable, engine = bool(network.hosts), engine or EngineChoice()
     limits = (engine.tensor_parallel, engine.max_memory)
-    return Machine(detect_hardware(), disk, reachable, has_compute(), abilities.graders, *limits)
+    return Machine(detect_hardware(), disk, reachable, has_compute(), capabilities.graders, *limits)
 
 
 def memory_to_generate(recipe: Recipe) -> int:

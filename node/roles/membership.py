@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from node.engines.choice import EngineChoice
 from node.engines.setup import describe_setup
 from node.errors import Refused, UserError
-from node.net.calls import Caller, PeerCarrier
 from node.net.heads import Heads
+from node.net.rpc import PeerRoute, RpcClient
 from node.network import Network
 from node.protocol.envelope import Signed
 from node.protocol.fields import MAX_SENTENCE
-from node.protocol.pool import HEARTBEAT_SECONDS, PRACTICE, Heartbeat, Invite, Log, Standing
+from node.protocol.pool import HEARTBEAT_SECONDS, PRACTICE, Heartbeat, Invite, Log, MemberStatus
 from node.protocol.run import Head
 from node.protocol.version import PROTOCOL, upgrade_needed
-from node.rewards.abilities import BUILT_IN
-from node.runtime.concurrency import Changes
+from node.rewards.capabilities import BUILT_IN
+from node.runtime.concurrency import Condition
 from node.runtime.hardware import detect_hardware
+from node.runtime.logs import RECENT_LOG
 from node.runtime.status import Activity, Status
-from node.runtime.terminal.logs import RECENT_LOG
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
 
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Introduction:
+class NodeInfo:
     """What a node tells the owner of itself, beside its status."""
 
     graders: tuple[str, ...] = BUILT_IN
@@ -43,30 +43,33 @@ class Introduction:
 
 
 class Membership:
-    """`invite` and `standing` are known once `beat` has returned. `on_invite` gets the record."""
+    """Sends a node's heartbeats, and keeps what the owner answers.
+
+    `invite` and `member_status` are known once `beat` has returned. `on_invite` gets the record.
+    """
 
     invite: Invite
-    standing: Standing
+    member_status: MemberStatus
 
     def __init__(
         self,
-        caller: Caller,
+        caller: RpcClient,
         heads: Heads,
         status: Status,
-        introduction: Introduction,
+        info: NodeInfo,
         on_invite: Callable[[bytes], None] = lambda _: None,
     ) -> None:
-        #: Notified of each new standing.
-        self.changes = Changes()
+        #: Notified of each new status.
+        self.changes = Condition()
         self.must_restart = False
         self._caller = caller
         self._heads = heads
         self._status = status
-        self._introduction = introduction
+        self._info = info
         self._on_invite = on_invite
 
     async def beat(self) -> None:
-        """Tell the owner how things are, and learn the invite and standing. Waits until it can."""
+        """Tell the owner how things are, and learn the invite and status. Waits until it can."""
         while True:
             try:
                 return await self._exchange(self._caller.sign(self._heartbeat()))
@@ -88,40 +91,42 @@ class Membership:
             await self.beat()
 
     def _heartbeat(self) -> Heartbeat:
-        status, introduction = self._status, self._introduction
+        status, info = self._status, self._info
         seconds = max(0, int(time.time() - status.since))
         return Heartbeat(
             self._caller.next_sequence(),
             status.name,
             status.roles,
-            introduction.graders,
+            info.graders,
             detect_hardware(),
             status.activity[:MAX_SENTENCE],
-            {"peers": status.peers, "seconds_at_it": seconds} | introduction.metrics(),
+            {"peers": status.peers, "seconds_at_it": seconds} | info.metrics(),
             PROTOCOL,
-            introduction.setup,
+            info.setup,
         )
 
     async def _exchange(self, heartbeat: Signed[Heartbeat]) -> None:
-        reply = await self._caller.call(heartbeat, Invite, Standing, Head)
-        invite, standing = reply.need(Invite), reply.need(Standing).body
-        if advice := upgrade_needed(PROTOCOL, standing.protocol):
+        reply = await self._caller.call(heartbeat, Invite, MemberStatus, Head)
+        invite, member_status = reply.need(Invite), reply.need(MemberStatus).body
+        if advice := upgrade_needed(PROTOCOL, member_status.protocol):
             raise Refused("upgrade", advice)
         if head := reply.get(Head):
             self._heads.offer(head.raw)
         self._on_invite(invite.raw)
-        self._tell_of_dropped_groups(standing)
-        self.invite, self.standing = invite.body, standing
-        self._status.note(standing)
+        self._tell_of_dropped_groups(member_status)
+        self.invite, self.member_status = invite.body, member_status
+        self._status.note(member_status)
         self.changes.notify()
-        self.must_restart |= "restart" in standing.orders
-        if "send-log" in standing.orders:
+        self.must_restart |= "restart" in member_status.commands
+        if "send-log" in member_status.commands:
             await self._send_log(heartbeat.body.sequence)
 
-    def _tell_of_dropped_groups(self, standing: Standing) -> None:
+    def _tell_of_dropped_groups(self, member_status: MemberStatus) -> None:
         """The newest since the last heartbeat, so that the log stays readable."""
         known = self._status.receipts
-        dropped = [r for r in standing.receipts if r.outcome == "inconclusive" and r not in known]
+        dropped = [
+            r for r in member_status.receipts if r.outcome == "inconclusive" and r not in known
+        ]
         for receipt in dropped[-1:]:
             log.warning(
                 "the owner dropped a group for step %d: %s", receipt.step + 1, receipt.reason
@@ -129,7 +134,7 @@ class Membership:
 
     async def _send_log(self, sequence: int) -> None:
         lines = tuple(line[:MAX_SENTENCE] for line in RECENT_LOG)
-        answer = Log(sequence, lines if self._introduction.shares_log else None)
+        answer = Log(sequence, lines if self._info.shares_log else None)
         with suppress(Refused):
             await self._caller.call(self._caller.sign(answer))
 
@@ -142,7 +147,7 @@ def join_pool(
     graders: Collection[str] = BUILT_IN,
     shares_log: bool = False,
     engine: EngineChoice | None = None,
-) -> tuple[Caller, Membership]:
+) -> tuple[RpcClient, Membership]:
     """The parts through which a node on the network deals with the run's owner."""
     run, client, home = swarm.run, network.client, network.home
 
@@ -153,11 +158,11 @@ def join_pool(
     def on_invite(invite: bytes) -> None:
         client.show_invite(invite if run.body.members_only or not swarm.heads.is_public else None)
 
-    carrier = PeerCarrier(run.signer, swarm.peers, swarm.client, status)
-    caller = Caller(run, network.settings.key, home.next_sequence, carrier)
+    route = PeerRoute(run.signer, swarm.peers, swarm.client, status)
+    caller = RpcClient(run, network.settings.key, home.next_sequence, route)
     # The owner has no need to know of plug-ins that its run does not use.
     used = tuple(name for name in graders if name in run.body.graders)
     recipe = run.body.recipe
     setup = describe_setup(engine, recipe.precision) if engine and recipe else ""
-    introduction = Introduction(used, shares_log, metrics, setup)
-    return caller, Membership(caller, swarm.heads, status, introduction, on_invite)
+    info = NodeInfo(used, shares_log, metrics, setup)
+    return caller, Membership(caller, swarm.heads, status, info, on_invite)

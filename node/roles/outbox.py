@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 from node.bounded import keep_newest
 from node.errors import Refused
 from node.protocol.pool import MAX_FILES_SIZE, MAX_SUBMISSION_GROUPS, Receipt, Submission
-from node.protocol.run import Opening, Policy, Sampling
+from node.protocol.run import OpenStep, Policy, Sampling
 from node.protocol.tasks import Assignment, largest_group
 
 if TYPE_CHECKING:
     from node.proof.rollouts import Group
 
-#: A finished group waits this long for the rest of its slate, so that quick ones travel together.
+#: A finished group waits this long for the rest of its lease, so that quick ones travel together.
 LINGER_SECONDS = 2.0
-# A worker generates no further ahead of its line than this many slates.
+# A worker generates no further ahead of its line than this many leases.
 _MAX_UNSENT = 2
 _REMEMBERED_STEPS = 64
 # These refusals mean "later". After any other, the same submission would only be refused again.
@@ -24,7 +24,7 @@ _PASSING = ("busy", "not-invited")
 
 
 @dataclass(eq=False)
-class Slate:
+class HeldLease:
     """Slots that were taken together, less those that the owner has had since.
 
     `rewards` are those of the invite that its assignments were drawn with.
@@ -62,7 +62,7 @@ class Outbox:
         #: The groups that keep the engine busy, by its own account.
         self.capacity = 1
         self._sampling = sampling
-        self._slates: list[Slate] = []
+        self._leases: list[HeldLease] = []
         # The most groups that the engine is given, which is lowered each time that it dies.
         self._ceiling = 2 * MAX_SUBMISSION_GROUPS
 
@@ -73,54 +73,55 @@ class Outbox:
     @property
     def has_room(self) -> bool:
         """Whether its line and the owner keep up with it."""
-        unsent = itertools.takewhile(lambda slate: not slate.unfinished, self._slates)
+        unsent = itertools.takewhile(lambda lease: not lease.unfinished, self._leases)
         return len([*unsent]) < _MAX_UNSENT
 
     @property
     def runs_low(self) -> bool:
         """Whether no group is waiting to take the place of the next that ends."""
-        return sum(slate.unfinished for slate in self._slates) <= self.at_once
+        return sum(lease.unfinished for lease in self._leases) <= self.at_once
 
-    def slate(self, opening: Opening, slots: range) -> Slate:
-        return Slate(opening.step, opening.policy, slots[: self.at_once])
+    def lease(self, open_step: OpenStep, slots: range) -> HeldLease:
+        return HeldLease(open_step.step, open_step.policy, slots[: self.at_once])
 
-    def take(self, slate: Slate) -> None:
-        self._slates.append(slate)
-        self._count_to(slate.step, slate.slots.stop)
+    def take(self, lease: HeldLease) -> None:
+        self._leases.append(lease)
+        self._count_to(lease.step, lease.slots.stop)
 
     @property
     def policies(self) -> list[Policy]:
         """Those that its unfinished groups need, in the order in which they will."""
-        return [*dict.fromkeys(slate.policy for slate in self._slates if slate.unfinished)]
+        return [*dict.fromkeys(lease.policy for lease in self._leases if lease.unfinished)]
 
-    def next_policy(self, openings: Iterable[Opening]) -> Policy | None:
+    def next_policy(self, open_steps: Iterable[OpenStep]) -> Policy | None:
         """The one to build while the engine works: that of later slots, which it has or may get."""
-        if not (own := self.policies):
+        own = self.policies
+        if not own:
             return None
-        newer = (each.policy for each in openings if each.policy.step > own[0].step)
+        newer = (each.policy for each in open_steps if each.policy.step > own[0].step)
         return next(itertools.chain(own[1:], newer), None)
 
     @property
     def under_way(self) -> int:
         """The groups that the engine has been given, and that are still wanted."""
-        return sum(len(slate.begun) for slate in self._slates)
+        return sum(len(lease.begun) for lease in self._leases)
 
-    def begin(self, policy: Policy) -> list[tuple[Slate, list[int]]]:
+    def begin(self, policy: Policy) -> list[tuple[HeldLease, list[int]]]:
         """The slots to give an engine that has this policy. None overtakes those of another."""
         room, entering = self._ceiling - self.under_way, []
-        for slate in filter(lambda slate: slate.unfinished, self._slates):
-            if slate.policy != policy:
+        for lease in filter(lambda lease: lease.unfinished, self._leases):
+            if lease.policy != policy:
                 break
-            waiting = [n for n in slate.slots if n not in slate.begun and n not in slate.groups]
+            waiting = [n for n in lease.slots if n not in lease.begun and n not in lease.groups]
             if slots := waiting[:room]:
-                slate.begun.update(slots)
-                entering.append((slate, slots))
+                lease.begun.update(slots)
+                entering.append((lease, slots))
                 room -= len(slots)
         return entering
 
-    def finish(self, slate: Slate, slot: int, group: "Group") -> None:
-        slate.begun.remove(slot)
-        slate.groups[slot] = group
+    def finish(self, lease: HeldLease, slot: int, group: "Group") -> None:
+        lease.begun.remove(slot)
+        lease.groups[slot] = group
 
     def shrink(self) -> None:
         """The engine has died, most often because the kernel found it too large."""
@@ -130,42 +131,42 @@ class Outbox:
     def give_up(self) -> None:
         """Let go of every unfinished slot, and of those that could only be sent after one."""
         cut: set[int] = set()
-        for slate in self._slates:
-            kept = range(0) if slate.step in cut else slate.in_order
-            if kept != slate.slots and slate.step not in cut:
-                cut.add(slate.step)
-                self._count_to(slate.step, slate.slots.start + len(kept))
-            slate.slots, slate.groups = kept, {slot: slate.groups[slot] for slot in kept}
-            slate.begun.clear()
-        self._slates = [slate for slate in self._slates if slate.slots]
+        for lease in self._leases:
+            kept = range(0) if lease.step in cut else lease.in_order
+            if kept != lease.slots and lease.step not in cut:
+                cut.add(lease.step)
+                self._count_to(lease.step, lease.slots.start + len(kept))
+            lease.slots, lease.groups = kept, {slot: lease.groups[slot] for slot in kept}
+            lease.begun.clear()
+        self._leases = [lease for lease in self._leases if lease.slots]
         self.losses += bool(cut)
 
     @property
-    def sendable(self) -> Slate | None:
-        """The slate whose groups must arrive next, if the first of them is finished."""
-        first = self._slates[0] if self._slates else None
+    def sendable(self) -> HeldLease | None:
+        """The lease whose groups must arrive next, if the first of them is finished."""
+        first = self._leases[0] if self._leases else None
         return first if first and first.slots.start in first.groups else None
 
     @property
     def is_urgent(self) -> bool:
         """Whether nothing is to be gained by lingering."""
-        return not (self._slates and self._slates[0].unfinished)
+        return not (self._leases and self._leases[0].unfinished)
 
-    def next_file(self, slate: Slate) -> Sequence["Group"]:
-        groups = [slate.groups[slot] for slot in slate.in_order]
+    def next_file(self, lease: HeldLease) -> Sequence["Group"]:
+        groups = [lease.groups[slot] for slot in lease.in_order]
         largest = largest_group(self._sampling, max(len(group.prompt) for group in groups))
         return groups[: max(1, MAX_FILES_SIZE // largest)]
 
     def answered(self, submission: Submission, answer: Receipt | Refused) -> bool:
-        """The last word on the `sendable` slate's submission. Returns whether it was taken."""
+        """The last word on the `sendable` lease's submission. Returns whether it was taken."""
         if isinstance(answer, Receipt) and answer.outcome not in ("stale", "duplicate"):
-            slate = self._slates[0]
-            slate.slots = slate.slots[submission.groups :]
-            slate.groups = {n: group for n, group in slate.groups.items() if n in slate.slots}
-            self._slates = [slate for slate in self._slates if slate.slots]
+            lease = self._leases[0]
+            lease.slots = lease.slots[submission.groups :]
+            lease.groups = {n: group for n, group in lease.groups.items() if n in lease.slots}
+            self._leases = [lease for lease in self._leases if lease.slots]
             return True
         # The owner's count of the step's slots is the one that holds, so start again from there.
-        self._slates = [slate for slate in self._slates if slate.step != submission.step]
+        self._leases = [lease for lease in self._leases if lease.step != submission.step]
         self.taken.pop(submission.step, None)
         self.losses += 1
         return False

@@ -9,8 +9,8 @@ import logging
 from collections.abc import Callable
 
 from node.errors import Refused, Unavailable
-from node.net.call_queue import CallQueue
 from node.net.heads import Heads
+from node.net.rpc_queue import RpcQueue
 from node.protocol.assignments import Assignments
 from node.runtime.status import Activity, Status
 
@@ -27,11 +27,11 @@ async def mirror_tasks(heads: Heads, assignments: Assignments, has: Callable[[st
             await asyncio.sleep(1.0)
 
 
-async def report_relaying(status: Status, heads: Heads, call_queue: CallQueue) -> None:
+async def report_relaying(status: Status, heads: Heads, rpc_queue: RpcQueue) -> None:
     """Keeps the status of a node that has no other role."""
     status.doing(Activity("waiting", "waiting for the run's first checkpoint"))
     await heads.first()
     while True:
-        calls = "and carrying calls" if call_queue.attached else "(no calls: no owner)"
+        calls = "and carrying calls" if rpc_queue.attached else "(no calls: no owner)"
         status.doing(Activity("working", f"serving policy {heads.current.newest.step} {calls}"))
         await asyncio.sleep(1.0)

@@ -6,9 +6,7 @@ from pathlib import Path
 from node.compute.launch import Compute
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
-from node.proof.excuses import ENVIRONMENT_FAILED, GRADING_FAILED
-from node.proof.thresholds import ROUTING
-from node.protocol.pool import ENVIRONMENT, Finding
+from node.protocol.findings import Check, Finding
 from node.protocol.tasks import GroupFile
 from node.protocol.thresholds import Thresholds
 from node.runtime.child import Child
@@ -37,7 +35,9 @@ class SelfTest:
         make_room()
         (findings,) = self._child.remote.checker.validate(folder, [own], thresholds)
         make_room()
-        findings = [f for f in findings if f.check not in (ENVIRONMENT_FAILED, GRADING_FAILED)]
+        findings = [
+            f for f in findings if f.check not in (Check.ENVIRONMENT_FAILED, Check.GRADING_FAILED)
+        ]
         failures = [each for each in findings if _fails(each)]
         self._marginal += len(failures)
         self.passed = bool(findings) and 2 * len(failures) <= len(findings)
@@ -52,5 +52,5 @@ class SelfTest:
 
 def _fails(finding: Finding) -> bool:
     """In a mixture a broken engine is never slashed, but it would work for nothing."""
-    is_marginal = finding.is_marginal and finding.check != ENVIRONMENT
-    return finding.judgement == "fraud" or is_marginal or finding.check == ROUTING
+    is_marginal = finding.is_marginal and finding.check != Check.ENVIRONMENT
+    return finding.judgement == "fraud" or is_marginal or finding.check == Check.ROUTING

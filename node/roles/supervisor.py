@@ -5,21 +5,21 @@ from dataclasses import dataclass
 
 from node.compute.launch import Compute, StartCompute
 from node.engines.choice import EngineChoice
-from node.episodes import trial as episodes
+from node.environments import conformance as episodes
 from node.errors import Refused, Unavailable
-from node.net.call_queue import CallQueue
-from node.net.calls import Caller
+from node.net.rpc import RpcClient
+from node.net.rpc_queue import RpcQueue
 from node.protocol.assignments import Assignments
 from node.protocol.peer import Role, Roles
 from node.protocol.run import Source, recipe_of
 from node.protocol.tasks import Index
-from node.rewards import trial as rewards
-from node.rewards.abilities import Abilities
-from node.roles.inference import Inference
+from node.rewards import conformance as rewards
+from node.rewards.capabilities import Capabilities
 from node.roles.membership import Membership
 from node.roles.relay import mirror_tasks, report_relaying
 from node.roles.self_test import SelfTest
 from node.roles.validator import Validator
+from node.roles.worker import Worker
 from node.runtime.child import START_TRIES, CannotStart, Child, ChildFailed
 from node.runtime.concurrency import background
 from node.runtime.status import Activity, Status
@@ -34,7 +34,7 @@ class WorkSettings:
     role: Role | None
     run_id: str | None
     engine: EngineChoice
-    abilities: Abilities
+    capabilities: Capabilities
     shares_log: bool
     start_compute: StartCompute
 
@@ -45,10 +45,10 @@ class Supervisor:
         work: WorkSettings,
         swarm: Swarm,
         checkpoints: Checkpoints,
-        caller: Caller,
+        caller: RpcClient,
         member: Membership,
         status: Status,
-        call_queue: CallQueue,
+        rpc_queue: RpcQueue,
     ) -> None:
         self._work = work
         self._swarm = swarm
@@ -56,7 +56,7 @@ class Supervisor:
         self._caller = caller
         self._member = member
         self._status = status
-        self._call_queue = call_queue
+        self._rpc_queue = rpc_queue
         self._child: Child[Compute] | None = None
         self._lead: Role | None = None
         self._tried: set[Source] = set()
@@ -79,7 +79,7 @@ class Supervisor:
         if "relay" in roles and swarm.run.body.recipe:
             beside.append(mirror_tasks(swarm.heads, swarm.new_assignments(), swarm.store.has))
         if lead == "relay":
-            beside.append(report_relaying(self._status, swarm.heads, self._call_queue))
+            beside.append(report_relaying(self._status, swarm.heads, self._rpc_queue))
         async with background(*beside):
             await (member.keep_beating() if lead == "relay" else self._compute(lead))
 
@@ -100,7 +100,7 @@ class Supervisor:
         async with background(member.keep_beating()):
             if role == "inference":
                 sampling, test = recipe_of(swarm.run).sampling, SelfTest(child, self._work.engine)
-                await Inference(*parts, sampling, child.remote.generator, test).run()
+                await Worker(*parts, sampling, child.remote.generator, test).run()
             else:
                 await Validator(*parts, child.remote.checker).run()
 
@@ -108,12 +108,12 @@ class Supervisor:
         """Raises `UserError` if this node's copy of one is not the owner's."""
         assignments = self._swarm.new_assignments()
         for source in self._swarm.run.body.sources:
-            plugin = self._work.abilities.environment(source.reward)
+            plugin = self._work.capabilities.environment(source.reward)
             if plugin and source not in self._tried:
                 what = "environment" if source.plays else "reward"
                 self._status.doing(Activity("working", f"trying the {what} {plugin.name}"))
                 await self._swarm.heads.first()
-                if trial := (await self._index(assignments, source)).trial:
+                if trial := (await self._index(assignments, source)).conformance:
                     passing = episodes.pass_trial if source.plays else rewards.pass_trial
                     await asyncio.to_thread(passing, plugin, trial)
                 self._tried.add(source)
@@ -132,7 +132,7 @@ class Supervisor:
             work.start_compute,
             recipe,
             work.engine,
-            work.abilities,
+            work.capabilities,
             spins=role == "inference",
         )
         self._status.doing(Activity("working", "starting the engine"))
@@ -142,7 +142,8 @@ class Supervisor:
                 await asyncio.to_thread(child.wait_until_ready)
                 return child
             except ChildFailed as error:
-                if (failures := failures + 1) >= START_TRIES:
+                failures = failures + 1
+                if failures >= START_TRIES:
                     raise CannotStart(error) from error
                 self._status.doing(Activity("stuck", f"waiting to start the engine again: {error}"))
                 await asyncio.sleep(5.0)

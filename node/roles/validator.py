@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from node.errors import Refused, Unavailable
-from node.net.calls import Caller
 from node.net.heads import Heads
+from node.net.rpc import RpcClient
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
 from node.protocol.fields import MAX_SENTENCE
-from node.protocol.pool import ENGINE_FAILURE, Finding, Job, JobRequest, Verdict
+from node.protocol.findings import Check, Finding
+from node.protocol.pool import Job, JobRequest, Verdict
 from node.protocol.tasks import GroupFile
 from node.roles.membership import Membership
 from node.runtime.child import ChildFailed
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 class Validator:
     def __init__(
         self,
-        caller: Caller,
+        caller: RpcClient,
         member: Membership,
         status: Status,
         heads: Heads,
@@ -65,17 +66,20 @@ class Validator:
             self._has_new_job.clear()
             job = self._newest_job
             assert job
-            for opening in self._heads.current.openings:
-                if opening.step > job.entries[0].step and opening.policy.manifest != job.manifest:
-                    await self._checkpoints.build_ahead(opening.policy.manifest)
+            for open_step in self._heads.current.open_steps:
+                if (
+                    open_step.step > job.entries[0].step
+                    and open_step.policy.manifest != job.manifest
+                ):
+                    await self._checkpoints.build_ahead(open_step.policy.manifest)
                     break
 
     async def _take_job(self) -> None:
         caller = self._caller
         if not self._checkpoints.whole():
             # The first download is long, and a job would wait for all of it.
-            self._doing(Activity("working", f"fetching policy {self._heads.current.base.step}"))
-            async with self._checkpoints.use(self._heads.current.base.manifest):
+            self._doing(Activity("working", f"fetching policy {self._heads.current.snapshot.step}"))
+            async with self._checkpoints.use(self._heads.current.snapshot.manifest):
                 pass
         self._doing(Activity("waiting", "waiting for submissions"))
         request = caller.sign(JobRequest(caller.next_sequence()))
@@ -106,7 +110,7 @@ class Validator:
             except ChildFailed as error:
                 # Handing the job back would let one submission crash every validator in turn.
                 log.warning("could not validate: %s", error)
-                failure = Finding("inconclusive", ENGINE_FAILURE, str(error)[:MAX_SENTENCE])
+                failure = Finding("inconclusive", Check.ENGINE, str(error)[:MAX_SENTENCE])
                 findings = [[failure] * len(entry.slots) for entry in entries]
                 self._failure = Activity("stuck", f"could not validate the last job: {error}")
                 self._status.doing(self._failure)

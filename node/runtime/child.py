@@ -22,7 +22,7 @@ import psutil
 from node.errors import Refused, Unavailable, UserError
 from node.runtime import watchdog
 from node.runtime.scratch import clear_leftovers
-from node.runtime.watchdog import join_board, new_board, patiently
+from node.runtime.watchdog import join_vitals, new_vitals, patiently
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -124,7 +124,7 @@ class Child(Generic[T]):
     @property
     def lacks_room(self) -> bool:
         """See `node.runtime.watchdog.report_room`."""
-        return self.is_running and self._process.board.lacks_room
+        return self.is_running and self._process.vitals.lacks_room
 
     def restart(self) -> None:
         """End the process, without waiting. A call in progress fails, and the next starts anew."""
@@ -158,7 +158,7 @@ class Child(Generic[T]):
         # This process may itself be a child, which has not hung while it watches its own.
         with patiently(), self._process.watched(timeout, is_patient=self._timeout is not None):
             error, result = self._process.exchange(request)
-        has_started = self._process.board.has_started
+        has_started = self._process.vitals.has_started
         if has_started:
             self._failed_starts = 0
         if isinstance(error, ChildFailed):
@@ -180,10 +180,10 @@ class _Process:
         self._cause: str | None = None
         self._failure: type[ChildFailed] = ChildLost
         self._socket, theirs = socket.socketpair()
-        with theirs, new_board() as (self.board, board), _holding_back_stops():
+        with theirs, new_vitals() as (self.vitals, vitals), _holding_back_stops():
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(board)],
-                pass_fds=[theirs.fileno(), board, *shares],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(vitals)],
+                pass_fds=[theirs.fileno(), vitals, *shares],
                 stdin=subprocess.PIPE,
                 stdout=sys.__stderr__,
                 env=environment,
@@ -221,7 +221,8 @@ class _Process:
         except (EOFError, OSError):
             if self._cause is None:
                 self._popen.kill()
-                if (code := self._reap()) == -signal.SIGKILL:
+                code = self._reap()
+                if code == -signal.SIGKILL:
                     self.end("was killed, perhaps for lack of memory")
                 else:
                     self.end(f"exited ({code})", ChildFailed)
@@ -242,14 +243,15 @@ class _Process:
         while not done.wait(watchdog.LOOK_SECONDS):
             if not self.is_running:
                 return self._hang_up()
-            look = watchdog.look_at(self._popen.pid, self.board)
+            look = watchdog.look_at(self._popen.pid, self.vitals)
             is_asleep = not (look.is_awake or look.is_stopped)
             computed, last = max(0.0, look.cpu - (last or look).cpu), look
             watched += watchdog.LOOK_SECONDS if is_asleep else min(computed, watchdog.LOOK_SECONDS)
             if timeout is not None and watched >= timeout:
                 return self.end(f"gave no answer in {timeout:g} s", ChildTimedOut)
             dog = dog or watchdog.Watchdog(look, is_patient)
-            if (hang := dog.hang(look)) and not done.is_set():
+            hang = dog.hang(look)
+            if hang and not done.is_set():
                 # What hangs may be a child of its own, which would go on holding a GPU.
                 descendants = watchdog.family_of(self._popen.pid)[1:]
                 self.end(f"{hang}, so it was ended as hung")
@@ -337,7 +339,7 @@ if __name__ == "__main__":
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    join_board(int(sys.argv[2]))
+    join_vitals(int(sys.argv[2]))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         child._serve(Connection(int(sys.argv[1])))

@@ -14,7 +14,12 @@ B = TypeVar("B")
 _THREADS = min(4, os.cpu_count() or 1)
 
 
-class Changes:
+def loop_time() -> float:
+    """The running loop's clock, in seconds. It is the monotonic one, except in the simulator."""
+    return asyncio.get_running_loop().time()
+
+
+class Condition:
     """Lets tasks wait for a condition on some state whose owner calls `notify` on each change."""
 
     def __init__(self) -> None:

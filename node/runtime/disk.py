@@ -87,14 +87,16 @@ def writing_to(place: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (full := full_disk_in(error, place)) and full is not error:
+        full = full_disk_in(error, place)
+        if full and full is not error:
             raise full from error
         raise
 
 
 def require_room(folder: Path, size: int) -> None:
     """A quota does not show here, but only when a write fails."""
-    if size > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise DiskFull(
             f"the disk of {folder} is too full: {math.ceil(size / 1e6):,} MB are needed, "
             f"and {free // 10**6:,} are free"
@@ -156,7 +158,8 @@ class _Wait:
             is_news, _patience.waits[self] = not _patience.waits, error
             if is_news:
                 log.warning("%s; waiting for room, and then going on", error)
-        until = (now := time.monotonic()) + pause_after(now - self._tried_at)
+        now = time.monotonic()
+        until = now + pause_after(now - self._tried_at)
         while _patience.lasts and time.monotonic() < until:
             yield _LOOK_SECONDS
         self._tried_at = time.monotonic()

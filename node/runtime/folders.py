@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from node.model.portable import make_portable
 from node.runtime.disk import writing_to
-from node.runtime.documents.portable import make_portable
 from node.runtime.files import set_aside, sync
 from node.runtime.scratch import ScratchFolder
 
@@ -77,7 +77,8 @@ def updating(target: Path) -> Iterator[Path]:
         # All go before any comes, so that a kill cannot leave the weights of two steps.
         _remove_files(target, like=draft)
         for path in [*draft.iterdir()]:
-            if os.path.lexists(edited := target / path.name):
+            edited = target / path.name
+            if os.path.lexists(edited):
                 log.warning("%s had been changed, and is kept as %s", edited, set_aside(edited))
             path.rename(edited)
 

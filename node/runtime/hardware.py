@@ -66,7 +66,8 @@ def visible_cards() -> list[Card]:
         pynvml.nvmlInit()
         every = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
         for entry in map(str.strip, os.environ.get(_VISIBLE, every).split(",")):
-            if (handle := _handle_of(entry)) is None:
+            handle = _handle_of(entry)
+            if handle is None:
                 break  # As CUDA does, at the first entry that names no card.
             cards.append(Card(entry, pynvml.nvmlDeviceGetName(handle), *_memory_of(handle)))
     except pynvml.NVMLError:

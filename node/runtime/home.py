@@ -12,12 +12,12 @@ import platformdirs
 
 from node.errors import UserError
 from node.protocol.envelope import Key
-from node.runtime.documents.stored import Damaged, read_or_set_aside
-from node.runtime.documents.stored import read_json as read_json
 from node.runtime.files import write_atomically, writing_atomically
 from node.runtime.migration import migrate, needs_migration
 from node.runtime.scratch import clear_leftovers
 from node.runtime.sequences import Sequences, Stored
+from node.runtime.stored import Damaged, read_or_set_aside
+from node.runtime.stored import read_json as read_json
 
 MAX_REMEMBERED = 32
 _MEMORY_FILE, _COUNT_FILE = "home.json", "sequence.json"

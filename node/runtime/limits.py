@@ -54,7 +54,8 @@ async def guard_memory(limit: int) -> None:
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         held = await asyncio.to_thread(_memory_by_process)
-        if (total := sum(held.values())) > limit:
+        total = sum(held.values())
+        if total > limit:
             held.pop(psutil.Process(), None)
             if not held:
                 raise UserError(
@@ -86,7 +87,8 @@ class Hours:
     def parse(cls, text: str) -> "Hours":
         spans = []
         for part in text.split(","):
-            if not (found := _SPAN.fullmatch(part)):
+            found = _SPAN.fullmatch(part)
+            if not found:
                 raise UserError(f"bad --hours {text!r}; expected spans like 22:00-07:00,12-14")
             first, end = (60 * int(found[n]) + int(found[n + 1] or 0) for n in (1, 3))
             if first == end:

@@ -21,11 +21,11 @@ import msgspec
 import tomli_w
 
 from node.errors import UserError
+from node.model.portable import make_portable
 from node.protocol.fields import MiB
-from node.runtime.documents.portable import make_portable
-from node.runtime.documents.reading import read_limited
-from node.runtime.documents.stored import MAX_STORED_SIZE
 from node.runtime.files import write_atomically
+from node.runtime.reading import read_limited
+from node.runtime.stored import MAX_STORED_SIZE
 
 Table = dict[str, Any]
 
@@ -44,7 +44,8 @@ def needs_migration(home: Path) -> bool:
 
 def migrate(home: Path) -> None:
     """Only the holder of the home's lock may call it."""
-    for path, step in (steps := [*_steps(home)]):
+    steps = [*_steps(home)]
+    for path, step in steps:
         try:
             step()
         except (OSError, sqlite3.OperationalError) as error:
@@ -65,12 +66,15 @@ def _steps(home: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
     if memory := _of_version_1(path := home / "home.json"):
         yield path, partial(_memory_to_2, path, memory)
     for folder in sorted(home.glob("results/*/")):
-        if _version_of_database(path := folder / "ledger.sqlite") == 1:
+        path = folder / "ledger.sqlite"
+        if _version_of_database(path) == 1:
             yield path, partial(_database_to_2, path)
         if run := _of_version_1(path := folder / "run.json"):
             yield path, partial(_run_to_2, path, run)
         # It has no version of its own. It comes after `run.json`, which is made from it.
-        if "requires" in (config := _config_in(path := folder / "config.toml")).get("pool", {}):
+        path = folder / "config.toml"
+        config = _config_in(path)
+        if "requires" in config.get("pool", {}):
             yield path, partial(_config_to_2, path, config)
 
 

@@ -93,7 +93,8 @@ async def serve_locally(endpoint: Endpoint, handler: Handler) -> AsyncIterator[s
         runner = web.ServerRunner(web.Server(guarded, access_log=None), shutdown_timeout=0.1)
         await runner.setup()
         try:
-            await (site := web.SockSite(runner, socket)).start()
+            site = web.SockSite(runner, socket)
+            await site.start()
             yield site.name
         finally:
             await runner.cleanup()

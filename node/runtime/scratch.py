@@ -24,7 +24,8 @@ class ScratchFolder:
         while True:
             self.path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=within))
             with suppress(FileNotFoundError):
-                if _hold(descriptor := os.open(self.path, os.O_RDONLY), self.path):
+                descriptor = os.open(self.path, os.O_RDONLY)
+                if _hold(descriptor, self.path):
                     break
         self._remove = weakref.finalize(self, _remove_held, self.path, descriptor, os.getpid())
 
@@ -66,7 +67,8 @@ def _hold(descriptor: int, path: Path) -> bool:
     """False, and closed, if it was cleared in the instant before it had its lock."""
     with suppress(OSError):  # Where there are no locks, nothing is cleared either.
         fcntl.flock(descriptor, fcntl.LOCK_SH)
-    if not (is_there := path.exists()):
+    is_there = path.exists()
+    if not is_there:
         os.close(descriptor)
     return is_there
 

@@ -17,10 +17,10 @@ from msgspec.structs import asdict, replace
 from node.errors import DiskFull
 from node.protocol.fields import KiB
 from node.protocol.peer import Roles
-from node.protocol.pool import Receipt, Standing, Totals
+from node.protocol.pool import MemberStatus, Receipt, Totals
 from node.runtime import disk
-from node.runtime.documents.stored import read_json, read_or_set_aside
 from node.runtime.files import write_atomically
+from node.runtime.stored import read_json, read_or_set_aside
 
 #: A node is `waiting` for something that is normal, such as open slots. It is `cut-off` from the
 #: owner, or `stuck` on something else that should have worked.
@@ -46,7 +46,7 @@ class Activity:
 Waiting = Callable[[Activity], None]
 
 
-class LineReport(msgspec.Struct, frozen=True):
+class NatReport(msgspec.Struct, frozen=True):
     """`kinds` has a fixed name for each IP version, which `docs/homes.md` lists."""
 
     kinds: dict[str, str] = {}
@@ -81,10 +81,10 @@ class Status(msgspec.Struct):
     sent_bytes: int = 0
     #: The owners' last word. A run that was left for another may never enter it in its ledger.
     by_run: dict[str, Totals] = {}
-    line: LineReport = LineReport()
+    line: NatReport = NatReport()
     version: int = 1
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         return asdict(self.totals) | {"peers": self.peers, "policy": self.step or 0}
 
     def trouble(self) -> str | None:
@@ -99,9 +99,9 @@ class Status(msgspec.Struct):
             self.state, self.activity, self.since = activity.state, activity.text, time.time()
             log.info("%s", activity.text)
 
-    def note(self, standing: Standing) -> None:
-        self.totals, self.receipts = standing.totals, standing.receipts
-        self.slashed, self.owners_activity = standing.slashed, standing.activity
+    def note(self, member_status: MemberStatus) -> None:
+        self.totals, self.receipts = member_status.totals, member_status.receipts
+        self.slashed, self.owners_activity = member_status.slashed, member_status.activity
         if self.run:
             self.by_run = dict([*(self.by_run | {self.run: self.totals}).items()][-_MOST_RUNS:])
 

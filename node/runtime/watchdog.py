@@ -34,7 +34,7 @@ _REPORTS, _PATIENT, _STARTS_BEGUN, _STARTS_ENDED, _LACKS_ROOM = range(5)
 _SIZE = 40
 
 
-class Board:
+class Vitals:
     """Counters in memory that a child and its parent share, by a file with no name."""
 
     def __init__(self, descriptor: int = -1) -> None:
@@ -52,7 +52,7 @@ class Board:
 
 
 # In a process that is nobody's child, it is written and never read.
-_own = Board()
+_own = Vitals()
 _patience = threading.Lock()
 
 
@@ -87,19 +87,19 @@ def starting_engine() -> Iterator[None]:
 
 
 @contextmanager
-def new_board() -> Iterator[tuple[Board, int]]:
-    """A board, and the descriptor with which a child that is started in the block can join it."""
+def new_vitals() -> Iterator[tuple[Vitals, int]]:
+    """A vitals, and the descriptor with which a child that is started in the block can join it."""
     # A volunteer's temporary folder may be full, so memory is preferred.
     has_memory_files = hasattr(os, "memfd_create")
     with (
         open(os.memfd_create("board"), "wb") if has_memory_files else tempfile.TemporaryFile() as f
     ):
         os.write(f.fileno(), bytes(_SIZE))
-        yield Board(f.fileno()), f.fileno()
+        yield Vitals(f.fileno()), f.fileno()
 
 
-def join_board(descriptor: int) -> None:
-    _own.counts = Board(descriptor).counts
+def join_vitals(descriptor: int) -> None:
+    _own.counts = Vitals(descriptor).counts
     os.close(descriptor)
 
 
@@ -117,7 +117,7 @@ class Look:
     is_awake: bool = False
 
 
-def look_at(pid: int, board: Board) -> Look:
+def look_at(pid: int, vitals: Vitals) -> Look:
     cpu, moved, states = 0.0, 0, []
     for process in family_of(pid):
         with suppress(psutil.Error):
@@ -130,11 +130,11 @@ def look_at(pid: int, board: Board) -> Look:
             if psutil.LINUX:  # Its first thread may sleep while the others wait for a core.
                 states += [psutil.Process(thread.id).status() for thread in process.threads()]
     return Look(
-        reports=board.counts[_REPORTS],
+        reports=vitals.counts[_REPORTS],
         cpu=cpu,
         moved=moved,
         is_stopped=states[:1] in ([psutil.STATUS_STOPPED], [psutil.STATUS_TRACING_STOP]),
-        is_patient=board.counts[_PATIENT] > 0,
+        is_patient=vitals.counts[_PATIENT] > 0,
         is_awake=psutil.STATUS_RUNNING in states or psutil.STATUS_DISK_SLEEP in states,
     )
 

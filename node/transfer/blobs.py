@@ -10,7 +10,7 @@ from node.protocol.envelope import Signed, verify
 from node.protocol.fields import digest_of, short
 from node.protocol.manifest import Manifest
 from node.protocol.run import Model, Run
-from node.runtime.concurrency import Changes, task_group
+from node.runtime.concurrency import Condition, task_group
 from node.runtime.disk import wait_for_room
 from node.transfer.catalog import Catalog
 from node.transfer.store import Store
@@ -39,7 +39,8 @@ class Blobs:
 
     async def manifest(self, digest: str, kind: type[Manifest] = Manifest) -> Signed[Manifest]:
         async with self._manifest_lock:
-            if (manifest := self._catalog.get(digest)) is None:
+            manifest = self._catalog.get(digest)
+            if manifest is None:
                 raw = await self._download(digest, Manifest.LIMIT)
                 manifest = verify(raw, kind, self._run.digest, self._run.signer)
                 if recipe := self._run.body.recipe:
@@ -54,7 +55,7 @@ class Blobs:
     async def _download(self, digest: str, limit: int) -> bytes:
         """Ask one peer after another. A slow one is not waited for, but may still win."""
         found: list[bytes] = []
-        causes, answers = ["no peer has it"], Changes()
+        causes, answers = ["no peer has it"], Condition()
 
         async def ask(peer: Peer) -> None:
             try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob
-from node.protocol.manifest import Manifest, Part, Shortcut
+from node.protocol.manifest import CumulativeDelta, Manifest, Part
 from node.protocol.run import Policy
 
 #: A stranger's hold lapses this long after its last request ...
@@ -32,7 +32,7 @@ class Catalog:
         self, manifests: Iterable[Signed[Manifest]], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.manifests: dict[str, Signed[Manifest]] = {}
-        self.shortcuts: dict[str, Signed[Manifest]] = {}
+        self.cumulative_deltas: dict[str, Signed[Manifest]] = {}
         for manifest in manifests:
             self.add(manifest)
         #: How many tasks of this node are using each version.
@@ -42,15 +42,18 @@ class Catalog:
         self._pieces: dict[tuple[str, Part], Sequence[Blob]] = {}
 
     def add(self, manifest: Signed[Manifest]) -> None:
-        known = self.shortcuts if isinstance(manifest.body, Shortcut) else self.manifests
+        known = (
+            self.cumulative_deltas if isinstance(manifest.body, CumulativeDelta) else self.manifests
+        )
         known[manifest.digest] = manifest
 
     def get(self, digest: str) -> Signed[Manifest] | None:
-        return self.manifests.get(digest) or self.shortcuts.get(digest)
+        return self.manifests.get(digest) or self.cumulative_deltas.get(digest)
 
     def pieces(self, digest: str, part: Part) -> Sequence[Blob]:
         if (digest, part) not in self._pieces:
-            if (manifest := self.get(digest)) is None:
+            manifest = self.get(digest)
+            if manifest is None:
                 return ()
             self._pieces[digest, part] = manifest.body.pieces(part)
         return self._pieces[digest, part]
@@ -80,7 +83,7 @@ class Catalog:
         grace: bool = True,
         listed: Collection[str] = (),
     ) -> set[str]:
-        """Forget what nobody can need, `listed` shortcuts aside. Returns its blobs' digests."""
+        """Forget what nobody can need, unless it is `listed`. Returns its blobs' digests."""
         needed = [*self.in_use, *(self._held(base) if grace else ())]
         steps = [known.body.step for each in needed if (known := self.get(each))]
         floor = min([base.step, *steps])
@@ -89,14 +92,16 @@ class Catalog:
         spare = _within_span([each.body for each in older]) if grace else 0
         gone = [e for e in older[spare:] if e.body.step < floor and e.digest not in copies]
         gone += [
-            each for digest, each in self.shortcuts.items() if digest not in (*listed, *needed)
+            each
+            for digest, each in self.cumulative_deltas.items()
+            if digest not in (*listed, *needed)
         ]
         for manifest in gone:
             self.manifests.pop(manifest.digest, None)
-            self.shortcuts.pop(manifest.digest, None)
+            self.cumulative_deltas.pop(manifest.digest, None)
             self._holds.pop(manifest.digest, None)
             self._pieces = {k: v for k, v in self._pieces.items() if k[0] != manifest.digest}
-        left = (*self.manifests.values(), *self.shortcuts.values())
+        left = (*self.manifests.values(), *self.cumulative_deltas.values())
         kept = {blob.digest for each in left for blob in each.body.delta}
         deltas = {blob.digest for each in gone for blob in each.body.delta}
         return deltas - kept | {manifest.digest for manifest in gone}
@@ -111,10 +116,12 @@ class Catalog:
                 lapsed = now - hold.overdue_since > _LONGEST_HOLD_SECONDS
                 if not lapsed and now - hold.last_used < HOLD_SECONDS:
                     held.append(digest)
-        return sorted(held, key=lambda digest: (self.manifests | self.shortcuts)[digest].body.step)
+        return sorted(
+            held, key=lambda digest: (self.manifests | self.cumulative_deltas)[digest].body.step
+        )
 
 
-def next_base(versions: Sequence[Manifest], keep: int) -> int:
+def next_snapshot(versions: Sequence[Manifest], keep: int) -> int:
     """Which of `versions`, from the base to the newest, is the base from now on.
 
     The last `keep` versions always stay at or after it.
@@ -127,6 +134,7 @@ def _within_span(versions: Sequence[Manifest]) -> int:
     """How many of the first versions have deltas that are together small beside a checkpoint."""
     size = 0
     for count, version in enumerate(versions[:_SPAN]):
-        if (size := size + version.delta_size) > version.size // 2:
+        size = size + version.delta_size
+        if size > version.size // 2:
             return count
     return min(len(versions), _SPAN)

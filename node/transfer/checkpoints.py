@@ -12,19 +12,19 @@ from node.errors import DiskFull, NoRoom, Refused, Unavailable
 from node.net.heads import Heads
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob
-from node.protocol.manifest import Manifest, Part, Shortcut
+from node.protocol.manifest import CumulativeDelta, Manifest, Part
 from node.protocol.run import Policy
 from node.runtime.child import Child, ChildFailed
 from node.runtime.disk import wait_for_room, writing_to
-from node.runtime.terminal.progress import Report
-from node.transfer.base.model import BaseModel
+from node.runtime.progress import Report
+from node.transfer.base_model import BaseModel
 from node.transfer.blobs import Blobs
 from node.transfer.catalog import Catalog
 from node.transfer.codecs.shard import Patcher
 from node.transfer.download import NewDownload
-from node.transfer.plan import Plan, plans_for
+from node.transfer.eviction import EvictionPolicy
+from node.transfer.plan import DownloadPlan, plans_for
 from node.transfer.rebuild import rebuild
-from node.transfer.room import Room
 from node.transfer.store import Store
 
 _PRUNE_SECONDS = 30.0
@@ -53,7 +53,7 @@ class Checkpoints:
         self._catalog = catalog
         self._blobs = blobs
         self._new_download = new_download
-        self._room = Room(heads, store, catalog, spare, is_owner)
+        self._room = EvictionPolicy(heads, store, catalog, spare, is_owner)
         self._report = report
         self._base_model = base_model
         #: Whether to rebuild in a child, which ends when idle: slower, but 100 MB smaller at rest.
@@ -119,7 +119,7 @@ class Checkpoints:
             try:
                 chain.append(await self._blobs.manifest(parent))
             except Unavailable:
-                if chain[-1].body.step > self._heads.current.base.step:
+                if chain[-1].body.step > self._heads.current.snapshot.step:
                     raise
                 break
         return chain[::-1]
@@ -148,10 +148,10 @@ class Checkpoints:
         """A newcomer that has the base model need not go back as far as the head's base."""
         head = self._heads.current
         steps = [self._catalog.manifests[each].body.step for each in self._store.models()]
-        is_new = all(step > head.base.step for step in steps)
-        if is_new and self._base_model and head.beginning and await self._base_model.find(head):
-            return head.beginning.anchor or head.base
-        return head.base
+        is_new = all(step > head.snapshot.step for step in steps)
+        if is_new and self._base_model and head.base_model and await self._base_model.find(head):
+            return head.base_model.anchor or head.snapshot
+        return head.snapshot
 
     async def _newest_changes(self, newest: Policy, seconds: float) -> bool:
         heads = self._heads
@@ -162,9 +162,9 @@ class Checkpoints:
             self._patching.close()
             self._patching = None
 
-    async def prune(self, keep_base: bool = True) -> None:
+    async def prune(self, keep_snapshot: bool = True) -> None:
         async with self._copying:
-            await self._room.prune(keep_base)
+            await self._room.prune(keep_snapshot)
 
     async def _assemble(self, digest: str) -> None:
         if digest in self._store.models():
@@ -190,18 +190,18 @@ class Checkpoints:
         step = (await self._blobs.manifest(digest)).body.step
         raise cause or Unavailable(f"step {step} is older than peers keep")
 
-    async def _plans(self, digest: str) -> list[Plan]:
+    async def _plans(self, digest: str) -> list[DownloadPlan]:
         head, lacking, known = self._heads.current, self._store.lacking(), self._catalog.manifests
-        too_old = self._room.own_first if head.base.manifest in self._store.models() else set()
+        too_old = self._room.own_first if head.snapshot.manifest in self._store.models() else set()
         steps = [known[each].body.step for each in lacking.keys() - too_old]
-        lineage = await self.lineage(digest, min([head.base.step, *steps]))
-        first = known.get(head.beginning.manifest or "") if head.beginning else None
+        lineage = await self.lineage(digest, min([head.snapshot.step, *steps]))
+        first = known.get(head.base_model.manifest or "") if head.base_model else None
         return plans_for(lineage, head, lacking, self._store.has, first)
 
     async def _seed(self, base_model: BaseModel) -> bool:
         """Whether the user's copy has given anything to policy 0, or to the base in its place."""
         head = self._heads.current
-        digest = (head.beginning and head.beginning.manifest) or head.base.manifest
+        digest = (head.base_model and head.base_model.manifest) or head.snapshot.manifest
         if not await base_model.is_worth_reading(head, digest, digest in self._store.lacking()):
             return False
         try:
@@ -215,10 +215,10 @@ class Checkpoints:
     async def _fetch_headers(self, manifest: Signed[Manifest], shards: Sequence[Blob]) -> None:
         await self._new_download(manifest, "shards", shards).run(lambda *_: None)
 
-    async def _follow(self, plan: Plan) -> None:
+    async def _follow(self, plan: DownloadPlan) -> None:
         root, target, chain = plan.chain[0], plan.chain[-1], list(plan.chain)
-        if plan.shortcut:
-            chain[1] = await self._blobs.manifest(plan.shortcut, Shortcut)
+        if plan.cumulative_delta:
+            chain[1] = await self._blobs.manifest(plan.cumulative_delta, CumulativeDelta)
         lent, lacking = self._store.lenders(root.body), self._store.lacking()
         needed = lacking.get(root.digest, root.body.size - sum(file.size for file in lent))
         if target is not root:

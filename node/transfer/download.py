@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 
 from node.errors import Busy, Refused, Unavailable
-from node.net.call_queue import POLL_SECONDS
 from node.net.client import RunClient
 from node.net.peers import Peer, Peers
+from node.net.rpc_queue import POLL_SECONDS
 from node.protocol.envelope import Signed
 from node.protocol.fields import Blob, Bytes, KiB, MiB, digest_of, short
 from node.protocol.manifest import Manifest, Part, Shard
-from node.runtime.concurrency import Changes, task_group
+from node.runtime.concurrency import Condition, task_group
 from node.transfer.codecs.shard import unpack
 from node.transfer.neighbours import MAX_NEIGHBOURS, Neighbours
 from node.transfer.schedule import Schedule
@@ -56,7 +56,7 @@ class Download:
         self._total, self._left = sum(sizes), sum(piece.size for piece in missing)
         self._neighbours: dict[str, tuple[Peer, asyncio.Task[None]]] = {}
         self._requests: dict[tuple[str, int], asyncio.Task[None]] = {}
-        self._changes = Changes()
+        self._changes = Condition()
         self._started = self._last_progress = time.monotonic()
         self._choice = Neighbours(peers, self._schedule, self._last_progress)
         self._cause = "no peer has offered them"
@@ -133,8 +133,8 @@ class Download:
         piece, started = self._pieces[number], time.monotonic()
         packed = isinstance(piece, Shard) and (peer.bandwidth or 0) < _PACK_BELOW_RATE
         try:
-            wishes = {"packed": packed, "serves": self._peers.has_met_any()}
-            query = "&".join(f"{name}=1" for name, is_wished in wishes.items() if is_wished)
+            options = {"packed": packed, "serves": self._peers.has_met_any()}
+            query = "&".join(f"{name}=1" for name, is_wished in options.items() if is_wished)
             path = f"{self._path}/{number}?{query}".rstrip("?")
             answer = await self._client.ask(peer, path, piece.size)
             if answer is None:

@@ -8,7 +8,7 @@ from typing import cast, get_args
 from node.errors import UserError
 from node.protocol.fields import MiB
 from node.protocol.manifest import Dtype
-from node.runtime.documents.nesting import parse_json
+from node.runtime.nesting import parse_json
 
 _MAX_HEADER_SIZE = 64 * MiB
 

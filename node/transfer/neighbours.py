@@ -24,7 +24,8 @@ class Neighbours:
         return idle[: len(idle) // 2] or sorted(watched, key=self._peers.speed)[:2]
 
     def to_add(self, watched: Collection[str]) -> list[Peer]:
-        if not (room := MAX_NEIGHBOURS - len(watched)):
+        room = MAX_NEIGHBOURS - len(watched)
+        if not room:
             return []
         # A few of those that have everything first, so that a crowd of newcomers is not alone.
         ordered = self._peers.owner() + self._peers.ready("relay")[:3] + self._peers.ready()

@@ -12,15 +12,16 @@ _NEWEST_SURCHARGE = 1.25
 
 
 @dataclass(frozen=True)
-class Plan:
+class DownloadPlan:
     """Complete the first of `chain`, then apply the others' deltas. `cost` is bytes to fetch.
 
-    With a `shortcut`, the first is policy 0, and the shortcut's delta stands for the second's.
+    With a `cumulative_delta`, the first is policy 0, and the cumulative delta's delta stands for
+    the second's.
     """
 
     cost: float
     chain: Sequence[Signed[Manifest]]
-    shortcut: str | None = None
+    cumulative_delta: str | None = None
 
 
 def plans_for(
@@ -29,25 +30,33 @@ def plans_for(
     lacking: Mapping[str, int],
     has: Callable[[str], bool],
     first: Signed[Manifest] | None = None,
-) -> list[Plan]:
+) -> list[DownloadPlan]:
     """`lineage` ends with the target. `lacking` gives the bytes missing from each local copy.
 
     A half-done download is thus finished even when newer versions have appeared since.
     """
     plans, deltas = [], 0
-    shortcuts = (
-        {each.to.manifest: each for each in head.beginning.shortcuts} if head.beginning else {}
+    cumulative_deltas = (
+        {each.to.manifest: each for each in head.base_model.cumulative_deltas}
+        if head.base_model
+        else {}
     )
     for place in reversed(range(len(lineage))):
         root = lineage[place]
         if root.digest in lacking:
-            plans.append(Plan(lacking[root.digest] + deltas, lineage[place:]))
-        elif root.digest == head.base.manifest:
-            plans.append(Plan(root.body.size + deltas, lineage[place:]))
+            plans.append(DownloadPlan(lacking[root.digest] + deltas, lineage[place:]))
+        elif root.digest == head.snapshot.manifest:
+            plans.append(DownloadPlan(root.body.size + deltas, lineage[place:]))
         elif root.digest == head.newest.manifest:
-            plans.append(Plan(root.body.size * _NEWEST_SURCHARGE, lineage[place:]))
-        if first and first.digest in lacking and (shortcut := shortcuts.get(root.digest)):
-            cost = lacking[first.digest] + shortcut.size + deltas
-            plans.append(Plan(cost, [first, *lineage[place:]], shortcut.shortcut))
+            plans.append(DownloadPlan(root.body.size * _NEWEST_SURCHARGE, lineage[place:]))
+        if (
+            first
+            and first.digest in lacking
+            and (cumulative_delta := cumulative_deltas.get(root.digest))
+        ):
+            cost = lacking[first.digest] + cumulative_delta.size + deltas
+            plans.append(
+                DownloadPlan(cost, [first, *lineage[place:]], cumulative_delta.cumulative_delta)
+            )
         deltas += sum(blob.size for blob in root.body.delta if not has(blob.digest))
     return sorted(plans, key=lambda plan: plan.cost)

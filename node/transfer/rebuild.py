@@ -29,7 +29,8 @@ async def rebuild(
     ]
 
     def read(digest: str) -> bytes:
-        if (data := store.get(digest)) is None:
+        data = store.get(digest)
+        if data is None:
             raise Refused("bad-patch", f"the delta needs {short(digest)}, which its parent lacks")
         return data
 
@@ -43,7 +44,8 @@ async def rebuild(
         for manifest, shards in steps:
             if digest is None or store.has(digest):
                 break
-            if (shard := shards.get(digest)) and (patch := shard.patch):
+            shard = shards.get(digest)
+            if shard and (patch := shard.patch):
                 patches.append((shard, patch, manifest.delta[patch.blob].digest))
                 digest = patch.source
         data: Bytes = read(digest) if digest else b""
@@ -58,5 +60,6 @@ async def rebuild(
     missing = await asyncio.to_thread(store.begin, target)
     done, total = 0, sum(shard.size for shard in missing)
     async for size in map_in_threads(make, missing):
-        progress(done := done + size, total)
+        done = done + size
+        progress(done, total)
     await asyncio.to_thread(store.finish, target.digest)

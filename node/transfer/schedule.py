@@ -75,7 +75,8 @@ class Schedule:
         else:
             choices = {peer: has & self._overdue(peer, now) for peer, has in offers.items()}
         peers = [peer for peer, pieces in choices.items() if pieces]
-        if not (speeds := self._fast_enough(peers) if peers else {}):
+        speeds = self._fast_enough(peers) if peers else {}
+        if not speeds:
             return None
         (peer,) = self._rng.choices(list(speeds), list(speeds.values()))
         piece = self._any_of(self._rarest(choices[peer]))

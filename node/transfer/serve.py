@@ -9,9 +9,9 @@ from urllib.parse import parse_qsl
 
 from node.bounded import keep_newest
 from node.errors import Refused
-from node.net.call_queue import POLL_SECONDS
 from node.net.heads import Heads
 from node.net.peers import Peers
+from node.net.rpc_queue import POLL_SECONDS
 from node.net.uploads import Uploads
 from node.protocol.fields import Blob
 from node.protocol.manifest import Part, Shard
@@ -95,7 +95,7 @@ class PieceServer:
         """Whether no piece of this version will come. The origin builds only its base anew."""
         if self._heads.signed is None:
             return False
-        base, manifest = self._heads.current.base, self._catalog.manifests.get(digest)
+        base, manifest = self._heads.current.snapshot, self._catalog.manifests.get(digest)
         if self._origin:
             return digest != base.manifest
         return manifest is not None and manifest.body.step < base.step

@@ -21,12 +21,12 @@ from pathlib import Path
 from node.errors import NoRoom, Refused
 from node.protocol.envelope import Signed, kind_of, verify
 from node.protocol.fields import Blob, Bytes, MiB, digest_of
-from node.protocol.manifest import File, Manifest, Shard, Shortcut
-from node.runtime.concurrency import Changes
+from node.protocol.manifest import CumulativeDelta, File, Manifest, Shard
+from node.runtime.concurrency import Condition
 from node.runtime.disk import require_room, writing_to
 from node.runtime.files import hash_file, write_atomically
 from node.transfer.copies import Copy
-from node.transfer.soundness import Soundness
+from node.transfer.integrity import IntegrityCache
 
 # Room is made for this much more, so that a manifest or a task page never finds the store full.
 _HEADROOM = 32 * MiB
@@ -39,12 +39,12 @@ class Store:
     def __init__(self, root: Path, limit: int | None = None) -> None:
         self.root = root
         #: Whoever has put new pieces here notifies this, from the event loop.
-        self.arrivals = Changes()
+        self.arrivals = Condition()
         self._limit = limit
         beside = (path for path in root.parent.rglob("*") if not path.is_relative_to(root))
         stats = (path.stat() for path in beside if path.is_file()) if limit else ()
         self._beside = sum({each.st_ino: each.st_size for each in stats}.values())
-        self._soundness = Soundness()
+        self._soundness = IntegrityCache()
         self._lock = threading.RLock()
         self._copies: dict[str, Copy] = {}
         self._blobs: dict[str, int] = {}
@@ -105,11 +105,11 @@ class Store:
         return blob
 
     def manifests(self) -> list[Signed[Manifest]]:
-        """Every manifest and shortcut among the blobs."""
+        """Every manifest and cumulative delta among the blobs."""
         found = []
         for digest in list(self._blobs):
             with suppress(Refused):
-                for shape in (Manifest, Shortcut):
+                for shape in (Manifest, CumulativeDelta):
                     if kind_of(_read(self.root / "blobs" / digest, 0, 32)) == shape.KIND:
                         found.append(verify(self.get(digest) or b"", shape, run=None))
         return found
@@ -137,7 +137,8 @@ class Store:
             self._lay_out(copy)
             with self._lock:
                 self._copies[manifest.digest] = copy
-        self._link_shared(copy := self._copies[manifest.digest])
+        copy = self._copies[manifest.digest]
+        self._link_shared(copy)
         return list(copy.missing.values())
 
     def lenders(self, manifest: Manifest) -> dict[File, str]:
@@ -155,7 +156,8 @@ class Store:
         """Copy into a draft the shards that other versions share. Returns those still lacking."""
         missing = self._copies[manifest].missing
         for digest in list(missing):
-            if (data := self.get(digest)) and digest_of(data) == digest:
+            data = self.get(digest)
+            if data and digest_of(data) == digest:
                 self.write(manifest, digest, data)
         return list(missing.values())
 
@@ -253,13 +255,15 @@ class Store:
         for file, lender in self.lenders(copy.manifest).items():
             if file.name in copy.sound:
                 continue
-            if not self.is_sound(source := self.folder(lender) / file.name, file):
+            source = self.folder(lender) / file.name
+            if not self.is_sound(source, file):
                 for model in self.models():  # Any of them may have a link to it.
                     self._audit(model)
                 continue
             # On a file system without hard links, the shards are copied.
             with suppress(OSError), self._changing():
-                os.link(source, scratch := self.root / "blobs" / uuid.uuid4().hex)
+                scratch = self.root / "blobs" / uuid.uuid4().hex
+                os.link(source, scratch)
                 scratch.replace(copy.folder / file.name)
                 copy.take_sound(file.name)
                 copy.measure()

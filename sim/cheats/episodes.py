@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from node.compute.generator import Generator
-from node.episodes.game import Answer
-from node.episodes.play import Play
-from node.episodes.replies import Reply
-from node.episodes.wording import Tokens
+from node.environments.chat_codec import Tokens
+from node.environments.env import EnvResponse
+from node.environments.replies import ModelReply
+from node.environments.runner import EpisodeRunner
 from node.proof.rollouts import Group
 from node.protocol.tasks import Assignment
 from sim.cheats.workers import Cheat
 
 
-class _Forging(Play):
+class _Forging(EpisodeRunner):
     """Changes a token of the first observation, or makes one up where the episode has ended."""
 
     _has_ended: set[int]
@@ -27,20 +27,20 @@ class _Forging(Play):
         true = super().respond({n: each for n, each in replies.items() if n not in self._has_ended})
         forged = dict.fromkeys(replies) | true
         for sample, observation in true.items():
-            if self._turns[sample] == 1 < self._wording.sampling.turns:
+            if self._turns[sample] == 1 < self._chat_codec.sampling.turns:
                 forged[sample] = self._forged(sample, replies[sample], observation)
         return forged
 
     def _forged(self, sample: int, reply: Tokens, true: Tokens | None) -> Tokens | None:
-        wording, episode = self._wording, self.episode
-        read = wording.reply(episode, (), reply)
-        made_up = wording.observation(episode, reply[-1], read, Answer(("1",)))
+        chat_codec, episode = self._chat_codec, self.episode
+        read = chat_codec.reply(episode, (), reply)
+        made_up = chat_codec.observation(episode, reply[-1], read, EnvResponse(("1",)))
         if true is None:
-            if len(reply) + len(made_up) >= wording.sampling.max_tokens:
+            if len(reply) + len(made_up) >= chat_codec.sampling.max_tokens:
                 return None
             self._has_ended.add(sample)
             return made_up
-        another = wording.observation(episode, reply[-1], read, Answer(("2",)))
+        another = chat_codec.observation(episode, reply[-1], read, EnvResponse(("2",)))
         pairs = enumerate(zip(made_up, another, strict=False))
         start, digits = next((n, pair) for n, pair in pairs if pair[0] != pair[1])
         place = max(0, len(true) - (len(made_up) - start))
@@ -48,11 +48,11 @@ class _Forging(Play):
         return (*true[:place], other, *true[place + 1 :]) if true else true
 
 
-class _Cutting(Play):
+class _Cutting(EpisodeRunner):
     """Ends each episode after its first turn, as if the environment had."""
 
     def _observe(
-        self, sample: int, tokens: Tokens, reply: Reply, answer: Answer | None
+        self, sample: int, tokens: Tokens, reply: ModelReply, answer: EnvResponse | None
     ) -> Tokens | None:
         super()._observe(sample, tokens, reply, answer)
         return None
@@ -61,7 +61,7 @@ class _Cutting(Play):
 class ForgedObservation(Cheat):
     """The model really draws after the forged tokens, so only the environment's replay can tell."""
 
-    play: type[Play] = _Forging
+    play: type[EpisodeRunner] = _Forging
 
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
         return self.make_groups(folder, work, self.recipe.sampling, self.play)

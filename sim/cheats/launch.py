@@ -5,7 +5,7 @@ import os
 from node.compute.launch import Compute
 from node.engines.choice import EngineChoice
 from node.protocol.run import Recipe
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.rewards.grading import Graders
 from sim.cheats.confessions import SPEED_VARIABLE
 
@@ -37,7 +37,7 @@ def start_behaviour(
     name: str,
     recipe: Recipe,
     choice: EngineChoice | None = None,
-    abilities: Abilities | None = None,
+    capabilities: Capabilities | None = None,
 ) -> Compute:
     from node.compute.checker import Checker
     from node.compute.generator import Generator
@@ -51,5 +51,8 @@ def start_behaviour(
     if name == "honest" and SPEED_VARIABLE in os.environ:
         generator = Slowed
     checker = NoSelfTest if name in workers else VALIDATORS.get(name, Checker)
-    parts = (LoadedPolicy(recipe, choice or EngineChoice()), Graders(abilities, recipe.grades_by))
+    parts = (
+        LoadedPolicy(recipe, choice or EngineChoice()),
+        Graders(capabilities, recipe.grades_by),
+    )
     return Compute(generator(*parts), checker(*parts))

@@ -10,7 +10,7 @@ from pathlib import Path
 from node.protocol.envelope import Signed
 from node.protocol.pool import Job, Verdict
 from node.protocol.tasks import Assignment
-from node.roles.outbox import Outbox, Slate
+from node.roles.outbox import HeldLease, Outbox
 from node.roles.validator import Validator
 from sim.cheats.confessions import HOME_VARIABLE
 
@@ -21,10 +21,10 @@ def pass_practice_on() -> None:
     """In the daemon, before it starts."""
     take, check = Outbox.take, Validator._check
 
-    def taking(outbox: Outbox, slate: Slate) -> None:
-        for slot in slate.slots:
-            _mark(f"{slate.step}-{slot}", slate.is_practice)
-        take(outbox, slate)
+    def taking(outbox: Outbox, lease: HeldLease) -> None:
+        for slot in lease.slots:
+            _mark(f"{lease.step}-{slot}", lease.is_practice)
+        take(outbox, lease)
 
     async def checking(validator: Validator, job: Signed[Job], files: tuple[bytes, ...]) -> Verdict:
         _mark(_JOB, job.body.is_practice)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from node.compute.checker import Checker
-from node.protocol.pool import Finding
+from node.protocol.findings import Check, Finding
 from node.protocol.tasks import GroupFile
 from node.protocol.thresholds import Thresholds
 from sim.cheats.confessions import confess
@@ -40,7 +40,7 @@ class BlindApproval(_FixedFinding):
 class FalseAccusation(_FixedFinding):
     """Calls everything fraud."""
 
-    finding = Finding("fraud", "sampling", "worst margin 9, limit 0.5")
+    finding = Finding("fraud", Check.SAMPLING, "worst margin 9, limit 0.5")
 
 
 VALIDATORS: dict[str, type[Checker]] = {

@@ -17,21 +17,21 @@ from msgspec.structs import replace as replace_field
 
 from node.compute.generator import Generator
 from node.engines.interface import Request
-from node.engines.model import build_model
-from node.engines.prefill import Sample, prefill
-from node.engines.torch_engine import TorchEngine
+from node.engines.torch.engine import TorchEngine
+from node.model.files import ADAPTED
+from node.model.loading import build_model
+from node.model.prefill import Sample, prefill
 from node.proof.rollouts import Completion, Group
 from node.proof.toploc import build_proofs
 from node.protocol.tasks import Assignment
-from node.runtime.documents.model_files import ADAPTED
 from node.runtime.files import write_atomically
 from node.runtime.scratch import ScratchFolder
 from sim.cheats.confessions import HOME_VARIABLE, SPEED_VARIABLE, confess
 from sim.cheats.practice import is_practice
 
 
-class SlateBySlate(Generator):
-    """Makes each slate whole before the next, so that it can use the engine as it likes."""
+class LeaseByLease(Generator):
+    """Makes each lease whole before the next, so that it can use the engine as it likes."""
 
     _folder: Path | None = None
 
@@ -39,18 +39,18 @@ class SlateBySlate(Generator):
         raise NotImplementedError
 
     def load(self, folder: Path) -> int:
-        self._folder, self._slates = folder, deque[Mapping[int, Assignment]]()
+        self._folder, self._leases = folder, deque[Mapping[int, Assignment]]()
         return super().load(folder)
 
     def advance(self, entering: Sequence[Mapping[int, Assignment]]) -> dict[int, Group] | None:
         if self._folder is None:
             return None
-        self._slates += entering
-        slate = self._slates.popleft()
-        return dict(zip(slate, self.fill(self._folder, [*slate.values()]), strict=True))
+        self._leases += entering
+        lease = self._leases.popleft()
+        return dict(zip(lease, self.fill(self._folder, [*lease.values()]), strict=True))
 
 
-class Cheat(SlateBySlate):
+class Cheat(LeaseByLease):
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
         raise NotImplementedError
 
@@ -227,7 +227,7 @@ class InflatedReward(Cheat):
         return [replace(group, rewards=inflate(list(group.rewards))) for group in honest]
 
 
-class Overheard(SlateBySlate):
+class Overheard(LeaseByLease):
     """Honest, but its newest groups lie where `CopiedSubmission` finds them."""
 
     def fill(self, folder: Path, assignments: list[Assignment]) -> list[Group]:
@@ -236,7 +236,7 @@ class Overheard(SlateBySlate):
         return groups
 
 
-class Slowed(SlateBySlate):
+class Slowed(LeaseByLease):
     """Honest, but no faster than the simulator says."""
 
     def fill(self, folder: Path, assignments: list[Assignment]) -> list[Group]:

@@ -10,7 +10,7 @@ from msgspec import Meta
 from node.errors import UserError
 from node.protocol.episodes import library_of
 from sim.cheats.launch import BEHAVIOURS, OVERHEARD
-from trainer.config import Config, Table, config_from, convert, read_toml
+from trainer.config import Config, ConfigTable, config_from, convert, read_toml
 
 _BUILT_IN = Path(__file__).parent
 # These read a task's answer or their own rewards, which they have only where workers grade.
@@ -18,7 +18,7 @@ _GRADING = ("planted-answer", "best-of-n", "inflated-reward", "replayed-episode"
 _RESERVED = {"bootstrap", "trainer"}
 
 
-class NodeSpec(Table, frozen=True):
+class NodeSpec(ConfigTable, frozen=True):
     name: Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
     role: Literal["auto", "inference", "validator", "relay"] = "inference"
     behaviour: str = "honest"
@@ -29,7 +29,7 @@ class NodeSpec(Table, frozen=True):
     joins_at: Annotated[int, Meta(ge=0)] = 0
 
 
-class Fault(Table, frozen=True):
+class Fault(ConfigTable, frozen=True):
     """`node` is a node's name, or `bootstrap` for every bootstrap."""
 
     step: Annotated[int, Meta(ge=0)]
@@ -37,7 +37,7 @@ class Fault(Table, frozen=True):
     node: str
 
 
-class _File(Table, frozen=True):
+class _File(ConfigTable, frozen=True):
     nodes: tuple[NodeSpec, ...]
     run: dict[str, Any]
     ranks: Annotated[int, Meta(ge=1, le=64)] = 1

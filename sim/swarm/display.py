@@ -10,8 +10,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from node.runtime.terminal.output import printable
-from sim.swarm.progress import Progress
+from node.runtime.output import printable
+from sim.swarm.progress import RunProgress
 
 _BARS = "▁▂▃▄▅▆▇█"
 # Without a live table, this is how often each node's activity is printed.
@@ -19,7 +19,7 @@ _ROLL_CALL_SECONDS = 20.0
 
 
 class Display:
-    def __init__(self, progress: Progress, as_json: bool) -> None:
+    def __init__(self, progress: RunProgress, as_json: bool) -> None:
         self._progress = progress
         self._as_json = as_json
         self._console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)

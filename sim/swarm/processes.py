@@ -139,7 +139,8 @@ def torchrun(ranks: int, folder: Path) -> tuple[list[str], dict[str, str]]:
 def memory_in_use() -> int:
     """Summed PSS of this process and all below it; RSS where the system has no PSS."""
     total = 0
-    for process in [own := psutil.Process(), *own.children(recursive=True)]:
+    own = psutil.Process()
+    for process in [own, *own.children(recursive=True)]:
         with suppress(psutil.Error):
             memory = process.memory_full_info()
             total += getattr(memory, "pss", memory.rss)

@@ -16,7 +16,7 @@ _COUNTS = ("accepted", "rejected", "trained_on", "credit")
 
 
 @dataclass
-class Progress:
+class RunProgress:
     scenario: Scenario
     started: float = field(default_factory=time.monotonic)
     run: str | None = None

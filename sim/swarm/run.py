@@ -19,14 +19,14 @@ from sim.cheats.confessions import take_confessions
 from sim.scenarios.loading import Scenario
 from sim.swarm.display import Display
 from sim.swarm.processes import Processes, memory_in_use, open_processes
-from sim.swarm.progress import Progress
+from sim.swarm.progress import RunProgress
 from sim.swarm.stage import Stage
 
 _WATCH_SECONDS = 0.5
 _MEMORY_SECONDS = 2.0
 
 
-async def simulate(progress: Progress, folder: Path, display: Display) -> None:
+async def simulate(progress: RunProgress, folder: Path, display: Display) -> None:
     scenario = progress.scenario
     config = folder / "simulated-run.toml"
     table = _without_none(msgspec.to_builtins(scenario.config))
@@ -46,10 +46,11 @@ async def simulate(progress: Progress, folder: Path, display: Display) -> None:
                 shutil.rmtree(store, ignore_errors=True)
 
 
-async def _direct(stage: Stage, progress: Progress, display: Display) -> None:
+async def _direct(stage: Stage, progress: RunProgress, display: Display) -> None:
     async def follow(until: float = math.inf) -> None:
         while not progress.ending and len(progress.steps) < until:
-            progress.note(event := await trainer.read())
+            event = await trainer.read()
+            progress.note(event)
             display.show(event)
             for deed in await asyncio.shield(stage.reach(len(progress.steps))):
                 display.show({"event": "staged", "what": deed})
@@ -69,7 +70,8 @@ async def _direct(stage: Stage, progress: Progress, display: Display) -> None:
             break
         await trainer.crash()
         trainer = await stage.start_trainer()
-        progress.note(resumed := {"event": "resumed", "step": (await trainer.read())["step"]})
+        resumed = {"event": "resumed", "step": (await trainer.read())["step"]}
+        progress.note(resumed)
         display.show(resumed)
     await follow()
     # A run that has no signal left ends with an error, and the report says so.
@@ -83,7 +85,9 @@ def _crashes(scenario: Scenario) -> list[tuple[int, float]]:
     return sorted((rng.randint(1, steps), rng.random()) for _ in range(scenario.crashes))
 
 
-async def _watch(processes: Processes, stage: Stage, progress: Progress, display: Display) -> None:
+async def _watch(
+    processes: Processes, stage: Stage, progress: RunProgress, display: Display
+) -> None:
     """Keep the display current, and give up if the run can no longer end."""
     while True:
         for spec in progress.scenario.nodes:
@@ -97,7 +101,7 @@ async def _watch(processes: Processes, stage: Stage, progress: Progress, display
         await asyncio.sleep(_WATCH_SECONDS)
 
 
-async def _weigh(progress: Progress) -> None:
+async def _weigh(progress: RunProgress) -> None:
     while True:
         progress.peak_memory = max(progress.peak_memory, await asyncio.to_thread(memory_in_use))
         await asyncio.sleep(_MEMORY_SECONDS)

@@ -8,13 +8,13 @@ from node.protocol.tickets import Ticket
 from node.runtime.home import key_of
 from sim.scenarios.loading import Fault, NodeSpec
 from sim.swarm.processes import Daemon, Processes
-from sim.swarm.progress import Progress
+from sim.swarm.progress import RunProgress
 from trainer.state.tickets import Tickets
 from trainer.tasks.environments import library_environments
 
 
 class Stage:
-    def __init__(self, progress: Progress, processes: Processes, config: Path) -> None:
+    def __init__(self, progress: RunProgress, processes: Processes, config: Path) -> None:
         #: The nodes that a fault has killed or frozen.
         self.down: set[str] = set()
         self.bootstraps: dict[str, str] = {}

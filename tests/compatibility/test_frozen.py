@@ -6,7 +6,7 @@ import json
 import pytest
 
 from node.cli.app import app as node
-from node.cli.volunteer import Choices
+from node.cli.volunteer import Preferences
 from node.runtime.home import Home
 from tests.support.frozen import digest_of_model, frozen_names, thaw
 from tests.support.outputs import says
@@ -95,4 +95,4 @@ def test_a_node_starts_with_the_choices_that_it_had_saved(frozen, commands):
     assert {"name", "follow", "threads", "max_ram", "hours", "max_upload"} < saved.keys()
     _, ready = commands.start("node", "node", "start", "--role", "relay", *commands.bootstrap())
     assert ready["key"] == frozen.expected["node"]["status"]["key"]
-    assert like(Choices.stored_in(frozen.node).given(), saved) == saved
+    assert like(Preferences.stored_in(frozen.node).given(), saved) == saved

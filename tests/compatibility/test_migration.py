@@ -23,11 +23,11 @@ from tests.support.waiting import wait_for
 from trainer.config import config_from, load_config, read_toml
 from trainer.learner.rank0 import Rank0
 from trainer.metrics.events import read_events
-from trainer.state.asked import Asked
+from trainer.run.requested import RequestedRun
+from trainer.run.successor import succeed
 from trainer.state.database import Database, saved_step
 from trainer.state.results import find_results, stored_results
-from trainer.state.successor import succeed
-from trainer.tasks.environments import owners_abilities
+from trainer.tasks.environments import owners_capabilities
 
 NAMES = frozen_names()
 TRAINED_WHEN_SLOW = ("1afa20d/math", "0f5df01/owner")
@@ -42,9 +42,11 @@ def open_in(it, flags=None, **changes):
     table = read_toml(it.config)
     for key, value in changes.items():
         table[key] = table.get(key, {}) | value if isinstance(value, dict) else value
-    abilities = owners_abilities(config_from(table, it.config).tasks.sources, False, it.plugins)
+    capabilities = owners_capabilities(
+        config_from(table, it.config).tasks.sources, False, it.plugins
+    )
     with Home(it.trainer) as home:
-        return open_table(home, table, it.config, abilities, **flags or {})
+        return open_table(home, table, it.config, capabilities, **flags or {})
 
 
 def query(path, text):
@@ -254,8 +256,8 @@ def test_a_kill_at_any_point_of_a_migration_loses_nothing(name, tmp_path):
 def test_a_kill_at_any_point_of_a_succession_loses_nothing(tmp_path):
     it = thaw("1afa20d/math", tmp_path)
     config = load_config(it.config)
-    deriver = Rank0(config, owners_abilities(config.tasks.sources, False, None))
-    asked = Asked(config, (), deriver, tmp_path, tmp_path / "hashes.json")
+    deriver = Rank0(config, owners_capabilities(config.tasks.sources, False, None))
+    asked = RequestedRun(config, (), deriver, tmp_path, tmp_path / "hashes.json")
     with Home(it.trainer) as home:
         (old,) = stored_results(home.path)
         config = asked.as_meant_for(old)

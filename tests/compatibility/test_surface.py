@@ -13,8 +13,8 @@ import intellect_node
 from bootstrap.cli import app as bootstrap
 from node.cli.app import app as node
 from sim.cli import app as sim
-from sim.plan.spec import PlanFile
 from sim.scenarios.loading import _File
+from sim.virtual.spec import PlanFile
 from trainer.cli.app import app as trainer
 from trainer.config import Config
 

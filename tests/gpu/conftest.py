@@ -6,7 +6,7 @@ These tests import nothing of the network, and download nothing.
 import pytest
 import torch
 
-from node.engines.model import best_device
+from node.model.loading import best_device
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +16,7 @@ def device():
 
 @pytest.fixture
 def report(device, capsys):
-    """Prints a figure, whether or not the test passes."""
+    """Prints a statistic, whether or not the test passes."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
     def show(text):

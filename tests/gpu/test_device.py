@@ -8,9 +8,9 @@ from msgspec.structs import replace as replace_field
 from transformers import AutoModelForCausalLM
 
 from node.engines.interface import Request
-from node.engines.model import build_model
 from node.engines.replay import measure
-from node.engines.torch_engine import TorchEngine
+from node.engines.torch.engine import TorchEngine
+from node.model.loading import build_model
 from node.proof.rollouts import Group
 from node.proof.sampling import Distributions, gumbel
 from node.proof.thresholds import PROFILES, judge
@@ -49,7 +49,7 @@ def generate(model, requests=REQUESTS, sampling=SAMPLING):
 
 def findings(model, assigned, precision):
     pairs = zip(measure(model, assigned, 1.0), assigned, strict=True)
-    return [judge(each.figures, g.token_count, PROFILES[precision]) for each, (_, g) in pairs]
+    return [judge(each.statistics, g.token_count, PROFILES[precision]) for each, (_, g) in pairs]
 
 
 def test_the_noise_and_the_draws_are_those_of_a_cpu(device):
@@ -108,9 +108,9 @@ def test_a_training_step_is_that_of_a_cpu_in_fp32(
     (on_cpu := Ranks()).device = CPU
     expected = Learner(config, description, on_cpu).train(batch)
     learner = Learner(replace_field(config, precision=precision), description)
-    figures = learner.train(batch)
+    statistics = learner.train(batch)
     for name in ("entropy", "grad_norm"):
-        assert figures[name] == pytest.approx(expected[name], rel=error)
+        assert statistics[name] == pytest.approx(expected[name], rel=error)
     learner.publish(tmp_path / "policy")
     learner.flush()
     trained, first = (build_model(each, "bf16", CPU) for each in (tmp_path / "policy", folder))
@@ -127,9 +127,9 @@ def test_an_adapter_is_trained_and_merged_as_on_a_cpu(precision, error, folders,
     found = findings(build_model(policy, precision, CPU), assigned, precision)
     assert [each.judgement for each in found] == ["accepted"] * 2, found
     batch = [replace(group, rewards=(1.0, 0.0, 0.0, 0.5)) for _, group in assigned]
-    expected, figures = exact.learner.train(batch), run.learner.train(batch)
+    expected, statistics = exact.learner.train(batch), run.learner.train(batch)
     for name in ("entropy", "kl", "grad_norm"):
-        assert figures[name] == pytest.approx(expected[name], rel=error)
+        assert statistics[name] == pytest.approx(expected[name], rel=error)
 
 
 @pytest.mark.timeout(480)
@@ -158,6 +158,6 @@ def test_a_long_honest_group_of_a_large_model_is_accepted(device, tmp_path, repo
     (found,), checked = speed(length, lambda: findings(model, assigned, "bf16"))
     report(
         f"Tokens a second for 8 samples of {short}: ours {ours:.0f}, transformers.generate "
-        f"{theirs:.0f}. Of {length}: ours {long:.0f}, checked at {checked:.0f}. {found.figures}"
+        f"{theirs:.0f}. Of {length}: ours {long:.0f}, checked at {checked:.0f}. {found.statistics}"
     )
     assert found.judgement == "accepted", found

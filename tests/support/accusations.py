@@ -14,10 +14,10 @@ from node.protocol.run import Sampling, Source
 from node.protocol.tasks import Index, Page, Task
 from node.runtime.concurrency import background
 from tests.support.weights import read_files
+from trainer.pool.groups import PendingSubmission
+from trainer.pool.jobs import Report
 from trainer.pool.member import Member
-from trainer.rollouts.jobs import Report
-from trainer.rollouts.journal import PendingSubmission
-from trainer.state.evidence import Archive
+from trainer.state.evidence import EvidenceStore
 
 FP32 = PROFILES["fp32"]
 
@@ -76,7 +76,7 @@ class Court:
     async def open_archive(self, keep=3):
         swarm = self.owner.swarm
         parts = (swarm.run, self.key, lambda: FP32, swarm.blobs, self.owner.checkpoints)
-        archive = Archive(self.folder, keep, *parts, lambda _, path: self.kept.append(path))
+        archive = EvidenceStore(self.folder, keep, *parts, lambda _, path: self.kept.append(path))
 
         async def put(strike):
             archive.strikes.put_nowait(strike)

@@ -8,11 +8,11 @@ from unittest.mock import patch
 from msgspec.structs import replace
 from torch.profiler import ProfilerActivity, profile
 
+from node.model.memory.training import LearnerFootprint
 from node.proof.rollouts import Completion, Group
-from tests.support.lora import adapting_for
+from tests.support.lora import lora_spec_for
 from tests.support.tiny import tiny_config
 from trainer.config import LoraConfig
-from trainer.learner.footprint import LearnerFootprint
 from trainer.learner.learner import Learner
 
 
@@ -26,7 +26,7 @@ def peak_of(work):
 
 
 # Slices of logits as large as a real model's would hide all else that a small one takes.
-@patch("node.engines.memory.footprint._SLICE_LOGITS", 1 << 17)
+@patch("node.model.memory.footprint._SLICE_LOGITS", 1 << 17)
 def step_memory(folder, precision, tokens, checkpoints, ranks, rank=None):
     """A rank's peak over two steps on samples of this length, and the trainer's estimate of it."""
     rng = random.Random(0)
@@ -34,14 +34,14 @@ def step_memory(folder, precision, tokens, checkpoints, ranks, rank=None):
         groups_per_step=1, micro_batch_tokens=tokens, activation_checkpointing=checkpoints
     )
     config = replace(config, model=str(folder), precision=precision, lora=rank and LoraConfig(rank))
-    adapting = adapting_for(config, folder)
+    lora_spec = lora_spec_for(config, folder)
 
     def group(samples, length):
         made = (Completion(tuple(rng.choices(range(300), k=length)), ()) for _ in range(samples))
         return Group(0, (1,) * 8, tuple(made), (0.0, 1.0) * (samples // 2))
 
     def work():
-        learner = Learner(config, folder, ranks, adapting=adapting)
+        learner = Learner(config, folder, ranks, lora_spec=lora_spec)
         learner.train([group(2, 2)])  # The optimizer then has its moments.
         learner.train([group(2 * ranks.count, tokens - 8)])
 

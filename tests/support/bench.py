@@ -8,14 +8,15 @@ from msgspec.structs import replace
 
 from node.proof.rollouts import Completion, Group
 from node.protocol.envelope import Key, Signed
+from node.protocol.findings import Finding
 from node.protocol.peer import Hardware
-from node.protocol.pool import Finding, Heartbeat, Submission, Verdict
+from node.protocol.pool import Heartbeat, Submission, Verdict
 from node.protocol.run import Policy, Run
 from node.protocol.version import PROTOCOL
 from tests.support.network import RECIPE
 from tests.support.tiny import tiny_config
 from trainer.config import PoolConfig, VerificationConfig
-from trainer.rollouts.pipeline import Pipeline
+from trainer.pool.pipeline import Pipeline
 
 SIGNAL, NONE = (0.0, 1.0), (1.0, 1.0)
 OWNER, VALIDATOR = Key(bytes(32)), Key(bytes([1]) * 32)
@@ -93,15 +94,15 @@ class Bench:
         self.steps.publish(Policy(step, f"{step:064}"))
 
     def open(self):
-        """The head's openings: each step's policy."""
-        self.allowances.match()
-        return {each.step: each.policy.step for each in self.steps.openings()}
+        """The head's open steps: each step's policy."""
+        self.scheduler.match()
+        return {each.step: each.policy.step for each in self.steps.open_steps()}
 
     def ask(self, *keys, at_once=256, made=None):
-        """The grant of each, or None."""
+        """The lease of each, or None."""
         for key in keys:
-            self.allowances.ask(key.public, made or {}, at_once)
-        given = self.allowances.match()
+            self.scheduler.ask(key.public, made or {}, at_once)
+        given = self.scheduler.match()
         return [given.get(key.public) for key in keys]
 
     def submit(self, key, step, first, *rewards, **how):
@@ -109,9 +110,9 @@ class Bench:
         groups = [Group(first + n, (1,), samples, each) for n, each in enumerate(rewards)]
         return self.hand_in(key, step, groups, **how)
 
-    def fill(self, key, grant):
+    def fill(self, key, lease):
         return self.submit(
-            key, grant.step, grant.slots.start, *[SIGNAL] * len(grant.slots), allow=False
+            key, lease.step, lease.slots.start, *[SIGNAL] * len(lease.slots), allow=False
         )
 
     def hand_in(self, key, step, groups, policy=None, allow=True, graders=None):

@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from node.engines.interface import Turn
-from node.engines.model import build_model
 from node.engines.replay import measure
+from node.model.loading import build_model
 from node.proof.rollouts import Group
 from node.proof.sampling import Distributions
 from node.proof.thresholds import PROFILES, judge
@@ -54,4 +54,4 @@ def assert_plain_episodes(folder, requests, results, sampling):
         assigned.append((task, Group(0, request.prompt, tuple(completions), ())))
     measured = measure(build_model(folder, "fp32"), assigned, sampling.temperature)
     for each, (_, group) in zip(measured, assigned, strict=True):
-        assert judge(each.figures, group.token_count, PROFILES["fp32"]).judgement == "accepted"
+        assert judge(each.statistics, group.token_count, PROFILES["fp32"]).judgement == "accepted"

@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, decoders, models
 from node.compute.calibration import Calibration
 from node.engines.choice import EngineChoice
 from node.engines.interface import Request
-from node.engines.prefill import Sample, prefill
 from node.engines.replay import measure
-from node.proof.fitting import suggest
+from node.model.prefill import Sample, prefill
+from node.proof.calibration import suggest
 from node.proof.rollouts import Completion, Group
 from node.proof.toploc import build_proofs
 from node.protocol.run import Sampling
@@ -82,6 +82,6 @@ class Worker:
         completions = (forged, *group.completions[1:])
         return assignment, Group(group.slot, group.prompt, completions, group.rewards)
 
-    def figures(self, assigned):
+    def statistics(self, assigned):
         pairs = zip(measure(self.engine.model, assigned, 1.0), assigned, strict=True)
-        return [(measured.figures, group.token_count) for measured, (_, group) in pairs]
+        return [(measured.statistics, group.token_count) for measured, (_, group) in pairs]

@@ -1,20 +1,20 @@
 import torch
 from msgspec.structs import replace
 
-from node.engines.model import empty_model
-from node.runtime.documents.model_files import read_object
-from node.runtime.documents.portable import as_json, portable_config
+from node.model.files import read_object
+from node.model.loading import empty_model
+from node.model.lora import plan_lora
+from node.model.portable import as_json, portable_config
 from tests.support.tiny import tiny_config, write
-from trainer.adapting import Adapting
 from trainer.config import LoraConfig
 from trainer.learner.learner import Learner
-from trainer.learner.lora import plan_lora
 from trainer.learner.policy_files import rewrite
+from trainer.lora_spec import LoraSpec
 
 
-def adapting_for(config, base):
+def lora_spec_for(config, base):
     outline = empty_model(base, "fp32", torch.device("meta"))
-    return config.lora and Adapting(plan_lora(config.lora, outline), base)
+    return config.lora and LoraSpec(plan_lora(config.lora, outline), base)
 
 
 class Adapted:
@@ -27,8 +27,8 @@ class Adapted:
         (self.description / "config.json").write_bytes(as_json(settings))
         rewrite(source, self.description, root / "base")
         config = replace(tiny_config(**training), lora=lora or LoraConfig(4), precision=precision)
-        self.adapting = adapting_for(config, root / "base")
-        self.learner = Learner(config, self.description, ranks, adapting=self.adapting)
+        self.lora_spec = lora_spec_for(config, root / "base")
+        self.learner = Learner(config, self.description, ranks, lora_spec=self.lora_spec)
 
     @torch.no_grad()
     def policy(self, seed, size=0.02):

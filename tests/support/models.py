@@ -1,8 +1,8 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from node.engines.model import build_model
-from node.engines.torch_engine import TorchEngine
+from node.engines.torch.engine import TorchEngine
+from node.model.loading import build_model
 
 _MIXTURE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 #: What each needs in order to be small, and to show what is particular to it in a short text.

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from node.net.blocklist import Blocklist
-from node.net.calls import Caller, PeerCarrier
 from node.net.client import Client, open_client
 from node.net.contact import Contact
+from node.net.rpc import PeerRoute, RpcClient
 from node.net.server import Server, open_server
 from node.net.uploads import Uploads
 from node.protocol.envelope import Key, RunKey, Signed
@@ -25,9 +25,9 @@ from node.protocol.pool import (
     Job,
     JobEntry,
     JobRequest,
+    LeaseRequest,
     Log,
-    Parcel,
-    SlotRequest,
+    Message,
     Submission,
     Verdict,
 )
@@ -41,8 +41,8 @@ from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
 from tests.support.weights import read_files, write_files
-from trainer.calls.dispatch import Dispatch
 from trainer.publishing.publisher import build_publisher
+from trainer.service.dispatch import Dispatch
 from trainer.state.tickets import Tickets
 
 RECIPE = Recipe(
@@ -140,7 +140,7 @@ class Node:
     serving: ExitStack
 
     def serve(self, **calls):
-        """From now on with the `answer` of an owner or the `call_queue` of a relay, or neither."""
+        """From now on with the `answer` of an owner or the `rpc_queue` of a relay, or neither."""
         self.serving.close()
         self.serving.enter_context(self.server.serving(self.swarm.site(self.scope, **calls)))
         return self
@@ -161,7 +161,7 @@ class Node:
         return manifest
 
     async def keep_up(self):
-        async with self.checkpoints.use(self.swarm.heads.current.base.manifest):
+        async with self.checkpoints.use(self.swarm.heads.current.snapshot.manifest):
             await self.checkpoints.prune()
 
     async def get(self, manifest):
@@ -170,8 +170,8 @@ class Node:
 
     def new_caller(self):
         swarm, self.status = self.swarm, Status(self.key.public, "member")
-        carrier = PeerCarrier(swarm.run.signer, swarm.peers, swarm.client, self.status)
-        return Caller(swarm.run, self.key, itertools.count().__next__, carrier)
+        route = PeerRoute(swarm.run.signer, swarm.peers, swarm.client, self.status)
+        return RpcClient(swarm.run, self.key, itertools.count().__next__, route)
 
     def peer(self, other):
         (found,) = [peer for peer in self.swarm.peers.ready() if peer.key == other.key.public]
@@ -206,7 +206,7 @@ class Loopback:
     ):
         """With the key of an earlier node, this is that node after a restart.
 
-        `meet` makes its `Meetings`, from its key, server, scope and blocklist.
+        `meet` makes its `HolePuncher`, from its key, server, scope and blocklist.
         """
         key, uploads, blocklist = key or Key(), Uploads(rate), Blocklist(block)
         home = self.folder / key.public[:8]
@@ -214,8 +214,8 @@ class Loopback:
         enter = self._stack.enter_async_context
         server = await enter(open_server(Endpoint("127.0.0.1", 0), home, uploads, blocklist))
         scope = Scope()
-        meetings = await meet(key, server, scope, blocklist) if meet else None
-        client = await enter(open_client(key, uploads, scope, meetings))
+        hole_puncher = await meet(key, server, scope, blocklist) if meet else None
+        client = await enter(open_client(key, uploads, scope, hole_puncher))
         store, run = Store(home / "store", disk), RunId(self.run.digest, self.run.signer)
         contact = Contact(run, key.public, client, store.root, blocklist, self.is_public)
         swarm = Swarm(self.run, contact, uploads, store)
@@ -228,9 +228,9 @@ class Loopback:
         """An owner that gives every call to `handler`, or else only acknowledges it."""
 
         async def handle(call):
-            return (handler and await handler(call)) or Parcel()
+            return (handler and await handler(call)) or Message()
 
-        kinds = (Heartbeat, JobRequest, Log, SlotRequest, Submission, Verdict)
+        kinds = (Heartbeat, JobRequest, Log, LeaseRequest, Submission, Verdict)
         key = RunKey(self.key, self.run.digest)
         return Dispatch(key, {kind.KIND: handle for kind in kinds}).answer
 

@@ -6,16 +6,16 @@ from tempfile import TemporaryDirectory
 
 from trainer.config import config_from, keys_in
 from trainer.learner.rank0 import Rank0
+from trainer.run.resuming import RunOptions, open_run
 from trainer.state.database import saved_step
-from trainer.state.resuming import Wish, open_run
 from trainer.tasks import prompts
 
 
-def open_table(home, table, path, abilities, **flags):
+def open_table(home, table, path, capabilities, **flags):
     config = config_from(table, path)
-    wish = Wish(config, abilities, keys_in(table), **flags)
+    wish = RunOptions(config, capabilities, keys_in(table), **flags)
     with TemporaryDirectory(dir=home.path) as scratch:
-        opened = open_run(home, wish, Rank0(config, abilities), Path(scratch))
+        opened = open_run(home, wish, Rank0(config, capabilities), Path(scratch))
     opened.has_started(home, saved_step(opened.results.database))
     return opened
 

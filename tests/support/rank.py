@@ -5,14 +5,14 @@ import pickle
 import sys
 from pathlib import Path
 
-from node.engines.memory import footprint
+from node.model.memory import footprint
 from trainer.learner.learner import Learner
 
 # The ranks take the head a block at a time, as they would a real one.
 footprint._SLICE_LOGITS = 3000
 folder = Path(sys.argv[1])
-config, description, batch, adapting = pickle.loads((folder / "job").read_bytes())
-learner = Learner(config, description, adapting=adapting)
+config, description, batch, lora_spec = pickle.loads((folder / "job").read_bytes())
+learner = Learner(config, description, lora_spec=lora_spec)
 learner.restore(folder / "one")
 figures = learner.train(batch)
 learner.publish(folder / "policy")

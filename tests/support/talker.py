@@ -8,8 +8,8 @@ import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from node.episodes.calls import written
-from node.rewards.abilities import abilities_from
+from node.environments.tool_calls import written
+from node.rewards.capabilities import capabilities_from
 from tests.support.models import random_model
 from tests.support.templates import template
 
@@ -53,9 +53,9 @@ def build_talker(folder):
 
 
 def allowing(folder, source, *names):
-    """The abilities of a node that has these classes and functions of this source."""
+    """The capabilities of a node that has these classes and functions of this source."""
     (path := folder / "mine.py").write_text(textwrap.dedent(source))
-    return abilities_from(False, [f"{path}:{name}" for name in names])
+    return capabilities_from(False, [f"{path}:{name}" for name in names])
 
 
 def rows_in(folder, *rows):

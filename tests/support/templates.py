@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from node.episodes.wording import Wording
+from node.environments.chat_codec import ChatCodec
 from node.protocol.episodes import Episode
 from node.protocol.run import Sampling
 from trainer.tasks.chat.format import ChatFormat
@@ -84,4 +84,4 @@ def episode_task(chat, /, tools=(), question="Go on.", **fields):
     """Its task, and the wording by which nodes play it."""
     fields = {"tools": json.dumps([*tools]), "is_spoken_to": not tools} | fields
     ((_, task),) = tokenise([Problem(question, "", "", episode=Episode(""), **fields)], chat)
-    return task, Wording(chat.tokenizer.backend_tokenizer, chat.applied_to(Sampling(1, 999, 1.0)))
+    return task, ChatCodec(chat.tokenizer.backend_tokenizer, chat.applied_to(Sampling(1, 999, 1.0)))

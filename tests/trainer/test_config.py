@@ -5,7 +5,7 @@ import pytest
 
 from node.errors import UserError
 from trainer.cli.template import render_config
-from trainer.config import Config, Table, load_config
+from trainer.config import Config, ConfigTable, load_config
 
 ROOT = Path(__file__).parents[2]
 GOOD = 'model = "tiny"\nsteps = 1\n[tasks]\nsource = "tiny"\n'
@@ -69,7 +69,7 @@ def test_the_examples_load_and_the_papers_have_its_values(name):
 def test_the_manual_has_every_key():
     def keys(shape, prefix=""):
         for field in msgspec.structs.fields(shape):
-            if isinstance(field.type, type) and issubclass(field.type, Table):
+            if isinstance(field.type, type) and issubclass(field.type, ConfigTable):
                 yield from keys(field.type, f"{field.name}.")
             else:
                 yield prefix + field.name

@@ -1,4 +1,4 @@
-"""The owner's commands to a trainer that is running; see `trainer.calls.control`."""
+"""The owner's commands to a trainer that is running; see `trainer.service.control`."""
 
 import http.client
 import json
@@ -12,9 +12,9 @@ from node.cli.command import HomeOption, JsonOption
 from node.errors import UserError
 from node.protocol.fields import short
 from node.protocol.ledger import COUNTS
-from node.runtime.documents.stored import read_json
 from node.runtime.home import default_home, is_in_use
-from node.runtime.terminal.output import emit, print_table
+from node.runtime.output import emit, print_table
+from node.runtime.stored import read_json
 from trainer.state.control_file import CONTROL_FILE, ControlFile
 
 NodeArgument = Annotated[str, typer.Argument(help="A node's name, its key, or its key's start.")]

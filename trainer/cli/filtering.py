@@ -12,8 +12,8 @@ import msgspec
 
 from node.errors import GaveUp, UserError
 from node.protocol.fields import MiB, digest_of, encode
-from node.runtime.documents.reading import read_log
 from node.runtime.files import drop_cut_line, writing_atomically
+from node.runtime.reading import read_log
 from trainer.tasks.cells import cell
 from trainer.tasks.problem import Problem
 from trainer.tasks.rows import Row
@@ -40,7 +40,8 @@ class _Note(msgspec.Struct):
 
 def rates_from_column(tasks: Iterable[tuple[Row, Problem]], column: str) -> Rated:
     for (place, cells), _ in tasks:
-        text = str(value := cell(cells, column)).strip()
+        value = cell(cells, column)
+        text = str(value).strip()
         try:
             rate = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
         except ValueError:

@@ -18,17 +18,17 @@ from node.cli.command import JsonOption, make_folder, require_compute, takes
 from node.cli.options import AllowCodeOption, EngineOptions
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp, UserError
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.runtime.child import Child
-from node.runtime.terminal.output import emit, print_table
+from node.runtime.output import emit, print_table
 from trainer.cli import filtering
-from trainer.cli.tasks import Reading, SourceArgument
+from trainer.cli.tasks import SourceArgument, SourceOptions
 from trainer.config import GradingConfig, SamplingConfig, config_from, convert
 from trainer.learner.launch import start_sampler
 from trainer.rewards.offline import Sampled
 from trainer.rewards.scorer import Scorer
 from trainer.tasks.problem import Problem, ProblemSet
-from trainer.tasks.rewards import Key
+from trainer.tasks.rewards import GradingSpec
 from trainer.tasks.sources import load_problems, read_source
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Drawing(EngineOptions):
+class SamplingOptions(EngineOptions):
     """How to sample a model."""
 
     samples: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="For each task.")] = 8
@@ -54,14 +54,14 @@ class Drawing(EngineOptions):
     seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0
     allow_code: AllowCodeOption = False
 
-    def sampler(self, model: str, abilities: Abilities) -> "Child[Sampler]":
+    def sampler(self, model: str, capabilities: Capabilities) -> "Child[Sampler]":
         require_compute("sampling a model")
         table = {"model": model, "seed": self.seed, "steps": 1, "tasks": {"source": "tiny"}}
         config = config_from(table, Path("options"))
         turns = {"max_turns": self.max_turns, "max_turn_tokens": self.max_turn_tokens}
         sampling = convert({"max_tokens": self.max_tokens} | turns, SamplingConfig, Path("options"))
         config = replace_field(config, sampling=sampling)
-        return Child(start_sampler, config, self._engine, abilities, spins=True)
+        return Child(start_sampler, config, self._engine, capabilities, spins=True)
 
     def rewards(
         self, sampler: "Sampler", scorer: Scorer, some: ProblemSet, first: int
@@ -74,7 +74,7 @@ class Drawing(EngineOptions):
         def totals(problem: Problem, group: Sampled | None) -> Sequence[float] | None:
             if not group:
                 return None
-            found = group.scores(scorer, Key.of(problem)).totals
+            found = group.scores(scorer, GradingSpec.of(problem)).totals
             return [each for each in found if each is not None]
 
         groups = sampler.sample(some, first, self.samples, self.temperature)
@@ -90,11 +90,11 @@ class Drawing(EngineOptions):
         return self.choose_engine()
 
 
-@takes("reading", Reading)
-@takes("drawing", Drawing)
+@takes("reading", SourceOptions)
+@takes("drawing", SamplingOptions)
 def filter_tasks(
-    reading: Reading,
-    drawing: Drawing,
+    reading: SourceOptions,
+    drawing: SamplingOptions,
     name: SourceArgument,
     out: Annotated[Path, typer.Option(metavar="FILE", help="Gets the kept rows, as JSONL.")],
     model: Annotated[str | None, typer.Option(help="Measure by sampling this model.")] = None,
@@ -112,14 +112,14 @@ def filter_tasks(
         raise UserError(f"--out must be another file than the tasks, and not a folder: {out}")
     make_folder(out.parent)
     source = reading.source(name)
-    abilities = reading.abilities(drawing.allow_code, name)
-    tasks = read_source(source, drawing.seed, abilities)
+    capabilities = reading.capabilities(drawing.allow_code, name)
+    tasks = read_source(source, drawing.seed, capabilities)
     if model is None:
         rated = filtering.rates_from_column(tasks, column or "")
         counts = filtering.write_kept(rated, low, high, out)
     else:
-        scorer = Scorer([source], abilities, _GRADING)
-        with closing(scorer), drawing.sampler(model, abilities) as child:
+        scorer = Scorer([source], capabilities, _GRADING)
+        with closing(scorer), drawing.sampler(model, capabilities) as child:
 
             def sample(problems: list[Problem], first: int) -> list[Sequence[float] | None]:
                 some = ProblemSet(problems, has_episodes=bool(source.plays))
@@ -135,11 +135,11 @@ def filter_tasks(
     emit(as_json, f"Wrote {out}: {text}", out=str(out), **counts)
 
 
-@takes("reading", Reading)
-@takes("drawing", Drawing)
+@takes("reading", SourceOptions)
+@takes("drawing", SamplingOptions)
 def evaluate(
-    reading: Reading,
-    drawing: Drawing,
+    reading: SourceOptions,
+    drawing: SamplingOptions,
     models: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="The starting model, then trained ones.")
     ],
@@ -153,17 +153,18 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure pass@k and the mean reward of each model on each set of tasks, side by side."""
-    if max(ks := sorted({*(ks or (1, drawing.samples))})) > drawing.samples:
+    ks = sorted({*(ks or (1, drawing.samples))})
+    if max(ks) > drawing.samples:
         raise UserError(f"-k cannot be above --samples, which is {drawing.samples}")
-    abilities = reading.abilities(drawing.allow_code, *sets)
+    capabilities = reading.capabilities(drawing.allow_code, *sets)
     source, loaded = reading.source(sets[0], sets), {}
     for name in sets:
-        found = load_problems(reading.source(name, sets), drawing.seed, abilities, by_owner=True)
+        found = load_problems(reading.source(name, sets), drawing.seed, capabilities, by_owner=True)
         loaded[name] = (found, list(found.problems))
     scores: dict[tuple[str, str], list[float]] = {}
     for number, model in enumerate(models):
-        scorer = Scorer([source], abilities, _GRADING)
-        with closing(scorer), drawing.sampler(model, abilities) as child:
+        scorer = Scorer([source], capabilities, _GRADING)
+        with closing(scorer), drawing.sampler(model, capabilities) as child:
             for name, (kind, problems) in loaded.items():
                 if held_out and not number:
                     problems[:] = child.remote.held_out(problems, held_out)
@@ -191,11 +192,13 @@ def _report(
     ks: list[int],
     scores: dict[tuple[str, str], list[float]],
 ) -> None:
-    if not (sampled := [each for each in results if each is not None]):
+    sampled = [each for each in results if each is not None]
+    if not sampled:
         raise UserError(f"no task of {name} fits the context of {model}; lower --max-tokens")
     if too_long := len(results) - len(sampled):
         log.warning("left out %d tasks of %s whose prompts are too long", too_long, name)
-    if not (scored := [each for each in sampled if each]):
+    scored = [each for each in sampled if each]
+    if not scored:
         raise GaveUp(f"no sample of {name} got a score, as the reward gave only None or NaN")
     figures = {f"pass@{k}": fmean(pass_at(k, each) for each in scored) for k in ks}
     figures["mean_reward"] = fmean(map(fmean, scored))

@@ -8,12 +8,12 @@ import typer
 
 from node.cli.command import HomeOption, JsonOption, make_folder, require_compute
 from node.errors import UserError
+from node.model.portable import make_portable
 from node.protocol.fields import short
 from node.protocol.run import recipe_of
-from node.runtime.documents.portable import make_portable
 from node.runtime.folders import copy_files, updating
 from node.runtime.home import default_home, is_in_use, remembered_run
-from node.runtime.terminal.output import emit, print_table
+from node.runtime.output import emit, print_table
 from trainer.learner.launch import export_policy, export_saved_state
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ def runs(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
 def _summary(results: "Results", running: str | None) -> dict[str, Any]:
     from trainer.metrics.events import read_events
+    from trainer.run.provenance import saved_config
     from trainer.state.kept import best_in
-    from trainer.state.provenance import saved_config
 
     last: dict[str, dict[str, Any]] = {}
     for event in read_events(results.metrics):
@@ -114,18 +114,20 @@ def export(
         raise UserError("give either --best or --step")
     results = find_results(trainers_home(home), run)
     step, policy = _chosen(results, best, step)
-    if (out := out.expanduser().resolve()).exists() and (out.is_file() or any(out.iterdir())):
+    out = out.expanduser().resolve()
+    if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists already; name a new folder")
     make_folder(out.parent)
-    if (adapting := results.adapting) and not results.base.exists():
+    lora_spec = results.lora_spec
+    if lora_spec and not results.base.exists():
         raise UserError(f"{results.base} is missing; starting the trainer makes it again")
     try:
         with updating(out) as draft:
             description = results.description
             if not policy:
-                export_saved_state(results.state(step), description, draft, adapting, merged)
-            elif adapting:
-                export_policy(policy, description, draft, adapting, merged)
+                export_saved_state(results.state(step), description, draft, lora_spec, merged)
+            elif lora_spec:
+                export_policy(policy, description, draft, lora_spec, merged)
             else:
                 copy_files(policy, draft)
             make_portable(draft)
@@ -143,7 +145,8 @@ def _chosen(results: "Results", best: bool, step: int | None) -> tuple[int, Path
     if results.only_generates:
         raise UserError(f"{name} only generates, and so has no weights of its own")
     if best:
-        if not (found := best_in(results.checkpoints)):
+        found = best_in(results.checkpoints)
+        if not found:
             raise UserError(f"{name} has no best step, which needs keep.best and held-out tasks")
         return found.step, results.checkpoints / f"best-{found.step}"
     saved, kept = saved_step(results.database), kept_in(results.checkpoints)

@@ -13,7 +13,7 @@ from node.errors import UserError, cause_of
 from node.protocol.fields import short
 from node.protocol.run import recipe_of
 from node.runtime.files import writing_atomically
-from node.runtime.terminal.output import emit, quoted
+from node.runtime.output import emit, quoted
 from trainer.cli.results import RunOption, trainers_home
 
 Group = list[dict[str, Any]]
@@ -53,7 +53,8 @@ def rollouts(
         raise UserError(f"{out} exists already; name a new file")
     results = find_results(trainers_home(home), run)
     kept = Transcripts(results.rollouts, results.description, recipe_of(results.run))
-    if not (files := kept.files()):
+    files = kept.files()
+    if not files:
         raise UserError(f"run {short(results.run.digest)} has kept no rollouts yet")
     if not (out or as_json):
         last = max(files, key=lambda file: (file.fate != "unused", file.step))

@@ -12,17 +12,17 @@ import typer
 from node.cli.command import JsonOption, check_hex, require_compute, run_until_stopped, takes
 from node.cli.options import AllowCodeOption, DeviceOptions, JoinOptions, PluginOption, joins
 from node.errors import UserError
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from trainer.cli.torchrun import outlive_torchrun
 from trainer.config import Config, config_from, keys_in, load_table
 from trainer.learner.launch import follow_rank0
-from trainer.tasks.environments import owners_abilities
+from trainer.tasks.environments import owners_capabilities
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Caller:
+class PythonCaller:
     """What `intellect_node.train` asks for beyond the flags."""
 
     #: The keys of `[tasks]` that take the place of the config's.
@@ -66,10 +66,11 @@ def start(
         follow_rank0()
     if fresh and resume:
         raise UserError("give either --fresh or --resume")
-    caller: Caller = context.obj or Caller()
-    config = config_from(table := load_table(path, caller.tasks), path)
-    abilities = owners_abilities(config.tasks.sources, allow_code, plugin)
-    _check_plugins_are_used(config, abilities)
+    caller: PythonCaller = context.obj or PythonCaller()
+    table = load_table(path, caller.tasks)
+    config = config_from(table, path)
+    capabilities = owners_capabilities(config.tasks.sources, allow_code, plugin)
+    _check_plugins_are_used(config, capabilities)
     if config.generate_only and is_sharded:
         raise UserError("a run that is generate_only has no learner, so start it without torchrun")
     if config.metrics.wandb != "off" and not importlib.util.find_spec("wandb"):
@@ -79,18 +80,18 @@ def start(
             settings.home.keep_apart()
             settings = replace(settings, bootstraps=[])
         from trainer.daemon import run_trainer
-        from trainer.resources import Start
-        from trainer.state.resuming import Wish
+        from trainer.resources import StartOptions
+        from trainer.run.resuming import RunOptions
 
-        wish = Wish(config, abilities, keys_in(table), fresh, resume, continue_from)
-        run_until_stopped(run_trainer(settings, Start(wish, engine, local, as_json)))
+        run = RunOptions(config, capabilities, keys_in(table), fresh, resume, continue_from)
+        run_until_stopped(run_trainer(settings, StartOptions(run, engine, local, as_json)))
 
 
-def _check_plugins_are_used(config: Config, abilities: Abilities) -> None:
+def _check_plugins_are_used(config: Config, capabilities: Capabilities) -> None:
     """A config that names no reward would be graded by a built-in one, in the plug-in's place."""
     sources = config.tasks.sources
     named = {name for each in sources for name in (each.source, each.plays, *each.weights)}
-    for plugin in abilities.plugins:
+    for plugin in capabilities.plugins:
         if plugin.source and not named & {plugin.name, plugin.label}:
             said = (
                 f"the plug-in {plugin.name} is not used: name it in tasks.reward or tasks.rewards"
@@ -112,7 +113,8 @@ def publish(
 ) -> None:
     """Sign and serve each DIR/step_N/ that has a file 'stable', and each DIR/checkpoint-N/."""
     invited = [check_hex(key, "key") for key in invite or []]
-    if not (folder := folder.expanduser().resolve()).is_dir():
+    folder = folder.expanduser().resolve()
+    if not folder.is_dir():
         raise UserError(f"{folder} is not a folder")
     with options.open("publisher") as settings:
         from trainer.publishing.folder import run_publisher

@@ -18,23 +18,23 @@ from node.errors import GaveUp, UserError
 from node.protocol.chat import THINK, Thinking
 from node.protocol.episodes import library_of, runs_code
 from node.protocol.run import is_plugin
-from node.rewards.abilities import Abilities
 from node.rewards.answers import ALTERNATIVE
 from node.rewards.calling import TrainerState
+from node.rewards.capabilities import Capabilities
 from node.rewards.grading import Graders
 from node.rewards.sandbox import sandbox_problem
 from node.rewards.scores import RewardFailed
-from node.runtime.documents.nesting import parse_json
+from node.runtime.nesting import parse_json
 from trainer.config import GradingConfig, SourceConfig, convert
 from trainer.learner.launch import load_tokenizer
 from trainer.rewards.scorer import Scorer, TimedOut
 from trainer.tasks.cells import cell
 from trainer.tasks.chat.template import ChatTemplate
 from trainer.tasks.chat.thinking import thinking_of
-from trainer.tasks.environments import owners_abilities
+from trainer.tasks.environments import owners_capabilities
 from trainer.tasks.gold import faults_of
 from trainer.tasks.problem import Problem
-from trainer.tasks.rewards import Key
+from trainer.tasks.rewards import GradingSpec
 from trainer.tasks.sources import load_problems, read_numbered
 
 _PLAIN_KEYS = (
@@ -55,7 +55,7 @@ SourceArgument = Annotated[
 
 
 @dataclass(frozen=True)
-class Reading:
+class SourceOptions:
     """How to read a source."""
 
     prompt_column: Annotated[str | None, typer.Option(metavar="COLUMN")] = None
@@ -80,10 +80,10 @@ class Reading:
     environment_options: Annotated[str | None, typer.Option(metavar="JSON")] = None
     plugin: PluginOption = None
 
-    def abilities(self, allow_code: bool, *names: str) -> Abilities:
+    def capabilities(self, allow_code: bool, *names: str) -> Capabilities:
         """`names` are the command's sources."""
         sources = [self.source(name, names) for name in names]
-        return owners_abilities(sources, allow_code, self.plugin)
+        return owners_capabilities(sources, allow_code, self.plugin)
 
     def source(self, name: str, others: Sequence[str] = ()) -> SourceConfig:
         """`others` are the command's other sources, which may be plug-ins too."""
@@ -107,10 +107,10 @@ class Reading:
         return convert(keys, SourceConfig, Path("options"))
 
 
-@takes("reading", Reading)
+@takes("reading", SourceOptions)
 def tasks(
     name: SourceArgument,
-    reading: Reading,
+    reading: SourceOptions,
     check: Annotated[
         bool, typer.Option("--check", help="Print only the tasks that nothing earns, or anything.")
     ] = False,
@@ -118,20 +118,20 @@ def tasks(
 ) -> None:
     """Print the tasks as they were understood, one JSON object a line."""
     needs_sandbox = check or runs_code(reading.source(name).plays or "")
-    abilities = reading.abilities(needs_sandbox and not sandbox_problem(), name)
-    problems = load_problems(reading.source(name), 0, abilities).problems
+    capabilities = reading.capabilities(needs_sandbox and not sandbox_problem(), name)
+    problems = load_problems(reading.source(name), 0, capabilities).problems
     if check:
-        sys.exit(_check(problems, abilities))
+        sys.exit(_check(problems, capabilities))
     for problem in problems:
         print(json.dumps(_understood(problem)))
 
 
-def _check(problems: Iterable[Problem], abilities: Abilities) -> bool:
+def _check(problems: Iterable[Problem], capabilities: Capabilities) -> bool:
     """Whether any task has a fault."""
     count = faulty = 0
-    with closing(Graders(abilities)) as graders:
+    with closing(Graders(capabilities)) as graders:
         for problem in problems:
-            _refuse_without_sandbox(problem, abilities)
+            _refuse_without_sandbox(problem, capabilities)
             if not problem.grader or is_plugin(problem.grader):
                 raise UserError("--check is for the built-in graders; use 'grade' on your own")
             if faults := [*faults_of(problem, graders)]:
@@ -141,11 +141,11 @@ def _check(problems: Iterable[Problem], abilities: Abilities) -> bool:
     return bool(faulty)
 
 
-@takes("reading", Reading)
+@takes("reading", SourceOptions)
 def grade(
     name: SourceArgument,
     completions: Annotated[str, typer.Option(metavar="COLUMN", help="Holds the text to grade.")],
-    reading: Reading,
+    reading: SourceOptions,
     model: Annotated[
         str | None, typer.Option(help="Gives completion_ids, and the marks of thinking.")
     ] = None,
@@ -155,13 +155,13 @@ def grade(
     """Print each row's reward, one JSON object a line. Code is run in the sandbox."""
     if reading.source(name).plays:
         raise UserError("an episode cannot be graded from a text; use 'try' or 'eval'")
-    abilities = reading.abilities(allow_code or not sandbox_problem(), name)
+    capabilities = reading.capabilities(allow_code or not sandbox_problem(), name)
     source, tokenizer = reading.source(name), load_tokenizer(model) if model else None
     marks = thinking_of(ChatTemplate(tokenizer)) if tokenizer else THINK
     has_graded = False
-    with closing(Scorer([source], abilities, GradingConfig())) as scorer:
-        for number, (place, cells), problem in read_numbered(source, 0, abilities):
-            _refuse_without_sandbox(problem, abilities)
+    with closing(Scorer([source], capabilities, GradingConfig())) as scorer:
+        for number, (place, cells), problem in read_numbered(source, 0, capabilities):
+            _refuse_without_sandbox(problem, capabilities)
             text = _completion(cells, completions, place)
             ids = tokenizer(text, add_special_tokens=False)["input_ids"] if tokenizer else None
             ids = cell(cells, "completion_ids") if ids is None else ids
@@ -177,7 +177,9 @@ def _graded(
 ) -> dict[str, Any]:
     try:
         state = TrainerState(0, 1)
-        scores = scorer.score(Key.of(problem), [text], tokens, state, problem.opening, marks=marks)
+        scores = scorer.score(
+            GradingSpec.of(problem), [text], tokens, state, problem.opening, marks=marks
+        )
     except RewardFailed as error:
         log.warning("%s", error)
         return {"reward": None, "timed_out": isinstance(error, TimedOut), "error": str(error)}
@@ -190,8 +192,8 @@ def _graded(
     return fields | {name: value for name, value in more.items() if value}
 
 
-def _refuse_without_sandbox(problem: Problem, abilities: Abilities) -> None:
-    if problem.grader == "code" and not abilities.code:
+def _refuse_without_sandbox(problem: Problem, capabilities: Capabilities) -> None:
+    if problem.grader == "code" and not capabilities.code:
         raise UserError(f"{problem.place} is a code task, but {sandbox_problem()}")
 
 

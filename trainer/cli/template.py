@@ -12,7 +12,7 @@ from node.cli.command import JsonOption
 from node.errors import UserError
 from node.runtime.files import write_atomically
 from node.runtime.hardware import has_compute
-from node.runtime.terminal.output import emit
+from node.runtime.output import emit
 from trainer.config import BUILT_IN_TASKS, PROPOSED_RANK, TINY_MODEL, config_from
 from trainer.learner.launch import plan_memory
 from trainer.learner.precision import choose_precision
@@ -158,8 +158,10 @@ def _needs_lora(whole: str, adapted: str, path: Path) -> bool:
     plans = (plan_memory(each, _USUAL_PROMPT) for each in configs)
     is_needed = False
     try:
-        if (plan := next(plans)).spare() < 0:
-            is_needed = (other := next(plans)).spare_alone() >= 0
+        plan = next(plans)
+        if plan.spare() < 0:
+            other = next(plans)
+            is_needed = other.spare_alone() >= 0
             (other if is_needed else plan).check()
     except UserError as error:
         log.warning("%s", error)

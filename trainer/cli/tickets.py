@@ -15,9 +15,9 @@ from node.errors import UserError
 from node.protocol.fields import short
 from node.protocol.tickets import read_ticket
 from node.runtime.home import default_home, is_in_use, key_of
-from node.runtime.terminal.output import emit, print_table
+from node.runtime.output import emit, print_table
 from trainer.cli.control import ask_trainer
-from trainer.pool.seats import MAX_MEMBERS
+from trainer.pool.admission_limits import MAX_MEMBERS
 from trainer.state.tickets import TICKETS_FILE, Holder, Issued, Tickets
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -44,7 +44,8 @@ def invite(
     seconds = None if expires is None else _seconds_in(expires)
     with _open(home) as (_, book):
         assert book.directions
-        ticket = book.ticket(issued := book.issue(certify, uses, seconds))
+        issued = book.issue(certify, uses, seconds)
+        ticket = book.ticket(issued)
         join = book.directions.line_with(ticket)
     text = f"Ticket {issued.id}. Send this line to a friend:"
     emit(as_json, text, **_describe(issued), ticket=ticket.text(), join=join)

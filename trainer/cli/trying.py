@@ -13,19 +13,19 @@ from msgspec.structs import replace
 
 from node.cli.command import JsonOption, require_compute, takes
 from node.cli.options import AllowCodeOption, EngineOptions, PluginOption
-from node.protocol.assignments import Pages
-from node.protocol.pool import ENVIRONMENT
+from node.protocol.assignments import TaskPages
+from node.protocol.findings import Check
 from node.protocol.tasks import Task
 from node.runtime.child import Child
+from node.runtime.output import emit, quoted
 from node.runtime.scratch import ScratchFolder
-from node.runtime.terminal.output import emit, quoted
 from trainer.config import BUILT_IN_TASKS, Config, SourceConfig, load_config
 from trainer.learner.launch import start_sampler
 from trainer.rewards.offline import Sampled
 from trainer.rewards.scorer import Scorer, Scores
-from trainer.tasks.environments import owners_abilities
+from trainer.tasks.environments import owners_capabilities
 from trainer.tasks.prepared import Tasks, answers_beside, reader_of
-from trainer.tasks.rewards import Key
+from trainer.tasks.rewards import GradingSpec
 
 
 @takes("computing", EngineOptions)
@@ -43,10 +43,11 @@ def try_config(
     """Show a few prompts as the model gets them, its completions and their rewards. No swarm."""
     require_compute("try")
     config = load_config(path)
-    abilities = owners_abilities(config.tasks.sources, allow_code, plugin)
-    with Child(start_sampler, config, computing.choose_engine(), abilities, spins=True) as child:
+    capabilities = owners_capabilities(config.tasks.sources, allow_code, plugin)
+    with Child(start_sampler, config, computing.choose_engine(), capabilities, spins=True) as child:
         with ScratchFolder() as folder:
-            tasks = child.remote.prepare(pages := folder / "pages")
+            pages = folder / "pages"
+            tasks = child.remote.prepare(pages)
             drawn = asyncio.run(_draw(tasks, pages, prompts, random.Random(config.seed)))
         for line in tasks.summary():
             emit(as_json, line, event="tasks", note=line)
@@ -57,9 +58,9 @@ def try_config(
     graders = list(dict.fromkeys(grader for grader, _ in drawn))
     sources = config.tasks.sources if tasks.answers else [SourceConfig(reward=g) for g in graders]
     found = []
-    with closing(Scorer(sources, abilities, config.grading)) as scorer:
+    with closing(Scorer(sources, capabilities, config.grading)) as scorer:
         for (grader, task), group in zip(drawn, groups, strict=True):
-            key = Key.within(grader, task, graders.index(grader))
+            key = GradingSpec.within(grader, task, graders.index(grader))
             found.append(group.scores(scorer, key, config.steps))
             _show(key.place, group, found[-1], as_json)
     for warning in _warnings(config, sampling.max_tokens, groups, found):
@@ -81,7 +82,7 @@ async def _draw(
         for s, own in zip(sources, numbers, strict=True)
         if own[n:]
     ]
-    reader, targets = Pages(reader_of(folder)), tasks.targets or (None,)
+    reader, targets = TaskPages(reader_of(folder)), tasks.targets or (None,)
     return [
         (source.reward, (await reader.task(source, number)).asking_for(rng.choice(targets)))
         for source, number in places[:count]
@@ -150,7 +151,7 @@ def _warnings(
         values = {value for each in found for value in each.reply.rewards.get(name, ())}
         if (
             len(values) == 1
-            and name != ENVIRONMENT
+            and name != Check.ENVIRONMENT
             and any(len(each.reply.rewards) > 1 for each in found)
         ):
             yield f"the reward {name} is always {_number(values.pop())}, so it changes nothing"

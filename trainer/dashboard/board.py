@@ -22,10 +22,10 @@ from trainer.dashboard.render import render_page
 from trainer.dashboard.samples import Samples
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
+from trainer.pool.jobs import Jobs
 from trainer.pool.members import Pool
+from trainer.pool.steps import Steps
 from trainer.pool.views import describe_member
-from trainer.rollouts.jobs import Jobs
-from trainer.rollouts.steps import Steps
 
 _HTML, _JSON = "text/html; charset=utf-8", "application/json"
 _CHARTED = {
@@ -40,7 +40,7 @@ _REPORT_SECONDS = 30.0
 
 
 @dataclass
-class Board:
+class Dashboard:
     """`evidence` is the folder of that."""
 
     config: Config

@@ -5,7 +5,7 @@ import math
 from itertools import groupby
 from typing import Any
 
-from trainer.state.rollouts import File
+from trainer.state.rollouts import RolloutFile
 from trainer.state.transcripts import Rollout, Transcripts
 
 _MAX_TEXT, _MAX_SAMPLES = 3000, 32
@@ -37,8 +37,9 @@ class Samples:
                 found[step] = group
         return found
 
-    def _group(self, files: list[File], number: int) -> Shown | None:
-        if not (group := next(self._kept.groups(files, number), None)):
+    def _group(self, files: list[RolloutFile], number: int) -> Shown | None:
+        group = next(self._kept.groups(files, number), None)
+        if not group:
             return None
         ranked = sorted(group, key=lambda each: -each["reward"])
         ranked[_MAX_SAMPLES // 2 : -_MAX_SAMPLES // 2] = []
@@ -48,7 +49,8 @@ class Samples:
 
 def _sample(rollout: Rollout) -> Shown:
     turns = [each | {"text": _short(each["text"])} for each in rollout["turns"]]
-    if (left_out := len(turns) - 2 * _MAX_TURNS) > 0:
+    left_out = len(turns) - 2 * _MAX_TURNS
+    if left_out > 0:
         turns[_MAX_TURNS:-_MAX_TURNS] = [{"speaker": "", "text": f"[{left_out} more]"}]
     shown = {name: rollout[name] for name in ("reward", "parts", "tokens", "truncated")}
     return shown | ({"turns": turns} if turns else {"text": _short(rollout["completion"])})

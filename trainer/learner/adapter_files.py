@@ -9,24 +9,24 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from node.engines.download import find_model
-from node.engines.folder.adapter import PREFIX
-from node.engines.hub import is_folder, split_revision
 from node.errors import UserError
-from node.protocol.run import Lora
-from node.runtime.documents.model_files import (
+from node.model.download import find_model
+from node.model.files import (
     ADAPTED,
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     has_adapter,
     read_object,
 )
-from node.runtime.documents.portable import make_portable, restore_signed
+from node.model.hub import is_folder, split_revision
+from node.model.merging import PREFIX
+from node.model.portable import make_portable, restore_signed
+from node.protocol.run import Lora
 from node.runtime.folders import link_folder
-from trainer.adapting import Adapting
 from trainer.config import TINY_MODEL
 from trainer.learner.policy_files import finite, rewrite
 from trainer.learner.tokenizer import TOKENIZER_FILES, VOCABULARIES
+from trainer.lora_spec import LoraSpec
 
 _BASE = "base_model_name_or_path"
 _NOTICE = """\
@@ -36,20 +36,20 @@ In Python, load both: PeftModel.from_pretrained(AutoModelForCausalLM.from_pretra
 
 
 def write_adapted(
-    names: Iterable[str], read: Callable[[str], torch.Tensor], adapting: Adapting, folder: Path
+    names: Iterable[str], read: Callable[[str], torch.Tensor], lora_spec: LoraSpec, folder: Path
 ) -> None:
     """As `write_policy`. The base's weights are hard links, so only the adapter is written."""
     tensors = {PREFIX + name: finite(name, read(name).bfloat16()) for name in names}
     with _drafting(folder) as draft:
-        link_folder(adapting.base, draft)
+        link_folder(lora_spec.base, draft)
         restore_signed(draft)
         save_file(tensors, draft / ADAPTER_WEIGHTS, {"format": "pt"})
-        _write_config(adapting.lora, adapting.lora.base or None, draft)
+        _write_config(lora_spec.lora, lora_spec.lora.base or None, draft)
         (draft / ADAPTED).write_text(_NOTICE)
 
 
 def export_adapted(
-    policy: Path, description: Path, adapting: Adapting, folder: Path, merged: bool
+    policy: Path, description: Path, lora_spec: LoraSpec, folder: Path, merged: bool
 ) -> None:
     """One model, or the adapter alone, which names its base on the hub or else the run's copy."""
     if merged:
@@ -58,7 +58,7 @@ def export_adapted(
         return
     with _drafting(folder) as draft:
         shutil.copyfile(policy / ADAPTER_WEIGHTS, draft / ADAPTER_WEIGHTS)
-        _write_config(adapting.lora, adapting.lora.base or str(adapting.base.absolute()), draft)
+        _write_config(lora_spec.lora, lora_spec.lora.base or str(lora_spec.base.absolute()), draft)
 
 
 def with_its_base(name: str, scratch: Path) -> str:
@@ -69,13 +69,18 @@ def with_its_base(name: str, scratch: Path) -> str:
     if name == TINY_MODEL:
         return name
     folder = find_model(name)
-    if not (config := folder / ADAPTER_CONFIG).exists() or (folder / "config.json").exists():
+    config = folder / ADAPTER_CONFIG
+    if not config.exists() or (folder / "config.json").exists():
         return name
-    if not isinstance(named := (settings := read_object(config)).get(_BASE), str):
+    settings = read_object(config)
+    named = settings.get(_BASE)
+    if not isinstance(named, str):
         raise UserError(f"{config} names no base; give it a {_BASE}")
-    if (revision := settings.get("revision")) and not is_folder(named):
+    revision = settings.get("revision")
+    if revision and not is_folder(named):
         named = f"{named}@{revision}"
-    if has_adapter(base := find_model(named)):
+    base = find_model(named)
+    if has_adapter(base):
         raise UserError(f"{base}, the base that {config} names, has an adapter of its own")
     files = {path.name: path for path in base.iterdir()}
     own = {each: folder / each for each in TOKENIZER_FILES if (folder / each).is_file()}
@@ -86,7 +91,8 @@ def with_its_base(name: str, scratch: Path) -> str:
     ):
         files.pop("chat_template.jinja", None)
     files |= own | {each: folder / each for each in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
-    if (generation := folder / "generation_config.json").is_file():
+    generation = folder / "generation_config.json"
+    if generation.is_file():
         files[generation.name] = generation
     for each, path in files.items():
         (scratch / each).symlink_to(path.absolute())

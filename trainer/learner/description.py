@@ -13,11 +13,9 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedModel
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
-from node.engines.folder.settings import read_settings
-from node.engines.traits import is_mixture
 from node.errors import UserError
-from node.runtime.documents.model_files import read_object
-from node.runtime.documents.portable import (
+from node.model.files import read_object
+from node.model.portable import (
     MAX_SETTINGS_SIZE,
     Settings,
     as_json,
@@ -25,7 +23,9 @@ from node.runtime.documents.portable import (
     portable_tokenizer_config,
     without_class,
 )
-from node.runtime.documents.reading import read_limited
+from node.model.settings import read_settings
+from node.model.traits import is_mixture
+from node.runtime.reading import read_limited
 from trainer.learner.tokenizer import ROLES, tokenizer_by_class
 
 # These hold data alone. Some tokenizer classes make their rules from a vocabulary's own files.
@@ -53,7 +53,8 @@ def write_description(source: Path, outline: PreTrainedModel, tokenizer: Any, fo
     (folder / _TOKENIZER).write_bytes(_rules(source / _TOKENIZER, tokenizer))
 
     settings = _tokenizer_config(source)
-    if isinstance(templates := tokenizer.chat_template, dict):  # A policy can have no subfolder.
+    templates = tokenizer.chat_template
+    if isinstance(templates, dict):  # A policy can have no subfolder.
         settings["chat_template"] = [{"name": k, "template": v} for k, v in templates.items()]
     elif templates and (source / _TEMPLATE).is_file():
         (folder / _TEMPLATE).write_bytes(templates.encode())
@@ -73,7 +74,8 @@ def _config(source: Path, outline: PreTrainedModel) -> Settings:
     settings["architectures"] = [type(outline).__name__]
     if written.get("model_type") == "mistral":  # Only some versions read it as a Ministral.
         settings |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
-    if is_mixture(whole := json.loads(outline.config.to_json_string())) != is_mixture(settings):
+    whole = json.loads(outline.config.to_json_string())
+    if is_mixture(whole) != is_mixture(settings):
         settings = whole | settings  # The thresholds go by this file, and know no defaults.
     dtypes = [name for name in ("dtype", "torch_dtype") if name in settings] or ["torch_dtype"]
     return settings | dict.fromkeys(dtypes, "bfloat16")
@@ -99,7 +101,8 @@ def _tokenizer_config(source: Path) -> Settings:
 
 def _can_keep_class(folder: Path, settings: Settings, tokenizer: Any) -> bool:
     """Not if it is the folder's own code, or reads text otherwise than the run did."""
-    if (name := settings.get("tokenizer_class")) and not tokenizer_class_from_name(str(name)):
+    name = settings.get("tokenizer_class")
+    if name and not tokenizer_class_from_name(str(name)):
         return False
     if settings.get("add_bos_token") and not tokenizer("")["input_ids"]:
         return True  # In transformers 4, it is the class that adds this token.

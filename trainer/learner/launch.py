@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from node.engines.choice import EngineChoice
-from node.rewards.abilities import Abilities
-from trainer.adapting import Adapting
+from node.rewards.capabilities import Capabilities
 from trainer.config import Config
+from trainer.lora_spec import LoraSpec
 
 if TYPE_CHECKING:
     from trainer.learner.memory import MemoryPlan
@@ -17,16 +17,16 @@ if TYPE_CHECKING:
     from trainer.learner.rank0 import Rank0
 
 
-def start_rank0(config: Config, abilities: Abilities) -> "Rank0":
+def start_rank0(config: Config, capabilities: Capabilities) -> "Rank0":
     from trainer.learner.rank0 import Rank0
 
-    return Rank0(config, abilities)
+    return Rank0(config, capabilities)
 
 
-def start_sampler(config: Config, engine: EngineChoice, abilities: Abilities) -> "Sampler":
+def start_sampler(config: Config, engine: EngineChoice, capabilities: Capabilities) -> "Sampler":
     from trainer.learner.offline import Sampler
 
-    return Sampler(config, engine, abilities)
+    return Sampler(config, engine, capabilities)
 
 
 def load_tokenizer(model: str) -> Any:
@@ -37,13 +37,15 @@ def load_tokenizer(model: str) -> Any:
 
 def plan_memory(config: Config, prompt: int) -> "MemoryPlan":
     """For one rank on this machine, from the model's config alone."""
-    from node.engines.download import find_model
-    from trainer.learner.memory import Devices, MemoryPlan, Work
+    from node.model.download import find_model
+    from trainer.learner.memory import Devices, MemoryPlan, Workload
     from trainer.learner.precision import choose_precision
     from trainer.learner.ranks import Ranks
 
     folder = find_model(config.model, with_weights=False)
-    work = Work(choose_precision(config.precision, folder), prompt, config.sampling.max_tokens or 1)
+    work = Workload(
+        choose_precision(config.precision, folder), prompt, config.sampling.max_tokens or 1
+    )
     evaluates = config.tasks.held_out > 0
     return MemoryPlan(folder, config, work, Devices.of(Ranks()), EngineChoice(), evaluates)
 
@@ -55,16 +57,16 @@ def follow_rank0() -> None:
 
 
 def export_saved_state(
-    folder: Path, description: Path, target: Path, adapting: Adapting | None, merged: bool
+    folder: Path, description: Path, target: Path, lora_spec: LoraSpec | None, merged: bool
 ) -> None:
     from trainer.learner import saved_state
 
-    saved_state.export_saved_state(folder, description, target, adapting, merged)
+    saved_state.export_saved_state(folder, description, target, lora_spec, merged)
 
 
 def export_policy(
-    policy: Path, description: Path, target: Path, adapting: Adapting, merged: bool
+    policy: Path, description: Path, target: Path, lora_spec: LoraSpec, merged: bool
 ) -> None:
     from trainer.learner.adapter_files import export_adapted
 
-    export_adapted(policy, description, adapting, target, merged)
+    export_adapted(policy, description, lora_spec, target, merged)

@@ -12,22 +12,23 @@ from statistics import fmean
 import torch
 from torch.distributed.tensor import DTensor
 
-from node.engines.model import knows_attention
-from node.engines.prefill import Pack, Sample, pack, samples_of
+from node.model.loading import knows_attention
+from node.model.logprobs import LogprobModel, enough_tokens
+from node.model.loss import Logprobs, compute_advantages, token_terms, token_weights
+from node.model.prefill import Pack, Sample, pack, samples_of
 from node.proof.logprobs import unpack_logprobs
 from node.proof.rollouts import Group
 from node.protocol.run import Sampling
-from trainer.adapting import Adapting
 from trainer.config import Config
-from trainer.learner import grpo, saved_state, soundness
+from trainer.learner import saved_state, soundness
 from trainer.learner.adapter_files import write_adapted
-from trainer.learner.logprobs import LogprobModel, enough_tokens
 from trainer.learner.policy_files import write_policy
 from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
 from trainer.learner.schedule import learning_rate
 from trainer.learner.starting_model import StartingModel
 from trainer.learner.writing import write_when_possible
+from trainer.lora_spec import LoraSpec
 
 _FILLER = Sample((0,), (0,))
 
@@ -55,7 +56,7 @@ class Learner:
     """`description` holds the files that go with every policy; see `StartingModel.describe`.
 
     `sampling` is the run's. Only a loss that goes by the limit on lengths needs it.
-    `weights` are those that learn, which with `adapting` are the adapter's alone.
+    `weights` are those that learn, which with `lora_spec` are the adapter's alone.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Learner:
         description: Path,
         ranks: Ranks | None = None,
         sampling: Sampling | None = None,
-        adapting: Adapting | None = None,
+        lora_spec: LoraSpec | None = None,
     ) -> None:
         assert sampling or not (config.training.mask_truncated or config.training.loss == "dr_grpo")
         self._sampling = sampling
@@ -74,8 +75,8 @@ class Learner:
         self._temperature = config.sampling.temperature
         self._description = description
         self._ranks = ranks = ranks or Ranks()
-        self._adapting = adapting
-        self._policy, self._reference = _models(config, description, ranks, adapting)
+        self._lora_spec = lora_spec
+        self._policy, self._reference = _models(config, description, ranks, lora_spec)
         # A limit of 0 gives each sequence a pass of its own.
         self._limit = self._rules.micro_batch_tokens * knows_attention(self._policy.model)
         parameters = self._policy.model.named_parameters()
@@ -93,7 +94,9 @@ class Learner:
         After it has raised `Wrecked`, this learner is of no more use.
         """
         started, self._waited = time.perf_counter(), 0.0
-        advantages = grpo.advantages([group.rewards for group in batch], self._rules.reward_scale)
+        advantages = compute_advantages(
+            [group.rewards for group in batch], self._rules.reward_scale
+        )
         judged = list(zip(batch, advantages, strict=True))
         parts = [judged[start :: self._rules.updates] for start in range(self._rules.updates)]
         # The old policy is the one before this step. For the first part that is the current one.
@@ -102,9 +105,9 @@ class Learner:
         results = [self._update(*pair) for pair in zip(parts, [None, *old], strict=True)]
         made = [each for each in results if each]
         names = dict.fromkeys(name for each in made for name in each)
-        figures = {name: fmean(each[name] for each in made if name in each) for name in names}
+        metrics = {name: fmean(each[name] for each in made if name in each) for name in names}
         seconds = time.perf_counter() - started - self._waited
-        return figures | {"skipped": len(results) - len(made), "compute_seconds": seconds}
+        return metrics | {"skipped": len(results) - len(made), "compute_seconds": seconds}
 
     def publish(self, folder: Path) -> None:
         """Begin to write the policy, beside whatever comes next. Weights wait for it to end.
@@ -140,7 +143,7 @@ class Learner:
             new, entropy = self._policy(each)
             if not index:
                 probe = soundness.Probe(each, share.samples, new, self._limit)
-            logs = grpo.Logprobs(
+            logs = Logprobs(
                 new=new,
                 old=old[index] if old else new.detach(),
                 reference=new.detach() if reference is None else reference,
@@ -148,14 +151,14 @@ class Learner:
                 lengths=each.lengths,
             )
             advantage = each.spread(share.advantages, torch.float32, ranks.device)
-            terms = grpo.token_terms(logs, entropy, advantage, rules)
+            terms = token_terms(logs, entropy, advantage, rules)
             weights = each.spread(share.weights, torch.float32, ranks.device)
             # FSDP averages the gradients over the ranks, and the weights have done that already.
             ((terms.loss * weights).sum() * ranks.count).backward()
-            figures = torch.stack((terms.loss, terms.kl, entropy, terms.clipped)).detach()
+            metrics = torch.stack((terms.loss, terms.kl, entropy, terms.clipped)).detach()
             gaps = (logs.old - logs.sampler).abs()
             counts = torch.stack((gaps.nansum(), (~gaps.isnan()).sum(), (weights > 0).sum()))
-            totals += torch.cat(((figures * weights).sum(1), counts))
+            totals += torch.cat(((metrics * weights).sum(1), counts))
 
         loss, *means, gap, known, tokens = ranks.total(totals).tolist()
         kl, mean_entropy, clipped = (each / (share.total or 1) for each in means)
@@ -216,7 +219,7 @@ class Learner:
             for group, _ in groups
             for each in group.completions
         ]
-        weights = grpo.token_weights(lengths, sampling.max_tokens if sampling else 0, rules.loss)
+        weights = token_weights(lengths, sampling.max_tokens if sampling else 0, rules.loss)
         # Each rank takes a stretch of about as many tokens, which keeps most groups together.
         kept = [number for number, length in enumerate(lengths) if length]
         ends = list(accumulate(samples[n].length for n in kept))
@@ -238,20 +241,22 @@ class Learner:
 
     def _write_files(self, read: Callable[[str], torch.Tensor], folder: Path) -> None:
         shapes = {name: weight.shape for name, weight in self.weights.items()}
-        if self._adapting:
-            write_adapted(shapes, read, self._adapting, folder)
+        if self._lora_spec:
+            write_adapted(shapes, read, self._lora_spec, folder)
         else:
             write_policy(shapes, read, self._description, folder)
 
 
 def _models(
-    config: Config, description: Path, ranks: Ranks, adapting: Adapting | None
+    config: Config, description: Path, ranks: Ranks, lora_spec: LoraSpec | None
 ) -> tuple[LogprobModel, Callable[[Pack], torch.Tensor] | None]:
     """The policy, and the reference if the loss has a use for one."""
     making = (config, choose_precision(config.precision, config.model), ranks)
     is_wanted = config.training.kl_coefficient > 0
-    if adapting:
-        policy = LogprobModel(description, adapting.base, *making, learns=True, lora=adapting.lora)
+    if lora_spec:
+        policy = LogprobModel(
+            description, lora_spec.base, *making, learns=True, lora=lora_spec.lora
+        )
         return policy, policy.without_adapters if is_wanted else None
     starting = StartingModel(config.model, config.seed)
     build = partial(LogprobModel, description, starting.folder, *making)

@@ -11,15 +11,15 @@ import torch
 from msgspec.structs import replace as replace_field
 
 from node.engines.choice import EngineChoice
-from node.engines.memory.budget import container_limit, overhead
-from node.engines.memory.fitting import Needs, enough_for
-from node.engines.model import best_device
+from node.engines.torch.fitting import Needs, enough_for
 from node.errors import UserError
+from node.model.loading import best_device
+from node.model.memory.budget import container_limit, overhead
+from node.model.memory.training import LearnerFootprint
 from node.protocol.fields import GiB
 from node.protocol.run import Precision, Recipe
 from node.rewards.grading import memory_of_graders
 from trainer.config import PROPOSED_RANK, Config, LoraConfig
-from trainer.learner.footprint import LearnerFootprint
 from trainer.learner.ranks import Ranks
 
 VALIDATOR, EVALUATION = "the own validator", "the evaluation"
@@ -73,7 +73,7 @@ class Devices:
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """What a run's recipe says of its memory. The lengths are the longest."""
 
     precision: Precision
@@ -82,23 +82,23 @@ class Work:
     rewards: Sequence[str] = ()
 
     @staticmethod
-    def of(recipe: Recipe) -> "Work":
+    def of(recipe: Recipe) -> "Workload":
         lengths = recipe.longest_prompt, recipe.sampling.max_tokens
-        return Work(recipe.precision, *lengths, [each.reward for each in recipe.sources])
+        return Workload(recipe.precision, *lengths, [each.reward for each in recipe.sources])
 
 
 class MemoryPlan:
-    """A run on a rank's device, which the trainer's **guests** may share with that rank.
+    """A run on a rank's device, which co-located processes may share with that rank.
 
-    The guests are its own validator and its evaluation. Each is a process with a model, which
-    computes as `engine` says.
+    The co-located processes are its own validator and its evaluation. Each is a process with a
+    model, which computes as `engine` says.
     """
 
     def __init__(
         self,
         folder: Path,
         config: Config,
-        work: Work,
+        work: Workload,
         devices: Devices,
         engine: EngineChoice,
         evaluates: bool,
@@ -118,8 +118,10 @@ class MemoryPlan:
             if is_there and devices.include(engine.device)
         }
         whole = {name: _PROCESS + needs.whole + cache for name, cache in caches.items()}
-        #: What each guest takes of the device.
-        self.guests = {name: min(size, engine.max_memory or size) for name, size in whole.items()}
+        #: What each co-located process takes of the device.
+        self.colocated = {
+            name: min(size, engine.max_memory or size) for name, size in whole.items()
+        }
         graders = 0 if devices.are_gpus else memory_of_graders(work.rewards)
         smallest = min(needs.whole, needs.streamed) + max(caches.values(), default=0)
         self._least_limit = overhead(kind) + graders + smallest
@@ -137,7 +139,7 @@ class MemoryPlan:
             "working copies and libraries": peak.copies + _PROCESS,
         }
         sharing = self._devices.sharing
-        return {what: size * sharing for what, size in own.items() if size} | self.guests
+        return {what: size * sharing for what, size in own.items() if size} | self.colocated
 
     def spare(self, ranks: int | None = None) -> int:
         return self._devices.usable - sum(self.parts(ranks).values())
@@ -146,8 +148,8 @@ class MemoryPlan:
         return self._for(replace_field(self._config, lora=LoraConfig(PROPOSED_RANK)))
 
     def spare_alone(self) -> int:
-        """If there were no guests."""
-        return self.spare() + sum(self.guests.values())
+        """If there were no co-located processes."""
+        return self.spare() + sum(self.colocated.values())
 
     def fewest_ranks(self) -> int | None:
         """On devices like these."""
@@ -156,9 +158,9 @@ class MemoryPlan:
 
     def check(self, has_run: bool = False) -> None:
         """It only warns where swap would do, and of a run that `has_run` on shorter answers."""
-        if self.guests and (limit := self._engine.max_memory) and limit < self._least_limit:
+        if self.colocated and (limit := self._engine.max_memory) and limit < self._least_limit:
             raise UserError(
-                f"--max-memory {limit / 1e9:g} is too small for {' and '.join(self.guests)}; "
+                f"--max-memory {limit / 1e9:g} is too small for {' and '.join(self.colocated)}; "
                 f"{enough_for(self._least_limit)} would do"
             )
         if self.spare() >= 0:
@@ -176,12 +178,18 @@ class MemoryPlan:
             raise UserError(f"model: {text}")
         log.warning("%s", text)
 
-    def choice_of(self, guest: str, shares_spare: bool = True) -> EngineChoice:
-        """A guest starts before the optimizer has its moments, and would take that memory."""
+    def choice_of(self, colocated_process: str, shares_spare: bool = True) -> EngineChoice:
+        """Its limit on memory. It starts before the optimizer has its moments."""
         engine = self._engine
-        if guest not in self.guests or not self._devices.are_gpus or self.spare() < 0:
+        if (
+            colocated_process not in self.colocated
+            or not self._devices.are_gpus
+            or self.spare() < 0
+        ):
             return engine
-        share = self.guests[guest] + shares_spare * self.spare() // len(self.guests)
+        share = self.colocated[colocated_process] + shares_spare * self.spare() // len(
+            self.colocated
+        )
         return replace(engine, max_memory=min(share, engine.max_memory or share))
 
     def _advice(self) -> list[str]:
@@ -190,13 +198,16 @@ class MemoryPlan:
             where = "" if devices.are_gpus else f" on {ranks // devices.sharing} machines"
             advice.append(f"{ranks} ranks{where} would do, under torchrun")
         if not self._config.lora and (lora := self.with_lora()).spare_alone() >= 0:
-            alone = "" if lora.spare() >= 0 else f", without {' and '.join(self.guests)}"
+            alone = "" if lora.spare() >= 0 else f", without {' and '.join(self.colocated)}"
             advice.append(f"an adapter would fit{alone}: add [lora] with rank = {PROPOSED_RANK}")
         left = self.spare_alone()
-        if self.guests and (limit := left // len(self.guests) // 10**8 * 10**8) > self._least_limit:
-            guests = " and ".join(self.guests)
-            advice.append(f"pass --max-memory {limit / 1e9:g}, to stream the model for {guests}")
-        if self.guests and left >= 0:
+        if (
+            self.colocated
+            and (limit := left // len(self.colocated) // 10**8 * 10**8) > self._least_limit
+        ):
+            colocated = " and ".join(self.colocated)
+            advice.append(f"pass --max-memory {limit / 1e9:g}, to stream the model for {colocated}")
+        if self.colocated and left >= 0:
             settings = {VALIDATOR: "pool.own_validator = false", EVALUATION: "tasks.held_out = 0"}
-            advice.append(f"set {' and '.join(settings[name] for name in self.guests)}")
+            advice.append(f"set {' and '.join(settings[name] for name in self.colocated)}")
         return [*advice, "see docs/memory.md for the settings that take less"]

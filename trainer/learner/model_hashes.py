@@ -9,8 +9,8 @@ import msgspec
 
 from node.errors import UserError
 from node.protocol.fields import Digest
-from node.runtime.documents.stored import read_json
 from node.runtime.files import hash_file, write_atomically
+from node.runtime.stored import read_json
 
 _SUFFIXES = (".json", ".jinja", ".txt", ".model", ".safetensors")
 _THREADS, _MOST_KEPT = 8, 2048

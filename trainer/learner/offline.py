@@ -14,7 +14,7 @@ from node.errors import UserError
 from node.protocol.fields import Digest, digest_of, encode
 from node.protocol.run import OWNER, Recipe, Sampling
 from node.protocol.tasks import Assignment, Task
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.rewards.grading import Graders
 from node.runtime.files import hash_file
 from node.runtime.scratch import ScratchFolder
@@ -34,9 +34,9 @@ from trainer.tasks.split import held_out_of
 
 
 class Sampler:
-    def __init__(self, config: Config, engine: EngineChoice, abilities: Abilities) -> None:
+    def __init__(self, config: Config, engine: EngineChoice, capabilities: Capabilities) -> None:
         self._config = config
-        self._abilities = abilities
+        self._capabilities = capabilities
         self._links = ScratchFolder()
         name = with_its_base(config.model, self._links.path)
         self._starting = starting = StartingModel(name, config.seed)
@@ -53,7 +53,7 @@ class Sampler:
             precision=choose_precision(config.precision, starting.place),
         )
         self._policy = LoadedPolicy(recipe, engine)
-        self._generator = Generator(self._policy, Graders(abilities))
+        self._generator = Generator(self._policy, Graders(capabilities))
 
     @patiently()
     def digest(self) -> Digest:
@@ -70,10 +70,10 @@ class Sampler:
     @patiently()
     def prepare(self, pages: Path) -> Tasks:
         """As for a run of the config."""
-        config, abilities = self._config, self._abilities
+        config, capabilities = self._config, self._capabilities
         by_owner = config.tasks.graded_by != "worker"
-        sets = [load_problems(s, config.seed, abilities, by_owner) for s in config.tasks.sources]
-        return prepare_tasks(config, sets, self._chat, self._starting.context, abilities, pages)
+        sets = [load_problems(s, config.seed, capabilities, by_owner) for s in config.tasks.sources]
+        return prepare_tasks(config, sets, self._chat, self._starting.context, capabilities, pages)
 
     def sample(
         self, some: ProblemSet, first: int, samples: int, temperature: float
@@ -83,7 +83,7 @@ class Sampler:
         sampling = replace(sampling, group_size=samples, temperature=temperature)
         pairs = tokenise(some.problems, self._chat, turns=sampling.turns)
         problems, tasks = zip(*pairs, strict=True)
-        if not self._abilities.code and any(each.grader == "code" for each in problems):
+        if not self._capabilities.code and any(each.grader == "code" for each in problems):
             raise UserError("the tasks include code; pass --allow-code")
         return self.complete(tasks, sampling, first)
 
@@ -110,7 +110,7 @@ class Sampler:
                 texts_of(tokenizer, sampling.thinking_marks, task, group.completions),
                 [each.tokens for each in group.completions],
                 [each.is_cut_off(sampling) for each in group.completions],
-                self._policy.wording(sampling).played(task, group.prompt, group.completions),
+                self._policy.chat_codec(sampling).played(task, group.prompt, group.completions),
                 sampling.thinking_marks,
             )
         return found

@@ -4,13 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from node.engines.traits import is_known_to_overflow
 from node.errors import UserError
+from node.model.traits import is_known_to_overflow
 from node.protocol.fields import MiB
 from node.protocol.run import Precision
-from node.runtime.documents.nesting import parse_json
-from node.runtime.documents.reading import read_limited
 from node.runtime.hardware import detect_hardware, used_device
+from node.runtime.nesting import parse_json
+from node.runtime.reading import read_limited
 from trainer.config import TINY_MODEL
 
 

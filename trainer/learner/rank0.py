@@ -13,26 +13,26 @@ from msgspec.structs import replace
 
 from node.engines.choice import EngineChoice
 from node.errors import UserError
+from node.model.lora import plan_lora
+from node.model.portable import make_portable
 from node.proof.rollouts import Group
 from node.protocol.episodes import EPISODE_VERSION
 from node.protocol.fields import Digest
 from node.protocol.run import GRADER_VERSION, Recipe, has_versions
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.runtime.child import STOP_SIGNALS
-from node.runtime.documents.portable import make_portable
 from node.runtime.folders import updating
 from node.runtime.watchdog import patiently
-from trainer.adapting import Adapting
 from trainer.config import Config
 from trainer.learner.adapter_files import export_adapted
 from trainer.learner.learner import Learner
-from trainer.learner.lora import plan_lora
-from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Work
+from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Workload
 from trainer.learner.policy_files import rewrite
 from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
 from trainer.learner.saved_state import export_saved_state
 from trainer.learner.starting_model import StartingModel
+from trainer.lora_spec import LoraSpec
 from trainer.tasks.origin import SourceContents, contents_of_sources
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import Tasks
@@ -42,8 +42,8 @@ from trainer.tasks.sources import load_problems
 class Rank0:
     _learner: Learner
 
-    def __init__(self, config: Config, abilities: Abilities) -> None:
-        self._abilities = abilities
+    def __init__(self, config: Config, capabilities: Capabilities) -> None:
+        self._capabilities = capabilities
         self._config = config
         self._ranks = Ranks()
         self._models: dict[str, StartingModel] = {}
@@ -60,7 +60,7 @@ class Rank0:
 
     @patiently()
     def identify_sources(self) -> list[SourceContents]:
-        return contents_of_sources(self._config, self._abilities)
+        return contents_of_sources(self._config, self._capabilities)
 
     @patiently()
     def prepare(self, description: Path, pages: Path, began: datetime) -> tuple[Recipe, Tasks]:
@@ -71,11 +71,11 @@ class Rank0:
         config = self._config
         os.environ["TOKENIZERS_PARALLELISM"] = "true"
         by_owner, sources = config.tasks.graded_by != "worker", config.tasks.sources
-        sets = [load_problems(each, config.seed, self._abilities, by_owner) for each in sources]
+        sets = [load_problems(each, config.seed, self._capabilities, by_owner) for each in sources]
         starting = self._starting
         lora = config.lora and plan_lora(config.lora, starting.outline, starting.hub_name)
         chat = starting.chat(began)
-        tasks = prepare_tasks(config, sets, chat, starting.context, self._abilities, pages)
+        tasks = prepare_tasks(config, sets, chat, starting.context, self._capabilities, pages)
         plays = any(each.plays for each in tasks.sources)
         is_versioned = any(has_versions(each.reward) for each in tasks.sources)
         return Recipe(
@@ -86,7 +86,7 @@ class Rank0:
             longest_prompt=tasks.longest_prompt,
             targets=tasks.targets,
             grader_version=GRADER_VERSION if is_versioned else UNSET,
-            rests_tasks=config.training.no_signal_weight < 1 or UNSET,
+            downweights_tasks=config.training.no_signal_weight < 1 or UNSET,
             lora=lora or UNSET,
             owner_grades=(bool(tasks.answers) and plays) or UNSET,
             episode_version=EPISODE_VERSION if plays else UNSET,
@@ -100,7 +100,7 @@ class Rank0:
         Then come the bytes that are left, which those two get unless it `lends` them to workers,
         and whether they are a GPU's.
         """
-        devices, work = Devices.of(self._ranks), Work.of(recipe)
+        devices, work = Devices.of(self._ranks), Workload.of(recipe)
         plan = MemoryPlan(self._starting.folder, self._config, work, devices, engine, evaluates)
         plan.check(has_run)
         validator, evaluation = (plan.choice_of(e, not lends) for e in (VALIDATOR, EVALUATION))
@@ -111,7 +111,7 @@ class Rank0:
         description: Path,
         saved: Path | None,
         recipe: Recipe,
-        adapting: Adapting | None = None,
+        lora_spec: LoraSpec | None = None,
         model: str | None = None,
     ) -> None:
         """The precision is the run's, which `auto` on this machine need not be.
@@ -123,20 +123,20 @@ class Rank0:
         if config.generate_only:
             self._description = description
             return
-        if adapting and not adapting.base.exists():
-            rewrite(self._starting.folder, description, adapting.base)
-            make_portable(adapting.base)  # An exported adapter may name it.
+        if lora_spec and not lora_spec.base.exists():
+            rewrite(self._starting.folder, description, lora_spec.base)
+            make_portable(lora_spec.base)  # An exported adapter may name it.
         with self._ranks.together():
-            self._ranks.share(("start", (config, description, recipe.sampling, adapting)))
-            self._learner = Learner(config, description, self._ranks, recipe.sampling, adapting)
+            self._ranks.share(("start", (config, description, recipe.sampling, lora_spec)))
+            self._learner = Learner(config, description, self._ranks, recipe.sampling, lora_spec)
         if saved:
             self._all("restore", saved)
 
     def step(self, batch: Sequence[Group], folder: Path) -> dict[str, float]:
         """Train, and begin to write the new policy to `folder`."""
-        figures: dict[str, float] = self._all("train", batch)
+        metrics: dict[str, float] = self._all("train", batch)
         self.publish(folder)
-        return figures
+        return metrics
 
     def publish(self, folder: Path) -> None:
         if self._config.generate_only:
@@ -148,18 +148,18 @@ class Rank0:
         self._all("save", folder)
 
     @patiently()
-    def export(self, policy: Path, description: Path, adapting: Adapting, results: Path) -> None:
+    def export(self, policy: Path, description: Path, lora_spec: LoraSpec, results: Path) -> None:
         """A LoRA run's last policy, as an adapter and as a merged model."""
         for name, merged in (("adapter", False), ("model", True)):
             with updating(results / name) as draft:
-                export_adapted(policy, description, adapting, draft, merged)
+                export_adapted(policy, description, lora_spec, draft, merged)
 
     @patiently()
     def export_state(
-        self, state: Path, description: Path, target: Path, adapting: Adapting | None
+        self, state: Path, description: Path, target: Path, lora_spec: LoraSpec | None
     ) -> None:
         """Another run's, as one model."""
-        export_saved_state(state, description, target, adapting, merged=True)
+        export_saved_state(state, description, target, lora_spec, merged=True)
 
     @property
     def _starting(self) -> StartingModel:

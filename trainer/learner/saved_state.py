@@ -13,9 +13,9 @@ from node.errors import UserError
 from node.runtime.disk import full_disk_in, try_a_write
 from node.runtime.scratch import ScratchFolder
 from node.runtime.watchdog import patiently
-from trainer.adapting import Adapting
 from trainer.learner.adapter_files import export_adapted, write_adapted
 from trainer.learner.policy_files import write_policy
+from trainer.lora_spec import LoraSpec
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
@@ -40,13 +40,14 @@ def save_state(weights: Weights, optimizer: torch.optim.Optimizer, folder: Path)
 
 @patiently()
 def load_state(weights: Weights, optimizer: torch.optim.Optimizer, folder: Path) -> None:
-    _load(tensors := _tensors(weights, optimizer), folder)
+    tensors = _tensors(weights, optimizer)
+    _load(tensors, folder)
     for state in optimizer.state.values():
         state["step"].copy_(tensors["updates"])
 
 
 def export_state(
-    folder: Path, description: Path, target: Path, adapting: Adapting | None = None
+    folder: Path, description: Path, target: Path, lora_spec: LoraSpec | None = None
 ) -> None:
     """As the policy that was published of it."""
     try:
@@ -59,20 +60,21 @@ def export_state(
         _load({f"weight/{name}": (tensor := torch.empty(shapes[name]))}, folder)
         return tensor
 
-    if adapting:
-        write_adapted(shapes, read, adapting, target)
+    if lora_spec:
+        write_adapted(shapes, read, lora_spec, target)
     else:
         write_policy(shapes, read, description, target)
 
 
 def export_saved_state(
-    folder: Path, description: Path, target: Path, adapting: Adapting | None, merged: bool
+    folder: Path, description: Path, target: Path, lora_spec: LoraSpec | None, merged: bool
 ) -> None:
     """As a model. Of a LoRA run it is the adapter alone, unless that is to be `merged`."""
-    if adapting:
-        with ScratchFolder(adapting.base.parent) as scratch:  # Where links can be made.
-            export_state(folder, description, policy := scratch / "policy", adapting)
-            export_adapted(policy, description, adapting, target, merged)
+    if lora_spec:
+        with ScratchFolder(lora_spec.base.parent) as scratch:  # Where links can be made.
+            policy = scratch / "policy"
+            export_state(folder, description, policy, lora_spec)
+            export_adapted(policy, description, lora_spec, target, merged)
     else:
         export_state(folder, description, target)
 
@@ -85,7 +87,8 @@ def _tensors(weights: Weights, optimizer: torch.optim.Optimizer) -> dict[str, to
     tensors = {"updates": torch.tensor(float(count_updates(optimizer)))}
     for name, weight in weights.items():
         # torch's own `get_state_dict` makes the moments by a step, which Adam would then count.
-        if not (state := optimizer.state[weight]):
+        state = optimizer.state[weight]
+        if not state:
             state["step"] = torch.zeros((), device=weight.device)
             state.update({moment: torch.zeros_like(weight.detach()) for moment in _MOMENTS})
         tensors[f"weight/{name}"] = weight.detach()

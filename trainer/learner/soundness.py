@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch.distributed.tensor import DTensor
 
-from node.engines.prefill import Pack, Sample, pack
+from node.model.prefill import Pack, Sample, pack
 from node.protocol.run import Precision
 from trainer.learner.errors import Wrecked
 from trainer.learner.ranks import Ranks
@@ -43,7 +43,8 @@ class Probe:
         total, count = ranks.total(torch.stack((falls.sum(), falls.new_tensor(len(falls)))))
         if not total.isfinite():
             raise Wrecked("the model's output is no longer finite")
-        if (fall := float(total / count)) > _MOST_FALL:
+        fall = float(total / count)
+        if fall > _MOST_FALL:
             raise Wrecked(f"the log-probability of its own answers fell by {fall:.3g} a token")
 
 

@@ -17,14 +17,14 @@ from transformers import (
     Qwen2Config,
 )
 
-from node.engines.download import find_model
-from node.engines.folder.settings import blaming, why_only_torch
-from node.engines.hub import is_folder, split_revision
-from node.engines.model import context_of, empty_model
 from node.errors import UserError
+from node.model.download import find_model
+from node.model.files import ADAPTED, ADAPTER_CONFIG, has_adapter, read_object
+from node.model.hub import is_folder, split_revision
+from node.model.loading import context_of, empty_model
+from node.model.settings import blaming, why_only_torch
 from node.protocol.fields import MAX_SENTENCE, Digest, digest_of
 from node.protocol.run import Model
-from node.runtime.documents.model_files import ADAPTED, ADAPTER_CONFIG, has_adapter, read_object
 from node.runtime.files import hash_file
 from node.runtime.scratch import ScratchFolder
 from trainer.config import TINY_MODEL
@@ -48,7 +48,8 @@ class StartingModel:
             self.folder = self._scratch.path
             torch.manual_seed(seed)
             # Not `save_pretrained`, which writes nothing on any rank but the first.
-            save_file((model := _tiny_model()).state_dict(), self.folder / "model.safetensors")
+            model = _tiny_model()
+            save_file(model.state_dict(), self.folder / "model.safetensors")
             model.config.to_json_file(self.folder / "config.json")
             _tiny_tokenizer().save_pretrained(self.folder)
         else:
@@ -131,7 +132,8 @@ class StartingModel:
 
     @cached_property
     def _generation(self) -> GenerationConfig:
-        if not (path := self.folder / "generation_config.json").exists():
+        path = self.folder / "generation_config.json"
+        if not path.exists():
             return GenerationConfig.from_model_config(self.outline.config)
         with blaming(path):
             return GenerationConfig.from_dict(read_object(path))

@@ -7,11 +7,11 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from node.engines.folder.settings import blaming
 from node.errors import UserError
+from node.model.files import read_object
+from node.model.settings import blaming
 from node.protocol.fields import MiB
-from node.runtime.documents.model_files import read_object
-from node.runtime.documents.reading import read_limited
+from node.runtime.reading import read_limited
 
 # Gemma's tokenizer.json, of 262,000 tokens, has 33 MB.
 _MAX_FILE_SIZE = 256 * MiB
@@ -60,7 +60,8 @@ def _load(kind: Any, folder: Path) -> Any:
         _check(path)
     with blaming(f"the tokenizer in {folder}"):
         tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
-        if not isinstance(longest := tokenizer.model_max_length, int | float):
+        longest = tokenizer.model_max_length
+        if not isinstance(longest, int | float):
             raise TypeError(f"model_max_length in its config must be a number, not {longest!r}")
         tokenizer("0")  # Some settings are first read here.
         if not tokenizer.chat_template and (folder / _PROCESSORS_TEMPLATE).is_file():

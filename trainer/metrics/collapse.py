@@ -20,11 +20,12 @@ class CollapseWatch:
         self._recent = {name: deque[float](maxlen=_WINDOW) for name in _SIGNS}
         self._lowest = dict.fromkeys(_SIGNS, math.inf)
 
-    def see(self, figures: Mapping[str, float]) -> list[str]:
+    def see(self, metrics: Mapping[str, float]) -> list[str]:
         """New warnings. One is repeated only if its metric climbs as much again."""
         warnings = []
-        for name in _SIGNS.keys() & figures.keys():
-            (recent := self._recent[name]).append(figures[name])
+        for name in _SIGNS.keys() & metrics.keys():
+            recent = self._recent[name]
+            recent.append(metrics[name])
             if len(recent) == _WINDOW:
                 now, (factor, least) = median(recent), _SIGNS[name]
                 lowest = self._lowest[name] = min(now, self._lowest[name])

@@ -14,8 +14,8 @@ from node.protocol.run import Policy
 from node.protocol.tasks import Assignment
 from node.runtime.child import Child, ChildFailed
 from node.transfer.checkpoints import Checkpoints
+from trainer.grading import OwnerGrader
 from trainer.metrics.events import Events
-from trainer.rewards.grader import Grader
 from trainer.tasks.prepared import Tasks
 
 # A larger model gives its memory back after each evaluation, at the price of loading it anew.
@@ -37,7 +37,7 @@ class Evaluation:
         checkpoints: Checkpoints,
         child: Child[Compute],
         events: Events,
-        grader: Grader | None,
+        grader: OwnerGrader | None,
         on_measured: Callable[[Path, int, list[float | None]], Awaitable[None]],
     ) -> None:
         self.is_busy = False

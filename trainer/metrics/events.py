@@ -11,9 +11,9 @@ import msgspec
 from node.bounded import keep_newest
 from node.protocol.fields import MiB, short
 from node.runtime.disk import block_for_room
-from node.runtime.documents.reading import read_log
 from node.runtime.files import append, drop_cut_line
-from node.runtime.terminal.output import emit
+from node.runtime.output import emit
+from node.runtime.reading import read_log
 from trainer.metrics.collapse import CollapseWatch
 from trainer.pool.member import Member
 
@@ -21,7 +21,7 @@ _MAX_HISTORY = 50_000
 # The longest line is the last of a run, which describes every member.
 _MAX_LINE_SIZE = 64 * MiB
 
-#: Also gets the figures of each step and evaluation.
+#: Also gets the metrics of each step and evaluation.
 Track = Callable[[dict[str, float]], object]
 
 
@@ -49,27 +49,27 @@ def _checked(event: Any) -> dict[str, Any]:
     return dict(event)
 
 
-def read_events(metrics: Path) -> Iterator[dict[str, Any]]:
-    return read_log(metrics, _MAX_LINE_SIZE, _checked)
+def read_events(path: Path) -> Iterator[dict[str, Any]]:
+    return read_log(path, _MAX_LINE_SIZE, _checked)
 
 
 class Events:
     """With --json each is one object, and all but the first have an `event` field."""
 
     def __init__(
-        self, as_json: bool, metrics: Path, first_step: int = 0, track: Track = lambda _: None
+        self, as_json: bool, path: Path, first_step: int = 0, track: Track = lambda _: None
     ) -> None:
         self._track = track
         self._as_json = as_json
-        self._metrics = metrics
+        self._path = path
         self._watch = CollapseWatch()
         #: By step, for the weights that survive.
         self.history: dict[int, dict[str, float]] = {}
         self.accuracy: dict[int, float] = {}
         self.warnings = deque[str](maxlen=3)
         self._reward: dict[str, Any] = {}
-        drop_cut_line(metrics)
-        for event in read_events(metrics):
+        drop_cut_line(path)
+        for event in read_events(path):
             if event.get("step", 0) <= first_step:
                 self._remember(event)
 
@@ -102,17 +102,17 @@ class Events:
             text += ", ".join(f"{name} x {each['weight']:g}" for name, each in functions.items())
             self._record(text, event="reward", step=step, functions=functions, edits=edits)
 
-    def step(self, step: int, figures: dict[str, float]) -> None:
-        figures = figures | ({"reward_edits": self._reward["edits"]} if self._reward else {})
-        text = f"step {step}: reward {figures['reward']:.3f}, {figures['filtered']:.0%} filtered, "
-        if "grad_norm" in figures:
-            text += f"mean |advantage| {figures['advantage']:.2f}, "
-            text += f"gradient norm {figures['grad_norm']:.3g}, "
-        text += f"delta {figures['delta_bytes'] / 1e6:.2f} MB, {figures['seconds']:.1f} s"
-        self._record(text, event="step", step=step, **figures)
-        self._track({"step": step, **figures})
-        warnings = [f"a sign of collapse: {each}" for each in self._watch.see(figures)]
-        if skipped := figures["skipped"]:
+    def step(self, step: int, metrics: dict[str, float]) -> None:
+        metrics = metrics | ({"reward_edits": self._reward["edits"]} if self._reward else {})
+        text = f"step {step}: reward {metrics['reward']:.3f}, {metrics['filtered']:.0%} filtered, "
+        if "grad_norm" in metrics:
+            text += f"mean |advantage| {metrics['advantage']:.2f}, "
+            text += f"gradient norm {metrics['grad_norm']:.3g}, "
+        text += f"delta {metrics['delta_bytes'] / 1e6:.2f} MB, {metrics['seconds']:.1f} s"
+        self._record(text, event="step", step=step, **metrics)
+        self._track({"step": step, **metrics})
+        warnings = [f"a sign of collapse: {each}" for each in self._watch.see(metrics)]
+        if skipped := metrics["skipped"]:
             warnings.append(f"skipped {skipped:g} updates whose loss or gradient was not finite")
         for warning in warnings:
             self._record(f"step {step}: {warning}", event="warning", step=step, warning=warning)
@@ -150,7 +150,7 @@ class Events:
 
     def _record(self, text: str, **fields: object) -> None:
         line = json.dumps({"version": 1, **fields}).encode() + b"\n"
-        block_for_room(lambda: append(self._metrics, line), self._metrics)
+        block_for_room(lambda: append(self._path, line), self._path)
         self._remember(fields)
         emit(self._as_json, text, **fields)
 

@@ -33,8 +33,8 @@ class Tracker:
         )
         self._run.define_metric("*", step_metric="step")
 
-    def log(self, figures: dict[str, Any]) -> None:
-        self._run.log(figures)
+    def log(self, metrics: dict[str, Any]) -> None:
+        self._run.log(metrics)
 
     def finish(self) -> None:
         self._run.finish()

@@ -1,4 +1,4 @@
-"""The run's members, their trust, the owner's orders and the ledger, with no I/O.
+"""The run's members, their trust, the owner's commands and the ledger, with no I/O.
 
 Start with `members.py`.
 """

@@ -57,7 +57,8 @@ class Ledger:
 
     def _append(self, step: int, events: list[Event]) -> None:
         body = LedgerEntry(self._count, self.tip or self._key.run, step, tuple(events))
-        self._keep(entry := self._key.sign(body))
+        entry = self._key.sign(body)
+        self._keep(entry)
         self.tip, self._count = entry.digest, self._count + 1
         self._paid_until = max(self._paid_until, self._clock()) + len(entry.raw) / _BYTES_A_SECOND
 
@@ -69,7 +70,8 @@ def _news(member: Member, alive: bool) -> Iterator[Event]:
     member.sealed = now | {"alive": int(alive), "slashed": int(bool(member.slashed))}
     if not before:
         yield Event("admitted", key, note=member.heartbeat.name)
-    if any(added := [now[name] - before.get(name, 0) for name in COUNTS]):
+    added = [now[name] - before.get(name, 0) for name in COUNTS]
+    if any(added):
         yield Event("credited", key, added[0], added[1], added[2])
     if member.slashed and not before.get("slashed"):
         yield Event("slashed", key, note=member.slashed, evidence=member.evidence)

@@ -12,9 +12,9 @@ from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Invite
 from node.protocol.run import MAX_BANNED, Run
 from node.protocol.version import PROTOCOL, upgrade_needed
 from trainer.config import PoolConfig
+from trainer.pool.admission_limits import AdmissionLimits
 from trainer.pool.member import Member
 from trainer.pool.practice import Practice
-from trainer.pool.seats import Seats
 from trainer.pool.trust import Trust
 
 _DEAD_SECONDS = 3 * HEARTBEAT_SECONDS
@@ -52,14 +52,15 @@ class Pool:
         self._rules = rules
         self._clock = clock
         self._proven_after = proven_after
-        self._seats = Seats(rules.max_per_subnet, self.is_alive, self._forget)
+        self._admission_limits = AdmissionLimits(rules.max_per_subnet, self.is_alive, self._forget)
         self._bans = 0
 
     def hear(self, heartbeat: Signed[Heartbeat], subnet: str = "") -> Member:
         key, body = heartbeat.signer, heartbeat.body
         self._check_fit(key, body)
-        if (member := self.members.get(key)) is None:
-            self._seats.take(key, subnet, whether_or_not_full=key in self._certified)
+        member = self.members.get(key)
+        if member is None:
+            self._admission_limits.take(key, subnet, whether_or_not_full=key in self._certified)
             invite = Invite(key, self._salt(key), self._graders_for(body), key in self._certified)
             member = self.members[key] = Member(invite, body, self._clock(), subnet)
             member.practices = {body.setup: {}}
@@ -73,7 +74,9 @@ class Pool:
             if not self._is_trusted(key):
                 member.take_setup(body)
             self._reinvite(member, body)
-            self._seats.take(key, member.subnet, whether_or_not_full=member.invite.certified)
+            self._admission_limits.take(
+                key, member.subnet, whether_or_not_full=member.invite.certified
+            )
             if body.sequence < member.heartbeat.sequence:
                 member.last_request = body.sequence
             member.heartbeat, member.last_seen = body, self._clock()
@@ -125,7 +128,7 @@ class Pool:
             member.invite = replace(member.invite, certified=key in self._certified)
             member.last_seen = self._clock()
             self.members[key] = member
-            self._seats.take(key, member.subnet, whether_or_not_full=True)
+            self._admission_limits.take(key, member.subnet, whether_or_not_full=True)
             self._bans = max(self._bans, member.ban_number)
         for member in sorted(self.members.values(), key=lambda each: each.ban_number):
             if member.slashed:
@@ -148,7 +151,7 @@ class Pool:
         member.slashed, member.evidence, member.trust = None, None, Trust()
         member.practices = {}
         self.banned.remove(key)
-        self._seats.pardon(key)
+        self._admission_limits.pardon(key)
 
     def invite_to_send(self, member: Member) -> Invite:
         """A slashed key's is never renewed, so it expires once the head stops listing the ban."""
@@ -164,7 +167,8 @@ class Pool:
         return self.members[unlisted[0]].ban_number if unlisted else 0
 
     def in_good_standing(self, key: str) -> Member:
-        if (member := self.members.get(key)) is None:
+        member = self.members.get(key)
+        if member is None:
             raise Refused("not-invited", "send a heartbeat first")
         self.check_may_join(key)
         if member.slashed:
@@ -172,8 +176,9 @@ class Pool:
         return member
 
     def take_request(self, key: str, sequence: int) -> Member:
-        """For a request for work. A carrier must not be able to make an old one again."""
-        if sequence <= (member := self.in_good_standing(key)).last_request:
+        """For a request for work. A relay must not be able to make an old one again."""
+        member = self.in_good_standing(key)
+        if sequence <= member.last_request:
             raise Refused("replayed", "this request for work was made before")
         member.last_request = sequence
         return member
@@ -250,7 +255,7 @@ class Pool:
     def _list_ban(self, member: Member, number: int) -> None:
         member.ban_number, self._bans = number, max(self._bans, number)
         self.banned.append(member.invite.key)
-        self._seats.ban(member.invite.key, member.subnet)
+        self._admission_limits.ban(member.invite.key, member.subnet)
 
     def _forget(self, key: str) -> None:
         """Of a key that has lost its seat, only a record that is worth something is kept.

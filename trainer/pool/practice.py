@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from node.errors import Refused
-from node.proof.history import HISTORY, History
-from node.proof.thresholds import ROUNDING, ROUTING, figures_of, is_beyond_noise
-from node.protocol.pool import PRACTICE, Finding
-from node.protocol.thresholds import Figures, Thresholds
+from node.proof.history import History
+from node.proof.thresholds import is_beyond_noise, statistics_of
+from node.protocol.findings import Check, Finding
+from node.protocol.pool import PRACTICE
+from node.protocol.thresholds import Statistics, Thresholds
 from trainer.pool.trust import Trust
 
 #: Practice is passed by a row of this many groups, or of fewer that have this many tokens.
@@ -37,8 +38,8 @@ class Practice:
     failure: str = ""
     failed: Thresholds | None = None
     fitting: Thresholds | None = None
-    #: The figures and tokens of the groups that it would fail by, and the tokens of its row's.
-    measured: list[tuple[Figures, int]] = field(default_factory=list)
+    #: The statistics and tokens of the groups that it would fail by, and the tokens of its row's.
+    measured: list[tuple[Statistics, int]] = field(default_factory=list)
     row: list[int] = field(default_factory=list)
     misses: int = 0
     history: History = field(default_factory=History)
@@ -65,23 +66,25 @@ class Practice:
     ) -> Finding | None:
         """Take in findings, each with its tokens. Returns the one that it has failed by, if any.
 
-        A doubt that is not of the figures, as of a reward, is no matter of the device.
+        A doubt that is not of the statistics, as of a reward, is no matter of the device.
         """
         causes = [finding for finding, _ in found if finding.judgement == "fraud"]
         for finding, tokens in found:
-            if figures := figures_of(finding):
-                self.measured = [*self.measured, (figures, tokens)][-_KEPT_GROUPS:]
+            if statistics := statistics_of(finding):
+                self.measured = [*self.measured, (statistics, tokens)][-_KEPT_GROUPS:]
             if is_beyond_noise(finding):
                 self.row, self.misses = [], self.misses + 1
                 causes += [finding] * (self.misses >= _MISSES)
             else:
                 self.row.append(tokens)
-                self.history = self.history.after(figures, tokens) if figures else self.history
+                self.history = (
+                    self.history.after(statistics, tokens) if statistics else self.history
+                )
         if causes:
             return min(causes, key=is_beyond_noise)  # First any that rounding cannot explain.
         if len(self.row) >= row or sum(self.row) >= ROW_TOKENS:
             if excess := self.history.excess(thresholds):
-                return Finding("inconclusive", HISTORY, excess)
+                return Finding("inconclusive", Check.HISTORY, excess)
             self.has_passed, self.measured, self.row, self.misses = True, [], [], 0
         return None
 
@@ -89,7 +92,7 @@ class Practice:
         if device not in self.agreed_with:
             self.agreed_with = [*self.agreed_with, device][-_KEPT_DEVICES:]
 
-    def excused(self, finding: Finding, device: str) -> Finding:
+    def downgraded(self, finding: Finding, device: str) -> Finding:
         """A validator's device that has never agreed with this one may be the one that is off."""
         if finding.judgement == "accepted":
             self.agrees_with(device)
@@ -104,24 +107,24 @@ class Practice:
             return self._doubted(finding, tokens, thresholds)
         self.doubt.confirm()
         objection = None if self.has_passed else "its device has to practise again"
-        if not objection and (figures := figures_of(finding)):
-            if objection := self.history.objection(figures, tokens, thresholds):
+        if not objection and (statistics := statistics_of(finding)):
+            if objection := self.history.objection(statistics, tokens, thresholds):
                 self._count_unfitting()
             else:
-                self.history, self.unfitting = self.history.after(figures, tokens), 0
+                self.history, self.unfitting = self.history.after(statistics, tokens), 0
         if objection:
-            return replace(finding, judgement="inconclusive", check=HISTORY, detail=objection)
+            return replace(finding, judgement="inconclusive", check=Check.HISTORY, detail=objection)
         return finding
 
     def _doubted(self, finding: Finding, tokens: int, thresholds: Thresholds) -> Finding:
         """Practice is short, so a device that is often marginal can pass it by luck."""
-        is_marginal = finding.judgement == "inconclusive" and finding.check != ROUTING
+        is_marginal = finding.judgement == "inconclusive" and finding.check != Check.ROUTING
         is_near = (
             is_marginal and is_beyond_noise(finding) and self.history.excess(thresholds, _NEAR)
         )
-        if not (is_near and (figures := figures_of(finding))):
+        if not (is_near and (statistics := statistics_of(finding))):
             return finding
-        self.measured = [*self.measured, (figures, tokens)][-_KEPT_GROUPS:]
+        self.measured = [*self.measured, (statistics, tokens)][-_KEPT_GROUPS:]
         self.doubt.doubt(marginal=True)
         return as_rounding(finding, "this device is near the thresholds")
 
@@ -135,8 +138,10 @@ class Practice:
 
 def as_rounding(finding: Finding, why: str) -> Finding:
     """Such a finding drops the group, and blames nobody."""
-    return replace(finding, judgement="inconclusive", check=ROUNDING, detail=f"{finding}; {why}")
+    return replace(
+        finding, judgement="inconclusive", check=Check.ROUNDING, detail=f"{finding}; {why}"
+    )
 
 
 def _is_measured(finding: Finding) -> bool:
-    return is_beyond_noise(finding) and figures_of(finding) is not None
+    return is_beyond_noise(finding) and statistics_of(finding) is not None

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from node.errors import UserError
+from node.model.files import weight_files
 from node.network import Network, open_network
 from node.protocol.envelope import RunKey, verify
 from node.protocol.fields import GiB, digest_of
@@ -21,22 +22,21 @@ from node.protocol.pool import Heartbeat
 from node.protocol.run import Run, RunId
 from node.runtime.concurrency import background
 from node.runtime.disk import wait_for_room
-from node.runtime.documents.model_files import weight_files
-from node.runtime.documents.stored import read_json
 from node.runtime.files import write_atomically
-from node.runtime.terminal.output import emit
+from node.runtime.output import emit
+from node.runtime.stored import read_json
 from node.settings import Settings
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.layout import cut_file
-from trainer.calls.dispatch import Dispatch
-from trainer.calls.heartbeats import Heartbeats
-from trainer.calls.relays import build_relays, join_as_owner
 from trainer.config import PoolConfig
+from trainer.pool.commands import Commands
 from trainer.pool.members import Pool
-from trainer.pool.orders import Orders
-from trainer.publishing.beginning import BaseOffer
+from trainer.publishing.base_model import BaseOffer
+from trainer.publishing.cumulative import CumulativeDeltas
 from trainer.publishing.publisher import Publisher, build_publisher
-from trainer.publishing.shortcuts import Shortcuts
+from trainer.service.dispatch import Dispatch
+from trainer.service.heartbeats import Heartbeats
+from trainer.service.relays import build_relays, join_as_owner
 
 # By the start of a folder's name, the file that is written last.
 _MARKERS = {"step_": "stable", "checkpoint-": "trainer_state.json"}
@@ -80,7 +80,9 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
         home, swarm, checkpoints, offer=BaseOffer(keeps_first=True), is_public=True
     )
     key = RunKey(home.key, swarm.run.digest)
-    shortcuts = Shortcuts(key, swarm, publisher.beginnings, checkpoints, publisher.announce)
+    cumulative_deltas = CumulativeDeltas(
+        key, swarm, publisher.base_history, checkpoints, publisher.announce
+    )
     _resume(state, publisher)
 
     pool = Pool(
@@ -90,7 +92,9 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
         PoolConfig(public=True, invited=tuple(invited)),
         time.monotonic,
     )
-    dispatch = Dispatch(key, {Heartbeat.KIND: Heartbeats(key, swarm.heads, pool, Orders()).answer})
+    dispatch = Dispatch(
+        key, {Heartbeat.KIND: Heartbeats(key, swarm.heads, pool, Commands()).answer}
+    )
     relays = build_relays(swarm, pool, dispatch.answer)
     address = network.address
     text = f"Ready. Run {key.run} at {address}"
@@ -98,7 +102,7 @@ async def _publish(network: Network, folder: Path, invited: list[str], as_json: 
     await join_as_owner(network, relays, key.run)
     async with (
         network.serve(swarm, ("trainer",), dispatch.answer, relays=relays),
-        background(checkpoints.keep_up(), relays.attend(), shortcuts.run()),
+        background(checkpoints.keep_up(), relays.attend(), cumulative_deltas.run()),
     ):
         while True:
             step, source = await _next_step(folder, state.step)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sized
 from node.protocol.peer import MAX_OWN_RELAYS
 from node.protocol.run import MAX_BANNED, Policy
 from node.protocol.thresholds import Thresholds
-from node.runtime.concurrency import Changes
+from node.runtime.concurrency import Condition
 from trainer.metrics.timeline import Timeline
+from trainer.pool.commands import Commands
 from trainer.pool.ledger import Ledger
 from trainer.pool.members import Pool
-from trainer.pool.orders import Orders
+from trainer.pool.steps import Steps
 from trainer.publishing.publisher import Publisher
-from trainer.rollouts.steps import Steps
 
 # Heads are signed at most this often, however many events there are.
 _HEAD_SECONDS = 0.01
@@ -22,7 +22,7 @@ _REST = 10
 _ENOUGH_RELAYS = 2
 
 
-class HeadKeeper:
+class HeadPublisher:
     """`changes` is notified of whatever may alter the head. `relays` are those attached.
 
     `hand_out` gives work to those who wait.
@@ -33,19 +33,19 @@ class HeadKeeper:
         publisher: Publisher,
         steps: Steps,
         pool: Pool,
-        orders: Orders,
+        commands: Commands,
         ledger: Ledger,
         thresholds: Callable[[], Thresholds],
         relays: Sized,
         own_relays: tuple[str, ...],
         timeline: Timeline,
-        changes: Changes,
+        changes: Condition,
         hand_out: Callable[[], None],
     ) -> None:
         self._publisher = publisher
         self._steps = steps
         self._pool = pool
-        self._orders = orders
+        self._commands = commands
         self._ledger = ledger
         self._thresholds = thresholds
         self._relays = relays
@@ -80,16 +80,16 @@ class HeadKeeper:
 
     def sign(self) -> None:
         ending, wanted = self._steps.ending, self._steps.wanted()
-        running = ending is None and not self._orders.is_paused
-        openings = self._steps.openings()
-        for opening in openings:
-            self._timeline.begin("generation", opening.step)
+        running = ending is None and not self._commands.is_paused
+        open_steps = self._steps.open_steps()
+        for open_step in open_steps:
+            self._timeline.begin("generation", open_step.step)
         self._publisher.announce(
             state="running" if running else "paused" if ending is None else "finished",
-            openings=openings,
+            open_steps=open_steps,
             wanted=wanted if len(self._relays) >= _ENOUGH_RELAYS else (*wanted, "relay"),
             ledger=self._ledger.tip,
-            called=self._orders.called,
+            called=self._commands.called,
             thresholds=self._thresholds(),
             banned=tuple(self._pool.banned[-MAX_BANNED:]),
             note=ending or "",

@@ -8,15 +8,15 @@ from node.protocol.envelope import Signed
 from node.protocol.episodes import library_of, runs_code
 from node.protocol.run import Run
 from node.protocol.tickets import MAX_BOOTSTRAPS
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from trainer.state.tickets import Directions
 
 
-def directions_to(network: Network, run: Run, abilities: Abilities) -> Directions:
+def directions_to(network: Network, run: Run, capabilities: Capabilities) -> Directions:
     options = []
     if any(each == "code" or runs_code(each) for each in run.graders):
         options.append("--allow-code")
-    for plugin in filter(None, map(abilities.plugin, run.graders)):
+    for plugin in filter(None, map(capabilities.plugin, run.graders)):
         if plugin.source or library_of(plugin.name):
             options += ["--plugin", Path(plugin.target).name if plugin.source else plugin.name]
     bootstraps = network.settings.bootstraps[:MAX_BOOTSTRAPS] or [network.address]

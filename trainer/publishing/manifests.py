@@ -23,7 +23,8 @@ async def describe(
     The store must hold the parent whole meanwhile.
     """
     paths = sorted(folder.iterdir())
-    shard_size = shard_size_for(total := sum(path.stat().st_size for path in paths))
+    total = sum(path.stat().st_size for path in paths)
+    shard_size = shard_size_for(total)
     sources = _shards_by_label(store.folder(parent.digest), parent.body) if parent else {}
     inherited = set(sources.values())
     delta = _Delta(store, blob_size_for(total))
@@ -32,7 +33,8 @@ async def describe(
         path, cut = place
         with path.open("rb") as file:
             file.seek(cut.offset)
-            digest = digest_of(data := file.read(cut.size))
+            data = file.read(cut.size)
+            digest = digest_of(data)
         if parent is None or digest in inherited:
             return cut, data, digest, None
         old = store.get(sources[cut.label]) if cut.label in sources else None

@@ -13,8 +13,8 @@ from node.runtime.child import Child, ChildFailed
 from node.runtime.disk import wait_for_room
 from node.transfer.catalog import Catalog
 from node.transfer.checkpoints import Checkpoints
+from trainer.pool.curriculum import Curriculum
 from trainer.publishing.publisher import Publisher
-from trainer.rollouts.curriculum import Curriculum
 from trainer.state.database import Database
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Policies:
         versions = [each.digest for each in self._publisher.versions]
         self._database.advance(epoch=self._publisher.epoch, signed=newest, versions=versions)
         for each in self._publisher.versions:
-            self._curriculum.resume(each.digest, each.body.resting or None)
+            self._curriculum.resume(each.digest, each.body.downweighted or None)
         if newest == progress.saved:
             return Policy(newest, versions[-1])
         await asyncio.to_thread(self._learner.remote.publish, await self.folder_for(progress.saved))
@@ -71,7 +71,7 @@ class Policies:
     def available(self) -> list[Policy]:
         return [Policy(each.body.step, each.digest) for each in self._publisher.versions]
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         return {"resting_tasks": self._curriculum.share} if self._curriculum.is_used else {}
 
     async def folder_for(self, step: int) -> Path:
@@ -84,9 +84,10 @@ class Policies:
         folder = await wait_for_room(partial(self._until_written, step), self._scratch)
         self._database.advance(signed=step)
         keep = min(step - self._database.progress.saved + 1, _MAX_HELD_VERSIONS)
-        add = partial(self._publisher.add, folder, step, keep, resting := self._curriculum.now())
+        downweighted = self._curriculum.now()
+        add = partial(self._publisher.add, folder, step, keep, downweighted)
         manifest = await wait_for_room(add, self._scratch)
-        self._curriculum.published(manifest.digest, resting)
+        self._curriculum.published(manifest.digest, downweighted)
         self._database.advance(versions=[each.digest for each in self._publisher.versions])
         return Policy(step, manifest.digest), manifest.body.delta_size
 
@@ -95,7 +96,8 @@ class Policies:
         folder = self._folder(step)
         with self._learner.watched():
             while not folder.exists():
-                if (failure := folder.with_suffix(".failed")).exists():
+                failure = folder.with_suffix(".failed")
+                if failure.exists():
                     raise GaveUp(f"cannot write policy {step}: {failure.read_text()}")
                 if self._learner.lacks_room:
                     raise DiskFull(f"the disk of {self._scratch} is too full for policy {step}")

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from node.net.heads import Heads
 from node.protocol.envelope import RunKey, Signed
-from node.protocol.manifest import Manifest, Resting
+from node.protocol.manifest import DownweightedTasks, Manifest
 from node.protocol.run import Head, Policy
 from node.runtime.home import Home
 from node.swarm import Swarm
-from node.transfer.catalog import Catalog, next_base
+from node.transfer.catalog import Catalog, next_snapshot
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
-from trainer.publishing.beginning import BaseOffer, Beginnings
+from trainer.publishing.base_model import BaseModelHistory, BaseOffer
 from trainer.publishing.manifests import describe
 
 #: At least this many of the last versions stay available.
@@ -35,13 +35,13 @@ class Publisher:
         store: Store,
         catalog: Catalog,
         checkpoints: Checkpoints,
-        beginnings: Beginnings,
+        base_history: BaseModelHistory,
         keep: int = KEPT_VERSIONS,
         is_public: bool = False,
     ) -> None:
         self.epoch = 0
         self.versions: Sequence[Signed[Manifest]] = []
-        self.beginnings = beginnings
+        self.base_history = base_history
         self._key = key
         self._next_sequence = next_sequence
         self._heads = heads
@@ -68,7 +68,7 @@ class Publisher:
         return False
 
     async def add(
-        self, folder: Path, step: int, keep: int = 0, resting: Resting | None = None
+        self, folder: Path, step: int, keep: int = 0, downweighted: DownweightedTasks | None = None
     ) -> Signed[Manifest]:
         """Sign this folder as the newest version, and move it into the store.
 
@@ -77,10 +77,10 @@ class Publisher:
         parent = self.versions[-1] if self.versions else None
         async with self._checkpoints.use(parent.digest) if parent else nullcontext():
             body = await describe(self._store, folder, self.epoch, step, parent)
-        manifest = self._key.sign(replace(body, resting=resting or UNSET))
+        manifest = self._key.sign(replace(body, downweighted=downweighted or UNSET))
         await self._checkpoints.adopt(manifest, folder)
         versions = [*self.versions, manifest]
-        base = next_base([each.body for each in versions], max(keep, self._keep))
+        base = next_snapshot([each.body for each in versions], max(keep, self._keep))
         self.versions = versions[base:]
         return manifest
 
@@ -93,7 +93,7 @@ class Publisher:
         head = replace(
             Head(heads.sequence, "running", newest, base, public=self._is_public), **fields
         )
-        head = replace(head, beginning=self.beginnings.describe(self.versions[-1], self._keep))
+        head = replace(head, base_model=self.base_history.describe(self.versions[-1], self._keep))
         if heads.signed is None or head != heads.current:
             numbered = replace(head, sequence=max(self._next_sequence(), heads.least_next))
             heads.offer(self._key.sign(numbered).raw)
@@ -107,8 +107,8 @@ def build_publisher(
     offer: BaseOffer | None = None,
     is_public: bool = False,
 ) -> Publisher:
-    beginnings = Beginnings(offer or BaseOffer(), swarm.store, swarm.catalog)
-    parts = (swarm.heads, swarm.store, swarm.catalog, checkpoints, beginnings)
+    base_history = BaseModelHistory(offer or BaseOffer(), swarm.store, swarm.catalog)
+    parts = (swarm.heads, swarm.store, swarm.catalog, checkpoints, base_history)
     return Publisher(
         RunKey(home.key, swarm.run.digest), home.next_sequence, *parts, keep, is_public
     )

@@ -20,7 +20,7 @@ _AGAIN_SECONDS = 120.0
 _END_SECONDS = 3.0
 
 
-def farewells(home: Home, others: Sequence[Results], successor: str) -> list[Signed[Head]]:
+def final_heads(home: Home, others: Sequence[Results], successor: str) -> list[Signed[Head]]:
     """For each of the newest runs, its last head again: finished, and naming the successor."""
     heads, note = [], f"its owner has gone on to run {successor}"
     for results in others[:_MOST_RUNS]:
@@ -30,7 +30,7 @@ def farewells(home: Home, others: Sequence[Results], successor: str) -> list[Sig
                 known.append(verify(path.read_bytes(), Head, run_id, home.key.public).body)
         if last := max(known, key=lambda head: head.sequence, default=None):
             sequence = max(home.next_sequence(), last.sequence + 1)
-            ended = replace(last, sequence=sequence, state="finished", openings=(), note=note)
+            ended = replace(last, sequence=sequence, state="finished", open_steps=(), note=note)
             heads.append(home.key.sign(replace(ended, successor=successor).for_anyone(), run_id))
     return heads
 
@@ -43,10 +43,11 @@ async def announce_end(dht: Dht, key: Key, last: Signed[Head]) -> None:
             await dht.put(entries.head_key(last.run, last.signer), blank.raw)
 
 
-async def announce_farewells(dht: Dht, heads: Sequence[Signed[Head]]) -> None:
+async def announce_final_heads(dht: Dht, heads: Sequence[Signed[Head]]) -> None:
     """Soon again at first, since a trainer that is its own bootstrap starts with no peers."""
     pause = 2.0
     while True:
         for head in heads:
             await dht.put(entries.head_key(head.run, head.signer), head.raw)
-        await asyncio.sleep(pause := min(2 * pause, _AGAIN_SECONDS))
+        pause = min(2 * pause, _AGAIN_SECONDS)
+        await asyncio.sleep(pause)

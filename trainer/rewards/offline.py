@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from node.protocol.chat import THINK, Thinking
-from node.rewards.calling import Played, TrainerState
+from node.rewards.calling import PlayedEpisode, TrainerState
 from trainer.rewards.scorer import Scorer, Scores
-from trainer.tasks.rewards import Key
+from trainer.tasks.rewards import GradingSpec
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,10 @@ class Sampled:
     texts: Sequence[str]
     tokens: Sequence[tuple[int, ...]]
     are_cut_off: Sequence[bool]
-    episodes: Sequence[Played] = ()
+    episodes: Sequence[PlayedEpisode] = ()
     marks: Thinking = THINK
 
-    def scores(self, scorer: Scorer, key: Key, steps: int = 1) -> Scores:
+    def scores(self, scorer: Scorer, key: GradingSpec, steps: int = 1) -> Scores:
         state = TrainerState(0, steps)
         return scorer.score(
             key, self.texts, self.tokens, state, self.opening, self.episodes, self.marks

@@ -12,16 +12,15 @@ from functools import cached_property
 from node.errors import UserError
 from node.protocol.chat import THINK, Thinking
 from node.protocol.fields import digest_of
-from node.protocol.pool import ENVIRONMENT
 from node.protocol.run import GRADER_VERSION
-from node.rewards.abilities import Abilities
-from node.rewards.calling import Call, Functions, Played, Reply, TrainerState
+from node.rewards.calling import Functions, PlayedEpisode, RewardCall, RewardResult, TrainerState
+from node.rewards.capabilities import Capabilities
 from node.rewards.grading import Graders, as_graded
 from node.rewards.scores import RewardFailed, for_training
 from node.runtime.child import Child, ChildFailed, ChildTimedOut
 from trainer.config import GradingConfig, SourceConfig
-from trainer.tasks.environments import setting_of
-from trainer.tasks.rewards import Key, rewards_of
+from trainer.tasks.environments import env_spec_of
+from trainer.tasks.rewards import GradingSpec, rewards_of
 
 
 class TimedOut(RewardFailed):
@@ -32,7 +31,7 @@ class TimedOut(RewardFailed):
 class Scores:
     """Of a task's completions. `reply` has each part, and all that the functions logged."""
 
-    reply: Reply
+    reply: RewardResult
     weights: dict[str, float]
     #: Which of them ran out of time in a built-in grader. That part is then 0.
     timed_out: list[bool]
@@ -56,14 +55,14 @@ class Scorer:
     """Any number of threads may call `score`. Each call of users' code has a process to itself."""
 
     def __init__(
-        self, sources: Sequence[SourceConfig], abilities: Abilities, rules: GradingConfig
+        self, sources: Sequence[SourceConfig], capabilities: Capabilities, rules: GradingConfig
     ) -> None:
-        self._rewards = [rewards_of(source, abilities) for source in sources]
+        self._rewards = [rewards_of(source, capabilities) for source in sources]
         self._plugins = tuple({plugin: None for each in self._rewards for plugin in each.plugins})
         self._sources = sources
-        self._abilities = abilities
+        self._capabilities = capabilities
         self._rules = rules
-        self._graders = Graders(abilities, parallel=rules.parallel)
+        self._graders = Graders(capabilities, parallel=rules.parallel)
         self._children: list[Child[Functions]] = []
         self._idle = queue.LifoQueue[Child[Functions]]()
         self._asking = threading.Lock()
@@ -94,28 +93,30 @@ class Scorer:
 
     def score(
         self,
-        key: Key,
+        key: GradingSpec,
         texts: Sequence[str],
         tokens: Sequence[Sequence[int]],
         state: TrainerState,
         opening: str = "",
-        episodes: Sequence[Played] = (),
+        episodes: Sequence[PlayedEpisode] = (),
         marks: Thinking = THINK,
     ) -> Scores:
         """Raises `RewardFailed`, which names the row. `tokens` may be empty."""
-        rewards, reply, timed_out = self._rewards[key.source], Reply(), [False] * len(texts)
+        rewards, reply, timed_out = self._rewards[key.source], RewardResult(), [False] * len(texts)
         if names := [each.name for each in rewards.plugins if key.columns]:
             with self._functions(f"on {key.place or f'the row {key.columns:.300}'}") as functions:
-                reply = functions.call(Call(key.columns, texts, tokens, state, episodes), names)
+                reply = functions.call(
+                    RewardCall(key.columns, texts, tokens, state, episodes), names
+                )
         if key.grader and (rewards.built_in or not names):
-            if key.grader == "code" and not self._abilities.code:
+            if key.grader == "code" and not self._capabilities.code:
                 raise UserError("the tasks include code; pass --allow-code")
             whole = as_graded(key.grader, texts, opening, marks)
             found = self._graders.grade(key.grader, whole, key.answer)
             reply.rewards[key.grader] = [each or 0.0 for each in found]
             timed_out = [each is None for each in found]
         if episodes and (not reply.rewards or self._environment_scores(key.source)):
-            reply.rewards[ENVIRONMENT] = [each.outcome.reward for each in episodes]
+            reply.rewards["environment"] = [each.outcome.reward for each in episodes]
         return Scores(
             reply, {name: rewards.weights.get(name, 1.0) for name in reply.rewards}, timed_out
         )
@@ -123,7 +124,7 @@ class Scorer:
     def _environment_scores(self, source: int) -> bool:
         """The 0 of one that has no reward would be a score for what no function has scored."""
         with self._asking:
-            setting = setting_of(self._sources[source], self._abilities)
+            setting = env_spec_of(self._sources[source], self._capabilities)
         return setting is None or setting.traits.has_reward
 
     @contextmanager

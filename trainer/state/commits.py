@@ -54,7 +54,8 @@ class Commits:
 
     async def commit(self) -> int | None:
         """The step that has been written since the last commit, if any."""
-        if (step := self._written) == self.saved:
+        step = self._written
+        if step == self.saved:
             return None
         sync(self._results.metrics)  # No step is in the weights and not in the metrics.
         self._database.advance(saved=step, earliest=self._earlier)

@@ -24,10 +24,10 @@ from node.protocol.pool import Invite, Submission
 from node.protocol.run import Policy
 from node.runtime.disk import block_for_room, try_a_write
 from node.runtime.hardware import is_on_network
+from trainer.pool.batches import AcceptedGroup
+from trainer.pool.groups import PendingSubmission
 from trainer.pool.member import Member
-from trainer.rollouts.batches import AcceptedGroup
-from trainer.rollouts.journal import PendingSubmission
-from trainer.rollouts.pipeline import Pipeline
+from trainer.pool.pipeline import Pipeline
 
 _VERSION = 2
 _SCHEMA = f"""
@@ -48,7 +48,7 @@ COMMIT;
 _KEPT_STEPS = 32
 
 
-class Progress(msgspec.Struct):
+class RunPosition(msgspec.Struct):
     """`saved` is the committed step, and `signed` the last for which a manifest may exist.
 
     `versions` are the published manifests from the base on.
@@ -102,7 +102,7 @@ class Database:
         except sqlite3.Error as error:
             _raise_if_full(path, error)
             raise UserError(f"cannot open {path} ({error}); restore it from a backup") from error
-        self.progress = msgspec.msgpack.decode(row[0], type=Progress) if row else Progress()
+        self.progress = msgspec.msgpack.decode(row[0], type=RunPosition) if row else RunPosition()
 
     def close(self) -> None:
         self._is_closed = True

@@ -20,13 +20,13 @@ from node.proof.evidence import (
     EARLIER_FOLDER,
     MAX_EARLIER_STRIKES,
     MAX_EVIDENCE_SIZE,
-    Charge,
+    Accusation,
     Evidence,
 )
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.fields import encode, short
-from node.protocol.pool import FEWEST_MARGINAL
+from node.protocol.findings import FEWEST_MARGINAL
 from node.protocol.run import Run, recipe_of
 from node.protocol.thresholds import Thresholds
 from node.runtime.files import write_atomically
@@ -34,7 +34,7 @@ from node.runtime.folders import link_folder
 from node.transfer.blobs import Blobs
 from node.transfer.checkpoints import Checkpoints
 from trainer.pool.member import Member
-from trainer.rollouts.review import Strike
+from trainer.pool.review import Strike
 from trainer.state.strikes import ANY_DIGEST, DraftEvidence, StrikeFiles, tolerating
 
 # For all earlier strikes together: enough for a slash whose every group had another policy.
@@ -43,7 +43,7 @@ _EARLIER_CHECKPOINTS = FEWEST_MARGINAL - 1
 log = logging.getLogger(__name__)
 
 
-class Archive:
+class EvidenceStore:
     """`strikes` takes every strike, and `on_kept` hears of those that slash.
 
     It keeps up to `keep` checkpoints for slashes and, unless that is 0, a few for earlier strikes.
@@ -128,11 +128,11 @@ class Archive:
             *((report.job.raw, report.verdict.raw) if report else ()),
         )
         return DraftEvidence(
-            Charge(accused, reason, submission.digest, invite, self._thresholds()), evidence
+            Accusation(accused, reason, submission.digest, invite, self._thresholds()), evidence
         )
 
     def _write(self, slash: DraftEvidence, path: Path) -> None:
-        data = encode(self._bundle(slash, self._strikes.drafts(slash.charge.accused)))
+        data = encode(self._bundle(slash, self._strikes.drafts(slash.accusation.accused)))
         self._folder.mkdir(exist_ok=True)
         if path.exists():
             names = (path.with_suffix(f".{number}.evidence") for number in count(1))
@@ -143,8 +143,8 @@ class Archive:
         """With as many of the earlier strikes, which come newest first, as a file may hold."""
 
         def charged(draft: DraftEvidence) -> Evidence:
-            charge = self._key.sign(replace(draft.charge, reason=slash.charge.reason))
-            return replace(draft.evidence, charge=charge.raw)
+            accusation = self._key.sign(replace(draft.accusation, reason=slash.accusation.reason))
+            return replace(draft.evidence, accusation=accusation.raw)
 
         whole = replace(charged(slash), run=self._run.raw)
         # A longer list takes two more bytes to announce.
@@ -168,7 +168,8 @@ class Archive:
         del wanted[self._room_for_earlier() :]
         for manifest in _checkpoints_in(folder).difference(wanted):
             # Under another name first, so that half a checkpoint is never taken for a whole one.
-            await asyncio.to_thread(shutil.rmtree, dropped := folder / ".dropped", True)
+            dropped = folder / ".dropped"
+            await asyncio.to_thread(shutil.rmtree, dropped, True)
             await asyncio.to_thread(shutil.rmtree, (folder / manifest).rename(dropped))
         for manifest in wanted:
             await self._copy(manifest, folder)

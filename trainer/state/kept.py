@@ -12,13 +12,13 @@ from typing import ClassVar
 
 import msgspec
 
+from node.model.files import ADAPTER_WEIGHTS, has_adapter
+from node.model.portable import make_portable
 from node.protocol.run import Policy
 from node.runtime.disk import block_for_room
-from node.runtime.documents.model_files import ADAPTER_WEIGHTS, has_adapter
-from node.runtime.documents.portable import make_portable
-from node.runtime.documents.stored import read_json, read_or_set_aside
 from node.runtime.files import write_atomically
 from node.runtime.folders import copy_files, remove_export, updating
+from node.runtime.stored import read_json, read_or_set_aside
 from node.transfer.checkpoints import Checkpoints
 from trainer.config import KeepConfig
 from trainer.state.strikes import tolerating
@@ -88,7 +88,8 @@ class KeptPolicies:
                 await asyncio.to_thread(self._replace_best, source, found)
 
     def _replace_best(self, source: Path, best: Best) -> None:
-        _keep(source, target := self._folder / f"best-{best.step}")
+        target = self._folder / f"best-{best.step}"
+        _keep(source, target)
         write_atomically(self._folder / _BEST, msgspec.json.encode(best))
         self._best = best
         for other in {*self._folder.glob("best-*")} - {target}:

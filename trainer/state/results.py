@@ -15,11 +15,11 @@ from node.protocol.envelope import Signed, verify
 from node.protocol.fields import MiB, decode, digest_of, encode, short
 from node.protocol.run import Run, Source, recipe_of
 from node.protocol.tasks import Index, Task
-from node.runtime.documents.stored import MAX_STORED_SIZE, Damaged, read_json
 from node.runtime.files import hash_file, sync, write_atomically
 from node.runtime.folders import export_folder
 from node.runtime.home import Home, bring_up_to_date, remembered_run
-from trainer.adapting import Adapting
+from node.runtime.stored import MAX_STORED_SIZE, Damaged, read_json
+from trainer.lora_spec import LoraSpec
 from trainer.tasks.origin import Origin
 from trainer.tasks.prepared import Tasks, answers_beside
 
@@ -123,9 +123,9 @@ class Results:
         return self.folder / "base"
 
     @property
-    def adapting(self) -> Adapting | None:
+    def lora_spec(self) -> LoraSpec | None:
         lora = recipe_of(self.run).lora
-        return Adapting(lora, self.base) if lora else None
+        return LoraSpec(lora, self.base) if lora else None
 
     @property
     def start(self) -> Path:
@@ -168,7 +168,8 @@ class Results:
         return self._keep(replace(self._stored, origin=origin))
 
     def _keep(self, stored: _Stored) -> "Results":
-        if len(data := msgspec.json.encode(stored)) > MAX_STORED_SIZE:
+        data = msgspec.json.encode(stored)
+        if len(data) > MAX_STORED_SIZE:
             raise UserError(f"the config's settings take over {MAX_STORED_SIZE // MiB} MiB")
         write_atomically(self.folder / _FILE, data)
         return Results(self.folder, self.run, stored)
@@ -225,7 +226,8 @@ def create_results(
     if succeeds:
         stored = replace(succeeds._stored, run=run.raw, seed=seed, started=stored.started)
         stored.succeeds = succeeds.run.digest
-    shutil.rmtree(folder := home.path / "results" / _PARTIAL, ignore_errors=True)
+    folder = home.path / "results" / _PARTIAL
+    shutil.rmtree(folder, ignore_errors=True)
     results = Results(folder, run, stored)
     export_folder(description, results.description)
     return results

@@ -23,7 +23,7 @@ from node.protocol.fields import MiB
 from node.protocol.run import Sampling
 from node.runtime.disk import block_for_room
 from node.runtime.files import writing_atomically
-from trainer.rollouts.batches import AcceptedGroup
+from trainer.pool.batches import AcceptedGroup
 from trainer.state.strikes import tolerating
 
 #: In a batch that was trained on, in one of a run that only generates, or in none.
@@ -53,16 +53,18 @@ _MOST_HELD, _LOOK_SECONDS = 32 * MiB, 5.0
 log = logging.getLogger(__name__)
 
 
-class File(NamedTuple):
+class RolloutFile(NamedTuple):
     step: int
     fate: str
     path: Path
 
 
-def files_in(folder: Path) -> list[File]:
+def files_in(folder: Path) -> list[RolloutFile]:
     """By step, and within one, the batch first."""
     names = ((path.name.split("-"), path) for path in folder.glob("[0-9]*-*-*.parquet"))
-    return sorted(File(int(step), fate, path) for (step, fate, *_), path in names if step.isdigit())
+    return sorted(
+        RolloutFile(int(step), fate, path) for (step, fate, *_), path in names if step.isdigit()
+    )
 
 
 class RolloutStore:
@@ -82,7 +84,7 @@ class RolloutStore:
         self._name_of = name_of
         self._policy_of = policy_of
         self._unused, self._held = defaultdict[int, list[dict[str, Any]]](list), 0
-        self._sizes: dict[File, int] = {}
+        self._sizes: dict[RolloutFile, int] = {}
         self._writing = asyncio.Lock()
         self._has_dropped = False
 
@@ -148,7 +150,9 @@ class RolloutStore:
         return rows
 
     def _write(self, step: int, fate: Fate, rows: list[dict[str, Any]]) -> None:
-        file = File(step, fate, self._folder / f"{step:08}-{fate}-{time.time_ns():x}.parquet")
+        file = RolloutFile(
+            step, fate, self._folder / f"{step:08}-{fate}-{time.time_ns():x}.parquet"
+        )
         table, is_the_result = pa.Table.from_pylist(rows, _SCHEMA), fate == "batched"
 
         def write() -> None:
@@ -163,7 +167,8 @@ class RolloutStore:
 
     def _make_room(self) -> None:
         """Those that were not trained on go first, and of each kind the oldest."""
-        if (excess := sum(self._sizes.values()) - self._limit) <= 0:
+        excess = sum(self._sizes.values()) - self._limit
+        if excess <= 0:
             return
         if not self._has_dropped:
             log.warning("the kept rollouts have reached keep.rollouts_gb, so the oldest now go")

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from msgspec import field
+
 from node.errors import NoRoom, Refused, Unavailable
-from node.proof.evidence import MAX_EARLIER_STRIKES, MAX_EVIDENCE_SIZE, Charge, Evidence
+from node.proof.evidence import MAX_EARLIER_STRIKES, MAX_EVIDENCE_SIZE, Accusation, Evidence
 from node.protocol.fields import Fields, GiB, decode, encode
 from node.runtime.files import write_atomically
 from trainer.pool.member import Member
@@ -21,9 +23,9 @@ log = logging.getLogger(__name__)
 
 
 class DraftEvidence(Fields, frozen=True):
-    """Evidence whose charge is not signed, because the owner charges only a key that it slashes."""
+    """Evidence whose accusation is not signed: the owner accuses only a key that it slashes."""
 
-    charge: Charge
+    accusation: Accusation = field(name="charge")
     evidence: Evidence
     version: Literal[1] = 1
 

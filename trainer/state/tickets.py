@@ -18,7 +18,7 @@ from typing import Any
 
 from node.errors import Refused, UserError
 from node.protocol.tickets import MAX_BOOTSTRAPS, SECRET_SIZE, Ticket
-from trainer.pool.seats import MAX_MEMBERS
+from trainer.pool.admission_limits import MAX_MEMBERS
 
 TICKETS_FILE = "tickets.db"
 #: A proof names no ticket, so each is tried in turn.
@@ -151,7 +151,8 @@ class Tickets:
             held = self._select("ticket, certifies FROM holders JOIN tickets ON ticket = id", key)
             if held and (held[0][0] == issued.id or held[0][1] or not issued.certifies):
                 return Holder(key, name, *held[0])
-            if (state := issued.state(self._clock())) != "valid":
+            state = issued.state(self._clock())
+            if state != "valid":
                 raise Refused("ticket", f"this ticket is {state}; ask the run's owner for another")
             if not held and self._select("COUNT(*) FROM holders")[0][0] >= MAX_MEMBERS:
                 raise Refused("pool-full", f"the owner has its limit of {MAX_MEMBERS} members")

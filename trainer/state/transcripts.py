@@ -15,7 +15,7 @@ from node.compute.grading import grading_tokenizer
 from node.errors import UserError
 from node.proof.turns import turns_of, unpack_observations
 from node.protocol.run import Recipe
-from trainer.state.rollouts import VERSION, VERSION_KEY, File, files_in
+from trainer.state.rollouts import VERSION, VERSION_KEY, RolloutFile, files_in
 
 Rollout = dict[str, Any]
 
@@ -30,17 +30,18 @@ class Transcripts:
         self._recipe = recipe
         self._tokenizer = grading_tokenizer(description, recipe.sampling)
 
-    def files(self) -> list[File]:
+    def files(self) -> list[RolloutFile]:
         return files_in(self._folder)
 
-    def groups(self, files: list[File], skipped: int = 0) -> Iterator[list[Rollout]]:
+    def groups(self, files: list[RolloutFile], skipped: int = 0) -> Iterator[list[Rollout]]:
         """Those of these files, but for the first ones."""
         for file in files:
             for _, rows in groupby(self._rows(file), lambda row: row["group"]):
-                if (skipped := skipped - 1) < 0:
+                skipped = skipped - 1
+                if skipped < 0:
                     yield [self._as_text(file, row) for row in rows]
 
-    def _rows(self, file: File) -> Iterator[dict[str, Any]]:
+    def _rows(self, file: RolloutFile) -> Iterator[dict[str, Any]]:
         try:
             with pq.ParquetFile(file.path) as opened:
                 if (opened.metadata.metadata or {}).get(VERSION_KEY) != VERSION:
@@ -52,7 +53,7 @@ class Transcripts:
         except (pa.ArrowException, OSError) as error:
             log.warning("left out %s, which is damaged: %s", file.path, error)
 
-    def _as_text(self, file: File, row: dict[str, Any]) -> Rollout:
+    def _as_text(self, file: RolloutFile, row: dict[str, Any]) -> Rollout:
         tokens, most = array("I", row["completion"]), self._recipe.sampling.max_tokens
         vocabulary = self._recipe.model.vocabulary
         observations = unpack_observations(row.pop("observations"), len(tokens), most, vocabulary)

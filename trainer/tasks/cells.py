@@ -24,7 +24,8 @@ class Unearnable(ValueError):
 
 def cell(row: Cells, name: str) -> Any:
     """Names match in any case, and a dot reaches into an object. None if absent or blank."""
-    if (value := row.get(name)) is None:
+    value = row.get(name)
+    if value is None:
         value = row.get(_spellings(tuple(row)).get(column_name(name), name))
     if value is None and "." in name:
         outer, _, inner = name.rpartition(".")
@@ -34,7 +35,8 @@ def cell(row: Cells, name: str) -> Any:
 
 def first_cell(cells: Cells, names: tuple[str, ...]) -> Any:
     for name in _among(tuple(cells), names):
-        if (value := cell(cells, name)) is not None:
+        value = cell(cells, name)
+        if value is not None:
             return value
     return None
 

@@ -17,7 +17,8 @@ _WRONG_COLUMN = re.compile(
 
 
 def is_choice_column(name: str) -> bool:
-    return bool(_OWN_COLUMN.fullmatch(name := column_name(name)) or _WRONG_COLUMN.fullmatch(name))
+    name = column_name(name)
+    return bool(_OWN_COLUMN.fullmatch(name) or _WRONG_COLUMN.fullmatch(name))
 
 
 def choices_in(cells: Cells, prompt: str, right: Any) -> dict[str, str]:
@@ -90,7 +91,8 @@ def gold_choice(value: Any, choices: dict[str, str], name: str) -> str:
     labels, texts, given = [*choices], [*choices.values()], text_of(value, name)
     given = given if given in texts else given.removesuffix(".0")  # As pandas saves an index.
     is_index = given.isascii() and given.isdigit() and len(given) < 3 and int(given) < len(texts)
-    if (label := given if given in labels else given.strip("().")) in labels:
+    label = given if given in labels else given.strip("().")
+    if label in labels:
         index = labels.index(label)
     elif given in texts and not (is_index and type(value) is int):
         if is_index and int(given) != texts.index(given):

@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from node.rewards.code import Tests
-from node.runtime.documents.nesting import TOO_DEEP, parse_json, shallow
+from node.runtime.nesting import TOO_DEEP, parse_json, shallow
 from trainer.tasks.cells import Unearnable
 
 
@@ -28,7 +28,8 @@ def decoded(value: Any) -> Any:
 
 
 def texts(value: Any, name: str) -> list[str]:
-    if not isinstance(items := decoded(value), list | tuple | set):
+    items = decoded(value)
+    if not isinstance(items, list | tuple | set):
         raise ValueError(f"{name} must hold a list")
     return [str(each) for each in items]
 
@@ -48,9 +49,11 @@ def from_cases(cases: Any) -> Tests:
         cases = {**sides, "fn_name": names.pop() if names else None}
     if not isinstance(cases, dict) or not isinstance(inputs := cases.get("inputs"), list):
         raise Unearnable("test_cases must hold inputs and outputs")
-    if not isinstance(outputs := cases.get("outputs"), list) or not 0 < len(inputs) == len(outputs):
+    outputs = cases.get("outputs")
+    if not isinstance(outputs, list) or not 0 < len(inputs) == len(outputs):
         raise Unearnable("test_cases needs at least one input, and an output for each")
-    if not (function := cases.get("fn_name")):
+    function = cases.get("fn_name")
+    if not function:
         return Tests(1, "stdio", list(map(_stream, inputs)), list(map(_stream, outputs)))
     calls = [_call(given, expected) for given, expected in zip(inputs, outputs, strict=True)]
     return Tests(

@@ -7,29 +7,29 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
-from node.episodes.environments import opened
-from node.episodes.game import Row, Traits
+from node.environments.env import EnvTraits, Row
+from node.environments.processes import opened
 from node.errors import UserError
 from node.protocol.episodes import PYTHON, Episode, library_of
-from node.protocol.tasks import Trial
-from node.rewards.abilities import Abilities, abilities_from
+from node.protocol.tasks import ConformanceSuite
+from node.rewards.capabilities import Capabilities, capabilities_from
 from node.rewards.plugins import Plugin
 from node.runtime.child import ChildFailed
 from trainer.config import SourceConfig
 from trainer.tasks.problem import Problem
 
 if TYPE_CHECKING:
-    from node.episodes.host import Host
+    from node.environments.host import EnvHost
 
 
 @dataclass(frozen=True)
-class Setting:
+class EnvSpec:
     """A source's environment. `episode` lacks the row, and all that a chat template decides."""
 
     plugin: Plugin
     episode: Episode
-    imports: Trial
-    traits: Traits
+    imports: ConformanceSuite
+    traits: EnvTraits
 
     def rows(self, seed: int) -> list[Row]:
         with _host(self.plugin, self.episode.options) as host:
@@ -37,7 +37,8 @@ class Setting:
 
     def as_it_reads(self, row: str) -> str:
         """Without the other columns, which may hold the answer."""
-        if (columns := self.traits.columns) is None:
+        columns = self.traits.columns
+        if columns is None:
             return row
         return json.dumps({name: v for name, v in json.loads(row).items() if name in columns})
 
@@ -54,21 +55,23 @@ class Setting:
         )
 
 
-def owners_abilities(
+def owners_capabilities(
     sources: Iterable[SourceConfig], allow_code: bool, plugins: list[str] | None
-) -> Abilities:
+) -> Capabilities:
     """An owner who names a library's environment has allowed it."""
-    return abilities_from(allow_code, [*(plugins or ()), *library_environments(sources)])
+    return capabilities_from(allow_code, [*(plugins or ()), *library_environments(sources)])
 
 
 def library_environments(sources: Iterable[SourceConfig]) -> list[str]:
     return [name for each in sources if library_of(name := each.plays or "")]
 
 
-def setting_of(source: SourceConfig, abilities: Abilities) -> Setting | None:
-    if not (name := source.plays):
+def env_spec_of(source: SourceConfig, capabilities: Capabilities) -> EnvSpec | None:
+    name = source.plays
+    if not name:
         return None
-    if not (plugin := abilities.environment(name)):
+    plugin = capabilities.environment(name)
+    if not plugin:
         how = "--allow-code" if name == PYTHON else f"--plugin FILE.py:{name}"
         raise UserError(f"the environment {name!r} is not here; pass {how}")
     options = json.dumps(source.environment_options or {}, sort_keys=True, default=str)
@@ -85,13 +88,13 @@ _TIMEOUT = Episode("").timeout
 
 
 @cache
-def _setting(plugin: Plugin, episode: Episode) -> Setting:
+def _setting(plugin: Plugin, episode: Episode) -> EnvSpec:
     with _host(plugin, episode.options) as host:
-        return Setting(plugin, episode, host.imports(), host.traits())
+        return EnvSpec(plugin, episode, host.imports(), host.traits())
 
 
 @contextmanager
-def _host(plugin: Plugin, options: str) -> Iterator["Host"]:
+def _host(plugin: Plugin, options: str) -> Iterator["EnvHost"]:
     try:
         with opened(plugin, options) as environment:
             yield environment.host

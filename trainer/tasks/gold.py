@@ -9,8 +9,8 @@ import msgspec
 
 from node.errors import UserError
 from node.protocol.run import is_plugin
-from node.rewards.abilities import Abilities
 from node.rewards.answers import ALTERNATIVE
+from node.rewards.capabilities import Capabilities
 from node.rewards.code import Tests
 from node.rewards.grading import Graders
 from trainer.tasks.problem import Problem
@@ -59,15 +59,15 @@ def _wrong(problem: Problem) -> str:
 class GoldSample:
     """Code tasks are left out unless the trainer may run code."""
 
-    def __init__(self, seed: int, abilities: Abilities) -> None:
-        self._abilities = abilities
+    def __init__(self, seed: int, capabilities: Capabilities) -> None:
+        self._capabilities = capabilities
         self._unchecked = 0
         self._rng = random.Random(seed)
         self._sample: list[Problem] = []
         self._seen = 0
 
     def offer(self, problem: Problem) -> None:
-        if problem.grader == "code" and not self._abilities.code:
+        if problem.grader == "code" and not self._capabilities.code:
             self._unchecked += 1
         elif problem.grader and not (problem.is_terse or is_plugin(problem.grader)):
             self._seen += 1
@@ -78,7 +78,7 @@ class GoldSample:
 
     def check(self) -> list[str]:
         """Lines for the log. Raises `UserError` if a guessed grader fails on most of its tasks."""
-        with closing(Graders(self._abilities)) as graders:
+        with closing(Graders(self._capabilities)) as graders:
             found = [(each, [*faults_of(each, graders)]) for each in self._sample]
         guessed = [(each, faults) for each, faults in found if each.is_guessed]
         failed = [(each, faults) for each, faults in guessed if {*faults} - {_OWN_SOLUTION}]

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from node.errors import UserError
-from node.runtime.terminal.logs import warn_once
+from node.runtime.logs import warn_once
 from trainer.tasks.cells import Unearnable, Unusable
 
 _MAX_CAUSES, _MAX_PLACES = 16, 10

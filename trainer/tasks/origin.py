@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from node.protocol.fields import Digest
-from node.rewards.abilities import Abilities
-from node.rewards.trial import imports_in
+from node.rewards.capabilities import Capabilities
+from node.rewards.conformance import imports_in
 from trainer.config import BUILT_IN_TASKS, Config, SourceConfig
-from trainer.tasks.environments import setting_of
+from trainer.tasks.environments import env_spec_of
 from trainer.tasks.rewards import Rewards, rewards_of
 from trainer.tasks.sources import hash_source
 
@@ -61,15 +61,15 @@ class Origin(msgspec.Struct, frozen=True):
     began: datetime | None = None
 
 
-def contents_of_sources(config: Config, abilities: Abilities) -> list[SourceContents]:
+def contents_of_sources(config: Config, capabilities: Capabilities) -> list[SourceContents]:
     modules_of = cache(lambda plugins: imports_in(plugins).modules if plugins else {})
 
     def contents(source: SourceConfig) -> SourceContents:
         has_own_grader = source.source in BUILT_IN_TASKS and config.tasks.graded_by == "worker"
-        rewards = Rewards() if has_own_grader else rewards_of(source, abilities)
-        setting = setting_of(source, abilities)
+        rewards = Rewards() if has_own_grader else rewards_of(source, capabilities)
+        setting = env_spec_of(source, capabilities)
         return SourceContents(
-            rows=source.source and hash_source(source, config.seed, abilities),
+            rows=source.source and hash_source(source, config.seed, capabilities),
             built_in=rewards.built_in,
             plugins={each.name: each.version for each in rewards.plugins},
             modules=modules_of(rewards.plugins),

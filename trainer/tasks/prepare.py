@@ -8,26 +8,33 @@ from pathlib import Path
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from node.episodes import trial as episodes
+from node.environments import conformance as episodes
 from node.errors import UserError
 from node.protocol.episodes import Episode
 from node.protocol.fields import Blob, KiB, encode
 from node.protocol.pool import MAX_FILES_SIZE
 from node.protocol.run import OWNER, Source
-from node.protocol.tasks import MAX_PROMPT_TOKENS, Index, Page, Task, Trial, largest_group
-from node.rewards.abilities import BUILT_IN, Abilities
-from node.rewards.trial import make_trial
+from node.protocol.tasks import (
+    MAX_PROMPT_TOKENS,
+    ConformanceSuite,
+    Index,
+    Page,
+    Task,
+    largest_group,
+)
+from node.rewards.capabilities import BUILT_IN, Capabilities
+from node.rewards.conformance import make_trial
 from trainer.config import Config, SourceConfig
 from trainer.tasks.chat.format import ChatFormat
-from trainer.tasks.environments import setting_of
+from trainer.tasks.environments import env_spec_of
 from trainer.tasks.gold import GoldSample
 from trainer.tasks.grading import who_grades
 from trainer.tasks.prepared import Tasks, answers_beside
 from trainer.tasks.problem import ProblemSet
 from trainer.tasks.prompts import tokenise
-from trainer.tasks.rewards import Key
+from trainer.tasks.rewards import GradingSpec
 from trainer.tasks.sampling import sampling_for, targets_for
-from trainer.tasks.split import Split
+from trainer.tasks.split import HeldOutSplit
 
 _PAGE_SIZE = 256 * KiB
 _WEIGHT_SCALE = 1 << 30
@@ -44,7 +51,7 @@ def prepare_tasks(
     sets: Sequence[ProblemSet],
     chat: ChatFormat,
     context: int,
-    abilities: Abilities,
+    capabilities: Capabilities,
     folder: Path,
 ) -> Tasks:
     """Writes every page and index to `folder`, named by its digest.
@@ -54,7 +61,7 @@ def prepare_tasks(
     """
     folder.mkdir(exist_ok=True)
     with who_grades(config.tasks, sets, folder) as (by_owner, unread):
-        return _prepare(config, unread, chat, context, abilities, folder, by_owner)
+        return _prepare(config, unread, chat, context, capabilities, folder, by_owner)
 
 
 def _prepare(
@@ -62,7 +69,7 @@ def _prepare(
     sets: Sequence[ProblemSet],
     chat: ChatFormat,
     context: int,
-    abilities: Abilities,
+    capabilities: Capabilities,
     folder: Path,
     by_owner: bool,
 ) -> Tasks:
@@ -70,9 +77,9 @@ def _prepare(
     targets = targets_for(config, sampling, chat)
     sentence = max((len(each.sentence) for each in targets), default=0)
     room = min(context - sampling.max_tokens, MAX_PROMPT_TOKENS)
-    split = Split[Kind](config.tasks.held_out, config.seed, chat.template.is_dated)
-    books = defaultdict[Kind, _Book](lambda: _Book(folder))
-    private = defaultdict[Kind, _Book](lambda: _Book(answers_beside(folder)))
+    split = HeldOutSplit[Kind](config.tasks.held_out, config.seed, chat.template.is_dated)
+    books = defaultdict[Kind, _PageWriter](lambda: _PageWriter(folder))
+    private = defaultdict[Kind, _PageWriter](lambda: _PageWriter(answers_beside(folder)))
 
     def keep(tasks: Iterator[tuple[Kind, Task]]) -> None:
         for kind, task in tasks:
@@ -81,20 +88,21 @@ def _prepare(
                 private[kind].add(task)
 
     longest = too_long = more = 0
-    golds, graders = GoldSample(config.seed, abilities), set[str]()
+    golds, graders = GoldSample(config.seed, capabilities), set[str]()
     for number, problems in enumerate(sets):
         if not by_owner:
             _refuse_functions_beside_episodes(config.tasks.sources[number])
-        setting = setting_of(config.tasks.sources[number], abilities)
+        setting = env_spec_of(config.tasks.sources[number], capabilities)
         for problem, task in tokenise(problems.problems, chat, bool(targets), sampling.turns):
-            if (length := len(task.prompt) + sentence) > room:
+            length = len(task.prompt) + sentence
+            if length > room:
                 too_long += 1
                 continue
             longest = max(longest, length)
             graders.add(problem.grader)
             golds.offer(problem)
             if by_owner:
-                task = replace(task, answer=Key.of(problem, number).as_answer())
+                task = replace(task, answer=GradingSpec.of(problem, number).as_answer())
             grader = OWNER if by_owner else problem.grader
             if episode := task.episode:
                 row = setting.as_it_reads(episode.row) if setting and by_owner else episode.row
@@ -106,9 +114,9 @@ def _prepare(
             f"no prompt fits beside sampling.max_tokens = {sampling.max_tokens} "
             f"in the model's context of {context} tokens"
         )
-    report = [*_add_trials(books, abilities)]
+    report = [*_add_trials(books, capabilities)]
     for (number, _), book in books.items():
-        if setting := setting_of(config.tasks.sources[number], abilities):
+        if setting := env_spec_of(config.tasks.sources[number], capabilities):
             tried = episodes.make_trial(setting.plugin, book.first_episodes, setting.traits.tools)
             book.trial, report = tried.trial, report + tried.warnings
             added = max(len(chat.tokenizer.tokenize(each)) for each in tried.openings)
@@ -122,20 +130,20 @@ def _prepare(
     # The paper evaluates with its longest target.
     target = max(targets, key=lambda each: each.tokens, default=None)
     held_out = [(grader, task.asking_for(target)) for (_, grader), task in split.held_out()]
-    sources, answers = (_sources(config, each, abilities) for each in (books, private))
+    sources, answers = (_sources(config, each, capabilities) for each in (books, private))
     tasks = Tasks(
         sources, held_out, sampling, targets, longest, too_long, [], answers, "code" in graders
     )
-    refuse_to_run_code(config, abilities, tasks)
+    refuse_to_run_code(config, capabilities, tasks)
     return dataclasses.replace(
         tasks, gold_report=golds.check() + report, is_dated=chat.template.is_dated
     )
 
 
-def _add_trials(books: dict[Kind, "_Book"], abilities: Abilities) -> Iterator[str]:
+def _add_trials(books: dict[Kind, "_PageWriter"], capabilities: Capabilities) -> Iterator[str]:
     """Yields lines for the log."""
     for (_, grader), book in books.items():
-        if not book.first_episodes and (plugin := abilities.plugin(grader)):
+        if not book.first_episodes and (plugin := capabilities.plugin(grader)):
             book.trial, is_repeatable = make_trial(plugin, book.first_answers)
             if not is_repeatable:
                 yield (
@@ -150,10 +158,10 @@ def _refuse_functions_beside_episodes(source: SourceConfig) -> None:
         raise UserError('beside an environment, a reward function needs tasks.graded_by = "owner"')
 
 
-def refuse_to_run_code(config: Config, abilities: Abilities, tasks: Tasks) -> None:
+def refuse_to_run_code(config: Config, capabilities: Capabilities, tasks: Tasks) -> None:
     """Where only other machines grade the code, the trainer needs no sandbox."""
     sources, held_out = tasks.sources, tasks.held_out
-    if abilities.code:
+    if capabilities.code:
         return
     if tasks.answers and tasks.has_code:
         raise UserError(
@@ -173,13 +181,13 @@ def refuse_to_run_code(config: Config, abilities: Abilities, tasks: Tasks) -> No
         )
 
 
-class _Book:
+class _PageWriter:
     """The pages of one `Source`."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self.count = 0
-        self.trial: Trial | UnsetType = UNSET
+        self.trial: ConformanceSuite | UnsetType = UNSET
         self.first_answers: list[str] = []
         self.first_episodes: list[Episode] = []
         self._folder = folder
@@ -203,19 +211,22 @@ class _Book:
     def close(self) -> Blob:
         if self._open:
             self._turn()
-        return self._write(Index(tuple(self._pages), trial=self.trial))
+        return self._write(Index(tuple(self._pages), conformance=self.trial))
 
     def _turn(self) -> None:
         self._pages.append((self.count - len(self._open), self._write(Page(tuple(self._open)))))
         self._open, self._size = [], 0
 
     def _write(self, body: Page | Index) -> Blob:
-        blob = Blob.of(data := encode(body))
+        data = encode(body)
+        blob = Blob.of(data)
         (self._folder / blob.digest).write_bytes(data)
         return blob
 
 
-def _sources(config: Config, books: dict[Kind, _Book], abilities: Abilities) -> tuple[Source, ...]:
+def _sources(
+    config: Config, books: dict[Kind, _PageWriter], capabilities: Capabilities
+) -> tuple[Source, ...]:
     """Without weights, every task is as likely as any other."""
     weights = {}
     for (number, grader), book in sorted(books.items()):
@@ -226,7 +237,7 @@ def _sources(config: Config, books: dict[Kind, _Book], abilities: Abilities) -> 
     scale = _WEIGHT_SCALE / (sum(weights.values()) or 1)
     sources = []
     for kind, weight in weights.items():
-        book, plugin = books[kind], abilities.plugin(kind[1])
+        book, plugin = books[kind], capabilities.plugin(kind[1])
         share, package = max(1, round(weight * scale)), plugin.package[:64] if plugin else ""
         plays = bool(book.first_episodes) or UNSET
         sources.append(Source(kind[1], share, book.count, book.close(), package, plays))

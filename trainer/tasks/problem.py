@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from node.protocol.episodes import Episode
 
 
-class Turn(NamedTuple):
+class ChatMessage(NamedTuple):
     """A message. `more` has its other keys, such as `tool_calls`, as JSON."""
 
     role: str
@@ -19,8 +19,8 @@ class Turn(NamedTuple):
         return {"role": self.role, "content": self.content, **json.loads(self.more)}
 
 
-Turns = tuple[Turn, ...]
-_USER = Turn("user", "")
+Turns = tuple[ChatMessage, ...]
+_USER = ChatMessage("user", "")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Problem:
     #: The source's own solution, which should score 1.
     gold: str | None = None
     #: The question's turn, without its content.
-    asker: Turn = _USER
+    asker: ChatMessage = _USER
     #: For the chat template, as JSON.
     options: str = "{}"
     #: A built-in task, which leaves out all that the model can do without.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from node.rewards.code import Tests
-from node.runtime.terminal.logs import warn_once
+from node.runtime.logs import warn_once
 from trainer.tasks import asserts
 from trainer.tasks.cells import Cells, Unearnable, Unusable, cell, first_cell, prose
 from trainer.tasks.code_tests import decoded, from_cases, texts
@@ -45,7 +45,8 @@ def program_in(cells: Cells, prompt: str, column: str | None = None) -> Program 
     reference = first_cell(cells, _REFERENCES)
     reference = reference if isinstance(reference, str) else _contest_solution(cells)
     named = _of_truth(decoded(cell(cells, column)), reference or "") if column else None
-    if not (tests := named or _tests_in(cells, reference or "")):
+    tests = named or _tests_in(cells, reference or "")
+    if not tests:
         return None
     if starter := cell(cells, "starter_code"):
         code = str(starter).rstrip()
@@ -62,14 +63,17 @@ def program_in(cells: Cells, prompt: str, column: str | None = None) -> Program 
 
 
 def _tests_in(cells: Cells, reference: str) -> Tests | None:
-    if (info := verification_info(cells)) is not None:
+    info = verification_info(cells)
+    if info is not None:
         if not is_code_info(cells, info):
             return None
-        if str(language := info.get("language") or "python").lower() not in ("python", "python3"):
+        language = info.get("language") or "python"
+        if str(language).lower() not in ("python", "python3"):
             raise Unearnable(f"the tests are for {language}, and only Python is run")
         return _fitted(from_cases(info.get("test_cases")))
     function, test = cell(cells, "entry_point"), cell(cells, "test")
-    if (listed := cell(cells, "test_list")) is not None or (function and test):
+    listed = cell(cells, "test_list")
+    if listed is not None or (function and test):
         code = [cell(cells, "test_setup_code"), *texts(listed or [], "test_list")]
         code += [*texts(cell(cells, "challenge_test_list") or [], "challenge_test_list"), test]
         setup = "\n".join(texts(cell(cells, "test_imports") or [], "test_imports"))
@@ -95,7 +99,8 @@ def _tests_in(cells: Cells, reference: str) -> Tests | None:
 
 
 def _if_tests(cells: Cells, name: str, reference: str) -> Tests | None:
-    text = str(value := cell(cells, name))
+    value = cell(cells, name)
+    text = str(value)
     if _LOOKS_LIKE_CASES.match(text):
         if "testtype" in text:
             return _of_live_code_bench(cells, (name,))
@@ -118,7 +123,8 @@ def verification_info(cells: Cells) -> Cells | None:
 
 
 def is_code_info(cells: Cells, info: Cells) -> bool:
-    if not (named := cell(cells, "task_type")):
+    named = cell(cells, "task_type")
+    if not named:
         return "test_cases" in info
     if str(named) not in _TASK_TYPES:
         raise Unearnable(f"task_type {named!r} is not one of {', '.join(_TASK_TYPES)}")
@@ -162,7 +168,8 @@ def _of_codeforces(cells: Cells) -> Tests:
         raise Unusable("it has several right outputs, which only its own checker can tell")
     if cell(cells, "interaction_format") or cell(cells, "input_mode") not in (None, "stdio"):
         raise Unusable("it is interactive or uses files, and tests use the standard streams")
-    if not (cases := decoded(cell(cells, "official_tests"))):
+    cases = decoded(cell(cells, "official_tests"))
+    if not cases:
         raise Unusable("it has no tests")
     return _fitted(from_cases(cases))
 
@@ -197,7 +204,8 @@ def _fitted(tests: Tests) -> Tests:
     sizes = [len(given) + len(due) for given, due in zip(tests.inputs, tests.outputs, strict=True)]
     kept, total = [], 0
     for number in sorted(range(len(sizes)), key=sizes.__getitem__):
-        if (total := total + sizes[number]) <= _MAX_TESTS_SIZE:
+        total = total + sizes[number]
+        if total <= _MAX_TESTS_SIZE:
             kept.append(number)
     if not kept:
         raise Unusable(f"each of its tests is over {_MAX_TESTS_SIZE} characters long")

@@ -11,15 +11,15 @@ from itertools import groupby
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from node.episodes.arguments import tool_of
-from node.episodes.wording import Tokens, Wording, continuation
+from node.environments.arguments import tool_of
+from node.environments.chat_codec import ChatCodec, Tokens, continuation
 from node.errors import Refused, UserError
 from node.protocol.chat import Frame
 from node.protocol.episodes import MAX_TURNS, Episode
 from node.protocol.fields import MiB, decode, encode
 from node.protocol.run import Sampling
 from node.protocol.tasks import Task
-from node.runtime.terminal.logs import warn_once
+from node.runtime.logs import warn_once
 from trainer.tasks.chat import probe
 from trainer.tasks.chat.format import ChatFormat
 from trainer.tasks.chat.framing import Framing, framing_of
@@ -86,7 +86,7 @@ class _Prompter:
         self._spliced = spliced
         self._turns = turns
         self._backend = chat.tokenizer.backend_tokenizer
-        self._wording = Wording(self._backend, chat.applied_to(Sampling(1, 1, 1.0)))
+        self._chat_codec = ChatCodec(self._backend, chat.applied_to(Sampling(1, 1, 1.0)))
         self._template = lru_cache(_BATCH)(self._new_template)
         self._framing = lru_cache(_BATCH)(self._new_framing)
         self._probed_roles: set[tuple[str, ...]] = set()
@@ -113,7 +113,8 @@ class _Prompter:
 
     def _opening(self, prompt: _Prompt) -> str:
         """The text that a reply is begun with, in the thinking if the template has opened that."""
-        if not (opening := prompt.problem.opening):
+        opening = prompt.problem.opening
+        if not opening:
             return ""
         opener = self._chat.thinking.opener
         before = (prompt.head + prompt.tail).removesuffix(opening)
@@ -201,15 +202,16 @@ class _Prompter:
             template = framing.template
             if framing.own_calls:
                 probe.probe_tool_turns(
-                    template, self._wording, episode, framing.ends, framing.own_calls
+                    template, self._chat_codec, episode, framing.ends, framing.own_calls
                 )
             if is_spoken_to or (framing.call_format and not framing.own_calls):
-                probe.probe_user_turns(template, self._wording, episode)
+                probe.probe_user_turns(template, self._chat_codec, episode)
         return framing
 
     def _probe_roles(self, problem: Problem, template: ChatTemplate) -> None:
         turns = (*problem.history, problem.asker)
-        if (roles := tuple(turn.role for turn in turns)) not in self._probed_roles:
+        roles = tuple(turn.role for turn in turns)
+        if roles not in self._probed_roles:
             probe.probe_roles(template, [turn.as_message() for turn in turns])
             self._probed_roles.add(roles)
 
@@ -219,7 +221,7 @@ class _Prompter:
         if kind not in self._probed_prompts:
             expected = self._backend.encode(whole(probe.ADDED), add_special_tokens=False).ids
             task = Task((0,), "", splice=1, episode=episode)
-            probe.probe_prompt(self._wording, task, tuple(expected))
+            probe.probe_prompt(self._chat_codec, task, tuple(expected))
             self._probed_prompts.add(kind)
 
 

@@ -10,7 +10,7 @@ from trainer.config import SourceConfig
 from trainer.tasks.cells import Cells, cell, column_of, first_cell, prose, text_of
 from trainer.tasks.choices import is_choice_column
 from trainer.tasks.code_tests import decoded
-from trainer.tasks.problem import Problem, Turn
+from trainer.tasks.problem import ChatMessage, Problem
 from trainer.tasks.rows import Prompts, column_name
 
 _PROMPTS = ("prompt", "question", "problem", "messages")
@@ -60,9 +60,10 @@ def asked(cells: Cells, source: SourceConfig, more: list[str]) -> Problem:
     whole = "\n".join(turn.content for turn in (*history, last))
     before, after = ([each for each in side if each not in whole] for side in (before, after))
     question = "\n\n".join([*before, last.content, *after])
-    if (system := prose(first_cell(cells, _SYSTEM))) and not _has_system(history):
-        history.insert(0, Turn("system", system))
-    asker = Turn(last.role, "", last.more)
+    system = prose(first_cell(cells, _SYSTEM))
+    if system and not _has_system(history):
+        history.insert(0, ChatMessage("system", system))
+    asker = ChatMessage(last.role, "", last.more)
     problem = Problem(
         question, "", "", opening, history=(*history,), asker=asker, options=_options(cells)
     )
@@ -72,7 +73,8 @@ def asked(cells: Cells, source: SourceConfig, more: list[str]) -> Problem:
 def _options(cells: Cells) -> str:
     if first_cell(cells, ("chat_template_kwargs", "tools")) is None:
         return "{}"
-    if not isinstance(options := decoded(cell(cells, "chat_template_kwargs") or {}), dict):
+    options = decoded(cell(cells, "chat_template_kwargs") or {})
+    if not isinstance(options, dict):
         raise ValueError("chat_template_kwargs must hold an object")
     tools = decoded(cell(cells, "tools")) or None
     return json.dumps(_without_nulls(options | ({"tools": tools} if tools else {})), default=str)
@@ -84,7 +86,7 @@ def styled(problem: Problem, source: SourceConfig) -> Problem:
         return problem
     history = problem.history
     if source.system is not None and not _has_system(history):
-        history = (Turn("system", source.system), *history)
+        history = (ChatMessage("system", source.system), *history)
     options = (source.template or {}) | ({"tools": source.tools} if source.tools else {})
     return replace(
         problem,
@@ -99,7 +101,8 @@ def unused_columns(
     cells: Cells, source: SourceConfig, problem: Problem, has_choices: bool
 ) -> list[str]:
     """Those that look like a part of the question, and are not in the prompt."""
-    if not (alike := [name for name in _look_alikes(tuple(cells)) if cells[name]]):
+    alike = [name for name in _look_alikes(tuple(cells)) if cells[name]]
+    if not alike:
         return []
     whole = "\n".join((*(turn.content for turn in problem.history), problem.question))
     used = {prompt_column(cells, source)}
@@ -116,19 +119,19 @@ def _holds_choices(name: str) -> bool:
     return column_name(name) in ("choices", "options") or is_choice_column(name)
 
 
-def turns_in(cells: Cells, name: str, strips: bool = True) -> list[Turn]:
+def turns_in(cells: Cells, name: str, strips: bool = True) -> list[ChatMessage]:
     value = cell(cells, name)
     is_sharegpt = isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["']from""", value)
     value = decoded(value) if is_sharegpt else as_messages(value)
     if not isinstance(value, list):
         text = text_of(value, name)
-        return [Turn("user", value if isinstance(value, str) and not strips else text)]
+        return [ChatMessage("user", value if isinstance(value, str) and not strips else text)]
     if not value or not all(isinstance(m, dict) and first_cell(m, ("role", "from")) for m in value):
         raise ValueError(f"{name!r} must be text, or a list of messages with role and content")
     return [_turn(message, message is value[-1]) for message in value]
 
 
-def _turn(message: Cells, is_last: bool) -> Turn:
+def _turn(message: Cells, is_last: bool) -> ChatMessage:
     role = str(first_cell(message, ("role", "from")))
     role, content = _ROLES.get(role, role), first_cell(message, ("content", "value")) or ""
     if isinstance(content, list):
@@ -141,10 +144,10 @@ def _turn(message: Cells, is_last: bool) -> Turn:
     is_kept = content == "" or (is_last and role == "assistant" and isinstance(content, str))
     more = {k: v for k, v in message.items() if k not in ("role", "from", "content", "value")}
     text = content if is_kept else text_of(content, "content")
-    return Turn(role, text, json.dumps(_without_nulls(more), default=str))
+    return ChatMessage(role, text, json.dumps(_without_nulls(more), default=str))
 
 
-def _has_system(history: tuple[Turn, ...] | list[Turn]) -> bool:
+def _has_system(history: tuple[ChatMessage, ...] | list[ChatMessage]) -> bool:
     return any(turn.role == "system" for turn in history)
 
 

@@ -7,7 +7,7 @@ import msgspec
 from node.errors import UserError
 from node.protocol.run import OWNER, is_plugin
 from node.protocol.tasks import Task
-from node.rewards.abilities import BUILT_IN, Abilities
+from node.rewards.capabilities import BUILT_IN, Capabilities
 from node.rewards.plugins import Plugin
 from trainer.config import SourceConfig
 from trainer.tasks.problem import Problem
@@ -22,12 +22,12 @@ class Rewards:
     weights: dict[str, float] = field(default_factory=dict)
 
 
-def rewards_of(source: SourceConfig, abilities: Abilities) -> Rewards:
+def rewards_of(source: SourceConfig, capabilities: Capabilities) -> Rewards:
     built_in, plugins, weights = [], [], {}
     for name, weight in source.weights.items():
         if name in (*BUILT_IN, "code"):
             built_in.append(name)
-        elif plugin := abilities.plugin(name):
+        elif plugin := capabilities.plugin(name):
             plugins.append(plugin)
         else:
             raise UserError(
@@ -40,7 +40,7 @@ def rewards_of(source: SourceConfig, abilities: Abilities) -> Rewards:
     return Rewards(next(iter(built_in), None), tuple(plugins), weights)
 
 
-class Key(msgspec.Struct, frozen=True):
+class GradingSpec(msgspec.Struct, frozen=True):
     """What is needed to grade a task. Where the owner grades, it never leaves the owner's machine.
 
     `source` is its number in the config. The others are as in `Problem`.
@@ -53,15 +53,16 @@ class Key(msgspec.Struct, frozen=True):
     place: str
 
     @classmethod
-    def of(cls, problem: Problem, source: int = 0) -> "Key":
+    def of(cls, problem: Problem, source: int = 0) -> "GradingSpec":
         """An edit renames a plug-in, so that name is not kept."""
         grader, answer = ("", "") if is_plugin(problem.grader) else (problem.grader, problem.answer)
         return cls(source, grader, answer, problem.columns, problem.place)
 
     @classmethod
-    def within(cls, grader: str, task: Task, source: int = 0) -> "Key":
+    def within(cls, grader: str, task: Task, source: int = 0) -> "GradingSpec":
         """Of a task in the pages that have answers."""
-        if (grader := task.episode.grader if task.episode else grader) == OWNER:
+        grader = task.episode.grader if task.episode else grader
+        if grader == OWNER:
             return msgspec.json.decode(task.answer, type=cls)
         return cls.of(
             Problem("", task.answer, grader, columns=task.answer * is_plugin(grader)), source

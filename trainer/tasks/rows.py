@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 from node.errors import UserError
 from node.protocol.fields import MiB
-from node.runtime.documents.nesting import TOO_DEEP
+from node.runtime.nesting import TOO_DEEP
 
 MAX_ROW_SIZE = 16 * MiB
 #: Of a JSON or XML document, which is read whole, and of a line, which may hold packed tests.
@@ -78,7 +78,8 @@ def read_rows(path: Path, prompts: Prompts) -> Iterator[Row]:
 def _lines(path: Path, text: TextIO) -> Iterator[str]:
     limit = MAX_DOCUMENT_SIZE
     for number in itertools.count(1):
-        if not (line := text.readline(limit + 1)):
+        line = text.readline(limit + 1)
+        if not line:
             return
         if len(line) > limit:
             raise UserError(f"{path}, line {number}: over {limit} characters long")
@@ -192,7 +193,8 @@ def _parse(path: Path, text: str, line: int) -> Any:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+    found = dict(pairs)
+    if len(found) < len(pairs):
         raise ValueError("an object has the same key twice")
     return found
 
@@ -220,7 +222,8 @@ def _header(path: Path, top: list[str], prompts: Prompts) -> tuple[int, str, lis
     for delimiter in "" if any(rank == 0 for rank, *_ in headers) else ",;\t":
         with suppress(csv.Error, StopIteration):
             rows = csv.reader(top, delimiter=delimiter, skipinitialspace=True)
-            if (first := next(filter(None, rows)))[5:6] in _MMLU_ANSWERS and not any(first[6:]):
+            first = next(filter(None, rows))
+            if first[5:6] in _MMLU_ANSWERS and not any(first[6:]):
                 return 0, delimiter, _MMLU_COLUMNS
     if not headers:
         raise UserError(
@@ -241,7 +244,8 @@ def _table(path: Path, top: list[str], lines: Iterator[str], prompts: Prompts) -
     while True:
         place = f"{path}, line {skipped + reader.line_num + 1}"
         try:
-            if (cells := next(reader, None)) is None:
+            cells = next(reader, None)
+            if cells is None:
                 return
         except csv.Error as error:
             raise UserError(f"{place}: {error}; check its quotes") from error

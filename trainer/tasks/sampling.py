@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from node.episodes.wording import continuation
+from node.environments.chat_codec import continuation
 from node.errors import UserError
 from node.protocol.run import Sampling, Target
 from trainer.config import Config
@@ -46,7 +46,8 @@ def targets_for(config: Config, sampling: Sampling, chat: ChatFormat) -> tuple[T
     targets = []
     for tokens in config.length.targets:
         text = config.length.sentence.replace("{target}", str(tokens))
-        if len(sentence := continuation(chat.tokenizer.backend_tokenizer, text)) > 64:
+        sentence = continuation(chat.tokenizer.backend_tokenizer, text)
+        if len(sentence) > 64:
             raise UserError("length.sentence is longer than 64 tokens")
         targets.append(Target(tokens, sentence))
     return tuple(targets)

@@ -12,16 +12,16 @@ from node.errors import UserError
 from node.protocol.episodes import PYTHON
 from node.protocol.run import is_plugin
 from node.rewards.answers import ALTERNATIVE, boxes
-from node.runtime.documents.nesting import shallow
-from node.runtime.terminal.logs import warn_once
+from node.runtime.logs import warn_once
+from node.runtime.nesting import shallow
 from trainer.config import SourceConfig
 from trainer.tasks import questions
 from trainer.tasks.answers import ANSWERS, plain_answer, structure_in
 from trainer.tasks.cells import Cells, Unearnable, Unusable, cell, column_of, first_cell
 from trainer.tasks.choices import choices_in, gold_choice, listed
-from trainer.tasks.environments import Setting
+from trainer.tasks.environments import EnvSpec
 from trainer.tasks.guessing import REMEDY, doubt_row
-from trainer.tasks.problem import Problem, Turn
+from trainer.tasks.problem import ChatMessage, Problem
 from trainer.tasks.programs import Program, program_in, verification_info
 from trainer.tasks.rewards import Rewards
 from trainer.tasks.rows import MAX_ROW_SIZE, DecimalComma, Row
@@ -34,7 +34,7 @@ def understand(
     row: Row,
     source: SourceConfig,
     rewards: Rewards,
-    setting: Setting | None,
+    setting: EnvSpec | None,
     columns: Sequence[str],
 ) -> Problem:
     """Raises `Unusable` or `Unearnable` for a row that is no task.
@@ -65,7 +65,7 @@ def _played(
     cells: Cells,
     source: SourceConfig,
     rewards: Rewards,
-    setting: Setting,
+    setting: EnvSpec,
     columns: Sequence[str],
 ) -> Problem:
     """It needs an answer only if nothing else gives a reward, and may have no question."""
@@ -74,7 +74,7 @@ def _played(
     if source.has_own_rows and not cells["prompt"]:
         if not (setting.traits.has_reward or rewards.plugins):
             raise UserError(f"{source.plays} has no get_reward; name a reward in the config")
-        system = (Turn("system", cells["system"]),) if cells.get("system") else ()
+        system = (ChatMessage("system", cells["system"]),) if cells.get("system") else ()
         problem = questions.styled(Problem("", "", "", history=system, place=place), source)
         row = json.dumps(cells | {"prompt": [{"role": "user", "content": ""}]})
     else:
@@ -84,7 +84,8 @@ def _played(
             if "answer_column" in str(error) and not (rewards.built_in or source.plays == PYTHON):
                 raise Unearnable(f"{source.plays} has no get_reward, and {error}") from error
             raise
-        row = _row_for_code(cells, name := questions.prompt_column(cells, source), columns)
+        name = questions.prompt_column(cells, source)
+        row = _row_for_code(cells, name, columns)
         # What the environment adds follows at once, as in TRL, so the space at the end matters.
         asked = questions.as_messages(cell(cells, name))
         asked = asked[-1].get("content") if isinstance(asked, list) else asked

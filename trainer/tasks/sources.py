@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from node.errors import UserError
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.rewards.plugins import Plugin
 from node.runtime.files import hash_file
 from trainer.config import BUILT_IN_TASKS, SourceConfig
 from trainer.tasks import built_in
 from trainer.tasks.cells import Unearnable, Unusable
-from trainer.tasks.environments import setting_of
+from trainer.tasks.environments import env_spec_of
 from trainer.tasks.guessing import Guess
 from trainer.tasks.left_out import LeftOut
 from trainer.tasks.problem import Problem, ProblemSet
@@ -30,11 +30,11 @@ _MAX_COLUMNS = 16_384
 
 
 def load_problems(
-    source: SourceConfig, seed: int, abilities: Abilities, by_owner: bool = False
+    source: SourceConfig, seed: int, capabilities: Capabilities, by_owner: bool = False
 ) -> ProblemSet:
     """A built-in set heeds the source's rewards only if it is graded `by_owner`."""
     if source.source not in BUILT_IN_TASKS:
-        read = (each for _, each in read_source(source, seed, abilities))
+        read = (each for _, each in read_source(source, seed, capabilities))
         return ProblemSet(read, has_episodes=bool(source.plays))
     match source.source:
         case "lookup":
@@ -43,8 +43,8 @@ def load_problems(
             found = built_in.tiny()
         case _:
             found = built_in.tiny_long()
-    rewards = rewards_of(source, abilities) if by_owner else Rewards()
-    setting = setting_of(source, abilities)
+    rewards = rewards_of(source, capabilities) if by_owner else Rewards()
+    setting = env_spec_of(source, capabilities)
 
     def adapted(number: int, problem: Problem) -> Problem:
         row = json.dumps({"prompt": problem.question, "answer": problem.answer})
@@ -59,23 +59,23 @@ def load_problems(
 
 
 def read_source(
-    source: SourceConfig, seed: int, abilities: Abilities
+    source: SourceConfig, seed: int, capabilities: Capabilities
 ) -> Iterator[tuple[Row, Problem]]:
-    return ((row, problem) for _, row, problem in read_numbered(source, seed, abilities))
+    return ((row, problem) for _, row, problem in read_numbered(source, seed, capabilities))
 
 
 def read_numbered(
-    source: SourceConfig, seed: int, abilities: Abilities
+    source: SourceConfig, seed: int, capabilities: Capabilities
 ) -> Iterator[tuple[int, Row, Problem]]:
     """Rows are numbered from 1, with those that are left out."""
-    rewards, setting = rewards_of(source, abilities), setting_of(source, abilities)
-    rows: Iterable[Row] = _rows(source, seed, abilities)
+    rewards, setting = rewards_of(source, capabilities), env_spec_of(source, capabilities)
+    rows: Iterable[Row] = _rows(source, seed, capabilities)
     columns: Sequence[str] = ()
     if rewards.plugins or (setting and not source.has_own_rows):
         if _is_file(source.source) and not os.path.isfile(source.source):
             rows = [*rows]  # A pipe can be read only once.
         columns = _columns_of(rows)
-        rows = rows if isinstance(rows, list) else _rows(source, seed, abilities)
+        rows = rows if isinstance(rows, list) else _rows(source, seed, capabilities)
     left_out, guess, kept = LeftOut(), Guess(), 0
     for number, row in enumerate(rows, 1):
         try:
@@ -101,18 +101,18 @@ def _columns_of(rows: Iterable[Row]) -> list[str]:
     return [*columns]
 
 
-def hash_source(source: SourceConfig, seed: int, abilities: Abilities) -> str:
+def hash_source(source: SourceConfig, seed: int, capabilities: Capabilities) -> str:
     """Stands for what a source holds, however a release would understand that."""
     name = source.source
     if name in BUILT_IN_TASKS or source.has_own_rows:
         return name
-    if _is_file(name) and not any(each.name == name for each in abilities.generators):
+    if _is_file(name) and not any(each.name == name for each in capabilities.generators):
         with suppress(OSError):  # Reading the tasks will say what is wrong.
             if os.path.isfile(name):
                 return hash_file(Path(name))
         return secrets.token_hex()  # A pipe can be read only once.
     digest = hashlib.sha256()
-    for _, row in _rows(source, seed, abilities):
+    for _, row in _rows(source, seed, capabilities):
         digest.update(json.dumps(row, default=str, skipkeys=True).encode())
     return digest.hexdigest()
 
@@ -121,11 +121,11 @@ def _is_file(name: str) -> bool:
     return (os.path.exists(name) or name.lower().endswith(SUFFIXES)) and not os.path.isdir(name)
 
 
-def _rows(source: SourceConfig, seed: int, abilities: Abilities) -> Iterator[Row]:
+def _rows(source: SourceConfig, seed: int, capabilities: Capabilities) -> Iterator[Row]:
     name = source.source
-    if source.has_own_rows and (setting := setting_of(source, abilities)):
+    if source.has_own_rows and (setting := env_spec_of(source, capabilities)):
         return ((f"{source.plays}, row {n}", row) for n, row in enumerate(setting.rows(seed), 1))
-    if generator := next((each for each in abilities.generators if each.name == name), None):
+    if generator := next((each for each in capabilities.generators if each.name == name), None):
         return _generated(generator, seed)
     if _is_file(name):
         return read_rows(Path(name), prompt_columns(source))

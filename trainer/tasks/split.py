@@ -13,7 +13,7 @@ from trainer.tasks.problem import Problem
 T = TypeVar("T")
 
 
-class Split(Generic[T]):
+class HeldOutSplit(Generic[T]):
     """Holds out the prompts with the highest hashes, so a repeated one is never on both sides.
 
     Where episodes have too few rows to spare one, it is their seeds that tell them apart. The first
@@ -60,7 +60,7 @@ class Split(Generic[T]):
 def held_out_of(
     tasks: Iterable[tuple[Problem, Task]], count: int, seed: int, is_dated: bool
 ) -> list[Problem]:
-    split = Split[Problem](count, seed, is_dated)
+    split = HeldOutSplit[Problem](count, seed, is_dated)
     for problem, task in tasks:
         list(split.offer(problem, problem, task))
     list(split.trim())

@@ -18,14 +18,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from node.engines.choice import EngineChoice
 from node.engines.interface import Engine, Request, Turn
-from node.engines.model import DTYPES, empty_model, safe_settings
 from node.engines.vllm.launch import memory_on_cpu, memory_on_gpus
-from node.engines.vllm.steering import Sample
+from node.engines.vllm.logits import SeededSequence
 from node.errors import UserError
+from node.model.files import has_adapter
+from node.model.loading import DTYPES, empty_model, safe_settings
 from node.proof.rollouts import Completion
 from node.proof.turns import Observation, interleaved
 from node.protocol.run import Precision, Sampling
-from node.runtime.documents.model_files import has_adapter
 from node.runtime.hardware import visible_cards
 from node.runtime.scratch import ScratchFolder
 from node.runtime.watchdog import patiently
@@ -114,7 +114,8 @@ class VllmEngine(Engine):
 
     def add(self, ticket: int, request: Request, sampling: Sampling) -> None:
         model = self._config.model_config
-        if (length := len(request.prompt) + sampling.max_tokens) > model.max_model_len:
+        length = len(request.prompt) + sampling.max_tokens
+        if length > model.max_model_len:
             raise UserError(  # vLLM would cut the completion short.
                 f"a prompt and its completion may take {length} tokens, and vLLM has room for "
                 f"{model.max_model_len}; allow it more memory, or ask for fewer tokens"
@@ -169,7 +170,8 @@ class VllmEngine(Engine):
         sampling, samples = self._sampling, {}
         earlier = [each.name for each in drawings if each.name]
         for each in drawings:
-            room = sampling.max_tokens - len(sequence := each.sequence())
+            sequence = each.sequence()
+            room = sampling.max_tokens - len(sequence)
             parameters = SamplingParams(
                 temperature=0,
                 max_tokens=min(room, each.request.turn_tokens or room),
@@ -185,7 +187,7 @@ class VllmEngine(Engine):
             )
             self._running[key] = each
             seed, given = each.request.seeds[each.sample], len(prompt) - len(each.tokens)
-            samples[each.name] = Sample(each.number, seed, given)
+            samples[each.name] = SeededSequence(each.number, seed, given)
         self.llm.collective_rpc("intellect_add", args=(samples, sampling.temperature, earlier))
 
     def _end(self, drawing: _Drawing) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from transformers import AutoConfig
 
 from node.engines.choice import EngineChoice
-from node.engines.folder.settings import why_only_torch
-from node.engines.model import safe_settings
 from node.errors import UserError
+from node.model.loading import safe_settings
+from node.model.settings import why_only_torch
 from node.protocol.fields import GiB
 from node.protocol.run import Precision
 from node.runtime.hardware import Card
@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 def uses_vllm(folder: Path, precision: Precision, choice: EngineChoice) -> bool:
     """False if vLLM cannot run this model, and the choice lets torch take its place."""
-    if not (cause := _why_not_vllm(folder, precision, choice.falls_back)):
+    cause = _why_not_vllm(folder, precision, choice.falls_back)
+    if not cause:
         return True
     if not choice.falls_back:
         raise UserError(f"vLLM cannot run this model: {cause}; pass --engine torch")
@@ -76,7 +77,8 @@ def memory_on_cpu(choice: EngineChoice, weights: int) -> dict[str, Any]:
     """Options for `vllm.LLM`. `weights` is in bytes."""
     if choice.max_memory is None:
         return {"kv_cache_memory_bytes": _CPU_CACHE}
-    if (room := choice.max_memory - weights - _CPU_OVERHEAD) <= 0:
+    room = choice.max_memory - weights - _CPU_OVERHEAD
+    if room <= 0:
         raise UserError(
             f"vLLM needs over {(weights + _CPU_OVERHEAD) / 1e9:.1f} GB for this model, "
             "which --max-memory does not allow"

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from node.engines.model import empty_model
-from node.engines.vllm.steering import Row, Sample, Steering
-from node.engines.weights import merged_tensors
+from node.engines.vllm.logits import Row, SeededLogitsProcessor, SeededSequence
+from node.model.files import has_adapter
+from node.model.loading import empty_model
+from node.model.weights import merged_tensors
 from node.protocol.run import Precision
-from node.runtime.documents.model_files import has_adapter
 from node.runtime.watchdog import report_progress
 
 #: The rows of the logits that are being computed.
@@ -30,7 +30,7 @@ class Extension:
     use_v2_model_runner: bool
 
     def intellect_install(self) -> None:
-        self._intellect_steering = steering = Steering(proves=self.rank == 0)
+        self._intellect_steering = steering = SeededLogitsProcessor(proves=self.rank == 0)
         rows = (_rows_of_v2 if self.use_v2_model_runner else _rows_of_v1)(self.model_runner)
         model = self.model_runner.get_model()
         stock = model.compute_logits
@@ -45,7 +45,7 @@ class Extension:
         model.compute_logits = compute_logits
 
     def intellect_add(
-        self, samples: dict[str, Sample], temperature: float, earlier: list[str]
+        self, samples: dict[str, SeededSequence], temperature: float, earlier: list[str]
     ) -> None:
         self._intellect_steering.add(samples, temperature, earlier)
 
@@ -53,7 +53,8 @@ class Extension:
         return self._intellect_steering.finish(lengths)
 
     def intellect_load(self, folder: str, precision: Precision) -> None:
-        if has_adapter(path := Path(folder)):
+        path = Path(folder)
+        if has_adapter(path):
             outline = empty_model(path, precision, torch.device("meta"))
             self.reload_weights(weights_iterator=merged_tensors(outline, path, self.device))
         else:

@@ -37,7 +37,8 @@ _OPERATIONS: dict[str, Any] = {
 
 def run_job(job: dict[str, Any]) -> None:
     name = "__main__" if job["mode"] == "script" else MODULE
-    space = vars(module := ModuleType(name))
+    module = ModuleType(name)
+    space = vars(module)
     sys.modules[name], space["__file__"] = module, "/tmp/solution.py"
     stock = open
 

@@ -17,7 +17,7 @@ from math_verify import grader, verify
 
 from node.rewards.answers import ALTERNATIVE, boxed_values
 from node.rewards.math.confinement import confine, cpu_limit
-from node.rewards.math.finding import readings
+from node.rewards.math.extraction import readings
 from node.rewards.math.notation import CHOICE, as_latex, number_and_unit, tidied, without_markup
 
 # A longer value is right only if it is the gold, letter for letter.
@@ -83,7 +83,8 @@ def _same(gold: str, given: str) -> bool:
         others = re.findall(r"\(([A-J])\)|(?:^|,|\bor|\band) ([A-J])\b|\b([A-J])[.)] ", said[2:])
         chosen = re.match(CHOICE, said)
         return chosen is not None and {letter[1]} == {chosen[1], *map("".join, others)}
-    if len(parts := _split(gold, _SEPARATOR)) > 1 and len(offered := _split(given, _SEPARATOR)) > 1:
+    parts = _split(gold, _SEPARATOR)
+    if len(parts) > 1 and len(offered := _split(given, _SEPARATOR)) > 1:
         return _same_parts(parts, offered)
     if _is_words(plain) or _is_words(said):
         return re.sub(r"[ .]", "", plain).lower() == re.sub(r"[ .]", "", said).lower()
@@ -102,7 +103,8 @@ def _same_parts(parts: list[str], offered: list[str]) -> bool:
     if all(re.fullmatch("[A-Z][a-z]*", name) for name in names) and names != sorted(names):
         return len(parts) == len(offered) and all(map(_same, parts, offered))
     for part in parts:
-        if (match := next((each for each in offered if _same(part, each)), None)) is None:
+        match = next((each for each in offered if _same(part, each)), None)
+        if match is None:
             return False
         offered.remove(match)
     return not offered
@@ -139,7 +141,8 @@ def _same_value(gold: str, given: str) -> bool:
         return len(terms) == len(given_terms) and all(map(_same_value, *ratios))
     if len(terms) == 1 and re.fullmatch(_TIME, given):
         return False
-    if (value := _parsed(given)) is None:
+    value = _parsed(given)
+    if value is None:
         return False
     return bool(verify(_parsed(gold), value, allow_set_relation_comp=True, timeout_seconds=None))
 

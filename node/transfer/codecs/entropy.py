@@ -36,12 +36,13 @@ def encode(values: Values, ends: Ints) -> bytes:
     return b"".join((len(stream).to_bytes(4, "little"), stream.data, words[first:].data))
 
 
-class Decoder:
+class EntropyDecoder:
     """Reads runs in order. Their lengths are the caller's to know, and to bound."""
 
     def __init__(self, data: bytes) -> None:
         size = int.from_bytes(data[:4], "little")
-        if (rest := len(data) - 4 - size) < 16 or rest % 2:
+        rest = len(data) - 4 - size
+        if rest < 16 or rest % 2:
             raise Refused("bad-patch", "the patch is cut short")
         self._bits = np.frombuffer(data[4 : 4 + size] + bytes(8 + -size % 4), "<u4")
         self._words = np.frombuffer(data[4 + size :], "<u2")

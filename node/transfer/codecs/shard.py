@@ -88,7 +88,8 @@ def _width(size: int, dtype: Dtype) -> int:
 
 def _expand(data: memoryview, size: int) -> bytes:
     try:
-        if (stated := zstandard.frame_content_size(data)) != size:
+        stated = zstandard.frame_content_size(data)
+        if stated != size:
             reason = "bad-patch" if 0 <= stated < size else "oversized"
             raise Refused(reason, f"compressed data does not expand to its stated {size} bytes")
         return zstandard.decompress(data)  # It stops with an error at the size in the frame.

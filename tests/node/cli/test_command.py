@@ -7,7 +7,7 @@ import pytest
 
 from node.cli.command import run_until_stopped
 from node.errors import GaveUp
-from node.runtime.concurrency import Changes
+from node.runtime.concurrency import Condition
 
 
 def test_a_signal_stops_the_work_even_if_it_comes_together_with_a_time_out():
@@ -17,7 +17,7 @@ def test_a_signal_stops_the_work_even_if_it_comes_together_with_a_time_out():
 
     async def work():
         asyncio.get_running_loop().call_soon(signal_and_stall)
-        await Changes().next(0.02)
+        await Condition().next(0.02)
         await asyncio.sleep(5)
 
     assert run_until_stopped(work()) is False

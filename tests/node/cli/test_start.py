@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from node.runtime.hardware import detect_hardware
-from node.runtime.terminal.output import printable
+from node.runtime.output import printable
 from tests.support.commands import LOOPBACK
 from tests.support.waiting import wait_for
 

@@ -34,7 +34,7 @@ def test_long_honest_groups_pass_thresholds_from_short_ones(tmp_path, precision)
     thresholds, worker = calibrated(folder, precision), Worker(folder, precision)
     assigned = [*worker.groups(1, 4, 125), *worker.groups(1, 64, 500)]
     assigned.append(worker.planted(*assigned[0]))
-    found = [judge(*each, thresholds).judgement for each in worker.figures(assigned)]
+    found = [judge(*each, thresholds).judgement for each in worker.statistics(assigned)]
     assert found == ["accepted", "accepted", "fraud"]
 
 

@@ -49,7 +49,7 @@ def test_each_cheat_fails_its_check(tiny, cheat, check, proofs_hold):
     parquet = tiny.file_from(tiny.as_a(cheat), work)
     (findings,) = tiny.compute.checker.validate(tiny.folder, [GroupFile(work, parquet)], FP32)
     assert ("fraud", check) in [(each.judgement, each.check) for each in findings]
-    assert all((each.figures["mean_mantissa"] < 0.02) == proofs_hold for each in findings)
+    assert all((each.statistics["mean_mantissa"] < 0.02) == proofs_hold for each in findings)
 
 
 @pytest.mark.parametrize(

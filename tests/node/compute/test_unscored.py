@@ -28,9 +28,9 @@ def with_grader(recipe, grader):
 
 
 def test_no_score_is_never_a_0_and_never_fraud(tiny, tmp_path):
-    abilities = allowing(tmp_path, SOURCE, "mine")
-    recipe = with_grader(tiny.recipe, label := abilities.plugins[-1].label)
-    compute = start_compute(recipe, None, abilities)
+    capabilities = allowing(tmp_path, SOURCE, "mine")
+    recipe = with_grader(tiny.recipe, label := capabilities.plugins[-1].label)
+    compute = start_compute(recipe, None, capabilities)
     work = [
         replace(each, grader=label, task=Task(each.task.prompt, f'{{"prompt": "{prompt}"}}'))
         for each, prompt in zip(tiny.assignments(), ("some", "none"), strict=True)

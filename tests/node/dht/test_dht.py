@@ -165,7 +165,7 @@ async def test_a_node_that_does_not_serve_can_look_up_and_is_never_advertised(sw
     async with open_dht(Key(), ANY_PORT) as client:
         assert await client.join([nodes[0].address])
         assert await client.get(name) == record
-        assert [node.figures["dht_peers"] for node in nodes] == [3] * 4
+        assert [node.metrics["dht_peers"] for node in nodes] == [3] * 4
 
 
 async def test_a_frozen_peer_is_not_waited_for(swarm):
@@ -177,7 +177,7 @@ async def test_a_frozen_peer_is_not_waited_for(swarm):
     nodes[3]._token.run_sync_soon(thawed.wait)
     try:
         assert await nodes[2].get(name) == record
-        assert nodes[2].figures["dht_peers"] == 3  # So the request to it has not timed out yet.
+        assert nodes[2].metrics["dht_peers"] == 3  # So the request to it has not timed out yet.
     finally:
         thawed.set()
 
@@ -197,7 +197,7 @@ async def test_records_and_providers_are_bounded_and_the_stalest_give_way(swarm,
     for key, node in zip(keys[1:], nodes[1:], strict=True):
         await node.put(entries.node_key(key.public), key.sign(node_record()).raw)
         await node.provide("topic")
-    assert nodes[0].figures["dht_records"] == 2
+    assert nodes[0].metrics["dht_records"] == 2
     assert await nodes[0].get(entries.node_key(keys[1].public)) is None
     assert set(await nodes[0].providers("topic")) == {keys[2].public, keys[3].public}
 
@@ -218,7 +218,7 @@ async def test_a_node_that_has_met_the_public_dials_only_its_own_private_bootstr
     )
     async with open_dht(Key(), ANY_PORT, scope) as node:
         assert await node.join([swarm[1][0].address])
-        assert node.figures["dht_connections"] == 1
+        assert node.metrics["dht_connections"] == 1
 
 
 async def test_a_dial_back_must_find_the_askers_own_certificate(swarm, loopback):
@@ -236,7 +236,7 @@ async def test_names_and_ipv6_work(listen, named):
         serving(Key(), Endpoint(listen, 0)) as node,
     ):
         assert await node.join([f"{named}/tcp/{first.address.split('/tcp/')[1]}"])
-        await eventually(lambda: first.figures["dht_peers"] == 1)
+        await eventually(lambda: first.metrics["dht_peers"] == 1)
 
 
 async def test_a_node_remembers_peers_that_joined_after_it_without_waiting_to_rejoin(

@@ -8,13 +8,13 @@ import torch
 from msgspec.structs import replace as replace_field
 from transformers import AutoConfig
 
-from node.engines import attention
 from node.engines.interface import Request
-from node.engines.model import OUR_ATTENTION, build_model, context_of
-from node.engines.prefill import Sample, pack, prefill
 from node.engines.replay import measure
-from node.engines.torch_engine import TorchEngine
+from node.engines.torch.engine import TorchEngine
 from node.errors import UserError
+from node.model import attention
+from node.model.loading import OUR_ATTENTION, build_model, context_of
+from node.model.prefill import Sample, pack, prefill
 from node.proof.rollouts import Completion, Group
 from node.proof.thresholds import PROFILES, judge
 from node.proof.toploc import build_proofs
@@ -38,7 +38,7 @@ class Case:
     def finding(self, group):
         assignment = Assignment(0, 0, Task(REQUEST.prompt, ""), "", REQUEST.seeds)
         (measured,) = measure(self.model, [(assignment, group)], 1.0)
-        return judge(measured.figures, group.token_count, PROFILES["fp32"])
+        return judge(measured.statistics, group.token_count, PROFILES["fp32"])
 
     def logs(self, model, completion):
         logits = model(torch.tensor([REQUEST.prompt + completion.tokens])).logits[0, 19:-1]
@@ -76,14 +76,14 @@ def test_a_training_step_follows_the_gradient_that_transformers_gives(case, tmp_
     shutil.copytree(case.folder, description, ignore=lambda *_: ["model.safetensors"])
     config = tiny_config(groups_per_step=1, optimizer_steps=1, kl_coefficient=0.0)
     learner = Learner(replace_field(config, model=str(case.folder)), description)
-    figures = learner.train([case.group])
+    statistics = learner.train([case.group])
     rewards = torch.tensor(case.group.rewards)
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
     means = torch.stack([case.logs(case.reference, c).mean() for c in case.group.completions])
     (advantages * means).mean().backward()
     gradients = [each.grad for each in case.reference.parameters() if each.grad is not None]
     norm = torch.nn.utils.get_total_norm(gradients).item()
-    assert figures["grad_norm"] == pytest.approx(norm, rel=0.01)
+    assert statistics["grad_norm"] == pytest.approx(norm, rel=0.01)
     pairs = zip(learner.weights.values(), case.reference.parameters(), strict=True)
     assert sum(((new - old) * old.grad).sum() for new, old in pairs if old.grad is not None) > 0
 

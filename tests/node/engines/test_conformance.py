@@ -8,9 +8,9 @@ import torch
 from msgspec.structs import replace
 
 from node.engines.interface import Request
-from node.engines.model import build_model
 from node.engines.replay import measure
 from node.engines.vllm.engine import VllmEngine
+from node.model.loading import build_model
 from node.proof.checks import check_form
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
@@ -65,7 +65,7 @@ def judgements(folder, results, sampling=SAMPLING):
     assert [check_form(*pair, sampling, str) for pair in assigned] == [None] * 3
     measured = measure(build_model(folder, "fp32"), assigned, sampling.temperature)
     return {
-        judge(each.figures, group.token_count, PROFILES["fp32"]).judgement
+        judge(each.statistics, group.token_count, PROFILES["fp32"]).judgement
         for each, (_, group) in zip(measured, assigned, strict=True)
     }
 
@@ -81,7 +81,7 @@ def test_an_adapter_counts_from_the_start_and_after_each_swap(name, tmp_path):
         child.remote.load(second)
         made.append(child.remote.generate(REQUESTS, SAMPLING))
     for own, other, results in zip((first, second), (second, first), made, strict=True):
-        found = [judgements(folder, results) for folder in (own, other, run.adapting.base)]
+        found = [judgements(folder, results) for folder in (own, other, run.lora_spec.base)]
         assert found == [{"accepted"}, {"fraud"}, {"fraud"}]
 
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 from msgspec.structs import replace as replace_field
 
-from node.engines.decoding import paged
-from node.engines.decoding.decoder import cache_bytes_a_token
 from node.engines.interface import Request
-from node.engines.model import build_model
 from node.engines.replay import measure
-from node.engines.torch_engine import TorchEngine
+from node.engines.torch import paged
+from node.engines.torch.decoder import cache_bytes_a_token
+from node.engines.torch.engine import TorchEngine
+from node.model.loading import build_model
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
 from node.proof.turns import Observation
@@ -82,7 +82,7 @@ def test_draws_that_followed_another_observation_do_not_replay(tmp_path):
     group = Group(0, request.prompt, altered, ())
     task = Assignment(0, 0, Task(request.prompt, ""), "", request.seeds)
     (measured,) = measure(build_model(tmp_path, "fp32"), [(task, group)], 1.0)
-    assert judge(measured.figures, group.token_count, PROFILES["fp32"]).judgement == "fraud"
+    assert judge(measured.statistics, group.token_count, PROFILES["fp32"]).judgement == "fraud"
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 8192])
@@ -102,8 +102,10 @@ def test_only_the_models_tokens_have_a_loss(loss, micro_batch_tokens, tmp_path):
     rules = {"groups_per_step": 1, "loss": loss, "scale_rewards": "none", "max_grad_norm": 1e6}
     config = tiny_config(**rules, entropy_coefficient=0.01, micro_batch_tokens=micro_batch_tokens)
     config = replace_field(config, model=str(tmp_path), precision="fp32")
-    _, gradients, figures = last_update(Ranks(), config, tmp_path, None, [group.without_proofs()])
-    assert figures["loss"] == pytest.approx(expected.mean().item(), rel=1e-5)
+    _, gradients, statistics = last_update(
+        Ranks(), config, tmp_path, None, [group.without_proofs()]
+    )
+    assert statistics["loss"] == pytest.approx(expected.mean().item(), rel=1e-5)
     ours = torch.cat([each.flatten().cpu() for each in gradients.values()])
     theirs = torch.cat([each.grad.flatten() for each in stock.parameters()])
     assert (ours - theirs).norm() < 1e-5 * theirs.norm()

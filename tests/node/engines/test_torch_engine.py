@@ -5,16 +5,16 @@ import shutil
 import pytest
 import torch
 
-from node.engines.decoding.decoder import cache_bytes_a_token
-from node.engines.decoding.packing import Packing
-from node.engines.decoding.paged import PagedDecoder
 from node.engines.interface import Request
-from node.engines.model import OUR_ATTENTION, build_model, logits_of
-from node.engines.prefill import Sample, pack, prefill
-from node.engines.torch_engine import TorchEngine
-from node.engines.tree import grow_trees, run_trees
-from node.engines.weights import load_weights
+from node.engines.torch.decoder import cache_bytes_a_token
+from node.engines.torch.engine import TorchEngine
+from node.engines.torch.paged import PagedDecoder
+from node.engines.torch.prepacking import PrepackedLinears
 from node.errors import UserError
+from node.model.loading import OUR_ATTENTION, build_model, logits_of
+from node.model.prefill import Sample, pack, prefill
+from node.model.prefix_tree import grow_trees, run_trees
+from node.model.weights import load_weights
 from node.proof.sampling import Distributions
 from node.proof.toploc import compare
 from node.protocol.run import Sampling
@@ -108,8 +108,8 @@ def test_packed_weights_follow_each_new_policy(precision, tmp_path):
     for seed in range(2):
         random_model("qwen2", tmp_path / str(seed), seed, width=256)
     model = build_model(tmp_path / "0", precision)
-    packing, hidden = Packing(model, 1 << 30), torch.randn(3, 256, dtype=model.dtype)
-    assert packing.size > 0 == Packing(model, packing.size - 1).size
+    packing, hidden = PrepackedLinears(model, 1 << 30), torch.randn(3, 256, dtype=model.dtype)
+    assert packing.size > 0 == PrepackedLinears(model, packing.size - 1).size
     for seed in range(2):
         load_weights(model, tmp_path / str(seed))
         with packing.in_use():
@@ -123,8 +123,8 @@ def test_packed_weights_change_no_token(architecture, tmp_path, monkeypatch):
     random_model(architecture, tmp_path)
     model, sampling = build_model(tmp_path, "fp32"), Sampling(4, 12, 1.0)
     expected = TorchEngine(model, packs=False).generate(REQUESTS, sampling)
-    monkeypatch.setattr("node.engines.decoding.packing._FEWEST_WEIGHTS", 1)
-    assert Packing(model, 1 << 30).size > 0
+    monkeypatch.setattr("node.engines.torch.prepacking._FEWEST_WEIGHTS", 1)
+    assert PrepackedLinears(model, 1 << 30).size > 0
     assert tokens_of(TorchEngine(model).generate(REQUESTS, sampling)) == tokens_of(expected)
 
 
@@ -171,7 +171,7 @@ def assert_as_separate_sequences(architecture, folder, samples, packs):
 def test_a_pack_gives_the_log_probabilities_and_gradients_of_separate_sequences(
     limits, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("node.engines.memory.footprint._SLICE_LOGITS", 600)
+    monkeypatch.setattr("node.model.memory.footprint._SLICE_LOGITS", 600)
     samples = [((1, 2), (3, 4, 5)), ((1, 2), (3, 6)), ((1, 7, 8), (9,)), ((1, 2), (3, 6))]
     samples = [Sample(*each) for each in samples]
     assert_as_separate_sequences("qwen2", tmp_path, samples, pack(samples, *limits))
@@ -184,9 +184,9 @@ def test_a_pack_gives_the_log_probabilities_and_gradients_of_separate_sequences(
 def test_long_answers_share_their_prompt_and_give_what_separate_sequences_do(
     architecture, mask_entries, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("node.engines.memory.footprint._SLICE_LOGITS", 1 << 14)
-    monkeypatch.setattr("node.engines.attention._MASK_ENTRIES", mask_entries)
-    monkeypatch.setattr("node.engines.tree.TREE_TOKENS", 64)
+    monkeypatch.setattr("node.model.memory.footprint._SLICE_LOGITS", 1 << 14)
+    monkeypatch.setattr("node.model.attention._MASK_ENTRIES", mask_entries)
+    monkeypatch.setattr("node.model.prefix_tree.TREE_TOKENS", 64)
     rng, prompt = random.Random(0), tuple(range(40))
     answers = [(first, *rng.choices(range(300), k=30 + first)) for first in range(4)]
     samples = [Sample(prompt, each) for each in (*answers, answers[0], (*answers[1][:9], 299, 0))]

@@ -8,7 +8,7 @@ from node.proof import polynomial
 from node.proof.audit import audit, check_witnesses
 from node.proof.rollouts import Completion, read_groups, write_groups
 from node.proof.thresholds import PROFILES
-from node.protocol.pool import ENGINE_FAILURE, Finding
+from node.protocol.findings import Check, Finding
 from node.protocol.tasks import GroupFile
 from node.protocol.thresholds import Limits, Thresholds
 from sim.cheats.workers import QuantisedWeights
@@ -113,7 +113,7 @@ def test_missing_or_malformed_witnesses_are_proof_by_themselves(tiny, honest_wor
 
 def test_a_failure_of_either_machine_is_nobodys_fault(tiny, honest_work):
     group, honest, certified = honest_work
-    failed = Finding("inconclusive", ENGINE_FAILURE)
+    failed = Finding("inconclusive", Check.ENGINE)
     assert audited(tiny, group, failed, certified)[0] == "accepted"
     assert audited(tiny, group, honest, failed)[0] == "accepted"
 
@@ -121,11 +121,11 @@ def test_a_failure_of_either_machine_is_nobodys_fault(tiny, honest_work):
 def test_a_margin_that_a_worker_put_between_close_thresholds_blames_no_validator(tiny, honest_work):
     group, approval, _ = honest_work
     close = Thresholds(Limits(8, 1, 1, 1.0, 1.0), Limits(8, 1, 1, 1.1, 3.0))
-    accusation = Finding("fraud", "sampling")
+    accusation = Finding("fraud", Check.SAMPLING)
 
     def against(claimed, judgement, margin):
-        figures = {"worst_margin": margin, "mean_margin": 0.0}
-        certified = Finding(judgement, "sampling" * (judgement == "fraud"), figures=figures)
+        statistics = {"worst_margin": margin, "mean_margin": 0.0}
+        certified = Finding(judgement, "sampling" * (judgement == "fraud"), statistics=statistics)
         return audited(tiny, group, claimed, certified, close)[0]
 
     assert [against(approval, "fraud", margin) for margin in (1.2, 2.1)] == ["accepted", "fraud"]

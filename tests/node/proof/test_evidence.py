@@ -5,12 +5,13 @@ import pytest
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from node.proof.evidence import Charge, Evidence, open_evidence
+from node.proof.evidence import Accusation, Evidence, open_evidence
 from node.proof.thresholds import PROFILES
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Key
 from node.protocol.fields import Blob, digest_of, encode
-from node.protocol.pool import Finding, Invite, Submission
+from node.protocol.findings import Finding
+from node.protocol.pool import Invite, Submission
 from node.protocol.run import Source
 from node.protocol.tasks import Index, Page, Task
 from sim.cheats.workers import PlantedAnswer
@@ -39,8 +40,10 @@ def accuse(loopback, tiny, tmp_path):
         sent = worker.sign(
             Submission(0, manifest.digest, 0, 1, digest_of(parquet), (grader,)), run.digest
         )
-        charge = loopback.sign(Charge(worker.public, "x", sent.digest, invite, PROFILES["fp32"]))
-        evidence = Evidence(run.raw, charge.raw, manifest.raw, sent.raw, parquet, (page, index))
+        accusation = loopback.sign(
+            Accusation(worker.public, "x", sent.digest, invite, PROFILES["fp32"])
+        )
+        evidence = Evidence(run.raw, accusation.raw, manifest.raw, sent.raw, parquet, (page, index))
         (tmp_path / "slash").write_bytes(encode(replace(evidence, **changes)))
 
     return write
@@ -78,8 +81,8 @@ async def test_a_reward_of_a_grader_that_is_gone_proves_nothing(
     accuse, tiny, tmp_path, grader, version, check, judgement
 ):
     await accuse(tiny.compute.generator, grader, version)
-    (exhibit,) = await open_evidence(tmp_path / "slash")
-    assert exhibit.of_the_accused([Finding("fraud", check)])[0].judgement == judgement
+    (item,) = await open_evidence(tmp_path / "slash")
+    assert item.of_the_accused([Finding("fraud", check)])[0].judgement == judgement
 
 
 @pytest.mark.parametrize("change", [{"parquet": b"swapped"}, {"tasks": ()}, {"charge": b""}])

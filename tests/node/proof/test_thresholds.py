@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from node.proof.fitting import Survey, means_of, suggest, widest
+from node.proof.calibration import CalibrationSample, means_of, suggest, widest
 from node.proof.thresholds import (
     CHECKS,
     LEVELS,
@@ -17,14 +17,16 @@ from node.proof.thresholds import (
     limit,
 )
 from node.protocol.fields import decode, encode
-from node.protocol.thresholds import Figures, Limits, Mean, Thresholds
+from node.protocol.thresholds import Limits, Mean, Statistics, Thresholds
 
 FP32, BF16 = PROFILES["fp32"], PROFILES["bf16"]
 LENGTHS = (1, 16, 500, 1024, 32_000, 256 * 131_072)
 STORED = {"noise": Limits(16, 5, 2.2, 1.0, 0.0045), "gross": Limits(48, 16, 7, 5, 0.03)}
 
-groups = st.tuples(st.builds(Figures, *[st.floats(0, 100)] * 5), st.integers(1, LENGTHS[-1]))
-surveys = st.builds(Survey, st.sampled_from([*PROFILES]), st.lists(groups, min_size=1, max_size=6))
+groups = st.tuples(st.builds(Statistics, *[st.floats(0, 100)] * 5), st.integers(1, LENGTHS[-1]))
+surveys = st.builds(
+    CalibrationSample, st.sampled_from([*PROFILES]), st.lists(groups, min_size=1, max_size=6)
+)
 
 
 def limits(thresholds):
@@ -38,21 +40,21 @@ def allows_all_that(wide, narrow):
     return all(a >= b * (1 - 1e-12) for a, b in zip(wide, narrow, strict=True))
 
 
-def test_a_marginal_figure_is_inconclusive():
-    figures = [Figures(0, 0, 0, margin, 0) for margin in (0.001, 0.1, 3.0)]
-    judgements = [judge(each, 1024, FP32).judgement for each in figures]
+def test_a_marginal_statistic_is_inconclusive():
+    statistics = [Statistics(0, 0, 0, margin, 0) for margin in (0.001, 0.1, 3.0)]
+    judgements = [judge(each, 1024, FP32).judgement for each in statistics]
     assert judgements == ["accepted", "inconclusive", "fraud"]
 
 
 def test_a_short_group_gets_more_room_for_its_means_and_a_long_one_for_its_worst():
-    mean = Figures(0, 0, 0, 0, limit(FP32, "noise", "mean_margin", 1024) * 1.2)
-    worst = Figures(0, 0, 0, FP32.noise.worst_margin * 1.2, 0)
+    mean = Statistics(0, 0, 0, 0, limit(FP32, "noise", "mean_margin", 1024) * 1.2)
+    worst = Statistics(0, 0, 0, FP32.noise.worst_margin * 1.2, 0)
     passes = [judge(f, n, FP32).judgement == "accepted" for f in (mean, worst) for n in (64, 99999)]
     assert passes == [True, False, False, True]
 
 
 def test_the_bias_of_bf16_passes_at_every_length():
-    honest = Figures(0, 1.5, 1.5, 0, 0)
+    honest = Statistics(0, 1.5, 1.5, 0, 0)
     assert {judge(honest, tokens, BF16).judgement for tokens in LENGTHS} == {"accepted"}
 
 
@@ -87,7 +89,7 @@ def test_the_widest_of_two_narrows_neither(survey):
 def test_bias_and_spread_are_told_apart():
     rng = random.Random(0)
     lengths = rng.choices([100, 1000, 10_000], k=400)
-    honest = [(Figures(0, 0, rng.gauss(1.5, 3 / math.sqrt(n)), 0, 0), n) for n in lengths]
+    honest = [(Statistics(0, 0, rng.gauss(1.5, 3 / math.sqrt(n)), 0, 0), n) for n in lengths]
     found = means_of(honest).mean_mantissa
     assert (found.bias, found.spread) == (pytest.approx(1.5, 0.01), pytest.approx(3, 0.1))
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from node.errors import Refused
 from node.protocol.envelope import Key, verify
 from node.protocol.peer import NodeRecord, Pass
-from node.protocol.pool import JobRequest, open_parcel
+from node.protocol.pool import JobRequest, open_message
 from node.protocol.run import Run, verify_run
 from tests.support.network import RECIPE
 from tests.support.waiting import refused
@@ -73,4 +73,4 @@ def test_noise_is_never_a_record(data):
 
 def test_deep_nesting_in_an_unknown_field_is_refused():
     with refused("malformed"):
-        open_parcel(b"\x81\xa1x" + b"\x91" * 1_000_000 + b"\x00")
+        open_message(b"\x81\xa1x" + b"\x91" * 1_000_000 + b"\x00")

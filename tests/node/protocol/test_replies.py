@@ -4,13 +4,13 @@ from node.protocol.envelope import Key, RunKey
 from node.protocol.fields import encode
 from node.protocol.pool import (
     Acknowledgement,
-    Allowance,
     Invite,
     Job,
-    Parcel,
+    Lease,
+    MemberStatus,
+    Message,
     Receipt,
     Refusal,
-    Standing,
     Totals,
 )
 from node.protocol.replies import read_reply
@@ -25,11 +25,11 @@ CALL, EARLIER = (RunKey(Key(bytes(32)), RUN.digest).sign(heartbeat(n)) for n in 
 
 def read(bodies, expected):
     records = tuple(OWNER.sign(body, RUN.digest).raw for body in bodies)
-    return read_reply(RUN, CALL, expected, encode(Parcel(records, (b"file",))))
+    return read_reply(RUN, CALL, expected, encode(Message(records, (b"file",))))
 
 
 def standing(call):
-    return Standing(call.digest, Totals(), (), None)
+    return MemberStatus(call.digest, Totals(), (), None)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def standing(call):
     [
         standing,
         lambda call: Acknowledgement(call.digest),
-        lambda call: Allowance(call.digest, None),
+        lambda call: Lease(call.digest, None),
         lambda call: Receipt(call.digest, 0, "pending"),
         lambda call: Refusal(call.digest, "busy", ""),
         lambda call: job_for(call.raw, b"file"),
@@ -58,6 +58,6 @@ def test_an_empty_reply_never_counts(expected):
 
 def test_a_standing_must_come_with_the_callers_own_invite():
     with refused("malformed"):
-        read([standing(CALL)], [Invite, Standing])
+        read([standing(CALL)], [Invite, MemberStatus])
     with refused("replayed"):
-        read([Invite(OWNER.public, "0" * 64, (), False), standing(CALL)], [Invite, Standing])
+        read([Invite(OWNER.public, "0" * 64, (), False), standing(CALL)], [Invite, MemberStatus])

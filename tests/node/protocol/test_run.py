@@ -2,7 +2,7 @@ import pytest
 from msgspec import inspect
 
 from node.protocol.envelope import Key
-from node.protocol.pool import Allowance, Heartbeat, Invite, Receipt, Refusal, Submission
+from node.protocol.pool import Heartbeat, Invite, Lease, Receipt, Refusal, Submission
 from node.protocol.run import Head
 
 
@@ -35,6 +35,6 @@ def fullest(shape):
     raise TypeError(shape)
 
 
-@pytest.mark.parametrize("kind", [Head, Heartbeat, Invite, Allowance, Submission, Receipt, Refusal])
+@pytest.mark.parametrize("kind", [Head, Heartbeat, Invite, Lease, Submission, Receipt, Refusal])
 def test_the_fullest_record_is_within_its_limit(kind):
     assert len(Key().sign(fullest(inspect.type_info(kind))).raw) <= kind.LIMIT

@@ -10,11 +10,11 @@ import msgspec
 import psutil
 import pytest
 
-from node.episodes.calls import ToolCall
-from node.episodes.kinds import python
-from node.episodes.replies import Reply
+from node.environments.kinds import python
+from node.environments.replies import ModelReply
+from node.environments.tool_calls import ToolCall
 from node.rewards import code, grading, meter, sandbox
-from node.rewards.abilities import abilities_from
+from node.rewards.capabilities import capabilities_from
 from node.rewards.grading import Graders
 from node.rewards.scores import RewardFailed
 from node.runtime import watchdog
@@ -84,9 +84,9 @@ def test_a_plugin_outlasts_its_limit_and_one_that_sleeps_gives_no_score(in_threa
     (tmp_path / "mine.py").write_text(
         "import time\ndef f(completions): time.sleep(int(completions[0])); return [1]"
     )
-    abilities = abilities_from(False, [f"{tmp_path}/mine.py:f"])
-    task = (abilities.graders[-1], ["0"], '{"prompt": ""}')
-    with started(graders := Graders(abilities), *task) as process:
+    capabilities = capabilities_from(False, [f"{tmp_path}/mine.py:f"])
+    task = (capabilities.graders[-1], ["0"], '{"prompt": ""}')
+    with started(graders := Graders(capabilities), *task) as process:
         found = in_thread(graders.grade, *task)
         time.sleep(2 * LIMIT)
         process.resume()
@@ -129,7 +129,9 @@ def test_a_right_program_outlasts_its_limit(form, in_thread, sleep_is_free):
 
 
 def run_by_the_tool(code):
-    return python.PythonTool().answer(Reply("", "", "", "", [ToolCall("python", {"code": code})]))
+    return python.PythonTool().answer(
+        ModelReply("", "", "", "", [ToolCall("python", {"code": code})])
+    )
 
 
 @needs_sandbox

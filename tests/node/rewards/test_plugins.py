@@ -6,7 +6,7 @@ import pytest
 from node.errors import UserError
 from node.protocol.fields import Blob
 from node.protocol.run import Source
-from node.rewards.abilities import Abilities, abilities_from
+from node.rewards.capabilities import Capabilities, capabilities_from
 from node.rewards.grading import Graders
 from node.rewards.scores import RewardFailed
 
@@ -29,16 +29,19 @@ ROW = json.dumps({"prompt": [{"role": "user", "content": "q"}], "level": 100})
 )
 def test_a_trl_reward_function_works_unchanged(tmp_path, name, expected):
     (tmp_path / "mine.py").write_text(FUNCTIONS)
-    abilities = abilities_from(False, [f"{tmp_path}/mine.py:{name}"])
-    with closing(Graders(abilities)) as grader:
-        assert grader.grade(abilities.graders[-1], ["a", "bc"], ROW, [[10], [20]]) == expected
+    capabilities = capabilities_from(False, [f"{tmp_path}/mine.py:{name}"])
+    with closing(Graders(capabilities)) as grader:
+        assert grader.grade(capabilities.graders[-1], ["a", "bc"], ROW, [[10], [20]]) == expected
 
 
 def test_a_function_that_fails_gives_no_rewards_of_0(tmp_path):
     (tmp_path / "mine.py").write_text(FUNCTIONS)
-    abilities = abilities_from(False, [f"{tmp_path}/mine.py:keyed"])
-    with closing(Graders(abilities)) as grader, pytest.raises(RewardFailed, match="return a list"):
-        grader.grade(abilities.graders[-1], ["a", "bc"], ROW)
+    capabilities = capabilities_from(False, [f"{tmp_path}/mine.py:keyed"])
+    with (
+        closing(Graders(capabilities)) as grader,
+        pytest.raises(RewardFailed, match="return a list"),
+    ):
+        grader.grade(capabilities.graders[-1], ["a", "bc"], ROW)
 
 
 def test_an_installed_package_is_found_with_its_version(tmp_path, monkeypatch):
@@ -48,13 +51,13 @@ def test_an_installed_package_is_found_with_its_version(tmp_path, monkeypatch):
     (info / "entry_points.txt").write_text("[intellect_node.rewards]\nshort = mine:narrow\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with closing(Graders(abilities_from(False, []))) as grader:
+    with closing(Graders(capabilities_from(False, []))) as grader:
         assert grader.grade("short@1.2", ["a", "b"], ROW) == [-2, -2]
 
 
 def test_a_node_that_lacks_a_reward_says_what_to_do():
     def advice(reward, package=""):
-        return Abilities().lacks(Source(reward, 1, 1, Blob.of(b"x"), package))
+        return Capabilities().lacks(Source(reward, 1, 1, Blob.of(b"x"), package))
 
     assert advice("math") is None
     assert "--allow-code" in advice("code")

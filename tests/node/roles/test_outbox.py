@@ -3,7 +3,7 @@ from msgspec.structs import replace
 from node.errors import Refused
 from node.proof.rollouts import Group
 from node.protocol.pool import MAX_FILES_SIZE, Receipt
-from node.protocol.run import Opening, Policy, Sampling
+from node.protocol.run import OpenStep, Policy, Sampling
 from node.protocol.tasks import largest_group
 from node.roles.outbox import Outbox, is_passing
 
@@ -19,35 +19,35 @@ def new_outbox(capacity=4, sampling=SAMPLING):
 
 
 def take(outbox, step, slots, policy=FIRST):
-    outbox.take(slate := outbox.slate(Opening(step, policy), slots))
-    return slate
+    outbox.take(lease := outbox.lease(OpenStep(step, policy), slots))
+    return lease
 
 
-def finish(outbox, slate, *slots):
-    outbox.begin(slate.policy)
+def finish(outbox, lease, *slots):
+    outbox.begin(lease.policy)
     for slot in slots:
-        outbox.finish(slate, slot, Group(slot, (1,), (), ()))
+        outbox.finish(lease, slot, Group(slot, (1,), (), ()))
 
 
 def send(outbox, answer=TAKEN):
     """The step and the slots of the submission that is next."""
-    if not (slate := outbox.sendable):
+    if not (lease := outbox.sendable):
         return None
-    groups = outbox.next_file(slate)
-    submission = slate.submission(len(groups), "0" * 64)
+    groups = outbox.next_file(lease)
+    submission = lease.submission(len(groups), "0" * 64)
     assert [group.slot for group in groups] == [*submission.slots]
     assert outbox.answered(submission, answer) == (answer is TAKEN)
     return submission.step, submission.slots
 
 
 def test_groups_are_sent_as_they_finish_but_never_past_a_gap():
-    slate = take(outbox := new_outbox(), 0, range(4))
-    finish(outbox, slate, 1, 3)
+    lease = take(outbox := new_outbox(), 0, range(4))
+    finish(outbox, lease, 1, 3)
     assert send(outbox) is None
-    finish(outbox, slate, 0)
+    finish(outbox, lease, 0)
     assert not outbox.is_urgent
     assert [send(outbox), send(outbox)] == [(0, range(2)), None]
-    finish(outbox, slate, 2)
+    finish(outbox, lease, 2)
     assert outbox.is_urgent
     assert (send(outbox), outbox.taken, outbox.policies) == ((0, range(2, 4)), {0: 4}, [])
 
@@ -62,7 +62,7 @@ def test_it_wants_slots_until_a_group_waits_for_the_engine():
     assert outbox.runs_low
 
 
-def test_it_generates_no_more_than_two_slates_ahead_of_its_line():
+def test_it_generates_no_more_than_two_leases_ahead_of_its_line():
     outbox, room = new_outbox(), []
     for slot in range(2):
         finish(outbox, take(outbox, 0, range(slot, slot + 1)), slot)
@@ -74,28 +74,28 @@ def test_it_generates_no_more_than_two_slates_ahead_of_its_line():
 def test_the_engine_never_has_groups_of_two_policies():
     outbox = new_outbox()
     places = [(0, FIRST), (1, FIRST), (2, SECOND), (3, FIRST)]
-    slates = [take(outbox, step, range(1), policy) for step, policy in places]
+    leases = [take(outbox, step, range(1), policy) for step, policy in places]
     assert outbox.begin(SECOND) == []
-    assert outbox.begin(FIRST) == [(slates[0], [0]), (slates[1], [0])]
-    for slate in slates[:2]:
-        finish(outbox, slate, 0)
+    assert outbox.begin(FIRST) == [(leases[0], [0]), (leases[1], [0])]
+    for lease in leases[:2]:
+        finish(outbox, lease, 0)
     assert (outbox.begin(FIRST), outbox.under_way) == ([], 0)
-    assert outbox.begin(SECOND) == [(slates[2], [0])]
+    assert outbox.begin(SECOND) == [(leases[2], [0])]
 
 
 def test_the_next_policy_is_that_of_its_own_slots_or_else_of_the_next_opening():
-    outbox, openings = new_outbox(), [Opening(0, FIRST), Opening(1, SECOND)]
-    assert outbox.next_policy(openings) is None
+    outbox, open_steps = new_outbox(), [OpenStep(0, FIRST), OpenStep(1, SECOND)]
+    assert outbox.next_policy(open_steps) is None
     take(outbox, 0, range(1))
-    assert (outbox.next_policy(openings[:1]), outbox.next_policy(openings)) == (None, SECOND)
+    assert (outbox.next_policy(open_steps[:1]), outbox.next_policy(open_steps)) == (None, SECOND)
     take(outbox, 2, range(1), THIRD)
-    assert outbox.next_policy(openings) == THIRD
+    assert outbox.next_policy(open_steps) == THIRD
 
 
 def test_long_groups_are_spread_over_files_that_the_owner_takes():
     sampling = replace(SAMPLING, max_tokens=32_000)
-    slate = take(outbox := new_outbox(20, sampling), 0, range(20))
-    finish(outbox, slate, *range(20))
+    lease = take(outbox := new_outbox(20, sampling), 0, range(20))
+    finish(outbox, lease, *range(20))
     files = [slots for _, slots in iter(lambda: send(outbox), None)]
     assert [slot for slots in files for slot in slots] == [*range(20)]
     assert 1 < max(map(len, files)) <= MAX_FILES_SIZE / largest_group(sampling, 1) < 20

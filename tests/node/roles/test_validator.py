@@ -5,20 +5,13 @@ import signal
 import pytest
 from msgspec.structs import replace
 
-from node.net.calls import Caller, LocalCarrier
+from node.net.rpc import LocalRoute, RpcClient
 from node.proof.thresholds import PROFILES
 from node.protocol.envelope import Key, kind_of, verify
 from node.protocol.fields import digest_of, encode
-from node.protocol.pool import (
-    ENGINE_FAILURE,
-    Acknowledgement,
-    Job,
-    JobEntry,
-    Parcel,
-    Verdict,
-    open_parcel,
-)
-from node.protocol.run import Opening, Policy
+from node.protocol.findings import Check
+from node.protocol.pool import Acknowledgement, Job, JobEntry, Message, Verdict, open_message
+from node.protocol.run import OpenStep, Policy
 from node.roles.validator import Validator
 from node.runtime import watchdog
 from node.runtime.child import Child
@@ -38,8 +31,8 @@ class Owner:
 
     def validator(self, checker, node=None):
         node = node or self.court.owner
-        caller = Caller(
-            node.swarm.run, Key(), itertools.count().__next__, LocalCarrier(self.answer)
+        caller = RpcClient(
+            node.swarm.run, Key(), itertools.count().__next__, LocalRoute(self.answer)
         )
         parts = (node.swarm.heads, node.checkpoints, node.swarm.new_assignments())
         return Validator(caller, None, self.status, *parts, checker)
@@ -50,18 +43,18 @@ class Owner:
         await eventually(lambda: self.is_asked)
         return finding
 
-    async def answer(self, parcel, _):
-        (raw,), sign = open_parcel(parcel).records, self.court.key.sign
+    async def answer(self, message, _):
+        (raw,), sign = open_message(message).records, self.court.key.sign
         if kind_of(raw) == Verdict.KIND:
             self._verdicts.put_nowait(verify(raw, Verdict, None).body)
-            return encode(Parcel((sign(Acknowledgement(digest_of(raw))).raw,)))
+            return encode(Message((sign(Acknowledgement(digest_of(raw))).raw,)))
         self.is_asked = True
         wants_witnesses = await self._wanted.get()
         self.is_asked = False
         sent = await self.court.submit([0], marginal=False)
         entry = JobEntry(sent.invite, 0, (0,), digest_of(sent.parquet), wants_witnesses)
         job = Job(digest_of(raw), sent.record.body.manifest, PROFILES["fp32"], True, (entry,))
-        return encode(Parcel((sign(job).raw,), (sent.parquet,)))
+        return encode(Message((sign(job).raw,), (sent.parquet,)))
 
 
 @pytest.fixture
@@ -81,9 +74,9 @@ async def test_the_next_steps_policy_is_built_before_a_job_needs_it(owner, loopb
     await court.publish()
     node = (await loopback.node()).meets(court.owner)
     policies = [Policy(step, digest) for step, digest in enumerate(court.manifests)]
-    head, openings = node.swarm.heads.current, tuple(Opening(p.step, p) for p in policies)
+    head, open_steps = node.swarm.heads.current, tuple(OpenStep(p.step, p) for p in policies)
     node.swarm.heads.offer(
-        court.key.sign(replace(head, sequence=head.sequence + 1, openings=openings)).raw
+        court.key.sign(replace(head, sequence=head.sequence + 1, open_steps=open_steps)).raw
     )
     now, following, later = court.manifests
     del court.manifests[1:]  # So that the job is of step 0.
@@ -111,7 +104,7 @@ async def test_a_hung_child_leaves_the_validator_stuck_until_a_job_succeeds(owne
 
     async with background(owner.validator(Checker()).run()):
         failed = await owner.finding()
-        assert (failed.judgement, failed.check) == ("inconclusive", ENGINE_FAILURE)
+        assert (failed.judgement, failed.check) == ("inconclusive", Check.ENGINE)
         assert owner.status.state == "stuck"
         assert (await owner.finding()).judgement == "accepted"
         assert owner.status.state == "waiting"

@@ -104,7 +104,7 @@ async def test_the_status_tells_of_the_full_disk_that_it_is_on(disk, monkeypatch
 def test_a_log_on_a_full_disk_has_whole_lines_and_catches_up(disk):
     script = """if True:
         import logging
-        from node.runtime.terminal.logs import start_logging
+        from node.runtime.logs import start_logging
         start_logging()
         for text in ("a" * 3000, "b" * 3000, "c"):
             logging.warning(text)

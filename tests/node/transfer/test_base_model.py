@@ -9,19 +9,18 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import save
 
-from node.engines.download import find_model
+from node.model.download import find_model
 from node.protocol.envelope import RunKey
 from node.protocol.fields import digest_of
-from node.transfer import soundness
-from node.transfer.base import finding
-from node.transfer.base.finding import BaseWish
-from node.transfer.base.tensors import LocalTensors
+from node.transfer import integrity, local_model
 from node.transfer.layout import Tensor
+from node.transfer.local_model import BaseModelOptions
+from node.transfer.local_tensors import LocalTensors
 from tests.support.network import RECIPE
 from tests.support.waiting import eventually
 from tests.support.weights import checkpoint, write_files
-from trainer.publishing.beginning import BaseOffer
-from trainer.publishing.shortcuts import Shortcuts
+from trainer.publishing.base_model import BaseOffer
+from trainer.publishing.cumulative import CumulativeDeltas
 
 SHAPES = {
     "model.embed": (1200, 1000),
@@ -60,17 +59,19 @@ class Run:
     def __init__(self, loopback, owner):
         self.loopback, self.owner = loopback, owner
         owner.publisher = loopback.publisher_of(owner, offer=BaseOffer(REVISION, True))
-        parts = (owner.publisher.beginnings, owner.checkpoints, owner.publisher.announce)
-        self.shortcuts = Shortcuts(RunKey(loopback.key, loopback.run.digest), owner.swarm, *parts)
+        parts = (owner.publisher.base_history, owner.checkpoints, owner.publisher.announce)
+        self.cumulative_deltas = CumulativeDeltas(
+            RunKey(loopback.key, loopback.run.digest), owner.swarm, *parts
+        )
 
     async def train(self, steps):
         for step in range(steps + 1):
             await self.owner.checkpoints.make_room(sum(map(len, (files := policy(step)).values())))
             self.newest = await self.owner.publish(files, step)
-            await self.shortcuts.make_if_due(self.newest)
+            await self.cumulative_deltas.make_if_due(self.newest)
 
     async def join(self, folder=None):
-        return (await self.loopback.node(base=BaseWish(folder))).meets(self.owner)
+        return (await self.loopback.node(base=BaseModelOptions(folder))).meets(self.owner)
 
 
 @pytest.fixture
@@ -98,8 +99,8 @@ async def test_policy_0_comes_from_the_hugging_face_cache_and_is_served_on(run, 
 async def test_long_after_the_base_has_moved_a_joiner_needs_one_delta_and_a_few(run, tmp_path):
     await run.train(40)
     head, size = run.owner.swarm.heads.current, run.newest.body.size
-    assert head.base.step > 16
-    assert len(run.owner.swarm.catalog.shortcuts) <= 4
+    assert head.snapshot.step > 16
+    assert len(run.owner.swarm.catalog.cumulative_deltas) <= 4
     node = await run.join(on_the_hub(tmp_path / "mine"))
     assert await node.get(run.newest) == policy(40)
     assert node.client.received < 0.06 * size
@@ -114,11 +115,11 @@ async def test_long_after_the_base_has_moved_a_joiner_needs_one_delta_and_a_few(
 
 async def test_an_owner_that_restarts_still_offers_its_cumulative_deltas(run, loopback, tmp_path):
     await run.train(22)
-    versions, before = run.owner.publisher.versions, run.owner.swarm.heads.current.beginning
+    versions, before = run.owner.publisher.versions, run.owner.swarm.heads.current.base_model
     again = Run(loopback, await loopback.node("trainer", key=loopback.key))
     assert again.owner.publisher.resume([each.digest for each in versions])
     await again.owner.keep_up()
-    assert again.owner.swarm.heads.current.beginning == before
+    assert again.owner.swarm.heads.current.base_model == before
     node = await again.join(on_the_hub(tmp_path / "mine"))
     assert await node.get(run.newest) == policy(22)
     assert node.client.received < 0.1 * run.newest.body.size
@@ -153,7 +154,7 @@ async def test_a_useless_copy_costs_nothing_but_the_download(run, tmp_path, capl
 async def test_an_owner_short_of_disk_gives_up_policy_0_and_trains_on(loopback):
     size = sum(map(len, policy(0).values()))
     await (run := Run(loopback, owner := await loopback.owner(disk=int(3.6 * size)))).train(24)
-    assert owner.swarm.heads.current.beginning.manifest is None
+    assert owner.swarm.heads.current.base_model.manifest is None
     assert await (await loopback.node()).meets(owner).get(run.newest) == policy(24)
 
 
@@ -173,15 +174,15 @@ def test_weights_are_rounded_as_torch_rounds_them(tmp_path, dtype):
 @pytest.mark.parametrize("name", ["../../etc", "/etc", "", "a/b/c", "maker/model\0"])
 def test_an_owners_name_for_its_model_is_never_a_path(name, cache):
     on_the_hub(cache)
-    assert finding.in_cache(name, REVISION) is None
-    assert finding.in_cache("maker/model", REVISION) == cache
+    assert local_model.in_cache(name, REVISION) is None
+    assert local_model.in_cache("maker/model", REVISION) == cache
 
 
 async def test_weights_are_hashed_once_whether_fetched_or_rebuilt(loopback, monkeypatch):
     owner, hashed = await loopback.owner(), []
     manifests = [await owner.publish(checkpoint(step, 9_000_000), step) for step in range(2)]
-    real = soundness.hash_file
-    monkeypatch.setattr(soundness, "hash_file", lambda path: hashed.append(path.name) or real(path))
+    real = integrity.hash_file
+    monkeypatch.setattr(integrity, "hash_file", lambda path: hashed.append(path.name) or real(path))
     node = (await loopback.node()).meets(owner)
     for step, manifest in enumerate(manifests):
         assert await node.get(manifest) == checkpoint(step, 9_000_000)
@@ -192,6 +193,6 @@ async def test_weights_are_hashed_once_whether_fetched_or_rebuilt(loopback, monk
 def test_a_download_from_hugging_face_is_pinned_and_bounded(monkeypatch, caplog):
     monkeypatch.undo()  # The machine's own cache saves the download.
     folder = find_model(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert finding.download(name, revision := folder.name, 10**6) is None
+    assert local_model.download(name, revision := folder.name, 10**6) is None
     assert "far more than the run's model" in caplog.text
-    assert finding.download(name, revision, 10**9) == folder
+    assert local_model.download(name, revision, 10**9) == folder

@@ -98,9 +98,9 @@ async def test_the_last_five_versions_stay_available_in_little_more_than_two_cop
     manifests = []
     for step in range(45):
         manifests.append(await owner.publish(checkpoint(step, SMALL), step))
-        assert owner.swarm.heads.current.base.step <= max(0, step - 4)
+        assert owner.swarm.heads.current.snapshot.step <= max(0, step - 4)
         assert len(owner.swarm.store.models()) <= 2
-    assert owner.swarm.heads.current.base.step == 32
+    assert owner.swarm.heads.current.snapshot.step == 32
     assert not owner.swarm.store.has(manifests[1].digest)
     for step in range(40, 45):
         newcomer = (await loopback.node()).meets(owner)
@@ -111,7 +111,7 @@ async def test_when_deltas_do_not_pay_a_newcomer_takes_the_newest_whole(loopback
     for step in range(8):
         files = {"a.safetensors": save({"a": torch.randint(256, (SMALL,), dtype=torch.uint8)})}
         manifest = await owner.publish(files, step)
-    assert owner.swarm.heads.current.base.step == 3
+    assert owner.swarm.heads.current.snapshot.step == 3
     node = (await loopback.node()).meets(owner)
     assert await node.get(manifest) == files
     assert node.client.received < 1.1 * SMALL
@@ -133,7 +133,7 @@ async def test_a_base_download_that_outlasts_its_base_still_ends(loopback, owner
     await eventually(lambda: owner.uploads._open_size > 2e6)
     for step in range(1, 11):
         newest = await owner.publish(checkpoint(step, 6_000_000), step)
-    assert node.meets(owner).swarm.heads.current.base.step == 6
+    assert node.meets(owner).swarm.heads.current.snapshot.step == 6
     resume.set()
     assert await download == checkpoint(0, 6_000_000)
     before = node.client.received

@@ -5,8 +5,8 @@ import os
 import pytest
 from safetensors.torch import save
 
-from node.transfer import soundness
-from node.transfer.soundness import Soundness
+from node.transfer import integrity
+from node.transfer.integrity import IntegrityCache
 from tests.support.weights import checkpoint, weights, write_files
 
 BASE = checkpoint(0)
@@ -32,8 +32,8 @@ async def publish_linked(owner, parent, step):
 
 @pytest.fixture
 def hashed(monkeypatch):
-    names, real = [], soundness.hash_file
-    monkeypatch.setattr(soundness, "hash_file", lambda p: names.append(p.name) or real(p))
+    names, real = [], integrity.hash_file
+    monkeypatch.setattr(integrity, "hash_file", lambda p: names.append(p.name) or real(p))
     return names
 
 
@@ -82,8 +82,8 @@ async def test_a_damaged_base_is_fetched_again_and_never_passed_on(loopback):
 
 def test_a_file_is_hashed_again_after_an_hour_even_if_its_date_is_the_same(tmp_path):
     (path := tmp_path / "a").write_bytes(b"sound")
-    digest, stat, now = soundness.hash_file(path), path.stat(), [0.0]
-    checked = Soundness(lambda: now[0])
+    digest, stat, now = integrity.hash_file(path), path.stat(), [0.0]
+    checked = IntegrityCache(lambda: now[0])
     assert checked.holds(path, digest)
     path.write_bytes(b"wrong")
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))

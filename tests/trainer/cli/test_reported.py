@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from node.errors import UserError
-from node.runtime.terminal import logs
+from node.runtime import logs
 from tests.support.outputs import says
 from tests.support.sandbox import needs_sandbox
 from trainer.cli.app import app

@@ -1,4 +1,4 @@
-"""The page of a run with 1,000 members and 5,000 steps, from a real `Board`."""
+"""The page of a run with 1,000 members and 5,000 steps, from a real `Dashboard`."""
 
 import asyncio
 import json
@@ -17,11 +17,11 @@ from node.transfer.catalog import Catalog
 from tests.support.bench import OWNER, SIGNAL, Bench
 from tests.support.browser import needs_chromium, open_browser
 from tests.support.tiny import tiny_config
-from trainer.dashboard.board import Board
+from trainer.dashboard.board import Dashboard
 from trainer.dashboard.samples import Samples
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
-from trainer.rollouts.batches import AcceptedGroup
+from trainer.pool.batches import AcceptedGroup
 from trainer.state.rollouts import RolloutStore
 from trainer.state.transcripts import Transcripts
 
@@ -71,7 +71,7 @@ async def saved_page(tiny, folder):
     heads, newest = Heads(bench.run, folder / "head"), Policy(STEPS, "0" * 64)
     heads.take(OWNER.sign(Head(1, "running", newest, newest), bench.run.digest))
     bench.steps.is_awaited = True
-    await Board(
+    await Dashboard(
         *(tiny_config(STEPS), bench.steps, bench.run, heads, Catalog({}), bench.pool, bench.jobs),
         *(Timeline(), Events(False, metrics, STEPS)),
         *(Samples(Transcripts(folder / "rollouts", tiny.description, tiny.recipe)), evidence, str),

@@ -10,7 +10,7 @@ from node.engines.choice import EngineChoice
 from node.proof.thresholds import PROFILES
 from node.protocol.run import GRADER_VERSION, Recipe
 from node.protocol.tasks import Assignment
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from tests.support.folders import CASES
 from trainer.config import config_from
 from trainer.learner.offline import Sampler
@@ -18,7 +18,7 @@ from trainer.learner.starting_model import StartingModel
 from trainer.rewards.scorer import Scorer
 from trainer.tasks.problem import ProblemSet
 from trainer.tasks.prompts import tokenise
-from trainer.tasks.rewards import Key
+from trainer.tasks.rewards import GradingSpec
 from trainer.tasks.sampling import sampling_for
 from trainer.tasks.sources import load_problems
 
@@ -27,7 +27,7 @@ def config_and_problems(case):
     table = {"model": case, "steps": 1, "tasks": {"source": "tasks.jsonl"}}
     sampling = {"max_tokens": 6, "group_size": 2, "temperature": 0.01}
     config = config_from(table | {"sampling": sampling}, CASES / "run.toml")
-    return config, ProblemSet(list(load_problems(config.tasks, 0, Abilities()).problems))
+    return config, ProblemSet(list(load_problems(config.tasks, 0, Capabilities()).problems))
 
 
 @pytest.mark.parametrize(
@@ -43,10 +43,10 @@ def config_and_problems(case):
 )
 def test_each_folder_gives_its_right_value(case, reward):
     config, problems = config_and_problems(case)
-    sampler = Sampler(config, EngineChoice(), Abilities())
+    sampler = Sampler(config, EngineChoice(), Capabilities())
     (group,) = sampler.sample(problems, 0, samples=1, temperature=0)
-    with closing(Scorer([config.tasks], Abilities(), config.grading)) as scorer:
-        assert group.scores(scorer, Key.of(*problems.problems)).totals == [reward]
+    with closing(Scorer([config.tasks], Capabilities(), config.grading)) as scorer:
+        assert group.scores(scorer, GradingSpec.of(*problems.problems)).totals == [reward]
 
 
 def test_a_validator_sees_the_same_thinking_as_the_worker(tmp_path):

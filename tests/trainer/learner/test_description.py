@@ -10,17 +10,17 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from node.cli.app import app as node
-from node.engines.traits import is_mixture
 from node.errors import UserError
-from node.runtime.documents.portable import make_portable, signed_hash, signed_names
+from node.model.portable import make_portable, signed_hash, signed_names
+from node.model.traits import is_mixture
 from node.runtime.files import hash_file
 from tests.support.folders import edit_json, save_model
 from tests.support.frozen import digest_of_model, thaw
 from tests.support.loading import look
 from tests.support.outputs import export, says, untrained_result
 from tests.support.weights import read_files
-from trainer.adapting import Adapting
 from trainer.learner.adapter_files import export_adapted, write_adapted
+from trainer.lora_spec import LoraSpec
 from trainer.state.results import find_results
 
 
@@ -98,7 +98,7 @@ def test_a_stored_runs_outputs_are_put_right_and_its_policies_stay_as_signed(tmp
         assert settings(folder)["rope_theta"] == 500_000
         kind = settings(folder, "tokenizer_config.json")["tokenizer_class"]
         assert kind == "PreTrainedTokenizerFast"
-    write_adapted([], None, find_results(frozen.trainer, None).adapting, tmp_path / "policy")
+    write_adapted([], None, find_results(frozen.trainer, None).lora_spec, tmp_path / "policy")
     files = read_files(tmp_path / "policy")
     assert {name: files[name] for name in signed} == signed
     assert signed_names(tmp_path / "policy") == files.keys()
@@ -119,9 +119,9 @@ def test_a_copy_that_was_put_right_counts_as_the_checkpoint_until_it_is_edited(t
 
 def test_an_adapter_names_a_pinned_base_as_peft_does(tmp_path):
     frozen = thaw("0f5df01/finished", tmp_path)
-    lora = replace(find_results(frozen.trainer, None).adapting.lora, base="org/name@0123abc")
+    lora = replace(find_results(frozen.trainer, None).lora_spec.lora, base="org/name@0123abc")
     (policy,) = frozen.results.glob("checkpoints/*/")
-    export_adapted(policy, policy, Adapting(lora, policy), tmp_path / "out", merged=False)
+    export_adapted(policy, policy, LoraSpec(lora, policy), tmp_path / "out", merged=False)
     config = PeftConfig.from_pretrained(tmp_path / "out")
     assert (config.base_model_name_or_path, config.revision) == ("org/name", "0123abc")
 

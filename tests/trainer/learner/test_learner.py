@@ -12,12 +12,12 @@ import torch
 from msgspec.structs import replace as replace_field
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from node.engines.model import build_model
-from node.engines.prefill import Sample, pack
 from node.errors import UserError
+from node.model.loading import build_model
+from node.model.prefill import Sample, pack
 from node.runtime import watchdog
 from sim.swarm.processes import torchrun
-from tests.support.lora import adapting_for
+from tests.support.lora import lora_spec_for
 from tests.support.models import random_model
 from tests.support.tiny import tiny_config, write
 from trainer.config import LoraConfig
@@ -101,13 +101,13 @@ def test_two_ranks_equal_one_and_each_resumes_the_other(
     # Small packs, so that the ranks need different numbers of them.
     config = tiny_config(**RULES, micro_batch_tokens=64)
     config = replace_field(config, model=str(base), precision=precision, lora=lora)
-    one = Learner(config, description, adapting=(adapting := adapting_for(config, base)))
+    one = Learner(config, description, lora_spec=(lora_spec := lora_spec_for(config, base)))
     one.train(batch)
     one.save(tmp_path / "one")
     before = torch.cat([each.detach().flatten() for each in one.weights.values()])
     expected = one.train(batch)
 
-    (tmp_path / "job").write_bytes(pickle.dumps((config, description, batch, adapting)))
+    (tmp_path / "job").write_bytes(pickle.dumps((config, description, batch, lora_spec)))
     launcher, settings = torchrun(2, tmp_path)
     script = Path(__file__).parents[2] / "support" / "rank.py"
     subprocess.run(
@@ -117,7 +117,7 @@ def test_two_ranks_equal_one_and_each_resumes_the_other(
     for name in ("entropy", "kl", "grad_norm", "learning_rate"):
         assert figures[name] == pytest.approx(expected[name], rel=error)
 
-    two = Learner(config, description, adapting=adapting)
+    two = Learner(config, description, lora_spec=lora_spec)
     two.restore(tmp_path / "two")
     moves = [
         torch.cat([w.flatten() for w in each.weights.values()]) - before for each in (one, two)

@@ -8,11 +8,11 @@ import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from node.engines.memory.budget import Budget
-from node.engines.memory.stream import Stream
-from node.engines.model import build_model, empty_model
-from node.engines.prefill import Sample, pack
 from node.errors import UserError
+from node.model.loading import build_model, empty_model
+from node.model.memory.budget import MemoryBudget
+from node.model.memory.stream import Stream
+from node.model.prefill import Sample, pack
 from tests.support.lora import Adapted
 from tests.support.models import ARCHITECTURES, random_model
 from trainer import config
@@ -50,9 +50,9 @@ def theirs(model):
 def test_the_learner_an_engine_and_peft_compute_the_same(architecture, tmp_path):
     run = adapted(architecture, tmp_path)
     policy = run.policy(1)
-    export_adapted(policy, run.description, run.adapting, tmp_path / "adapter", merged=False)
-    expected = theirs(PeftModel.from_pretrained(stock(run.adapting.base), tmp_path / "adapter"))
-    assert (expected - theirs(stock(run.adapting.base))).abs().max() > 0.05
+    export_adapted(policy, run.description, run.lora_spec, tmp_path / "adapter", merged=False)
+    expected = theirs(PeftModel.from_pretrained(stock(run.lora_spec.base), tmp_path / "adapter"))
+    assert (expected - theirs(stock(run.lora_spec.base))).abs().max() > 0.05
     for model in (run.learner._policy.model, build_model(policy, "fp32")):
         torch.testing.assert_close(ours(model).cpu(), expected, atol=2e-4, rtol=0)
 
@@ -79,7 +79,7 @@ def test_the_gradient_is_pefts_and_the_base_is_the_reference(tiny, tmp_path):
     torch.stack(losses).mean().backward()
     norm = torch.cat([p.grad.flatten() for p in peft.parameters() if p.requires_grad]).norm()
 
-    before = (run.adapting.base / "model.safetensors").stat()
+    before = (run.lora_spec.base / "model.safetensors").stat()
     figures = run.learner.train([replace(group, rewards=(1.0, 0.0) * 4)])
     assert figures["kl"] == pytest.approx(torch.stack(kls).mean().item(), rel=1e-3)
     assert figures["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
@@ -89,9 +89,11 @@ def test_the_gradient_is_pefts_and_the_base_is_the_reference(tiny, tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_streamed_model_is_the_whole_one(precision, tmp_path, monkeypatch):
-    monkeypatch.setattr("node.engines.folder.tensors._PIECE_VALUES", 256)
+    monkeypatch.setattr("node.model.tensors._PIECE_VALUES", 256)
     policy = adapted("gpt2", tmp_path).policy(1)
-    stream = Stream(empty_model(policy, precision, CPU).requires_grad_(False), Budget(CPU, None))
+    stream = Stream(
+        empty_model(policy, precision, CPU).requires_grad_(False), MemoryBudget(CPU, None)
+    )
     stream.load(policy)
     assert torch.equal(ours(stream.model), ours(build_model(policy, precision, CPU)))
 
@@ -100,7 +102,7 @@ def test_the_exports_load_by_themselves(tmp_path):
     run = adapted("qwen3_moe", tmp_path, lora=config.LoraConfig(4, 8, ("self_attn.q_proj",)))
     policy = run.policy(1, 0.2)
     for name in ("adapter", "merged"):
-        export_adapted(policy, run.description, run.adapting, tmp_path / name, name == "merged")
+        export_adapted(policy, run.description, run.lora_spec, tmp_path / name, name == "merged")
     expected = build_model(policy, "bf16", CPU)
     merged = build_model(tmp_path / "merged", "bf16", CPU)
     assert all(map(torch.equal, merged.parameters(), expected.parameters()))
@@ -110,7 +112,7 @@ def test_the_exports_load_by_themselves(tmp_path):
     }
     peft = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
     assert peft.get_nb_trainable_parameters()[1] - merged.num_parameters() == 2 * 4 * (32 + 32)
-    assert run.adapting.lora.parameters == 2 * 4 * (32 + 32)
+    assert run.lora_spec.lora.parameters == 2 * 4 * (32 + 32)
     torch.testing.assert_close(theirs(peft), ours(build_model(policy, "fp32", CPU)))
 
 

@@ -7,14 +7,14 @@ import torch
 from msgspec.structs import replace as replace_field
 
 from node.engines.choice import EngineChoice
-from node.engines.memory.budget import overhead
-from node.engines.memory.fitting import Needs
+from node.engines.torch.fitting import Needs
 from node.errors import UserError
+from node.model.memory.budget import overhead
 from tests.support.allocations import step_memory
 from tests.support.models import random_model
 from tests.support.outlines import outline
 from trainer.config import load_config
-from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Work
+from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Workload
 from trainer.learner.ranks import Ranks
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -29,7 +29,7 @@ def plan(tmp_path):
     def make(example="one-gpu", model=None, devices=H100, prompt=PROMPT, **engine):
         config = load_config(EXAMPLES / f"{example}.toml")
         config = replace_field(config, model=model or config.model)
-        work = Work("bf16", prompt, config.sampling.max_tokens)
+        work = Workload("bf16", prompt, config.sampling.max_tokens)
         folder, evaluates = outline(config.model, tmp_path), config.tasks.held_out > 0
         return MemoryPlan(folder, config, work, devices, EngineChoice(**engine), evaluates)
 
@@ -59,7 +59,7 @@ def test_the_limit_that_a_refusal_advises_is_accepted(plan):
     assert "takes" in refusal_of(plan(model=QWEN, devices=devices, max_memory=limit + 10**8))
 
 
-def test_a_limit_that_the_guests_cannot_keep_is_refused_at_the_start(plan):
+def test_a_limit_that_the_colocated_cannot_keep_is_refused_at_the_start(plan):
     advice = refusal_of(plan(max_memory=10**9))
     assert advice.startswith("--max-memory 1 is too small for the own validator and the evaluation")
     plan(max_memory=round(float(re.search(r"([\d.]+) would do", advice)[1]) * 1e9)).check()
@@ -68,14 +68,14 @@ def test_a_limit_that_the_guests_cannot_keep_is_refused_at_the_start(plan):
 @pytest.mark.parametrize(
     ("device", "count"), [("auto", 2), ("cuda:1", 2), ("cuda:2", 0), ("cpu", 0)]
 )
-def test_guests_count_only_on_a_device_that_has_a_rank(plan, device, count):
-    assert len(plan(devices=replace(H100, ranks=2, local=2), device=device).guests) == count
+def test_colocated_count_only_on_a_device_that_has_a_rank(plan, device, count):
+    assert len(plan(devices=replace(H100, ranks=2, local=2), device=device).colocated) == count
 
 
-def test_guests_on_a_gpu_are_held_to_what_the_learner_leaves(plan, tmp_path):
+def test_colocated_on_a_gpu_are_held_to_what_the_learner_leaves(plan, tmp_path):
     fitting = plan()
     limits = [fitting.choice_of(each).max_memory for each in (VALIDATOR, EVALUATION)]
-    learner = sum(fitting.parts().values()) - sum(fitting.guests.values())
+    learner = sum(fitting.parts().values()) - sum(fitting.colocated.values())
     assert 0 <= H100.usable - learner - sum(limits) < 2
     needs = Needs.of(tmp_path, "bf16", GPU, PROMPT + 4000)
     assert min(limits) > overhead(GPU) + needs.whole + needs.cache

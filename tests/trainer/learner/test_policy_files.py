@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from node.engines.model import build_model
+from node.model.loading import build_model
 from tests.support.folders import CASES, SETTINGS, edit_tensors, save_model
 from trainer.learner import policy_files
 from trainer.learner.saved_state import export_state, save_state

@@ -6,7 +6,7 @@ from node.protocol.run import MAX_BANNED
 from node.protocol.version import PROTOCOL
 from tests.support.bench import SIGNAL, Bench
 from tests.support.waiting import refused
-from trainer.pool import seats
+from trainer.pool import admission_limits
 
 
 def test_a_subnet_has_only_so_many_admissions():
@@ -82,7 +82,7 @@ def test_a_node_of_another_protocol_hears_who_should_upgrade_and_gets_no_work(ro
 
 @pytest.mark.parametrize("limit", ["pool", "subnet"])
 def test_dead_keys_make_room_and_lose_nothing(monkeypatch, limit):
-    monkeypatch.setattr(seats, "MAX_MEMBERS", 4 if limit == "pool" else 100)
+    monkeypatch.setattr(admission_limits, "MAX_MEMBERS", 4 if limit == "pool" else 100)
     bench, subnet = Bench(pool={"max_per_subnet": 3}), "203.0.113.0/24" * (limit == "subnet")
     idle, earner, _ = (bench.join(subnet=subnet) for _ in range(3))
     bench.train(earner)

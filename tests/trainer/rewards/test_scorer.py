@@ -8,13 +8,13 @@ import pytest
 
 from node.errors import UserError
 from node.protocol.episodes import Outcome
-from node.rewards.abilities import abilities_from
-from node.rewards.calling import Played, TrainerState
+from node.rewards.calling import PlayedEpisode, TrainerState
+from node.rewards.capabilities import capabilities_from
 from node.rewards.scores import RewardFailed
 from trainer.config import GradingConfig, SourceConfig
 from trainer.learner.starting_model import StartingModel
 from trainer.rewards.scorer import Scorer, TimedOut
-from trainer.tasks.rewards import Key
+from trainer.tasks.rewards import GradingSpec
 from trainer.tasks.sources import read_source
 
 SCRIPT = Path(__file__).with_name("trl_script.py")
@@ -33,9 +33,11 @@ def scoring(tmp_path):
         (tmp_path / "mine.py").write_text(code)
         (tmp_path / "a.json").write_text(json.dumps(rows))
         source = SourceConfig(source=str(tmp_path / "a.json"), **keys)
-        abilities = abilities_from(False, [f"{tmp_path}/mine.py:{n}" for n in source.weights])
-        found = [Key.of(problem) for _, problem in read_source(source, 0, abilities)]
-        scorer = stack.enter_context(closing(Scorer([source], abilities, rules or GradingConfig())))
+        capabilities = capabilities_from(False, [f"{tmp_path}/mine.py:{n}" for n in source.weights])
+        found = [GradingSpec.of(problem) for _, problem in read_source(source, 0, capabilities)]
+        scorer = stack.enter_context(
+            closing(Scorer([source], capabilities, rules or GradingConfig()))
+        )
         return lambda texts, tokens=(), row=0: scorer.score(
             found[row], texts, tokens, TrainerState(0, 1)
         )
@@ -169,10 +171,10 @@ def test_no_process_grades_with_a_helper_that_was_edited_after_the_start(scoring
 
 def test_an_environment_that_has_no_reward_gives_no_score_of_0(tmp_path):
     (tmp_path / "mine.py").write_text(f"{SOME}\nclass Mute:\n def reset(self): ...")
-    abilities = abilities_from(False, [f"{tmp_path}/mine.py:{n}" for n in ("some", "Mute")])
+    capabilities = capabilities_from(False, [f"{tmp_path}/mine.py:{n}" for n in ("some", "Mute")])
     source = SourceConfig(environment="Mute", reward="some")
-    key, played = Key(0, "", "", '{"prompt": ""}', ""), [Played([], Outcome())] * 2
-    with closing(Scorer([source], abilities, GradingConfig())) as scorer:
+    key, played = GradingSpec(0, "", "", '{"prompt": ""}', ""), [PlayedEpisode([], Outcome())] * 2
+    with closing(Scorer([source], capabilities, GradingConfig())) as scorer:
         assert scorer.score(key, "ac", (), TrainerState(), "", played).totals == [4, None]
 
 

@@ -6,7 +6,7 @@ from node.errors import UserError
 from node.net.heads import Heads
 from node.protocol.envelope import Key
 from node.protocol.run import Run
-from node.runtime.documents.stored import read_json
+from node.runtime.stored import read_json
 from tests.support.damage import DAMAGE
 from tests.support.network import head_record
 from trainer.state.control_file import ControlFile

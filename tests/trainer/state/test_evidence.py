@@ -6,12 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from node.errors import UserError
-from node.proof.evidence import Evidence, Tally, open_evidence
+from node.proof.evidence import Evidence, ReplayResult, open_evidence
 from node.protocol.fields import decode, encode
-from node.protocol.pool import FEWEST_MARGINAL, Finding
+from node.protocol.findings import FEWEST_MARGINAL, Check, Finding
 from tests.support.accusations import open_court
+from trainer.pool.review import Strike
 from trainer.pool.trust import Trust
-from trainer.rollouts.review import Strike
 from trainer.state import evidence
 from trainer.state import strikes as strike_files
 
@@ -31,16 +31,16 @@ def slash(member, sent, report=None, is_first=False):
 
 
 async def replay(court, path=None):
-    tally, path = Tally(), path or court.kept[-1]
-    for exhibit in await open_evidence(path):
-        folder, checker = exhibit.find_checkpoint(path, []), court.compute.checker
-        (found,) = checker.validate(folder, [exhibit.file], exhibit.charge.thresholds)
-        tally.add(exhibit, exhibit.of_the_accused(found))
-    return tally.outcome, tally.marginal
+    result, path = ReplayResult(), path or court.kept[-1]
+    for item in await open_evidence(path):
+        folder, checker = item.find_checkpoint(path, []), court.compute.checker
+        (found,) = checker.validate(folder, [item.file], item.accusation.thresholds)
+        result.add(item, item.of_the_accused(found))
+    return result.outcome, result.marginal
 
 
 async def slots_in(path):
-    return [exhibit.file.assignments[0].slot for exhibit in await open_evidence(path)]
+    return [item.file.assignments[0].slot for item in await open_evidence(path)]
 
 
 def checkpoints(folder):
@@ -89,12 +89,12 @@ async def test_a_group_counts_once_however_often_it_is_in_the_file(court):
 
 
 def test_a_strike_that_cannot_be_replayed_clears_nobody():
-    (tally := Tally()).skip()
-    assert tally.outcome == "inconclusive"
+    (result := ReplayResult()).skip()
+    assert result.outcome == "inconclusive"
 
 
 async def test_a_validators_strikes_add_up_across_workers(court):
-    validator, accusation = court.member(), Finding("fraud", "reward")
+    validator, accusation = court.member(), Finding("fraud", Check.REWARD)
     sent = [await court.submit([0], by=court.member(), marginal=False) for _ in range(5)]
     *before, last = [(validator, each, court.report(validator, each, accusation)) for each in sent]
     await court.archive(*(earlier(*each) for each in before), slash(*last))

@@ -8,7 +8,7 @@ import pytest
 from node.errors import UserError
 from node.protocol.fields import decode
 from node.protocol.tasks import Index, Page
-from node.rewards.abilities import abilities_from
+from node.rewards.capabilities import capabilities_from
 from tests.support.sandbox import needs_sandbox
 from trainer.config import config_from
 from trainer.learner.starting_model import StartingModel
@@ -41,13 +41,13 @@ def prepare(tmp_path, monkeypatch):
         table = {"model": "tiny", "steps": 1, "sampling": {"max_tokens": 2}}
         table["tasks"] = {"mix": mix, "chat": False, "held_out": 0} | keys
         config = config_from(table, Path("run.toml"))
-        abilities = abilities_from(
+        capabilities = capabilities_from(
             allow_code, [f"{tmp_path}/mine.py:{n}" for n in ("mine", "Game")]
         )
-        sets = [load_problems(each, 0, abilities) for each in config.tasks.sources]
+        sets = [load_problems(each, 0, capabilities) for each in config.tasks.sources]
         model = StartingModel("tiny")
         tasks = prepare_tasks(
-            config, sets, model.chat(), model.context, abilities, tmp_path / "pages"
+            config, sets, model.chat(), model.context, capabilities, tmp_path / "pages"
         )
         return tasks, b"".join(path.read_bytes() for path in (tmp_path / "pages").iterdir())
 

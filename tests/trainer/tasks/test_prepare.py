@@ -8,7 +8,7 @@ from node.protocol.fields import decode
 from node.protocol.pool import Invite
 from node.protocol.run import Recipe, Target
 from node.protocol.tasks import Index, Page
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from tests.support.tiny import tiny_config
 from trainer.config import LengthConfig, PoolConfig, SamplingConfig, SourceConfig, TasksConfig
 from trainer.learner.length import with_length_penalty
@@ -16,7 +16,7 @@ from trainer.learner.starting_model import StartingModel
 from trainer.tasks import built_in
 from trainer.tasks.chat.format import ChatFormat
 from trainer.tasks.prepare import prepare_tasks
-from trainer.tasks.problem import Problem, ProblemSet, Turn
+from trainer.tasks.problem import ChatMessage, Problem, ProblemSet
 from trainer.tasks.prompts import tokenise
 
 TINY = built_in.tiny().problems
@@ -34,7 +34,7 @@ def prepare(pages):
         config = replace(tiny_config(), **changes)
         problems = [ProblemSet(iter(each), 4) for each in sets]
         model = StartingModel("tiny")
-        return prepare_tasks(config, problems, model.chat(), model.context, Abilities(), pages)
+        return prepare_tasks(config, problems, model.chat(), model.context, Capabilities(), pages)
 
     return run
 
@@ -139,7 +139,7 @@ def test_prompts_are_what_the_chat_template_gives():
         "{% for m in messages %}{{ m.role | length - 4 }}{{ m.content }}{% endfor %}="
     )
     ((_, task),) = tokenise(
-        [Problem("11", "", "math", history=(Turn("system", "33"),))], ChatFormat(tokenizer)
+        [Problem("11", "", "math", history=(ChatMessage("system", "33"),))], ChatFormat(tokenizer)
     )
     assert tokenizer.decode(task.prompt) == "233011="
 

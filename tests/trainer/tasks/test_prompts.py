@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from node.rewards.abilities import Abilities
-from node.runtime.terminal import logs
+from node.rewards.capabilities import Capabilities
+from node.runtime import logs
 from tests.support.folders import CASES
 from trainer.config import config_from
 from trainer.tasks.chat.format import ChatFormat
@@ -38,7 +38,7 @@ def task_of(tmp_path, tokenizer):
         (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "q", "answer": 1} | row))
         tasks = {"mix": [{"source": "a.jsonl"}], **keys}
         config = config_from({"model": "m", "steps": 1, "tasks": tasks}, tmp_path / "run.toml")
-        problems = load_problems(config.tasks.sources[0], 0, Abilities()).problems
+        problems = load_problems(config.tasks.sources[0], 0, Capabilities()).problems
         ((_, task),) = tokenise(problems, ChatFormat(tokenizer))
         return task
 

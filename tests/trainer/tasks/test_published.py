@@ -6,21 +6,21 @@ from contextlib import closing
 import pytest
 
 from node.errors import UserError
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.rewards.grading import Graders
-from node.runtime.terminal import logs
+from node.runtime import logs
 from tests.support.sandbox import needs_sandbox
 from tests.support.talker import allowing, rows_in
 from trainer.config import SourceConfig
 from trainer.tasks.gold import GoldSample
 from trainer.tasks.sources import read_source
 
-ABILITIES = Abilities(code=True)
+CAPABILITIES = Capabilities(code=True)
 
 
 @pytest.fixture(scope="module")
 def grade():
-    with closing(Graders(ABILITIES)) as graders:
+    with closing(Graders(CAPABILITIES)) as graders:
         yield lambda problem, *texts: graders.grade(problem.grader, texts, problem.answer)
 
 
@@ -28,9 +28,9 @@ def grade():
 def read(tmp_path, monkeypatch):
     monkeypatch.setattr(logs, "_warned", set())
 
-    def problems(*rows, abilities=ABILITIES, **keys):
+    def problems(*rows, capabilities=CAPABILITIES, **keys):
         source = SourceConfig(source=rows_in(tmp_path, *rows), **keys)
-        return [problem for _, problem in read_source(source, 0, abilities)]
+        return [problem for _, problem in read_source(source, 0, capabilities)]
 
     return problems
 
@@ -196,8 +196,8 @@ def test_what_the_math_grader_would_misjudge_asks_for_a_reward_function(read, tm
     with pytest.raises(UserError, match=cause) as refusal:
         read(*rows)
     assert "reward function" in str(refusal.value)
-    abilities = allowing(tmp_path, "def mine(completions): return [1]", "mine")
-    assert len(read(*rows, abilities=abilities, reward="mine")) == len(rows)
+    capabilities = allowing(tmp_path, "def mine(completions): return [1]", "mine")
+    assert len(read(*rows, capabilities=capabilities, reward="mine")) == len(rows)
 
 
 def test_a_question_that_only_happens_to_hold_its_answer_is_kept(read):
@@ -219,7 +219,7 @@ def test_a_question_that_only_happens_to_hold_its_answer_is_kept(read):
 )
 def test_a_guessed_grader_is_tried_and_a_named_one_is_only_reported(read, row, cause):
     def check(**keys):
-        sample = GoldSample(0, ABILITIES)
+        sample = GoldSample(0, CAPABILITIES)
         sample.offer(*read(row, **keys))
         return sample.check()
 

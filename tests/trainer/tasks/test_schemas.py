@@ -10,23 +10,23 @@ from pathlib import Path
 import pytest
 
 from node.errors import UserError
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from node.rewards.grading import Graders
 from node.rewards.sandbox import sandbox_problem
-from node.runtime.terminal import logs
+from node.runtime import logs
 from tests.support.sandbox import needs_sandbox
 from trainer.config import SourceConfig
 from trainer.tasks.gold import faults_of
-from trainer.tasks.problem import Turn
+from trainer.tasks.problem import ChatMessage
 from trainer.tasks.sources import read_source
 
 CASES = Path(__file__).parents[2] / "cases"
-ABILITIES = Abilities(code=True)
+CAPABILITIES = Capabilities(code=True)
 
 
 @pytest.fixture(scope="module")
 def graders():
-    with closing(Graders(ABILITIES)) as graders:
+    with closing(Graders(CAPABILITIES)) as graders:
         yield graders
 
 
@@ -52,7 +52,7 @@ def read(tmp_path, monkeypatch):
 
 
 def rows_of(path, **options):
-    found = read_source(SourceConfig(source=str(path), **options), 0, ABILITIES)
+    found = read_source(SourceConfig(source=str(path), **options), 0, CAPABILITIES)
     return [(cells, problem) for (_, cells), problem in found]
 
 
@@ -83,7 +83,7 @@ def test_choices_body_and_system_text_reach_the_prompt():
     assert choices.question == "Which is a metal?\n\nA. wood\nB. glass\nC. iron"
     assert choices.answer == "C\x1firon"
     assert body.question == "Ann has 3 pens and buys 4.\n\nHow many pens has she?"
-    assert system.history == (Turn("system", "Put the answer in a box."),)
+    assert system.history == (ChatMessage("system", "Put the answer in a box."),)
 
 
 ADD = "print(sum(map(int, input().split())))"

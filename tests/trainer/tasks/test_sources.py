@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from node.errors import UserError
-from node.rewards.abilities import Abilities
+from node.rewards.capabilities import Capabilities
 from tests.support.damage import DEEP
 from tests.support.data import outside
 from trainer.config import SourceConfig
-from trainer.tasks.problem import Turn
+from trainer.tasks.problem import ChatMessage
 from trainer.tasks.sources import load_problems
 
 EXPECTED = [('Café, or\n"tea"?', "0.10"), ("b", "2")]
@@ -22,7 +22,9 @@ CSV = 'question,answer\n"Café, or\n""tea""?",0.10\nb,2\n'
 
 
 def problems(path, **options):
-    return list(load_problems(SourceConfig(source=str(path), **options), 0, Abilities()).problems)
+    return list(
+        load_problems(SourceConfig(source=str(path), **options), 0, Capabilities()).problems
+    )
 
 
 def pairs(path, **options):
@@ -147,7 +149,7 @@ def test_chat_messages_keep_their_earlier_turns(read):
     turns = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
     (found,) = read({"prompt": turns, "reward_model": {"ground_truth": 1e-7}})
     assert (found.history, found.question, found.answer) == (
-        (Turn("system", "s"),),
+        (ChatMessage("system", "s"),),
         "q",
         "0.0000001",
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from node.episodes.marks import TAG
+from node.environments.marks import TAG
 from node.errors import UserError
 from node.protocol.chat import LAST_TOOL_NAME, TOOL_NAME, CallFormat, Frame, Thinking
 from trainer.tasks.chat.template import (
@@ -82,7 +82,8 @@ def written_call(
 
 def end_of_calls(text: str, ends: Collection[str]) -> int:
     """Where the model stops, in a text from the start of its turn up to the first result."""
-    if not (places := [text.find(each) for each in ends if each in text]):
+    places = [text.find(each) for each in ends if each in text]
+    if not places:
         raise UserError(
             f"the chat template puts none of the model's stop tokens after a tool call, in "
             f"{text[-120:]!r}; add the one that ends a call to eos_token_id in "
@@ -102,7 +103,8 @@ def _write(
     text = text.removeprefix(template.header)
     end = end_of_calls(text.partition(_RESULT)[0], ends)
     turn = text[:end]
-    if marks.closer in (start := turn[: turn.find(calls[0][0])]):  # Thinking that is empty.
+    start = turn[: turn.find(calls[0][0])]
+    if marks.closer in start:  # Thinking that is empty.
         turn = turn[start.rindex(marks.closer) + len(marks.closer) :]
     return _Written(turn, text[end:])
 
@@ -146,7 +148,8 @@ def _syntax(text: str, name: str) -> tuple[CallFormat, int, int]:
             return CallFormat("object", "", ""), start, end
     (one, first), (two, second) = _ARGUMENTS.items()
     pattern = rf"(?s)({name})((?:(?!{name}).)*?){one}(.*?){first}(.*?){two}(.*?){second}"
-    if not (found := re.search(pattern, text)):
+    found = re.search(pattern, text)
+    if not found:
         raise _unfollowed("writes calls in an order that is not known here", text)
     _, first_key, value_opener, next_key, _ = found.groups()
     start, end = found.span()

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from node.episodes.calls import USUAL_FORMAT, written
-from node.episodes.marks import TAG
+from node.environments.marks import TAG
+from node.environments.tool_calls import USUAL_FORMAT, written
 from node.errors import UserError
 from node.protocol.chat import CallFormat, Frame, Thinking
-from node.runtime.terminal.logs import warn_once
+from node.runtime.logs import warn_once
 from trainer.tasks.chat.calls import calls_of, written_call
 from trainer.tasks.chat.template import (
     REPLY,
@@ -75,7 +75,8 @@ def _user_turn(template: ChatTemplate, is_needed: bool) -> Frame:
         return template.after_question(assistant(REPLY), user(text)).rpartition(REPLY)[2]
 
     try:
-        if _SAID not in (text := render(_SAID)):
+        text = render(_SAID)
+        if _SAID not in text:
             raise TemplateRefuses("the model's chat template leaves it out")
     except TemplateRefuses as error:
         if is_needed:

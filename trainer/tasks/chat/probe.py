@@ -10,17 +10,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from node.episodes.calls import ToolCall
-from node.episodes.game import Answer
-from node.episodes.replies import Message, Reply, read_reply
-from node.episodes.wording import Tokens, Wording
+from node.environments.chat_codec import ChatCodec, Tokens
+from node.environments.env import EnvResponse
+from node.environments.replies import Message, ModelReply, read_reply
+from node.environments.tool_calls import ToolCall
 from node.errors import UserError
 from node.protocol.chat import Thinking, Tool
 from node.protocol.episodes import Episode
 from node.protocol.tasks import Task
 from node.rewards.answers import after_thinking
 from node.rewards.thinking import answer_in
-from node.runtime.terminal.excerpts import from_first_difference
+from node.runtime.excerpts import from_first_difference
 from trainer.tasks.chat.calls import end_of_calls
 from trainer.tasks.chat.template import (
     SYSTEM,
@@ -67,31 +67,38 @@ def probe_thinking(template: ChatTemplate, marks: Thinking, hidden: Collection[i
             )
 
 
-def probe_prompt(wording: Wording, task: Task, expected: Tokens) -> None:
+def probe_prompt(chat_codec: ChatCodec, task: Task, expected: Tokens) -> None:
     """`expected` is the template's prompt for a question with `ADDED` after it."""
     _compare(
-        wording, "an environment's addition to the question", wording.prompt(task, ADDED), expected
+        chat_codec,
+        "an environment's addition to the question",
+        chat_codec.prompt(task, ADDED),
+        expected,
     )
 
 
-def probe_user_turns(template: ChatTemplate, wording: Wording, episode: Episode) -> None:
+def probe_user_turns(template: ChatTemplate, chat_codec: ChatCodec, episode: Episode) -> None:
     messages = [*template.history, user(_QUESTION)]
     for number, said in enumerate(_SAID):
         reply = f"Reply {'xy'[number]}z"
         text = _extended(template, messages, [assistant(reply), user(said)])
         end = text.rindex(reply) + len(reply)
-        _compare_ends(template, wording, episode, text, end, read_reply(reply, episode), [said])
+        _compare_ends(template, chat_codec, episode, text, end, read_reply(reply, episode), [said])
 
 
 def probe_tool_turns(
-    template: ChatTemplate, wording: Wording, episode: Episode, ends: Collection[str], most: int
+    template: ChatTemplate,
+    chat_codec: ChatCodec,
+    episode: Episode,
+    ends: Collection[str],
+    most: int,
 ) -> None:
     """First one call, and then the `most` that the template can write in a turn."""
     episode = replace(episode, tools=tuple(Tool(name, _PARAMETERS) for name in _TOOLS))
     messages = [*template.history, user(_QUESTION)]
     for number, count in enumerate((1, most)):
         calls = [(name, _ARGUMENTS) for name in _TOOLS[:count]]
-        reply = _read_calls(template, wording, episode, ends, calls)
+        reply = _read_calls(template, chat_codec, episode, ends, calls)
         label = f"Result{number}"
         texts = [f" {label} {each}" for each in _SAID[:count]]
         answers = results(*zip(_TOOLS, texts, strict=False))
@@ -99,18 +106,21 @@ def probe_tool_turns(
         turn = text[: text.index(label)]
         start = turn.rindex("count")
         end = start + end_of_calls(turn[start:], ends)
-        _compare_ends(template, wording, episode, text, end, reply, texts)
+        _compare_ends(template, chat_codec, episode, text, end, reply, texts)
 
 
 def _read_calls(
     template: ChatTemplate,
-    wording: Wording,
+    chat_codec: ChatCodec,
     episode: Episode,
     ends: Collection[str],
     calls: Sequence[tuple[str, dict[str, Any]]],
-) -> Reply:
+) -> ModelReply:
     """As the template writes them, after some thinking."""
-    marks, answers = wording.sampling.thinking_marks, results(*((name, "?") for name, _ in calls))
+    marks, answers = (
+        chat_codec.sampling.thinking_marks,
+        results(*((name, "?") for name, _ in calls)),
+    )
     text = template.after_question(assistant("", _THOUGHT, calls), *answers)
     turn = text.removeprefix(template.header)
     turn = turn[: end_of_calls(turn, ends)]
@@ -140,25 +150,25 @@ def _extended(template: ChatTemplate, messages: list[Message], more: Sequence[Me
 
 def _compare_ends(
     template: ChatTemplate,
-    wording: Wording,
+    chat_codec: ChatCodec,
     episode: Episode,
     text: str,
     end: int,
-    reply: Reply,
+    reply: ModelReply,
     said: Sequence[str],
 ) -> None:
     """All of `text` after the `end` of the model's words must be our observation."""
     found = template.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
     count = sum(start < end for start, _ in found.offsets)
-    answer = Answer((*said,), are_results=bool(reply.calls))
-    ours = wording.observation(episode, found.ids[count - 1], reply, answer)
+    answer = EnvResponse((*said,), are_results=bool(reply.calls))
+    ours = chat_codec.observation(episode, found.ids[count - 1], reply, answer)
     what = "a tool's result" if reply.calls else "a later turn"
-    _compare(wording, what, ours, tuple(found.ids[count:]))
+    _compare(chat_codec, what, ours, tuple(found.ids[count:]))
 
 
-def _compare(wording: Wording, what: str, ours: Tokens, theirs: Tokens) -> None:
+def _compare(chat_codec: ChatCodec, what: str, ours: Tokens, theirs: Tokens) -> None:
     if ours != theirs:
-        texts = ("|".join(wording.spelled([token]) for token in each) for each in (ours, theirs))
+        texts = ("|".join(chat_codec.spelled([token]) for token in each) for each in (ours, theirs))
         one, other = from_first_difference(*texts)
         raise UserError(
             f"an episode cannot follow the model's chat template: {what} would have the tokens "

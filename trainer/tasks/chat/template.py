@@ -12,8 +12,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from node.episodes.marks import pieces_of
-from node.episodes.replies import Message
+from node.environments.marks import pieces_of
+from node.environments.replies import Message
 from node.errors import UserError
 from node.protocol.chat import Frame
 

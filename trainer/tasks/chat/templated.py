@@ -2,9 +2,9 @@
 
 import re
 
-from node.episodes.marks import TAG
+from node.environments.marks import TAG
 from node.errors import UserError
-from node.runtime.terminal.logs import warn_once
+from node.runtime.logs import warn_once
 from trainer.tasks.chat.template import QUESTION, ChatTemplate, user
 from trainer.tasks.problem import Problem
 
@@ -35,7 +35,8 @@ def as_templated(problem: Problem, template: ChatTemplate) -> tuple[str, str] | 
             "prompt, tools or options can be added; give its messages instead"
         )
     usual_start, _, usual_end = template.render([user(QUESTION)]).rpartition(QUESTION)
-    if (bos := template.tokenizer.bos_token) and usual_start.startswith(bos):
+    bos = template.tokenizer.bos_token
+    if bos and usual_start.startswith(bos):
         text = bos + text.removeprefix(bos)
     place = text.rindex(header)
     start, end = text[:place], text[place:]

@@ -7,7 +7,7 @@ from itertools import permutations
 
 import msgspec
 
-from node.episodes.marks import TAG
+from node.environments.marks import TAG
 from node.errors import UserError
 from node.protocol.chat import THINK, Thinking
 from trainer.tasks.chat.template import (

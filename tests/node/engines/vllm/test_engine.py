@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from node.engines.interface import Request
-from node.engines.model import build_model
 from node.engines.replay import measure
 from node.engines.vllm.engine import VllmEngine
 from node.engines.vllm.launch import TESTED
+from node.model.loading import build_model
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
 from node.protocol.run import Sampling
@@ -37,7 +37,7 @@ def test_greedy_text_is_that_of_transformers_and_a_group_is_accepted(architectur
     assignment = Assignment(0, 0, Task(REQUEST.prompt, ""), "", REQUEST.seeds)
     group = Group(0, REQUEST.prompt, tuple(made), ())
     (measured,) = measure(build_model(tmp_path, "fp32"), [(assignment, group)], 1.0)
-    assert judge(measured.figures, group.token_count, PROFILES["fp32"]).judgement == "accepted"
+    assert judge(measured.statistics, group.token_count, PROFILES["fp32"]).judgement == "accepted"
 
 
 @pytest.mark.timeout(900)
@@ -54,5 +54,5 @@ def test_long_groups_are_accepted_under_thresholds_that_torch_calibrated(
         worker.engine.generate = child.remote.generate
         shapes = ((4, 125), (16, 2000), (1, 8000))
         assigned = [group for shape in shapes for group in worker.groups(1, *shape)]
-    found = [judge(*each, thresholds) for each in worker.figures(assigned)]
+    found = [judge(*each, thresholds) for each in worker.statistics(assigned)]
     assert [each.judgement for each in found] == ["accepted"] * 3, found

@@ -4,20 +4,20 @@ from datetime import datetime
 
 import pytest
 
-from node.episodes.game import Answer
+from node.environments.env import EnvResponse
 from node.errors import UserError
 from node.protocol.chat import THINK, Thinking
 from node.rewards.thinking import answer_in
-from node.runtime.terminal import logs
+from node.runtime import logs
 from tests.support.templates import chat_for, episode_task, template, tokenizer_for
 from trainer.tasks.chat.format import ChatFormat
-from trainer.tasks.problem import Problem, Turn
+from trainer.tasks.problem import ChatMessage, Problem
 from trainer.tasks.prompts import tokenise
 from trainer.tasks.split import held_out_of
 
 MARKS = ("<|user|>", "<|assistant|>", "<|tool|>", "<|system|>")
 TOOLS = [{"type": "function", "function": {"name": "find", "parameters": {}}}]
-SYSTEM = (Turn("system", "Be brief."),)
+SYSTEM = (ChatMessage("system", "Be brief."),)
 
 
 def turns(body="{{ m.content }}", start=""):
@@ -149,19 +149,19 @@ def test_turns_that_an_episode_cannot_follow_are_refused_only_if_the_run_has_the
 )
 def test_a_format_that_no_known_model_has_is_learnt_from_its_template(call, reply):
     chat = chat_for(with_calls(call), marks=MARKS)
-    task, wording = episode_task(chat, TOOLS)
+    task, chat_codec = episode_task(chat, TOOLS)
     tokens = tuple(chat.tokenizer(f"So. {reply}<|done|>")["input_ids"])
-    found = wording.reply(task.episode, task.prompt, tokens)
+    found = chat_codec.reply(task.episode, task.prompt, tokens)
     assert (found.content, [each[:2] for each in found.calls]) == ("So.", [("find", {"a": [1]})])
 
 
 def test_any_stop_token_closes_a_turn_once():
     chat = chat_for(turns(), marks=MARKS)
-    task, wording = episode_task(chat)
+    task, chat_codec = episode_task(chat)
     done, eos, word = chat.tokenizer.convert_tokens_to_ids(["<|done|>", "</s>", "a"])
-    reply, answer = wording.reply(task.episode, (), (word,)), Answer(("More!",))
+    reply, answer = chat_codec.reply(task.episode, (), (word,)), EnvResponse(("More!",))
     texts = [
-        wording.spelled(wording.observation(task.episode, t, reply, answer))
+        chat_codec.spelled(chat_codec.observation(task.episode, t, reply, answer))
         for t in (done, eos, word)
     ]
     closed = "<|user|>More!<|done|><|assistant|>"
@@ -202,8 +202,8 @@ def test_plain_text_has_one_bos(given):
     tokenizer = tokenizer_for(turns(), marks=MARKS)
     tokenizer.add_bos_token = True
     chat = ChatFormat(tokenizer)
-    task, wording = episode_task(chat, question=given, chat=False)
-    assert (wording.spelled(task.prompt), wording.spelled(wording.prompt(task, "?"))) == (
+    task, chat_codec = episode_task(chat, question=given, chat=False)
+    assert (chat_codec.spelled(task.prompt), chat_codec.spelled(chat_codec.prompt(task, "?"))) == (
         "<s>q",
         "<s>q?",
     )

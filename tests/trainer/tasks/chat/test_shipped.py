@@ -9,9 +9,9 @@ import pytest
 from jinja2 import TemplateError
 from trl.chat_template_utils import add_response_schema, parse_response, supports_tool_calling
 
-from node.episodes.calls import USUAL_FORMAT, written
-from node.episodes.game import Answer
-from node.episodes.replies import read_reply
+from node.environments.env import EnvResponse
+from node.environments.replies import read_reply
+from node.environments.tool_calls import USUAL_FORMAT, written
 from node.errors import UserError
 from tests.support.templates import NAMES, STYLES, chat_for, episode_task, template
 from trainer.tasks.problem import Problem
@@ -82,7 +82,7 @@ def outcome(name, style="bytes"):
     ((_, single),) = tokenise([Problem("Go on.", "", "")], chat)
     assert single.prompt == tokens(chat, rendered(chat, ASKED))
     try:
-        task, wording = episode_task(chat, TOOLS)
+        task, chat_codec = episode_task(chat, TOOLS)
     except UserError as error:
         return f"refused: {error}"
     episode, is_taught = task.episode, task.episode.tool_turn == task.episode.user_turn
@@ -99,9 +99,9 @@ def outcome(name, style="bytes"):
     prompt, whole = (rendered(chat, each, **options) for each in (asked, [*asked, *turns]))
     assert task.prompt == tokens(chat, prompt)
     said, rest = models_turn(chat, task.prompt, whole, "12")
-    reply = read_reply(wording.spelled(said[:-1]), episode, chat.thinking)
+    reply = read_reply(chat_codec.spelled(said[:-1]), episode, chat.thinking)
     assert [(each.name, each.arguments) for each in reply.calls] == [("find", ARGUMENTS)]
-    assert wording.observation(episode, said[-1], reply, Answer((RESULT,), True)) == rest
+    assert chat_codec.observation(episode, said[-1], reply, EnvResponse((RESULT,), True)) == rest
     ours, theirs = (*task.prompt, *said, *rest), tokens(chat, whole)
     assert unthinking(chat, ours) == unthinking(chat, theirs)
     return ("taught" if is_taught else "own") + (
@@ -143,24 +143,26 @@ def test_the_counts_are_those_of_the_manual():
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "mistral_medium_3_5", "phi3"])
 def test_a_tokenizer_that_puts_a_space_first_adds_none_at_a_seam(name, style):
     chat = chat_for(template(name), style)
-    task, wording = episode_task(chat, question="The sum ")
+    task, chat_codec = episode_task(chat, question="The sum ")
     asked = [{"role": "user", "content": "The sum is 12. Go on."}]
-    prompt = wording.prompt(task, "is 12. Go on.")
+    prompt = chat_codec.prompt(task, "is 12. Go on.")
     assert prompt == tokens(chat, rendered(chat, asked))
     turns = [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "\nMore!\n"}]
     said, rest = models_turn(chat, prompt, rendered(chat, [*asked, *turns]), "Yes")
-    reply = wording.reply(task.episode, prompt, said)
-    assert wording.observation(task.episode, said[-1], reply, Answer(("\nMore!\n",))) == rest
+    reply = chat_codec.reply(task.episode, prompt, said)
+    assert (
+        chat_codec.observation(task.episode, said[-1], reply, EnvResponse(("\nMore!\n",))) == rest
+    )
 
 
 def replied(name, arguments):
     """The tokens of a turn with thinking and a call, and our message for them."""
     chat = chat_for(template(name))
-    task, wording = episode_task(chat, TOOLS)
+    task, chat_codec = episode_task(chat, TOOLS)
     turns = calling(arguments | {"last": "the end"}, reasoning_content="Hm.")
     whole = rendered(chat, [*ASKED, *turns], tools=TOOLS)
     said, _ = models_turn(chat, task.prompt, whole, "the end")
-    return chat, task, said, wording.reply(task.episode, task.prompt, said).as_message()
+    return chat, task, said, chat_codec.reply(task.episode, task.prompt, said).as_message()
 
 
 @pytest.mark.parametrize(

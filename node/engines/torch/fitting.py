@@ -1,0 +1,102 @@
+"""Whether a model is held whole or streamed, and how much memory is then left for generating."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from node.engines.torch.decoder import cache_bytes_a_token, cache_type
+from node.engines.torch.engine import TorchEngine
+from node.errors import UserError
+from node.model.loading import build_model, empty_model
+from node.model.memory.budget import MemoryBudget
+from node.model.memory.footprint import Footprint, pack_tokens
+from node.model.memory.stream import Stream
+from node.protocol.run import Precision
+
+# A cache has pages that are not full, and is copied a layer at a time as it grows.
+_CACHE_SLACK = 1.25
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The bytes that work on one sample of `longest` tokens takes, beside the libraries' own."""
+
+    whole: int
+    streamed: int
+    #: The keys and values of that sample, which only generating needs. The others leave it out.
+    cache: int
+    footprint: Footprint
+    #: Of the largest pass.
+    tokens: int
+
+    @staticmethod
+    def of(folder: Path, precision: Precision, device: torch.device, longest: int) -> "Needs":
+        outline = empty_model(folder, precision, torch.device("meta"))
+        footprint, tokens = Footprint.of(outline, device), max(longest, pack_tokens(device))
+        each = cache_bytes_a_token(outline.config, cache_type(outline.dtype, device))
+        cache = int(longest * each * _CACHE_SLACK)
+        return Needs(footprint.whole(tokens), footprint.streamed(tokens), cache, footprint, tokens)
+
+
+class StreamedEngine(TorchEngine):
+    """Reads the checkpoint for every token, so it is for what must be generated however slowly."""
+
+    def __init__(self, stream: Stream, room: int) -> None:
+        super().__init__(stream.model, room, packs=False)
+        self._stream = stream
+
+    def load(self, folder: Path) -> None:
+        self._stream.load(folder)
+
+
+def fit_engine(
+    folder: Path, precision: Precision, budget: MemoryBudget, longest: int, generates: bool
+) -> TorchEngine:
+    """An engine whose model is whole if there is room for that and for `longest` tokens.
+
+    Only a limit that the user has set refuses a model. Without one the work is tried, since the
+    longest sample may never come.
+    """
+    needs, free = Needs.of(folder, precision, budget.device, longest), budget.free()
+    footprint, cache = needs.footprint, needs.cache * generates
+    if budget.limit:
+        _check_limit(budget, min(needs.whole, needs.streamed) + cache, longest)
+        if needs.whole + cache <= free:
+            model = build_model(folder, precision, budget.device)
+            room = free - needs.whole
+            return TorchEngine(model, room, packs=room >= 4 * needs.cache)
+    elif needs.whole <= free or (
+        footprint.whole(pack_tokens(budget.device)) <= free and (generates or needs.streamed > free)
+    ):
+        return TorchEngine(build_model(folder, precision, budget.device))
+
+    log.warning(
+        "the model needs %.1f GB and has room for %.1f, so its layers are streamed%s",
+        *(needs.whole / 1e9, max(free, 0) / 1e9, "; generating will be slow" * generates),
+    )
+    model = empty_model(folder, precision, torch.device("cpu")).requires_grad_(False)
+    stream = Stream(model, budget)
+    stream.load(folder)
+    # What is left over goes half to more samples, and half to layers that need not be read again.
+    spare = max(0, free - needs.streamed - cache)
+    room = cache + spare // 2
+    stream.room = footprint.layer + spare // 2
+    return StreamedEngine(stream, room)
+
+
+def enough_for(needed: float) -> str:
+    """In GB, rounded up, with some to spare for a process that starts a little larger next time."""
+    return f"{math.ceil(needed / 1e8 + 0.2) / 10:.1f}"
+
+
+def _check_limit(budget: MemoryBudget, needed: int, longest: int) -> None:
+    if budget.limit and (least := budget.used() + needed) > budget.limit:
+        raise UserError(
+            f"--max-memory {budget.limit / 1e9:g} is too small for one layer of the model and a "
+            f"sample of {longest} tokens; {enough_for(least)} would do"
+        )

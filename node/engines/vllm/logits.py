@@ -1,0 +1,67 @@
+"""The seeded draws and the proofs, for an engine that is another's and decodes greedily.
+
+One call both records the hidden states and makes the draws, so the two cannot disagree on a
+position. It raises the drawn token's logit to infinity, and the engine picks that.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from node.proof.recorder import Recorder
+from node.proof.sampling import Distributions
+
+#: A sample's name and its tokens so far, the prompt's included. None if the logits are not used.
+Row = tuple[str, int] | None
+
+
+@dataclass(frozen=True)
+class SeededSequence:
+    """`given` counts the tokens that the model did not draw: the prompt and any observations."""
+
+    number: int
+    seed: int
+    given: int
+
+
+class SeededLogitsProcessor:
+    """Where a model is split, every part draws alike, and only one needs to prove."""
+
+    def __init__(self, proves: bool = True) -> None:
+        self._samples: dict[str, SeededSequence] = {}
+        self._temperature = 0.0
+        self._recorder = Recorder() if proves else None
+
+    def add(
+        self, samples: Mapping[str, SeededSequence], temperature: float, earlier: Sequence[str] = ()
+    ) -> None:
+        """`earlier` are the names that these samples had in their last turn."""
+        for name in earlier:
+            del self._samples[name]
+        self._samples |= samples
+        self._temperature = temperature
+
+    def finish(self, lengths: Mapping[str, int]) -> list[list[bytes]]:
+        """The proofs of these samples, given how long their completions came to be."""
+        ended = {self._samples.pop(name).number: length for name, length in lengths.items()}
+        return list(self._recorder.finish(ended).values()) if self._recorder else []
+
+    def step(self, rows: Sequence[Row], hidden: torch.Tensor, logits: torch.Tensor) -> None:
+        """Never waits for the device, so the engine can prepare its next step meanwhile."""
+        draws = []
+        for index, row in enumerate(rows):
+            # An engine that schedules ahead may still decode a sample that has been finished.
+            if row and (sample := self._samples.get(row[0])):
+                draws.append((index, sample.seed, row[1] - sample.given, sample.number))
+        if not draws:
+            return
+        # A copy from memory that is not pinned would wait.
+        table = torch.tensor(draws, pin_memory=logits.is_cuda)
+        indices, seeds, positions, _ = table.to(logits.device, non_blocking=logits.is_cuda).T
+        if self._recorder:
+            self._recorder.add([(number, at) for *_, at, number in draws], hidden[indices])
+        if self._temperature:
+            tokens = Distributions(logits, self._temperature).draw(indices, seeds, positions)
+            # So would assigning a Python number, which is copied to the device.
+            logits[indices, tokens] = logits.new_full((), torch.inf)

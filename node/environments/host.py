@@ -1,0 +1,105 @@
+"""The process that has loaded an environment. It forks for each group.
+
+So a group starts in milliseconds, sees nothing of another, and can hang or crash by itself.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+
+from node.environments.env import EnvFactory, EnvTraits, Row
+from node.environments.kinds.classes import ClassFactory
+from node.environments.kinds.python import PythonTool
+from node.environments.worker import EnvWorker
+from node.errors import UserError
+from node.protocol.episodes import PYTHON, library_of
+from node.protocol.tasks import ConformanceSuite
+from node.rewards.imports import digests_of, imports_of
+from node.rewards.plugins import Plugin, explain
+from node.runtime.watchdog import patiently
+
+
+class EnvHost:
+    """Each fork's socket is sent over that of `descriptor`."""
+
+    def __init__(self, plugin: Plugin, options: str, descriptor: int) -> None:
+        sys.dont_write_bytecode = True  # Python would miss an edit within the same second.
+        self._name, self._sockets = plugin.name, socket.socket(fileno=descriptor)
+        with self._users_code():
+            load = _loader_of(plugin)
+            self._ours = {*sys.modules}
+            self._kind = load(json.loads(options))
+
+    def imports(self) -> ConformanceSuite:
+        return imports_of(self._kind.code(), self._ours)
+
+    def digests(self, modules: Collection[str]) -> dict[str, tuple[str, str]]:
+        return digests_of(modules)
+
+    def traits(self) -> EnvTraits:
+        kind = self._kind
+        with self._users_code():
+            tools = kind.tools()
+        return EnvTraits(
+            tools,
+            kind.has_reward,
+            kind.speaks,
+            kind.needs_own_rows,
+            kind.instructions,
+            kind.columns,
+        )
+
+    def rows(self, seed: int) -> list[Row]:
+        with self._users_code():
+            return [*self._kind.rows(seed)]
+
+    def fork(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that none is left to be waited for.
+        parents, forks = socket.socketpair()
+        # Our only other thread waits for the parent's end, and holds no lock.
+        with parents, forks, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            if os.fork():
+                socket.send_fds(self._sockets, [b"."], [parents.fileno()])
+                return
+            try:
+                parents.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                self._kind.after_fork()
+                EnvWorker(self._kind).serve(Connection(forks.detach()))
+            finally:
+                os._exit(0)
+
+    @contextmanager
+    def _users_code(self) -> Iterator[None]:
+        try:
+            with patiently():  # It may download its rows.
+                yield
+        except (Exception, SystemExit) as error:  # A user's code may raise anything.
+            cause = str(error) if isinstance(error, UserError) else explain(error)
+            raise UserError(f"cannot use the environment {self._name}: {cause}") from None
+
+
+def _loader_of(plugin: Plugin) -> Callable[[Row], EnvFactory]:
+    inner = plugin.name.partition(":")[2]
+    match library_of(plugin.name):
+        case "reasoning-gym":
+            from node.environments.kinds.gym import Gym
+
+            return lambda options: Gym(inner, options)
+        case "textarena":
+            from node.environments.kinds.arena import Arena
+
+            return lambda options: Arena(inner, options)
+        case "verifiers":
+            from node.environments.kinds.verifiers.taskset import Verifiers
+
+            return lambda options: Verifiers(inner, options)
+    if plugin.target == PYTHON:
+        return lambda _: PythonTool()
+    return lambda options: ClassFactory(plugin, options)

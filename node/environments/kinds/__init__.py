@@ -1,0 +1,1 @@
+"""The kinds of environment. Each is an `EnvFactory`, and runs only in a host's process."""

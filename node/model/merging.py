@@ -1,0 +1,100 @@
+"""A LoRA adapter in PEFT's format, which is merged into the base's weights as they are read.
+
+So every engine runs a plain model, at its usual speed, and rounds as it would without an adapter.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Conv1D
+
+from node.errors import UserError
+from node.model.conversions import in_text_part
+from node.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_object
+from node.model.tensors import Rows, opened
+from node.protocol.run import MAX_RANK
+
+#: PEFT stores a parameter under its name in the model, after this.
+PREFIX = "base_model.model."
+_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+# With any of these set, the adapted weight is no longer the base's plus a product.
+_VARIANTS = ("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
+_MERGE_IT = "merge it into its base model with PEFT first"
+
+
+def widths_of(module: torch.nn.Module) -> tuple[int, int] | None:
+    """Of the input and the output, if it is a layer that an adapter can change."""
+    if isinstance(module, Conv1D):  # GPT-2's linear layer, which is stored transposed.
+        return module.nx, module.nf
+    if isinstance(module, torch.nn.Linear):
+        return module.in_features, module.out_features
+    return None
+
+
+class Adapter:
+    """The one in `folder`, checked against the shapes of `model`."""
+
+    def __init__(self, folder: Path, model: torch.nn.Module) -> None:
+        self._path = folder / ADAPTER_WEIGHTS
+        rank, self._scale = _rank_and_scale(folder / ADAPTER_CONFIG)
+        with opened(self._path) as file:
+            self._keys = _by_own_name(file.keys())
+            shapes = {own: tuple(file.get_slice(k).get_shape()) for own, k in self._keys.items()}
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        #: For each weight that it changes, whether that is stored transposed.
+        self.weights: dict[str, bool] = {}
+        for name, module in model.named_modules():
+            widths = widths_of(module)
+            if widths and module is not head:
+                pair = {PREFIX + name + _DOWN: (rank, widths[0])}
+                pair[PREFIX + name + _UP] = (widths[1], rank)
+                if all(shapes.get(key) == shape for key, shape in pair.items()):
+                    self.weights[f"{name}.weight"] = isinstance(module, Conv1D)
+                    del shapes[PREFIX + name + _DOWN], shapes[PREFIX + name + _UP]
+        if shapes:
+            key = self._keys[next(iter(shapes))]
+            raise UserError(
+                f"{key!r:.200} in {self._path} is not half of a pair of rank {rank} "
+                f"for a linear layer of this model; if this is its model, {_MERGE_IT}"
+            )
+
+    def merged(
+        self, name: str, base: torch.Tensor, device: torch.device, rows: Rows = ...
+    ) -> torch.Tensor:
+        """These rows of a weight, from the same rows of the base's. A changed one is fp32."""
+        if name not in self.weights:
+            return base
+        with opened(self._path) as file:
+            stem = PREFIX + name.removesuffix(".weight")
+            down, up = (file.get_tensor(self._keys[stem + half]) for half in (_DOWN, _UP))
+        left, right = (down.T, up.T) if self.weights[name] else (up, down)
+        change: torch.Tensor = left[rows].to(device).float() @ right.to(device).float()
+        return change.mul_(self._scale).add_(base.to(device))
+
+
+def _by_own_name(keys: Sequence[str]) -> dict[str, str]:
+    """Each stored key, by the one that it would have in an adapter of the language model alone.
+
+    What an adapter of a multimodal model changes in its other parts has no bearing on text.
+    """
+    names = {key: in_text_part(key.removeprefix(PREFIX)) for key in keys}
+    if not any(names.values()):
+        return {key: key for key in keys}
+    on_head = {key: key for key in keys if key.startswith(f"{PREFIX}lm_head")}
+    return {PREFIX + name: key for key, name in names.items() if name} | on_head
+
+
+def _rank_and_scale(path: Path) -> tuple[int, float]:
+    config: Mapping[str, Any] = read_object(path)
+    kind = config.get("peft_type")
+    if kind != "LORA":
+        raise UserError(f"{path} has the peft_type {kind!r:.40}, not 'LORA'; {_MERGE_IT}")
+    if variant := next(filter(config.get, _VARIANTS), None):
+        raise UserError(f"{path} sets {variant}, which plain LoRA lacks; {_MERGE_IT}")
+    match config.get("r"), config.get("lora_alpha"):
+        case int(rank), (int() | float()) as alpha if 1 <= rank <= MAX_RANK and abs(alpha) <= 1e6:
+            return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    raise UserError(f"{path} needs an r from 1 to {MAX_RANK}, and a lora_alpha of at most 1e6")

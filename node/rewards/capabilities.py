@@ -1,0 +1,66 @@
+"""Which graders and environments a node has, as its own command line decides."""
+
+import sys
+from dataclasses import dataclass
+
+from node.errors import UserError
+from node.protocol.episodes import PYTHON, runs_code
+from node.protocol.run import OWNER, Source, is_plugin
+from node.rewards.plugins import (
+    ENVIRONMENTS_GROUP,
+    REWARD_GROUP,
+    TASKS_GROUP,
+    Plugin,
+    find_plugins,
+    how_to_get,
+)
+from node.rewards.sandbox import sandbox_problem
+
+BUILT_IN = ("majority", "math", "number")
+_PYTHON = Plugin(PYTHON, "{}.{}".format(*sys.version_info), PYTHON)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    code: bool = False
+    plugins: tuple[Plugin, ...] = ()
+    generators: tuple[Plugin, ...] = ()
+
+    @property
+    def graders(self) -> tuple[str, ...]:
+        code = ["code", _PYTHON.label] if self.code else []
+        return (*BUILT_IN, OWNER, *code, *(each.label for each in self.plugins))
+
+    def plugin(self, name: str) -> Plugin | None:
+        """By its name, or by its label."""
+        if name in (*BUILT_IN, "code", OWNER):
+            return None
+        return next((each for each in self.plugins if name in (each.name, each.label)), None)
+
+    def environment(self, name: str) -> Plugin | None:
+        return _PYTHON if self.code and name in (PYTHON, _PYTHON.label) else self.plugin(name)
+
+    def lacks(self, source: Source) -> str | None:
+        """What to do in order to get these tasks."""
+        if source.reward in self.graders:
+            return None
+        if source.reward == "code":
+            return "code tasks need --allow-code"
+        name, _, version = source.reward.partition("@")
+        if source.plays and name == PYTHON:
+            return f"the tool python needs --allow-code, and Python {version}"
+        if not is_plugin(source.reward):
+            return f"the reward {source.reward!r} needs a newer intellect-node"
+        what = "environment" if source.plays else "reward"
+        return f"the {what} {source.reward} is missing: {how_to_get(source.reward, source.package)}"
+
+
+def capabilities_from(allow_code: bool, plugins: list[str] | None) -> Capabilities:
+    if allow_code and (problem := sandbox_problem()):
+        raise UserError(f"cannot run code: {problem}")
+    given = plugins or []
+    rewards = find_plugins(ENVIRONMENTS_GROUP, []) | find_plugins(REWARD_GROUP, given)
+    if not allow_code and (name := next((n for n in given if runs_code(n)), None)):
+        raise UserError(f"{name} may run what the model writes, in the sandbox; pass --allow-code")
+    generators = find_plugins(TASKS_GROUP, given)
+    return Capabilities(allow_code, tuple(rewards.values()), tuple(generators.values()))

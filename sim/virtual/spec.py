@@ -1,0 +1,152 @@
+"""A plan: a run, and the machines for it, each as a few rates. `docs/planning.md` has the keys."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from node.errors import UserError
+from node.protocol.run import Sampling
+from trainer.config import Config, ConfigTable, PoolConfig, config_from, convert, read_toml
+
+_BUILT_IN = Path(__file__).parent / "built_in"
+_MAX_MACHINES, _MAX_GROUPS = 5000, 5_000_000
+
+_Rate = Annotated[float, Meta(ge=0.001, le=1e12)]
+_Seconds = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class Work(ConfigTable, frozen=True):
+    """`signal` is the share of groups whose rewards differ. `spread` is of the log of a length."""
+
+    parameters: Annotated[float, Meta(ge=1, le=1e13)]
+    mean_tokens: Annotated[float, Meta(ge=1, le=1 << 17)]
+    prompt_tokens: Annotated[int, Meta(ge=1, le=1 << 17)] = 200
+    spread: Annotated[float, Meta(ge=0, le=3)] = 0.5
+    signal: Annotated[float, Meta(ge=0.01, le=1)] = 0.6
+    delta_share: Annotated[float, Meta(ge=0, le=1)] = 0.014
+
+
+class Owner(ConfigTable, frozen=True):
+    """`copies` of each delta go through its uplink; by default, one for every machine.
+
+    `generates_per_second` is what its own devices would sample, if there were no swarm.
+    """
+
+    tokens_per_second: _Rate
+    generates_per_second: _Rate | None = None
+    publish_seconds: _Seconds = 0.0
+    megabits: _Rate = 1000.0
+    copies: Annotated[float, Meta(ge=1, le=1e6)] | None = None
+
+
+class Machines(ConfigTable, frozen=True):
+    """`count` alike. `load_seconds` pass whenever one changes to another policy."""
+
+    tokens_per_second: _Rate
+    count: Annotated[int, Meta(ge=1, le=_MAX_MACHINES)] = 1
+    megabits_up: _Rate = 100.0
+    megabits_down: _Rate = 100.0
+    load_seconds: _Seconds = 0.0
+
+
+class Workers(Machines, frozen=True):
+    """`cache_tokens` is how many tokens of all its samples fit beside the model."""
+
+    gpu: bool = True
+    cache_tokens: Annotated[int, Meta(ge=1, le=1 << 40)] = 1 << 19
+
+
+class Validators(Machines, frozen=True):
+    certified: bool = True
+
+
+class PlanFile(ConfigTable, frozen=True):
+    run: dict[str, Any]
+    work: Work
+    owner: Owner
+    workers: Annotated[tuple[Workers, ...], Meta(min_length=1, max_length=100)]
+    validators: Annotated[tuple[Validators, ...], Meta(min_length=1, max_length=100)]
+
+
+@dataclass(frozen=True)
+class PoolPlan:
+    config: Config
+    work: Work
+    owner: Owner
+    workers: tuple[Workers, ...]
+    validators: tuple[Validators, ...]
+
+    @property
+    def sampling(self) -> Sampling:
+        rules = self.config.sampling
+        return Sampling(rules.group_size, rules.max_tokens or 1024, rules.temperature)
+
+    @property
+    def batch_seconds(self) -> float:
+        """What the learner takes over a batch of the mean length."""
+        return self._batch_tokens / self.owner.tokens_per_second
+
+    @property
+    def seconds_alone(self) -> float | None:
+        """Of a step in which the owner generates and then trains, and so checks nothing."""
+        rate = self.owner.generates_per_second
+        return rate and self.batch_seconds + self._batch_tokens / self._used_share / rate
+
+    @property
+    def worker_capacity(self) -> float:
+        """What the workers can generate while a batch is trained, over what a batch takes."""
+        return _total(self.workers) * self.batch_seconds / (self._batch_tokens / self._used_share)
+
+    @property
+    def validator_capacity(self) -> float:
+        """The same for the validators, once every worker is proven."""
+        spot_checks = self.config.verification.spot_check_rate * (1 / self._used_share - 1)
+        return _total(self.validators) * self.batch_seconds / self._batch_tokens / (1 + spot_checks)
+
+    @property
+    def _used_share(self) -> float:
+        return self.work.signal if self.config.training.online_filter else 1.0
+
+    @property
+    def _batch_tokens(self) -> float:
+        samples = self.config.training.groups_per_step * self.config.sampling.group_size
+        return samples * self.work.mean_tokens
+
+
+def load_plan(name: str) -> PoolPlan:
+    """A built-in plan, or a file."""
+    built_in = {path.stem: path for path in sorted(_BUILT_IN.glob("*.toml"))}
+    path = built_in.get(name, Path(name))
+    if not path.exists():
+        raise UserError(f"no plan {name!r}: give a TOML file or one of {', '.join(built_in)}")
+    file = convert(read_toml(path), PlanFile, path)
+    config = config_from({"model": "tiny", "tasks": {"source": "tiny"}} | file.run, path)
+    # Keys and hardware mean nothing here, so a real run's [pool] table can be pasted as it is.
+    pool = PoolConfig(public=True, max_unproven_share=config.pool.max_unproven_share)
+    plan = PoolPlan(
+        replace(config, pool=pool), file.work, file.owner, file.workers, file.validators
+    )
+    groups = config.steps * config.training.groups_per_step / file.work.signal
+    mistakes = {
+        "run.steps must be at least 2": config.steps < 2,
+        "work.mean_tokens must be within run.sampling.max_tokens": file.work.mean_tokens
+        > plan.sampling.max_tokens,
+        "one of the validators must be certified": not any(v.certified for v in file.validators),
+        f"a plan may have {_MAX_MACHINES} machines": sum(
+            each.count for each in (*file.workers, *file.validators)
+        )
+        > _MAX_MACHINES,
+        f"a plan may take {_MAX_GROUPS} groups in all; lower run.steps": groups > _MAX_GROUPS,
+    }
+    for message, holds in mistakes.items():
+        if holds:
+            raise UserError(f"{path}: {message}")
+    return plan
+
+
+def _total(machines: Iterable[Machines]) -> float:
+    return sum(each.count * each.tokens_per_second for each in machines)

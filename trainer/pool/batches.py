@@ -1,0 +1,210 @@
+"""Which groups make up each step's batch. No I/O.
+
+Step s trains policy s into policy s + 1, on groups generated with policy s - `async_level`.
+Groups beyond a full batch, and late ones, move on to later steps until they are too stale.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from node.proof.rollouts import Group
+from node.protocol.run import Policy
+from trainer.config import TrainingConfig
+from trainer.pool.group_metrics import GroupMetrics
+from trainer.pool.groups import Journal, PendingSubmission
+from trainer.pool.jobs import PendingGroups
+
+
+@dataclass(frozen=True, eq=False)
+class AcceptedGroup:
+    """A group that a batch may take, and who checked it."""
+
+    submission: PendingSubmission
+    validator: str
+    group: Group
+
+    @property
+    def key(self) -> str:
+        return self.submission.record.signer
+
+    @property
+    def step(self) -> int:
+        """The step that it was made for."""
+        return self.submission.record.body.step
+
+
+class Batches:
+    def __init__(
+        self, rules: TrainingConfig, steps: int, journal: Journal, metrics: GroupMetrics
+    ) -> None:
+        #: The step whose batch is taken next.
+        self.step = 0
+        #: The published policies that groups may still be made with, by step.
+        self.policies: dict[int, Policy] = {}
+        #: The share of groups that a batch can use, and the tokens in a group, as moving averages.
+        self.signal_share, self.group_tokens = 1.0, 0.0
+        self.metrics = metrics
+        #: Hears of each graded group that no batch will take, and of the step that counts it.
+        self.on_unused: Callable[[AcceptedGroup, int], None] = lambda *_: None
+        self._rules = rules
+        self._steps = steps
+        self._journal = journal
+        self._first_policy = self._first_step = self._added = 0
+        self._accepted: list[AcceptedGroup] = []
+        self._made_for: Counter[int] = Counter()
+        # By step and key, the groups with no signal: all, and those that are certain to have none.
+        self._filtered: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._confirmed: defaultdict[int, Counter[str]] = defaultdict(Counter)
+
+    def resume(self, policies: Iterable[Policy], first_step: int) -> None:
+        """Go on from the newest of these. Nothing is known of the slots before `first_step`."""
+        self.policies = {policy.step: policy for policy in policies}
+        self.step = self._first_policy = max(self.policies)
+        while self._first_policy - 1 in self.policies:
+            self._first_policy -= 1
+        self._first_step = first_step
+
+    def policy_for(self, step: int) -> int:
+        return max(self._first_policy, step - self._rules.async_level)
+
+    def is_policy_for(self, step: int, manifest: str) -> bool:
+        policy = self.policies.get(self.policy_for(step))
+        return policy is not None and policy.manifest == manifest
+
+    def last_use(self, made_for: int) -> int:
+        """The last step whose batch may take a group that was made for this one."""
+        return min(self._steps - 1, self.policy_for(made_for) + self._rules.staleness_limit)
+
+    def is_stale(self, step: int) -> bool:
+        """Whether groups made for this step are too old for every batch to come."""
+        age = max(step, self.step) - self.policy_for(step)
+        return step < self._first_step or age > self._rules.staleness_limit
+
+    def wants(self, group: Group) -> bool:
+        """The online filter. It goes by task rewards: length penalties nearly always differ."""
+        return group.has_signal or (bool(group.rewards) and not self._rules.online_filter)
+
+    def wanted_of(self, pending: PendingGroups) -> float:
+        wanted: float = pending.with_signal if self._rules.online_filter else len(pending.groups)
+        if not pending.is_graded:
+            wanted = len(pending.groups) * self.signal_share
+        return wanted * (pending.submission.may_train and not pending.submission.is_practice)
+
+    def add(self, accepted: AcceptedGroup, is_confirmed: bool) -> None:
+        """Take in a group that has earned its credit, `is_confirmed` by a certified validator."""
+        group, step = accepted.group, accepted.step
+        if not accepted.submission.may_train:
+            return
+        self._see(accepted)
+        if accepted.submission.parts.get(group.slot) == {}:
+            return  # The owner's grading failed, which must not end the run as dry.
+        # Over about two batches. One group without signal must not make the share 0.
+        self._added = min(self._added + 1, 2 * self._rules.groups_per_step)
+        self.signal_share += (self.wants(group) - self.signal_share) / (self._added + 1)
+        self.group_tokens += (group.token_count - self.group_tokens) / self._added
+        if self.wants(group):
+            self._keep(accepted)
+        else:
+            if group.rewards:
+                self.on_unused(accepted, self.step + 1)
+            self._filtered[step][accepted.key] += 1
+            self._confirmed[step][accepted.key] += is_confirmed
+
+    def _see(self, accepted: AcceptedGroup) -> None:
+        self.metrics.see(accepted.group, accepted.submission.metrics.get(accepted.group.slot, ()))
+
+    def take_back(self, accepted: AcceptedGroup) -> None:
+        """A group that was waiting for a batch before a restart."""
+        if accepted.submission.metrics:  # The owner has graded it anew.
+            self._see(accepted)
+        else:
+            self._journal.forget(accepted.submission, accepted.group.slot)
+        if accepted.submission.may_train and self.wants(accepted.group):
+            self._keep(accepted)
+
+    def _keep(self, accepted: AcceptedGroup) -> None:
+        """Hold a group for a batch, unless none could take it."""
+        if self.is_stale(accepted.step):
+            self.on_unused(accepted, self.step + 1)
+        else:
+            self._accepted.append(accepted)
+            self._made_for[accepted.step] += 1
+            self._journal.keep(accepted.submission, accepted.group.slot, accepted.validator)
+
+    def discard(self, key: str) -> None:
+        """A slashed key's groups neither train, nor count towards ending the run."""
+        for by_key in (*self._filtered.values(), *self._confirmed.values()):
+            del by_key[key]
+        self._remove(lambda accepted: key in (accepted.key, accepted.validator))
+
+    @property
+    def is_full(self) -> bool:
+        usable = sum(count for step, count in self._made_for.items() if step <= self.step)
+        return usable >= self._rules.groups_per_step
+
+    def seems_without_signal(self, step: int) -> bool:
+        """By the workers' word, which is enough to have every further group checked."""
+        return self._filtered[step].total() >= self._rules.filtered_limit
+
+    def has_no_signal(self, step: int) -> bool:
+        """This ends the run, so it takes the word of certified validators."""
+        return self._confirmed[step].total() >= self._rules.filtered_limit
+
+    def take(self, is_proven: Callable[[str], bool], unproven_share: float) -> list[AcceptedGroup]:
+        """The full batch of the current step, oldest groups first.
+
+        Unproven keys get more than their share of it only if no proven key's group is waiting.
+        """
+        size = self._rules.groups_per_step
+        usable = sorted((a for a in self._accepted if a.step <= self.step), key=lambda a: a.step)
+        unproven = [accepted for accepted in usable if not is_proven(accepted.key)]
+        beyond = set(unproven[math.ceil(unproven_share * size) :])
+        batch = sorted(usable, key=lambda accepted: accepted in beyond)[:size]
+        self.step += 1
+        for counts in (self._filtered, self._confirmed):
+            for past in [step for step in counts if step < self.step]:
+                del counts[past]
+        taken = set(batch)
+        for accepted in self._accepted:
+            if accepted not in taken and self.is_stale(accepted.step):
+                self.on_unused(accepted, self.step)
+        self._remove(lambda accepted: accepted in taken or self.is_stale(accepted.step))
+        return batch
+
+    def give_up(self) -> None:
+        """The run has ended. The journal keeps those that wait, as it may be given more steps."""
+        for accepted in self._accepted:
+            self.on_unused(accepted, self.step)
+
+    @property
+    def open_steps(self) -> range:
+        """Those to come whose policy is out."""
+        beyond = max(self.policies) + self._rules.async_level + 1
+        return range(self.step, min(self._steps, beyond))
+
+    def shortfall(self, coming: Mapping[int, Mapping[int, float]]) -> dict[int, float]:
+        """The groups that each open step lacks.
+
+        `coming[s][m]` more groups, made for step m, are counted on from the batch of step s on.
+        """
+        supply, lacking = defaultdict[int, float](float, self._made_for), {}
+        for step in self.open_steps:
+            for made_for, count in coming.get(step, {}).items():
+                supply[made_for] += count
+            need = float(self._rules.groups_per_step)
+            for made_for in sorted(supply):
+                if made_for <= step <= self.last_use(made_for):
+                    used = min(need, supply[made_for])
+                    supply[made_for] -= used
+                    need -= used
+            if need >= 0.5:
+                lacking[step] = need
+        return lacking
+
+    def _remove(self, goes: Callable[[AcceptedGroup], bool]) -> None:
+        for accepted in filter(goes, self._accepted):
+            self._journal.forget(accepted.submission, accepted.group.slot)
+        self._accepted = [accepted for accepted in self._accepted if not goes(accepted)]
+        self._made_for = Counter(accepted.step for accepted in self._accepted)

@@ -1,0 +1,264 @@
+"""Groups that await a verdict, and which validator has which. No I/O."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from node.errors import Refused
+from node.proof.rollouts import Group
+from node.protocol.envelope import Signed
+from node.protocol.fields import GiB
+from node.protocol.findings import Finding
+from node.protocol.pool import MAX_FILES_SIZE, MAX_JOB_GROUPS, MAX_JOB_SUBMISSIONS, Job, Verdict
+from trainer.pool.groups import Journal, PendingSubmission
+from trainer.pool.member import Member
+from trainer.pool.members import Pool
+from trainer.pool.practice import Practice
+from trainer.pool.requests import Requests
+from trainer.pool.speeds import Speeds
+
+_MAX_WAITING_SIZE = 1 * GiB
+# A job is about this long for its validator, so that none holds work that another could start.
+_JOB_SECONDS = 60.0
+# Any machine that is worth waiting for does better than these, over a job: its line, in bytes a
+# second, the loading of a policy, in parameters a second, and its prefill, in tokens a second.
+_LEAST_SECONDS, _SLOWEST_LINE, _SLOWEST_LOAD, _SLOWEST_PREFILL = 5.0, 100e3, 50e6, 200
+# An uncertified validator gets no job while this many of its verdicts await confirmation.
+_MAX_UNCONFIRMED = 2
+# A validator is not given groups again on which its machine has failed this often.
+_MAX_FAILURES = 3
+
+
+@dataclass(frozen=True)
+class Report:
+    """A validator's findings on some pending groups, and the records that bind it to them.
+
+    `practice` is the validator's, if it had not passed when the verdict came.
+    """
+
+    job: Signed[Job]
+    verdict: Signed[Verdict]
+    findings: tuple[Finding, ...]
+    practice: Practice | None = None
+
+
+@dataclass(eq=False)
+class PendingGroups:
+    """Those groups of a submission that go the same way. A `report` awaits its confirmation.
+
+    Where the owner grades, groups first wait here for that, and no validator gets them meanwhile.
+    """
+
+    submission: PendingSubmission
+    groups: list[Group]
+    grader: str
+    for_uncertified: bool
+    is_graded: bool = True
+    report: Report | None = None
+    holder: str | None = None
+    deadline: float = math.inf
+    #: By validator, how often its machine has failed on these groups.
+    failures: Counter[str] = field(default_factory=Counter)
+
+    @cached_property
+    def author(self) -> str:
+        return self.submission.record.signer
+
+    @cached_property
+    def step(self) -> int:
+        return self.submission.record.body.step
+
+    @property
+    def manifest(self) -> str:
+        return self.submission.record.body.manifest
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(len(g.prompt) + g.token_count + g.observed_count for g in self.groups)
+
+    @cached_property
+    def with_signal(self) -> int:
+        return sum(group.has_signal for group in self.groups)
+
+
+class Jobs:
+    """`parameters` is the model's count of them."""
+
+    def __init__(
+        self, pool: Pool, journal: Journal, parameters: int, clock: Callable[[], float]
+    ) -> None:
+        self._pool = pool
+        self._journal = journal
+        self._parameters = parameters
+        self._clock = clock
+        self._queued: dict[PendingGroups, None] = {}
+        self._requests = Requests[None](clock)
+        self._speeds = Speeds(clock)
+        # For each validator that has a job: its tokens, and when it was handed out.
+        self._begun: dict[str, tuple[int, float]] = {}
+
+    def __iter__(self) -> Iterator[PendingGroups]:
+        return iter(list(self._queued))
+
+    def __contains__(self, pending: PendingGroups) -> bool:
+        return pending in self._queued
+
+    @property
+    def groups(self) -> int:
+        return sum(len(pending.groups) for pending in self._queued)
+
+    @property
+    def speed(self) -> float:
+        """The tokens that the certified validators together check in a second of work."""
+        return sum(self._speeds.of(v.invite.key) or 0 for v in self._pool.certified_validators())
+
+    def ungraded(self) -> list[PendingGroups]:
+        """The most urgent first."""
+        return sorted((each for each in self._queued if not each.is_graded), key=lambda p: p.step)
+
+    def expected(self) -> list[PendingGroups]:
+        """Those that a verdict can be counted on for. The run must not wait for the others.
+
+        With no certified validator at all, more groups would be of no help, so all are counted on.
+        """
+        validators = self._pool.certified_validators()
+        if not validators:
+            return list(self._queued)
+        expected, others = list[PendingGroups](), list(self._queued)
+        for validator in validators:
+            checks = [_may_check(validator, pending) for pending in others]
+            expected += itertools.compress(others, checks)
+            others = (
+                [] if all(checks) else [p for p, ok in zip(others, checks, strict=True) if not ok]
+            )
+        return expected
+
+    def check_room(self, size: int) -> None:
+        waiting = {pending.submission for pending in self._queued}
+        if sum(len(each.parquet) for each in waiting) + size > _MAX_WAITING_SIZE:
+            raise Refused("busy", "too many submissions await a verdict")
+
+    def add(self, pending: PendingGroups) -> None:
+        self._queued[pending] = None
+        for group in pending.groups:
+            self._journal.keep(
+                pending.submission, group.slot, pending.submission.kept.get(group.slot)
+            )
+
+    def remove(self, pending: PendingGroups) -> None:
+        del self._queued[pending]
+        pending.holder = None
+        for group in pending.groups:
+            self._journal.forget(pending.submission, group.slot)
+
+    def fail(self, pending: PendingGroups, validator: str) -> bool:
+        """Its machine could not check these. Returns whether no other is left to try."""
+        pending.failures[validator] += 1
+        pending.holder = None if pending.holder == validator else pending.holder
+        validators = self._pool.certified_validators()
+        return pending.failures[validator] >= _MAX_FAILURES and not any(
+            _may_check(each, pending) for each in validators
+        )
+
+    def ask(self, validator: str) -> None:
+        """It would not ask if it were still at work, so it hands back what it had."""
+        self.release(validator)
+        self._requests.add(validator, None)
+
+    def release(self, validator: str) -> None:
+        if self._begun.pop(validator, None):
+            for pending in self._queued:
+                if pending.holder == validator:
+                    pending.holder = None
+                    # The policy of such groups may be gone, and they would come back for ever.
+                    pending.failures[validator] += not pending.submission.may_train
+
+    def finish(self, validator: str) -> None:
+        """Its verdict has come."""
+        if begun := self._begun.get(validator):
+            self._speeds.note(validator, begun[0], self._clock() - begun[1])
+
+    def match(self) -> dict[str, list[PendingGroups]]:
+        """A job for each waiting validator that can have one. Uncertified ones are served first."""
+        free = [pending for pending in self._queued if self._is_free(pending)]
+        if not free:
+            return {}
+        free.sort(key=lambda each: (not each.submission.may_train, each.step))
+        jobs, for_anyone = {}, [pending for pending in free if pending.for_uncertified]
+        for validator in sorted(self._waiting(), key=lambda each: each.invite.certified):
+            if job := self._assign(validator, free if validator.invite.certified else for_anyone):
+                jobs[validator.invite.key] = job
+                free, for_anyone = (
+                    [p for p in each if p not in job] for each in (free, for_anyone)
+                )
+        return jobs
+
+    def _waiting(self) -> Iterator[Member]:
+        verdicts = [pending.report.verdict for pending in self._queued if pending.report]
+        unconfirmed = Counter({each.digest: each.signer for each in verdicts}.values())
+        for key in self._requests.open():
+            member = self._pool.members.get(key)
+            if member is None or member.slashed:
+                continue
+            practice = self._pool.practising(key, "validator")
+            if practice and practice.failure:
+                continue
+            if member.invite.certified or unconfirmed[key] < _MAX_UNCONFIRMED:
+                yield member
+
+    def _assign(self, validator: Member, offered: list[PendingGroups]) -> list[PendingGroups]:
+        key = validator.invite.key
+        job = self._compose(key, [p for p in offered if _may_check(validator, p)])
+        if not job:
+            return []
+        tokens, size = sum(p.tokens for p in job), sum(len(p.submission.parquet) for p in job)
+        seconds = _LEAST_SECONDS + size / _SLOWEST_LINE + tokens / _SLOWEST_PREFILL
+        seconds += self._parameters / _SLOWEST_LOAD
+        for pending in job:
+            # One uncertified validator has one try, so that strangers can delay a group only once.
+            pending.for_uncertified = False
+            pending.holder, pending.deadline = key, self._clock() + seconds
+        self._begun[key] = (tokens, self._clock())
+        self._requests.remove(key)
+        return job
+
+    def _compose(self, validator: str, offered: list[PendingGroups]) -> list[PendingGroups]:
+        """The first on offer, and as many more of its policy as fit in one job.
+
+        Groups that its machine has failed on come last, and alone, since one of them may be why.
+        """
+        untried = [pending for pending in offered if not pending.failures[validator]]
+        if not untried:
+            return offered[:1]
+        first, *others = untried
+        job, room = [first], _JOB_SECONDS * (self._speeds.of(validator) or 0)
+        for pending in others:
+            if pending.manifest == first.manifest:
+                more = [*job, pending]
+                if (
+                    len(more) > MAX_JOB_SUBMISSIONS
+                    or sum(each.tokens for each in more) > room
+                    or sum(len(each.groups) for each in more) > MAX_JOB_GROUPS
+                    or sum(len(each.submission.parquet) for each in more) > MAX_FILES_SIZE
+                ):
+                    break
+                job = more
+        return job
+
+    def _is_free(self, pending: PendingGroups) -> bool:
+        if not pending.is_graded:
+            return False
+        holder = pending.holder
+        return holder is None or not self._pool.is_alive(holder) or self._clock() > pending.deadline
+
+
+def _may_check(validator: Member, pending: PendingGroups) -> bool:
+    key = validator.invite.key
+    return (
+        key != pending.author
+        and pending.grader in validator.heartbeat.rewards
+        and pending.failures.get(key, 0) < _MAX_FAILURES
+    )

@@ -1,1 +1,0 @@
-"""How the slots of a step are shared among the workers. Start with `allowances.py`."""

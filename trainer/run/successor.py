@@ -1,0 +1,70 @@
+"""A run that takes over from another, whose record no longer says what is to be done."""
+
+import os
+import shutil
+from contextlib import closing, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from node.protocol.run import Run, recipe_of
+from node.runtime.home import Home
+from trainer.run.requested import Draft
+from trainer.state.database import Database
+from trainer.state.results import Results, create_results
+from trainer.tasks.origin import Origin
+
+
+def succeed(
+    home: Home, earlier: Results, draft: Draft, origin: Origin, seed: int, is_unchanged: bool
+) -> Results:
+    """It has the other's weights, optimizer, step, metrics, members and bans, and a new ledger.
+
+    Where the settings are unchanged, it also has its kept rollouts and checkpoints. The other's
+    folder stays as it is.
+    """
+    run, description = _fitting(earlier, draft)
+    assert run.recipe
+    old, new = recipe_of(earlier.run), run.recipe
+    results = create_results(home, run, seed, description, succeeds=earlier)
+    results = results.keep_tasks(origin, draft.tasks, draft.pages)
+    taken = [earlier.start, earlier.metrics]
+    if earlier.database.exists():
+        with closing(Database(earlier.database)) as its, closing(Database(results.database)) as own:
+            own.take_over(its)
+            taken.append(earlier.state(own.progress.saved))
+    if old.model == new.model:
+        taken.append(earlier.base)
+    if (old.precision, old.sampling) == (new.precision, new.sampling):
+        taken.append(earlier.folder / "thresholds.json")
+    if is_unchanged:
+        taken += [earlier.rollouts, earlier.checkpoints]
+    for path in taken:
+        _take(path, results.folder / path.name)
+    return results.put_in_place()
+
+
+def _fitting(earlier: Results, draft: Draft) -> tuple[Run, Path]:
+    """The saved weights decide what the model is, as where a head was wrongly taken to be tied."""
+    old, recipe, description = recipe_of(earlier.run), draft.run.recipe, draft.description
+    assert recipe
+    if old.model.parameters != recipe.model.parameters:
+        recipe, description = replace(recipe, model=old.model), earlier.description
+    if earlier.continues:
+        recipe = replace(recipe, lora=old.lora)
+    return replace(draft.run, recipe=recipe), description
+
+
+def _take(source: Path, target: Path) -> None:
+    """Tensors and rollouts are never written to again, so both runs can share their bytes."""
+    if source.is_dir():
+        target.mkdir()
+        for path in source.iterdir():
+            _take(path, target / path.name)
+    elif source.exists():
+        if source.suffix in (".distcp", ".safetensors", ".parquet"):
+            with suppress(OSError):  # The file system may have no hard links.
+                os.link(source, target)
+                target.chmod(0o444)
+        if not target.exists():
+            shutil.copyfile(source, target)

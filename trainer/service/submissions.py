@@ -1,0 +1,76 @@
+"""The answers to a worker: slots for its request, and a receipt for its submission."""
+
+import asyncio
+
+from node.errors import Refused
+from node.proof.rollouts import read_groups
+from node.protocol.envelope import RunKey, verify
+from node.protocol.fields import digest_of
+from node.protocol.pool import Lease, LeaseRequest, Message, Submission
+from node.protocol.run import OpenStep, Recipe
+from node.runtime.concurrency import Condition
+from trainer.metrics.timeline import Timeline
+from trainer.pool.intake import Intake
+from trainer.pool.members import Pool
+from trainer.pool.scheduler import LeaseScheduler
+from trainer.pool.steps import Steps
+from trainer.service.dispatch import IncomingRpc
+from trainer.service.long_polls import LongPolls
+
+
+class Submissions:
+    """`changes` is notified when there may be new work to hand out."""
+
+    def __init__(
+        self,
+        key: RunKey,
+        recipe: Recipe,
+        pool: Pool,
+        scheduler: LeaseScheduler,
+        steps: Steps,
+        intake: Intake,
+        changes: Condition,
+        timeline: Timeline,
+    ) -> None:
+        self._key = key
+        self._recipe = recipe
+        self._pool = pool
+        self._scheduler = scheduler
+        self._steps = steps
+        self._intake = intake
+        self._changes = changes
+        self._timeline = timeline
+        self._held = LongPolls[tuple[OpenStep, range]]()
+
+    def hand_out(self) -> None:
+        for key, lease in self._scheduler.match().items():
+            self._held.answer(key, (self._steps.open_step(lease.step), lease.slots))
+
+    async def answer_request(self, call: IncomingRpc) -> Message:
+        request = verify(call.record, LeaseRequest, self._key.run)
+        key, body = request.signer, request.body
+        if not self._held.has(request):
+            self._pool.take_request(key, body.sequence)
+            self._scheduler.ask(key, body.made, body.at_once)
+            self._held.hold(request)
+            self._changes.notify()
+        if given := await self._held.wait(key):
+            open_step, slots = given
+            is_practice = bool(self._pool.practising(key, "inference"))
+            reply = Lease(request.digest, open_step, slots.start, len(slots), "", is_practice)
+        else:
+            reply = Lease(request.digest, None, why=self._scheduler.why_none(key))
+        return Message((self._key.sign(reply).raw,))
+
+    async def answer_submission(self, call: IncomingRpc) -> Message:
+        submission = verify(call.record, Submission, self._key.run)
+        receipt = self._intake.screen(submission)
+        if not receipt:
+            body = submission.body
+            if len(call.files) != 1 or digest_of(parquet := call.files[0]) != body.parquet:
+                raise Refused("damaged", "the Parquet file is not the one that was signed")
+            groups = await asyncio.to_thread(read_groups, parquet, body.slots, self._recipe)
+            receipt = self._intake.receive(submission, parquet, groups)
+            self._timeline.extend("generation", body.step)
+            self._changes.notify()
+        return Message((self._key.sign(receipt).raw,))
