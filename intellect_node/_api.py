@@ -1,4 +1,4 @@
-"""The three functions."""
+"""`train`, `evaluate` and `fetch`, which each run a command and read its lines of JSON."""
 
 import json
 import math
@@ -64,8 +64,9 @@ def train(
     with _workspace(rewards) as (folder, relay):
         changes: dict[str, object] = {}
         if isinstance(config, Mapping):
-            config, own = _write_config(config, folder)
-            tasks = own if tasks is None else tasks
+            config, own_tasks = _write_config(config, folder)
+            if tasks is None:
+                tasks = own_tasks
         if tasks is not None:
             changes["source"] = _source_of(tasks, folder)
         if relay:
@@ -86,7 +87,8 @@ def train(
         )
 
         def show(event: Event) -> None:
-            if not quiet and (text := _progress(event, is_open)):
+            text = None if quiet else _progress(event, is_open)
+            if text:
                 print(text, flush=True)
 
         arguments = ["trainer", "start", os.path.abspath(config), *options]
@@ -169,10 +171,15 @@ def _workspace(rewards: Rewards | None) -> Iterator[tuple[Path, Relay | None]]:
 
 
 def _write_config(config: Mapping[str, Any], folder: Path) -> tuple[Path, Tasks | None]:
-    """Tasks that are no table of keys are returned, and not written."""
-    table, tasks = dict(config), None
+    """Writes the config as a file.
+
+    Tasks that are no table of keys are returned, and not written.
+    """
+    table = dict(config)
+    tasks = None
     if not isinstance(table.setdefault("tasks", {}), Mapping):
-        tasks, table["tasks"] = table["tasks"], {}
+        tasks = table["tasks"]
+        table["tasks"] = {}
     elif not isinstance(table["tasks"].get("source", ""), str):
         keys = dict(table["tasks"])
         tasks = keys.pop("source")
@@ -189,7 +196,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(each) for key, each in value.items() if each is not None}
     if isinstance(value, list | tuple):
-        return [*map(_plain, value)]
+        return list(map(_plain, value))
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.tolist() if hasattr(value, "tolist") else value
@@ -200,7 +207,8 @@ def _source_of(tasks: Tasks, folder: Path) -> str:
         return os.path.abspath(tasks) if os.path.exists(tasks) else os.fspath(tasks)
     if isinstance(tasks, Mapping) or hasattr(tasks, "iterrows"):
         raise Error("tasks must be rows: pass one split of a data set, or a table's records")
-    with (path := folder / "tasks.jsonl").open("w", encoding="utf-8") as file:
+    path = folder / "tasks.jsonl"
+    with path.open("w", encoding="utf-8") as file:
         for number, row in enumerate(tasks, 1):
             try:
                 cells = {"prompt": row} if isinstance(row, str) else dict(row)
@@ -221,7 +229,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _lines_of(metrics: Path) -> Iterator[Event]:
-    """The trainer has warned of any line that is damaged."""
+    """The events in `metrics.jsonl`. The trainer has warned of any line that is damaged."""
     for line in metrics.read_bytes().splitlines():
         with suppress(ValueError):
             event = json.loads(line)
@@ -230,22 +238,26 @@ def _lines_of(metrics: Path) -> Iterator[Event]:
 
 
 def _surviving(lines: Iterable[Event]) -> list[Event]:
-    """Without those of steps that were abandoned when the run went back to a saved state."""
-    kept, reached = list[Event](), math.inf
-    for line in reversed([*lines]):
+    """The lines, less those of steps that were abandoned when the run went back to a save."""
+    kept: list[Event] = []
+    reached = math.inf
+    for line in reversed(list(lines)):
         if line["event"] == "finished":
             reached = min(reached, line.get("steps", reached))
         elif line.get("step", 0) <= reached:
             kept.append(line)
-            reached = line["step"] - 1 if line["event"] == "step" else reached
+            if line["event"] == "step":
+                reached = line["step"] - 1
     return kept[::-1]
 
 
 def _progress(event: Event, is_open: bool) -> str | None:
     match event.get("event"):
         case None:
-            friends = f"\nA friend can join with: {event['join']}" * is_open
-            return f"Run {event['run'][:8]}. Dashboard: {event['dashboard']}{friends}"
+            text = f"Run {event['run'][:8]}. Dashboard: {event['dashboard']}"
+            if is_open:
+                text += f"\nA friend can join with: {event['join']}"
+            return text
         case "step":
             return f"step {event['step']}: reward {event['reward']:.3f}, {event['seconds']:.1f} s"
         case "evaluation":

@@ -13,7 +13,6 @@ from typing import IO, Any
 from intellect_node._relay import ADDRESS_VARIABLE, Relay
 
 Event = dict[str, Any]
-_ERROR = "error: "
 _TICKET_VARIABLE = "INTELLECT_TICKET"
 
 
@@ -22,12 +21,16 @@ class Error(Exception):
 
 
 def flags(**options: object) -> list[str]:
-    """None and False are left out, and a list repeats its flag."""
+    """Options as a command's words. None and False are left out, and a list repeats its flag."""
     words = []
     for name, value in options.items():
-        for each in value if isinstance(value, list | tuple) else [value]:
-            if each is not None and each is not False:
-                words.append(f"--{name.replace('_', '-')}" + f"={each}" * (each is not True))
+        flag = f"--{name.replace('_', '-')}"
+        values = value if isinstance(value, list | tuple) else [value]
+        for each in values:
+            if each is True:
+                words.append(flag)
+            elif each is not None and each is not False:
+                words.append(f"{flag}={each}")
     return words
 
 
@@ -39,15 +42,18 @@ def run_command(
     on_event: Callable[[Event], None] = lambda _: None,
     ticket: str | None = None,
 ) -> list[Event]:
-    """Returns its lines of JSON. After any exception here, it has stopped in good order."""
-    environment = dict(os.environ) | ({ADDRESS_VARIABLE: relay.address} if relay else {})
+    """Runs it, and returns its lines of JSON. After any exception, it has stopped in good order."""
+    environment = dict(os.environ)
+    if relay:
+        environment[ADDRESS_VARIABLE] = relay.address
     if ticket:  # Any user of the machine can read a process's arguments.
         environment[_TICKET_VARIABLE] = ticket
     if paths := environment.get("PYTHONPATH"):  # Those may hold the caller's own trainer.py.
         environment["PYTHONPATH"] = f"{Path(__file__).parents[1]}{os.pathsep}{paths}"
     program, *rest = arguments
     line = [sys.executable, "-P", "-m", "trainer.cli.called", program, json.dumps(caller), *rest]
-    events, log, pipe = list[Event](), deque[str](maxlen=20), subprocess.PIPE
+    events: list[Event] = []
+    log: deque[str] = deque(maxlen=20)
 
     def hear(text: str) -> None:
         events.append(json.loads(text))
@@ -55,12 +61,17 @@ def run_command(
 
     def note(text: str) -> None:
         log.append(text)
-        if not quiet and not text.startswith(_ERROR):
+        if not quiet:
             print(text, file=sys.stderr, flush=True)
 
     # In a session of its own, so that Ctrl-C reaches it only through us.
     with subprocess.Popen(
-        line, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
+        line,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=environment,
+        start_new_session=True,
     ) as process:
         assert process.stdin
         assert process.stdout
@@ -76,8 +87,9 @@ def run_command(
             raise
         process.wait()
     if process.returncode:
-        causes = [each.removeprefix(_ERROR) for each in log if each.startswith(_ERROR)]
-        raise Error(causes[-1] if causes else "\n".join([*log, f"exit code {process.returncode}"]))
+        if events and events[-1].get("event") == "failed":
+            raise Error(events[-1]["cause"])
+        raise Error("\n".join([*log, f"exit code {process.returncode}"]))
     return events
 
 

@@ -47,6 +47,8 @@ def fingerprint(function: object) -> str:
 
 
 class _Walk:
+    """One pass over all that a function refers to, in which each value is digested once."""
+
     def __init__(self) -> None:
         # Each value is kept, so that no other gets its id.
         self._seen: dict[int, tuple[object, str]] = {}
@@ -56,12 +58,14 @@ class _Walk:
         if isinstance(value, _PLAIN):
             return repr(value)
         if id(value) not in self._seen:
-            kind, parts = type(value).__qualname__, list[str]()
+            kind = type(value).__qualname__
+            parts: list[str] = []
             self._seen[id(value)] = (value, kind)  # For what refers back to it.
             self._depth += 1
             with suppress(Exception):  # Looking at a stranger's object may raise anything.
-                for part in self._parts(value, is_followed) if self._depth < _MAX_DEPTH else ():
-                    parts.append(part)
+                if self._depth < _MAX_DEPTH:
+                    for part in self._parts(value, is_followed):  # Those before an error count.
+                        parts.append(part)
             self._depth -= 1
             text = repr((kind, parts)).encode(errors="backslashreplace")
             self._seen[id(value)] = (value, hashlib.sha256(text).hexdigest())
@@ -102,7 +106,8 @@ class _Walk:
             yield from self._of_object(value, is_followed)
 
     def _of_function(self, function: FunctionType) -> Iterator[str]:
-        code, space = function.__code__, function.__globals__
+        code = function.__code__
+        space = function.__globals__
         is_own = not _is_of_library(space.get("__name__", ""))
         yield self.digest(code) if is_own else f"{function.__module__}.{function.__qualname__}"
         yield self.digest((function.__defaults__, function.__kwdefaults__, vars(function)))
@@ -113,13 +118,13 @@ class _Walk:
         if not is_own:
             yield self.digest(used)
             return
-        codes = [*_codes_in(code)]
+        codes = list(_codes_in(code))
         steps = (step for each in codes for step in dis.get_instructions(each))
         loaded = sorted({each.argval for each in steps if each.opname == "LOAD_GLOBAL"})
         used += [space[name] for name in loaded if name in space]
         names = sorted({name for each in codes for name in each.co_names})
-        yield self.digest([*_with_attributes(used, names)])
-        if {"environ", "getenv"} & {*names}:
+        yield self.digest(list(_with_attributes(used, names)))
+        if {"environ", "getenv"} & set(names):
             texts = (text for each in codes for text in each.co_consts if text in _variables())
             yield self.digest({text: os.environ[text] for text in texts})
 
@@ -161,8 +166,12 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
 
 
 def _with_attributes(values: Iterable[object], names: list[str]) -> Iterator[object]:
-    """Of the caller's own modules, as in `settings.WEIGHT`, those that the code may name."""
-    waiting, modules = deque(values), set[str]()
+    """The values, and those attributes of the caller's own modules that the code may name.
+
+    An example is `settings.WEIGHT`.
+    """
+    waiting = deque(values)
+    modules: set[str] = set()
     while waiting:
         value = waiting.popleft()
         yield value
@@ -177,11 +186,11 @@ def _variables() -> list[str]:
 
 
 def _is_setting(name: str, value: object) -> bool:
-    """Of a library's object, such as a model's name or the arguments of a script."""
+    """Whether a library's object has this field as a setting, such as a model's name."""
     if name.startswith("_") or _CREDENTIAL.search(name):
         return False
     if isinstance(value, dict):
-        value = [*value.values()]
+        value = list(value.values())
     items = value if isinstance(value, list | tuple) else [value]
     return all(isinstance(each, _PLAIN) for each in items)
 

@@ -35,7 +35,7 @@ _VERSIONS: dict[str, str] = {}
 
 
 def relayed(name: str) -> Callable[..., Any]:
-    """In the trainer: what stands for the caller's function of this name."""
+    """The trainer's stand-in for the caller's function of this name."""
 
     def call(**offered: Any) -> Any:
         loggers = {each: offered.pop(each) for each in _LOGGERS}
@@ -55,18 +55,24 @@ def relayed(name: str) -> Callable[..., Any]:
 
 
 class Relay:
-    """In the caller. `folder` must be private: whoever can reach its socket can send pickles."""
+    """The caller's end: a socket on which the trainer calls its reward functions.
+
+    `folder` must be private, since whoever can reach the socket can send pickles.
+    """
 
     def __init__(self, rewards: Rewards, folder: Path) -> None:
         weights = rewards.items() if isinstance(rewards, Mapping) else [(r, 1.0) for r in rewards]
         self.weights: dict[str, float] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
         for reward, weight in weights:
-            if not isinstance(reward, str):
-                if not callable(reward):
-                    raise TypeError(f"a reward must be a function or a name, not {reward!r:.80}")
-                self._functions[name := self._name_for(reward)] = reward
-            self.weights[reward if isinstance(reward, str) else name] = float(weight)
+            if isinstance(reward, str):
+                name = reward
+            elif callable(reward):
+                name = self._name_for(reward)
+                self._functions[name] = reward
+            else:
+                raise TypeError(f"a reward must be a function or a name, not {reward!r:.80}")
+            self.weights[name] = float(weight)
         self._file = folder / "relayed_rewards.py"
         # The trainer knows of a changed function by this file's digest.
         self._versions = {name: _version(each) for name, each in self._functions.items()}
@@ -75,7 +81,8 @@ class Relay:
         self.address = str(folder / secrets.token_hex(4))
         self.socket = socket.create_server(self.address, family=socket.AF_UNIX)
         # A notebook has a running loop already, so async functions get one in another thread.
-        self._thread, self._loop = ThreadPoolExecutor(1), asyncio.new_event_loop()
+        self._thread = ThreadPoolExecutor(1)
+        self._loop = asyncio.new_event_loop()
 
     @property
     def plugins(self) -> list[str]:
@@ -89,7 +96,7 @@ class Relay:
             _VERSIONS[fingerprint(function)] = self._versions[name]
 
     def answer(self) -> None:
-        """One call, in this thread. What the function raises is raised here."""
+        """Answers one call, in this thread. What the function raises is raised here."""
         with Connection(self.socket.accept()[0].detach()) as connection:
             try:
                 name, offered = connection.recv()
@@ -101,12 +108,14 @@ class Relay:
 
     def _call(self, function: Callable[..., Any], offered: dict[str, Any]) -> object:
         logged: list[tuple[str, tuple[object, object]]] = []
-        offered["log_metric"] = lambda name, value: logged.append(
-            ("log_metric", (str(name), float(value)))
-        )
-        offered["log_extra"] = lambda column, values: logged.append(
-            ("log_extra", (str(column), [*map(str, values)]))
-        )
+
+        def log_metric(name: object, value: Any) -> None:
+            logged.append(("log_metric", (str(name), float(value))))
+
+        def log_extra(column: object, values: Iterable[object]) -> None:
+            logged.append(("log_extra", (str(column), [str(each) for each in values])))
+
+        offered |= {"log_metric": log_metric, "log_extra": log_extra}
         parameters = inspect.signature(function).parameters
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             offered = {name: value for name, value in offered.items() if name in parameters}
@@ -119,20 +128,22 @@ class Relay:
         inner = getattr(function, "func", function)
         own = getattr(inner, "__name__", type(inner).__name__)
         name = re.sub(r"\W", "", own, flags=re.ASCII)[:40].lstrip("0123456789") or "reward"
-        name = "reward" if keyword.iskeyword(name) else name
+        if keyword.iskeyword(name):
+            name = "reward"
         taken = {*_TAKEN, *self._functions}
-        return next(n for n in (name, *(f"{name}_{k}" for k in range(2, 99))) if n not in taken)
+        candidates = [name, *(f"{name}_{number}" for number in range(2, 99))]
+        return next(each for each in candidates if each not in taken)
 
 
 def _scores_of(function: Callable[..., Any], result: Any) -> list[float | None]:
-    """As plain numbers, which the trainer can unpickle. It checks their count and their size."""
+    """Its result as plain numbers, which the trainer can unpickle, and then checks."""
     misleads = isinstance(result, Mapping | AbstractSet | str | bytes) or hasattr(result, "columns")
     if misleads or not isinstance(result, Iterable):
         raise TypeError(
             f"{function!r} must return a list with a reward for each completion, "
             f"not {result!r:.200}"
         )
-    scores = [*result]
+    scores = list(result)
     for each in scores:
         is_number = hasattr(each, "__float__") and not isinstance(each, str | bytes | complex)
         if not (is_number or each is None):

@@ -1,27 +1,23 @@
-"""A run's TOML file. `docs/config.md` describes every key."""
+"""A run's config: its keys, their defaults, and the rules that hold between them."""
 
-import difflib
-import json
 import math
 import os
-import re
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, field
 from msgspec.structs import replace
 
 from node.errors import UserError
 from node.proof.thresholds import contradiction
 from node.protocol.episodes import MAX_TIMEOUT, MAX_TURNS, library_of
-from node.protocol.fields import GiB, MiB, Name, PublicKey
+from node.protocol.fields import GiB, Name, PublicKey
 from node.protocol.peer import Hardware
 from node.protocol.run import MAX_RANK
 from node.protocol.thresholds import Thresholds
-from node.runtime.nesting import TOO_DEEP, shallow
-from node.runtime.reading import read_limited
+from trainer.toml_tables import ConfigTable as ConfigTable
+from trainer.toml_tables import convert as convert
+from trainer.toml_tables import read_toml as read_toml
 
 _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
 _Natural = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -37,19 +33,11 @@ MAX_ASYNC_LEVEL = 8
 PROPOSED_RANK = 16
 # Lets ranks meet in a file, which opens no port. torchrun's own store listens on every interface.
 INIT_VARIABLE = "INTELLECT_INIT_METHOD"
-# Room for the keys of twice as many nodes as a pool can hold.
-_MAX_TOML_SIZE = 4 * MiB
-# tomllib's time and memory grow with the square of a key's parts, so these are refused unparsed.
-_MAX_KEY_PARTS = 16
-_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
-_LONG_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MAX_KEY_PARTS}}}")
-
-
-class ConfigTable(msgspec.Struct, frozen=True, kw_only=True):
-    """A TOML table in which an unknown key is an error."""
 
 
 class SourceConfig(ConfigTable, frozen=True):
+    """One source of tasks, and how they are worded and graded."""
+
     source: str = ""
     weight: _Rate | None = None
     split: str = "train"
@@ -79,20 +67,29 @@ class SourceConfig(ConfigTable, frozen=True):
 
     @property
     def weights(self) -> dict[str, float]:
-        """By the name of each reward. Empty where the rows' schema is to choose one."""
+        """The weight of each reward, by its name. Empty where the rows' schema is to choose one."""
         return self.rewards or ({self.reward: 1.0} if self.reward else {})
 
     @property
     def later_keys(self) -> dict[str, Any]:
         """Those that are set, of the keys that a mix's sources may share."""
-        names = ("rewards", "system", "opening", "chat", "template", "tools")
-        more = ("environment", "environment_options", "environment_timeout")
-        values = {name: getattr(self, name) for name in (*names, *more)}
+        names = (
+            "rewards",
+            "system",
+            "opening",
+            "chat",
+            "template",
+            "tools",
+            "environment",
+            "environment_options",
+            "environment_timeout",
+        )
+        values = {name: getattr(self, name) for name in names}
         return {name: value for name, value in values.items() if value is not None}
 
 
 class TasksConfig(SourceConfig, frozen=True):
-    """One source is given by these keys, and several under `mix`."""
+    """A run's tasks. One source is given by these keys, and several under `mix`."""
 
     mix: Annotated[tuple[SourceConfig, ...], Meta(max_length=16)] = ()
     held_out: _Natural = 100
@@ -101,11 +98,13 @@ class TasksConfig(SourceConfig, frozen=True):
 
     @property
     def sources(self) -> tuple[SourceConfig, ...]:
-        """A source of a mix takes the later keys that it lacks from this table."""
+        """Every source. One of a mix takes the shared keys that it lacks from this table."""
 
         def filled(source: SourceConfig) -> SourceConfig:
-            keys = self.later_keys | ({"rewards": None} if source.reward else {})
-            return replace(source, **keys | source.later_keys)
+            keys = self.later_keys
+            if source.reward:
+                keys["rewards"] = None
+            return replace(source, **(keys | source.later_keys))
 
         return tuple(map(filled, self.mix)) or (self,)
 
@@ -230,7 +229,8 @@ class PoolConfig(ConfigTable, frozen=True):
 
     @property
     def needs(self) -> Hardware | None:
-        memory, gpu_memory = int(self.min_memory_gib * GiB), int(self.min_gpu_memory_gib * GiB)
+        memory = int(self.min_memory_gib * GiB)
+        gpu_memory = int(self.min_gpu_memory_gib * GiB)
         return Hardware(0, memory, "", gpu_memory) if memory or gpu_memory else None
 
 
@@ -245,6 +245,8 @@ class VerificationConfig(ConfigTable, frozen=True):
 
 
 class Config(ConfigTable, frozen=True, kw_only=True):
+    """A whole config file."""
+
     name: Annotated[str, Meta(min_length=1, max_length=64)] = "run"
     model: Annotated[str, Meta(min_length=1)]
     steps: _Positive
@@ -269,29 +271,44 @@ def load_config(path: Path) -> Config:
 
 
 def load_table(path: Path, tasks: dict[str, Any] | None = None) -> dict[str, Any]:
-    """`tasks` has a `source` or `rewards` in the place of all those in the file."""
+    """The file's table. A `source` or `rewards` in `tasks` replaces all those in the file."""
     table = read_toml(path)
-    if tasks and isinstance(own := table.setdefault("tasks", {}), dict):
-        if "source" in tasks:
-            own.pop("mix", None)
-        mix = own.get("mix") if isinstance(own.get("mix"), list) else ()
-        for source in (own, *(mix or ())) if "rewards" in tasks else ():
-            for key in ("reward", "rewards") if isinstance(source, dict) else ():
-                source.pop(key, None)
-        own |= tasks
+    if not tasks:
+        return table
+    own = table.setdefault("tasks", {})
+    if not isinstance(own, dict):
+        return table
+    if "source" in tasks:
+        own.pop("mix", None)
+    if "rewards" in tasks:
+        mix = own.get("mix")
+        sources = [own, *mix] if isinstance(mix, list) else [own]
+        for source in sources:
+            if isinstance(source, dict):
+                source.pop("reward", None)
+                source.pop("rewards", None)
+    own |= tasks
     return table
 
 
 def keys_in(table: dict[str, Any]) -> frozenset[str]:
-    """Those that are written in the config's tables, as in `training.ratio`."""
+    """The keys that are written in the config's tables, as in `training.ratio`."""
     tables = ((name, each) for name, each in table.items() if isinstance(each, dict))
     return frozenset(f"{name}.{key}" for name, each in tables for key in each)
 
 
 def config_from(table: dict[str, Any], path: Path) -> Config:
-    """Paths in the table are taken from the folder of the file at `path`, where they exist."""
+    """The table as a checked config. Its paths start from the folder of `path`, if they exist."""
     config = convert(table, Config, path)
-    training, thresholds = config.training, config.verification.thresholds
+    if wrong := _contradiction_in(config):
+        raise UserError(f"{path}: {wrong}")
+    if config.generate_only:  # Every group is wanted, and so every group is verified.
+        config = replace(config, training=replace(config.training, online_filter=False))
+    return _with_paths_from(path.parent, config)
+
+
+def _contradiction_in(config: Config) -> str | None:
+    training = config.training
     sources = config.tasks.sources
     contradictions = {
         "give either tasks.source, or a source in each [[tasks.mix]]": (
@@ -337,64 +354,19 @@ def config_from(table: dict[str, Any], path: Path) -> Config:
     }
     for message, holds in contradictions.items():
         if holds:
-            raise UserError(f"{path}: {message}")
-    if thresholds and (wrong := contradiction(thresholds)):
-        raise UserError(f"{path}: {wrong}")
+            return message
+    thresholds = config.verification.thresholds
+    return contradiction(thresholds) if thresholds else None
 
+
+def _with_paths_from(folder: Path, config: Config) -> Config:
     def locate(name: str, built_in: tuple[str, ...]) -> str:
-        beside = path.parent / os.path.expanduser(name)
-        return str(beside.absolute()) if name not in built_in and os.path.exists(beside) else name
+        if not name or name in built_in:
+            return name
+        beside = folder / os.path.expanduser(name)
+        return str(beside.absolute()) if os.path.exists(beside) else name
 
-    mix = tuple(
-        replace(s, source=s.source and locate(s.source, BUILT_IN_TASKS)) for s in config.tasks.mix
-    )
-    source = config.tasks.source and locate(config.tasks.source, BUILT_IN_TASKS)
-    tasks = replace(config.tasks, source=source, mix=mix)
-    if config.generate_only:  # Every group is wanted, and so every group is verified.
-        config = replace(config, training=replace(training, online_filter=False))
+    tasks = config.tasks
+    mix = tuple(replace(each, source=locate(each.source, BUILT_IN_TASKS)) for each in tasks.mix)
+    tasks = replace(tasks, source=locate(tasks.source, BUILT_IN_TASKS), mix=mix)
     return replace(config, model=locate(config.model, (TINY_MODEL,)), tasks=tasks)
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    data = read_limited(path, _MAX_TOML_SIZE)
-    try:
-        text = data.decode(json.detect_encoding(data))
-        if _LONG_KEY.search(text):
-            raise UserError(f"{path} has a key of more than {_MAX_KEY_PARTS} dotted parts")
-        return shallow(tomllib.loads(text))
-    except RecursionError:
-        raise UserError(f"{path} is not valid TOML: {TOO_DEEP}") from None
-    except ValueError as error:
-        # Text that was copied from a web page has these, and they look like any other space.
-        hint = "; it has no-break spaces, so retype them" if b"\xc2\xa0" in data else ""
-        raise UserError(f"{path} is not valid TOML: {error}{hint}") from error
-
-
-T = TypeVar("T", bound=ConfigTable)
-
-
-def convert(table: dict[str, Any], shape: type[T], path: Path) -> T:
-    _check_keys(table, msgspec.inspect.type_info(shape), path, "")
-    try:
-        return msgspec.convert(table, shape)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$.")
-        problem = re.sub(r"Object missing required field", "missing the key", problem)
-        raise UserError(f"{path}: {place.rstrip('`') + ': ' if place else ''}{problem}") from error
-
-
-def _check_keys(value: object, shape: msgspec.inspect.Type, path: Path, prefix: str) -> None:
-    if isinstance(shape, msgspec.inspect.UnionType):
-        for choice in shape.types:
-            _check_keys(value, choice, path, prefix)
-    if isinstance(shape, msgspec.inspect.VarTupleType) and isinstance(value, list):
-        for item in value:
-            _check_keys(item, shape.item_type, path, prefix)
-    if isinstance(shape, msgspec.inspect.StructType) and isinstance(value, dict):
-        known = {each.name: each.type for each in shape.fields}
-        for key, item in value.items():
-            if key not in known:
-                close = difflib.get_close_matches(key, known, 1)
-                hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
-                raise UserError(f"{path}: unknown key {prefix + key[:80]!r}; {hint}")
-            _check_keys(item, known[key], path, f"{prefix}{key}.")

@@ -1,9 +1,6 @@
 """`intellect-node`: the list of its commands."""
 
-from node.cli.command import (
-    new_app,
-    run_app,
-)
+from node.cli.command import new_app, run_app
 from node.cli.doctor import doctor, runs
 from node.cli.ledger import ledger_command
 from node.cli.proof import calibrate, verify

@@ -81,7 +81,9 @@ def takes(name: str, group: type) -> Callable[[Command], Command]:
 
         @wraps(command)
         def run(**values: Any) -> None:
-            command(**{name: group(**{field: values.pop(field) for field in shared})}, **values)
+            grouped = {field: values.pop(field) for field in shared}
+            values[name] = group(**grouped)
+            command(**values)
 
         vars(run)["__signature__"] = inspect.Signature(every)
         run.__annotations__ = {each.name: each.annotation for each in every}
@@ -111,12 +113,40 @@ def new_app(summary: str) -> typer.Typer:
     return app
 
 
-def run_app(app: typer.Typer, **context: Any) -> None:
+class CommandFailed(SystemExit):
+    """Ends a command with an exit code, and a message that `run_app` shows."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(code)
+        self.message = message
+
+
+def fail(message: str, code: int) -> NoReturn:
+    raise CommandFailed(message, code)
+
+
+def _print_failure(message: str) -> None:
+    print_whole(f"error: {message}", sys.stderr)
+
+
+def run_app(
+    app: typer.Typer, *, show_failure: Callable[[str], None] = _print_failure, **context: Any
+) -> None:
+    """Runs one of the app's commands. A user's mistake exits with 2, and a failure with 1."""
     with suppress(ValueError, OSError):  # A trainer holds a connection for each member.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
     start_logging()
     clear_leftovers()
+    try:
+        _run_or_fail(app, context)
+    except CommandFailed as failure:
+        with suppress(OSError):  # The log may be on the disk that is full.
+            show_failure(printable(failure.message))
+        raise
+
+
+def _run_or_fail(app: typer.Typer, context: dict[str, Any]) -> None:
     try:
         app(**context)
     except Exception as error:
@@ -127,15 +157,12 @@ def run_app(app: typer.Typer, **context: Any) -> None:
         raise
 
 
-def fail(message: str, code: int) -> NoReturn:
-    with suppress(OSError):  # The log may be on the disk that is full.
-        print_whole(f"error: {printable(message)}", sys.stderr)
-    sys.exit(code)
-
-
 def _find(error: BaseException, *kinds: type[Exception]) -> BaseException | None:
     if isinstance(error, ExceptionGroup):
-        return next((found for each in error.exceptions if (found := _find(each, *kinds))), None)
+        for each in error.exceptions:
+            if found := _find(each, *kinds):
+                return found
+        return None
     return error if isinstance(error, kinds) else None
 
 

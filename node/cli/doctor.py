@@ -1,4 +1,4 @@
-"""`intellect-node runs` and `doctor`: a look at the network and this machine, without joining."""
+"""`intellect-node runs` and `doctor`, which inspect the network and this machine, and join none."""
 
 import asyncio
 from collections.abc import Iterator
@@ -37,13 +37,14 @@ def runs(options: JoinOptions, as_json: JsonOption = False) -> None:
     """List the runs that are announced, and that some peer answers for."""
     from node.roles.diagnostics import list_runs
 
-    with _visiting(options) as settings:
+    with _throwaway_settings(options) as settings:
         found = asyncio.run(list_runs(settings))
     if as_json:
         for each in found:
             emit(True, "", **each)
     elif found:
-        print_table([list(found[0]), *([str(value) for value in each.values()] for each in found)])
+        rows = [[str(value) for value in each.values()] for each in found]
+        print_table([list(found[0]), *rows])
     else:
         print("No run is on offer.")
 
@@ -62,11 +63,12 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check this machine, and if a bootstrap is known, its link and its fit to a run."""
-
-    failed, home = list[str](), options.home_of("node").expanduser()
+    failed: list[str] = []
+    home = options.home_of("node").expanduser()
 
     def report(name: str, ok: bool, detail: str) -> None:
-        failed.extend([name] * (not ok))
+        if not ok:
+            failed.append(name)
         text = f"{name:<10}{'ok' if ok else 'no':<4}{detail}"
         emit(as_json, text, check=name, ok=ok, detail=detail)
 
@@ -74,11 +76,13 @@ def doctor(
     ticket = check_ticket(ticket_text)
     options = options.by(ticket)
     use_device(device)
-    hardware, problem = detect_hardware(), sandbox_problem()
+    hardware = detect_hardware()
+    problem = sandbox_problem()
     capabilities = capabilities_from(allow_code and not problem, plugin)
     gpu = f"{hardware.gpu} with {hardware.gpu_memory / GiB:.0f} GiB" if hardware.gpu else "no GPU"
     report("hardware", True, f"{hardware.cores} cores, {hardware.memory / GiB:.0f} GiB, {gpu}")
-    report("engine", *_engine())
+    can_compute, engine = _engine()
+    report("engine", can_compute, engine)
     report("sandbox", not problem, problem or "works; pass --allow-code to take code tasks")
     report("rewards", True, ", ".join(capabilities.graders))
     if options.bootstrap or remembered_bootstraps(home):
@@ -86,16 +90,18 @@ def doctor(
         from node.roles.discovery import Wanted
         from node.roles.joining import JoinCredentials
 
-        choices = Preferences.stored_in(home)
-        owner = ticket.owner if ticket else None if run_id else choices.follow
+        preferences = Preferences.stored_in(home)
+        owner = None
+        if ticket:
+            owner = ticket.owner
+        elif not run_id:
+            owner = preferences.follow
         last = remembered_run(home)
-        wanted, credentials = (
-            Wanted(run_id, owner, last),
-            JoinCredentials(choices.name or "doctor", ticket),
-        )
+        wanted = Wanted(run_id, owner, last)
+        credentials = JoinCredentials(preferences.name or "doctor", ticket)
         # A private run knows the home's key, and a ticket may be good for only one.
         key = key_of(home) if ticket or owner or last else None
-        with _visiting(options) as settings:
+        with _throwaway_settings(options) as settings:
             settings = replace(settings, member_key=key)
             asyncio.run(check_against_run(settings, wanted, credentials, capabilities, report))
     else:
@@ -118,8 +124,8 @@ def _engine() -> tuple[bool, str]:
 
 
 @contextmanager
-def _visiting(options: JoinOptions) -> Iterator[Settings]:
-    """With a passing key, on the home's disk, so that a daemon may be running there meanwhile."""
+def _throwaway_settings(options: JoinOptions) -> Iterator[Settings]:
+    """Settings with a throwaway key, on the home's disk, so that a daemon may hold the home."""
     home = options.home_of("node").expanduser()
     bootstraps = options.bootstrap or remembered_bootstraps(home)
     with (

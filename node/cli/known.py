@@ -22,7 +22,8 @@ def whole_run_id(text: str, home: Path) -> str:
 def whole_owner(text: str, home: Path) -> str:
     if len(text.strip()) == 64:
         return check_hex(text, "owner's key")
-    owners = {*filter(None, [Preferences.stored_in(home).follow])}
+    followed = Preferences.stored_in(home).follow
+    owners = {followed} if followed else set()
     for path in home.glob("ledgers/*.ledger"):
         with suppress(UserError), read_copy(path) as (run, _):
             owners.add(run.signer)

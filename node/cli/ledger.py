@@ -39,7 +39,8 @@ def ledger_command(home_name: str) -> Callable[..., None]:
         copies = sorted(folder.glob("ledgers/*.ledger"), key=lambda each: each.stat().st_mtime)
         if path is None and not copies:
             raise UserError(f"{folder} holds no ledger; name a file, or pass another --home")
-        with read_copy(path := path or copies[-1]) as (_, entries):
+        path = path or copies[-1]
+        with read_copy(path) as (_, entries):
             count = sum(1 for _ in entries)  # All is checked before anything is printed.
         with read_copy(path) as (run, entries):
             if as_csv:
@@ -58,22 +59,23 @@ def _print_events(entries: Iterable[Signed[LedgerEntry]]) -> None:
     for entry in entries:
         for event in entry.body.events:
             note = _FORMULA.sub("'", printable(event.note))
-            writer.writerow(
-                [entry.body.number, entry.body.step, *(asdict(event) | {"note": note}).values()]
-            )
+            fields = asdict(event) | {"note": note}
+            writer.writerow([entry.body.number, entry.body.step, *fields.values()])
 
 
 def _print_totals(entries: Iterable[Signed[LedgerEntry]], as_json: bool) -> None:
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     notes: dict[tuple[str, str], str] = {}
-    for event in (event for entry in entries for event in entry.body.events):
-        totals[event.key].update({name: getattr(event, name) for name in COUNTS})
-        notes[event.key, event.kind] = event.note
-        if event.kind == "returned" and event.pardoned:
-            notes.pop((event.key, "slashed"), None)
+    for entry in entries:
+        for event in entry.body.events:
+            totals[event.key].update({name: getattr(event, name) for name in COUNTS})
+            notes[event.key, event.kind] = event.note
+            if event.kind == "returned" and event.pardoned:
+                notes.pop((event.key, "slashed"), None)
     rows = [["key", "name", *COUNTS, "slashed"]]
     for key, counts in totals.items():
-        name, slashed = notes.get((key, "admitted"), ""), notes.get((key, "slashed"))
+        name = notes.get((key, "admitted"), "")
+        slashed = notes.get((key, "slashed"))
         rows.append([short(key), name, *(str(counts[each]) for each in COUNTS), slashed or ""])
         if as_json:
             emit(True, "", key=key, name=name, **counts, slashed=slashed)

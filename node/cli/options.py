@@ -36,6 +36,8 @@ MonitorOption = Annotated[
 
 @dataclass(frozen=True)
 class JoinOptions:
+    """Where a daemon keeps its state, and how it meets its peers."""
+
     home: HomeOption = None
     bootstrap: BootstrapOption = None
     listen: ListenOption = None
@@ -65,8 +67,13 @@ class JoinOptions:
     ] = None
 
     def by(self, ticket: Ticket | None) -> "JoinOptions":
-        """With the ticket's bootstraps, after any that were given. An empty one stands for none."""
-        named = (*(self.bootstrap or ()), *(ticket.bootstraps if ticket else ()))
+        """These options, with the ticket's bootstraps after any that were given.
+
+        An empty address stands for none.
+        """
+        named = list(self.bootstrap or ())
+        if ticket:
+            named += ticket.bootstraps
         return replace(self, bootstrap=list(dict.fromkeys(filter(None, named))))
 
     def home_of(self, command: str) -> Path:
@@ -74,7 +81,8 @@ class JoinOptions:
 
     @contextmanager
     def open(self, command: str) -> Iterator[Settings]:
-        given, blocklist = check_bootstraps(self.bootstrap or []), Blocklist(self.block or [])
+        given = check_bootstraps(self.bootstrap or [])
+        blocklist = Blocklist(self.block or [])
         # Below 1 Mbit/s, peers would give up on a shard before it had arrived.
         if self.max_upload is not None and not 1 <= self.max_upload < math.inf:
             raise UserError("--max-upload takes a number of Mbit/s, at least 1")
@@ -95,17 +103,17 @@ class JoinOptions:
             if not bootstraps and not endpoint.port and home.port:
                 endpoint = _as_before(endpoint, home.port)
             settings = Settings(
-                home,
-                bootstraps,
-                Endpoint("127.0.0.1", 0) if self.outbound_only else endpoint,
-                self.https_port,
-                announce,
-                self.outbound_only,
-                monitor,
-                None if self.max_upload is None else self.max_upload * 1e6 / 8,
-                None if self.max_disk is None else int(self.max_disk * 1e9),
-                blocklist,
-                self.upnp,
+                home=home,
+                bootstraps=bootstraps,
+                endpoint=Endpoint("127.0.0.1", 0) if self.outbound_only else endpoint,
+                https_port=self.https_port,
+                announce=announce,
+                outbound_only=self.outbound_only,
+                monitor=monitor,
+                max_upload=None if self.max_upload is None else self.max_upload * 1e6 / 8,
+                max_disk=None if self.max_disk is None else int(self.max_disk * 1e9),
+                blocklist=blocklist,
+                maps_ports=self.upnp,
             )
             if self.outbound_only:
                 settings.require_bootstrap()
@@ -113,7 +121,10 @@ class JoinOptions:
 
 
 def _as_before(endpoint: Endpoint, port: int) -> Endpoint:
-    """A trainer that has no bootstrap is its friends' bootstrap, and they know only its address."""
+    """The endpoint with the port that it had last time, if that is free.
+
+    A trainer that has no bootstrap is its friends' bootstrap, and they know only its address.
+    """
     try:
         before = Endpoint(endpoint.host, port)
         before.bind().close()
@@ -210,7 +221,8 @@ class EngineOptions(DeviceOptions):
         """As `choose`, with the engine that was asked for."""
         if self.gpu_share is not None and not 0 < self.gpu_share <= 1:
             raise UserError("--gpu-share takes a share above 0 and up to 1, such as 0.5")
-        device, limit = use_device(self.device, self.tensor_parallel), self._bytes()
+        device = use_device(self.device, self.tensor_parallel)
+        limit = self._bytes()
         found = choose_engine(
             self.engine, self.tensor_parallel, detect_hardware(), installed_vllm()
         )

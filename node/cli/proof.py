@@ -19,7 +19,7 @@ from node.protocol.findings import FEWEST_MARGINAL, Finding
 from node.protocol.run import Precision
 from node.rewards.capabilities import capabilities_from
 from node.runtime.child import Child
-from node.runtime.hardware import detect_hardware
+from node.runtime.hardware import computes_on_gpu
 from node.runtime.output import emit
 
 if TYPE_CHECKING:
@@ -45,7 +45,8 @@ def verify(
     from node.proof.evidence import ReplayResult, open_evidence
 
     choice = computing.choose()
-    *_, last = items = asyncio.run(open_evidence(path))
+    items = asyncio.run(open_evidence(path))
+    last = items[-1]
     folders, missing = _find_checkpoints(items, path, model or [])
     capabilities = capabilities_from(allow_code, plugin)
     used = {each.grader for item in items for each in item.file.assignments}
@@ -65,17 +66,24 @@ def verify(
             findings = item.of_the_accused(replayed)
             result.add(item, findings)
             _show(item, findings, item is not last, as_json)
-    run, accusation = last.run.digest, last.accusation
+    run = last.run.digest
+    accusation = last.accusation
     text = f"Run {run} slashed the key {accusation.accused} for {accusation.reason}. "
     if result.marginal:
         text += f"Marginal groups: {result.marginal}, and {FEWEST_MARGINAL} confirm a slash. "
     if missing:
         text += f"Checkpoints that are missing, so that strikes were left out: {len(missing)}. "
-    fields = {"run": run, "accused": accusation.accused, "reason": accusation.reason}
-    counts = {"marginal": result.marginal, "missing": missing}
-    outcome = result.outcome
-    emit(as_json, f"{text}The replay finds: {outcome}.", outcome=outcome, **fields, **counts)
-    sys.exit(outcome == "accepted")
+    emit(
+        as_json,
+        f"{text}The replay finds: {result.outcome}.",
+        outcome=result.outcome,
+        run=run,
+        accused=accusation.accused,
+        reason=accusation.reason,
+        marginal=result.marginal,
+        missing=missing,
+    )
+    sys.exit(1 if result.outcome == "accepted" else 0)
 
 
 def _find_checkpoints(
@@ -87,7 +95,7 @@ def _find_checkpoints(
     missing: list[str] = []
     for item in earlier:
         manifest = item.manifest.digest
-        if manifest not in (*folders, *missing):
+        if manifest not in folders and manifest not in missing:
             try:
                 folders[manifest] = item.find_checkpoint(path, given)
             except UserError as error:
@@ -129,20 +137,30 @@ def calibrate(
         raise UserError("--temperature takes a number from 0.01 to 100")
     choice = computing.choose_engine()
     # As a run chooses by default. Thresholds of a coarser precision would let forgeries through.
-    is_on_gpu = detect_hardware().gpu and choice.device.startswith(("auto", "cuda"))
-    precision = precision or ("fp16" if is_on_gpu else "fp32")
+    precision = precision or ("fp16" if computes_on_gpu() else "fp32")
     with Child(start_calibration, model, precision, choice, temperature, seed) as child:
         assigned = child.remote.generate(groups, tokens)
         if choice.name == "vllm":
             child.restart()
-        survey = child.remote.check(assigned, check_on_cpu)
-    honest, profile = survey.honest[:groups], at_temperature(PROFILES[precision], temperature)
-    passed = sum(judge(*each, profile).judgement == "accepted" for each in honest)
-    found = (worst_of(honest), means_of(honest), suggest(survey))
-    worst, means, thresholds = msgspec.to_builtins(found)
+        sample = child.remote.check(assigned, check_on_cpu)
+    honest = sample.honest[:groups]
+    profile = at_temperature(PROFILES[precision], temperature)
+    passed = sum(
+        judge(statistics, length, profile).judgement == "accepted" for statistics, length in honest
+    )
+    worst = msgspec.to_builtins(worst_of(honest))
+    means = msgspec.to_builtins(means_of(honest))
+    thresholds = msgspec.to_builtins(suggest(sample))
     if as_json:
-        counts = {"groups": groups, "accepted": passed}
-        emit(True, "", **counts, worst=worst, means=means, thresholds=thresholds)
+        emit(
+            True,
+            "",
+            groups=groups,
+            accepted=passed,
+            worst=worst,
+            means=means,
+            thresholds=thresholds,
+        )
         return
     print(f"# {passed} of {groups} groups pass the built-in {precision} profile on {choice.name}.")
     print("# Worst:", ", ".join(f"{name} {value:.2g}" for name, value in worst.items()))

@@ -23,19 +23,22 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
     found = read_status(path)
     if found is None:
         raise UserError(f"no node has run in {path}; pass its --home, or 'intellect-node start'")
-    running, ever, choices = is_in_use(path), _contributed(path, found), Preferences.stored_in(path)
+    running = is_in_use(path)
+    ever = _contributed(path, found)
+    preferences = Preferences.stored_in(path)
     if as_json:
-        more = {"contributed": ever, "choices": choices.given()}
-        emit(True, "", running=running, **msgspec.to_builtins(found), **more)
+        fields = msgspec.to_builtins(found)
+        emit(True, "", running=running, **fields, contributed=ever, choices=preferences.given())
         return
-    totals, age = found.totals, max(0, time.time() - found.since)
+    totals = found.totals
+    age = max(0, time.time() - found.since)
     groups = f"{totals.accepted} accepted, {totals.rejected} rejected"
     rows = [
         ("node", f"{found.name}, key {found.key}"),
         ("doing", f"{found.activity} ({age:.0f} s)" if running else f"stopped; {found.activity}"),
         ("owner", found.owners_activity if running else ""),
-        ("follows", choices.follow or ""),
-        ("limits", choices.flags()),
+        ("follows", preferences.follow or ""),
+        ("limits", preferences.flags()),
         ("address", "" if found.reachable is False else found.address),
         ("line", found.line.line),
         ("reached", found.line.reached),
@@ -58,17 +61,18 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
 
 def _contributed(home: Path, found: Status) -> dict[str, int]:
-    """By the home's ledgers, or by an owner's word where that is newer."""
+    """Its totals over all runs, by the home's ledgers, or by an owner's word if that is newer."""
     by_run: dict[str, Counter[str]] = {}
     for path in home.glob("ledgers/*.ledger"):
         with suppress(UserError), read_copy(path) as (run, entries):  # It may be being written.
             counts = by_run[run.digest] = Counter[str]()
-            for event in (e for entry in entries for e in entry.body.events if e.key == found.key):
-                counts.update({name: getattr(event, name) for name in COUNTS})
+            for entry in entries:
+                for event in entry.body.events:
+                    if event.key == found.key:
+                        counts.update({name: getattr(event, name) for name in COUNTS})
     for told, totals in found.by_run.items():
         newer = Counter({name: getattr(totals, name) for name in COUNTS})
         by_run[told] = by_run.get(told, Counter[str]()) | newer
     total = sum(by_run.values(), Counter[str]())
-    return {name: total[name] for name in COUNTS} | {
-        "runs": sum(map(bool, map(Counter.total, by_run.values())))
-    }
+    runs = sum(1 for counts in by_run.values() if counts.total())
+    return {name: total[name] for name in COUNTS} | {"runs": runs}

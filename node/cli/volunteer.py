@@ -22,6 +22,8 @@ _FILE = "choices.json"
 
 @dataclass(frozen=True)
 class VolunteerOptions:
+    """The options with which a volunteer names a node and limits it."""
+
     name: Annotated[str | None, typer.Option(help="What the run's owner calls this node.")] = None
     follow: Annotated[
         str | None, typer.Option(metavar="OWNER", help="Stay with this key from run to run.")
@@ -47,7 +49,7 @@ class VolunteerOptions:
 
 
 class Preferences(msgspec.Struct):
-    """By the names of the options."""
+    """What a home remembers of a volunteer's options, each under the option's name."""
 
     # To pass it over would lift the volunteer's limits.
     IF_DAMAGED: ClassVar[str] = "start with --forget, and give your name and limits again"
@@ -80,13 +82,13 @@ class Preferences(msgspec.Struct):
         given["device"] = None if computing.device == "auto" else computing.device
         new = {name: given[name] for name in cls.__struct_fields__ if given.get(name) is not None}
         earlier = cls() if own.forget else cls.stored_in(joining.home_of("node").expanduser())
-        choices = msgspec.structs.replace(earlier, **new)
-        name = choices.name
+        preferences = msgspec.structs.replace(earlier, **new)
+        name = preferences.name
         if name is not None and not (0 < len(name) <= 64 and name.isprintable()):
             raise UserError("--name takes 1 to 64 printable characters")
-        if choices.max_ram is not None and not 0.1 <= choices.max_ram < math.inf:
+        if preferences.max_ram is not None and not 0.1 <= preferences.max_ram < math.inf:
             raise UserError("--max-ram takes a number of GB, such as 7.5")
-        return choices
+        return preferences
 
     def store_in(self, home: Path) -> None:
         write_atomically(home / _FILE, msgspec.json.format(msgspec.json.encode(self)))
@@ -95,8 +97,12 @@ class Preferences(msgspec.Struct):
         return replace(options, max_upload=self.max_upload, max_disk=self.max_disk)
 
     def computing(self, options: EngineOptions) -> EngineOptions:
-        limits = {"max_memory": self.max_memory, "gpu_share": self.gpu_share}
-        return replace(options, device=self.device or "auto", **limits)  # type: ignore[arg-type]
+        return replace(
+            options,
+            device=self.device or "auto",
+            max_memory=self.max_memory,
+            gpu_share=self.gpu_share,
+        )
 
     def given(self) -> dict[str, object]:
         values = msgspec.structs.asdict(self).items()

@@ -49,6 +49,8 @@ class RoleChoice(enum.StrEnum):
 
 @dataclass(frozen=True)
 class BaseOptions:
+    """The options that say where a run's base model may be had, other than from peers."""
+
     base_model: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Your copy of the run's base model, to save a download."),
@@ -89,32 +91,34 @@ def start(
     as_json: JsonOption = False,
 ) -> None:
     """Join a run and work for it until it ends. The home remembers the name and the limits."""
-    home, choices = options.home_of("node").expanduser(), Preferences.of(own, options, computing)
+    home = options.home_of("node").expanduser()
+    preferences = Preferences.of(own, options, computing)
     run_id = whole_run_id(run, home) if run is not None else None
-    choices.follow = choices.follow and whole_owner(choices.follow, home)
+    preferences.follow = preferences.follow and whole_owner(preferences.follow, home)
     if ticket := check_ticket(ticket_text):
-        if own.follow and choices.follow != ticket.owner:
+        if own.follow and preferences.follow != ticket.owner:
             raise UserError("the ticket is from another owner than --follow names; leave that out")
-        choices.follow = ticket.owner
-    hours = Hours() if choices.hours is None else Hours.parse(choices.hours)
-    keep = make_folder(Path(choices.keep)) if choices.keep else None
+        preferences.follow = ticket.owner
+    hours = Hours() if preferences.hours is None else Hours.parse(preferences.hours)
+    keep = make_folder(Path(preferences.keep)) if preferences.keep else None
     if role in (RoleChoice.inference, RoleChoice.validator):
         require_compute(f"the {role} role")
-    max_ram = int(choices.max_ram * 1e9) if choices.max_ram else None
-    choice = _engine_for(role, choices.computing(computing), max_ram)
-    capabilities, wish = capabilities_from(allow_code, plugin), base.check()
-    with choices.joining(options).by(ticket).open("node") as settings:
+    max_ram = int(preferences.max_ram * 1e9) if preferences.max_ram else None
+    choice = _engine_for(role, preferences.computing(computing), max_ram)
+    capabilities = capabilities_from(allow_code, plugin)
+    base_model = base.check()
+    with preferences.joining(options).by(ticket).open("node") as settings:
         settings.require_bootstrap()
-        choices.store_in(settings.home.path)
+        preferences.store_in(settings.home.path)
         from node.daemon import NodeOptions, run_daemon
         from node.roles.supervisor import WorkSettings
 
-        confine(choices.threads, choices.priority != "normal")
+        confine(preferences.threads, preferences.priority != "normal")
         key = settings.home.key.public
-        status = Status(key, choices.name or short(key), run=run_id)
+        status = Status(key, preferences.name or short(key), run=run_id)
         chosen = None if role == RoleChoice.auto else cast(Role, role.value)
         # A run that is named by itself comes before an owner that is only remembered.
-        follow = None if run_id and not (own.follow or ticket) else choices.follow
+        follow = None if run_id and not (own.follow or ticket) else preferences.follow
 
         def ready() -> None:
             fields = {"address": status.address, "key": key, "monitor": status.monitor}
@@ -123,7 +127,7 @@ def start(
             emit(as_json, f"Ready at {status.address} with the key {key}", **fields)
 
         work = WorkSettings(chosen, run_id, choice, capabilities, share_log, context.obj)
-        node_options = NodeOptions(follow, keep, hours, max_ram, wish, ticket)
+        node_options = NodeOptions(follow, keep, hours, max_ram, base_model, ticket)
         try:
             run_until_stopped(run_daemon(settings, work, node_options, status, ready))
         except DiskFull:
@@ -163,8 +167,11 @@ def fetch(
     as_json: JsonOption = False,
 ) -> None:
     """Bring a checkpoint from peers as a Hugging Face folder. The next one costs only a delta."""
-    home, out = options.home_of("fetch"), out.expanduser().resolve()
-    run_id, wish, ticket = whole_run_id(run, home), base.check(), check_ticket(ticket_text)
+    home = options.home_of("fetch")
+    out = out.expanduser().resolve()
+    run_id = whole_run_id(run, home)
+    base_model = base.check()
+    ticket = check_ticket(ticket_text)
     if out.exists() and not out.is_dir():
         raise UserError(f"--out takes a folder, and {out} is a file")
     if home.expanduser().resolve().is_relative_to(out) or out == Path.cwd():
@@ -176,7 +183,7 @@ def fetch(
         from node.runtime.progress import progress_bar
 
         with progress_bar() as report:
-            work = Fetch(run_id, step, out, patience, report, wish, ticket)
+            work = Fetch(run_id, step, out, patience, report, base_model, ticket)
             finished = run_until_stopped(work.run(settings), is_daemon=False)
     if not finished:
         fail("interrupted; the same command resumes", 130)

@@ -1,4 +1,4 @@
-"""Ways to run a model. Start with `interface.py`, then `torch_engine.py`.
+"""Ways to generate with a model. Start with `interface.py`, then `torch/engine.py`.
 
-`model.py` builds a model, and `replay.py` is the prefill that a validator makes.
+`choice.py` picks between `torch/` and `vllm/`. `replay.py` is the prefill that a validator makes.
 """

@@ -17,6 +17,8 @@ SUPPORTED_VLLM = "0.32"
 
 @dataclass(frozen=True)
 class EngineChoice:
+    """An engine, and the device and the memory that it may use."""
+
     name: Literal["torch", "vllm"] = "torch"
     tensor_parallel: int = 1
     #: As torch names it.
@@ -58,7 +60,7 @@ def _vllm_problem(version: str | None, hardware: Hardware) -> str | None:
 def choose_engine(
     wanted: str, tensor_parallel: int, hardware: Hardware, vllm: str | None
 ) -> EngineChoice:
-    """`wanted` is auto, torch or vllm, and `vllm` the installed version."""
+    """The engine for `wanted`, which is auto, torch or vllm. `vllm` is the installed version."""
     if wanted == "torch" or (wanted == "auto" and not (vllm and hardware.gpu)):
         if tensor_parallel > 1:
             raise UserError("--tensor-parallel needs the vLLM engine")

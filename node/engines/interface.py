@@ -11,7 +11,7 @@ from node.protocol.run import Sampling
 
 @dataclass(frozen=True)
 class Request:
-    """One completion of `prompt` is wanted for each seed.
+    """A prompt, of which one completion is wanted for each seed.
 
     With `turn_tokens` each is an episode. It pauses at a stop token, after that many tokens of one
     turn, and when it has `max_tokens`, its observations included.
@@ -37,7 +37,7 @@ Respond = Callable[[Turn], tuple[int, ...] | None]
 
 
 class Engine(ABC):
-    """Requests may be added while others are being decoded, and each is returned as it ends.
+    """What generates completions. It takes requests while it decodes, and returns each as it ends.
 
     Tokens are drawn with `node.proof.sampling`, or greedily at temperature 0, and each completion
     has its proofs. All the requests that are in hand at one time have the same `Sampling`.
@@ -53,7 +53,7 @@ class Engine(ABC):
 
     @abstractmethod
     def add(self, ticket: int, request: Request, sampling: Sampling) -> None:
-        """`ticket` is the caller's name for the request."""
+        """Take a request in hand. `ticket` is the caller's name for the request."""
 
     @abstractmethod
     def advance(self) -> dict[int, list[Completion]]:
@@ -61,7 +61,7 @@ class Engine(ABC):
 
     @abstractmethod
     def turns(self) -> list[Turn]:
-        """Those that have ended since the last call. The rest of the batch goes on meanwhile."""
+        """The turns that have ended since the last call. The other samples go on meanwhile."""
 
     @abstractmethod
     def resume(self, turn: Turn, observation: tuple[int, ...] | None) -> None:
@@ -74,7 +74,7 @@ class Engine(ABC):
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, respond: Respond = lambda _: None
     ) -> list[list[Completion]]:
-        """These requests from start to end. No other may be in hand."""
+        """Run these requests from start to end. No other may be in hand."""
         ended: dict[int, list[Completion]] = {}
         try:
             for ticket, request in enumerate(requests):

@@ -31,8 +31,12 @@ def measure(
     The groups at the places `witnessed` get witnesses too.
     """
     results = [Measurement() for _ in assigned]
-    owners = [(n, i) for n, (_, g) in enumerate(assigned) for i in range(len(g.completions))]
-    due = [n in witnessed and i < MAX_WITNESSES for n, i in owners]
+    owners = [
+        (number, sample)
+        for number, (_, group) in enumerate(assigned)
+        for sample in range(len(group.completions))
+    ]
+    due = [number in witnessed and sample < MAX_WITNESSES for number, sample in owners]
     completions = [completion for _, group in assigned for completion in group.completions]
     seeds = [seed for assignment, _ in assigned for seed in assignment.seeds]
     for part in prefill(model, samples_of(group for _, group in assigned)):
@@ -75,9 +79,12 @@ def _against_proofs(
     hidden = part.hidden.bfloat16().cpu()
     rows = part.rows.tolist()
     distinct: dict[tuple[tuple[int, ...], bytes], int] = {}  # Equal samples are compared once.
-    places, last, start = [], {}, 0
+    places = []
+    last = {}
+    start = 0
     for place, (completion, length) in enumerate(zip(completions, part.pack.lengths, strict=True)):
-        own, start = rows[start : start + length], start + length
+        own = rows[start : start + length]
+        start += length
         chunks = [tuple(own[i : i + CHUNK_TOKENS]) for i in range(0, length, CHUNK_TOKENS)]
         pairs = zip(chunks, completion.proofs, strict=bool(completion.proofs))
         places.append([distinct.setdefault(pair, len(distinct)) for pair in pairs])

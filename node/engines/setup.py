@@ -13,15 +13,18 @@ from node.runtime.hardware import detect_hardware
 
 
 def describe_setup(engine: EngineChoice, precision: Precision) -> str:
-    """Empty on a machine that cannot compute."""
+    """The engine, its release, the precision and the device. Empty if nothing can compute here."""
     try:
         release = installed_vllm() if engine.name == "vllm" else version("torch")
     except PackageNotFoundError:
         return ""
     gpu = detect_hardware().gpu if engine.device in ("auto", "cuda") else ""
-    device = gpu or _processor() + (f" ({engine.device})" * (engine.device not in ("auto", "cpu")))
-    count = f"{engine.tensor_parallel} x " * (engine.tensor_parallel > 1)
-    return f"{engine.name} {release} in {precision} on {count}{device}"[:MAX_SETUP]
+    device = gpu or _processor()
+    if not gpu and engine.device not in ("auto", "cpu"):
+        device += f" ({engine.device})"
+    if engine.tensor_parallel > 1:
+        device = f"{engine.tensor_parallel} x {device}"
+    return f"{engine.name} {release} in {precision} on {device}"[:MAX_SETUP]
 
 
 def _processor() -> str:

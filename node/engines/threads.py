@@ -11,27 +11,32 @@ from functools import cache
 import psutil
 import torch
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 # A core counts as taken once other programs use this share of it.
 _TAKEN = 0.4
 
 
 def leave_busy_cores_alone() -> None:
-    """Call it often. Most calls cost next to nothing."""
+    """Fits torch's threads to the free cores. Call it often: most calls cost next to nothing."""
     if "GOMP_SPINCOUNT" in os.environ:
-        _cores().look()
+        _cores().adjust_threads()
 
 
 class Cores:
+    """A watch on how many of the machine's cores other processes use."""
+
     def __init__(self) -> None:
         self._most = torch.get_num_threads()
-        self._since, self._used = time.monotonic(), _used_by_others()
+        self._since = time.monotonic()
+        self._used = _used_by_others()
 
-    def look(self) -> None:
+    def adjust_threads(self) -> None:
         seconds = time.monotonic() - self._since
-        if seconds < _LOOK_SECONDS:
+        if seconds < _POLL_SECONDS:
             return
-        before, self._since, self._used = self._used, time.monotonic(), _used_by_others()
+        before = self._used
+        self._since = time.monotonic()
+        self._used = _used_by_others()
         free = int((psutil.cpu_count() or 1) - (self._used - before) / seconds + _TAKEN)
         threads = max(1, min(self._most, free))
         if threads != torch.get_num_threads():

@@ -1,5 +1,6 @@
-"""What a model's folder means, which is what it means to transformers.
+"""A model's folder, read as transformers reads it, and the passes through the model.
 
-Open `settings.py` first. `tensors.py` reads the files, and `conversions.py` relates what they store
-to what a model's modules hold.
+Start with `loading.py`. `settings.py` reads the config and `tensors.py` the weights' files, and
+`conversions.py` relates what they store to what a model's modules hold. `prefill.py` is the pass
+that validating and training share.
 """

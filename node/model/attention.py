@@ -71,7 +71,10 @@ def with_all_heads(
 def attend_in_tree(
     rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
 ) -> torch.Tensor:
-    """`mask` lets each node see its ancestors and itself, so a row's sum tells its position."""
+    """Attention within a prefix tree.
+
+    `mask` lets each node see its ancestors and itself, so a row's sum tells its position.
+    """
     if rule.window:
         positions = mask.sum(1)
         mask = mask & (positions[:, None] - positions < rule.window)
@@ -81,7 +84,7 @@ def attend_in_tree(
 def attend_in_line(
     rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> torch.Tensor:
-    """For one sequence, in memory that does not grow as the square of its length.
+    """Attention over one sequence, in memory that does not grow as the square of its length.
 
     The queries may be those of only its last tokens.
     """
@@ -95,18 +98,26 @@ def attend_in_line(
     if window == length and not rule.softcap:
         return scaled_dot_product_attention(query, key, value, is_causal=True, scale=rule.scale)
 
-    def block(start: int, stop: int, *inputs: torch.Tensor) -> torch.Tensor:
+    def block(
+        start: int, stop: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> torch.Tensor:
         report_progress()
         first = max(0, start - window + 1)
-        seen = (each[:, :, first:stop] for each in inputs[1:])
         mask = _line_mask(start, first, stop, window, query.device)
-        return _attend_masked(rule, inputs[0][:, :, start:stop], next(seen), next(seen), mask)
+        return _attend_masked(
+            rule, query[:, :, start:stop], key[:, :, first:stop], value[:, :, first:stop], mask
+        )
 
     size = max(1, min(max(window, 256), BLOCK_SCORES // (query.shape[1] * window)))
-    blocks = [(n, min(n + size, length), query, key, value) for n in range(0, length, size)]
-    if query.requires_grad and len(blocks) > 1:  # The backward pass makes the scores again.
-        return torch.cat([checkpoint(block, *each, use_reentrant=False) for each in blocks], 2)
-    return torch.cat([block(*each) for each in blocks], 2)
+    spans = [(start, min(start + size, length)) for start in range(0, length, size)]
+    if query.requires_grad and len(spans) > 1:  # The backward pass makes the scores again.
+        outputs = [
+            checkpoint(block, start, stop, query, key, value, use_reentrant=False)
+            for start, stop in spans
+        ]
+    else:
+        outputs = [block(start, stop, query, key, value) for start, stop in spans]
+    return torch.cat(outputs, 2)
 
 
 def _line_mask(

@@ -38,7 +38,7 @@ _TEXT_PART = {
 
 @dataclass
 class Conversion:
-    """The stored tensors `keys` make the model's tensors `names`. Most are one of each."""
+    """How the stored tensors `keys` make the model's tensors `names`. Most are one of each."""
 
     names: list[str]
     converter: WeightConverter | None
@@ -61,12 +61,13 @@ class Conversion:
         """The part of a conversion that `stacks_experts` which makes only these."""
         part = Conversion(self.names, self.converter)
         for pattern, keys in self._by_pattern().items():
-            part.keys += (taken := keys if rows is ... else keys[rows])
+            taken = keys if rows is ... else keys[rows]
+            part.keys += taken
             part.patterns += [pattern] * len(taken)
         return part
 
     def to_model(self, model: PreTrainedModel, stored: Iterable[torch.Tensor]) -> Tensors:
-        """`stored` has a tensor for each key."""
+        """The model's tensors, from a stored one for each key."""
         if self.converter is None:
             return dict(zip(self.names, stored, strict=True))
         converter = cast(Any, deepcopy(self.converter))  # It collects its inputs in itself.
@@ -76,7 +77,7 @@ class Conversion:
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
     def to_stored(self, model: PreTrainedModel, held: Tensors) -> Tensors:
-        """`held` has a tensor for each name."""
+        """The stored tensors, from one of the model's for each name."""
         if self.converter is None:
             return {self.keys[0]: held[self.names[0]]}
         return stored_form(model, held)
@@ -89,7 +90,7 @@ class Conversion:
 
 
 def in_text_part(name: str) -> str | None:
-    """None unless it is of a multimodal model's language model."""
+    """A tensor's name within a multimodal model's language model, or None if it is not of that."""
     renamed = (re.subn(pattern, own, name) for pattern, own in _TEXT_PART.items())
     return next((each for each, count in renamed if count), None)
 
@@ -116,7 +117,8 @@ def plan_conversions(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, C
     renamings = [each for each in rules if isinstance(each, WeightRenaming)]
     converters = [each for each in rules if isinstance(each, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    held, prefix = tensors_of(model), model.base_model_prefix
+    held = tensors_of(model)
+    prefix = model.base_model_prefix
     plan: dict[str, Conversion] = {}
     # Experts are stacked in this order, in which 2 comes before 10.
     for key in sorted(keys, key=dot_natural_key):
@@ -124,7 +126,8 @@ def plan_conversions(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, C
             in_text_part(key) or key, renamings, converters, prefix, held
         )
         if name not in held and key in held:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if name not in held:
             continue
         if pattern is None:

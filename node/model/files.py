@@ -11,7 +11,8 @@ from node.runtime.reading import read_limited
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 #: Marks a folder whose adapter counts. In any other, it may be merged into the weights already.
 ADAPTED = "adapter.txt"
 # The index of a model of a trillion parameters has 14 MB.
@@ -41,9 +42,11 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / WHOLE).is_file():
         return [folder / WHOLE]
     if (folder / INDEX).is_file():
-        names, authority = indexed_files(folder / INDEX), f"which {INDEX} names"
+        names = indexed_files(folder / INDEX)
+        authority = f"which {INDEX} names"
     else:
-        names, authority = _unindexed(folder), "which the names of its other files call for"
+        names = _unindexed(folder)
+        authority = "which the names of its other files call for"
     for name in sorted(names):
         if not (folder / name).is_file():
             raise UserError(f"{folder} lacks {name}, {authority}")

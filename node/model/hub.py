@@ -9,5 +9,7 @@ def is_folder(name: str) -> bool:
 
 def split_revision(name: str) -> tuple[str, str]:
     """The name, and its branch, tag or commit. A folder has none, whatever it is called."""
-    repository, _, revision = (name, "", "") if is_folder(name) else name.partition("@")
+    if is_folder(name):
+        return name, ""
+    repository, _, revision = name.partition("@")
     return repository, revision

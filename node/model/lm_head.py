@@ -30,15 +30,18 @@ def plain_scores(
     tokens: torch.Tensor,
     temperature: float,
 ) -> torch.Tensor:
-    """As `Prefill.scores`."""
-    weight, device = model.get_output_embeddings().weight, hidden.device.type
+    """Each token's log-probability and entropy, as `Prefill.scores` gives them."""
+    weight = model.get_output_embeddings().weight
+    device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
-        inputs = (hidden.to(dtype), weight, rows, tokens, temperature)
-        return cast(torch.Tensor, cast(Any, _Scores).apply(*inputs))
+        scores = cast(Any, _Scores).apply(hidden.to(dtype), weight, rows, tokens, temperature)
+        return cast(torch.Tensor, scores)
 
 
 class _Scores(torch.autograd.Function):
+    """Log-probabilities and entropies, whose backward pass makes each block's logits again."""
+
     @staticmethod
     def forward(
         context: Any,
@@ -48,7 +51,9 @@ class _Scores(torch.autograd.Function):
         tokens: torch.Tensor,
         temperature: float,
     ) -> torch.Tensor:
-        picked, masses, means = torch.zeros(len(tokens), device=hidden.device), [], []
+        picked = torch.zeros(len(tokens), device=hidden.device)
+        masses = []
+        means = []
         for block, _, logits in _blocks(hidden, weight, temperature):
             is_inside, columns = _places(tokens, block)
             picked = torch.where(is_inside, logits[rows, columns], picked)

@@ -30,8 +30,19 @@ os.environ["USE_HUB_KERNELS"] = "0"
 
 #: Tokens meet only in these models' attention, and each layer of that has the same shape.
 OUR_ATTENTION = (
-    *("gpt2", "llama", "mistral", "qwen2", "qwen3"),
-    *("gemma2", "gemma3_text", "granite", "mixtral", "olmo2", "phi3", "qwen3_moe", "smollm3"),
+    "gpt2",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma2",
+    "gemma3_text",
+    "granite",
+    "mixtral",
+    "olmo2",
+    "phi3",
+    "qwen3_moe",
+    "smollm3",
 )
 # transformers lists these as causal, but they do not predict a token from those before it alone.
 _NOT_CAUSAL = ("cpmant", "prophetnet", "xlm", "xlnet")
@@ -47,7 +58,7 @@ _HEAD_SLICE = 1 << 20
 
 
 def best_device(name: str = "auto") -> torch.device:
-    """`name` is what the user gave to --device."""
+    """The device for `name`, which is what the user gave to --device."""
     if name != "auto":
         return torch.device(name)
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -77,7 +88,7 @@ def context_of(config: PreTrainedConfig) -> int:
 
 @torch.inference_mode(False)  # Weights that are made in it cannot be loaded outside it.
 def empty_model(folder: Path, precision: Precision, device: torch.device) -> PreTrainedModel:
-    """On a CPU, weights that have not been written to take no memory."""
+    """The folder's model, with no weights loaded. On a CPU, those take no memory until written."""
     settings = safe_settings(folder)
     try:
         config = AutoConfig.for_model(**settings)
@@ -101,7 +112,7 @@ def empty_model(folder: Path, precision: Precision, device: torch.device) -> Pre
 
 
 def _attention_for(config: PreTrainedConfig) -> str | None:
-    """None leaves the choice to the library."""
+    """The name of the attention to build it with. None leaves the choice to the library."""
     text = config.get_text_config(decoder=True)
     sees_ahead = getattr(text, "use_bidirectional_attention", False) in (True, "all")
     # GPT-NeoX, which Pythia is, has this setting off and never reads it.
@@ -121,12 +132,13 @@ def _report_layer(_: torch.nn.Module, inputs: object, output: Any) -> None:
 
 
 def _head_in_fp32(head: Any, hidden: torch.Tensor) -> torch.Tensor:
-    """The weights stay in fp16, where they may be the embeddings too."""
+    """The head's logits in fp32. Its weights stay in fp16, since they may be the embeddings too."""
     if hidden.is_cuda:
         product = torch.mm(hidden.flatten(0, -2), head.weight.T, out_dtype=torch.float32)
         logits: torch.Tensor = product.unflatten(0, hidden.shape[:-1])
     else:
-        wide, slices = hidden.float(), head.weight.split(max(1, _HEAD_SLICE // hidden.shape[-1]))
+        wide = hidden.float()
+        slices = head.weight.split(max(1, _HEAD_SLICE // hidden.shape[-1]))
         logits = torch.cat([linear(wide, each.float()) for each in slices], -1)
     return logits if head.bias is None else logits.add_(head.bias)
 
@@ -141,7 +153,11 @@ def build_model(
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """MPS and the CPU's allocator raise a plain `RuntimeError`."""
+    """Whether torch has run out of memory.
+
+    MPS and the CPU's allocator raise a plain `RuntimeError`, with no code, so only torch's text
+    tells.
+    """
     said = isinstance(error, RuntimeError) and any(
         words in str(error) for words in ("out of memory", "can't allocate memory")
     )
@@ -182,7 +198,8 @@ def run_body(model: PreTrainedModel, tokens: list[list[int]], **options: object)
 def logits_of(model: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
     """Models scale and cap their logits in many ways, so this runs the model's own code for it."""
     report_progress()
-    top, name = copy.copy(model), _body_name(model)
+    top = copy.copy(model)
+    name = _body_name(model)
     top._modules = model._modules | {
         name: cast(Any, _KnownBody(getattr(model, name), hidden[None]))
     }

@@ -19,7 +19,8 @@ from node.protocol.run import MAX_RANK
 
 #: PEFT stores a parameter under its name in the model, after this.
 PREFIX = "base_model.model."
-_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_DOWN = ".lora_A.weight"
+_UP = ".lora_B.weight"
 # With any of these set, the adapted weight is no longer the base's plus a product.
 _VARIANTS = ("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
 _MERGE_IT = "merge it into its base model with PEFT first"
@@ -35,7 +36,7 @@ def widths_of(module: torch.nn.Module) -> tuple[int, int] | None:
 
 
 class Adapter:
-    """The one in `folder`, checked against the shapes of `model`."""
+    """The LoRA adapter in `folder`, checked against the shapes of `model`."""
 
     def __init__(self, folder: Path, model: torch.nn.Module) -> None:
         self._path = folder / ADAPTER_WEIGHTS
@@ -49,11 +50,12 @@ class Adapter:
         for name, module in model.named_modules():
             widths = widths_of(module)
             if widths and module is not head:
-                pair = {PREFIX + name + _DOWN: (rank, widths[0])}
-                pair[PREFIX + name + _UP] = (widths[1], rank)
-                if all(shapes.get(key) == shape for key, shape in pair.items()):
+                down = PREFIX + name + _DOWN
+                up = PREFIX + name + _UP
+                inputs, outputs = widths
+                if shapes.get(down) == (rank, inputs) and shapes.get(up) == (outputs, rank):
                     self.weights[f"{name}.weight"] = isinstance(module, Conv1D)
-                    del shapes[PREFIX + name + _DOWN], shapes[PREFIX + name + _UP]
+                    del shapes[down], shapes[up]
         if shapes:
             key = self._keys[next(iter(shapes))]
             raise UserError(

@@ -32,7 +32,7 @@ _OF_THE_LOADER = ("backend", "is_local", "local_files_only")
 
 
 def portable_config(settings: Settings) -> Settings:
-    """Only adds keys."""
+    """A model's config, with the keys that version 4 reads added."""
     more: Settings = {}
     if "dtype" in settings:
         more["torch_dtype"] = settings["dtype"]
@@ -46,7 +46,10 @@ def portable_config(settings: Settings) -> Settings:
 
 
 def portable_tokenizer_config(settings: Settings) -> Settings:
-    """Version 5 saves all of a class's rules in tokenizer.json, and keeps too little for it."""
+    """A tokenizer's config that version 4 can read.
+
+    Version 5 saves all of a class's rules in tokenizer.json, and keeps too little for it.
+    """
     if settings.get("backend") != "tokenizers":
         return settings
     settings = {name: value for name, value in settings.items() if name not in _OF_THE_LOADER}
@@ -73,9 +76,14 @@ _FILES: dict[str, Callable[[Settings], Settings]] = {
 
 
 def make_portable(folder: Path) -> None:
-    """A file that has to change is kept beside the new one, hidden, as the run signed it."""
+    """Rewrites a folder's configs so that both versions read them.
+
+    A file that has to change is kept beside the new one, hidden, as the run signed it.
+    """
     for path in (folder / name for name in _FILES):
-        if path.is_file() and (portable := _rewritten(path, path.name)):
+        if not path.is_file():
+            continue
+        if portable := _rewritten(path, path.name):
             write_atomically(_signed(path), read_limited(path, MAX_SETTINGS_SIZE))
             write_atomically(path, portable)
 
@@ -88,13 +96,14 @@ def restore_signed(folder: Path) -> None:
 
 
 def signed_names(folder: Path) -> set[str]:
-    """Of its files, without those that `make_portable` added."""
+    """The names of its files, less those that `make_portable` added."""
     return {path.name for path in folder.iterdir()} - {_signed(Path(n)).name for n in _FILES}
 
 
 def signed_hash(path: Path) -> str:
     """The hash that a file had before `make_portable`, unless it was edited since."""
-    found, original = hash_file(path), _signed(path)
+    found = hash_file(path)
+    original = _signed(path)
     if path.name in _FILES and original.is_file():
         portable = _rewritten(original, path.name)
         if portable and digest_of(portable) == found:
@@ -107,7 +116,7 @@ def as_json(settings: Settings) -> bytes:
 
 
 def _rewritten(path: Path, name: str) -> bytes | None:
-    """None if there is nothing to put right. What transformers could not read is left as it is."""
+    """The file's portable form, or None if it has it already or cannot be read."""
     try:
         settings = read_object(path, MAX_SETTINGS_SIZE)
     except UserError:
@@ -124,7 +133,8 @@ def _rope_keys(rope: Settings, family: object) -> Settings:
     keys: Settings = {}
     full = rope.get("full_attention")
     if isinstance(full, dict):
-        if family == "gemma3_text" and isinstance(local := rope.get("sliding_attention"), dict):
+        local = rope.get("sliding_attention")
+        if family == "gemma3_text" and isinstance(local, dict):
             keys["rope_local_base_freq"] = local.get("rope_theta")
         rope = full
     if "rope_theta" not in rope:

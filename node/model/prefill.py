@@ -19,7 +19,10 @@ from node.proof.turns import Observation, interleaved
 
 
 class Sample(NamedTuple):
-    """Only the `completion` is scored. An episode's `observations` lie between its tokens."""
+    """One sequence for a pass.
+
+    Only the `completion` is scored. An episode's `observations` lie between its tokens.
+    """
 
     prompt: tuple[int, ...]
     completion: tuple[int, ...]
@@ -32,7 +35,11 @@ class Sample(NamedTuple):
 
 
 def samples_of(groups: Iterable[Group]) -> list[Sample]:
-    return [Sample(g.prompt, c.tokens, c.observations) for g in groups for c in g.completions]
+    return [
+        Sample(group.prompt, each.tokens, each.observations)
+        for group in groups
+        for each in group.completions
+    ]
 
 
 @dataclass(frozen=True)
@@ -72,11 +79,11 @@ class Prefill:
             return plain_scores(model, self.hidden, self.rows, self.tokens, temperature)
         result = torch.empty(2, len(self.tokens), device=self.tokens.device)
         for hidden, inside, rows in slices:
-            arguments = (hidden, rows, self.tokens[inside])
+            tokens = self.tokens[inside]
             if len(slices) > 1 and hidden.requires_grad:
-                result[:, inside] = checkpoint(pick, *arguments, use_reentrant=False)
+                result[:, inside] = checkpoint(pick, hidden, rows, tokens, use_reentrant=False)
             else:
-                result[:, inside] = pick(*arguments)
+                result[:, inside] = pick(hidden, rows, tokens)
         return result
 
 
@@ -120,8 +127,11 @@ def pack(samples: Sequence[Sample], tokens: int, enough: int | None = None) -> I
 
 
 def prefill(model: PreTrainedModel, samples: Sequence[Sample]) -> Iterator[Prefill]:
-    """A streamed model gets the same packs as a whole one, so their results are equal."""
-    packs = pack(samples, pack_tokens(model.device) * knows_attention(model))
+    """Runs the samples, a pack at a time.
+
+    A streamed model gets the same packs as a whole one, so their results are equal.
+    """
+    packs = pack(samples, pack_tokens(model.device) if knows_attention(model) else 0)
     if stream := stream_of(model):
         return stream.run((each.size, partial(each.run, model)) for each in packs)
     return (each.run(model) for each in packs)

@@ -30,7 +30,10 @@ _MOST_COPIED = 2
 
 
 class Tree:
-    """`paths[i]` lists the nodes of the sequence numbered i, one for each of its tokens."""
+    """Sequences whose shared prefixes are stored once.
+
+    `paths[i]` lists the nodes of the sequence numbered i, one for each of its tokens.
+    """
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
@@ -46,7 +49,8 @@ class Tree:
 
         It is always enough to share its first `prompt` tokens.
         """
-        path, node = [], -1
+        path = []
+        node = -1
         for token in sequence:
             child = self._children.get((node, token))
             if child is None:
@@ -78,8 +82,9 @@ class Tree:
         return self.positions[-1] != len(self.tokens) - 1
 
     def attention(self, device: torch.device) -> Attention:
-        """For this tree alone. The keys and values may have fewer heads than the queries."""
-        size, apart = len(self.tokens), sum(new * len(p) + _CALL_COST for p, new in self.branches)
+        """The attention for this tree alone. Keys and values may have fewer heads than queries."""
+        size = len(self.tokens)
+        apart = sum(new * len(p) + _CALL_COST for p, new in self.branches)
         if not self.has_branches:
             return lambda rule, *inputs: attend_in_line(rule, *with_all_heads(*inputs))
         if size <= TREE_TOKENS and size**2 <= apart:
@@ -88,10 +93,16 @@ class Tree:
         seen = torch.tensor([node for path, _ in self.branches for node in path], device=device)
         lengths, news = zip(*((len(path), new) for path, new in self.branches), strict=True)
 
-        def by_branch(rule: Rule, query: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-            _, key, value = with_all_heads(query, *(each.index_select(2, seen) for each in others))
-            parts = (query.split(news, 2), key.split(lengths, 2), value.split(lengths, 2))
-            return torch.cat([attend_in_line(rule, *each) for each in zip(*parts, strict=True)], 2)
+        def by_branch(
+            rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+        ) -> torch.Tensor:
+            _, key, value = with_all_heads(
+                query, key.index_select(2, seen), value.index_select(2, seen)
+            )
+            branches = zip(
+                query.split(news, 2), key.split(lengths, 2), value.split(lengths, 2), strict=True
+            )
+            return torch.cat([attend_in_line(rule, q, k, v) for q, k, v in branches], 2)
 
         return by_branch
 
@@ -158,7 +169,8 @@ def run_trees(
         assert not any(tree.has_branches for tree in trees)
         outputs = [run_body(model, [tree.tokens], use_cache=False) for tree in trees]
         return torch.cat([each["last_hidden_state"][0] for each in outputs])
-    sizes, own = [len(t.tokens) for t in trees], [t.attention(model.device) for t in trees]
+    sizes = [len(tree.tokens) for tree in trees]
+    own = [tree.attention(model.device) for tree in trees]
     flash = model.device.type == "cuda" and not any(t.has_branches for t in trees) and _flash()
 
     def attention(
@@ -178,7 +190,7 @@ def run_trees(
 
 @cache
 def _flash() -> Any:
-    """None without flash-attn, or with a wheel that was built for another torch."""
+    """flash-attn's kernel, or None without it, or with a wheel that was built for another torch."""
     try:
         from flash_attn import flash_attn_varlen_func
     except (ImportError, OSError):
@@ -190,9 +202,16 @@ def _flash_attention(
     rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sizes: list[int]
 ) -> torch.Tensor:
     ends = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=query.device)
+    query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    longest = max(sizes)
     output: torch.Tensor = _flash()(
-        *(each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value)),
-        *(ends, ends, max(sizes), max(sizes)),
+        query,
+        key,
+        value,
+        ends,
+        ends,
+        longest,
+        longest,
         softmax_scale=rule.scale,
         causal=True,
         window_size=(rule.window - 1, 0) if rule.window else (-1, -1),

@@ -26,8 +26,19 @@ from node.model.tensors import StoredTensors, quantisation_of, stored_tensors
 _UNSAFE = ("auto_map", "quantization_config", "implementation", "kernel")
 #: On text alone, these multimodal models give exactly the logits of their language model.
 PLAIN_WRAPPERS = (
-    *("aya_vision", "deepseek_vl", "gemma3", "idefics2", "idefics3", "internvl", "lfm2_vl"),
-    *("llava", "llava_next", "llava_onevision", "mistral3", "smolvlm", "vipllava"),
+    "aya_vision",
+    "deepseek_vl",
+    "gemma3",
+    "idefics2",
+    "idefics3",
+    "internvl",
+    "lfm2_vl",
+    "llava",
+    "llava_next",
+    "llava_onevision",
+    "mistral3",
+    "smolvlm",
+    "vipllava",
 )
 _PLAIN_HEAD = {"final_logit_softcapping": None, "logits_scaling": 1.0}
 
@@ -71,7 +82,7 @@ def why_only_torch(folder: Path) -> str | None:
 
 @contextmanager
 def blaming(what: Path | str) -> Iterator[None]:
-    """Around a call of transformers, which answers an odd value with an error of any type."""
+    """Blames `what` for any error of transformers, which answers an odd value with any type."""
     try:
         yield
     except (UserError, MemoryError):

@@ -24,7 +24,10 @@ _UNQUANTISED = "use the model's unquantised checkpoint"
 
 
 class StoredTensors:
-    """A file is mapped only while a tensor of it is in use, so reading them all takes no room."""
+    """The tensors in a folder's files.
+
+    A file is mapped only while a tensor of it is in use, so reading them all takes no room.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -59,7 +62,8 @@ class StoredTensors:
 
     def _scales(self, key: str, dtype: torch.dtype, rows: Rows) -> torch.Tensor:
         """For each value in these rows. FP8 stores one for a matrix, or for each block of it."""
-        what, shape = f"{key} in {self.files[key]} is quantised ({dtype})", self.shapes[key]
+        what = f"{key} in {self.files[key]} is quantised ({dtype})"
+        shape = self.shapes[key]
         if self._quantisation is None:
             raise UserError(f"{what}, but config.json has no quantization_config; {_UNQUANTISED}")
         if not dtype.is_floating_point or key + _SCALES not in self.files:
@@ -90,7 +94,7 @@ def pieces(shape: torch.Size) -> list[Rows]:
 
 
 def stored_tensors(folder: Path) -> StoredTensors:
-    """The same object for as long as the folder's files stay the same."""
+    """The folder's tensors, as the same object for as long as its files stay the same."""
     try:
         with os.scandir(folder) as entries:
             found = [(each.name, each.stat()) for each in entries if each.is_file()]
@@ -129,7 +133,7 @@ def _block(quantisation: dict[str, Any], dimensions: int) -> list[int]:
     """A block's length in each dimension, or nothing if the config gives none."""
     match quantisation.get("weight_block_size", [128, 128]):
         case [int(height), int(width)] if 0 < height < 1 << 31 and 0 < width < 1 << 31:
-            return [*[1] * (dimensions - 2), height, width]
+            return [1] * (dimensions - 2) + [height, width]
     return []
 
 

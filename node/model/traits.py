@@ -21,5 +21,5 @@ def is_mixture(settings: Mapping[str, object]) -> bool:
 
 
 def is_known_to_overflow(kind: str) -> bool:
-    """In fp16. `kind` is a `model_type`, or failing that the model's name."""
+    """Whether it overflows in fp16. `kind` is a `model_type`, or failing that the model's name."""
     return any(family in kind.lower() for family in _OVERFLOWING)

@@ -17,6 +17,8 @@ from node.model.tensors import Rows, StoredTensors, pieces, stored_tensors
 
 @dataclass(frozen=True)
 class _Plan:
+    """How one model is filled from one folder."""
+
     stored: StoredTensors
     conversions: dict[str, Conversion]
     adapter: Adapter | None
@@ -29,7 +31,8 @@ _plans = WeakKeyDictionary[PreTrainedModel, _Plan]()
 @torch.no_grad()
 def load_weights(model: PreTrainedModel, folder: Path, names: Container[str] | None = None) -> None:
     """Overwrite these parameters and persistent buffers in place, or all, a piece at a time."""
-    plan, held = _plan(model, folder), tensors_of(model)
+    plan = _plan(model, folder)
+    held = tensors_of(model)
     # Tied tensors are one tensor under several names, of which a checkpoint needs to have any one.
     aliases: dict[int, list[str]] = {}
     for name, tensor in held.items():
@@ -43,7 +46,8 @@ def load_weights(model: PreTrainedModel, folder: Path, names: Container[str] | N
 
 def read_weight(outline: PreTrainedModel, folder: Path, name: str) -> torch.Tensor:
     """One parameter of a meta model, on the CPU."""
-    plan, held = _plan(outline, folder), tensors_of(outline)
+    plan = _plan(outline, folder)
+    held = tensors_of(outline)
     same = [each for each, tensor in held.items() if tensor is held[name]]
     read = torch.empty_like(held[name], device="cpu")
     _fill(outline, plan, {_stored_name(plan, same): read})
@@ -54,7 +58,8 @@ def merged_tensors(
     outline: PreTrainedModel, folder: Path, device: torch.device
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """For another's loader: the tensors that the folder would store if its adapter were merged."""
-    plan, dtype = _plan(outline, folder), outline.dtype
+    plan = _plan(outline, folder)
+    dtype = outline.dtype
     assert plan.adapter
     changed = {key: name for name in plan.adapter.weights for key in plan.conversions[name].keys}
     if any(plan.conversions[name].converter for name in changed.values()):
@@ -86,7 +91,8 @@ def _fill(model: PreTrainedModel, plan: _Plan, waiting: Tensors) -> None:
         conversion = plan.conversions[next(iter(waiting))]
         targets = {name: waiting.pop(name) for name in conversion.names if name in waiting}
         for name, rows, values in _read(model, plan.stored, conversion, targets):
-            if values is None or values.shape != (target := targets[name][rows]).shape:
+            target = targets[name][rows]
+            if values is None or values.shape != target.shape:
                 raise _misshapen(plan.stored, conversion)
             if plan.adapter:
                 values = plan.adapter.merged(name, values, target.device, rows)

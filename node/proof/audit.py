@@ -21,7 +21,10 @@ _NO_PREFILL = Finding("fraud", Check.WITNESS, "it does not show a prefill of eve
 
 
 def check_witnesses(group: Group, finding: Finding, width: int, thresholds: Thresholds) -> Finding:
-    """Against the worker's proofs. A failure may be either's, so it calls for an audit, no more."""
+    """Judges a validator's witnesses by the worker's proofs.
+
+    A failure may be either's, so it calls for an audit, no more.
+    """
     witnesses = _witnesses(group, finding, width)
     proofs = [each.proofs[-1] for each in group.completions[:MAX_WITNESSES]]
     if not witnesses or not all(map(polynomial.is_well_formed, proofs)):
@@ -59,7 +62,7 @@ def audit(
 def _compare_witnesses(
     group: Group, claimed: Finding, certified: Finding, width: int, thresholds: Thresholds
 ) -> Finding | None:
-    """None unless both have them. A group that failed before its prefill has none."""
+    """Judges one's witnesses by the other's. A group that failed before its prefill has none."""
     shown, trusted = (_witnesses(group, each, width) for each in (claimed, certified))
     if not (shown and trusted):
         return None
@@ -70,8 +73,8 @@ def audit_practice(
     group: Group, claimed: Finding, certified: Finding, width: int, thresholds: Thresholds
 ) -> Finding | None:
     """What a group shows of a validator's device. Its witnesses count whatever it has found."""
-    given = (group, claimed, certified, width, thresholds)
-    audited, compared = audit(*given), _compare_witnesses(*given)
+    audited = audit(group, claimed, certified, width, thresholds)
+    compared = _compare_witnesses(group, claimed, certified, width, thresholds)
     if compared and compared.judgement != "accepted":
         return compared
     return audited if audited.judgement == "fraud" else compared
@@ -82,7 +85,7 @@ def witnessed_tokens(group: Group) -> int:
 
 
 def counts_against_validator(audited: Finding) -> bool:
-    """An audit has no lesser doubts, but for the routing of a mixture and an unlike device."""
+    """Whether an audit's finding is a strike. Only routing and an unlike device are not."""
     return audited.judgement != "accepted" and audited.check not in (
         Check.ROUTING,
         Check.ROUNDING,
@@ -97,7 +100,8 @@ def _is_borderline(
 
     Where a run's `gross` is under twice its `noise`, a worker could pick tokens that fall between.
     """
-    tokens, statistics = group.token_count, certified.statistics
+    tokens = group.token_count
+    statistics = certified.statistics
 
     def most(level: Level, name: str) -> float:
         return limit(thresholds, level, name, tokens)
@@ -115,7 +119,7 @@ def _rows(group: Group) -> list[int]:
 
 
 def _witnesses(group: Group, finding: Finding, width: int) -> list[Witness]:
-    """All that are due, or none if one is missing or malformed."""
+    """All the witnesses that are due, or none if one is missing or malformed."""
     counts = [min(TOP, rows * width) for rows in _rows(group)]
     found = list(filter(None, map(polynomial.read_witness, finding.witnesses, counts)))
     return found if len(found) == len(counts) else []

@@ -44,12 +44,13 @@ class CalibrationSample:
 
 def worst_of(honest: Honest) -> Statistics:
     """The largest of each statistic. Those of worst cases are scaled to the reference length."""
-    return Statistics(
-        **{
-            name: max(getattr(f, name) / (1 if name in MEANS else growth(n)) for f, n in honest)
-            for name in CHECKS
-        }
-    )
+    worst = {}
+    for name in CHECKS:
+        worst[name] = max(
+            getattr(statistics, name) / (1 if name in MEANS else growth(tokens))
+            for statistics, tokens in honest
+        )
+    return Statistics(**worst)
 
 
 def means_of(honest: Honest) -> Means:
@@ -64,10 +65,10 @@ def means_of(honest: Honest) -> Means:
     return Means(**{name: fit([getattr(each, name) for each, _ in honest]) for name in MEANS})
 
 
-def suggest(survey: CalibrationSample) -> Thresholds:
-    noise, gross = (_limits(survey, _HEADROOM[level]) for level in LEVELS)
-    found = Thresholds(noise, gross, bool(survey.rerouted))
-    return widest(found, PROFILES[_FLOORS[survey.precision]])
+def suggest(sample: CalibrationSample) -> Thresholds:
+    noise, gross = (_limits(sample, _HEADROOM[level]) for level in LEVELS)
+    found = Thresholds(noise, gross, bool(sample.rerouted))
+    return widest(found, PROFILES[_FLOORS[sample.precision]])
 
 
 def widest(*several: Thresholds) -> Thresholds:
@@ -85,16 +86,19 @@ def widest(*several: Thresholds) -> Thresholds:
     return Thresholds(noise, gross, any(each.mixture for each in several))
 
 
-def _limits(survey: CalibrationSample, headroom: float) -> Limits:
-    honest, worst = survey.honest, worst_of([*survey.honest, *survey.rerouted])
+def _limits(sample: CalibrationSample, headroom: float) -> Limits:
+    honest = sample.honest
+    worst = worst_of([*sample.honest, *sample.rerouted])
     worst = replace(worst, **{name: more * getattr(worst, name) for name, more in _TAILS.items()})
     limits: dict[str, Any] = {name: _rounded(headroom * getattr(worst, name)) for name in CHECKS}
-    means, total = means_of(honest), sum(tokens for _, tokens in honest)
+    means = means_of(honest)
+    total = sum(tokens for _, tokens in honest)
     for name in MEANS:
         measured: Mean = getattr(means, name)
         bias = measured.bias + 2 * measured.spread / math.sqrt(total)
         beyond = max((getattr(each, name) - bias) * math.sqrt(n) for each, n in honest)
-        bias, spread = headroom * bias, headroom * max(_DEVIATIONS * measured.spread, beyond)
+        bias = headroom * bias
+        spread = headroom * max(_DEVIATIONS * measured.spread, beyond)
         if name == "mean_margin":
             flip = headroom * worst.worst_margin
             # Twice the error flips twice as many draws, each by twice as much.

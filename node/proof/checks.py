@@ -31,7 +31,10 @@ AssignedGroup = tuple[Assignment, Group]
 
 @dataclass
 class Measurement:
-    """Of one group. It has distances if there were proofs, and witnesses if they are due."""
+    """What a prefill measured of one group.
+
+    It has distances if there were proofs, and witnesses if they are due.
+    """
 
     margins: list[torch.Tensor] = field(default_factory=list)
     distances: list[Distance] = field(default_factory=list)
@@ -102,9 +105,10 @@ def check_endings(group: Group, measured: Measurement, sampling: Sampling) -> Fi
 def check_rewards(
     group: Group, regraded: Sequence[float | None], repeatable: bool = True
 ) -> Finding | None:
-    """None in `regraded` is an answer that ran out of time. A worker's shows as a reward of 0.
+    """Holds the claimed rewards against a regrading.
 
-    Where honest graders may differ, too high a reward is marginal, under the name `regrading`.
+    None in `regraded` is an answer that ran out of time. A worker's shows as a reward of 0. Where
+    honest graders may differ, too high a reward is marginal, under the name `regrading`.
     """
     if len(group.rewards) != len(regraded):
         return Finding("inconclusive", Check.REWARD, "only one of the two gradings gives any score")

@@ -18,7 +18,7 @@ from node.protocol.fields import Digest, Fields, KiB, MiB, PublicKey, Sentence, 
 from node.protocol.findings import FEWEST_MARGINAL, Check, Finding, Judgement
 from node.protocol.manifest import Manifest
 from node.protocol.pool import Invite, Job, Submission, Verdict
-from node.protocol.run import GRADER_VERSION, Recipe, Run
+from node.protocol.run import GRADER_VERSION, VERSIONED_GRADERS, Recipe, Run
 from node.protocol.tasks import GroupFile
 from node.protocol.thresholds import Thresholds
 
@@ -26,8 +26,6 @@ MAX_EVIDENCE_SIZE = 256 * MiB
 MAX_EARLIER_STRIKES = 16
 #: Beside the evidence, the folder of the checkpoints that only earlier strikes need.
 EARLIER_FOLDER = "earlier"
-# The built-in graders whose rewards differ between versions.
-_REWRITTEN = ("math", "code")
 
 
 class Accusation(Record, frozen=True):
@@ -44,7 +42,9 @@ class Accusation(Record, frozen=True):
 
 
 class Evidence(Fields, frozen=True):
-    """`tasks` has the pages that the slots draw on. A validator's has `job` and `verdict`.
+    """The file that a slash leaves: signed records, and what a replay needs beside them.
+
+    `tasks` has the pages that the slots draw on. A validator's has `job` and `verdict`.
 
     `earlier` has the strikes that added up to the slash, oldest first. Each has an accusation of
     its own, but its `run` is empty, and its `tasks` lack the pages that the file has elsewhere.
@@ -99,12 +99,12 @@ class EvidenceItem:
         return None
 
     def of_the_accused(self, replayed: list[Finding]) -> dict[int, Finding]:
-        """By slot, from the findings of a replay of the submission."""
+        """The findings against the accused, by slot, from those of a replay of the submission."""
         slots = [assignment.slot for assignment in self.file.assignments]
         graders = {each.slot: each.grader for each in self.file.assignments}
 
         def fair(slot: int, finding: Finding) -> Finding:
-            if graders[slot] in _REWRITTEN and self.recipe.grades_by != GRADER_VERSION:
+            if graders[slot] in VERSIONED_GRADERS and self.recipe.grades_by != GRADER_VERSION:
                 why = f"the run had version {self.recipe.grades_by} of this grader, which is gone"
                 return downgrade_reward(finding, Check.GRADER_VERSION, why)
             if finding.check == Check.ENVIRONMENT and self.recipe.has_outdated_episodes:
@@ -115,14 +115,17 @@ class EvidenceItem:
         found = dict(zip(slots, map(fair, slots, replayed), strict=True))
         if self.claimed is None:
             return found
-        rules = (self.recipe.model.width, self.accusation.thresholds)
-        return {
-            group.slot: audit(
-                group, fair(group.slot, self.claimed[group.slot]), found[group.slot], *rules
-            )
-            for group in read_groups(self.file.parquet, slots, self.recipe)
-            if group.slot in self.claimed and not group.failure
-        }
+        audited = {}
+        for group in read_groups(self.file.parquet, slots, self.recipe):
+            if group.slot in self.claimed and not group.failure:
+                audited[group.slot] = audit(
+                    group,
+                    fair(group.slot, self.claimed[group.slot]),
+                    found[group.slot],
+                    self.recipe.model.width,
+                    self.accusation.thresholds,
+                )
+        return audited
 
 
 class ReplayResult:
@@ -133,7 +136,7 @@ class ReplayResult:
         self._marginal: set[tuple[str, str, int, int]] = set()
 
     def add(self, item: EvidenceItem, findings: dict[int, Finding]) -> None:
-        """`findings` are those of `EvidenceItem.of_the_accused`."""
+        """Counts a strike, by the findings that `EvidenceItem.of_the_accused` gives."""
         is_validator = item.claimed is not None
         for slot, finding in findings.items():
             self._judgements.add(finding.judgement)
@@ -141,7 +144,8 @@ class ReplayResult:
             if finding.is_marginal or (
                 is_validator and is_open and counts_against_validator(finding)
             ):
-                author, policy = item.accusation.invite.key, item.manifest.digest
+                author = item.accusation.invite.key
+                policy = item.manifest.digest
                 self._marginal.add((author, policy, item.step, slot))
 
     def skip(self) -> None:
@@ -174,7 +178,8 @@ async def open_evidence(path: Path) -> list[EvidenceItem]:
 
 
 async def _verify_all(evidence: Evidence) -> list[EvidenceItem]:
-    run, strikes = verify(evidence.run, Run), (*evidence.earlier, evidence)
+    run = verify(evidence.run, Run)
+    strikes = (*evidence.earlier, evidence)
     pages = {digest_of(blob): blob for strike in strikes for blob in strike.tasks}
     items = [await _verify(strike, run, pages) for strike in strikes]
     if len({item.accusation.accused for item in items}) > 1:
@@ -186,7 +191,8 @@ async def _verify(evidence: Evidence, run: Signed[Run], pages: dict[str, bytes])
     accusation = verify(evidence.accusation, Accusation, run.digest, run.signer).body
     manifest = verify(evidence.manifest, Manifest, run.digest, run.signer)
     submission = verify(evidence.submission, Submission, run.digest, accusation.invite.key)
-    body, recipe = submission.body, run.body.recipe
+    body = submission.body
+    recipe = run.body.recipe
     named = (accusation.submission, body.manifest, body.parquet)
     if recipe is None or named != (submission.digest, manifest.digest, digest_of(evidence.parquet)):
         raise Refused("damaged", "its parts do not belong together")

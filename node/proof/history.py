@@ -12,12 +12,13 @@ from node.protocol.thresholds import Statistics, Thresholds
 # Each group counts for this much of the one after it, since rounding drifts as the policy does.
 _DECAY = 15 / 16
 # A group's mean mantissa error may be this many times its key's, plus this share of `noise`.
-_TIMES_OWN, _SHARE_OF_NOISE = 2.0, 0.25
+_TIMES_OWN = 2.0
+_SHARE_OF_NOISE = 0.25
 
 
 @dataclass(frozen=True)
 class History:
-    """Moving averages over a key's `tokens`."""
+    """A key's mean statistics, as moving averages over its `tokens`."""
 
     tokens: float = 0.0
     mean_mantissa: float = 0.0
@@ -25,20 +26,24 @@ class History:
 
     def after(self, statistics: Statistics, tokens: int) -> "History":
         total = _DECAY * self.tokens + tokens
-        means = ((getattr(self, name), getattr(statistics, name)) for name in MEANS)
-        return History(total, *(old + (new - old) * tokens / total for old, new in means))
+        means = {}
+        for name in MEANS:
+            old = getattr(self, name)
+            means[name] = old + (getattr(statistics, name) - old) * tokens / total
+        return History(total, **means)
 
     def excess(self, thresholds: Thresholds, share: float = 1.0) -> str | None:
-        """Beyond this share of `noise`, which is tighter over many tokens than over one group's."""
+        """Which mean is beyond this share of `noise`, if any. That is tighter over many tokens."""
         tokens = max(1, round(self.tokens))
         for name in MEANS:
-            mean, most = getattr(self, name), share * limit(thresholds, "noise", name, tokens)
+            mean = getattr(self, name)
+            most = share * limit(thresholds, "noise", name, tokens)
             if mean > most:
                 return f"{name.replace('_', ' ')} {mean:.3g} over {tokens} tokens, limit {most:.3g}"
         return None
 
     def most_mantissa(self, tokens: int, thresholds: Thresholds) -> float:
-        """For the next group. The margins have no such limit, as one flipped draw can set them."""
+        """The limit for the next group. The margins have none, as one flipped draw can set them."""
         noise = limit(thresholds, "noise", "mean_mantissa", tokens)
         own = _TIMES_OWN * self.mean_mantissa + _SHARE_OF_NOISE * noise
         # Any two devices may round a few values apart, which is all that fp32 has room for.

@@ -66,7 +66,7 @@ def pack_witness(indices: Ints, bits: Ints) -> bytes:
 
 
 def read_witness(witness: bytes, count: int) -> Witness | None:
-    """None unless it names exactly `count` different places."""
+    """The witness in these bytes, or None unless it names exactly `count` different places."""
     if len(witness) != 6 * count:
         return None
     indices = np.frombuffer(witness[: 4 * count], ">u4").astype(np.int64)
@@ -100,7 +100,8 @@ def _modulus(indices: Ints) -> int:
 @cache
 def _inverses() -> Ints:
     """x ** (p - 2) for every x, which is 1 / x by Fermat's little theorem."""
-    result, power = np.ones(_PRIME, np.int64), np.arange(_PRIME)
+    result = np.ones(_PRIME, np.int64)
+    power = np.arange(_PRIME)
     for bit in reversed(f"{_PRIME - 2:b}"):
         if bit == "1":
             result = result * power % _PRIME
@@ -110,7 +111,8 @@ def _inverses() -> Ints:
 
 def _interpolate(xs: Ints, ys: Ints) -> Ints:
     """Newton's divided differences, multiplied out into coefficients; a polynomial in each row."""
-    xs, newton = xs.T.copy(), ys.T.copy()
+    xs = xs.T.copy()
+    newton = ys.T.copy()
     count = len(xs)
     for order in range(1, count):
         # A negative difference indexes from the end of the table, which is its residue.

@@ -17,7 +17,10 @@ Place = tuple[int, int]
 
 
 class Recorder:
-    """Holds about one chunk of hidden states for each sample. A place may be given again."""
+    """Builds proofs from hidden states as they come.
+
+    It holds about one chunk of hidden states for each sample. A place may be given again.
+    """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -27,9 +30,13 @@ class Recorder:
         self._overflowed: set[int] = set()
 
     def add(self, places: Sequence[Place], hidden: torch.Tensor) -> None:
-        """Does not wait for the device. The caller must not write to `hidden` afterwards."""
+        """Files a hidden state for each place.
+
+        It does not wait for the device. The caller must not write to `hidden` afterwards.
+        """
         self._collect()
-        copy, copied = hidden.bfloat16().to("cpu", non_blocking=hidden.is_cuda), None
+        copy = hidden.bfloat16().to("cpu", non_blocking=hidden.is_cuda)
+        copied = None
         if hidden.is_cuda:
             copied = torch.cuda.Event()
             copied.record(torch.cuda.current_stream(hidden.device))
@@ -74,7 +81,8 @@ class Recorder:
         return CHUNK_TOKENS * len(self._proofs[sample])
 
     def _prove(self, ends: Mapping[int, int]) -> None:
-        owners, chunks = [], []
+        owners = []
+        chunks = []
         for sample, end in ends.items():
             for start in range(self._proved(sample), end, CHUNK_TOKENS):
                 positions = range(start, min(end, start + CHUNK_TOKENS))

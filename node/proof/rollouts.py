@@ -43,7 +43,10 @@ _EPISODES_SCHEMA = pa.schema(_COLUMNS | _FOR_EPISODES, metadata={_VERSION_KEY: b
 
 @dataclass(frozen=True)
 class Completion:
-    """`tokens` are those that the model drew. Only they are proved, credited and trained on."""
+    """One sample of a group.
+
+    `tokens` are those that the model drew. Only they are proved, credited and trained on.
+    """
 
     tokens: tuple[int, ...]
     proofs: tuple[bytes, ...]
@@ -68,6 +71,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class Group:
+    """The samples that a worker drew for one slot, all of one prompt."""
+
     slot: int
     prompt: tuple[int, ...]
     completions: tuple[Completion, ...]
@@ -140,13 +145,18 @@ def read_groups(
             rows += batch.to_pylist()
     except (pa.ArrowException, OSError, ValueError) as error:
         raise Refused("parquet", f"the file cannot be read: {error}") from error
-    by_slot = [[*alike] for _, alike in groupby(rows, lambda row: row["slot"])]
-    if [each[0]["slot"] for each in by_slot] != [*slots] or any(
-        [row["sample"] for row in each] != [*range(1 if each[0].get("failure") else size)]
-        for each in by_slot
-    ):
+    by_slot = [list(alike) for _, alike in groupby(rows, lambda row: row["slot"])]
+    is_whole = [each[0]["slot"] for each in by_slot] == list(slots) and all(
+        _has_every_sample(each, size) for each in by_slot
+    )
+    if not is_whole:
         raise Refused("whole-groups", f"expected samples 0 to {size - 1} of each slot, in order")
     return [_group(each, recipe, has_proofs) for each in by_slot]
+
+
+def _has_every_sample(rows: list[dict[str, Any]], size: int) -> bool:
+    expected = 1 if rows[0].get("failure") else size
+    return [row["sample"] for row in rows] == list(range(expected))
 
 
 def _open(data: bytes, rows: int, may_fail: bool) -> pq.ParquetFile:
@@ -188,9 +198,12 @@ def _group(rows: list[dict[str, Any]], recipe: Recipe, has_proofs: bool) -> Grou
 
 
 def _completion(row: dict[str, Any], recipe: Recipe, has_proofs: bool) -> Completion:
-    most, vocabulary, proofs = recipe.sampling.max_tokens, recipe.model.vocabulary, row["proofs"]
+    most = recipe.sampling.max_tokens
+    vocabulary = recipe.model.vocabulary
+    proofs = row["proofs"]
     tokens = _unpack(row["completion"], most, vocabulary)
-    if len(proofs) != math.ceil(len(tokens) / CHUNK_TOKENS) * PROOF_SIZE * has_proofs:
+    expected = math.ceil(len(tokens) / CHUNK_TOKENS) * PROOF_SIZE if has_proofs else 0
+    if len(proofs) != expected:
         raise Refused("proofs", f"{len(proofs)} bytes of proof for {len(tokens)} tokens")
     each = tuple(proofs[i : i + PROOF_SIZE] for i in range(0, len(proofs), PROOF_SIZE))
     if not row.get("outcome"):

@@ -65,16 +65,18 @@ def is_beyond_noise(finding: Finding) -> bool:
 
 
 def statistics_of(finding: Finding) -> Statistics | None:
-    """None if it lacks some. One that is out of range counts as the worst."""
-    if not CHECKS.keys() <= (given := finding.statistics).keys():
+    """A finding's statistics, or None if it lacks some. One out of range counts as the worst."""
+    given = finding.statistics
+    if not CHECKS.keys() <= given.keys():
         return None
-    return Statistics(
-        **{n: given[n] if 0 <= given[n] <= MAX_STATISTIC else MAX_STATISTIC for n in CHECKS}
-    )
+    bounded = {
+        name: given[name] if 0 <= given[name] <= MAX_STATISTIC else MAX_STATISTIC for name in CHECKS
+    }
+    return Statistics(**bounded)
 
 
 def at_temperature(thresholds: Thresholds, temperature: float) -> Thresholds:
-    """From those for a temperature of 1. A lower one magnifies the logits, and their errors too."""
+    """Those for this temperature, from those for 1. A lower one magnifies the logits' errors."""
     factor = 1 / min(1.0, temperature or 1.0)
 
     def magnified(most: float | Mean) -> float | Mean:
@@ -92,8 +94,10 @@ def contradiction(thresholds: Thresholds) -> str | None:
     """What is wrong with thresholds that a user wrote, if anything."""
     for name in CHECKS:
         noise, gross = (getattr(getattr(thresholds, level), name) for level in LEVELS)
-        terms = zip(astuple(noise), astuple(gross), strict=True) if name in MEANS else ()
-        if any(low > high for low, high in terms or [(noise, gross)]):
+        terms = [(noise, gross)]
+        if name in MEANS:
+            terms = list(zip(astuple(noise), astuple(gross), strict=True))
+        if any(low > high for low, high in terms):
             return f"verification.thresholds.noise.{name} may not be above that in gross"
     return None
 

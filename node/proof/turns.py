@@ -29,7 +29,8 @@ def interleaved(
     tokens: Sequence[int], observations: Sequence[Observation]
 ) -> tuple[list[int], list[int]]:
     """An episode as one sequence, and the place in it of each of the model's tokens."""
-    sequence, places = list[int](), list[int]()
+    sequence: list[int] = []
+    places: list[int] = []
     for reply, observed in turns_of(tokens, observations):
         places += range(len(sequence), len(sequence) + len(reply))
         sequence += (*reply, *(observed or ()))
@@ -45,17 +46,21 @@ def pack_observations(observations: Sequence[Observation]) -> bytes:
 def unpack_observations(
     data: bytes, drawn: int, room: int, vocabulary: int
 ) -> tuple[Observation, ...]:
-    """Of an episode with `drawn` tokens of the model's, and `room` for others."""
+    """The observations of an episode with `drawn` tokens of the model's, and `room` for others."""
     if len(data) % 4 or len(data) // 4 > room + 2 * MAX_TURNS:
         raise Refused("bounds", f"{len(data)} bytes are not observations of up to {room} tokens")
-    numbers, start = struct.unpack(f"<{len(data) // 4}I", data), 0
+    numbers = struct.unpack(f"<{len(data) // 4}I", data)
+    start = 0
     found: list[Observation] = []
     while start < len(numbers):
-        after, count = (*numbers[start : start + 2], 1)[:2]
-        tokens, start = numbers[start + 2 : start + 2 + count], start + 2 + count
+        after = numbers[start]
+        # One that is cut off before its length is refused below, for lack of this token.
+        count = numbers[start + 1] if start + 1 < len(numbers) else 1
+        tokens = numbers[start + 2 : start + 2 + count]
+        start += 2 + count
         if not (found[-1].after if found else 0) < after < drawn or len(tokens) != count:
             raise Refused("bounds", "an observation does not lie between two of the model's turns")
-        room = room - count
+        room -= count
         if room < 0 or max(tokens, default=0) >= vocabulary:
             raise Refused("bounds", "an observation is too long, or outside the vocabulary")
         found.append(Observation(after, tokens))

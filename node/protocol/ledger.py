@@ -16,9 +16,10 @@ COUNTS = ("accepted", "rejected", "credit")
 
 
 class Event(Fields, frozen=True, omit_defaults=True):
-    """The counts are what was added since the key's last event.
+    """One thing that has happened to a key.
 
-    `note` is an admitted node's name, or a slash's reason. `evidence` is the submission's digest.
+    The counts are what was added since the key's last event. `note` is an admitted node's name, or
+    a slash's reason. `evidence` is the submission's digest.
     """
 
     kind: Literal["admitted", "credited", "dead", "returned", "slashed"]
@@ -33,7 +34,7 @@ class Event(Fields, frozen=True, omit_defaults=True):
 
 
 class LedgerEntry(Record, frozen=True):
-    """The first entry's `previous` is the run's id."""
+    """One link of the chain. The first entry's `previous` is the run's id."""
 
     KIND = "ledger-entry"
     LIMIT = 4 * MiB

@@ -37,6 +37,8 @@ MAX_RANK = 1024
 MAX_REWARD = 1e6
 #: The newest version of the graders. It must rise whenever any of their results changes.
 GRADER_VERSION = 2
+#: The built-in graders whose rewards differ between versions.
+VERSIONED_GRADERS = ("math", "code")
 #: In place of a grader's name, where the run's owner grades. Nodes then report rewards of 0.
 OWNER = "owner"
 
@@ -44,9 +46,10 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 
 class Sampling(Fields, frozen=True):
-    """A completion ends with a token in `stop`, or outside `stop_unless`, or at `max_tokens`.
+    """How a group's completions are drawn, and where they end.
 
-    In an episode such a token ends only a turn, and `max_tokens` counts the observations too.
+    A completion ends with a token in `stop`, or outside `stop_unless`, or at `max_tokens`. In an
+    episode such a token ends only a turn, and `max_tokens` counts the observations too.
     """
 
     group_size: Annotated[int, Meta(ge=1, le=256)]
@@ -107,8 +110,8 @@ def is_plugin(reward: str) -> bool:
 
 
 def has_versions(reward: str) -> bool:
-    """The other graders are the same in every version."""
-    return reward in ("math", "code") or is_plugin(reward)
+    """Whether this grader's rewards may differ between versions of the graders."""
+    return reward in VERSIONED_GRADERS or is_plugin(reward)
 
 
 class Target(Fields, frozen=True):
@@ -119,7 +122,7 @@ class Target(Fields, frozen=True):
 
 
 class Model(Fields, frozen=True):
-    """Pins the files that say how a checkpoint's weights are to be run."""
+    """A run's model, with the digests of the files that say how its weights are to be run."""
 
     name: Sentence
     config: Digest
@@ -190,7 +193,7 @@ class Recipe(Fields, frozen=True):
 
 
 class Run(Record, frozen=True):
-    """The digest of this record is the run id, so the id pins the owner's key.
+    """What never changes in a run. Its digest is the run id, so the id pins the owner's key.
 
     A run with no recipe only publishes checkpoints. With `members_only`, peers serve checkpoints
     and tasks only to those who show an invite, even while the run is public.
@@ -258,9 +261,10 @@ class CumulativeDeltaRef(Fields, frozen=True):
 
 
 class BaseModelInfo(Fields, frozen=True):
-    """For nodes that have the base model. `revision` is its commit on Hugging Face, if it is there.
+    """What a node that has the base model needs in order to begin from it.
 
-    `manifest` is policy 0's, if the owner keeps that. No node needs a version before `anchor`.
+    `revision` is its commit on Hugging Face, if it is there. `manifest` is policy 0's, if the owner
+    keeps that. No node needs a version before `anchor`.
     """
 
     revision: Annotated[str, Meta(pattern=r"\A([0-9a-f]{40})?\Z")] = ""
@@ -275,7 +279,7 @@ class Head(Record, frozen=True):
     """The run as it stands. `snapshot` is the policy that peers keep whole for newcomers.
 
     `wanted` are the roles that it is short of, and `ledger` the newest entry. A node whose key
-    opens with one of `called` has an order waiting.
+    opens with one of `called` has a command waiting.
     """
 
     KIND = "head"

@@ -11,7 +11,7 @@ from node.protocol.fields import Fields
 MAX_STATISTIC = 1e6
 #: The limits on a group's worst cases are stated for this many completion tokens.
 REFERENCE_TOKENS = 1024
-_Figure = Annotated[float, Meta(ge=0, le=MAX_STATISTIC)]
+_Statistic = Annotated[float, Meta(ge=0, le=MAX_STATISTIC)]
 
 
 class Statistics(Fields, frozen=True):
@@ -21,21 +21,23 @@ class Statistics(Fields, frozen=True):
     error in the worst and over all. A margin is by how many nats a token lost its replayed draw.
     """
 
-    exponent_mismatches: _Figure
-    worst_mantissa: _Figure
-    mean_mantissa: _Figure
-    worst_margin: _Figure
-    mean_margin: _Figure
+    exponent_mismatches: _Statistic
+    worst_mantissa: _Statistic
+    mean_mantissa: _Statistic
+    worst_margin: _Statistic
+    mean_margin: _Statistic
 
 
 class Mean(Fields, frozen=True):
-    """A mean over n tokens may be `bias` + `spread` / √n. Length shrinks only the second term."""
+    """A limit on a mean over n tokens: `bias` + `spread` / √n. Length shrinks only the second."""
 
-    bias: _Figure
-    spread: _Figure
+    bias: _Statistic
+    spread: _Statistic
 
 
 class Means(Fields, frozen=True):
+    """The statistics that are means, each as its bias and its spread."""
+
     mean_mantissa: Mean
     mean_margin: Mean
 
@@ -43,11 +45,11 @@ class Means(Fields, frozen=True):
 class Limits(Fields, frozen=True):
     """The most that each of a group's `Statistics` may be. Once decoded, a mean is a `Mean`."""
 
-    exponent_mismatches: _Figure
-    worst_mantissa: _Figure
-    mean_mantissa: Mean | _Figure
-    worst_margin: _Figure
-    mean_margin: Mean | _Figure
+    exponent_mismatches: _Statistic
+    worst_mantissa: _Statistic
+    mean_mantissa: Mean | _Statistic
+    worst_margin: _Statistic
+    mean_margin: Mean | _Statistic
 
 
 class _MeansApart(Fields, frozen=True):
@@ -56,10 +58,12 @@ class _MeansApart(Fields, frozen=True):
 
 
 class Thresholds(Fields, frozen=True, omit_defaults=True):
-    """Within `noise` a group is accepted, beyond `gross` it is fraud, in between inconclusive.
+    """The limits that a group is judged by.
 
-    Stored charges, heads and configs may state a mean as one number, or in the table `means`. Both
-    are turned into the same limit as a `Mean` here, so no other code meets them.
+    Within `noise` it is accepted, beyond `gross` it is fraud, and in between inconclusive.
+
+    Stored accusations, heads and configs may state a mean as one number, or in the table `means`.
+    Both are turned into the same limit as a `Mean` here, so no other code meets them.
     """
 
     noise: Limits

@@ -7,9 +7,11 @@ from node.roles.machine import Machine, disk_needed, why_not_generate, why_not_v
 
 def choose_roles(run: Run, machine: Machine, wanted: Roles, now: Roles = ()) -> tuple[Roles, str]:
     """The roles for what the run is short of, and why; none if the machine is of no use to it."""
-    if run.recipe and machine.disk < (needed := disk_needed(run.recipe)):
-        free = machine.disk / 1e9
-        return (), f"checkpoints need {needed / 1e9:.3g} GB of disk, and {free:.3g} is free"
+    if run.recipe:
+        needed = disk_needed(run.recipe)
+        if machine.disk < needed:
+            free = machine.disk / 1e9
+            return (), f"checkpoints need {needed / 1e9:.3g} GB of disk, and {free:.3g} is free"
     if obstacle := why_not_validate(run, machine):
         if machine.reachable:
             return ("relay",), obstacle
@@ -18,10 +20,12 @@ def choose_roles(run: Run, machine: Machine, wanted: Roles, now: Roles = ()) -> 
     validates = "validator" in now and ("validator" in wanted or "inference" not in wanted)
     validates |= bool(now) and "validator" in wanted
     why = "the run is short of validators" if validates else "the model fits this machine"
-    if run.recipe and (obstacle := why_not_generate(run.recipe, machine)):
-        if machine.reachable and "validator" not in (*wanted, *now):
+    obstacle = why_not_generate(run.recipe, machine) if run.recipe else None
+    if obstacle:
+        if machine.reachable and "validator" not in wanted and "validator" not in now:
             return ("relay",), f"{obstacle}; it will validate if the run is short of validators"
-        validates, why = True, f"{obstacle}, but it can validate a layer at a time"
+        validates = True
+        why = f"{obstacle}, but it can validate a layer at a time"
     roles: Roles = ("validator",) if validates else ("inference",)
     if machine.reachable and ("relay" in wanted or "relay" in now):
         return (*roles, "relay"), f"{why}; it is reachable, and the run was short of relays"
@@ -29,9 +33,10 @@ def choose_roles(run: Run, machine: Machine, wanted: Roles, now: Roles = ()) -> 
 
 
 class Chooser:
-    """A change is made once it has been called for throughout `patience` seconds.
+    """Keeps a node's roles in line with what the run is short of.
 
-    Nodes differ in patience, so a need is met by the first few, before the rest have moved.
+    A change is made once it has been called for throughout `patience` seconds. Nodes differ in
+    patience, so a need is met by the first few, before the rest have moved.
     """
 
     def __init__(self, run: Run, machine: Machine, wanted: Roles, patience: float) -> None:
@@ -39,14 +44,17 @@ class Chooser:
         self._run = run
         self._machine = machine
         self._patience = patience
-        self._proposal = (self.roles, 0.0)
+        self._proposed = self.roles
+        self._proposed_at = 0.0
 
     def reconsider(self, wanted: Roles, now: float) -> bool:
         """Whether the roles have changed."""
         roles, why = choose_roles(self._run, self._machine, wanted, self.roles)
-        if roles != self._proposal[0]:
-            self._proposal = (roles, now)
-        if roles == self.roles or now - self._proposal[1] < self._patience:
+        if roles != self._proposed:
+            self._proposed = roles
+            self._proposed_at = now
+        if roles == self.roles or now - self._proposed_at < self._patience:
             return False
-        self.roles, self.why = roles, why
+        self.roles = roles
+        self.why = why
         return True

@@ -23,11 +23,18 @@ ANYWHERE = {4: "0.0.0.0", 6: "::"}
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A host and a TCP port."""
+
     host: str
     port: int
 
     def __str__(self) -> str:
-        kind = "ip6" if ":" in self.host else "ip4" if self.host[-1].isdigit() else "dns"
+        if ":" in self.host:
+            kind = "ip6"
+        elif self.host[-1].isdigit():
+            kind = "ip4"
+        else:
+            kind = "dns"
         return f"/{kind}/{self.host}/tcp/{self.port}"
 
     def bind(self) -> socket.socket:
@@ -45,9 +52,11 @@ class Endpoint:
 
     @property
     def versions(self) -> tuple[int, ...]:
-        """Of IP, its own first. To listen on every interface is to listen on both."""
+        """The versions of IP, its own first. To listen on every interface is to listen on both."""
         own = ipaddress.ip_address(self.host)
-        return (own.version, 10 - own.version) if own.is_unspecified else (own.version,)
+        if not own.is_unspecified:
+            return (own.version,)
+        return (4, 6) if own.version == 4 else (6, 4)
 
     @contextmanager
     def listening(self) -> Iterator[list[socket.socket]]:
@@ -98,9 +107,10 @@ def is_public(ip: str) -> bool:
 
 
 class Scope:
-    """Once a node has dealt with a public peer, it dials no private address that a peer names.
+    """The addresses that a node may dial on a peer's word.
 
-    Any such address may have come from a stranger, who could aim it at the volunteer's own network.
+    Once it has dealt with a public peer, no private address is among them. Any such address may
+    have come from a stranger, who could aim it at the volunteer's own network.
     """
 
     def __init__(self) -> None:

@@ -23,15 +23,20 @@ T = TypeVar("T")
 
 _CAUSES = {code: os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT)}
 # A try that fails may have written gigabytes, so the pause after it goes by how long it took.
-_LEAST_PAUSE, _MOST_PAUSE, _PAUSE_PER_SECOND = 1.0, 60.0, 4
-_LOOK_SECONDS = 0.05
+_LEAST_PAUSE = 1.0
+_MOST_PAUSE = 60.0
+_PAUSE_PER_SECOND = 4
+_POLL_SECONDS = 0.05
 _PROBE_SIZE = 1 << 18
 
 log = logging.getLogger(__name__)
 
 
 class _Patience:
-    """This process's. A signal's handler changes it, so it has no lock."""
+    """Whether this process waits for room, and who does.
+
+    A signal's handler changes it, so it has no lock.
+    """
 
     def __init__(self) -> None:
         self.lasts = False
@@ -46,7 +51,8 @@ _telling = threading.RLock()
 @contextmanager
 def waiting_for_room() -> Iterator[None]:
     """Only within this block does anything wait. At its end, the threads that still do give up."""
-    _patience.lasts, _patience.has_heard_a_stop = True, False
+    _patience.lasts = True
+    _patience.has_heard_a_stop = False
     try:
         yield
     finally:
@@ -66,16 +72,18 @@ def has_heard_a_stop() -> bool:
 
 def trouble() -> str | None:
     """What is being waited for, if anything is."""
-    return next((f"waiting for room: {each}" for each in [*_patience.waits.values()]), None)
+    return next((f"waiting for room: {each}" for each in list(_patience.waits.values())), None)
 
 
 def full_disk_in(error: BaseException | None, place: object) -> DiskFull | None:
-    """If that is its cause. Libraries in C++ and Rust tell so only in their own error's text."""
+    """A `DiskFull`, if a full disk is this error's cause."""
     while error:
         if isinstance(error, DiskFull):
             return error
         for code, cause in _CAUSES.items():
-            if error.errno == code if isinstance(error, OSError) else cause in str(error):
+            # Libraries in C++ and Rust give no type or code, only the system's words in their text.
+            is_full = error.errno == code if isinstance(error, OSError) else cause in str(error)
+            if is_full:
                 return DiskFull(f"the disk of {place} is full ({cause})")
         error = error.__cause__ or error.__context__
     return None
@@ -94,7 +102,10 @@ def writing_to(place: object) -> Iterator[None]:
 
 
 def require_room(folder: Path, size: int) -> None:
-    """A quota does not show here, but only when a write fails."""
+    """Raises `DiskFull` unless `size` bytes are free.
+
+    A quota does not show here, but only when a write fails.
+    """
     free = shutil.disk_usage(folder).free
     if size > free:
         raise DiskFull(
@@ -104,7 +115,7 @@ def require_room(folder: Path, size: int) -> None:
 
 
 def try_a_write(folder: Path) -> None:
-    """Raises `DiskFull` if it is. For a library that has failed and does not say why."""
+    """Raises `DiskFull` if the disk is full. For a library that has failed and does not say why."""
     with writing_to(folder), tempfile.TemporaryFile(dir=folder) as file:
         file.write(os.urandom(_PROBE_SIZE))
         file.flush()
@@ -116,7 +127,10 @@ def pause_after(seconds: float) -> float:
 
 
 def block_for_room(write: Callable[[], T], place: object) -> T:
-    """In the event loop this holds the whole daemon still, as if its machine were asleep."""
+    """Tries `write` until the disk has room for it.
+
+    In the event loop this holds the whole daemon still, as if its machine were asleep.
+    """
     with _Wait() as wait:
         while True:
             try:
@@ -128,6 +142,7 @@ def block_for_room(write: Callable[[], T], place: object) -> T:
 
 
 async def wait_for_room(write: Callable[[], Awaitable[T]], place: object) -> T:
+    """As `block_for_room`, but the event loop goes on meanwhile."""
     with _Wait() as wait:
         while True:
             try:
@@ -139,7 +154,10 @@ async def wait_for_room(write: Callable[[], Awaitable[T]], place: object) -> T:
 
 
 class _Wait:
-    """One writer's. However many there are, the log tells once of the lack and once of its end."""
+    """One writer's wait for room.
+
+    However many there are, the log tells once of the lack and once of its end.
+    """
 
     def __enter__(self) -> "_Wait":
         self._tried_at = time.monotonic()
@@ -151,15 +169,16 @@ class _Wait:
                 log.info("there is room on the disk again")
 
     def pauses(self, error: DiskFull) -> Iterator[float]:
-        """Those to take before the next try. A stop cuts them short, for one last try."""
+        """The pauses to take before the next try. A stop cuts them short, for one last try."""
         if not _patience.lasts:
             raise error
         with _telling:
-            is_news, _patience.waits[self] = not _patience.waits, error
+            is_news = not _patience.waits
+            _patience.waits[self] = error
             if is_news:
                 log.warning("%s; waiting for room, and then going on", error)
         now = time.monotonic()
         until = now + pause_after(now - self._tried_at)
         while _patience.lasts and time.monotonic() < until:
-            yield _LOOK_SECONDS
+            yield _POLL_SECONDS
         self._tried_at = time.monotonic()

@@ -6,7 +6,7 @@ _SHOWN = 60
 
 
 def from_first_difference(one: str, other: str) -> tuple[str, str]:
-    """Both, quoted, from a little before they part."""
+    """Both texts, quoted, from a little before they part."""
     same = shared_length(one, other)
     start = max(0, same - _SHOWN // 2)
     return repr(one[start : start + _SHOWN]), repr(other[start : start + _SHOWN])

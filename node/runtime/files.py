@@ -16,13 +16,19 @@ from node.runtime.scratch import clear_leftovers, scratch_file
 def write_atomically(
     path: Path, data: bytes | bytearray, *, mode: int = 0o644, durable: bool = True
 ) -> None:
-    """What is `durable` waits for room on a full disk. For the rest, that is an `OSError`."""
+    """Replaces a file in one step.
+
+    What is `durable` waits for room on a full disk. For the rest, that is an `OSError`.
+    """
 
     def write() -> None:
         with writing_atomically(path, mode=mode, durable=durable) as file:
             file.write(data)
 
-    block_for_room(write, path) if durable else write()
+    if durable:
+        block_for_room(write, path)
+    else:
+        write()
 
 
 @contextmanager
@@ -52,13 +58,13 @@ def writing_atomically(
 
 
 def append(path: Path, data: bytes) -> None:
-    """All of it, or nothing."""
+    """Appends all of the data, or nothing."""
     with path.open("ab", buffering=0) as file:
         write_whole(file.fileno(), data)
 
 
 def write_whole(descriptor: int, data: bytes) -> None:
-    """At the end of a file. If the disk takes only a part, that is taken back."""
+    """Writes at the end of a file. If the disk takes only a part, that is taken back."""
     rest = memoryview(data)
     try:
         while rest:
@@ -71,7 +77,7 @@ def write_whole(descriptor: int, data: bytes) -> None:
 
 
 def drop_cut_line(path: Path) -> None:
-    """Before appending to a file of lines: the one that a kill cut short would spoil the next."""
+    """Takes off a last line that a kill cut short, which would spoil the next that is appended."""
     if path.exists() and path.stat().st_size:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             end = data.rfind(b"\n") + 1
@@ -79,7 +85,7 @@ def drop_cut_line(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """A file's bytes, or a folder's names, then survive a power cut."""
+    """Makes a file's bytes, or a folder's names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

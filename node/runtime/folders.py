@@ -35,23 +35,27 @@ def link_folder(source: Path, target: Path) -> None:
 
 
 def update_folder(source: Path, target: Path) -> None:
-    """A run's policy, for a user. What they have added to `target`, or edited there, is kept."""
+    """Copies a run's policy for a user. What they have added to `target`, or edited, is kept."""
     with updating(target) as draft:
         copy_files(source, draft)
         make_portable(draft)
 
 
 def copy_files(source: Path, target: Path, shared: Collection[str] = ()) -> None:
-    """Into a new folder. Weights that are `shared` are hard links, where there are any."""
+    """Copies a folder's files into a new one. Weights that are `shared` may be hard links."""
     target.mkdir()
     for path in source.iterdir():
-        copy = target / path.name
-        if path.name in shared and path.suffix == _WEIGHTS:
-            with suppress(OSError):
-                os.link(path, copy)
-                copy.chmod(0o444)
-        if not copy.exists() and not _clone(path, copy):
-            shutil.copyfile(path, copy)
+        copy_file(path, target / path.name, shares=path.name in shared and path.suffix == _WEIGHTS)
+
+
+def copy_file(source: Path, target: Path, shares: bool = False) -> None:
+    """Makes a new file with the same bytes. One that `shares` them is a read-only hard link."""
+    if shares:
+        with suppress(OSError):  # The file system may have no hard links.
+            os.link(source, target)
+            target.chmod(0o444)
+    if not target.exists() and not _clone(source, target):
+        shutil.copyfile(source, target)
 
 
 @contextmanager
@@ -68,7 +72,9 @@ def replacing(target: Path) -> Iterator[Path]:
 @contextmanager
 def updating(target: Path) -> Iterator[Path]:
     """As `replacing`, but only the files that the block makes are replaced."""
-    with _beside(target := target.resolve() if target.is_symlink() else target) as draft:
+    if target.is_symlink():
+        target = target.resolve()
+    with _beside(target) as draft:
         yield draft
         _sync_files(draft)
         if not target.exists():
@@ -76,15 +82,16 @@ def updating(target: Path) -> Iterator[Path]:
             return
         # All go before any comes, so that a kill cannot leave the weights of two steps.
         _remove_files(target, like=draft)
-        for path in [*draft.iterdir()]:
+        for path in list(draft.iterdir()):
             edited = target / path.name
             if os.path.lexists(edited):
-                log.warning("%s had been changed, and is kept as %s", edited, set_aside(edited))
+                aside = set_aside(edited)
+                log.warning("%s had been changed, and is kept as %s", edited, aside)
             path.rename(edited)
 
 
 def remove_export(folder: Path, like: Path) -> None:
-    """Of another step of the model in `like`. What a user has added or edited stays."""
+    """Removes another step of the model in `like`. What a user has added or edited stays."""
     _remove_files(folder, like)
     with suppress(OSError):
         folder.rmdir()

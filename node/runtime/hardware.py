@@ -28,7 +28,10 @@ _NETWORK_FILE_SYSTEMS = (
 
 @dataclass(frozen=True)
 class Card:
-    """`entry` is how CUDA_VISIBLE_DEVICES names it. `memory` and `free` are in bytes."""
+    """An NVIDIA GPU.
+
+    `entry` is how CUDA_VISIBLE_DEVICES names it. `memory` and `free` are in bytes.
+    """
 
     entry: str
     name: str
@@ -38,9 +41,13 @@ class Card:
 
 @cache
 def detect_hardware() -> Hardware:
-    """With the first card that is visible, which is the one that computes."""
-    gpu = [(card.name[:64], card.memory) for card in visible_cards()] or [("", 0)]
-    return Hardware(psutil.cpu_count() or 1, psutil.virtual_memory().total, *gpu[0])
+    """This machine, with the first card that is visible, which is the one that computes."""
+    cores = psutil.cpu_count() or 1
+    memory = psutil.virtual_memory().total
+    cards = visible_cards()
+    if not cards:
+        return Hardware(cores, memory, "", 0)
+    return Hardware(cores, memory, cards[0].name[:64], cards[0].memory)
 
 
 def has_compute() -> bool:
@@ -60,7 +67,7 @@ def is_on_network(path: Path) -> bool:
 
 
 def visible_cards() -> list[Card]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, in its order. NVML itself ignores that variable."""
+    """The cards that CUDA_VISIBLE_DEVICES leaves, in its order. NVML ignores that variable."""
     cards: list[Card] = []
     try:
         pynvml.nvmlInit()
@@ -69,7 +76,8 @@ def visible_cards() -> list[Card]:
             handle = _handle_of(entry)
             if handle is None:
                 break  # As CUDA does, at the first entry that names no card.
-            cards.append(Card(entry, pynvml.nvmlDeviceGetName(handle), *_memory_of(handle)))
+            memory, free = _memory_of(handle)
+            cards.append(Card(entry, pynvml.nvmlDeviceGetName(handle), memory, free))
     except pynvml.NVMLError:
         pass  # There is no driver, or no such card.
     return cards
@@ -85,9 +93,12 @@ def check_device(name: str, count: int = 1) -> list[Card]:
         raise UserError("--device mps needs a Mac")
     if not name.startswith("cuda"):
         return []
-    cards, first = visible_cards(), int(name.partition(":")[2] or 0)
+    cards = visible_cards()
+    first = int(name.partition(":")[2] or 0)
     if first + count > len(cards):
-        wanted = f"--device {name}" + (f" with --tensor-parallel {count}" if count > 1 else "")
+        wanted = f"--device {name}"
+        if count > 1:
+            wanted += f" with --tensor-parallel {count}"
         found = ", ".join(f"cuda:{number} ({card.name})" for number, card in enumerate(cards))
         hidden = f" with {_VISIBLE}={os.environ[_VISIBLE]!r}" if _VISIBLE in os.environ else ""
         raise UserError(
@@ -109,6 +120,11 @@ def use_device(name: str, count: int = 1) -> str:
 def used_device() -> str:
     """What `use_device` has returned, here or in a parent."""
     return os.environ.get(_DEVICE, "auto")
+
+
+def computes_on_gpu() -> bool:
+    """Whether the device in use is an NVIDIA GPU."""
+    return bool(detect_hardware().gpu) and used_device().startswith(("auto", "cuda"))
 
 
 def _handle_of(entry: str) -> Any:

@@ -20,11 +20,14 @@ from node.runtime.stored import Damaged, read_or_set_aside
 from node.runtime.stored import read_json as read_json
 
 MAX_REMEMBERED = 32
-_MEMORY_FILE, _COUNT_FILE = "home.json", "sequence.json"
+_MEMORY_FILE = "home.json"
+_COUNT_FILE = "sequence.json"
 _MEMORY_VERSION = 2
 
 
 class _KeyFile(msgspec.Struct):
+    """A key as it is stored."""
+
     IF_DAMAGED: ClassVar[str] = (
         "restore it from a backup, or move it away to give up this key with its runs and credit"
     )
@@ -34,7 +37,7 @@ class _KeyFile(msgspec.Struct):
 
 
 class _Memory(msgspec.Struct):
-    """`reserved` is a second copy of the count."""
+    """What `home.json` holds. `reserved` is a second copy of the count."""
 
     reserved: Stored = 0
     bootstraps: list[str] = []
@@ -45,7 +48,7 @@ class _Memory(msgspec.Struct):
 
 
 class _Count(msgspec.Struct):
-    """No sequence number above this has been given out."""
+    """What `sequence.json` holds. No sequence number above this has been given out."""
 
     reserved: Stored = 0
     version: int = 1
@@ -64,7 +67,7 @@ def remembered_run(home: Path) -> str | None:
 
 
 def key_of(home: Path) -> Key:
-    """Also while a daemon has the home. A home that has no key yet is given one."""
+    """The home's key, also while a daemon has the home. A home with no key yet is given one."""
     if stored := read_json(home.expanduser() / "key.json", _KeyFile):
         return Key(stored.seed)
     with Home(home) as opened:
@@ -72,7 +75,7 @@ def key_of(home: Path) -> Key:
 
 
 def _peek(home: Path) -> _Memory:
-    """Without the lock."""
+    """What the home remembers, read without its lock."""
     with suppress(Damaged):
         return read_json(home.expanduser() / _MEMORY_FILE, _Memory, _MEMORY_VERSION) or _Memory()
     return _Memory()
@@ -102,7 +105,7 @@ def is_in_use(home: Path) -> bool:
 
 
 def bring_up_to_date(home: Path) -> None:
-    """For a command that reads a home without holding it."""
+    """Migrates a home, for a command that reads it without holding it."""
     if not needs_migration(home):
         return
     try:
@@ -126,9 +129,9 @@ def _take(lock: BinaryIO, home: Path, advice: str = "stop it or pass another --h
 
 
 class Home:
-    """Held for as long as the daemon runs. The kernel frees the lock however the daemon ends.
+    """A daemon's folder, locked for as long as the daemon runs.
 
-    `clock` gives the time of day in nanoseconds.
+    The kernel frees the lock however the daemon ends. `clock` gives the time of day in nanoseconds.
     """
 
     def __init__(self, path: Path, clock: Callable[[], int] = time.time_ns) -> None:
@@ -168,7 +171,7 @@ class Home:
         return key
 
     def next_sequence(self) -> int:
-        """Greater than any that this home gave before."""
+        """A sequence number above any that this home gave before."""
         return self._sequences.next()
 
     def keep_apart(self) -> None:
@@ -178,7 +181,7 @@ class Home:
     def bootstraps(self, given: list[str]) -> list[str]:
         """The addresses given, which are remembered from now on, or else the remembered ones."""
         if given and given != self._memory.bootstraps:
-            if not {*map(_peer_id, given)} & {*map(_peer_id, self._memory.bootstraps)}:
+            if not set(map(_peer_id, given)) & set(map(_peer_id, self._memory.bootstraps)):
                 self._memory.peers = []  # They may belong to another network.
             self._memory.bootstraps = given
             self._save()
@@ -186,7 +189,7 @@ class Home:
 
     @property
     def peers(self) -> list[str]:
-        """Of the DHT, to rejoin through when no bootstrap answers."""
+        """Peers of the DHT, to rejoin through when no bootstrap answers."""
         return [] if self._is_apart else self._memory.peers
 
     @property
@@ -207,7 +210,8 @@ class Home:
     def remember_peers(self, peers: list[str]) -> None:
         if self._is_apart:
             return
-        known, self._memory.peers = self._memory.peers, merge_peers(peers, self._memory.peers)
+        known = self._memory.peers
+        self._memory.peers = merge_peers(peers, self._memory.peers)
         if set(known) != set(self._memory.peers):
             with suppress(OSError), writing_atomically(self.path / _MEMORY_FILE) as file:
                 file.write(msgspec.json.encode(self._memory))  # Not worth a wait for room.

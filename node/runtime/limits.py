@@ -18,7 +18,7 @@ from node.runtime.watchdog import family_of
 PAUSE_FILE = "paused"
 _NICE = 10
 _THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMBA", "RAYON")
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _TIME = r"\s*([01]?[0-9]|2[0-4])(?:[:.]([0-5][0-9]))?\s*"
 _SPAN = re.compile(f"{_TIME}[-\u2013]{_TIME}")
 _DAY = 24 * 60
@@ -27,15 +27,13 @@ log = logging.getLogger(__name__)
 
 
 def confine(threads: int | None, is_low: bool) -> None:
-    """This process, and all that it starts. Only Linux can hold them to certain cores."""
+    """Limits this process and all that it starts. Only Linux can hold them to certain cores."""
     own = psutil.Process()
     # On Linux each thread has its own priority and cores.
     tasks = [thread.id for thread in own.threads()] if psutil.LINUX else [own.pid]
-    for task in tasks if is_low else ():
-        os.setpriority(os.PRIO_PROCESS, task, max(_NICE, os.getpriority(os.PRIO_PROCESS, task)))
-        if psutil.LINUX:
-            with suppress(psutil.Error, OSError):  # Some containers forbid it.
-                psutil.Process(task).ionice(psutil.IOPRIO_CLASS_BE, 7)
+    if is_low:
+        for task in tasks:
+            _lower_priority(task)
     if threads:
         os.environ.update({f"{name}_NUM_THREADS": str(threads) for name in _THREAD_VARIABLES})
     if threads and psutil.LINUX:
@@ -45,6 +43,13 @@ def confine(threads: int | None, is_low: bool) -> None:
             os.sched_setaffinity(task, (cores[first:] + cores[:first])[:threads])
 
 
+def _lower_priority(task: int) -> None:
+    os.setpriority(os.PRIO_PROCESS, task, max(_NICE, os.getpriority(os.PRIO_PROCESS, task)))
+    if psutil.LINUX:
+        with suppress(psutil.Error, OSError):  # Some containers forbid it.
+            psutil.Process(task).ionice(psutil.IOPRIO_CLASS_BE, 7)
+
+
 async def guard_memory(limit: int) -> None:
     """Ends the largest child while the node's processes hold more than `limit` bytes.
 
@@ -52,7 +57,7 @@ async def guard_memory(limit: int) -> None:
     plug-in. Pages that the system can read again from a file do not count.
     """
     while True:
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_POLL_SECONDS)
         held = await asyncio.to_thread(_memory_by_process)
         total = sum(held.values())
         if total > limit:

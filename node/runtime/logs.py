@@ -11,11 +11,14 @@ from node.protocol.pool import MAX_LOG_LINES
 from node.runtime.output import print_whole, printable
 
 RECENT_LOG = deque[str](maxlen=MAX_LOG_LINES)
-_warned = set[str]()
+_warned: set[str] = set()
 
 
 class _Log(logging.Handler):
-    """The last lines that a full disk did not take come out with the next that it does."""
+    """The log's handler.
+
+    The last lines that a full disk did not take come out with the next that it does.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,7 +37,7 @@ class _Log(logging.Handler):
 
 
 def warn_once(text: str, place: str = "") -> None:
-    """For what may hold for every row of a file. `place` says where it was first seen."""
+    """Warns of what may hold for every row of a file. `place` says where it was first seen."""
     if text not in _warned:
         _warned.add(text)
         logging.getLogger(__name__).warning("%s", printable(f"{place}: {text}" if place else text))

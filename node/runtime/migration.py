@@ -43,8 +43,8 @@ def needs_migration(home: Path) -> bool:
 
 
 def migrate(home: Path) -> None:
-    """Only the holder of the home's lock may call it."""
-    steps = [*_steps(home)]
+    """Takes every step that is due. Only the holder of the home's lock may call it."""
+    steps = list(_steps(home))
     for path, step in steps:
         try:
             step()
@@ -63,13 +63,15 @@ def migrate(home: Path) -> None:
 
 
 def _steps(home: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
-    if memory := _of_version_1(path := home / "home.json"):
+    path = home / "home.json"
+    if memory := _of_version_1(path):
         yield path, partial(_memory_to_2, path, memory)
     for folder in sorted(home.glob("results/*/")):
         path = folder / "ledger.sqlite"
         if _version_of_database(path) == 1:
             yield path, partial(_database_to_2, path)
-        if run := _of_version_1(path := folder / "run.json"):
+        path = folder / "run.json"
+        if run := _of_version_1(path):
             yield path, partial(_run_to_2, path, run)
         # It has no version of its own. It comes after `run.json`, which is made from it.
         path = folder / "config.toml"
@@ -154,7 +156,8 @@ def _members_to_2(database: sqlite3.Connection) -> None:
     bans = max((each.get("ban_number", 0) for each in members.values()), default=0)
     for key, member in members.items():
         if member["slashed"] and not member.get("ban_number"):
-            member["ban_number"] = bans = bans + 1
+            bans += 1
+            member["ban_number"] = bans
         for receipt in member["receipts"].values():
             if receipt["outcome"] == "pending" and receipt["submission"] not in waiting:
                 receipt |= {"outcome": "stale", "reason": "the trainer was restarted"}
@@ -184,9 +187,11 @@ def digest_of_version_1(
         table = table | hidden | {"source": table.get("source") and content}
         return stated(table, source="", split="train", mix=[], held_out=100, graded_by="worker")
 
-    tasks, length, (name, files) = settings["tasks"], settings["length"], model
+    tasks = settings["tasks"]
+    length = settings["length"]
+    name, files = model
     by_owner = tasks["graded_by"] == "owner"
-    mix = [source(*each) for each in zip(tasks["mix"], sources, strict=False)]
+    mix = [source(table, rows) for table, rows in zip(tasks["mix"], sources, strict=False)]
     small = sorted(each for each in files.items() if not each[0].endswith(".safetensors"))
     given = [
         settings["name"],
@@ -198,7 +203,7 @@ def digest_of_version_1(
         length["targets"],
         length["targets"] and length["sentence"],
         settings["verification"]["eos_floor"],
-        {k: sorted({*v}) if k == "requires" else v for k, v in pool.items() if v},
+        {k: sorted(set(v)) if k == "requires" else v for k, v in pool.items() if v},
         *rewards,
     ]
     if settings["training"]["no_signal_weight"] < 1:
@@ -217,7 +222,8 @@ def _version_of_database(path: Path) -> int | None:
 
 
 def _of_version_1(path: Path) -> Table | None:
-    return found if (found := _json_in(path)).get("version") == 1 else None
+    found = _json_in(path)
+    return found if found.get("version") == 1 else None
 
 
 def _json_in(path: Path) -> Table:

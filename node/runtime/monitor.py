@@ -22,6 +22,8 @@ Document = Callable[[Mapping[str, str]], Awaitable[tuple[str, bytes]]]
 
 
 class Monitor:
+    """What a daemon's HTTP server shows: its health, its gauges and its pages."""
+
     def __init__(self, gauges: Sequence[Gauges], trouble: Trouble) -> None:
         self.url = ""
         self._gauges = list(gauges)
@@ -50,9 +52,8 @@ class Monitor:
     def collect(self) -> Iterator[GaugeMetricFamily]:
         for source in self._gauges:
             for name, value in source().items():
-                yield GaugeMetricFamily(
-                    "intellect_" + re.sub(r"[^A-Za-z0-9]", "_", name), name, value
-                )
+                metric = "intellect_" + re.sub(r"[^A-Za-z0-9]", "_", name)
+                yield GaugeMetricFamily(metric, name, value)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         if request.method not in ("GET", "HEAD"):
@@ -62,13 +63,18 @@ class Monitor:
             body = {"ok": trouble is None, "trouble": trouble}
             return web.json_response(body, status=503 if trouble else 200)
         if request.path == "/metrics":
-            kind, content = CONTENT_TYPE_LATEST, render(self._registry)
+            kind = CONTENT_TYPE_LATEST
+            content = render(self._registry)
         elif request.path in self._pages:
             kind, content = await self._pages[request.path](request.query)
         else:
             raise web.HTTPNotFound
-        headers = {"Content-Type": kind, "Cache-Control": "no-store"}
-        return web.Response(body=content, headers=headers | {"X-Content-Type-Options": "nosniff"})
+        headers = {
+            "Content-Type": kind,
+            "Cache-Control": "no-store",
+            "X-Content-Type-Options": "nosniff",
+        }
+        return web.Response(body=content, headers=headers)
 
 
 @asynccontextmanager
@@ -76,7 +82,8 @@ async def open_monitor(
     endpoint: Endpoint, gauges: Sequence[Gauges], trouble: Trouble = lambda: None
 ) -> AsyncIterator[Monitor]:
     monitor = Monitor(gauges, trouble)
-    async with serve_locally(endpoint, monitor.handle) as monitor.url:
+    async with serve_locally(endpoint, monitor.handle) as url:
+        monitor.url = url
         yield monitor
 
 

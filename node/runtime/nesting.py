@@ -23,7 +23,7 @@ def shallow(value: T) -> T:
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Whatever is wrong with the text, the error is a `ValueError`."""
+    """The value in the text. Whatever is wrong with it, the error is a `ValueError`."""
     try:
         return shallow(json.loads(text))
     except RecursionError:

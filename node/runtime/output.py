@@ -22,7 +22,7 @@ def emit(as_json: bool, text: str, **fields: object) -> None:
 
 
 def print_whole(line: str, stream: TextIO) -> None:
-    """A file on a full disk gets all of the line or none."""
+    """Prints a line. A file on a full disk gets all of it or none."""
     if stream in (sys.__stdout__, sys.__stderr__) and _is_a_file(stream):
         stream.flush()
         write_whole(stream.fileno(), f"{line}\n".encode(stream.encoding, "backslashreplace"))

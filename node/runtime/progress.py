@@ -18,10 +18,11 @@ def progress_bar() -> Iterator[Report]:
     if not sys.stderr.isatty():
         yield log_progress()
         return
-    columns = (rich.BarColumn(), rich.DownloadColumn(), rich.TransferSpeedColumn())
     with rich.Progress(
         rich.TextColumn("{task.description}"),
-        *columns,
+        rich.BarColumn(),
+        rich.DownloadColumn(),
+        rich.TransferSpeedColumn(),
         rich.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,
@@ -41,7 +42,11 @@ def log_progress() -> Report:
 
     def show(what: str, done: int, total: int) -> None:
         nonlocal last
-        if total > 1e7 and last != (last := (what, 4 * done // total)):
+        if total <= 1e7:
+            return
+        quarter = (what, 4 * done // total)
+        if quarter != last:
+            last = quarter
             log.info("%s: %.0f of %.0f MB", what, done / 1e6, total / 1e6)
 
     return show

@@ -17,7 +17,7 @@ PREFIX = ".intellect-scratch-"
 
 
 class ScratchFolder:
-    """It goes at the end of a `with`, or else with the last reference to this."""
+    """A temporary folder. It goes at the end of a `with`, or else with the last reference."""
 
     def __init__(self, within: Path | None = None) -> None:
         clear_leftovers(within)
@@ -37,7 +37,7 @@ class ScratchFolder:
 
 
 def scratch_file(within: Path) -> tuple[int, Path]:
-    """Open, and held until it is closed."""
+    """A new temporary file, which is open, and locked until it is closed."""
     while True:
         descriptor, name = tempfile.mkstemp(prefix=PREFIX, dir=within)
         if _hold(descriptor, Path(name)):
@@ -45,10 +45,11 @@ def scratch_file(within: Path) -> tuple[int, Path]:
 
 
 def clear_leftovers(folder: Path | None = None, deep: bool = False) -> None:
-    """This user's, in the folder or else in the system's temporary one."""
+    """Clears this user's leftovers, in the folder or else in the system's temporary one."""
     with suppress(OSError):
         folder = folder or Path(tempfile.gettempdir())
-        for path in [*(folder.rglob if deep else folder.glob)(f"{PREFIX}*")]:
+        find = folder.rglob if deep else folder.glob
+        for path in list(find(f"{PREFIX}*")):
             with suppress(OSError):
                 _clear(path)
 
@@ -58,13 +59,16 @@ def _clear(path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         finally:
             os.close(descriptor)
 
 
 def _hold(descriptor: int, path: Path) -> bool:
-    """False, and closed, if it was cleared in the instant before it had its lock."""
+    """Locks it. Returns False, and closes it, if it was cleared in the instant before."""
     with suppress(OSError):  # Where there are no locks, nothing is cleared either.
         fcntl.flock(descriptor, fcntl.LOCK_SH)
     is_there = path.exists()

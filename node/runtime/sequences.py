@@ -22,7 +22,10 @@ _BLOCK = 1 << 20
 
 
 class Sequences:
-    """`store` must have made a count durable by the time it returns. `now` is in nanoseconds."""
+    """The source of a key's sequence numbers.
+
+    `store` must have made a count durable by the time it returns. `now` is in nanoseconds.
+    """
 
     def __init__(self, stored: int, now: int, store: Callable[[int], None]) -> None:
         self._last = max(stored, now if now < _LATEST_CLOCK else 0)

@@ -27,7 +27,8 @@ from node.runtime.stored import read_json, read_or_set_aside
 State = Literal["working", "waiting", "cut-off", "stuck", "slashed"]
 _FILE = "status.json"
 # Given up on a full disk, so that the status can still say that it is full.
-_SPARE_FILE, _SPARE_SIZE = ".status.spare", 64 * KiB
+_SPARE_FILE = ".status.spare"
+_SPARE_SIZE = 64 * KiB
 _WRITE_SECONDS = 0.5
 _MOST_RUNS = 200
 
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Activity:
-    """Code goes by the state. The text is for people."""
+    """What a daemon is doing. Code goes by the state. The text is for people."""
 
     state: State
     text: str
@@ -47,10 +48,13 @@ Waiting = Callable[[Activity], None]
 
 
 class NatReport(msgspec.Struct, frozen=True):
-    """`kinds` has a fixed name for each IP version, which `docs/homes.md` lists."""
+    """How a node can be reached.
+
+    `kinds` has a fixed name for each IP version, which `docs/homes.md` lists.
+    """
 
     kinds: dict[str, str] = {}
-    #: For people: what the line is, how peers get to the node, and what would be better.
+    #: For people: what kind of NAT it has, how peers get to the node, and what would be better.
     line: str = ""
     reached: str = ""
     advice: str = ""
@@ -58,6 +62,8 @@ class NatReport(msgspec.Struct, frozen=True):
 
 
 class Status(msgspec.Struct):
+    """What `status.json` holds. `since` is only shown, and nothing is decided from it."""
+
     IF_DAMAGED: ClassVar[str] = "nothing is lost, and a running node writes it anew"
 
     key: str
@@ -96,21 +102,32 @@ class Status(msgspec.Struct):
 
     def doing(self, activity: Activity) -> None:
         if activity != self.current:
-            self.state, self.activity, self.since = activity.state, activity.text, time.time()
+            self.state = activity.state
+            self.activity = activity.text
+            self.since = time.time()
             log.info("%s", activity.text)
 
     def note(self, member_status: MemberStatus) -> None:
-        self.totals, self.receipts = member_status.totals, member_status.receipts
-        self.slashed, self.owners_activity = member_status.slashed, member_status.activity
+        self.totals = member_status.totals
+        self.receipts = member_status.receipts
+        self.slashed = member_status.slashed
+        self.owners_activity = member_status.activity
         if self.run:
-            self.by_run = dict([*(self.by_run | {self.run: self.totals}).items()][-_MOST_RUNS:])
+            by_run = self.by_run | {self.run: self.totals}
+            self.by_run = dict(list(by_run.items())[-_MOST_RUNS:])
 
     def enter(self, run: str, name: str) -> None:
-        self.run, self.run_name, self.step, self.roles = run, name, None, ()
-        self.totals, self.receipts, self.owners_activity = Totals(), (), ""
+        self.run = run
+        self.run_name = name
+        self.step = None
+        self.roles = ()
+        self.totals = Totals()
+        self.receipts = ()
+        self.owners_activity = ""
 
     async def keep_written(self, home: Path) -> None:
-        if earlier := read_or_set_aside(path := home / _FILE, Status):
+        path = home / _FILE
+        if earlier := read_or_set_aside(path, Status):
             self.by_run = earlier.by_run | self.by_run
         try:
             while True:

@@ -52,7 +52,7 @@ def read_json(path: Path, shape: type[S], version: int = 1) -> S | None:
 
 
 def read_or_set_aside(path: Path, shape: type[S], version: int = 1) -> S | None:
-    """For a file that the caller can write anew. Only the holder of the home's lock may call it."""
+    """As `read_json`, for a file that can be written anew. It needs the home's lock."""
     try:
         return read_json(path, shape, version)
     except Damaged as damage:

@@ -10,7 +10,8 @@ from msgspec import Meta
 from node.errors import UserError
 from node.protocol.episodes import library_of
 from sim.cheats.launch import BEHAVIOURS, OVERHEARD
-from trainer.config import Config, ConfigTable, config_from, convert, read_toml
+from trainer.config import Config, config_from
+from trainer.toml_tables import ConfigTable, convert, read_toml
 
 _BUILT_IN = Path(__file__).parent
 # These read a task's answer or their own rewards, which they have only where workers grade.
@@ -19,6 +20,8 @@ _RESERVED = {"bootstrap", "trainer"}
 
 
 class NodeSpec(ConfigTable, frozen=True):
+    """One node of a scenario."""
+
     name: Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
     role: Literal["auto", "inference", "validator", "relay"] = "inference"
     behaviour: str = "honest"
@@ -30,7 +33,10 @@ class NodeSpec(ConfigTable, frozen=True):
 
 
 class Fault(ConfigTable, frozen=True):
-    """`node` is a node's name, or `bootstrap` for every bootstrap."""
+    """What is done to a daemon at a step.
+
+    `node` is a node's name, or `bootstrap` for every bootstrap.
+    """
 
     step: Annotated[int, Meta(ge=0)]
     action: Literal["kill", "restart", "freeze", "thaw"]
@@ -49,7 +55,10 @@ class _File(ConfigTable, frozen=True):
 
 @dataclass(frozen=True)
 class Scenario:
-    """The trainer runs on `ranks` processes, and is killed and started again `crashes` times."""
+    """A run, and the swarm that works for it.
+
+    The trainer runs on `ranks` processes, and is killed and started again `crashes` times.
+    """
 
     config: Config
     nodes: tuple[NodeSpec, ...]
@@ -100,11 +109,11 @@ def load_scenario(name: str, **overrides: int | str | None) -> Scenario:
     if any(n.behaviour in _GRADING for n in file.nodes) and isinstance(run.get("tasks"), dict):
         run["tasks"] = {"graded_by": "worker"} | run["tasks"]
     return Scenario(
-        config_from(run, path),
-        file.nodes,
-        file.ranks,
-        file.crashes,
-        plugins,
-        file.bootstraps,
-        file.faults,
+        config=config_from(run, path),
+        nodes=file.nodes,
+        ranks=file.ranks,
+        crashes=file.crashes,
+        plugins=plugins,
+        bootstraps=file.bootstraps,
+        faults=file.faults,
     )

@@ -19,6 +19,8 @@ _ROLL_CALL_SECONDS = 20.0
 
 
 class Display:
+    """Shows the run as it goes, and its report at the end."""
+
     def __init__(self, progress: RunProgress, as_json: bool) -> None:
         self._progress = progress
         self._as_json = as_json
@@ -46,7 +48,7 @@ class Display:
                 self._say(f"  {name}: {activity}")
 
     def show(self, event: dict[str, Any]) -> None:
-        """One of the trainer's lines."""
+        """Shows one of the trainer's lines."""
         if self._as_json:
             print(json.dumps(event), flush=True)
             return
@@ -74,7 +76,8 @@ class Display:
         table = _table("node", "role", "behaviour", "accepted", "rejected", "trained on", "slashed")
         for node in report["nodes"]:
             names = ("name", "role", "behaviour", "accepted", "rejected", "trained_on")
-            cells = [*(str(node[name]) for name in names), "yes" if node["slashed"] else "no"]
+            cells = [str(node[name]) for name in names]
+            cells.append("yes" if node["slashed"] else "no")
             table.add_row(*map(_text, cells), style="red" if node["slashed"] else None)
         self._console.print(table)
         print(f"{report['steps']} steps in {report['seconds']:.0f} s: {report['ended_because']}.")
@@ -93,7 +96,8 @@ class Display:
             print(printable(line), flush=True)
 
     def _activities(self) -> list[tuple[str, str, str]]:
-        progress, rows = self._progress, list[tuple[str, str, str]]()
+        progress = self._progress
+        rows: list[tuple[str, str, str]] = []
         for spec in progress.scenario.nodes:
             status = progress.statuses.get(spec.name)
             activity = status.activity if status else "starting"
@@ -102,7 +106,8 @@ class Display:
         return rows
 
     def _overview(self) -> RenderableType:
-        progress, config = self._progress, self._progress.scenario.config
+        progress = self._progress
+        config = self._progress.scenario.config
         rewards = [step["reward"] for step in progress.steps]
         headline = f"step {len(rewards)}/{config.steps}   {progress.seconds:.0f} s"
         if rewards:
@@ -117,8 +122,9 @@ class Display:
 
 
 def sparkline(values: list[float]) -> str:
-    """From 0 to 1, or further for a plug-in's rewards."""
-    low, high = min(0, *values), max(1, *values)
+    """A bar for each value, on a scale from 0 to 1, or further for a plug-in's rewards."""
+    low = min(0, *values)
+    high = max(1, *values)
     return "".join(_BARS[min(7, int(8 * (each - low) / (high - low)))] for each in values)
 
 

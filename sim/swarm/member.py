@@ -10,7 +10,8 @@ from sim.cheats.launch import start_behaviour
 from sim.cheats.practice import pass_practice_on
 
 if __name__ == "__main__":
-    package, behaviour = sys.argv.pop(1), sys.argv.pop(1)
+    package = sys.argv.pop(1)
+    behaviour = sys.argv.pop(1)
     stop_with_parent()
     if package == "node":
         if behaviour != "honest":

@@ -25,6 +25,8 @@ _GRACE_SECONDS = 8.0
 
 @dataclass(frozen=True)
 class Daemon:
+    """One process of the swarm, with its home and its log."""
+
     name: str
     home: Path
     log: Path
@@ -32,7 +34,8 @@ class Daemon:
 
     async def read(self) -> dict[str, Any]:
         """Its next line of JSON."""
-        if self.process.stdout and (line := await self.process.stdout.readline()):
+        assert self.process.stdout
+        if line := await self.process.stdout.readline():
             return dict(json.loads(line))
         await self.process.wait()
         raise self.failure()
@@ -42,7 +45,7 @@ class Daemon:
         await self.process.wait()
 
     def send(self, number: int) -> None:
-        """To the daemon and all its children."""
+        """Sends a signal to the daemon and all its children."""
         if self.process.returncode is None:
             os.killpg(self.process.pid, number)
 
@@ -55,6 +58,8 @@ class Daemon:
 
 
 class Processes:
+    """Starts the daemons of a swarm, and stops them all."""
+
     def __init__(self, folder: Path, threads: int) -> None:
         self.daemons: dict[str, Daemon] = {}
         self._folder = folder
@@ -73,19 +78,22 @@ class Processes:
         ranks: int = 1,
         port: int = 0,
     ) -> Daemon:
-        home, log = self.home(name), self._folder / "logs" / f"{name}.log"
+        home = self.home(name)
+        log = self._folder / "logs" / f"{name}.log"
         log.parent.mkdir(exist_ok=True)
-        launcher, environment = list[str](), self._environment | {HOME_VARIABLE: str(home)}
+        launcher: list[str] = []
+        environment = self._environment | {HOME_VARIABLE: str(home)}
         if speed:
             environment[SPEED_VARIABLE] = str(speed)
         if ranks > 1:
             launcher, settings = torchrun(ranks, Path(tempfile.mkdtemp(dir=log.parent.parent)))
             environment |= settings
+        command = [sys.executable, "-P", *launcher, "-m", "sim.swarm.member", package, behaviour]
+        command += arguments
+        command += ["--home", str(home), "--listen", f"/ip4/127.0.0.1/tcp/{port}", "--json"]
         with log.open("ab" if name in self.daemons else "wb") as errors:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", *launcher, "-m", "sim.swarm.member", package, behaviour),
-                *arguments,
-                *("--home", home, "--listen", f"/ip4/127.0.0.1/tcp/{port}", "--json"),
+                *command,
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=errors,
@@ -125,8 +133,13 @@ async def open_processes(folder: Path, threads: int) -> AsyncIterator[Processes]
 def torchrun(ranks: int, folder: Path) -> tuple[list[str], dict[str, str]]:
     """Python's arguments and environment for ranks that meet in `folder`, and only on loopback."""
     arguments = [
-        *("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"),
-        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"),
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        "--local-addr=127.0.0.1",
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={folder}/agent",
     ]
     return arguments, {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

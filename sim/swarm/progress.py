@@ -17,6 +17,8 @@ _COUNTS = ("accepted", "rejected", "trained_on", "credit")
 
 @dataclass
 class RunProgress:
+    """What the trainer and the nodes have told of a simulated run."""
+
     scenario: Scenario
     started: float = field(default_factory=time.monotonic)
     run: str | None = None
@@ -52,10 +54,13 @@ class RunProgress:
     def report(self) -> dict[str, Any]:
         members = {member["name"]: member for member in self.ending["nodes"]}
         specs = {spec.name: spec for spec in self.scenario.nodes}
-        nodes, harmful = [], self._forged_and_trained_on(members)
+        nodes = []
+        harmful = self._forged_and_trained_on(members)
         for name in specs | members:
-            spec, member = specs.get(name), members.get(name, {})
-            slash, confessions = self.slashed.get(name, {}), self.confessions.get(name, [])
+            spec = specs.get(name)
+            member = members.get(name, {})
+            slash = self.slashed.get(name, {})
+            confessions = self.confessions.get(name, [])
             # A worker may have made one more, which the owner no longer took.
             sent = confessions[: member.get("submissions") or None]
             nodes.append(

@@ -59,7 +59,8 @@ async def _direct(stage: Stage, progress: RunProgress, display: Display) -> None
     trainer = await stage.start_trainer("--fresh")
     await stage.reach(0)
     ready = await trainer.read()
-    progress.run, progress.dashboard = ready["run"], ready["dashboard"]
+    progress.run = ready["run"]
+    progress.dashboard = ready["dashboard"]
     display.show(ready | {"address": stage.bootstraps["bootstrap"]})
     for step, delay in _crashes(progress.scenario):
         await follow(until=step)
@@ -81,7 +82,8 @@ async def _direct(stage: Stage, progress: RunProgress, display: Display) -> None
 
 def _crashes(scenario: Scenario) -> list[tuple[int, float]]:
     """After which step to kill the trainer, and how many seconds later, to hit any phase."""
-    rng, steps = random.Random(scenario.config.seed), max(1, scenario.config.steps * 3 // 4)
+    rng = random.Random(scenario.config.seed)
+    steps = max(1, scenario.config.steps * 3 // 4)
     return sorted((rng.randint(1, steps), rng.random()) for _ in range(scenario.crashes))
 
 

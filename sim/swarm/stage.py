@@ -14,12 +14,15 @@ from trainer.tasks.environments import library_environments
 
 
 class Stage:
+    """A scenario's daemons, and the starts and faults that are still to come."""
+
     def __init__(self, progress: RunProgress, processes: Processes, config: Path) -> None:
         #: The nodes that a fault has killed or frozen.
         self.down: set[str] = set()
         self.bootstraps: dict[str, str] = {}
         self._progress = progress
-        self._scenario = scenario = progress.scenario
+        scenario = progress.scenario
+        self._scenario = scenario
         self._processes = processes
         self._config = config
         self._ticket = (
@@ -27,10 +30,9 @@ class Stage:
         )
         allowed = (*scenario.plugins, *library_environments(scenario.config.tasks.sources))
         self._plugins = [f"--plugin={each}" for each in allowed]
-        cues: list[tuple[int, NodeSpec | Fault]] = [
-            (each.joins_at, each) for each in scenario.nodes
-        ]
-        self._cues = sorted([*cues, *((f.step, f) for f in scenario.faults)], key=lambda c: c[0])
+        cues: list[tuple[int, NodeSpec | Fault]] = [(n.joins_at, n) for n in scenario.nodes]
+        cues += [(fault.step, fault) for fault in scenario.faults]
+        self._cues = sorted(cues, key=lambda cue: cue[0])
 
     async def start_bootstraps(self) -> None:
         for number in range(self._scenario.bootstraps):
@@ -55,7 +57,8 @@ class Stage:
         """Do all that is due by this step, and say what that was."""
         done = []
         while self._cues and self._cues[0][0] <= step:
-            match cue := self._cues.pop(0)[1]:
+            _, cue = self._cues.pop(0)
+            match cue:
                 case NodeSpec():
                     await self._start_node(cue, is_new=True)
                     if cue.joins_at:
@@ -83,12 +86,12 @@ class Stage:
 
     async def _start_node(self, spec: NodeSpec, is_new: bool) -> None:
         options = ["--role", spec.role, f"--name={spec.name}", "--share-log", *self._plugins]
-        flags = {
-            "--allow-code": spec.allow_code,
-            "--outbound-only": spec.outbound_only,
-            f"--max-upload={spec.max_upload}": spec.max_upload,
-        }
-        options += [flag for flag, wanted in flags.items() if wanted]
+        if spec.allow_code:
+            options.append("--allow-code")
+        if spec.outbound_only:
+            options.append("--outbound-only")
+        if spec.max_upload:
+            options.append(f"--max-upload={spec.max_upload}")
         if self._ticket:
             options.append(f"--ticket={self._ticket}")
         if is_new:  # One that is restarted has only what its home remembers.
@@ -107,7 +110,7 @@ class Stage:
 
 
 def _ticket_of(trainers_home: Path) -> str:
-    """Made before the trainer starts, so that the nodes can start while it loads its model."""
+    """The standing ticket, made early so that nodes can start while the trainer loads its model."""
     owner = key_of(trainers_home).public
     with closing(Tickets(trainers_home, owner)) as tickets:
         return Ticket(owner, (), tickets.standing().secret).text()

@@ -1,6 +1,7 @@
 """A command as `intellect_node` runs it. Its arguments are PROGRAM CALLER ARGUMENT...
 
-CALLER is JSON, with the fields of `trainer.cli.runs.Caller`, or null.
+CALLER is JSON, with the fields of `trainer.cli.runs.PythonCaller`, or null. A command that fails
+ends with a line of JSON whose `event` is "failed", and whose `cause` is the message.
 """
 
 import json
@@ -11,9 +12,13 @@ from node.cli.command import run_app, stop_with_parent
 from trainer.cli import app as trainer
 from trainer.cli.runs import PythonCaller
 
+
+def _tell_caller(cause: str) -> None:
+    print(json.dumps({"event": "failed", "cause": cause}), flush=True)
+
+
 if __name__ == "__main__":
-    program, caller = sys.argv.pop(1), json.loads(sys.argv.pop(1))
+    app = {"node": node.app, "trainer": trainer.app}[sys.argv.pop(1)]
+    fields = json.loads(sys.argv.pop(1))
     stop_with_parent()
-    run_app(
-        {"node": node.app, "trainer": trainer.app}[program], obj=caller and PythonCaller(**caller)
-    )
+    run_app(app, show_failure=_tell_caller, obj=PythonCaller(**fields) if fields else None)

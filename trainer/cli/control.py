@@ -40,8 +40,11 @@ def nodes(home: HomeOption = None, as_json: JsonOption = False) -> None:
             emit(True, "", **member)
         return
     columns = ["key", "name", "roles", "state", "trust", *COUNTS, "activity"]
-    shown = [m | {"key": short(m["key"]), "roles": "+".join(m["roles"])} for m in members]
-    print_table([columns, *([str(member[name]) for name in columns] for member in shown)])
+    rows = [columns]
+    for member in members:
+        shown = member | {"key": short(member["key"]), "roles": "+".join(member["roles"])}
+        rows.append([str(shown[name]) for name in columns])
+    print_table(rows)
 
 
 def logs(node: NodeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
@@ -93,7 +96,8 @@ def _do(home: Path | None, action: str, node: str | None, as_json: bool) -> None
 
 def ask_trainer(home: Path | None, action: str, node: str | None = None) -> Any:
     home = (home or default_home("trainer")).expanduser()
-    if not is_in_use(home) or (found := read_json(home / CONTROL_FILE, ControlFile)) is None:
+    found = read_json(home / CONTROL_FILE, ControlFile) if is_in_use(home) else None
+    if found is None:
         raise UserError(f"no trainer is running in {home}; pass its --home")
     # Not urllib, which would send the token through any proxy that the environment names.
     connection = http.client.HTTPConnection(found.url.removeprefix("http://"), timeout=60)

@@ -40,7 +40,8 @@ def runs(home: HomeOption = None, as_json: JsonOption = False) -> None:
         for each in found:
             emit(True, "", **each)
     elif found:
-        print_table([[*_cells(found[0])], *([*_cells(each).values()] for each in found)])
+        cells = [_cells(each) for each in found]
+        print_table([list(cells[0]), *(list(each.values()) for each in cells)])
     else:
         print(f"No run was trained in {path}.")
 
@@ -55,7 +56,8 @@ def _summary(results: "Results", running: str | None) -> dict[str, Any]:
         last[event["event"]] = event
         if event["event"] == "step":
             last.pop("finished", None)
-    best, run = best_in(results.checkpoints), results.run
+    best = best_in(results.checkpoints)
+    run = results.run
     ended = "finished" if "finished" in last else "stopped"
     return {
         "run": run.digest,
@@ -88,7 +90,7 @@ def _cells(found: dict[str, Any]) -> dict[str, str]:
         "step": f"{found['step']}/{found['steps'] or '?'}",
         "reward": number("reward"),
         "held-out": number("accuracy"),
-        "best": f"{number('best_accuracy')} at {found['best_step']}" * has_best,
+        "best": f"{number('best_accuracy')} at {found['best_step']}" if has_best else "",
         "continues": short(found["continues"] or ""),
     }
 
@@ -149,12 +151,14 @@ def _chosen(results: "Results", best: bool, step: int | None) -> tuple[int, Path
         if not found:
             raise UserError(f"{name} has no best step, which needs keep.best and held-out tasks")
         return found.step, results.checkpoints / f"best-{found.step}"
-    saved, kept = saved_step(results.database), kept_in(results.checkpoints)
+    saved = saved_step(results.database)
+    kept = kept_in(results.checkpoints)
     if saved and step in (None, saved):
         return saved, None
     if step is None:
         raise UserError(f"{name} has saved no step yet")
     if step not in kept:
-        steps = ", ".join(map(str, sorted({*kept, *[saved] * bool(saved)}))) or "none"
+        available = {*kept, saved} if saved else set(kept)
+        steps = ", ".join(map(str, sorted(available))) or "none"
         raise UserError(f"{name} has not kept step {step}, but {steps}; see keep.every")
     return step, kept[step]

@@ -17,7 +17,8 @@ from node.runtime.output import emit, quoted
 from trainer.cli.results import RunOption, trainers_home
 
 Group = list[dict[str, Any]]
-_SHOWN, _WRITTEN_AT_ONCE = 3, 64
+_SHOWN = 3
+_WRITTEN_AT_ONCE = 64
 
 
 def rollouts(
@@ -49,7 +50,8 @@ def rollouts(
 
     if out and out.suffix.lower() not in (".parquet", ".jsonl"):
         raise UserError(f"--out takes a file that ends in .parquet or .jsonl, not {out}")
-    if out and (out := out.expanduser()).exists():
+    out = out.expanduser() if out else None
+    if out and out.exists():
         raise UserError(f"{out} exists already; name a new file")
     results = find_results(trainers_home(home), run)
     kept = Transcripts(results.rollouts, results.description, recipe_of(results.run))
@@ -58,7 +60,8 @@ def rollouts(
         raise UserError(f"run {short(results.run.digest)} has kept no rollouts yet")
     if not (out or as_json):
         last = max(files, key=lambda file: (file.fate != "unused", file.step))
-        step, limit = step or last.step, limit or _SHOWN
+        step = step or last.step
+        limit = limit or _SHOWN
     if step and not any(file.step == step for file in files):
         raise UserError(f"step {step} is not kept; steps {files[0].step} to {files[-1].step} are")
     files = [f for f in files if step in (None, f.step) and trained in (None, f.fate == "trained")]
@@ -87,8 +90,13 @@ def _print(group: Group, as_json: bool) -> None:
     lines += quoted(first["prompt"])
     for each in group:
         parts = ", ".join(f"{name} {part}" for name, part in each["parts"].items())
-        length = f"{each['tokens']} tokens{', truncated' * each['truncated']}"
-        lines.append(f"Reward {each['reward']:g}{f' ({parts})' * bool(parts)}, {length}:")
+        reward = f"{each['reward']:g}"
+        if parts:
+            reward += f" ({parts})"
+        length = f"{each['tokens']} tokens"
+        if each["truncated"]:
+            length += ", truncated"
+        lines.append(f"Reward {reward}, {length}:")
         lines += quoted(each["completion"])
     for line in (*lines, ""):
         emit(False, line)
@@ -105,25 +113,37 @@ def _write(groups: Iterator[Group], out: Path) -> int:
 
 
 def _write_lines(groups: Iterator[Group], file: BinaryIO) -> int:
-    lines = (json.dumps(each).encode() + b"\n" for group in groups for each in group)
-    return sum(bool(file.write(line)) for line in lines)
+    count = 0
+    for group in groups:
+        for each in group:
+            file.write(json.dumps(each).encode() + b"\n")
+        count += len(group)
+    return count
 
 
 def _write_parquet(groups: Iterator[Group], file: BinaryIO) -> int:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    kinds = {
-        pa.int64(): "step sample policy tokens",
-        pa.string(): "group worker key prompt completion parts",
-        pa.float64(): "reward",
-        pa.bool_(): "trained verified truncated",
-        pa.list_(pa.struct({"speaker": pa.string(), "text": pa.string()})): "turns",
+    columns = {
+        "step": pa.int64(),
+        "sample": pa.int64(),
+        "policy": pa.int64(),
+        "tokens": pa.int64(),
+        "group": pa.string(),
+        "worker": pa.string(),
+        "key": pa.string(),
+        "prompt": pa.string(),
+        "completion": pa.string(),
+        "parts": pa.string(),
+        "reward": pa.float64(),
+        "trained": pa.bool_(),
+        "verified": pa.bool_(),
+        "truncated": pa.bool_(),
+        "turns": pa.list_(pa.struct({"speaker": pa.string(), "text": pa.string()})),
     }
-    schema, count = (
-        pa.schema([(n, kind) for kind, names in kinds.items() for n in names.split()]),
-        0,
-    )
+    schema = pa.schema(columns)
+    count = 0
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         while some := [each for group in islice(groups, _WRITTEN_AT_ONCE) for each in group]:
             rows = [each | {"parts": json.dumps(each["parts"])} for each in some]

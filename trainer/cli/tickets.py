@@ -42,11 +42,11 @@ def invite(
     if certify and uses not in (None, 1):
         raise UserError("a certifying ticket is good for one node; make one for each")
     seconds = None if expires is None else _seconds_in(expires)
-    with _open(home) as (_, book):
-        assert book.directions
-        issued = book.issue(certify, uses, seconds)
-        ticket = book.ticket(issued)
-        join = book.directions.line_with(ticket)
+    with _open(home) as (_, store):
+        assert store.directions
+        issued = store.issue(certify, uses, seconds)
+        ticket = store.ticket(issued)
+        join = store.directions.line_with(ticket)
     text = f"Ticket {issued.id}. Send this line to a friend:"
     emit(as_json, text, **_describe(issued), ticket=ticket.text(), join=join)
     if not as_json:
@@ -55,11 +55,13 @@ def invite(
 
 def tickets(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """List this home's tickets, and the nodes that have joined with each. No secret is shown."""
-    with _open(home) as (_, book):
-        issued, holders = book.issued(), book.holders()
+    with _open(home) as (_, store):
+        issued = store.issued()
+        holders = store.holders()
     rows = [["id", "kind", "state", "uses", "expires", "nodes"]]
     for each in issued:
-        fields, own = _describe(each), [one for one in holders if one.ticket == each.id]
+        fields = _describe(each)
+        own = [one for one in holders if one.ticket == each.id]
         if as_json:
             emit(True, "", **fields, nodes=[{"key": one.key, "name": one.name} for one in own])
         uses = f"{each.uses} of {each.most_uses}" if each.most_uses else str(each.uses)
@@ -80,19 +82,19 @@ def revoke(
     as_json: JsonOption = False,
 ) -> None:
     """Let no more nodes join with a ticket."""
-    with _open(home) as (folder, book):
-        issued = _find(book, which)
-        own = [each for each in book.holders() if each.ticket == issued.id]
+    with _open(home) as (folder, store):
+        issued = _find(store, which)
+        own = [each for each in store.holders() if each.ticket == issued.id]
         if nodes and own and not is_in_use(folder):
             raise UserError("--nodes needs a running trainer, which signs their bans; start it")
-        book.revoke(issued.id)
-        for holder in own if nodes else ():
-            ask_trainer(folder, "ban", holder.key)
+        store.revoke(issued.id)
+        if nodes:
+            for holder in own:
+                ask_trainer(folder, "ban", holder.key)
     text = f"Ticket {issued.id} is revoked."
     if own:
-        text += (
-            f" {'Put out' if nodes else 'Still members, unless you add --nodes'}: {_names(own)}."
-        )
+        fate = "Put out" if nodes else "Still members, unless you add --nodes"
+        text += f" {fate}: {_names(own)}."
     emit(as_json, text, revoked=issued.id, nodes=[each.key for each in own], put_out=nodes)
 
 
@@ -102,18 +104,18 @@ def _open(home: Path | None) -> Iterator[tuple[Path, Tickets]]:
     advice = f"no trainer has been ready in {folder} yet; start it first, or pass its --home"
     if not (folder / TICKETS_FILE).exists():
         raise UserError(advice)
-    with closing(Tickets(folder, key_of(folder).public)) as book:
-        if book.directions is None:
+    with closing(Tickets(folder, key_of(folder).public)) as store:
+        if store.directions is None:
             raise UserError(advice)
-        yield folder, book
+        yield folder, store
 
 
-def _find(book: Tickets, which: str) -> Issued:
+def _find(store: Tickets, which: str) -> Issued:
     if re.fullmatch("[0-9]{1,18}", which.strip()):
-        found = [each for each in book.issued() if each.id == int(which)]
+        found = [each for each in store.issued() if each.id == int(which)]
     else:
         secret = read_ticket(which).secret
-        found = [each for each in book.issued() if each.secret == secret]
+        found = [each for each in store.issued() if each.secret == secret]
     if not found:
         raise UserError("this home has no such ticket; 'intellect-trainer tickets' lists them")
     return found[0]
@@ -127,7 +129,12 @@ def _seconds_in(text: str) -> float:
 
 
 def _describe(issued: Issued) -> dict[str, object]:
-    kind = "standing" if issued.is_standing else "certifying" if issued.certifies else "plain"
+    if issued.is_standing:
+        kind = "standing"
+    elif issued.certifies:
+        kind = "certifying"
+    else:
+        kind = "plain"
     expires = datetime.fromtimestamp(issued.expires).astimezone() if issued.expires else None
     return {
         "id": issued.id,
@@ -141,5 +148,6 @@ def _describe(issued: Issued) -> dict[str, object]:
 
 def _names(holders: list[Holder]) -> str:
     names = [f"{each.name} ({short(each.key)})" for each in holders[:_SHOWN_NODES]]
-    more = len(holders) - len(names)
-    return ", ".join(names + [f"{more} more"] * bool(more))
+    if len(holders) > _SHOWN_NODES:
+        names.append(f"{len(holders) - _SHOWN_NODES} more")
+    return ", ".join(names)

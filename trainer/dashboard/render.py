@@ -24,7 +24,8 @@ def render_page(state: dict[str, Any] | None = None) -> bytes:
         folder = resources.files(__package__) / "page"
         return "\n".join(folder.joinpath(name).read_text("utf-8") for name in names)
 
-    style, script = joined(*_STYLES), joined(*_SCRIPTS)
+    style = joined(*_STYLES)
+    script = joined(*_SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # A node's name or a model's text could otherwise close the element that holds them.
     data = json.dumps(state).replace("<", "\\u003c")

@@ -8,17 +8,19 @@ from typing import Any
 from trainer.state.rollouts import RolloutFile
 from trainer.state.transcripts import Rollout, Transcripts
 
-_MAX_TEXT, _MAX_SAMPLES = 3000, 32
+_MAX_TEXT = 3000
+_MAX_SAMPLES = 32
 # Of each end of an episode.
 _MAX_TURNS = 12
 # For the saved page.
-_MOST_STEPS, _MOST_BYTES = 300, 8_000_000
+_MOST_STEPS = 300
+_MOST_BYTES = 8_000_000
 
 Shown = dict[str, Any]
 
 
 class Samples:
-    """Its methods read the disk."""
+    """A run's kept groups, for the page. Its methods read the disk."""
 
     def __init__(self, kept: Transcripts) -> None:
         self._kept = kept
@@ -28,11 +30,16 @@ class Samples:
 
     def for_saving(self) -> dict[int, Shown]:
         """The first group of as many steps as fit, spread over the run, and the last among them."""
-        steps = [(step, [*files]) for step, files in groupby(self._kept.files(), lambda f: f.step)]
-        found, count = dict[int, Shown](), _MOST_STEPS
-        if steps and (last := self._group(steps[-1][1], 0)):
+        by_step = groupby(self._kept.files(), lambda file: file.step)
+        steps = [(step, list(files)) for step, files in by_step]
+        if not steps:
+            return {}
+        count = _MOST_STEPS
+        if last := self._group(steps[-1][1], 0):
             count = max(1, min(count, _MOST_BYTES // len(json.dumps(last))))
-        for step, files in steps[:: -math.ceil(len(steps) / count) or -1]:
+        stride = math.ceil(len(steps) / count)
+        found: dict[int, Shown] = {}
+        for step, files in steps[::-stride]:
             if group := self._group(files, 0):
                 found[step] = group
         return found
@@ -42,9 +49,10 @@ class Samples:
         if not group:
             return None
         ranked = sorted(group, key=lambda each: -each["reward"])
-        ranked[_MAX_SAMPLES // 2 : -_MAX_SAMPLES // 2] = []
+        del ranked[_MAX_SAMPLES // 2 : -_MAX_SAMPLES // 2]
         shared = {name: group[0][name] for name in ("step", "worker", "key", "trained")}
-        return shared | {"prompt": _short(group[0]["prompt"]), "samples": [*map(_sample, ranked)]}
+        samples = [_sample(each) for each in ranked]
+        return shared | {"prompt": _short(group[0]["prompt"]), "samples": samples}
 
 
 def _sample(rollout: Rollout) -> Shown:

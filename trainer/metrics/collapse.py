@@ -16,6 +16,8 @@ _WORDS = {
 
 
 class CollapseWatch:
+    """Follows the median of each of those metrics over the last steps."""
+
     def __init__(self) -> None:
         self._recent = {name: deque[float](maxlen=_WINDOW) for name in _SIGNS}
         self._lowest = dict.fromkeys(_SIGNS, math.inf)
@@ -27,8 +29,10 @@ class CollapseWatch:
             recent = self._recent[name]
             recent.append(metrics[name])
             if len(recent) == _WINDOW:
-                now, (factor, least) = median(recent), _SIGNS[name]
-                lowest = self._lowest[name] = min(now, self._lowest[name])
+                factor, least = _SIGNS[name]
+                now = median(recent)
+                lowest = min(now, self._lowest[name])
+                self._lowest[name] = lowest
                 if now > max(factor * lowest, least):
                     warnings.append(f"{_WORDS[name]}: {now:.3g}, from {lowest:.3g}")
                     self._lowest[name] = now

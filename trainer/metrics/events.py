@@ -54,7 +54,10 @@ def read_events(path: Path) -> Iterator[dict[str, Any]]:
 
 
 class Events:
-    """With --json each is one object, and all but the first have an `event` field."""
+    """The events of a run, which are printed, recorded and remembered for the dashboard.
+
+    With --json each is one object, and all but the first have an `event` field.
+    """
 
     def __init__(
         self, as_json: bool, path: Path, first_step: int = 0, track: Track = lambda _: None
@@ -80,30 +83,41 @@ class Events:
     def ready(
         self, address: str, run_id: str, step: int, url: str, owner: str, join: str, ticket: str
     ) -> None:
-        """`join` is the line for a friend. It may hold the `ticket`, so neither is recorded."""
-        text = f"Ready. Run {run_id} at {address}" + (f", resumed at step {step}" if step else "")
-        fields = {"address": address, "run": run_id, "step": step, "monitor": url, "dashboard": url}
+        """Says that the run is on offer.
+
+        `join` is the line for a friend. It may hold the `ticket`, so neither is recorded.
+        """
+        text = f"Ready. Run {run_id} at {address}"
+        if step:
+            text += f", resumed at step {step}"
         emit(
             self._as_json,
             f"{text}. Dashboard: {url}",
-            **fields,
+            address=address,
+            run=run_id,
+            step=step,
+            monitor=url,
+            dashboard=url,
             owner=owner,
             join=join,
             ticket=ticket,
         )
-        for line in () if self._as_json else ("Send this line to a friend:", f"  {join}"):
-            emit(False, line)
+        if not self._as_json:
+            emit(False, "Send this line to a friend:")
+            emit(False, f"  {join}")
 
     def reward(self, step: int, functions: dict[str, dict[str, object]]) -> None:
         """What the owner grades with from here on. It is recorded if it is new."""
         if functions != self._reward.get("functions"):
             edits = self._reward.get("edits", -1) + 1
-            text = f"step {step}: {'the reward has changed; ' * bool(edits)}grading with "
+            changed = "the reward has changed; " if edits else ""
+            text = f"step {step}: {changed}grading with "
             text += ", ".join(f"{name} x {each['weight']:g}" for name, each in functions.items())
             self._record(text, event="reward", step=step, functions=functions, edits=edits)
 
     def step(self, step: int, metrics: dict[str, float]) -> None:
-        metrics = metrics | ({"reward_edits": self._reward["edits"]} if self._reward else {})
+        if self._reward:
+            metrics = metrics | {"reward_edits": self._reward["edits"]}
         text = f"step {step}: reward {metrics['reward']:.3f}, {metrics['filtered']:.0%} filtered, "
         if "grad_norm" in metrics:
             text += f"mean |advantage| {metrics['advantage']:.2f}, "
@@ -122,15 +136,18 @@ class Events:
 
     def evaluation(self, step: int, accuracy: float, unscored: int = 0) -> None:
         text = f"step {step}: held-out accuracy {accuracy:.3f}"
-        text += f", without {unscored} tasks that got no score" * bool(unscored)
+        if unscored:
+            text += f", without {unscored} tasks that got no score"
         self._record(text, event="evaluation", step=step, accuracy=accuracy, unscored=unscored)
         self._track({"step": step, "accuracy": accuracy})
 
     def slashed(self, member: Member, evidence: Path) -> None:
-        name, key = member.heartbeat.name, member.invite.key
+        name = member.heartbeat.name
+        key = member.invite.key
         text = f"slashed {name} (key {short(key)}): {member.slashed}. Evidence: {evidence}"
-        fields = {"name": name, "key": key, "reason": member.slashed, "evidence": str(evidence)}
-        self._record(text, event="slashed", **fields)
+        self._record(
+            text, event="slashed", name=name, key=key, reason=member.slashed, evidence=str(evidence)
+        )
 
     def finished(
         self,
@@ -144,8 +161,10 @@ class Events:
         text = f"Finished: {reason}. The model is in {model}"
         if not has_trained:
             text = f"Finished: {reason}. Write the data set with 'intellect-trainer rollouts --out'"
-        text += f", and its adapter in {adapter}" if adapter else ""
-        paths = {"model": str(model)} | ({"adapter": str(adapter)} if adapter else {})
+        paths = {"model": str(model)}
+        if adapter:
+            text += f", and its adapter in {adapter}"
+            paths["adapter"] = str(adapter)
         self._record(text, event="finished", steps=steps, reason=reason, **paths, nodes=nodes)
 
     def _record(self, text: str, **fields: object) -> None:

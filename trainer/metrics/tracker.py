@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class Tracker:
+    """A run of W&B, as the child holds it."""
+
     def __init__(self, rules: MetricsConfig, name: str, run_id: str, folder: Path) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb

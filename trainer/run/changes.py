@@ -15,8 +15,16 @@ Kind = Literal["model", "reward", "recipe", "record", "training"]
 
 # A key bears on the result unless it is listed here, or its table is.
 _NO_BEARING = (
-    *("steps", "evaluate_every", "grading", "keep", "metrics", "pool", "verification"),
-    *("training.save_every", "training.micro_batch_tokens", "training.activation_checkpointing"),
+    "steps",
+    "evaluate_every",
+    "grading",
+    "keep",
+    "metrics",
+    "pool",
+    "verification",
+    "training.save_every",
+    "training.micro_batch_tokens",
+    "training.activation_checkpointing",
     "training.max_filtered_groups",
 )
 _KINDS: dict[str, Kind] = {
@@ -38,6 +46,8 @@ _MOST_NAMED = 8
 
 
 class Change(NamedTuple):
+    """One difference, and its words for the owner."""
+
     kind: Kind
     text: str
 
@@ -47,7 +57,8 @@ ROWS = Change("recipe", "the tasks")
 
 
 def changed_settings(before: Config, now: Config) -> list[Change]:
-    old, new = _bearing(before), _bearing(now)
+    old = _bearing(before)
+    new = _bearing(now)
     return [
         Change(_kind(key), f"{key} ({old.get(key, 'none')!s:.60} -> {new.get(key, 'none')!s:.60})")
         for key in sorted({*old, *new})
@@ -57,52 +68,62 @@ def changed_settings(before: Config, now: Config) -> list[Change]:
 
 def changed_contents(before: Contents, now: Contents) -> list[Change]:
     def differ(*fields: str) -> bool:
-        old, new = ([[_own(s, name) for name in fields] for s in c.sources] for c in (before, now))
-        return old != new
+        return any(_of_each_source(before, name) != _of_each_source(now, name) for name in fields)
 
     same_weights = have_same_weights(before.model, now.model)
-    # Which rewards are built in decides what is kept of each row.
-    kept = [[(s.built_in, bool(s.plugins)) for s in each.sources] for each in (before, now)]
     found = {
         WEIGHTS: not same_weights,
         Change("recipe", "the model's other files"): same_weights and before.model != now.model,
         ROWS: differ("rows"),
-        Change("recipe", "the kind of reward"): kept[0] != kept[1],
+        Change("recipe", "the kind of reward"): _kinds_of_reward(before) != _kinds_of_reward(now),
         Change("reward", "the reward's code"): differ("plugins", "modules"),
         Change("record", "the environment's code"): differ("environment", "environment_modules"),
     }
     return [change for change, holds in found.items() if holds]
 
 
+def _of_each_source(contents: Contents, field: str) -> list[object]:
+    return [_own(source, field) for source in contents.sources]
+
+
+def _kinds_of_reward(contents: Contents) -> list[object]:
+    """Which rewards are built in. That decides what is kept of each row."""
+    return [(source.built_in, bool(source.plugins)) for source in contents.sources]
+
+
 def have_same_weights(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
-    """Of two models' files. Weights include what says how they are to be run."""
+    """Whether two models' files have the same weights, and say the same of how to run them."""
     names = (n for n in {*one, *other} if n == "config.json" or n.endswith(_DEFINING))
     return all(one.get(name) == other.get(name) for name in names)
 
 
 def as_words(changes: list[Change]) -> str:
-    more = [f"{len(changes) - _MOST_NAMED} more"] if changes[_MOST_NAMED:] else []
-    return ", ".join([each.text for each in changes[:_MOST_NAMED]] + more)
+    words = [each.text for each in changes[:_MOST_NAMED]]
+    if len(changes) > _MOST_NAMED:
+        words.append(f"{len(changes) - _MOST_NAMED} more")
+    return ", ".join(words)
 
 
 def other_model(before: str, now: str) -> Change:
-    """Where their weights are known to differ."""
+    """The change between two models whose weights are known to differ."""
     if before == now:
         return WEIGHTS
     return Change("model", f"the model ({before} -> {now})")
 
 
 def table_of(config: Config) -> dict[str, Any]:
-    """With every default. TOML has no value for a key that is not set."""
+    """The config with every default, less the keys that are not set, which TOML cannot hold."""
     return dict(_bare(msgspec.to_builtins(config)))
 
 
 def _bearing(config: Config) -> dict[str, Any]:
-    """A value is the one that takes effect, so writing out a default changes nothing.
+    """The keys that bear on the result, each with the value that takes effect.
 
-    The model and the tasks are known by their contents, and not by where they lie.
+    So writing out a default changes nothing. The model and the tasks are known by their contents,
+    and not by where they lie.
     """
-    table, training = table_of(config), config.training
+    table = table_of(config)
+    training = config.training
     del table["model"]
     table["training"] |= {
         "optimizer_steps": training.updates,
@@ -113,7 +134,7 @@ def _bearing(config: Config) -> dict[str, Any]:
         "max_staleness": training.staleness_limit,
     }
     sources = [_bearing_of(each) for each in config.tasks.sources]
-    mix = {"mix": dict(enumerate(sources, 1))} if sources[1:] else sources[0]
+    mix = {"mix": dict(enumerate(sources, 1))} if len(sources) > 1 else sources[0]
     table["tasks"] = mix | {"held_out": config.tasks.held_out, "graded_by": config.tasks.graded_by}
     found = {
         key: value
@@ -147,7 +168,7 @@ def _own(source: SourceContents, field: str) -> object:
 def _bare(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _bare(each) for key, each in value.items() if each is not None}
-    return [*map(_bare, value)] if isinstance(value, list | tuple) else value
+    return list(map(_bare, value)) if isinstance(value, list | tuple) else value
 
 
 def _flat(table: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -32,8 +32,9 @@ def changed_traces(
     config: Config,
     capabilities: Capabilities,
 ) -> list[Change]:
-    """For a run that has its settings, and one digest for all its files but the weights."""
-    traces, contents = results.origin.traces or Traces(), requested.contents(config)
+    """The changes from a run that has its settings, and one digest for all files but weights."""
+    traces = results.origin.traces or Traces()
+    contents = requested.contents(config)
     changes = []
     if _is_another_model(requested, before.model, config.model):
         changes.append(other_model(before.model, config.model))
@@ -56,9 +57,9 @@ def not_compared(results: Results, capabilities: Capabilities) -> str | None:
     """What the run did not store, so that a change in it goes unseen."""
     if not results.origin.settings:
         return "its settings"
-    return (
-        "its reward functions" if not results.origin.contents and _relayed(capabilities) else None
-    )
+    if not results.origin.contents and _relayed(capabilities):
+        return "its reward functions"
+    return None
 
 
 def _relayed(capabilities: Capabilities) -> set[str]:
@@ -78,8 +79,10 @@ def _is_another_model(requested: RequestedRun, before: str, now: str) -> bool:
 
 
 def changed_record(results: Results, config: Config) -> list[Change]:
-    """For a run that has no settings. Its tasks are not known to be the same until derived."""
-    run, recipe, sampling = results.run.body, recipe_of(results.run), config.sampling
+    """The changes from a run with no settings. Its tasks count as changed until derived."""
+    run = results.run.body
+    recipe = recipe_of(results.run)
+    sampling = config.sampling
     name = split_revision(config.model)[0]
     name = Path(name).name if is_folder(name) else name
     drawn = recipe.sampling
@@ -90,11 +93,15 @@ def changed_record(results: Results, config: Config) -> list[Change]:
         "sampling.max_tokens": (drawn.max_tokens, sampling.max_tokens or drawn.max_tokens),
         "sampling.temperature": (drawn.temperature, sampling.temperature),
         "verification.eos_floor": (drawn.eos_floor, config.verification.eos_floor),
-        "length.targets": ([each.tokens for each in recipe.targets], [*config.length.targets]),
+        "length.targets": ([each.tokens for each in recipe.targets], list(config.length.targets)),
     }
     if config.precision != "auto":
         pairs["precision"] = (recipe.precision, config.precision)
-    changes = [Change("record", f"{k} ({a} -> {b})") for k, (a, b) in pairs.items() if a != b]
+    changes = [
+        Change("record", f"{key} ({old} -> {new})")
+        for key, (old, new) in pairs.items()
+        if old != new
+    ]
     if keys := sorted({key for source in config.tasks.sources for key in source.later_keys}):
         changes.append(Change("record", ", ".join(f"tasks.{key}" for key in keys)))
     if name != recipe.model.name:
@@ -111,16 +118,17 @@ def had_these_tasks(home: Path, results: Results, draft: Draft) -> bool:
     they must be as many, with much the same answers. A run that finished left only their count.
     """
     assert draft.run.recipe
-    old, new = recipe_of(results.run), draft.run.recipe
+    old = recipe_of(results.run)
+    new = draft.run.recipe
     if _graders(old) != _graders(new):
         return False
     with suppress(OSError, Refused):
         prompts, answers = _hashes(home / "runs" / results.run.digest / "blobs", old)
         new_prompts, new_answers = _hashes(draft.pages, new)
-        return 2 * len({*prompts} & {*new_prompts}) > len({*prompts}) or (
-            len(answers) == len(new_answers)
-            and 10 * (Counter(answers) & Counter(new_answers)).total() >= 7 * len(answers)
-        )
+        if 2 * len(set(prompts) & set(new_prompts)) > len(set(prompts)):
+            return True
+        recurring = (Counter(answers) & Counter(new_answers)).total()
+        return len(answers) == len(new_answers) and 10 * recurring >= 7 * len(answers)
     return _count(old) == _count(new)
 
 
@@ -135,7 +143,7 @@ def _count(recipe: Recipe) -> int:
 
 
 def _hashes(folder: Path, recipe: Recipe) -> tuple[list[int], list[int]]:
-    """Of the prompts, and of the answers."""
+    """The hashes of the prompts, and those of the answers."""
     pairs = [(hash(task.prompt), hash(task.answer)) for task in _tasks(folder, recipe)]
     return [prompt for prompt, _ in pairs], [answer for _, answer in pairs]
 

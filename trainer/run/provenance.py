@@ -12,18 +12,23 @@ from node import __version__
 from node.errors import UserError
 from node.rewards.capabilities import Capabilities
 from node.runtime.files import write_atomically
-from trainer.config import Config, read_toml
+from trainer.config import Config
 from trainer.run.changes import table_of
 from trainer.state.results import Results
+from trainer.toml_tables import read_toml
 
-CONFIG_FILE, VERSIONS_FILE = "config.toml", "versions.json"
+CONFIG_FILE = "config.toml"
+VERSIONS_FILE = "versions.json"
 _PACKAGES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "math-verify")
 
 
 def save_provenance(
     results: Results, config: Config, capabilities: Capabilities, step: int
 ) -> None:
-    """What an earlier start wrote otherwise is kept, under the step at which it was replaced."""
+    """Writes the config and the versions into the run's folder.
+
+    What an earlier start wrote otherwise is kept, under the step at which it was replaced.
+    """
     versions = {"intellect-node": __version__, "python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -43,7 +48,7 @@ def save_provenance(
 
 
 def saved_config(results: Results) -> dict[str, Any]:
-    """Empty for a run that has none."""
+    """The run's own copy of its config, or an empty table if it has none."""
     with suppress(UserError):
         return read_toml(results.folder / CONFIG_FILE)
     return {}

@@ -1,13 +1,12 @@
 """A run that takes over from another, whose record no longer says what is to be done."""
 
-import os
-import shutil
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from node.protocol.run import Run, recipe_of
+from node.runtime.folders import copy_file
 from node.runtime.home import Home
 from trainer.run.requested import Draft
 from trainer.state.database import Database
@@ -18,14 +17,15 @@ from trainer.tasks.origin import Origin
 def succeed(
     home: Home, earlier: Results, draft: Draft, origin: Origin, seed: int, is_unchanged: bool
 ) -> Results:
-    """It has the other's weights, optimizer, step, metrics, members and bans, and a new ledger.
+    """Makes the run that takes over from `earlier`, whose folder stays as it is.
 
-    Where the settings are unchanged, it also has its kept rollouts and checkpoints. The other's
-    folder stays as it is.
+    It has the other's weights, optimizer, step, metrics, members and bans, and a new ledger. Where
+    the settings are unchanged, it also has its kept rollouts and checkpoints.
     """
     run, description = _fitting(earlier, draft)
     assert run.recipe
-    old, new = recipe_of(earlier.run), run.recipe
+    old = recipe_of(earlier.run)
+    new = run.recipe
     results = create_results(home, run, seed, description, succeeds=earlier)
     results = results.keep_tasks(origin, draft.tasks, draft.pages)
     taken = [earlier.start, earlier.metrics]
@@ -46,10 +46,13 @@ def succeed(
 
 def _fitting(earlier: Results, draft: Draft) -> tuple[Run, Path]:
     """The saved weights decide what the model is, as where a head was wrongly taken to be tied."""
-    old, recipe, description = recipe_of(earlier.run), draft.run.recipe, draft.description
+    old = recipe_of(earlier.run)
+    recipe = draft.run.recipe
+    description = draft.description
     assert recipe
     if old.model.parameters != recipe.model.parameters:
-        recipe, description = replace(recipe, model=old.model), earlier.description
+        recipe = replace(recipe, model=old.model)
+        description = earlier.description
     if earlier.continues:
         recipe = replace(recipe, lora=old.lora)
     return replace(draft.run, recipe=recipe), description
@@ -62,9 +65,4 @@ def _take(source: Path, target: Path) -> None:
         for path in source.iterdir():
             _take(path, target / path.name)
     elif source.exists():
-        if source.suffix in (".distcp", ".safetensors", ".parquet"):
-            with suppress(OSError):  # The file system may have no hard links.
-                os.link(source, target)
-                target.chmod(0o444)
-        if not target.exists():
-            shutil.copyfile(source, target)
+        copy_file(source, target, shares=source.suffix in (".distcp", ".safetensors", ".parquet"))

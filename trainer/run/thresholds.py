@@ -34,7 +34,7 @@ _SECONDS = 300.0
 log = logging.getLogger(__name__)
 
 
-class _Stored(msgspec.Struct):
+class _StoredThresholds(msgspec.Struct):
     thresholds: Thresholds
     version: int = 1
 
@@ -42,16 +42,19 @@ class _Stored(msgspec.Struct):
 async def find_thresholds(
     config: Config, results: Results, engine: EngineChoice, prompts: Sequence[tuple[int, ...]]
 ) -> Thresholds:
-    """Call it before the learner takes the device. `prompts` are some of the run's, if any."""
-    recipe, found = recipe_of(results.run), config.verification.thresholds
+    """The thresholds for a run. Call it before the learner takes the device.
+
+    `prompts` are some of the run's, if it has any.
+    """
+    recipe = recipe_of(results.run)
+    found = config.verification.thresholds
     sampling = recipe.sampling
     if found is None:
         found = at_temperature(PROFILES[recipe.precision], sampling.temperature)
-        if config.model not in PROFILED and (
-            own := await _calibrated(config, results, engine, prompts)
-        ):
-            # One machine shows less noise than there is between two, so it never narrows them.
-            found = widest(found, own)
+        if config.model not in PROFILED:
+            own = await _calibrated(config, results, engine, prompts)
+            if own:  # One machine shows less noise than two between them, so it never narrows them.
+                found = widest(found, own)
     settings = parse_json(read_limited(results.description / "config.json", 16 * MiB))
     return replace_field(found, mixture=True) if is_mixture(settings) else found
 
@@ -59,18 +62,28 @@ async def find_thresholds(
 async def _calibrated(
     config: Config, results: Results, engine: EngineChoice, prompts: Sequence[tuple[int, ...]]
 ) -> Thresholds | None:
-    path, recipe = results.folder / _FILE, recipe_of(results.run)
-    if stored := read_or_set_aside(path, _Stored):
+    path = results.folder / _FILE
+    recipe = recipe_of(results.run)
+    if stored := read_or_set_aside(path, _StoredThresholds):
         return stored.thresholds
-    precision, sampling = recipe.precision, recipe.sampling
+    precision = recipe.precision
+    sampling = recipe.sampling
     log.info("measuring how the model rounds in %s, for up to about %g s", precision, _SECONDS)
     choice = replace(engine, name="torch", tensor_parallel=1)  # vLLM takes minutes to start.
     tokenizer = results.description / "tokenizer.json"
-    model = (config.model, precision, choice, sampling.temperature, config.seed, tokenizer)
     try:
-        with Child(start_calibration, *model) as child:
-            limits = (sampling.max_tokens, _SECONDS)
-            survey = await asyncio.to_thread(child.remote.survey, prompts, *limits)
+        with Child(
+            start_calibration,
+            config.model,
+            precision,
+            choice,
+            sampling.temperature,
+            config.seed,
+            tokenizer,
+        ) as child:
+            sample = await asyncio.to_thread(
+                child.remote.survey, prompts, sampling.max_tokens, _SECONDS
+            )
     except (ChildFailed, UserError) as failure:
         if isinstance(failure, UserError) and not results.database.exists():  # It must resume.
             raise
@@ -80,7 +93,7 @@ async def _calibrated(
             failure,
         )
         return None
-    found = suggest(survey)
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(_Stored(found))))
-    log.info("calibrated on %d tokens; see %s", sum(n for _, n in survey.honest), path)
+    found = suggest(sample)
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(_StoredThresholds(found))))
+    log.info("calibrated on %d tokens; see %s", sum(tokens for _, tokens in sample.honest), path)
     return found

@@ -27,9 +27,10 @@ _BEST = "best.json"
 
 
 class Best(msgspec.Struct):
-    """`edits` counts the changes of the reward that came before it.
+    """The step with the best held-out reward.
 
-    `reward` is the mean over the share of the tasks that were `scored`, and `lowest` the least.
+    `edits` counts the changes of the reward that came before it. `reward` is the mean over the
+    share of the tasks that were `scored`, and `lowest` the least.
     """
 
     IF_DAMAGED: ClassVar[str] = "the folder best-N beside it still holds the weights"
@@ -53,8 +54,11 @@ class Best(msgspec.Struct):
         """
         both = (self, earlier)
         floor = min(each.reward if each.lowest is None else each.lowest for each in both)
-        ours, theirs = ((e.edits, (e.reward - floor) * e.scored, e.scored) for e in both)
-        return ours >= theirs
+
+        def rank(best: Best) -> tuple[int, float, float]:
+            return best.edits, (best.reward - floor) * best.scored, best.scored
+
+        return rank(self) >= rank(earlier)
 
 
 def best_in(folder: Path) -> Best | None:
@@ -62,13 +66,18 @@ def best_in(folder: Path) -> Best | None:
 
 
 def kept_in(folder: Path) -> dict[int, Path]:
-    """By step. A folder that holds only what its user put there is none."""
-    paths = (*folder.glob("best-[0-9]*"), *folder.glob("step-[0-9]*"))
-    whole = (path for path in paths if any(path.glob("*.safetensors")))
-    return {int(step): path for path in whole if (step := path.name[5:]).isdigit()}
+    """The kept policies, by step. A folder that holds only what its user put there is none."""
+    kept = {}
+    for path in (*folder.glob("best-[0-9]*"), *folder.glob("step-[0-9]*")):
+        step = path.name.partition("-")[2]
+        if step.isdigit() and any(path.glob("*.safetensors")):
+            kept[int(step)] = path
+    return kept
 
 
 class KeptPolicies:
+    """Copies the policies that are to be kept, as they are published and measured."""
+
     def __init__(self, folder: Path, rules: KeepConfig, checkpoints: Checkpoints) -> None:
         self._folder = folder
         self._rules = rules
@@ -92,13 +101,15 @@ class KeptPolicies:
         _keep(source, target)
         write_atomically(self._folder / _BEST, msgspec.json.encode(best))
         self._best = best
-        for other in {*self._folder.glob("best-*")} - {target}:
+        for other in set(self._folder.glob("best-*")) - {target}:
             remove_export(other, like=target)
 
 
 def _keep(source: Path, target: Path) -> None:
     """What was trained is copied. The base of a LoRA run is shared, and read-only."""
-    base = {path.name for path in source.iterdir() if has_adapter(source)} - {ADAPTER_WEIGHTS}
+    base: set[str] = set()
+    if has_adapter(source):
+        base = {path.name for path in source.iterdir()} - {ADAPTER_WEIGHTS}
 
     def write() -> None:
         with updating(target) as draft:

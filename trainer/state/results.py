@@ -30,8 +30,8 @@ _VERSION = 2
 _PARTIAL = ".partial"
 
 
-class _Stored(msgspec.Struct):
-    """`started` only sorts runs. `held_out` is the digest of that file."""
+class _StoredRun(msgspec.Struct):
+    """What `run.json` holds. `started` only sorts runs. `held_out` is the digest of that file."""
 
     # To pass it over would silently begin another run in place of this one.
     IF_DAMAGED: ClassVar[str] = (
@@ -62,9 +62,11 @@ class _HeldOut(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Results:
+    """A run's folder: where each of its files lies, and what `run.json` says of it."""
+
     folder: Path
     run: Signed[Run]
-    _stored: _Stored
+    _stored: _StoredRun
 
     @property
     def seed(self) -> int:
@@ -146,7 +148,7 @@ class Results:
 
     @property
     def last_head(self) -> Path:
-        """Once it has finished."""
+        """Where its final head lies, once it has finished."""
         return self.folder / "head"
 
     @property
@@ -158,8 +160,11 @@ class Results:
         export_folder(pages, self.pages)
         if tasks.answers:
             export_folder(answers_beside(pages), self.answers)
-        more = (tasks.too_long, tasks.gold_report, tasks.answers, tasks.has_code)
-        held_out = encode(_HeldOut(tasks.held_out, *more))
+        held_out = encode(
+            _HeldOut(
+                tasks.held_out, tasks.too_long, tasks.gold_report, tasks.answers, tasks.has_code
+            )
+        )
         write_atomically(self.folder / _HELD_OUT, held_out)
         stored = replace(self._stored, origin=origin, held_out=digest_of(held_out))
         return self._keep(stored)
@@ -167,7 +172,7 @@ class Results:
     def keep_origin(self, origin: Origin) -> "Results":
         return self._keep(replace(self._stored, origin=origin))
 
-    def _keep(self, stored: _Stored) -> "Results":
+    def _keep(self, stored: _StoredRun) -> "Results":
         data = msgspec.json.encode(stored)
         if len(data) > MAX_STORED_SIZE:
             raise UserError(f"the config's settings take over {MAX_STORED_SIZE // MiB} MiB")
@@ -175,7 +180,7 @@ class Results:
         return Results(self.folder, self.run, stored)
 
     def put_in_place(self) -> "Results":
-        """For one from `create_results`, which no other code sees until this."""
+        """Gives a folder from `create_results` its name. No other code sees it until then."""
         for path in (*self.folder.rglob("*"), self.folder):
             sync(path)
         folder = self.folder.rename(self.folder.with_name(short(self.run.digest)))
@@ -183,9 +188,8 @@ class Results:
         return Results(folder, self.run, self._stored)
 
     def read_tasks(self) -> Tasks | None:
-        """None unless all that `keep_tasks` wrote is there, and sound."""
+        """The run's tasks, or None unless all that `keep_tasks` wrote is there, and sound."""
         recipe = recipe_of(self.run)
-
         try:
             kept = decode(_read_sound(self.folder / _HELD_OUT, self._stored.held_out), _HeldOut)
             for folder, sources in ((self.pages, recipe.sources), (self.answers, kept.answers)):
@@ -219,9 +223,12 @@ def create_results(
     only_generates: bool = False,
     succeeds: Results | None = None,
 ) -> Results:
-    """It is to be filled, and then `put_in_place`. `continues` is a run's id and its step."""
+    """A new run's folder.
+
+    It is to be filled, and then `put_in_place`. `continues` is a run's id and its step.
+    """
     run = home.key.sign(body)
-    stored = _Stored(run.raw, seed, time.time(), only_generates=only_generates)
+    stored = _StoredRun(run.raw, seed, time.time(), only_generates=only_generates)
     stored.continues, stored.start_step = continues
     if succeeds:
         stored = replace(succeeds._stored, run=run.raw, seed=seed, started=stored.started)
@@ -237,7 +244,7 @@ def find_results(home: Path, run_id: str | None) -> Results:
     """The run whose id starts so, or the one that was started last."""
     start = (run_id or "").strip().lower()
     found = [each for each in stored_results(home) if each.run.digest.startswith(start)]
-    if start and found[1:]:
+    if start and len(found) > 1:
         raise UserError(f"{len(found)} runs have an id that starts with {start}; give more of it")
     if found:
         last = remembered_run(home)
@@ -246,16 +253,18 @@ def find_results(home: Path, run_id: str | None) -> Results:
 
 
 def stored_results(home: Path) -> list[Results]:
-    """The newest first."""
+    """The runs of a home, the newest first."""
     bring_up_to_date(home)
     found = []
     for path in home.glob(f"results/*/{_FILE}"):
-        if path.parent.name != _PARTIAL and (stored := read_json(path, _Stored, _VERSION)):
+        if path.parent.name == _PARTIAL:
+            continue
+        if stored := read_json(path, _StoredRun, _VERSION):
             try:
                 found.append(Results(path.parent, verify(stored.run, Run), stored))
             except Refused as refusal:
-                raise Damaged(path, refusal, _Stored) from refusal
-    return sorted(found, key=lambda each: -each._stored.started)
+                raise Damaged(path, refusal, _StoredRun) from refusal
+    return sorted(found, key=lambda each: -each.started)
 
 
 def _read_sound(path: Path, digest: str) -> bytes:

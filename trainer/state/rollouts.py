@@ -1,7 +1,7 @@
 """Keeps every accepted group in a run's `rollouts/`, in tokens, within a limit on the disk.
 
 A file is named STEP-FATE-TIME.parquet. Its step is that of `metrics.jsonl`: the one that trained on
-its groups, or for the others, the one whose figures count them.
+its groups, or for the others, the one whose metrics count them.
 """
 
 import asyncio
@@ -28,7 +28,8 @@ from trainer.state.strikes import tolerating
 
 #: In a batch that was trained on, in one of a run that only generates, or in none.
 Fate = Literal["trained", "batched", "unused"]
-VERSION_KEY, VERSION = b"intellect-node/kept-rollouts", b"1"
+VERSION_KEY = b"intellect-node/kept-rollouts"
+VERSION = b"1"
 _SCHEMA = pa.schema(
     {
         "group": pa.string(),
@@ -48,27 +49,35 @@ _SCHEMA = pa.schema(
 )
 # A reader of one group need not unpack a whole step.
 _ROWS_AT_ONCE = 256
-_MOST_HELD, _LOOK_SECONDS = 32 * MiB, 5.0
+_MOST_HELD = 32 * MiB
+_POLL_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
 
 class RolloutFile(NamedTuple):
+    """A file of kept rollouts, as its name describes it."""
+
     step: int
     fate: str
     path: Path
 
 
 def files_in(folder: Path) -> list[RolloutFile]:
-    """By step, and within one, the batch first."""
-    names = ((path.name.split("-"), path) for path in folder.glob("[0-9]*-*-*.parquet"))
-    return sorted(
-        RolloutFile(int(step), fate, path) for (step, fate, *_), path in names if step.isdigit()
-    )
+    """The files by step, and within one, the batch first."""
+    files = []
+    for path in folder.glob("[0-9]*-*-*.parquet"):
+        step, fate, _ = path.name.split("-", 2)
+        if step.isdigit():
+            files.append(RolloutFile(int(step), fate, path))
+    return sorted(files)
 
 
 class RolloutStore:
-    """`name_of` gives a key's name, and `policy_of` the policy for the groups of a step."""
+    """Writes a run's groups to its folder, and deletes the oldest past `limit` bytes.
+
+    `name_of` gives a key's name, and `policy_of` the policy for the groups of a step.
+    """
 
     def __init__(
         self,
@@ -83,7 +92,8 @@ class RolloutStore:
         self._sampling = sampling
         self._name_of = name_of
         self._policy_of = policy_of
-        self._unused, self._held = defaultdict[int, list[dict[str, Any]]](list), 0
+        self._unused: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
+        self._held = 0
         self._sizes: dict[RolloutFile, int] = {}
         self._writing = asyncio.Lock()
         self._has_dropped = False
@@ -97,7 +107,8 @@ class RolloutStore:
 
     def note_unused(self, accepted: AcceptedGroup, step: int) -> None:
         if self._limit:
-            self._unused[step] += (rows := self._rows([accepted]))
+            rows = self._rows([accepted])
+            self._unused[step] += rows
             self._held += sum(len(row["prompt"]) + len(row["completion"]) for row in rows)
 
     async def keep(self, step: int, batch: list[AcceptedGroup], fate: Fate) -> None:
@@ -107,31 +118,38 @@ class RolloutStore:
             await self._flush([each for each in self._unused if each <= step])
 
     async def close(self, last: int) -> None:
-        """Those of steps that never came count for the last one."""
-        for step in [each for each in self._unused if each > max(1, last)]:
-            self._unused[max(1, last)].extend(self._unused.pop(step))
-        await self._flush([*self._unused])
+        """Writes what is held. The groups of steps that never came count for the last one."""
+        last = max(1, last)
+        for step in [each for each in self._unused if each > last]:
+            self._unused[last].extend(self._unused.pop(step))
+        await self._flush(list(self._unused))
 
     async def _flush(self, steps: list[int]) -> None:
-        unused, self._held = {step: self._unused.pop(step) for step in steps}, 0
+        unused = {step: self._unused.pop(step) for step in steps}
+        self._held = 0
         async with self._writing:
             for step, rows in unused.items():
                 await asyncio.to_thread(self._write, step, "unused", rows)
 
     async def run(self) -> None:
-        """A step may pass over many times the groups that it trains on."""
+        """Writes unused groups early when many are held. A step may pass over very many."""
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             if self._held > _MOST_HELD:
-                await self._flush([*self._unused])
+                await self._flush(list(self._unused))
 
     def _rows(self, groups: Iterable[AcceptedGroup]) -> list[dict[str, Any]]:
         rows = []
         for accepted in groups:
-            group, key = accepted.group, accepted.key
-            shared = {"group": f"{key[:16]}-{accepted.step}-{group.slot}", "key": key}
-            shared |= {"worker": self._name_of(key)}
-            parts, prompt = accepted.submission.parts.get(group.slot, {}), _packed(group.prompt)
+            group = accepted.group
+            key = accepted.key
+            shared = {
+                "group": f"{key[:16]}-{accepted.step}-{group.slot}",
+                "key": key,
+                "worker": self._name_of(key),
+            }
+            parts = accepted.submission.parts.get(group.slot, {})
+            prompt = _packed(group.prompt)
             rows += [
                 {
                     **shared,
@@ -150,10 +168,10 @@ class RolloutStore:
         return rows
 
     def _write(self, step: int, fate: Fate, rows: list[dict[str, Any]]) -> None:
-        file = RolloutFile(
-            step, fate, self._folder / f"{step:08}-{fate}-{time.time_ns():x}.parquet"
-        )
-        table, is_the_result = pa.Table.from_pylist(rows, _SCHEMA), fate == "batched"
+        path = self._folder / f"{step:08}-{fate}-{time.time_ns():x}.parquet"
+        file = RolloutFile(step, fate, path)
+        table = pa.Table.from_pylist(rows, _SCHEMA)
+        is_the_result = fate == "batched"
 
         def write() -> None:
             self._folder.mkdir(exist_ok=True)

@@ -16,7 +16,8 @@ from node.runtime.files import write_atomically
 from trainer.pool.member import Member
 
 # Of all keys together. Honest keys have marginal groups too, and never come to a slash.
-_MAX_STRIKES, _MAX_STRIKES_SIZE = 1024, 2 * GiB
+_MAX_STRIKES = 1024
+_MAX_STRIKES_SIZE = 2 * GiB
 ANY_DIGEST = "[0-9a-f]" * 64
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class DraftEvidence(Fields, frozen=True):
 
 
 @dataclass(frozen=True, order=True)
-class _Stored:
+class _StoredDraft:
     """A draft on disk, as its name describes it."""
 
     number: int
@@ -60,40 +61,39 @@ class StrikeFiles:
             size += each.path.stat().st_size
             if place >= _MAX_STRIKES or size > _MAX_STRIKES_SIZE:
                 each.path.unlink()
-        self._members = {
-            e.key: self._members[e.key] for e in self.ranked() if e.key in self._members
-        }
+        struck = {each.key for each in self._all()}
+        self._members = {key: member for key, member in self._members.items() if key in struck}
 
     def clear(self, key: str) -> None:
         for each in self.of(key):
             each.path.unlink()
 
-    def of(self, key: str) -> list[_Stored]:
-        """The newest first."""
+    def of(self, key: str) -> list[_StoredDraft]:
+        """A key's files, the newest first."""
         return sorted((each for each in self._all() if each.key == key), reverse=True)
 
     def drafts(self, key: str) -> Iterator[DraftEvidence]:
-        """The newest first, less any that is damaged."""
+        """A key's drafts, the newest first, less any that is damaged."""
         for each in self.of(key):
             with tolerating(f"read {each.path}"):
                 with each.path.open("rb") as file:
                     draft = decode(file.read(MAX_EVIDENCE_SIZE), DraftEvidence)
                 yield draft
 
-    def ranked(self) -> list[_Stored]:
+    def ranked(self) -> list[_StoredDraft]:
         """Those most worth their room first: of the key that is nearest a slash, and the newest."""
         scores = {key: member.trust.score for key, member in self._members.items()}
         return sorted(self._all(), key=lambda each: (scores.get(each.key, 0), each), reverse=True)
 
-    def _all(self) -> Iterator[_Stored]:
+    def _all(self) -> Iterator[_StoredDraft]:
         for path in self.folder.glob(f"{'[0-9]' * 16}-{ANY_DIGEST}-{ANY_DIGEST}"):
             number, key, manifest = path.name.split("-")
-            yield _Stored(int(number), key, manifest, path)
+            yield _StoredDraft(int(number), key, manifest, path)
 
 
 @contextmanager
 def tolerating(what: str) -> Iterator[None]:
-    """A run goes on without evidence."""
+    """Logs a failure of the block, and goes on: a run can do without what it only keeps."""
     try:
         yield
     except (OSError, NoRoom, Refused, Unavailable) as error:

@@ -51,7 +51,10 @@ class Directions:
 
 @dataclass(frozen=True)
 class Issued:
-    """The standing ticket is the one that the trainer prints at each start."""
+    """A ticket as its owner keeps it.
+
+    The standing ticket is the one that the trainer prints at each start.
+    """
 
     id: int
     secret: bytes = field(repr=False)
@@ -72,6 +75,8 @@ class Issued:
 
 @dataclass(frozen=True)
 class Holder:
+    """A key that has joined with a ticket."""
+
     key: str
     name: str
     ticket: int
@@ -79,7 +84,7 @@ class Holder:
 
 
 class Tickets:
-    """`owner` is the home's key, and `clock` the time of day."""
+    """The database of a home's tickets. `owner` is the home's key, and `clock` the time of day."""
 
     def __init__(self, home: Path, owner: str, clock: Callable[[], float] = time.time) -> None:
         self.owner = owner
@@ -102,7 +107,10 @@ class Tickets:
     def directions(self) -> Directions | None:
         """None before the trainer's first start."""
         rows = self._select("value FROM directions")
-        return Directions(*map(tuple, json.loads(rows[0][0]))) if rows else None
+        if not rows:
+            return None
+        bootstraps, options = json.loads(rows[0][0])
+        return Directions(tuple(bootstraps), tuple(options))
 
     def give_directions(self, directions: Directions) -> None:
         value = json.dumps([directions.bootstraps[:MAX_BOOTSTRAPS], directions.options])
@@ -120,9 +128,11 @@ class Tickets:
         return [Holder(*row) for row in self._select(f"{query} ORDER BY holders.rowid")]
 
     def standing(self) -> Issued:
-        """The same at every start, until it is revoked."""
+        """The standing ticket, which is the same at every start, until it is revoked."""
         kept = (each for each in self.issued() if each.is_standing and not each.is_revoked)
-        return next(kept, None) or self._add(True, False, None, None)
+        if found := next(kept, None):
+            return found
+        return self._add(standing=True, certifies=False, uses=None, expires=None)
 
     def issue(
         self, certifies: bool = False, uses: int | None = None, seconds: float | None = None
@@ -130,14 +140,15 @@ class Tickets:
         if sum(each.state(self._clock()) == "valid" for each in self.issued()) >= MAX_TICKETS:
             raise UserError(f"this home has its limit of {MAX_TICKETS} valid tickets; revoke some")
         expires = None if seconds is None else self._clock() + seconds
-        return self._add(False, certifies, 1 if certifies else uses, expires)
+        uses = 1 if certifies else uses
+        return self._add(standing=False, certifies=certifies, uses=uses, expires=expires)
 
     def revoke(self, number: int) -> None:
         with self._writing():
             self._db.execute("UPDATE tickets SET is_revoked = 1 WHERE id = ?", (number,))
 
     def dismiss(self, key: str) -> None:
-        """The key needs a ticket again for any later run."""
+        """Forgets a key, which then needs a ticket again for any later run."""
         with self._writing():
             self._db.execute("DELETE FROM holders WHERE key = ?", (key,))
 
@@ -149,8 +160,10 @@ class Tickets:
         with self._writing():
             issued = self._proved_by(key, proof)
             held = self._select("ticket, certifies FROM holders JOIN tickets ON ticket = id", key)
-            if held and (held[0][0] == issued.id or held[0][1] or not issued.certifies):
-                return Holder(key, name, *held[0])
+            if held:
+                ticket, is_certified = held[0]
+                if ticket == issued.id or is_certified or not issued.certifies:
+                    return Holder(key, name, ticket, is_certified)
             state = issued.state(self._clock())
             if state != "valid":
                 raise Refused("ticket", f"this ticket is {state}; ask the run's owner for another")

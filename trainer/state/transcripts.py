@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 class Transcripts:
-    """A prompt has its special tokens, and a completion is as the graders read it."""
+    """Reads kept rollouts back as text.
+
+    A prompt has its special tokens, and a completion is as the graders read it.
+    """
 
     def __init__(self, folder: Path, description: Path, recipe: Recipe) -> None:
         self._folder = folder
@@ -34,10 +37,10 @@ class Transcripts:
         return files_in(self._folder)
 
     def groups(self, files: list[RolloutFile], skipped: int = 0) -> Iterator[list[Rollout]]:
-        """Those of these files, but for the first ones."""
+        """The groups in these files, less the first `skipped`."""
         for file in files:
             for _, rows in groupby(self._rows(file), lambda row: row["group"]):
-                skipped = skipped - 1
+                skipped -= 1
                 if skipped < 0:
                     yield [self._as_text(file, row) for row in rows]
 
@@ -54,7 +57,8 @@ class Transcripts:
             log.warning("left out %s, which is damaged: %s", file.path, error)
 
     def _as_text(self, file: RolloutFile, row: dict[str, Any]) -> Rollout:
-        tokens, most = array("I", row["completion"]), self._recipe.sampling.max_tokens
+        tokens = array("I", row["completion"])
+        most = self._recipe.sampling.max_tokens
         vocabulary = self._recipe.model.vocabulary
         observations = unpack_observations(row.pop("observations"), len(tokens), most, vocabulary)
         turns = [
@@ -63,18 +67,16 @@ class Transcripts:
             for speaker, said in zip(("model", "environment"), turn, strict=True)
             if said is not None
         ]
-        return (
-            {"step": file.step}
-            | row
-            | {
-                "prompt": self._text(tuple(array("I", row["prompt"])), True),
-                "completion": "".join(each["text"] for each in turns),
-                "parts": json.loads(row["parts"]),
-                "trained": file.fate == "trained",
-                "tokens": len(tokens),
-                "turns": turns if observations else [],
-            }
-        )
+        return {
+            "step": file.step,
+            **row,
+            "prompt": self._text(tuple(array("I", row["prompt"])), has_specials=True),
+            "completion": "".join(each["text"] for each in turns),
+            "parts": json.loads(row["parts"]),
+            "trained": file.fate == "trained",
+            "tokens": len(tokens),
+            "turns": turns if observations else [],
+        }
 
     def _text(self, tokens: tuple[int, ...], has_specials: bool) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=not has_specials))

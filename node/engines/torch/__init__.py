@@ -1,5 +1,5 @@
-"""The parts of the torch engine. Start with `decoder.py`.
+"""Generation in plain torch. Start with `engine.py`, then `decoder.py`.
 
 `paged.py` decodes a model that takes our attention, and `library.py` any other.
-`pauses.py` keeps the episodes that wait for an observation.
+`suspended.py` keeps the episodes that wait for an observation.
 """

@@ -22,7 +22,10 @@ class Chunk:
 
 @dataclass(eq=False)
 class Branch:
-    """`samples` are places in the request's seeds, and `states` those that fill no chunk yet."""
+    """The samples of one request that have drawn the same tokens so far.
+
+    `samples` are places in the request's seeds, and `states` those that fill no chunk yet.
+    """
 
     ticket: int
     request: Request
@@ -51,8 +54,13 @@ class Branch:
         self.observed += len(tokens)
 
     def part(self, samples: list[int]) -> "Branch":
-        copies = {"tokens": [*self.tokens], "states": [*self.states], "chunks": [*self.chunks]}
-        return replace(self, samples=samples, **copies)  # type: ignore[arg-type]
+        return replace(
+            self,
+            samples=samples,
+            tokens=list(self.tokens),
+            states=list(self.states),
+            chunks=list(self.chunks),
+        )
 
     def extended(self, drawn: Iterable[int], state: torch.Tensor) -> list["Branch"]:
         """Add each sample's token, which gives a branch for each different one."""
@@ -79,7 +87,8 @@ class Branch:
 
 
 def prove_chunks(chunks: list[Chunk]) -> None:
-    """Many at once cost little more than one."""
+    """Gives each chunk its proof. Many at once cost little more than one."""
     proofs = prove([torch.stack(chunk.states) for chunk in chunks])
     for chunk, proof in zip(chunks, proofs, strict=True):
-        chunk.proof, chunk.states = proof, []
+        chunk.proof = proof
+        chunk.states = []

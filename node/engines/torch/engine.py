@@ -30,24 +30,26 @@ from node.protocol.run import Sampling
 # Bounds the logits of one step.
 _MAX_SAMPLES = 512
 # On a CPU, a larger batch of long samples makes each of them late, and no more tokens a second.
-_CPU_SAMPLES, _CPU_TOKENS = 64, 1 << 12
+_CPU_SAMPLES = 64
+_CPU_TOKENS = 1 << 12
 # The rest is for a prefill's activations, the logits, and pages that are not full.
 _CACHE_SHARE = 0.6
 _CHUNKS_AT_ONCE = 128
 
 
 class TorchEngine(Engine):
-    """`room` is the bytes that it may take beside the model. By default, that is what is free.
+    """An engine that batches continuously, on any device that torch has.
 
-    Without `packs`, it keeps no copy of any weight.
+    `room` is the bytes that it may take beside the model. By default, that is what is free. Without
+    `packs`, it keeps no copy of any weight.
     """
 
     def __init__(self, model: PreTrainedModel, room: int | None = None, packs: bool = True) -> None:
         self.model = model
         room = _free_memory(model.device) if room is None else room
-        self._packing = PrepackedLinears(model, room // 2 * packs)
+        self._prepacked = PrepackedLinears(model, room // 2 if packs else 0)
         each = cache_bytes_a_token(model.config, cache_type(model.dtype, model.device))
-        self._room_tokens = int((room - self._packing.size) * _CACHE_SHARE) // each
+        self._room_tokens = int((room - self._prepacked.size) * _CACHE_SHARE) // each
         #: The share of `max_tokens` that the samples of recent requests have taken.
         self._filled = 1.0
         self.clear()
@@ -74,59 +76,62 @@ class TorchEngine(Engine):
         #: Each with the decoder's row that has all but its last token.
         self._running: list[tuple[Branch, int]] = []
         self._decoder: Decoder | None = None
-        self._pauses = SuspendedSequences()
+        self._suspended = SuspendedSequences()
 
     def turns(self) -> list[Turn]:
-        return self._pauses.turns()
+        return self._suspended.turns()
 
     @torch.inference_mode()
     def resume(self, turn: Turn, observation: tuple[int, ...] | None) -> None:
         if observation is None:
-            self._end(self._pauses.end(turn))
+            self._end(self._suspended.end(turn))
         else:
-            self._pauses.resume(turn, observation)
+            self._suspended.resume(turn, observation)
 
     @torch.inference_mode()
     def advance(self) -> dict[int, list[Completion]]:
         leave_busy_cores_alone()
         self._make_room()
-        resumed, uncached = self._pauses.take_resumed()
+        resumed, uncached = self._suspended.take_resumed()
         self._waiting.extendleft(reversed(uncached))
         branches = [*(branch for branch, _ in self._running), *resumed.values()]
-        branches += (entering := self._admit(branches))
+        entering = self._admit(branches)
+        branches += entering
         if branches:
             self._step(branches, resumed, entering)
-        if not self._running and not self._pauses.cached():
+        if not self._running and not self._suspended.cached():
             self._drop_cache()
         if self._whole or len(self._unproved) >= _CHUNKS_AT_ONCE:
             prove_chunks(self._unproved)
             self._unproved = []
-        whole, self._whole = self._whole, []
+        whole = self._whole
+        self._whole = []
         return {ticket: self._finish(ticket) for ticket in whole}
 
     def _step(
         self, branches: list[Branch], resumed: dict[int, Branch], entering: list[Branch]
     ) -> None:
         try:
-            with self._packing.in_use():
+            with self._prepacked.in_use():
                 hidden = self._decode(resumed, entering)
                 drawn = self._draw(branches, logits_of(self.model, hidden))
         except (RuntimeError, MemoryError) as error:
-            samples = sum(len(each.samples) for each in (*branches, *self._pauses.cached()))
+            samples = sum(len(each.samples) for each in (*branches, *self._suspended.cached()))
             if not is_out_of_memory(error) or samples == 1:
                 raise
             self._halve_cache(branches)
             return
         pausing = self._record(branches, drawn, hidden)
         try:
-            self._pauses.pause(pausing, self._decoder, self._sampling.max_tokens)
+            self._suspended.pause(pausing, self._decoder, self._sampling.max_tokens)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            self._halve_cache([branch for branch, _ in self._running], [b for b, _ in pausing])
+            running = [branch for branch, _ in self._running]
+            self._halve_cache(running, [branch for branch, _ in pausing])
 
     def _halve_cache(self, running: list[Branch], pausing: Sequence[Branch] = ()) -> None:
-        cached = (*running, *pausing, *self._pauses.cached())
+        cached = (*running, *pausing, *self._suspended.cached())
         self._room_tokens = min(self._room_tokens, sum(map(self._need, cached))) // 2
         self._waiting.extendleft(reversed(running))
         self._running = []
@@ -134,31 +139,37 @@ class TorchEngine(Engine):
 
     def _drop_cache(self) -> None:
         self._decoder = None
-        self._pauses.lose_caches()
+        self._suspended.lose_caches()
 
     def _make_room(self) -> None:
         """Sets the newest branches aside while the cache is over its limit."""
-        cached = [*(branch for branch, _ in self._running), *self._pauses.cached()]
+        cached = [*(branch for branch, _ in self._running), *self._suspended.cached()]
         used = sum(self._need(branch, 0) for branch in cached)
-        while used > self._room_tokens and (paused := self._pauses.evict()):
+        while used > self._room_tokens and (paused := self._suspended.evict()):
             used -= self._need(paused, 0)
         while used > self._room_tokens and len(self._running) > 1:
             self._waiting.appendleft(self._running.pop()[0])
             used -= self._need(self._waiting[0], 0)
 
     def _admit(self, running: list[Branch]) -> list[Branch]:
-        """In order of arrival. A request is split only if it would not fit even by itself."""
+        """The waiting branches that now have room, in order of arrival.
+
+        A request is split only if it would not fit even by itself.
+        """
         entering: list[Branch] = []
         if not self._waiting:
             return entering
-        tokens = self._room_tokens - sum(map(self._need, (*running, *self._pauses.cached())))
+        tokens = self._room_tokens - sum(map(self._need, (*running, *self._suspended.cached())))
         samples = _MAX_SAMPLES - sum(len(branch.samples) for branch in running)
         while self._waiting:
-            branch, is_alone = self._waiting[0], not (running or entering)
+            branch = self._waiting[0]
+            is_alone = not (running or entering)
             if self._need(branch) <= tokens and len(branch.samples) <= samples:
                 entering.append(self._waiting.popleft())
-                tokens, samples = tokens - self._need(branch), samples - len(branch.samples)
-            elif is_alone and (half := len(branch.samples) // 2):
+                tokens -= self._need(branch)
+                samples -= len(branch.samples)
+            elif is_alone and len(branch.samples) > 1:
+                half = len(branch.samples) // 2
                 self._waiting[0] = branch.part(branch.samples[half:])
                 self._waiting.appendleft(branch.part(branch.samples[:half]))
             else:
@@ -198,7 +209,7 @@ class TorchEngine(Engine):
         if resumed:
             assert isinstance(self._decoder, PagedDecoder)
             news = [(each.tokens[-1], *each.observations[-1].tokens) for each in resumed.values()]
-            parts.append(self._decoder.extend([*resumed], news))
+            parts.append(self._decoder.extend(list(resumed), news))
         if entering:
             parts.append(self._decoder.enter([each.sequence() for each in entering]))
         return torch.cat(parts)
@@ -219,11 +230,13 @@ class TorchEngine(Engine):
     def _record(
         self, branches: list[Branch], drawn: list[int], hidden: torch.Tensor
     ) -> list[tuple[Branch, int]]:
-        """Returns the branches whose turn has ended, each with its row."""
+        """Adds the drawn tokens. Returns the branches whose turn has ended, each with its row."""
         states = hidden.bfloat16().cpu()
         if not states.sum(dtype=torch.float32).isfinite():
             raise FloatingPointError(f"the model's hidden states are not finite in {hidden.dtype}")
-        sampling, tokens, pausing = self._sampling, iter(drawn), []
+        sampling = self._sampling
+        tokens = iter(drawn)
+        pausing = []
         self._running = []
         for row, (branch, state) in enumerate(zip(branches, states, strict=True)):
             for fork in branch.extended(tokens, state):

@@ -37,14 +37,15 @@ class Needs:
     @staticmethod
     def of(folder: Path, precision: Precision, device: torch.device, longest: int) -> "Needs":
         outline = empty_model(folder, precision, torch.device("meta"))
-        footprint, tokens = Footprint.of(outline, device), max(longest, pack_tokens(device))
+        footprint = Footprint.of(outline, device)
+        tokens = max(longest, pack_tokens(device))
         each = cache_bytes_a_token(outline.config, cache_type(outline.dtype, device))
         cache = int(longest * each * _CACHE_SLACK)
         return Needs(footprint.whole(tokens), footprint.streamed(tokens), cache, footprint, tokens)
 
 
 class StreamedEngine(TorchEngine):
-    """Reads the checkpoint for every token, so it is for what must be generated however slowly."""
+    """An engine that reads the checkpoint for every token, for when speed does not matter."""
 
     def __init__(self, stream: Stream, room: int) -> None:
         super().__init__(stream.model, room, packs=False)
@@ -62,8 +63,10 @@ def fit_engine(
     Only a limit that the user has set refuses a model. Without one the work is tried, since the
     longest sample may never come.
     """
-    needs, free = Needs.of(folder, precision, budget.device, longest), budget.free()
-    footprint, cache = needs.footprint, needs.cache * generates
+    needs = Needs.of(folder, precision, budget.device, longest)
+    free = budget.free()
+    footprint = needs.footprint
+    cache = needs.cache if generates else 0
     if budget.limit:
         _check_limit(budget, min(needs.whole, needs.streamed) + cache, longest)
         if needs.whole + cache <= free:
@@ -77,7 +80,9 @@ def fit_engine(
 
     log.warning(
         "the model needs %.1f GB and has room for %.1f, so its layers are streamed%s",
-        *(needs.whole / 1e9, max(free, 0) / 1e9, "; generating will be slow" * generates),
+        needs.whole / 1e9,
+        max(free, 0) / 1e9,
+        "; generating will be slow" if generates else "",
     )
     model = empty_model(folder, precision, torch.device("cpu")).requires_grad_(False)
     stream = Stream(model, budget)
@@ -95,7 +100,10 @@ def enough_for(needed: float) -> str:
 
 
 def _check_limit(budget: MemoryBudget, needed: int, longest: int) -> None:
-    if budget.limit and (least := budget.used() + needed) > budget.limit:
+    if not budget.limit:
+        return
+    least = budget.used() + needed
+    if least > budget.limit:
         raise UserError(
             f"--max-memory {budget.limit / 1e9:g} is too small for one layer of the model and a "
             f"sample of {longest} tokens; {enough_for(least)} would do"

@@ -22,13 +22,18 @@ _NEEDS_POSITIONS = ("bamba",)
 
 @dataclass
 class _Batch:
-    """`cache` is under the name by which the model gave it, which is also how it takes it back."""
+    """Sequences of one length, which share a pass.
+
+    `cache` is under the name by which the model gave it, which is also how it takes it back.
+    """
 
     sequences: list[list[int]]
     cache: dict[str, Cache]
 
 
 class LibraryDecoder:
+    """A `Decoder` for any model, with a batch for each length of sequence."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._batches: list[_Batch] = []
@@ -36,7 +41,8 @@ class LibraryDecoder:
     def enter(self, sequences: Sequence[tuple[int, ...]]) -> torch.Tensor:
         entered = []
         for length, same in groupby(sequences, len):
-            alike, size = [list(each) for each in same], max(1, _PREFILL_TOKENS // length)
+            alike = [list(each) for each in same]
+            size = max(1, _PREFILL_TOKENS // length)
             entered += [_Batch(alike[n : n + size], {}) for n in range(0, len(alike), size)]
         self._batches += entered
         return torch.cat([self._run(batch) for batch in entered])
@@ -63,7 +69,8 @@ class LibraryDecoder:
     def _run(self, batch: _Batch) -> torch.Tensor:
         """A model that gives no cache of the usual kind reads its whole sequences every time."""
         new = [each[-1:] for each in batch.sequences] if batch.cache else batch.sequences
-        kind, options = self._model.config.model_type, dict[str, object](batch.cache)
+        kind = self._model.config.model_type
+        options = dict[str, object](batch.cache)
         if batch.cache and kind in _NEEDS_POSITIONS:
             last = len(batch.sequences[0]) - 1
             options["position_ids"] = torch.full((len(new), 1), last, device=self._model.device)

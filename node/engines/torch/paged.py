@@ -29,7 +29,10 @@ _BITS_A_NAT = math.log2(math.e)
 
 @dataclass(frozen=True)
 class _Row:
-    """`prompt` and `added` are holders of pages. `length` counts the tokens in both."""
+    """Where one sequence lies in the cache.
+
+    `prompt` and `added` are holders of pages. `length` counts the tokens in both.
+    """
 
     prompt: int
     added: int
@@ -68,12 +71,16 @@ class _Reading:
 
 
 class PagedDecoder:
-    """`page` is the number of tokens by which a row's own part of the cache grows."""
+    """A `Decoder` whose cache lies in pages.
+
+    `page` is the number of tokens by which a row's own part of the cache grows.
+    """
 
     def __init__(self, model: PreTrainedModel, page: int) -> None:
         self._model = model
         dtype = cache_type(model.dtype, model.device)
-        self._prompts, self._added = KvPages(_PROMPT_PAGE, dtype), KvPages(page, dtype)
+        self._prompts = KvPages(_PROMPT_PAGE, dtype)
+        self._added = KvPages(page, dtype)
         self._rows: list[_Row] = []
         self._holders = count()
         self._held: dict[int, _Row] = {}
@@ -82,7 +89,8 @@ class PagedDecoder:
         rows = [_Row(next(self._holders), next(self._holders), len(s), len(s)) for s in sequences]
         last: dict[int, torch.Tensor] = {}
         for trees in pack_trees(grow_trees(sequences), TREE_TOKENS):
-            paths, first = paths_in(trees), len(self._prompts.places)
+            paths = paths_in(trees)
+            first = len(self._prompts.places)
             nodes: list[int] = []
             for number, path in paths.items():
                 nodes += path + path[-1:] * (-len(path) % _PROMPT_PAGE)
@@ -102,7 +110,8 @@ class PagedDecoder:
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> torch.Tensor:
         self._follow(parents)
-        rows, size = self._rows, self._added.size
+        rows = self._rows
+        size = self._added.size
         for row in rows:
             if (row.length - 1 - row.prompt_length) % size == 0:
                 self._added.extend(row.added)
@@ -136,16 +145,18 @@ class PagedDecoder:
     def extend(self, held: Sequence[int], sequences: Sequence[tuple[int, ...]]) -> torch.Tensor:
         """As `enter`, for what was set aside and these tokens after it."""
         last = []
-        for start, stop in _batches([*map(len, sequences)]):
+        for start, stop in _batches(list(map(len, sequences))):
             rows = [self._held.pop(each) for each in held[start:stop]]
             last.append(self._extend(rows, sequences[start:stop]))
         return torch.cat(last)
 
     def _extend(self, old: list[_Row], sequences: Sequence[tuple[int, ...]]) -> torch.Tensor:
-        sizes, size = [*map(len, sequences)], self._added.size
+        sizes = list(map(len, sequences))
+        size = self._added.size
         rows = [replace(row, length=row.length + n) for row, n in zip(old, sizes, strict=True)]
         self._rows += rows
-        places, positions = list[tuple[int, int]](), list[int]()
+        places: list[tuple[int, int]] = []
+        positions: list[int] = []
         for row, first in zip(rows, (each.length for each in old), strict=True):
             positions += range(first, row.length)
             for place in range(first - row.prompt_length, row.length - row.prompt_length):
@@ -155,8 +166,11 @@ class PagedDecoder:
         pages, slots = self._tensor(places).T
         stores = (self._prompts, self._added)
         owned = [
-            [self._tensor(s.held[h]) for s, h in zip(stores, (r.prompt, r.added), strict=True)]
-            for r in rows
+            (
+                self._tensor(self._prompts.held[row.prompt]),
+                self._tensor(self._added.held[row.added]),
+            )
+            for row in rows
         ]
 
         def attention(
@@ -170,8 +184,10 @@ class PagedDecoder:
                     [_in_line(each, held, length) for each in store.of_layer(rule.layer, key)]
                     for store, held, length in zip(stores, own, lengths, strict=True)
                 ]
-                seen = (torch.cat(each, 2).to(query.dtype) for each in zip(*parts, strict=True))
-                outputs.append(attend_in_line(rule, *with_all_heads(queries, *seen)))
+                keys, values = (
+                    torch.cat(each, 2).to(query.dtype) for each in zip(*parts, strict=True)
+                )
+                outputs.append(attend_in_line(rule, *with_all_heads(queries, keys, values)))
             return torch.cat(outputs, 2)
 
         tokens = [token for each in sequences for token in each]
@@ -185,16 +201,19 @@ class PagedDecoder:
             kept[pages, :, slots] = each[0].transpose(0, 1).to(kept.dtype)
 
     def _release(self, gone: Sequence[_Row]) -> None:
-        """The pages of these rows that no other still needs."""
+        """Frees the pages of these rows that no other still needs."""
         kept = [*self._rows, *self._held.values()]
         self._prompts.release({row.prompt for row in gone} - {row.prompt for row in kept})
         self._added.release({row.added for row in gone} - {row.added for row in kept})
 
     def _follow(self, parents: Sequence[int]) -> None:
         """The first child of a row takes over its pages, and any other gets copies."""
-        old, rows, forks = self._rows, [], []
+        old = self._rows
+        rows = []
+        forks = []
         for place, parent in enumerate(parents):
-            row, added = old[parent], old[parent].added
+            row = old[parent]
+            added = row.added
             if place and parent == parents[place - 1]:
                 added = next(self._holders)
                 forks.append((row.added, added))
@@ -219,7 +238,10 @@ class PagedDecoder:
     def _read(
         self, pages: KvPages, readers: dict[int, list[int]], ranges: list[tuple[int, int]]
     ) -> _Reading:
-        """`readers` has the rows of each holder, and `ranges` each row's positions there."""
+        """Who reads these pages in this step.
+
+        `readers` has the rows of each holder, and `ranges` each row's positions there.
+        """
         order = {holder: number for number, holder in enumerate(readers)}
         nobody = [len(self._rows)] * len(next(iter(readers.values())))
         unused = [(len(order), 0)] * (pages.span - len(pages.places))
@@ -242,7 +264,8 @@ def _batches(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     for place, size in enumerate(sizes):
         if total and total + size > TREE_TOKENS:
             yield start, place
-            start, total = place, 0
+            start = place
+            total = 0
         total += size
     yield start, len(sizes)
 
@@ -253,19 +276,27 @@ def _in_line(store: torch.Tensor, pages: torch.Tensor, length: int) -> torch.Ten
 
 
 def _attend(rule: Rule, queries: torch.Tensor, readings: Sequence[_Reading]) -> torch.Tensor:
-    """`queries` is `[rows, KV heads, queries a head, head width]`, and so is the result."""
+    """Attention over all the pages.
+
+    `queries` is `[rows, KV heads, queries a head, head width]`, and so is the result.
+    """
     stored = [reading.pages.of_layer(rule.layer, queries) for reading in readings]
-    shape, queries = queries.shape, torch.cat((queries, queries[:1])).flatten(0, 1)
+    shape = queries.shape
+    queries = torch.cat((queries, queries[:1])).flatten(0, 1)
     top = queries.new_full(queries.shape[:2], torch.finfo(torch.float32).min, dtype=torch.float32)
     heads = [reading.heads(shape[1]) for reading in readings]
     scores = []  # Each is [a page's head's reader, queries a head, tokens], in bits.
     for reading, readers, (keys, _) in zip(readings, heads, stored, strict=True):
         own = _product(queries.index_select(0, readers), keys.mT)
-        own, scale = (rule.capped(own * rule.scale), 1) if rule.softcap else (own, rule.scale)
+        scale = rule.scale
+        if rule.softcap:
+            own = rule.capped(own * scale)
+            scale = 1
         scores.append(reading.masked(own, scale * _BITS_A_NAT, rule.window))
         best = scores[-1].amax(2)
         top.scatter_reduce_(0, readers[:, None].expand_as(best), best, "amax")
-    total, output = torch.zeros_like(top), torch.zeros_like(queries, dtype=torch.float32)
+    total = torch.zeros_like(top)
+    output = torch.zeros_like(queries, dtype=torch.float32)
     for readers, (_, values), own in zip(heads, stored, scores, strict=True):
         weights = own.sub_(top.index_select(0, readers)[..., None]).exp2_()
         total.index_add_(0, readers, weights.sum(2))
@@ -275,13 +306,15 @@ def _attend(rule: Rule, queries: torch.Tensor, readings: Sequence[_Reading]) -> 
 
 def _product(left: torch.Tensor, pages: torch.Tensor) -> torch.Tensor:
     """In fp32, with all the readers and queries of a page's head as one matrix."""
-    rows, pages = left.to(pages.dtype), pages.flatten(0, 1)
+    rows = left.to(pages.dtype)
+    pages = pages.flatten(0, 1)
     rows = rows.view(len(pages), -1, left.shape[2])
     if pages.dtype != torch.float32:
         product = torch.bmm(rows, pages, out_dtype=torch.float32)
     elif pages.is_cpu and rows.shape[1] <= _FEW_QUERIES:
-        bags, table = _bags(*rows.shape), pages.flatten(0, 1)
-        product = torch.embedding_bag(table, *bags, per_sample_weights=rows.flatten())[0]
+        numbers, starts = _bags(*rows.shape)
+        table = pages.flatten(0, 1)
+        product = torch.embedding_bag(table, numbers, starts, per_sample_weights=rows.flatten())[0]
     else:
         product = torch.bmm(rows, pages)
     return product.view(*left.shape[:2], -1)

@@ -9,7 +9,10 @@ import torch
 
 
 class KvPages:
-    """Each page belongs to a holder, which is a number. `held` lists a holder's pages in order."""
+    """A pool of pages of keys and values.
+
+    Each page belongs to a holder, which is a number. `held` lists a holder's pages in order.
+    """
 
     def __init__(self, size: int, dtype: torch.dtype) -> None:
         self.size = size
@@ -63,14 +66,15 @@ class KvPages:
         keys, values = self._layers[layer]
         if not self.span <= len(keys) <= 2 * self.span + 16:
             capacity = self.span * 9 // 8 + 4
-            keys, values = self._layers[layer] = (
-                _resized(keys, capacity),
-                _resized(values, capacity),
-            )
+            keys = _resized(keys, capacity)
+            values = _resized(values, capacity)
+            self._layers[layer] = (keys, values)
         return keys, values
 
     def _move(self, sources: dict[int, int]) -> None:
-        for layer in self._layers if sources else ():
+        if not sources:
+            return
+        for layer in self._layers:
             for each in self._with_room(layer):
                 each[list(sources)] = each[list(sources.values())]
 

@@ -25,19 +25,24 @@ _ONEDNN: Any = torch.ops.mkldnn
 
 
 class PrepackedLinears:
-    """`size` is the bytes that the copies take, which is 0 if `room` is too small for them."""
+    """Copies of a model's linear layers, in oneDNN's layout.
+
+    `size` is the bytes that the copies take, which is 0 if `room` is too small for them.
+    """
 
     def __init__(self, model: PreTrainedModel, room: int) -> None:
         usable = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
         # In fp16 the head's result stays in fp32.
         head = model.get_output_embeddings() if model.dtype == torch.float16 else None
+        groups = _linears_by_input(model) if usable else ()
         products = [
-            _Product(linears, linears[0] is head)
-            for linears in (_linears_by_input(model) if usable else ())
+            _Product(linears, stays_wide=linears[0] is head)
+            for linears in groups
             if sum(each.weight.numel() for each in linears) >= _FEWEST_WEIGHTS
         ]
-        size = sum(each.size for each in products)
-        self._products, self.size = (products, size) if size <= room else ([], 0)
+        fits = sum(each.size for each in products) <= room
+        self._products = products if fits else []
+        self.size = sum(each.size for each in self._products)
         self._forwards = [
             (vars(linear), partial(product.part, number), linear.forward)
             for product in self._products
@@ -59,9 +64,10 @@ class PrepackedLinears:
 
 
 def _linears_by_input(model: PreTrainedModel) -> Iterator[list[torch.nn.Linear]]:
+    fusable = _SAME_INPUT if knows_attention(model) else ()
     for module in model.modules():
         linears = {n: m for n, m in module.named_children() if type(m) is torch.nn.Linear}
-        for names in _SAME_INPUT if knows_attention(model) else ():
+        for names in fusable:
             if linears.keys() >= set(names) and len({linears[n].bias is None for n in names}) == 1:
                 yield [linears.pop(name) for name in names]
         yield from ([each] for each in linears.values())

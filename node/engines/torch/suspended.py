@@ -10,14 +10,20 @@ from node.engines.torch.paged import PagedDecoder
 
 @dataclass
 class _Paused:
-    """`held` is the decoder's number for all but its last token. Without it, it is prefilled."""
+    """A branch between two turns.
+
+    `held` is the decoder's number for all but its last token. Without it, it is prefilled.
+    """
 
     branch: Branch
     held: int | None
 
 
 class SuspendedSequences:
-    """Each branch here has one sample, since each has an environment of its own."""
+    """The branches that are between two turns.
+
+    Each has one sample, since each has an environment of its own.
+    """
 
     def __init__(self) -> None:
         self._paused: dict[tuple[int, int], _Paused] = {}
@@ -26,19 +32,22 @@ class SuspendedSequences:
         self._decoder: PagedDecoder | None = None
 
     def pause(self, rows: Sequence[tuple[Branch, int]], decoder: object, max_tokens: int) -> None:
-        """Branches whose turn has ended, each with its row. Only pages can be set aside."""
+        """Takes branches whose turn has ended, each with its row. Only pages can be set aside."""
         alone = [(branch.part([sample]), row) for branch, row in rows for sample in branch.samples]
         for branch, _ in alone:
-            place, reply = (branch.ticket, branch.samples[0]), branch.tokens[branch.turn_start :]
-            self._paused[place] = _Paused(branch, None)
-            self._turns.append(Turn(*place, tuple(reply), max_tokens - branch.length))
+            sample = branch.samples[0]
+            reply = tuple(branch.tokens[branch.turn_start :])
+            self._paused[branch.ticket, sample] = _Paused(branch, None)
+            self._turns.append(Turn(branch.ticket, sample, reply, max_tokens - branch.length))
         if alone and isinstance(decoder, PagedDecoder):  # Last, since it may run out of memory.
-            self._decoder, helds = decoder, decoder.hold([row for _, row in alone])
-            for (branch, _), held in zip(alone, helds, strict=True):
+            numbers = decoder.hold([row for _, row in alone])
+            self._decoder = decoder
+            for (branch, _), held in zip(alone, numbers, strict=True):
                 self._paused[branch.ticket, branch.samples[0]].held = held
 
     def turns(self) -> list[Turn]:
-        turns, self._turns = self._turns, []
+        turns = self._turns
+        self._turns = []
         return turns
 
     def resume(self, turn: Turn, observation: tuple[int, ...]) -> None:
@@ -54,7 +63,8 @@ class SuspendedSequences:
 
     def take_resumed(self) -> tuple[dict[int, Branch], list[Branch]]:
         """Those that still have their cache, by its number, and the others."""
-        resumed, self._resumed = self._resumed, []
+        resumed = self._resumed
+        self._resumed = []
         kept = {each.held: each.branch for each in resumed if each.held is not None}
         return kept, [each.branch for each in resumed if each.held is None]
 
@@ -63,9 +73,11 @@ class SuspendedSequences:
 
     def evict(self) -> Branch | None:
         """Gives up the cache of the one that has waited longest, if any has one."""
-        if paused := next(self._holding(), None):
-            self._let_go(paused)
-        return paused.branch if paused else None
+        paused = next(self._holding(), None)
+        if paused is None:
+            return None
+        self._let_go(paused)
+        return paused.branch
 
     def lose_caches(self) -> None:
         for each in self._holding():

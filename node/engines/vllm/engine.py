@@ -54,7 +54,7 @@ _AS_MUCH_AS_FITS = -1
 
 
 @dataclass
-class _Drawing:
+class _Generation:
     """A sample in hand. `number` lasts, and `name` is vLLM's for its latest turn."""
 
     ticket: int
@@ -67,12 +67,15 @@ class _Drawing:
     has_ended: bool = False
 
     def sequence(self) -> list[int]:
-        """After the prompt."""
+        """All that follows the prompt."""
         return interleaved(self.tokens, self.observations)[0]
 
 
 class VllmEngine(Engine):
-    """`longest` is the most tokens in a prompt and its completion. `options` go to `vllm.LLM`."""
+    """An engine that generates with vLLM.
+
+    `longest` is the most tokens in a prompt and its completion. `options` go to `vllm.LLM`.
+    """
 
     @patiently()
     def __init__(
@@ -91,9 +94,9 @@ class VllmEngine(Engine):
         self._stepping = patiently if choice.tensor_parallel > 1 else nullcontext
         self._numbers = count()
         self._names = count()
-        self._held: dict[int, list[_Drawing]] = {}
+        self._held: dict[int, list[_Generation]] = {}
         #: By the id of the request that is being decoded.
-        self._running: dict[str, _Drawing] = {}
+        self._running: dict[str, _Generation] = {}
         self._turns: list[Turn] = []
         self._whole: list[int] = []
         self._precision = precision
@@ -122,54 +125,62 @@ class VllmEngine(Engine):
             )
         self._sampling = sampling
         self._held[ticket] = [
-            _Drawing(ticket, request, n, next(self._numbers)) for n in range(len(request.seeds))
+            _Generation(ticket, request, n, next(self._numbers)) for n in range(len(request.seeds))
         ]
         self._begin(self._held[ticket])
 
     def advance(self) -> dict[int, list[Completion]]:
         with self._stepping():
-            for output in self.llm.llm_engine.step() if self._running else []:
-                drawing = self._running.pop(output.request_id)
-                drawing.tokens += (reply := tuple(output.outputs[0].token_ids))
-                if drawing.request.turn_tokens:
-                    room = self._sampling.max_tokens - len(drawing.sequence())
-                    self._turns.append(Turn(drawing.ticket, drawing.sample, reply, room))
+            outputs = self.llm.llm_engine.step() if self._running else []
+            for output in outputs:
+                generation = self._running.pop(output.request_id)
+                reply = tuple(output.outputs[0].token_ids)
+                generation.tokens += reply
+                if generation.request.turn_tokens:
+                    room = self._sampling.max_tokens - len(generation.sequence())
+                    self._turns.append(Turn(generation.ticket, generation.sample, reply, room))
                 else:
-                    self._end(drawing)
-            whole, self._whole = self._whole, []
+                    self._end(generation)
+            whole = self._whole
+            self._whole = []
             return {ticket: self._completions(self._held.pop(ticket)) for ticket in whole}
 
     def turns(self) -> list[Turn]:
-        turns, self._turns = self._turns, []
+        turns = self._turns
+        self._turns = []
         return turns
 
     def resume(self, turn: Turn, observation: tuple[int, ...] | None) -> None:
-        drawing = self._held[turn.ticket][turn.sample]
+        generation = self._held[turn.ticket][turn.sample]
         if observation is None:
-            self._end(drawing)
+            self._end(generation)
             return
         assert len(observation) < turn.room
-        drawing.observations += (Observation(len(drawing.tokens), observation),)
-        self._begin([drawing])
+        generation.observations += (Observation(len(generation.tokens), observation),)
+        self._begin([generation])
 
     def clear(self) -> None:
         running = [each.name for each in self._running.values()]
         names = [each.name for held in self._held.values() for each in held if each.name]
-        self._running, self._held, self._turns, self._whole = {}, {}, [], []
+        self._running = {}
+        self._held = {}
+        self._turns = []
+        self._whole = []
         self.llm.llm_engine.abort_request(running, internal=True)
         # Steps that were scheduled ahead hold cache blocks until they have been collected.
         while self.llm.llm_engine.engine_core.engine_core.batch_queue:
             self.llm.llm_engine.step()
         self.llm.collective_rpc("intellect_finish", args=(dict.fromkeys(names, 0),))
 
-    def _begin(self, drawings: list[_Drawing]) -> None:
-        """The next turn of each."""
+    def _begin(self, generations: list[_Generation]) -> None:
+        """Gives vLLM the next turn of each."""
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
-        sampling, samples = self._sampling, {}
-        earlier = [each.name for each in drawings if each.name]
-        for each in drawings:
+        sampling = self._sampling
+        samples = {}
+        earlier = [each.name for each in generations if each.name]
+        for each in generations:
             sequence = each.sequence()
             room = sampling.max_tokens - len(sequence)
             parameters = SamplingParams(
@@ -181,21 +192,23 @@ class VllmEngine(Engine):
                 skip_clone=True,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
-            key, prompt = str(next(self._names)), [*each.request.prompt, *sequence]
+            key = str(next(self._names))
+            prompt = [*each.request.prompt, *sequence]
             each.name = self.llm.llm_engine.add_request(
                 key, {"prompt_token_ids": prompt}, parameters
             )
             self._running[key] = each
-            seed, given = each.request.seeds[each.sample], len(prompt) - len(each.tokens)
+            seed = each.request.seeds[each.sample]
+            given = len(prompt) - len(each.tokens)
             samples[each.name] = SeededSequence(each.number, seed, given)
         self.llm.collective_rpc("intellect_add", args=(samples, sampling.temperature, earlier))
 
-    def _end(self, drawing: _Drawing) -> None:
-        drawing.has_ended = True
-        if all(each.has_ended for each in self._held[drawing.ticket]):
-            self._whole.append(drawing.ticket)
+    def _end(self, generation: _Generation) -> None:
+        generation.has_ended = True
+        if all(each.has_ended for each in self._held[generation.ticket]):
+            self._whole.append(generation.ticket)
 
-    def _completions(self, held: list[_Drawing]) -> list[Completion]:
+    def _completions(self, held: list[_Generation]) -> list[Completion]:
         lengths = {each.name: len(each.tokens) for each in held}
         proofs = self.llm.collective_rpc("intellect_finish", args=(lengths,))[0]
         return [
@@ -258,7 +271,7 @@ def _start(
                 tensor_parallel_size=choice.tensor_parallel,
                 worker_extension_cls="node.engines.vllm.worker.Extension",
                 use_tqdm_on_load=False,
-                **{"enforce_eager": on_cpu} | _rounding(precision) | memory | options,
+                **({"enforce_eager": on_cpu} | _rounding(precision) | memory | options),
             )
         except (ImportError, ValueError) as error:  # Trying again would not help.
             cause = " ".join(str(error).split())[:600]

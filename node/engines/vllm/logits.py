@@ -18,7 +18,10 @@ Row = tuple[str, int] | None
 
 @dataclass(frozen=True)
 class SeededSequence:
-    """`given` counts the tokens that the model did not draw: the prompt and any observations."""
+    """A sample that is being drawn.
+
+    `given` counts the tokens that the model did not draw: the prompt and any observations.
+    """
 
     number: int
     seed: int
@@ -26,7 +29,10 @@ class SeededSequence:
 
 
 class SeededLogitsProcessor:
-    """Where a model is split, every part draws alike, and only one needs to prove."""
+    """Makes the seeded draws in an engine's logits, and records the states for the proofs.
+
+    Where a model is split, every part draws alike, and only one needs to prove.
+    """
 
     def __init__(self, proves: bool = True) -> None:
         self._samples: dict[str, SeededSequence] = {}
@@ -36,7 +42,10 @@ class SeededLogitsProcessor:
     def add(
         self, samples: Mapping[str, SeededSequence], temperature: float, earlier: Sequence[str] = ()
     ) -> None:
-        """`earlier` are the names that these samples had in their last turn."""
+        """Takes these samples in hand.
+
+        `earlier` are the names that these samples had in their last turn.
+        """
         for name in earlier:
             del self._samples[name]
         self._samples |= samples
@@ -48,12 +57,15 @@ class SeededLogitsProcessor:
         return list(self._recorder.finish(ended).values()) if self._recorder else []
 
     def step(self, rows: Sequence[Row], hidden: torch.Tensor, logits: torch.Tensor) -> None:
-        """Never waits for the device, so the engine can prepare its next step meanwhile."""
+        """Draws for one step. It never waits for the device, so the engine can prepare its next."""
         draws = []
         for index, row in enumerate(rows):
             # An engine that schedules ahead may still decode a sample that has been finished.
-            if row and (sample := self._samples.get(row[0])):
-                draws.append((index, sample.seed, row[1] - sample.given, sample.number))
+            if row is None:
+                continue
+            name, length = row
+            if sample := self._samples.get(name):
+                draws.append((index, sample.seed, length - sample.given, sample.number))
         if not draws:
             return
         # A copy from memory that is not pinned would wait.

@@ -21,7 +21,7 @@ Rows = Callable[[], list[Row]]
 
 
 class Extension:
-    """vLLM mixes this into its worker class, so every name has a prefix of ours."""
+    """Our methods of vLLM's worker. vLLM mixes them into its class, so each name has a prefix."""
 
     device: torch.device
     model_runner: Any
@@ -30,8 +30,10 @@ class Extension:
     use_v2_model_runner: bool
 
     def intellect_install(self) -> None:
-        self._intellect_steering = steering = SeededLogitsProcessor(proves=self.rank == 0)
-        rows = (_rows_of_v2 if self.use_v2_model_runner else _rows_of_v1)(self.model_runner)
+        processor = SeededLogitsProcessor(proves=self.rank == 0)
+        self._intellect_processor = processor
+        rows_of = _rows_of_v2 if self.use_v2_model_runner else _rows_of_v1
+        rows = rows_of(self.model_runner)
         model = self.model_runner.get_model()
         stock = model.compute_logits
 
@@ -39,7 +41,7 @@ class Extension:
             report_progress()
             logits: torch.Tensor | None = stock(hidden)
             if logits is not None:
-                steering.step(rows(), hidden, logits)
+                processor.step(rows(), hidden, logits)
             return logits
 
         model.compute_logits = compute_logits
@@ -47,10 +49,10 @@ class Extension:
     def intellect_add(
         self, samples: dict[str, SeededSequence], temperature: float, earlier: list[str]
     ) -> None:
-        self._intellect_steering.add(samples, temperature, earlier)
+        self._intellect_processor.add(samples, temperature, earlier)
 
     def intellect_finish(self, lengths: dict[str, int]) -> list[list[bytes]]:
-        return self._intellect_steering.finish(lengths)
+        return self._intellect_processor.finish(lengths)
 
     def intellect_load(self, folder: str, precision: Precision) -> None:
         path = Path(folder)
