@@ -1,6 +1,7 @@
 import shutil
 import time
 from dataclasses import replace
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from node.engines.interface import Request
 from node.engines.replay import measure
 from node.engines.torch.engine import TorchEngine
-from node.model.loading import build_model
+from node.model.loading import best_device, build_model
 from node.proof.rollouts import Group
 from node.proof.sampling import Distributions, gumbel
 from node.proof.thresholds import PROFILES, judge
@@ -24,10 +25,25 @@ from trainer.learner.ranks import Ranks
 
 CPU = torch.device("cpu")
 PRECISIONS = ["fp32", "bf16", "fp16"]
+# How far a training step's metrics may be from those of a CPU in fp32.
+ERRORS = {"fp32": 1e-3, "bf16": 0.1}
 # Our attention, plain and with a window and a cap; a mixture; and the library's attention.
 ARCHITECTURES = ["qwen2", "gemma2", "qwen3_moe", "qwen3_5_text"]
 REQUESTS = [Request(tuple(range(9, 9 + n)), tuple(range(n, n + 4))) for n in (3, 80)]
 SAMPLING = Sampling(4, 40, 1.0)
+
+
+def pairs(several, few):
+    """Every pair on a GPU. A CPU is only compared with itself, so there each value comes once."""
+    if best_device() == CPU:
+        return list(zip(several, cycle(few), strict=False))
+    return list(product(several, few))
+
+
+def ranks_on_cpu():
+    ranks = Ranks()
+    ranks.device = CPU
+    return ranks
 
 
 @pytest.fixture(scope="module")
@@ -48,17 +64,22 @@ def generate(model, requests=REQUESTS, sampling=SAMPLING):
 
 
 def findings(model, assigned, precision):
-    pairs = zip(measure(model, assigned, 1.0), assigned, strict=True)
-    return [judge(each.statistics, g.token_count, PROFILES[precision]) for each, (_, g) in pairs]
+    measured = measure(model, assigned, 1.0)
+    return [
+        judge(each.statistics, group.token_count, PROFILES[precision])
+        for each, (_, group) in zip(measured, assigned, strict=True)
+    ]
 
 
 def test_the_noise_and_the_draws_are_those_of_a_cpu(device):
-    seeds, positions = torch.tensor([0, 1, (1 << 63) - 1]), torch.tensor([0, 31_999, 131_071])
+    seeds = torch.tensor([0, 1, (1 << 63) - 1])
+    positions = torch.tensor([0, 31_999, 131_071])
     noise = gumbel(seeds.to(device), positions.to(device), 850).cpu()
     torch.testing.assert_close(noise, gumbel(seeds, positions, 850), atol=1e-5, rtol=1e-5)
     logits = 3 * torch.randn(200, 5000, generator=torch.Generator().manual_seed(0))
     rows = torch.arange(200)
-    here = Distributions(logits.to(device), 0.7).draw(*[rows.to(device)] * 3).cpu()
+    there = rows.to(device)
+    here = Distributions(logits.to(device), 0.7).draw(there, there, there).cpu()
     assert Distributions(logits, 0.7).margins(rows, rows, rows, here).max() < 1e-4
 
 
@@ -73,8 +94,9 @@ def test_greedy_text_is_that_of_transformers(architecture, folders, device):
     assert group.completions[0].tokens == tuple(theirs[0, 80:].tolist())
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("architecture", ["qwen2", "gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    ("architecture", "precision"), pairs(["qwen3_5_text", "qwen2", "gemma2"], PRECISIONS)
+)
 def test_this_device_and_a_cpu_accept_each_others_groups_and_no_forged_one(
     architecture, precision, folders, device
 ):
@@ -95,41 +117,41 @@ def test_a_group_in_16_bits_does_not_pass_for_fp32(precision, folders, device):
     assert "fraud" not in {each.judgement for each in findings(exact, assigned, precision)}
 
 
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("bf16", 0.1)])
-@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_moe", "qwen3_5_text"])
-def test_a_training_step_is_that_of_a_cpu_in_fp32(
-    architecture, precision, error, folders, tmp_path
-):
-    folder, description = folders[architecture], tmp_path / "description"
+@pytest.mark.parametrize(
+    ("architecture", "precision"), pairs(["gemma2", "qwen3_moe", "qwen3_5_text"], ["bf16", "fp32"])
+)
+def test_a_training_step_is_that_of_a_cpu_in_fp32(architecture, precision, folders, tmp_path):
+    folder = folders[architecture]
+    description = tmp_path / "description"
     shutil.copytree(folder, description, ignore=lambda *_: ["model.safetensors"])
     assigned = generate(build_model(folder, "fp32", CPU))
     batch = [replace(group, rewards=(1.0, 0.0, 0.0, 0.5)) for _, group in assigned]
     config = replace_field(tiny_config(optimizer_steps=1), model=str(folder), precision="fp32")
-    (on_cpu := Ranks()).device = CPU
-    expected = Learner(config, description, on_cpu).train(batch)
+    expected = Learner(config, description, ranks_on_cpu()).train(batch)
     learner = Learner(replace_field(config, precision=precision), description)
-    statistics = learner.train(batch)
+    metrics = learner.train(batch)
     for name in ("entropy", "grad_norm"):
-        assert statistics[name] == pytest.approx(expected[name], rel=error)
+        assert metrics[name] == pytest.approx(expected[name], rel=ERRORS[precision])
     learner.publish(tmp_path / "policy")
     learner.flush()
     trained, first = (build_model(each, "bf16", CPU) for each in (tmp_path / "policy", folder))
     assert not all(map(torch.equal, trained.parameters(), first.parameters()))
 
 
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("bf16", 0.1)])
-def test_an_adapter_is_trained_and_merged_as_on_a_cpu(precision, error, folders, device, tmp_path):
-    (on_cpu := Ranks()).device = CPU
-    exact = Adapted(folders["qwen2"], tmp_path / "cpu", ranks=on_cpu)
+@pytest.mark.parametrize("precision", ERRORS)
+def test_an_adapter_is_trained_and_merged_as_on_a_cpu(precision, folders, device, tmp_path):
+    exact = Adapted(folders["qwen2"], tmp_path / "cpu", ranks=ranks_on_cpu())
     run = Adapted(folders["qwen2"], tmp_path / "here", precision=precision)
-    policy, _ = run.policy(1, 0.005), exact.policy(1, 0.005)
+    policy = run.policy(1, 0.005)
+    exact.policy(1, 0.005)
     assigned = generate(build_model(policy, precision, device))
     found = findings(build_model(policy, precision, CPU), assigned, precision)
     assert [each.judgement for each in found] == ["accepted"] * 2, found
     batch = [replace(group, rewards=(1.0, 0.0, 0.0, 0.5)) for _, group in assigned]
-    expected, statistics = exact.learner.train(batch), run.learner.train(batch)
+    expected = exact.learner.train(batch)
+    metrics = run.learner.train(batch)
     for name in ("entropy", "kl", "grad_norm"):
-        assert statistics[name] == pytest.approx(expected[name], rel=error)
+        assert metrics[name] == pytest.approx(expected[name], rel=ERRORS[precision])
 
 
 @pytest.mark.timeout(480)
@@ -142,7 +164,8 @@ def test_a_long_honest_group_of_a_large_model_is_accepted(device, tmp_path, repo
         stock = random_model("qwen2", tmp_path, width=width, initializer_range=0.02, **shape)
     assert device == CPU or stock.num_parameters() >= 0.5e9
     model = build_model(tmp_path, "bf16", device)
-    request, short = Request(tuple(range(9, 109)), tuple(range(8))), min(length, 500)
+    request = Request(tuple(range(9, 109)), tuple(range(8)))
+    short = min(length, 500)
 
     def speed(tokens, work):
         started = time.perf_counter()

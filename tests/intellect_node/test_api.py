@@ -31,7 +31,8 @@ ROWS = [{"prompt": f"{n:04}=", "digit": n % 5} for n in range(5)]
 async def test_ctrl_c_saves_and_the_same_call_goes_on_with_the_callers_functions(tmp_path, capsys):
     from datasets import Dataset
 
-    seen, before = [], set(psutil.Process().children(recursive=True))
+    seen = []
+    before = set(psutil.Process().children(recursive=True))
 
     def exact(completions, digit, trainer_state, log_metric):
         if trainer_state.global_step == 2 and 2 not in seen:
@@ -80,7 +81,8 @@ def test_a_sweep_gives_a_model_for_each_setting_and_dials_nobody(tmp_path, capfd
         remembered = [f"/ip4/127.0.0.1/tcp/{listener.getsockname()[1]}/p2p/{peer}"]
         with Home(tmp_path) as home:
             home.remember_peers(home.bootstraps(remembered))
-        slow, fast = train(1e-3), train(1e-2)
+        slow = train(1e-3)
+        fast = train(1e-2)
         assert not select.select([listener], [], [], 0)[0]
     assert remembered_bootstraps(tmp_path) == remembered
     assert "this has changed: training.learning_rate (0.001 -> 0.01)" in capfd.readouterr().err
@@ -110,12 +112,24 @@ def test_a_mistake_is_an_exception(tmp_path, changes, message):
         intellect_node.train(CONFIG | {"tasks": ROWS} | changes, home=tmp_path)
 
 
+def test_an_error_is_raised_and_not_printed_too(tmp_path, capfd):
+    with pytest.raises(intellect_node.Error, match=r"\Abad run id 'nothing'; expected 64 hex"):
+        intellect_node.fetch("nothing", tmp_path / "out", home=tmp_path / "home")
+    assert capfd.readouterr() == ("", "")
+
+
 @pytest.mark.slow
 def test_fetch_of_a_private_run_takes_a_ticket_that_no_process_shows(commands, monkeypatch):
     (commands.folder / "run.toml").write_text('model = "tiny"\nsteps = 1\ntasks.source = "tiny"')
     _, ready = commands.start("owner", "trainer", "start", "run.toml")
-    lines, popen = [], subprocess.Popen
-    monkeypatch.setattr(subprocess, "Popen", lambda a, **k: lines.append(a) or popen(a, **k))
+    lines = []
+    popen = subprocess.Popen
+
+    def noting(line, **options):
+        lines.append(line)
+        return popen(line, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", noting)
     where = {"ticket": ready["ticket"], "home": commands.folder / "home"}
     out = intellect_node.fetch(ready["run"], commands.folder / "out", **where)
     assert (out / "model.safetensors").exists()
@@ -126,7 +140,8 @@ def test_fetch_brings_a_checkpoint_that_transformers_wrote(commands, tiny, monke
     from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    models, rows = commands.folder / "models", [{"input_ids": [1, 2], "labels": [1, 2]}] * 2
+    models = commands.folder / "models"
+    rows = [{"input_ids": [1, 2], "labels": [1, 2]}] * 2
     options = TrainingArguments(models, max_steps=2, save_steps=1, use_cpu=True, report_to=[])
     Trainer(AutoModelForCausalLM.from_pretrained(tiny.folder), options, train_dataset=rows).train()
     (models / "checkpoint-3").mkdir()  # It is still being written.
@@ -136,8 +151,8 @@ def test_fetch_brings_a_checkpoint_that_transformers_wrote(commands, tiny, monke
     fetched = read_files(intellect_node.fetch(ready["run"], commands.folder / "out", **where))
     written = read_files(models / "checkpoint-2")
     assert fetched.items() < written.items()
-    assert {"model.safetensors", "config.json"} <= {*fetched}
-    assert not {"optimizer.pt", "trainer_state.json", "training_args.bin"} & {*fetched}
+    assert {"model.safetensors", "config.json"} <= set(fetched)
+    assert not {"optimizer.pt", "trainer_state.json", "training_args.bin"} & set(fetched)
     assert intellect_node.fetch(ready["run"][:6], commands.folder / "out", **where).exists()
 
 

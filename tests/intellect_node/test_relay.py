@@ -48,7 +48,8 @@ SCRIPTS = {
 
 
 def function_of(script, value=1, **space):
-    exec(IMPORTS + script.replace("VALUE", str(value)), space := {"__name__": "mine", **space})
+    space = {"__name__": "mine", **space}
+    exec(IMPORTS + script.replace("VALUE", str(value)), space)
     return space["f"]
 
 
@@ -71,8 +72,10 @@ def test_another_value_is_another_version(version, script):
 
 
 def test_a_value_in_a_module_of_ones_own_counts(version):
-    function = function_of("f = lambda: [settings.W]", settings=(settings := ModuleType("mine")))
-    settings.W, settings.unused = 1, 1
+    settings = ModuleType("mine")
+    function = function_of("f = lambda: [settings.W]", settings=settings)
+    settings.W = 1
+    settings.unused = 1
     first = version(function)
     settings.unused = 2
     assert version(function) == first
@@ -95,11 +98,12 @@ def test_another_process_finds_the_same_versions():
         for seed in "12"
     )
     assert first == second
-    assert len({*first}) == len(SCRIPTS)
+    assert len(set(first)) == len(SCRIPTS)
 
 
 def test_what_a_function_records_as_it_works_is_no_change(version):
-    seen, weights = [], [1]
+    seen = []
+    weights = [1]
 
     def reward():
         seen.append(weights[0])

@@ -5,7 +5,8 @@ import pytest
 
 from node.errors import UserError
 from trainer.cli.template import render_config
-from trainer.config import Config, ConfigTable, load_config
+from trainer.config import Config, load_config
+from trainer.toml_tables import ConfigTable
 
 ROOT = Path(__file__).parents[2]
 GOOD = 'model = "tiny"\nsteps = 1\n[tasks]\nsource = "tiny"\n'

@@ -9,13 +9,15 @@ from node.protocol.ledger import Event, LedgerEntry
 from node.protocol.run import Run
 
 KEY = "a" * 64
-SLASH, PARDON = Event("slashed", KEY, note="first"), Event("returned", KEY, pardoned=True)
+SLASH = Event("slashed", KEY, note="first")
+PARDON = Event("returned", KEY, pardoned=True)
 
 
 @pytest.fixture
 def printed(tmp_path, capsys):
     def lines(events, **options):
-        run = (owner := Key()).sign(Run("test", KEY, None))
+        owner = Key()
+        run = owner.sign(Run("test", KEY, None))
         entry = owner.sign(LedgerEntry(0, run.digest, 0, tuple(events)), run.digest)
         framed = (len(each.raw).to_bytes(4) + each.raw for each in (run, entry))
         (tmp_path / "a.ledger").write_bytes(b"".join(framed))

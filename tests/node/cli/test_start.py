@@ -6,10 +6,18 @@ import pytest
 from node.runtime.hardware import detect_hardware
 from node.runtime.output import printable
 from tests.support.commands import LOOPBACK
+from tests.support.in_process import InProcessCommands
 from tests.support.waiting import wait_for
 
 # Well formed, and nothing listens there.
 NOBODY = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj4kx6nXTN"
+# At its usual low priority, a node would wait for the tests that run beside it.
+NORMAL_PRIORITY = ("--priority", "normal")
+
+
+@pytest.fixture
+def called(tmp_path):
+    return InProcessCommands(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -30,49 +38,58 @@ NOBODY = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj4
         ),
     ],
 )
-def test_a_mistake_gets_one_message(commands, arguments, message):
-    assert message in commands.mistake("node", "start", "--home", "home", *arguments)
+def test_a_mistake_gets_one_message(called, arguments, message):
+    assert message in called.mistake("node", "start", "--home", "home", *arguments)
 
 
-def test_a_port_in_use_is_named(commands):
-    start = ("node", "start", "--home", "home", "--bootstrap", NOBODY)
+def test_a_port_in_use_is_named(called):
+    start = ("node", "start", "--home", "home", "--bootstrap", NOBODY, "--priority", "normal")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         for option in (("--listen", f"/ip4/127.0.0.1/tcp/{port}"), ("--https-port", port)):
-            assert f"port {port} is already in use" in commands.mistake(*start, *option)
+            assert f"port {port} is already in use" in called.mistake(*start, *option)
 
 
-def test_a_node_waits_for_its_bootstrap_and_says_so(commands):
-    assert "no node has run" in commands.mistake("node", "status", "--home", "home")
-    node, ready = commands.start("home", "node", "start", "--bootstrap", NOBODY)
-    wait_for(lambda: "waiting for a bootstrap" in commands.status("home").get("activity", ""))
+def test_a_node_waits_for_its_bootstrap_and_says_so(commands, called):
+    assert "no node has run" in called.mistake("node", "status", "--home", "home")
+    node, ready = commands.start("home", "node", "start", "--bootstrap", NOBODY, *NORMAL_PRIORITY)
+    wait_for(lambda: "waiting for a bootstrap" in called.status("home").get("activity", ""))
     assert "is in use" in commands.mistake("node", "start", "--home", "home", "--listen", LOOPBACK)
-    assert commands.status("home")["running"]
+    assert called.status("home")["running"]
     node.terminate()
     assert node.wait() == 0
-    shown = commands.run("node", "status", "--home", "home").stdout
+    shown = called.run("node", "status", "--home", "home").stdout
     assert "stopped; waiting for a bootstrap" in shown
     assert ready["key"] in shown
 
 
-def test_a_public_run_started_by_hand_trains_through_a_certified_volunteer(commands):
+def test_a_public_run_started_by_hand_trains_through_a_certified_volunteer(commands, called):
     joining = commands.bootstrap()
-    _, validator = commands.start("validator", "node", "start", "--role", "validator", *joining)
-    commands.start("worker", "node", "start", "--role", "auto", *joining)
-    assert commands.run("trainer", "init", "--tasks", "tiny").returncode == 0
+    volunteer = ("node", "start", *NORMAL_PRIORITY, *joining)
+    _, validator = commands.start("validator", *volunteer, "--role", "validator")
+    commands.start("worker", *volunteer, "--role", "auto")
+    assert called.run("trainer", "init", "--tasks", "tiny").returncode == 0
     config = commands.folder / "run.toml"
-    text = config.read_text().replace("steps = 50", "steps = 6")
-    text = text.replace("validators = []", f'validators = ["{validator["key"]}"]')
-    text = text.replace("public = false", "public = true")
-    config.write_text(text.replace("own_validator = true", "own_validator = false"))
+    text = config.read_text()
+    edits = {
+        "steps = 50": "steps = 3",
+        "held_out = 100": "held_out = 0",  # Evaluating takes one more process with torch.
+        "validators = []": f'validators = ["{validator["key"]}"]',
+        "public = false": "public = true",
+        "own_validator = true": "own_validator = false",
+    }
+    for old, new in edits.items():
+        assert old in text
+        text = text.replace(old, new)
+    config.write_text(text)
 
     trainer, ready = commands.start("trainer", "trainer", "start", "run.toml", *joining)
     *_, ending = map(json.loads, trainer.stdout)
-    assert (trainer.wait(), ending["steps"]) == (0, 6)
+    assert (trainer.wait(), ending["steps"]) == (0, 3)
     assert sorted(node["roles"][0] for node in ending["nodes"]) == ["inference", "validator"]
-    wait_for(lambda: not commands.status("worker")["running"])
-    status = commands.status("worker")
-    assert (status["run"], status["totals"]["trained_on"]) == (ready["run"], 6 * 16)
+    wait_for(lambda: not called.status("worker")["running"])
+    status = called.status("worker")
+    assert (status["run"], status["totals"]["trained_on"]) == (ready["run"], 3 * 16)
     assert "Traceback" not in "".join(map(commands.log, ["trainer", "worker", "validator"]))
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from node.errors import UserError
 from node.runtime.limits import Hours
+from tests.support.in_process import InProcessCommands
 from tests.support.runs import ENDLESS, drain
 from tests.support.waiting import wait_for
 
@@ -28,7 +29,8 @@ def mine(completions):
 
 
 def family_of(process):
-    return [own := psutil.Process(process.pid), *own.children(recursive=True)]
+    own = psutil.Process(process.pid)
+    return [own, *own.children(recursive=True)]
 
 
 def limits_of_threads(process):
@@ -47,7 +49,8 @@ def held_by(process):
     total = 0
     for each in family_of(process):
         try:
-            total += (memory := each.memory_info()).rss - memory.shared
+            memory = each.memory_info()
+            total += memory.rss - memory.shared
         except psutil.Error:
             continue
     return total
@@ -56,7 +59,9 @@ def held_by(process):
 @pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux holds a process to its cores")
 def test_a_node_stays_within_each_of_its_limits(commands):
-    folder, joining, plugin = commands.folder, commands.bootstrap(), "--plugin=hog.py:mine"
+    folder = commands.folder
+    joining = commands.bootstrap()
+    plugin = "--plugin=hog.py:mine"
     (folder / "hog.py").write_text(HOG)
     (folder / "rows.jsonl").write_text('{"prompt": "12="}')
     tasks = 'source = "rows.jsonl", reward = "mine", graded_by = "worker"'
@@ -131,14 +136,16 @@ def test_bad_hours(text):
         (("--max-ram", "nan"), "--max-ram takes a number of GB"),
     ],
 )
-def test_a_mistake_is_named_and_not_remembered(commands, arguments, message):
+def test_a_mistake_is_named_and_not_remembered(tmp_path, arguments, message):
+    commands = InProcessCommands(tmp_path)
     for run in ("ab" * 32, "abcd" * 16):
         (commands.folder / "home" / "runs" / run).mkdir(parents=True)
     assert message in commands.mistake("node", "start", "--home", "home", *arguments)
     assert not (commands.folder / "home" / "choices.json").exists()
 
 
-def test_doctor_fails_only_if_it_is_strict(commands):
+def test_doctor_fails_only_if_it_is_strict(tmp_path):
+    commands = InProcessCommands(tmp_path)
     arguments = ("node", "doctor", "--home", "home")
     strict = commands.run(*arguments, "--strict")
     assert (commands.run(*arguments).returncode, strict.returncode) == (0, 1)

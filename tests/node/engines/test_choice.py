@@ -4,7 +4,8 @@ from node.engines.choice import EngineChoice, choose_engine
 from node.errors import UserError
 from node.protocol.peer import Hardware
 
-CPU, GPU = Hardware(2, 1), Hardware(2, 1, "H100", 1)
+CPU = Hardware(2, 1)
+GPU = Hardware(2, 1, "H100", 1)
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,7 @@ def test_an_impossible_choice_says_what_to_do(wanted, ranks, version, message):
 
 def test_torch_may_stand_in_only_if_the_user_left_the_choice_open():
     asked = [("auto", 1), ("vllm", 1), ("auto", 2)]
-    found = [choose_engine(*each, GPU, "0.32.1").falls_back for each in asked]
+    found = [choose_engine(wanted, ranks, GPU, "0.32.1").falls_back for wanted, ranks in asked]
     assert found == [True, False, False]
 
 

@@ -1,4 +1,4 @@
-"""What every engine must do. `make test-vllm` runs the same tests on real vLLM."""
+"""The conformance suite of engines. `make test-vllm` runs the same tests on real vLLM."""
 
 import dataclasses
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ from node.protocol.tasks import Assignment, Task
 from node.runtime.child import Child
 from tests.support import cramped_vllm
 from tests.support.episodes import assert_plain_episodes, respond
+from tests.support.in_process import child_in_process
 from tests.support.lora import Adapted
 from tests.support.models import random_model, torch_engine
 
@@ -28,26 +29,40 @@ REQUESTS = [
     Request(tuple(range(10, 290)), (5, 6, (1 << 63) - 1)),
     Request((20,), (7, 7, 8)),
 ]
-ENGINES = {
-    "torch": (torch_engine, "llama", True, ()),
-    "torch-untied": (torch_engine, "qwen2", False, ()),
-    "vllm": (VllmEngine, "llama", True, (640,)),
-    # Too small a budget for one prompt, and too few blocks for one batch.
-    "vllm-cramped": (cramped_vllm.start, "qwen2", False, (640,)),
+# The architecture of each, and whether its head is tied.
+MODELS = {
+    "torch": ("llama", True),
+    "torch-untied": ("qwen2", False),
+    "vllm": ("llama", True),
+    "vllm-cramped": ("qwen2", False),
 }
+
+
+def start(name, folder):
+    """vLLM takes over the process that it starts in, so it gets a child."""
+    if name == "vllm":
+        return Child(VllmEngine, folder, "fp32", 640)
+    if name == "vllm-cramped":  # Too small a budget for one prompt, and too few blocks for a batch.
+        return Child(cramped_vllm.start, folder, "fp32", 640)
+    return child_in_process(torch_engine, folder, "fp32")
 
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(n, marks=[pytest.mark.vllm] * ("vllm" in n)) for n in ENGINES],
+    params=[
+        "torch",
+        "torch-untied",
+        pytest.param("vllm", marks=pytest.mark.vllm),
+        pytest.param("vllm-cramped", marks=pytest.mark.vllm),
+    ],
 )
 def started(request, tmp_path_factory):
-    factory, architecture, tied, more = ENGINES[request.param]
+    architecture, tied = MODELS[request.param]
     first, second = (tmp_path_factory.mktemp("model") for _ in range(2))
     for seed, folder in enumerate((first, second)):
         model = random_model(architecture, folder, seed, width=128, tie_word_embeddings=tied)
         model.bfloat16().save_pretrained(folder)
-    with Child(factory, first, "fp32", *more) as child:
+    with start(request.param, first) as child:
         yield SimpleNamespace(engine=child.remote, first=first, second=second)
 
 
@@ -62,7 +77,7 @@ def judgements(folder, results, sampling=SAMPLING):
         (Assignment(0, 0, Task(r.prompt, ""), "", r.seeds), Group(0, r.prompt, tuple(done), ()))
         for r, done in zip(REQUESTS, results, strict=True)
     ]
-    assert [check_form(*pair, sampling, str) for pair in assigned] == [None] * 3
+    assert [check_form(work, group, sampling, str) for work, group in assigned] == [None] * 3
     measured = measure(build_model(folder, "fp32"), assigned, sampling.temperature)
     return {
         judge(each.statistics, group.token_count, PROFILES["fp32"]).judgement
@@ -72,11 +87,12 @@ def judgements(folder, results, sampling=SAMPLING):
 
 @pytest.mark.parametrize("name", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
 def test_an_adapter_counts_from_the_start_and_after_each_swap(name, tmp_path):
-    factory, architecture, tied, more = ENGINES[name]
+    architecture, tied = MODELS[name]
     random_model(architecture, tmp_path / "source", width=128, tie_word_embeddings=tied)
     run = Adapted(tmp_path / "source", tmp_path / "run")
-    first, second = run.policy(1, 0.005), run.policy(2, 0.005)
-    with Child(factory, first, "fp32", *more) as child:
+    first = run.policy(1, 0.005)
+    second = run.policy(2, 0.005)
+    with start(name, first) as child:
         made = [child.remote.generate(REQUESTS, SAMPLING)]
         child.remote.load(second)
         made.append(child.remote.generate(REQUESTS, SAMPLING))
@@ -141,7 +157,9 @@ def test_episodes_are_drawn_and_proved_as_one_sequence(rig):
 
 
 def test_a_sample_that_waits_for_its_observation_holds_up_no_other(rig):
-    engine, ended, slow = rig.engine, {}, []
+    engine = rig.engine
+    ended = {}
+    slow = []
     expected = engine.generate(EPISODES, SAMPLING, respond)
     for ticket, request in enumerate(EPISODES):
         engine.add(ticket, request, SAMPLING)
@@ -151,5 +169,5 @@ def test_a_sample_that_waits_for_its_observation_holds_up_no_other(rig):
         for turn in [each for each in slow if each.ticket or len(ended) == 2]:
             slow.remove(turn)
             engine.resume(turn, respond(turn))
-    assert [*ended][-1] == 0
+    assert list(ended)[-1] == 0
     assert tokens([ended[n] for n in range(3)]) == tokens(expected)

@@ -19,7 +19,7 @@ from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
 from tests.support.episodes import assert_plain_episodes, own_logits, respond
 from tests.support.gradients import last_update
-from tests.support.models import ARCHITECTURES, random_model
+from tests.support.models import random_model
 from tests.support.tiny import tiny_config
 from trainer.learner.ranks import Ranks
 
@@ -32,7 +32,11 @@ def play(folder, **options):
     return engine.generate(REQUESTS, SAMPLING, respond)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+# One of each way to continue after an observation: with learned positions, a window, a cap on the
+# scores, the library's cache, and a recurrent state.
+@pytest.mark.parametrize(
+    "architecture", ["gpt2", "mistral", "gemma2", "cohere", "qwen3_5_text", "mamba"]
+)
 def test_an_episode_is_what_stock_transformers_would_draw(architecture, tmp_path):
     random_model(architecture, tmp_path)
     assert_plain_episodes(tmp_path, REQUESTS, play(tmp_path), SAMPLING)
@@ -40,7 +44,8 @@ def test_an_episode_is_what_stock_transformers_would_draw(architecture, tmp_path
 
 def test_no_token_goes_through_the_model_twice(tmp_path):
     random_model("llama", tmp_path)
-    model, counts = build_model(tmp_path, "fp32"), []
+    model = build_model(tmp_path, "fp32")
+    counts = []
     model.get_input_embeddings().register_forward_hook(lambda *a: counts.append(a[2].shape[1]))
     results = TorchEngine(model).generate(REQUESTS, SAMPLING, respond)
     episodes = [each for group in results for each in group]
@@ -59,10 +64,12 @@ def test_a_small_cache_loses_nothing(room, tmp_path):
 @pytest.mark.parametrize("method", ["step", "extend", "hold"])
 def test_running_out_of_memory_between_turns_loses_nothing(method, tmp_path, monkeypatch):
     random_model("llama", tmp_path)
-    real, calls = getattr(paged.PagedDecoder, method), []
+    real = getattr(paged.PagedDecoder, method)
+    calls = []
 
     def cramped(*arguments):
-        calls.append(result := real(*arguments))
+        result = real(*arguments)
+        calls.append(result)
         if len(calls) == (12 if method == "step" else 2):
             raise torch.OutOfMemoryError
         return result
@@ -102,10 +109,8 @@ def test_only_the_models_tokens_have_a_loss(loss, micro_batch_tokens, tmp_path):
     rules = {"groups_per_step": 1, "loss": loss, "scale_rewards": "none", "max_grad_norm": 1e6}
     config = tiny_config(**rules, entropy_coefficient=0.01, micro_batch_tokens=micro_batch_tokens)
     config = replace_field(config, model=str(tmp_path), precision="fp32")
-    _, gradients, statistics = last_update(
-        Ranks(), config, tmp_path, None, [group.without_proofs()]
-    )
-    assert statistics["loss"] == pytest.approx(expected.mean().item(), rel=1e-5)
+    _, gradients, metrics = last_update(Ranks(), config, tmp_path, None, [group.without_proofs()])
+    assert metrics["loss"] == pytest.approx(expected.mean().item(), rel=1e-5)
     ours = torch.cat([each.flatten().cpu() for each in gradients.values()])
     theirs = torch.cat([each.grad.flatten() for each in stock.parameters()])
     assert (ours - theirs).norm() < 1e-5 * theirs.norm()

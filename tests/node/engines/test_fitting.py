@@ -23,7 +23,8 @@ USED = 10**9
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    random_model("qwen2", path := tmp_path_factory.mktemp("qwen2"), num_hidden_layers=8)
+    path = tmp_path_factory.mktemp("qwen2")
+    random_model("qwen2", path, num_hidden_layers=8)
     return path
 
 
@@ -43,7 +44,7 @@ def fit(folder, limit, generates=False):
 
 @pytest.mark.parametrize("generates", [False, True])
 def test_a_model_is_streamed_only_if_it_does_not_fit_whole(folder, needs, generates):
-    enough = USED + needs.whole + needs.cache * generates
+    enough = USED + needs.whole + (needs.cache if generates else 0)
     assert not isinstance(fit(folder, enough, generates), StreamedEngine)
     assert isinstance(fit(folder, enough - 1, generates), StreamedEngine)
 
@@ -68,7 +69,8 @@ def test_the_limit_bounds_a_workers_batch(folder, needs):
 def test_without_a_limit_a_model_that_the_container_cannot_hold_is_streamed(
     folder, needs, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(budgets, "_CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    limit = tmp_path / "memory.max"
+    monkeypatch.setattr(budgets, "_CONTAINER_LIMIT", limit)
     for text, streams in (("max", False), (USED + needs.streamed, True), (USED, True)):
         limit.write_text(f"{text}\n")
         assert isinstance(fit(folder, None), StreamedEngine) == streams
@@ -78,7 +80,8 @@ def test_a_streamed_policy_generates_and_checks_as_a_whole_one_does(tiny):
     longest = tiny.recipe.longest_prompt + tiny.sampling.max_tokens
     whole = Needs.of(tiny.folder, "fp32", CPU, longest).whole
     compute = start_compute(tiny.recipe, EngineChoice(max_memory=USED + whole - 1))
-    assigned = list(zip(tiny.assignments(), groups := tiny.groups(), strict=True))
+    groups = tiny.groups()
+    assigned = list(zip(tiny.assignments(), groups, strict=True))
     found = [
         each.checker.judge(tiny.folder, assigned, PROFILES["fp32"], tiny.sampling, {0})
         for each in (compute, tiny.compute)

@@ -1,7 +1,5 @@
-import os
 import subprocess
 import sys
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -19,25 +17,23 @@ def two_threads():
     torch.set_num_threads(before)
 
 
-def test_threads_leave_cores_that_other_programs_took(two_threads):
-    cores = threads.Cores()
-    with ExitStack() as hogs:
-        for _ in range(os.cpu_count()):
-            hog = hogs.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
-            hogs.callback(hog.kill)
-        assert wait_for(lambda: cores.look() or torch.get_num_threads() == 1)
+def test_what_another_program_computes_is_counted():
+    before = threads._used_by_others()
+    script = "import time\nwhile time.process_time() < 0.3: pass"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert threads._used_by_others() - before > 0.2
 
 
 @pytest.mark.parametrize(("taken", "expected"), [(0, 2), (6.3, 2), (6.5, 1), (8, 1)])
-def test_threads_come_back_to_free_cores_up_to_their_first_number(
+def test_threads_leave_busy_cores_and_come_back_up_to_their_first_number(
     two_threads, monkeypatch, taken, expected
 ):
     monkeypatch.setattr(threads.psutil, "cpu_count", lambda: 8)
     monkeypatch.setattr(threads, "_used_by_others", lambda: taken * threads.time.monotonic())
-    monkeypatch.setattr(threads, "_LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(threads, "_POLL_SECONDS", 0.05)
     cores = threads.Cores()
     torch.set_num_threads(3)
-    wait_for(lambda: cores.look() or torch.get_num_threads() != 3)
+    wait_for(lambda: cores.adjust_threads() or torch.get_num_threads() != 3)
     assert torch.get_num_threads() == expected
 
 

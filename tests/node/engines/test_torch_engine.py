@@ -15,10 +15,9 @@ from node.model.loading import OUR_ATTENTION, build_model, logits_of
 from node.model.prefill import Sample, pack, prefill
 from node.model.prefix_tree import grow_trees, run_trees
 from node.model.weights import load_weights
-from node.proof.sampling import Distributions
 from node.proof.toploc import compare
 from node.protocol.run import Sampling
-from tests.support.models import ARCHITECTURES, random_model
+from tests.support.models import random_model
 
 SAMPLING = Sampling(4, 70, 1.0, stop=frozenset(range(8)))
 REQUESTS = [
@@ -26,25 +25,6 @@ REQUESTS = [
     Request((9, 10, 12, 13, 14, 15), (5, 6)),
     Request((20,), (7, 7, 8)),
 ]
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@torch.no_grad()
-def test_each_completion_is_what_stock_transformers_would_draw(architecture, tmp_path):
-    reference = random_model(architecture, tmp_path)
-    results = TorchEngine(build_model(tmp_path, "fp32")).generate(REQUESTS, SAMPLING)
-    assert max(len(each.tokens) for result in results for each in result) > 32
-    for request, completions in zip(REQUESTS, results, strict=True):
-        for seed, completion in zip(request.seeds, completions, strict=True):
-            tokens = torch.tensor([request.prompt + completion.tokens[:-1]])
-            hidden = reference.base_model(tokens).last_hidden_state[0, len(request.prompt) - 1 :]
-            logits = reference(tokens).logits[0, len(request.prompt) - 1 :]
-            rows = torch.arange(len(hidden))
-            drawn = Distributions(logits, 1.0).draw(rows, rows * 0 + seed, rows)
-            assert tuple(drawn.tolist()) == completion.tokens
-            assert len(completion.tokens) == 70 or completion.tokens[-1] < 8
-            distances = compare(hidden.split(32), completion.proofs)
-            assert max(each.mantissa_mean for each in distances) < 0.1
 
 
 def tokens_of(results):
@@ -79,7 +59,8 @@ def test_a_request_enters_while_others_run_and_leaves_as_it_ends(architecture, t
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
 def test_a_full_cache_sets_samples_aside_and_they_go_on_later(architecture, tmp_path):
     random_model(architecture, tmp_path)
-    model, long = build_model(tmp_path, "fp32"), Sampling(4, 70, 1.0)
+    model = build_model(tmp_path, "fp32")
+    long = Sampling(4, 70, 1.0)
     expected = TorchEngine(model).generate(REQUESTS, long)
     each = cache_bytes_a_token(model.config, torch.float32)
     engine = TorchEngine(model, room=300 * each)
@@ -87,7 +68,8 @@ def test_a_full_cache_sets_samples_aside_and_they_go_on_later(architecture, tmp_
     # Short samples lead it to expect short ones, so it takes on more than it can finish at once.
     engine.generate(REQUESTS * 8, Sampling(4, 70, 1.0, stop=frozenset(range(150))))
     assert engine.capacity(long, 3) >= 9
-    held, decode = [], engine._decode
+    held = []
+    decode = engine._decode
 
     def watched(resumed, entering):
         branches = [*(branch for branch, _ in engine._running), *entering]
@@ -104,28 +86,19 @@ def test_a_full_cache_sets_samples_aside_and_they_go_on_later(architecture, tmp_
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @torch.no_grad()
-def test_packed_weights_follow_each_new_policy(precision, tmp_path):
+def test_prepacked_weights_follow_each_new_policy(precision, tmp_path):
     for seed in range(2):
         random_model("qwen2", tmp_path / str(seed), seed, width=256)
     model = build_model(tmp_path / "0", precision)
-    packing, hidden = PrepackedLinears(model, 1 << 30), torch.randn(3, 256, dtype=model.dtype)
-    assert packing.size > 0 == PrepackedLinears(model, packing.size - 1).size
+    prepacked = PrepackedLinears(model, 1 << 30)
+    hidden = torch.randn(3, 256, dtype=model.dtype)
+    assert prepacked.size > 0 == PrepackedLinears(model, prepacked.size - 1).size
     for seed in range(2):
         load_weights(model, tmp_path / str(seed))
-        with packing.in_use():
+        with prepacked.in_use():
             packed = logits_of(model, hidden)
         torch.testing.assert_close(packed, logits_of(model, hidden))
     assert packed.dtype == (torch.bfloat16 if precision == "bf16" else torch.float32)
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_packed_weights_change_no_token(architecture, tmp_path, monkeypatch):
-    random_model(architecture, tmp_path)
-    model, sampling = build_model(tmp_path, "fp32"), Sampling(4, 12, 1.0)
-    expected = TorchEngine(model, packs=False).generate(REQUESTS, sampling)
-    monkeypatch.setattr("node.engines.torch.prepacking._FEWEST_WEIGHTS", 1)
-    assert PrepackedLinears(model, 1 << 30).size > 0
-    assert tokens_of(TorchEngine(model).generate(REQUESTS, sampling)) == tokens_of(expected)
 
 
 def test_large_key_biases_do_not_blur_the_scores_in_bf16(tmp_path):
@@ -133,7 +106,8 @@ def test_large_key_biases_do_not_blur_the_scores_in_bf16(tmp_path):
     for layer in reference.model.layers:
         layer.self_attn.k_proj.bias.data.view(2, 2, 4)[:, :, 3] = 300
     reference.save_pretrained(tmp_path)
-    model, tokens = build_model(tmp_path, "bf16"), list(range(10, 74))
+    model = build_model(tmp_path, "bf16")
+    tokens = list(range(10, 74))
     decoder = PagedDecoder(model, 32)
     with torch.inference_mode():
         states = [decoder.enter([(9,)]), *(decoder.step([0], [token]) for token in tokens)]
@@ -160,7 +134,8 @@ def assert_as_separate_sequences(architecture, folder, samples, packs):
             theirs = logs[range(len(completion)), completion], -(logs.exp() * logs).sum(1)
             (theirs[0] - 0.3 * theirs[1]).sum().backward()
             torch.testing.assert_close(own, torch.stack(theirs), atol=1e-4, rtol=1e-5)
-    errors, gradients = [], []
+    errors = []
+    gradients = []
     for own, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         errors.append((own.grad - theirs.grad).flatten())
         gradients.append(theirs.grad.flatten())
@@ -187,7 +162,8 @@ def test_long_answers_share_their_prompt_and_give_what_separate_sequences_do(
     monkeypatch.setattr("node.model.memory.footprint._SLICE_LOGITS", 1 << 14)
     monkeypatch.setattr("node.model.attention._MASK_ENTRIES", mask_entries)
     monkeypatch.setattr("node.model.prefix_tree.TREE_TOKENS", 64)
-    rng, prompt = random.Random(0), tuple(range(40))
+    rng = random.Random(0)
+    prompt = tuple(range(40))
     answers = [(first, *rng.choices(range(300), k=30 + first)) for first in range(4)]
     samples = [Sample(prompt, each) for each in (*answers, answers[0], (*answers[1][:9], 299, 0))]
     (only,) = pack(samples, 1024)
@@ -218,8 +194,10 @@ def test_a_strangers_config_cannot_name_code_to_run(tiny, tmp_path):
 )
 def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing(error, tmp_path, monkeypatch):
     random_model("llama", tmp_path)
-    engine, sizes = TorchEngine(build_model(tmp_path, "fp32")), []
-    expected, step = engine.generate(REQUESTS, SAMPLING), PagedDecoder.step
+    engine = TorchEngine(build_model(tmp_path, "fp32"))
+    sizes = []
+    expected = engine.generate(REQUESTS, SAMPLING)
+    step = PagedDecoder.step
 
     def cramped(decoder, parents, tokens):
         sizes.append(len(parents))

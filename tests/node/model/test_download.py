@@ -30,9 +30,13 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         name, *rest = self.path.partition("?")[0].partition("/maker/")[2].split("/")
-        files, status, headers, body = REPOSITORIES.get(name), 200, {}, b""
+        files = REPOSITORIES.get(name)
+        status = 200
+        headers = {}
+        body = b""
         if files is None:
-            status, headers = 401, {"X-Error-Code": "RepoNotFound"}
+            status = 401
+            headers = {"X-Error-Code": "RepoNotFound"}
         elif rest[:1] == ["tree"]:
             listed = [
                 {"type": "file", "path": p, "size": len(d), "oid": tag(p)} for p, d in files.items()
@@ -42,9 +46,11 @@ class Hub(BaseHTTPRequestHandler):
             siblings = [{"rfilename": each} for each in files]
             body = json.dumps({"id": f"maker/{name}", "sha": COMMIT, "siblings": siblings}).encode()
         elif name == "gated":
-            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+            status = 401
+            headers = {"X-Error-Code": "GatedRepo"}
         else:
-            headers, body = {"X-Repo-Commit": COMMIT, "ETag": tag(rest[-1])}, files[rest[-1]]
+            headers = {"X-Repo-Commit": COMMIT, "ETag": tag(rest[-1])}
+            body = files[rest[-1]]
         self.send_response(status)
         for header, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(header, value)
@@ -78,7 +84,7 @@ def test_weights_are_downloaded_in_one_format(name):
 
 
 def test_no_weights_are_downloaded_for_a_tokenizer():
-    assert not [*download.find_model("maker/sharded", with_weights=False).glob("*.safetensors")]
+    assert not list(download.find_model("maker/sharded", with_weights=False).glob("*.safetensors"))
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,8 @@ def unloaded(folder):
 
 
 def loaded(folder):
-    load_weights(model := unloaded(folder), folder)
+    model = unloaded(folder)
+    load_weights(model, folder)
     return model
 
 
@@ -47,7 +48,8 @@ def test_a_sharded_checkpoint_gives_the_model_that_was_saved(architecture, tmp_p
 
 
 def test_only_the_named_tensors_are_written_and_in_place(tmp_path):
-    saved, model = save_model("glm4_moe", tmp_path).state_dict(), unloaded(tmp_path)
+    saved = save_model("glm4_moe", tmp_path).state_dict()
+    model = unloaded(tmp_path)
     held = model.state_dict()
     names = {name for name in held if ".layers.1." in name}
     assert "model.layers.1.mlp.gate.e_score_correction_bias" in names
@@ -64,7 +66,8 @@ def test_a_folder_that_was_rewritten_is_read_anew(tmp_path):
 
 
 def test_the_tensors_of_a_base_model_get_its_prefix(tmp_path):
-    (saved := save_model("gpt2", tmp_path)).transformer.save_pretrained(tmp_path)
+    saved = save_model("gpt2", tmp_path)
+    saved.transformer.save_pretrained(tmp_path)
     assert "wte.weight" in load_file(tmp_path / "model.safetensors")
     assert_same(loaded(tmp_path), saved)
 
@@ -93,7 +96,8 @@ def test_the_stored_head_decides_on_tying_as_in_transformers(tmp_path, head, emb
             del stored["model.embed_tokens.weight"]
 
     edit_tensors(tmp_path, change)
-    ours, theirs = loaded(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
+    ours = loaded(tmp_path)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same(ours, theirs)
     for model in (ours, theirs):
         assert (model.lm_head.weight is model.model.embed_tokens.weight) == is_tied
@@ -109,7 +113,8 @@ def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, kind, text, tied
         tie_word_embeddings=tied,
     )
     scrambled(AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path)
-    ours, theirs = loaded(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
+    ours = loaded(tmp_path)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert ours.config.model_type == text
     torch.testing.assert_close(ours(TOKENS).logits, theirs(TOKENS).logits)
     assert why_only_torch(tmp_path) == "it is multimodal"
@@ -142,7 +147,8 @@ def test_an_adapter_of_a_multimodal_model_changes_its_language_layers(tmp_path, 
     whole.save_pretrained(tmp_path)
     plain = loaded(tmp_path)(TOKENS).logits
     lora = LoraConfig(r=2, target_modules=["q_proj", "qkv", "up_proj"], init_lora_weights=False)
-    (adapted := get_peft_model(whole, lora).eval()).save_pretrained(tmp_path)
+    adapted = get_peft_model(whole, lora).eval()
+    adapted.save_pretrained(tmp_path)
     (tmp_path / "adapter.txt").touch()
     expected = adapted(input_ids=TOKENS).logits
     assert not torch.allclose(plain, expected, atol=1e-2)
@@ -160,7 +166,8 @@ def quantise(folder, block):
             scales = torch.rand(-(-len(weight) // height), -(-weight.shape[1] // width)) + 0.01
             spread = torch.kron(scales, torch.ones(height, width))[: len(weight), : weight.shape[1]]
             stored[key] = (weight / spread).to(torch.float8_e4m3fn)
-            stored[f"{key}_scale_inv"], meant[key] = scales, stored[key].float() * spread
+            stored[f"{key}_scale_inv"] = scales
+            meant[key] = stored[key].float() * spread
 
     edit_tensors(folder, change)
     method = {"quant_method": "fp8", "weight_block_size": block}

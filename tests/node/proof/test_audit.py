@@ -47,7 +47,8 @@ def with_last_proofs(group, proofs):
 def test_proofs_that_pass_as_a_whole_but_are_wrong_at_the_end_do_not_frame_a_validator(tiny):
     # A group's mean is over all its chunks, and that of its witnesses over the last ones alone.
     long = replace_field(tiny.sampling, max_tokens=64, stop=frozenset())
-    (work,), checker = tiny.assignments([0]), tiny.compute.checker
+    (work,) = tiny.assignments([0])
+    checker = tiny.compute.checker
     rules = Thresholds(Limits(8, 1, 0.45, 0.01, 1e-5), FP32.gross)
 
     def judged(group):
@@ -85,15 +86,16 @@ def test_witnesses_that_differ_from_the_certified_ones_are_fraud(tiny, honest_wo
     ):
         claimed = replace_field(honest, witnesses=tuple(made_up))
         assert audited(tiny, group, claimed, certified) == ("fraud", "witness")
-        first_release = replace_field(certified, witnesses=())
-        assert audited(tiny, group, claimed, first_release)[0] == "accepted"
+        unwitnessed = replace_field(certified, witnesses=())
+        assert audited(tiny, group, claimed, unwitnessed)[0] == "accepted"
 
 
 def test_a_validator_in_league_with_a_worker_is_caught_although_only_the_proofs_fail(tiny):
     parquet = tiny.file_from(tiny.as_a(QuantisedWeights), tiny.assignments(range(4)))
     groups = read_groups(parquet, range(4), tiny.recipe)
     group = next(each for each in groups if find(tiny, each, True).check == "toploc")
-    honest, certified = find(tiny, group, certified=False), find(tiny, group, certified=True)
+    honest = find(tiny, group, certified=False)
+    certified = find(tiny, group, certified=True)
     echoed = []
     for top, each in zip(map(top_values, honest.witnesses), group.completions, strict=True):
         proof = np.frombuffer(each.proofs[-1], ">u2").astype(np.int64)[None]
@@ -107,7 +109,8 @@ def test_a_validator_in_league_with_a_worker_is_caught_although_only_the_proofs_
 
 @pytest.mark.parametrize("witnesses", [(), (bytes(768),) * 8, (b"short",) * 8])
 def test_missing_or_malformed_witnesses_are_proof_by_themselves(tiny, honest_work, witnesses):
-    group, claimed = honest_work[0], Finding("accepted", witnesses=witnesses)
+    group = honest_work[0]
+    claimed = Finding("accepted", witnesses=witnesses)
     assert audited(tiny, group, claimed, Finding("accepted")) == ("fraud", "witness")
 
 
@@ -125,7 +128,8 @@ def test_a_margin_that_a_worker_put_between_close_thresholds_blames_no_validator
 
     def against(claimed, judgement, margin):
         statistics = {"worst_margin": margin, "mean_margin": 0.0}
-        certified = Finding(judgement, "sampling" * (judgement == "fraud"), statistics=statistics)
+        check = Check.SAMPLING if judgement == "fraud" else Check.NONE
+        certified = Finding(judgement, check, statistics=statistics)
         return audited(tiny, group, claimed, certified, close)[0]
 
     assert [against(approval, "fraud", margin) for margin in (1.2, 2.1)] == ["accepted", "fraud"]

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 
@@ -10,11 +11,12 @@ from node.proof.thresholds import PROFILES
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Key
 from node.protocol.fields import Blob, digest_of, encode
-from node.protocol.findings import Finding
+from node.protocol.findings import Check, Finding
 from node.protocol.pool import Invite, Submission
 from node.protocol.run import Source
 from node.protocol.tasks import Index, Page, Task
 from sim.cheats.workers import PlantedAnswer
+from tests.support.in_process import InProcessCommands, child_in_process
 from tests.support.weights import read_files
 
 
@@ -27,7 +29,8 @@ def accuse(loopback, tiny, tmp_path):
         index = encode(Index(((0, Blob.of(page)),)))
         sources = (Source(grader, 1, 1, Blob.of(index)),)
         loopback.define(replace(tiny.recipe, sources=sources, grader_version=grader_version))
-        owner, worker = await loopback.owner(), Key()
+        owner = await loopback.owner()
+        worker = Key()
         for blob in (page, index):
             owner.swarm.store.put(blob)
         manifest = await owner.publish(read_files(tiny.folder), 0)
@@ -49,7 +52,18 @@ def accuse(loopback, tiny, tmp_path):
     return write
 
 
-async def test_a_replay_confirms_fraud_given_the_right_checkpoint(accuse, commands, tiny):
+@pytest.fixture
+def called(tmp_path, monkeypatch):
+    """A command has an event loop of its own, so these are called in a thread."""
+    monkeypatch.setattr("node.cli.proof.Child", child_in_process)
+    return InProcessCommands(tmp_path)
+
+
+async def mistake(called, *arguments):
+    return await asyncio.to_thread(called.mistake, "node", "verify", "slash", *arguments)
+
+
+async def test_a_replay_confirms_fraud_given_the_right_checkpoint(accuse, commands, called, tiny):
     await accuse(tiny.as_a(PlantedAnswer))
     result = commands.run("node", "verify", "slash", "--model", tiny.folder, "--json")
     finding, summary = map(json.loads, result.stdout.splitlines())
@@ -57,13 +71,13 @@ async def test_a_replay_confirms_fraud_given_the_right_checkpoint(accuse, comman
 
     other = shutil.copytree(tiny.folder, commands.folder / "other")
     (other / "model.safetensors").write_bytes(b"other")
-    assert "model.safetensors is" in commands.mistake("node", "verify", "slash", "--model", other)
-    assert "intellect-node fetch" in commands.mistake("node", "verify", "slash")
+    assert "model.safetensors is" in await mistake(called, "--model", other)
+    assert "intellect-node fetch" in await mistake(called)
 
 
-async def test_a_replay_clears_a_worker_that_the_owner_wronged(accuse, commands, tiny):
+async def test_a_replay_clears_a_worker_that_the_owner_wronged(accuse, called, tiny):
     await accuse(tiny.compute.generator)
-    result = commands.run("node", "verify", "slash", "--model", tiny.folder)
+    result = await asyncio.to_thread(called.run, "node", "verify", "slash", "--model", tiny.folder)
     assert result.returncode == 1
     assert result.stdout.endswith("The replay finds: accepted.\n")
 
@@ -82,10 +96,10 @@ async def test_a_reward_of_a_grader_that_is_gone_proves_nothing(
 ):
     await accuse(tiny.compute.generator, grader, version)
     (item,) = await open_evidence(tmp_path / "slash")
-    assert item.of_the_accused([Finding("fraud", check)])[0].judgement == judgement
+    assert item.of_the_accused([Finding("fraud", Check(check))])[0].judgement == judgement
 
 
-@pytest.mark.parametrize("change", [{"parquet": b"swapped"}, {"tasks": ()}, {"charge": b""}])
-async def test_evidence_that_was_tampered_with_is_refused(accuse, commands, tiny, change):
+@pytest.mark.parametrize("change", [{"parquet": b"swapped"}, {"tasks": ()}, {"accusation": b""}])
+async def test_evidence_that_was_tampered_with_is_refused(accuse, called, tiny, change):
     await accuse(tiny.compute.generator, **change)
-    assert "not valid evidence" in commands.mistake("node", "verify", "slash")
+    assert "not valid evidence" in await mistake(called)

@@ -27,7 +27,8 @@ def test_it_is_a_mean_by_tokens_in_which_old_groups_fade():
 
 
 def test_the_mildest_int8_group_of_the_tiny_model_is_within_noise_but_unlike_its_key():
-    own, int8 = history_of(8, statistics(0.036)), statistics(0.41)
+    own = history_of(8, statistics(0.036))
+    int8 = statistics(0.41)
     assert judge(int8, 320, FP16).judgement == "accepted"
     assert "whose own is 0.036" in own.objection(int8, 320, FP16)
     assert own.objection(statistics(0.1), 320, FP16) is None
@@ -40,7 +41,8 @@ def test_a_few_values_that_round_apart_fit_a_key_that_has_had_none():
 
 
 def test_a_key_cannot_creep_up_to_what_one_group_is_allowed():
-    history, taken = history_of(8, statistics(0.03)), []
+    history = history_of(8, statistics(0.03))
+    taken = []
     for _ in range(500):
         most = min(history.most_mantissa(320, FP16), limit(FP16, "noise", "mean_mantissa", 320))
         tries = (statistics(most * share / 100) for share in range(100, 0, -1))

@@ -16,7 +16,8 @@ def splitmix64(seed, counter):
 
 def test_the_noise_is_splitmix64_in_whole_numbers():
     assert splitmix64(0, 1) == 0xE220A8397B1DCDAF
-    seed, position = (1 << 63) - 5, 70_000
+    seed = (1 << 63) - 5
+    position = 70_000
     bits = [splitmix64(seed, (position << 20) + lane + 1) >> 41 for lane in range(300)]
     expected = [-math.log(-math.log((each + 0.5) / 2**23)) for each in bits]
     noise = gumbel(torch.tensor([seed]), torch.tensor([position]), 300)

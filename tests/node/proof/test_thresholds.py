@@ -19,21 +19,22 @@ from node.proof.thresholds import (
 from node.protocol.fields import decode, encode
 from node.protocol.thresholds import Limits, Mean, Statistics, Thresholds
 
-FP32, BF16 = PROFILES["fp32"], PROFILES["bf16"]
+FP32 = PROFILES["fp32"]
+BF16 = PROFILES["bf16"]
 LENGTHS = (1, 16, 500, 1024, 32_000, 256 * 131_072)
 STORED = {"noise": Limits(16, 5, 2.2, 1.0, 0.0045), "gross": Limits(48, 16, 7, 5, 0.03)}
 
 groups = st.tuples(st.builds(Statistics, *[st.floats(0, 100)] * 5), st.integers(1, LENGTHS[-1]))
-surveys = st.builds(
-    CalibrationSample, st.sampled_from([*PROFILES]), st.lists(groups, min_size=1, max_size=6)
+samples = st.builds(
+    CalibrationSample, st.sampled_from(list(PROFILES)), st.lists(groups, min_size=1, max_size=6)
 )
 
 
-def limits(thresholds):
-    return [limit(thresholds, *each) for each in PLACES]
-
-
 PLACES = [(level, name, tokens) for level in LEVELS for name in CHECKS for tokens in LENGTHS]
+
+
+def limits(thresholds):
+    return [limit(thresholds, level, name, tokens) for level, name, tokens in PLACES]
 
 
 def allows_all_that(wide, narrow):
@@ -68,22 +69,22 @@ def test_means_that_were_stored_apart_take_the_place_of_those_numbers():
     means = {"noise": BF16.noise, "gross": BF16.gross}
     found = decode(encode(STORED | {"means": means, "mixture": True}), Thresholds)
     assert found == replace(BF16, mixture=True)
-    assert [*decode(encode(found), dict)] == ["noise", "gross", "mixture"]
+    assert list(decode(encode(found), dict)) == ["noise", "gross", "mixture"]
 
 
-@given(surveys)
-def test_suggested_thresholds_pass_what_was_measured(survey):
-    found = decode(encode(suggest(survey)), Thresholds)
-    assert {judge(*each, found).judgement for each in survey.honest} == {"accepted"}
+@given(samples)
+def test_suggested_thresholds_pass_what_was_measured(sample):
+    found = decode(encode(suggest(sample)), Thresholds)
+    assert {judge(*each, found).judgement for each in sample.honest} == {"accepted"}
     assert contradiction(found) is None
 
 
-@given(surveys)
-def test_the_widest_of_two_narrows_neither(survey):
-    for other in (PROFILES[survey.precision], Thresholds(**STORED)):
-        both = limits(widest(other, suggest(survey)))
+@given(samples)
+def test_the_widest_of_two_narrows_neither(sample):
+    for other in (PROFILES[sample.precision], Thresholds(**STORED)):
+        both = limits(widest(other, suggest(sample)))
         assert allows_all_that(both, limits(other))
-        assert allows_all_that(both, limits(suggest(survey)))
+        assert allows_all_that(both, limits(suggest(sample)))
 
 
 def test_bias_and_spread_are_told_apart():

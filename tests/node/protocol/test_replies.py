@@ -20,31 +20,32 @@ from tests.support.waiting import refused
 
 OWNER = Key()
 RUN = OWNER.sign(Run("test", "0" * 64, None, False))
-CALL, EARLIER = (RunKey(Key(bytes(32)), RUN.digest).sign(heartbeat(n)) for n in (2, 1))
+RPC, EARLIER = (RunKey(Key(bytes(32)), RUN.digest).sign(heartbeat(n)) for n in (2, 1))
 
 
 def read(bodies, expected):
     records = tuple(OWNER.sign(body, RUN.digest).raw for body in bodies)
-    return read_reply(RUN, CALL, expected, encode(Message(records, (b"file",))))
+    return read_reply(RUN, RPC, expected, encode(Message(records, (b"file",))))
 
 
-def standing(call):
-    return MemberStatus(call.digest, Totals(), (), None)
+def member_status(rpc):
+    return MemberStatus(rpc.digest, Totals(), (), None)
 
 
 @pytest.mark.parametrize(
     "reply_to",
     [
-        standing,
-        lambda call: Acknowledgement(call.digest),
-        lambda call: Lease(call.digest, None),
-        lambda call: Receipt(call.digest, 0, "pending"),
-        lambda call: Refusal(call.digest, "busy", ""),
-        lambda call: job_for(call.raw, b"file"),
+        member_status,
+        lambda rpc: Acknowledgement(rpc.digest),
+        lambda rpc: Lease(rpc.digest, None),
+        lambda rpc: Receipt(rpc.digest, 0, "pending"),
+        lambda rpc: Refusal(rpc.digest, "busy", ""),
+        lambda rpc: job_for(rpc.raw, b"file"),
     ],
 )
-def test_a_reply_counts_only_for_the_call_that_it_names(reply_to):
-    kind = type(body := reply_to(CALL))
+def test_a_reply_counts_only_for_the_rpc_that_it_names(reply_to):
+    body = reply_to(RPC)
+    kind = type(body)
     assert read([body], [kind]).need(kind).body == body
     with refused("replayed"):
         read([reply_to(EARLIER)], [kind])
@@ -56,8 +57,10 @@ def test_an_empty_reply_never_counts(expected):
         read([], expected)
 
 
-def test_a_standing_must_come_with_the_callers_own_invite():
+def test_a_member_status_must_come_with_the_callers_own_invite():
     with refused("malformed"):
-        read([standing(CALL)], [Invite, MemberStatus])
+        read([member_status(RPC)], [Invite, MemberStatus])
     with refused("replayed"):
-        read([Invite(OWNER.public, "0" * 64, (), False), standing(CALL)], [Invite, MemberStatus])
+        read(
+            [Invite(OWNER.public, "0" * 64, (), False), member_status(RPC)], [Invite, MemberStatus]
+        )

@@ -22,6 +22,8 @@ def fullest(shape):
             }
         case inspect.LiteralType():
             return max(shape.values, key=len)
+        case inspect.EnumType():
+            return max(shape.cls, key=len)
         case inspect.StrType(pattern=None):
             return "\U00010000" * shape.max_length
         case inspect.StrType():

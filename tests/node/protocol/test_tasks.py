@@ -7,7 +7,9 @@ from node.protocol.run import Source
 from node.protocol.tasks import Draw
 from tests.support.waiting import refused
 
-RUN, KEY, SALT = "11" * 32, "22" * 32, "33" * 32
+RUN = "11" * 32
+KEY = "22" * 32
+SALT = "33" * 32
 SOURCES = [Source("math", 3, 1000, Blob.of(b"a")), Source("code", 1, 10, Blob.of(b"b"))]
 
 

@@ -31,7 +31,8 @@ def test_a_ticket_that_is_cut_or_mistyped_anywhere_is_refused_and_never_repeated
 
 
 def test_a_proof_is_for_one_key_one_owner_and_one_secret():
-    key, other = Key().public, Key().public
+    key = Key().public
+    other = Key().public
     tickets = [TICKET, Ticket(other, (), TICKET.secret), Ticket(TICKET.owner, (), bytes(16))]
     assert len({TICKET.proof(other), *(each.proof(key) for each in tickets)}) == 4
     assert repr(TICKET.secret) not in repr(TICKET)

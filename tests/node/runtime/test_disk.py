@@ -22,7 +22,8 @@ DATA = bytes(100_000)
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
 def test_a_full_disk_and_a_quota_are_known_in_whatever_a_library_raises(code):
-    plain, hiding = OSError(code, os.strerror(code)), RuntimeError("unexpected pos 64 vs 0")
+    plain = OSError(code, os.strerror(code))
+    hiding = RuntimeError("unexpected pos 64 vs 0")
     hiding.__context__ = plain
     for error in (plain, hiding, Exception(f"I/O error: {plain.strerror} (os error {code})")):
         assert str(full_disk_in(error, "/home")) == f"the disk of /home is full ({plain.strerror})"
@@ -31,17 +32,18 @@ def test_a_full_disk_and_a_quota_are_known_in_whatever_a_library_raises(code):
 
 def test_no_cause_is_empty():
     errors = (TimeoutError(), OSError(" "), ValueError("why"))
-    assert [*map(cause_of, errors)] == ["TimeoutError", "OSError", "why"]
+    assert list(map(cause_of, errors)) == ["TimeoutError", "OSError", "why"]
 
 
 def test_outside_a_daemon_a_full_disk_is_an_error_that_tears_nothing(disk):
-    write_atomically(path := disk.path / "file", b"old\n")
+    path = disk.path / "file"
+    write_atomically(path, b"old\n")
     disk.fill(but=20_000)
     with pytest.raises(DiskFull, match=r"disk of .*file is full"):
         write_atomically(path, DATA)
     with pytest.raises(OSError, match="No space"):
         append(path, DATA)
-    assert (path.read_bytes(), len([*disk.path.iterdir()])) == (b"old\n", 2)
+    assert (path.read_bytes(), len(list(disk.path.iterdir()))) == (b"old\n", 2)
 
 
 async def test_a_daemon_says_once_that_it_waits_and_goes_on_when_there_is_room(disk, caplog):
@@ -58,7 +60,11 @@ async def test_a_daemon_says_once_that_it_waits_and_goes_on_when_there_is_room(d
 
 
 def once_it_waits(act):
-    threading.Thread(target=lambda: (wait_for(trouble), act()), daemon=True).start()
+    def wait_and_act():
+        wait_for(trouble)
+        act()
+
+    threading.Thread(target=wait_and_act, daemon=True).start()
 
 
 def test_ctrl_c_ends_a_wait_that_holds_the_event_loop_still(disk):
@@ -110,7 +116,8 @@ def test_a_log_on_a_full_disk_has_whole_lines_and_catches_up(disk):
             logging.warning(text)
             input("logged\\n")
     """
-    pipe, path = subprocess.PIPE, disk.path / "log"
+    pipe = subprocess.PIPE
+    path = disk.path / "log"
     with (
         path.open("wb") as log,
         subprocess.Popen(

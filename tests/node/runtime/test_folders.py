@@ -16,7 +16,8 @@ def steps(tmp_path):
 
 @pytest.mark.parametrize("copy", [export_folder, update_folder])
 def test_editing_a_copy_leaves_the_original_alone(steps, tmp_path, copy):
-    copy(steps[0], out := tmp_path / "out")
+    out = tmp_path / "out"
+    copy(steps[0], out)
     for path in out.iterdir():
         with path.open("r+b") as file:
             file.write(b"edited")
@@ -30,7 +31,8 @@ def test_weights_that_are_shared_are_read_only(steps, tmp_path):
 
 
 def test_what_a_user_added_or_edited_outlives_an_update_and_a_removal(steps, tmp_path):
-    update_folder(steps[0], out := tmp_path / "out")
+    out = tmp_path / "out"
+    update_folder(steps[0], out)
     added = {"README.md": b"mine", "quantised.safetensors": b"mine"}
     for name, data in (added | {"config.json": b"edited"}).items():
         (out / name).write_bytes(data)
@@ -44,8 +46,9 @@ def test_what_a_user_added_or_edited_outlives_an_update_and_a_removal(steps, tmp
 
 @pytest.mark.parametrize("copy", [export_folder, update_folder])
 def test_a_full_disk_leaves_the_old_folder_whole(steps, disk, copy):
-    copy(steps[0], out := disk.path / "out")
+    out = disk.path / "out"
+    copy(steps[0], out)
     disk.fill(but=20_000)
     with pytest.raises(DiskFull):
         copy(steps[1], out)
-    assert (read_files(out), len([*disk.path.iterdir()])) == (model(0), 2)
+    assert (read_files(out), len(list(disk.path.iterdir()))) == (model(0), 2)

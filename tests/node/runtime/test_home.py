@@ -15,7 +15,8 @@ YEAR = 365 * 86400 * 10**9
 
 def test_a_home_keeps_its_key_private_and_its_memory(tmp_path):
     with Home(tmp_path) as home:
-        key, sequence = home.key.public, max(home.next_sequence() for _ in range(9))
+        key = home.key.public
+        sequence = max(home.next_sequence() for _ in range(9))
         home.bootstraps(["a"])
     assert (tmp_path / "key.json").stat().st_mode & 0o777 == 0o600
     with Home(tmp_path) as home:
@@ -59,7 +60,8 @@ def sign_some(path, clock=time.time_ns, count=3):
 def test_a_damaged_memory_is_set_aside_and_sequences_still_rise(tmp_path, name, damage):
     before = sign_some(tmp_path)
     too_high = json.dumps({"reserved": 1 << 62, "version": 1 + (name == "home.json")}).encode()
-    (tmp_path / name).write_bytes(content := DAMAGE.get(damage, too_high))
+    content = DAMAGE.get(damage, too_high)
+    (tmp_path / name).write_bytes(content)
     assert remembered_bootstraps(tmp_path) == []
     assert sign_some(tmp_path, clock=lambda: 0)[0] > before[-1]
     assert (tmp_path / f"{name}.damaged").read_bytes() == content
@@ -75,8 +77,10 @@ def test_a_memory_from_a_newer_release_is_left_alone(tmp_path, name):
 
 @pytest.mark.parametrize("restored", ["key.json", "*"])
 def test_sequences_rise_after_an_old_backup_is_restored(tmp_path, restored):
-    sign_some(home := tmp_path / "home")
-    (backup := tmp_path / "backup").mkdir()
+    home = tmp_path / "home"
+    sign_some(home)
+    backup = tmp_path / "backup"
+    backup.mkdir()
     for path in home.glob(restored):
         shutil.copy(path, backup)
     latest = [sign_some(home) for _ in range(5)][-1]
@@ -120,7 +124,8 @@ def test_remembered_peers_are_merged_newest_first_and_bounded(tmp_path):
         home.remember_peers(["/2/p2p/b"])
     with Home(tmp_path) as home:
         assert home.peers == ["/2/p2p/b", "/1/p2p/c", "/1/p2p/a"]
-        home.remember_peers(many := [f"/1/p2p/{n}" for n in range(MAX_REMEMBERED - 1)])
+        many = [f"/1/p2p/{n}" for n in range(MAX_REMEMBERED - 1)]
+        home.remember_peers(many)
         assert home.peers == [*many, "/2/p2p/b"]
 
 

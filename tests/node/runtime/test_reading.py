@@ -19,9 +19,8 @@ def test_the_stated_depth_is_exact():
 
 @pytest.mark.parametrize("depth", [600, 100_000])
 def test_a_deep_or_huge_model_config_is_refused(tmp_path, depth):
-    (path := tmp_path / "config.json").write_text(
-        f'{{"model_type": "qwen2", "x": {"[" * depth}{"]" * depth}}}'
-    )
+    path = tmp_path / "config.json"
+    path.write_text(f'{{"model_type": "qwen2", "x": {"[" * depth}{"]" * depth}}}')
     with pytest.raises(UserError, match=r"config\.json: nested more than"):
         safe_settings(tmp_path)
     os.truncate(path, 1 << 30)

@@ -20,7 +20,8 @@ USES = {
 
 @pytest.fixture
 def temporary(tmp_path, monkeypatch):
-    (folder := tmp_path / "temporary").mkdir()
+    folder = tmp_path / "temporary"
+    folder.mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder
@@ -36,13 +37,14 @@ def using(kind):
 
 @pytest.mark.parametrize("kind", USES)
 def test_what_is_in_use_stays_and_what_a_kill_left_is_cleared(temporary, kind):
-    (mine := temporary / "mine").touch()
+    mine = temporary / "mine"
+    mine.touch()
     with using(kind) as process:
         clear_leftovers()
-        assert len([*temporary.iterdir()]) == 2
+        assert len(list(temporary.iterdir())) == 2
         process.kill()
     clear_leftovers()
-    assert [*temporary.iterdir()] == [mine]
+    assert list(temporary.iterdir()) == [mine]
 
 
 def test_any_command_clears_the_temporary_folder_and_a_daemon_its_home(temporary, tmp_path):
@@ -53,16 +55,16 @@ def test_any_command_clears_the_temporary_folder_and_a_daemon_its_home(temporary
     for start in (lambda: Commands(tmp_path).run("node", "--version"), open_home):
         with using("folder") as process:
             process.kill()
-        assert [*temporary.iterdir()]
+        assert list(temporary.iterdir())
         start()
-        assert not [*temporary.iterdir()]
+        assert not list(temporary.iterdir())
 
 
 def test_a_childs_folders_go_with_it(temporary):
     with Child(ScratchFolder) as child:
         assert child.remote.path.exists()
-        assert [*temporary.iterdir()]
-    assert not [*temporary.iterdir()]
+        assert list(temporary.iterdir())
+    assert not list(temporary.iterdir())
 
 
 def test_the_source_makes_no_temporary_folder_in_another_way():

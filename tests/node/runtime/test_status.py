@@ -10,10 +10,12 @@ from tests.support.waiting import eventually
 
 
 def test_health_goes_by_the_state_whatever_the_text():
-    status, troubled = Status("key", "name"), []
+    status = Status("key", "name")
+    troubled = []
     for state in get_args(State):
         status.doing(Activity(state, "waiting to be slashed"))
-        troubled += [state] * (status.trouble() == "waiting to be slashed")
+        if status.trouble() == "waiting to be slashed":
+            troubled.append(state)
     assert troubled == ["cut-off", "stuck", "slashed"]
 
 
@@ -26,7 +28,8 @@ def test_a_status_of_the_first_release_opens(tmp_path):
 
 async def test_a_running_node_mends_its_damaged_status(tmp_path, monkeypatch):
     monkeypatch.setattr("node.runtime.status._WRITE_SECONDS", 0.01)
-    status, path = Status("key", "name"), tmp_path / "status.json"
+    status = Status("key", "name")
+    path = tmp_path / "status.json"
     async with background(status.keep_written(tmp_path)):
         await eventually(path.exists)
         for content in DAMAGE.values():

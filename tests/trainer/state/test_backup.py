@@ -46,7 +46,8 @@ def test_a_backup_resumes_the_run_and_a_worker_that_stayed_up_carries_on(command
     trainer, backed_up, lines = start_trainer()
     ledgers = commands.folder / "worker" / "ledgers"
     wait_for(lambda: len(steps_in(lines)) >= 3, 180)
-    size = (copy := ledgers / f"{first['run']}.ledger").stat().st_size
+    copy = ledgers / f"{first['run']}.ledger"
+    size = copy.stat().st_size
     wait_for(lambda: copy.stat().st_size > size)  # An entry that the backup lacks.
     trainer.kill()
     trainer.wait()

@@ -20,7 +20,8 @@ ODD = DAMAGE | {
 
 @pytest.mark.parametrize("damage", ODD)
 def test_a_damaged_run_is_never_taken_for_an_absent_one(tmp_path, damage):
-    (folder := tmp_path / "results" / "a").mkdir(parents=True)
+    folder = tmp_path / "results" / "a"
+    folder.mkdir(parents=True)
     (folder / "run.json").write_bytes(ODD[damage])
     with pytest.raises(UserError, match=r"run\.json is damaged.*restore it from a backup"):
         find_results(tmp_path, None)
@@ -35,7 +36,9 @@ def test_a_damaged_control_file_says_how_to_get_a_new_one(tmp_path, damage):
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_head_gives_way_to_the_next(tmp_path, damage):
-    run = (owner := Key()).sign(Run("test", "0" * 64, None))
+    owner = Key()
+    run = owner.sign(Run("test", "0" * 64, None))
     (tmp_path / "head").write_bytes(DAMAGE[damage])
-    assert Heads(run, tmp_path / "head").offer(raw := owner.sign(head_record(1), run.digest).raw)
+    raw = owner.sign(head_record(1), run.digest).raw
+    assert Heads(run, tmp_path / "head").offer(raw)
     assert (tmp_path / "head").read_bytes() == raw

@@ -13,8 +13,10 @@ from trainer.state.transcripts import Transcripts
 
 class Kept:
     def __init__(self, tiny, folder, limit=math.inf):
-        self.bench, self.rng = Bench(steps=100), random.Random(0)
-        self.worker, self.folder = self.bench.join(), folder
+        self.bench = Bench(steps=100)
+        self.rng = random.Random(0)
+        self.worker = self.bench.join()
+        self.folder = folder
         self.store = RolloutStore(folder, limit, tiny.sampling, lambda _: "laptop", lambda n: n)
         self.bench.batches.on_unused = self.store.note_unused
         self.text = Transcripts(folder, tiny.description, tiny.recipe)
@@ -57,7 +59,8 @@ async def test_past_the_limit_the_unused_go_first_and_then_the_oldest(tiny, tmp_
 
 
 async def test_a_damaged_file_costs_only_its_own_groups(tiny, tmp_path, caplog):
-    await (kept := Kept(tiny, tmp_path)).step()
+    kept = Kept(tiny, tmp_path)
+    await kept.step()
     files_in(tmp_path)[0].path.write_bytes(b"PAR1")
     assert kept.fates() == [(1, False)]
     assert "is damaged" in caplog.text
@@ -74,7 +77,8 @@ async def test_a_damaged_file_costs_only_its_own_groups(tiny, tmp_path, caplog):
     ],
 )
 def test_a_task_with_no_score_never_makes_a_step_the_best(worse, better):
-    worse, better = Best.of(0, worse, 0), Best.of(0, better, 0)
+    worse = Best.of(0, worse, 0)
+    better = Best.of(0, better, 0)
     assert (better.replaces(worse), worse.replaces(better)) == (True, False)
 
 
@@ -87,4 +91,4 @@ async def test_the_best_outlasts_worse_ones_and_restarts(tiny, tmp_path, measure
         await KeptPolicies(tmp_path, KeepConfig(), None).measured(
             tiny.folder, Best(step, reward, edits)
         )
-    assert ([*kept_in(tmp_path)], best_in(tmp_path).step) == ([best], best)
+    assert (list(kept_in(tmp_path)), best_in(tmp_path).step) == ([best], best)

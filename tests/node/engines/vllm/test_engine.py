@@ -49,7 +49,8 @@ def test_long_groups_are_accepted_under_thresholds_that_torch_calibrated(
 ):
     """On a GPU, vLLM compiles the model."""
     folder = whole_model("qwen2", tmp_path, large_key_biases, width=128)
-    thresholds, worker = calibrated(folder, precision), Worker(folder, precision)
+    thresholds = calibrated(folder, precision)
+    worker = Worker(folder, precision)
     with Child(partial(VllmEngine, enforce_eager=eager), folder, precision, 8192) as child:
         worker.engine.generate = child.remote.generate
         shapes = ((4, 125), (16, 2000), (1, 8000))

@@ -7,7 +7,8 @@ from node.protocol.fields import GiB
 from node.runtime.hardware import Card
 from tests.support.models import random_model
 
-IDLE, SHARED = Card("0", "H100", 80 * GiB, 80 * GiB), Card("1", "H100", 80 * GiB, 40 * GiB)
+IDLE = Card("0", "H100", 80 * GiB, 80 * GiB)
+SHARED = Card("1", "H100", 80 * GiB, 40 * GiB)
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
 
 

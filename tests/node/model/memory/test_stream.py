@@ -60,7 +60,8 @@ def scores(model, some):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    random_model("llama", path := tmp_path_factory.mktemp("llama"), num_hidden_layers=LAYERS)
+    path = tmp_path_factory.mktemp("llama")
+    random_model("llama", path, num_hidden_layers=LAYERS)
     return path
 
 
@@ -74,7 +75,8 @@ def footprint(folder, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """The layers that are read, in order."""
-    found, real = [], streams.load_weights
+    found = []
+    real = streams.load_weights
 
     def load_weights(model, folder, names):
         found.extend(int(name.split(".")[2]) for name in names if "down_proj" in name)
@@ -87,7 +89,8 @@ def reads(monkeypatch):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_streamed_model_gives_the_whole_ones_very_results(architecture, tmp_path):
     random_model(architecture, tmp_path)
-    whole, stream = build_model(tmp_path, "fp32"), streamed(tmp_path)
+    whole = build_model(tmp_path, "fp32")
+    stream = streamed(tmp_path)
     some = samples(3, 70)
     expected = [each.run(whole).hidden for each in pack(some, 0)]
     in_turns = [(0, lambda each=each: each.run(stream.model).hidden) for each in pack(some, 0)]
@@ -95,7 +98,8 @@ def test_a_streamed_model_gives_the_whole_ones_very_results(architecture, tmp_pa
     assert all(map(torch.equal, stream.run(in_turns), expected))
     stream._budget.total = 0
     assert scores(stream.model, some) == scores(whole, some)
-    requests, sampling = [Request((1, 2, 3), (4, 5))], Sampling(2, 6, 1.0)
+    requests = [Request((1, 2, 3), (4, 5))]
+    sampling = Sampling(2, 6, 1.0)
     engines = StreamedEngine(stream, 10**8), TorchEngine(whole, packs=False)
     assert engines[0].generate(requests, sampling) == engines[1].generate(requests, sampling)
 
@@ -103,14 +107,16 @@ def test_a_streamed_model_gives_the_whole_ones_very_results(architecture, tmp_pa
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_so_does_one_in_half_precision_whose_head_is_its_embedding(precision, tmp_path):
     random_model("qwen3", tmp_path, tie_word_embeddings=True)
-    expected = scores(build_model(tmp_path, precision), some := samples(2, 40))
+    some = samples(2, 40)
+    expected = scores(build_model(tmp_path, precision), some)
     assert scores(streamed(tmp_path, precision=precision).model, some) == expected
 
 
 @pytest.mark.parametrize(("at_once", "waves"), [(4, 1), (3, 2), (1, 4)])
 def test_a_layer_is_read_once_for_all_the_packs_that_fit(folder, footprint, reads, at_once, waves):
     total = at_once * footprint.waiting(LENGTH) + footprint.stage(LENGTH, layers=2)
-    model, some = streamed(folder, total).model, samples(4)
+    model = streamed(folder, total).model
+    some = samples(4)
     assert scores(model, some) == scores(build_model(folder, "fp32"), some)
     assert reads[:LAYERS] == list(range(LAYERS))
     assert waves * (LAYERS - 2) <= len(reads) <= waves * LAYERS
@@ -141,7 +147,8 @@ def test_another_policy_replaces_every_weight(folder, tmp_path):
     other = random_model("llama", tmp_path, seed=1, num_hidden_layers=LAYERS)
     other.model.norm.weight.data += 1
     other.save_pretrained(tmp_path)
-    stream, some = streamed(folder, 10**9), samples(1, 20)
+    stream = streamed(folder, 10**9)
+    some = samples(1, 20)
     stream.room = 10**9
     scores(stream.model, some)
     StreamedEngine(stream, 0).load(tmp_path)
@@ -149,7 +156,8 @@ def test_another_policy_replaces_every_weight(folder, tmp_path):
 
 
 def test_a_failed_read_is_reported_and_leaves_no_unread_weights(folder, tmp_path):
-    stream, some = streamed(shutil.copytree(folder, tmp_path / "a"), 10**9), samples(2)
+    stream = streamed(shutil.copytree(folder, tmp_path / "a"), 10**9)
+    some = samples(2)
     stream.room = 10**9
     (tmp_path / "a").rename(tmp_path / "b")
     with pytest.raises(UserError, match="cannot read"):
