@@ -1,7 +1,7 @@
 """Train a language model by reinforcement learning, on this machine and on those of your friends.
 
 These functions run the commands in other processes. This package imports nothing else of the
-project, so it works beside your own `trainer.py` or `node.py`. See `docs/python.md`.
+project, so it works beside your own `trainer.py` or `node.py`. See `docs/train.md`.
 """
 
 from intellect_node._api import Result, evaluate, fetch, train

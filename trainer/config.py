@@ -1,4 +1,7 @@
-"""A run's config: its keys, their defaults, and the rules that hold between them."""
+"""A run's config: its keys, their defaults, and the rules that hold between them.
+
+`docs/reference.md` describes every key.
+"""
 
 import math
 import os

@@ -50,7 +50,7 @@ Waiting = Callable[[Activity], None]
 class NatReport(msgspec.Struct, frozen=True):
     """How a node can be reached.
 
-    `kinds` has a fixed name for each IP version, which `docs/homes.md` lists.
+    `kinds` has a fixed name for each IP version, which `docs/networking.md` lists.
     """
 
     kinds: dict[str, str] = {}

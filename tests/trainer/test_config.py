@@ -75,7 +75,7 @@ def test_the_manual_has_every_key():
             else:
                 yield prefix + field.name
 
-    manual = (ROOT / "docs" / "config.md").read_text()
+    manual = (ROOT / "docs" / "reference.md").read_text()
     assert [key for key in keys(Config) if f"`{key}`" not in manual] == []
 
 

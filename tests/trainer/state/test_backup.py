@@ -1,4 +1,4 @@
-"""The backup that `docs/training.md` describes, taken and restored with that page's commands."""
+"""The backup that `docs/train.md` describes, taken and restored with that page's commands."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import pytest
 from tests.support.runs import ENDLESS, drain
 from tests.support.waiting import wait_for
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "training.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "train.md").read_text()
 
 
 def run_from_the_manual(commands, marker):

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from node.proof.rollouts import Completion, Group
+from node.protocol.findings import Check
 from tests.support.bench import NONE, SIGNAL, Bench
 from trainer.config import KeepConfig
 from trainer.state.kept import Best, KeptPolicies, best_in, kept_in
@@ -25,7 +26,7 @@ class Kept:
         samples = [Completion(tuple(self.rng.choices(range(5), k=40)), ()) for _ in range(2)]
         groups = [Group(n, (1, 5), tuple(samples), r) for n, r in enumerate((SIGNAL, NONE, SIGNAL))]
         self.bench.hand_in(self.worker, self.bench.batches.step, groups)
-        self.bench.judge()
+        self.bench.judge(check=Check.NONE)
         await self.store.keep(
             self.bench.batches.step + 1, self.bench.steps.take_batch()[0], "trained"
         )
