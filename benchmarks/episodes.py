@@ -24,10 +24,13 @@ from node.protocol.run import OWNER, Model, Recipe, Sampling
 from node.protocol.tasks import Assignment, Task
 from node.rewards.capabilities import capabilities_from
 
-TURNS, REPLY, OBSERVED = 4, 32, 16
+TURNS = 4
+REPLY = 32
+OBSERVED = 16
 DRAWN = TURNS * REPLY
 LENGTH = DRAWN + (TURNS - 1) * OBSERVED
-PROMPTS, SEEDS = [tuple(range(n, n + 64)) for n in (1000, 2000)], tuple(range(8))
+PROMPTS = [tuple(range(n, n + 64)) for n in (1000, 2000)]
+SEEDS = tuple(range(8))
 EPISODES = Sampling(len(SEEDS), LENGTH, 1.0, max_turns=TURNS, max_turn_tokens=REPLY)
 
 
@@ -39,9 +42,10 @@ class Digits:
         return "7" * OBSERVED
 
 
-def timed(work, *arguments):
+def seconds_of(work, *arguments):
     started = time.perf_counter()
-    return work(*arguments), time.perf_counter() - started
+    work(*arguments)
+    return time.perf_counter() - started
 
 
 def work_of(episode=UNSET):
@@ -57,27 +61,29 @@ def one_prefill(model, groups):
 
 def main() -> None:
     folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    model, capabilities = (
-        build_model(folder, "fp32"),
-        capabilities_from(False, [f"{__file__}:Digits"]),
-    )
+    model = build_model(folder, "fp32")
+    capabilities = capabilities_from(False, [f"{__file__}:Digits"])
     shape = Model("", "", "", 0, model.config.vocab_size, model.config.hidden_size)
     compute = start_compute(Recipe(shape, "fp32", EPISODES, (), 64), None, capabilities)
-    work, make = work_of(Episode(capabilities.plugins[-1].label)), compute.generator.make_groups
+    work = work_of(Episode(capabilities.plugins[-1].label))
+    make = compute.generator.make_groups
 
     def validate(groups):
         assigned = [*zip(work, groups, strict=True)]
         findings = compute.checker.judge(folder, assigned, PROFILES["fp32"], EPISODES)
         assert all(each.judgement == "accepted" for each in findings), findings
 
-    validate(groups := make(folder, work, EPISODES))
+    groups = make(folder, work, EPISODES)
+    validate(groups)
     assert {each.length for group in groups for each in group.completions} == {LENGTH}
     rounds = []
     for _ in range(3):
-        playing = timed(make, folder, work, EPISODES)[1]
-        singles = [timed(make, folder, work_of(), Sampling(8, n, 1.0))[1] for n in (LENGTH, DRAWN)]
-        checking = timed(validate, groups)[1] / timed(one_prefill, model, groups)[1]
-        rounds.append((playing / singles[0], playing / singles[1], checking))
+        episodes = seconds_of(make, folder, work, EPISODES)
+        singles = [
+            seconds_of(make, folder, work_of(), Sampling(8, n, 1.0)) for n in (LENGTH, DRAWN)
+        ]
+        checking = seconds_of(validate, groups) / seconds_of(one_prefill, model, groups)
+        rounds.append((episodes / singles[0], episodes / singles[1], checking))
     names = [f"Generating, over single turns of {n} tokens" for n in (LENGTH, DRAWN)]
     for name, *ratios in zip([*names, "Validating, over one prefill"], *rounds, strict=True):
         print(f"{name}: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")

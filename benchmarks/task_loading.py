@@ -27,17 +27,17 @@ from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.sources import load_problems
 
 WORDS = "let the number of each be such that find sum value if and triangle integer 17 x^2".split()  # noqa: SIM905
+CASES = {"inputs": ["1 2 3 " * 60] * 10, "outputs": ["42"] * 10}
 
 
 def write_tasks(path: Path) -> None:
     rng = random.Random(0)
     with path.open("w") as file:
         for number in range(285_000):
-            kind, words, info = "verifiable_math", 60, {"ground_truth": str(number)}
-            if number % 285 < 26:
-                cases = {"inputs": ["1 2 3 " * 60] * 10, "outputs": ["42"] * 10}
-                kind, words, info = "prime_rl_code", 230, {"test_cases": json.dumps(cases)}
-            prompt = " ".join(rng.choices(WORDS, k=words))
+            is_code = number % 285 < 26
+            prompt = " ".join(rng.choices(WORDS, k=230 if is_code else 60))
+            kind = "prime_rl_code" if is_code else "verifiable_math"
+            info = {"test_cases": json.dumps(CASES)} if is_code else {"ground_truth": str(number)}
             row = {"prompt": prompt, "task_type": kind, "verification_info": json.dumps(info)}
             print(json.dumps(row), file=file)
 
@@ -53,18 +53,18 @@ async def held_by_a_node(recipe: Recipe, pages: Path) -> float:
 
 
 def main(folder: Path) -> None:
-    write_tasks(path := folder / "tasks.jsonl")
+    path = folder / "tasks.jsonl"
+    write_tasks(path)
     source = {"source": str(path), "graded_by": "worker"}  # So that a node holds the answers too.
     table = {"model": DEFAULT_MODEL, "steps": 1, "tasks": source}
-    config, capabilities, base = (
-        config_from(table, path),
-        Capabilities(code=True),
-        StartingModel(DEFAULT_MODEL),
-    )
+    config = config_from(table, path)
+    capabilities = Capabilities(code=True)
+    base = StartingModel(DEFAULT_MODEL)
     start = time.perf_counter()
     sets = [load_problems(config.tasks, 0, capabilities)]
     tasks = prepare_tasks(config, sets, base.chat(), base.context, capabilities, folder / "pages")
-    ours, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    ours = time.perf_counter() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(*tasks.summary(), sep="\n")
 
     start = time.perf_counter()

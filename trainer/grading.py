@@ -1,4 +1,4 @@
-"""The grader of a run that its owner grades. It works beside the event loop."""
+"""Runs `Rewards` beside the trainer's event loop, in a run that its owner grades."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from node.compute.grading import grading_tokenizer, texts_of
+from node.compute.grading import decode_with_messages, grading_tokenizer
 from node.environments.chat_codec import ChatCodec
 from node.errors import UserError
 from node.proof.rollouts import Group
@@ -21,31 +21,37 @@ from node.protocol.run import OWNER, Run, Source, recipe_of
 from node.protocol.tasks import Task
 from node.rewards.calling import TrainerState
 from node.rewards.capabilities import Capabilities
+from node.rewards.inputs import DecodedGroup, GradingSpec
+from node.rewards.rewards import Rewards, Scores
 from node.rewards.scores import RewardFailed
 from node.runtime.logs import warn_once
 from trainer.config import Config
 from trainer.pool.groups import FAILED_GRADING, Grading
-from trainer.rewards.scorer import Scorer, Scores
 from trainer.tasks.prepared import reader_of
-from trainer.tasks.rewards import GradingSpec
+from trainer.tasks.rewards import owners_rewards
 
 # After this many failures in a row each try waits twice as long as the last, up to a limit. The
 # groups that then pile up hold the workers back, so that an outage of a judge wastes little work.
-_PATIENCE, _LONGEST_PAUSE = 8, 60.0
+_PATIENCE = 8
+_LONGEST_PAUSE = 60.0
 
-# Each becomes a figure of every step, and a gauge.
-_MAX_LOGGED_NAMES, _MAX_NAME_LENGTH = 256, 100
+# Each becomes a metric of every step, and a gauge.
+_MAX_LOGGED_NAMES = 256
+_MAX_NAME_LENGTH = 100
 
 log = logging.getLogger(__name__)
 
 
 class OwnerGrader:
-    """`assignments` makes what gives the tasks with their answers."""
+    """Grades groups in threads, and slows down while grading fails.
+
+    `assignments` makes what gives the tasks with their answers.
+    """
 
     def __init__(
         self,
         config: Config,
-        scorer: Scorer,
+        rewards: Rewards,
         threads: ThreadPoolExecutor,
         run: Signed[Run],
         description: Path,
@@ -53,14 +59,15 @@ class OwnerGrader:
     ) -> None:
         self.assignments = assignments
         self.parallel = config.grading.parallel
-        self.functions = scorer.functions()
+        self.functions = rewards.versions()
         self._steps = config.steps
-        self._scorer = scorer
+        self._rewards = rewards
         self._threads = threads
-        self._tokenizer = grading_tokenizer(description, recipe_of(run).sampling)
-        self._chat_codec = ChatCodec(self._tokenizer, recipe_of(run).sampling)
+        sampling = recipe_of(run).sampling
+        self._chat_codec = ChatCodec(grading_tokenizer(description, sampling), sampling)
         self._turns = asyncio.Semaphore(self.parallel)
-        self._failures, self._last_failure = 0, ""
+        self._failures = 0
+        self._last_failure = ""
         self._logged_names: set[str] = set()
 
     @property
@@ -73,10 +80,10 @@ class OwnerGrader:
         if scores is None:
             return FAILED_GRADING
         metrics = [("reward_failures", 0.0), *_metrics(scores, self._logged_names)]
-        return Grading(scores.for_training, scores.reply.rewards, metrics)
+        return Grading(scores.for_training, scores.result.parts, metrics)
 
     async def score(self, task: Task, group: Group, step: int) -> Scores | None:
-        """None, and a line in the log, if grading fails."""
+        """The group's scores. If grading fails, that is logged and the result is None."""
         async with self._turns:
             if self.trouble:
                 await asyncio.sleep(min(_LONGEST_PAUSE, 2.0 ** min(8, self._failures - _PATIENCE)))
@@ -84,20 +91,17 @@ class OwnerGrader:
                 loop = asyncio.get_running_loop()
                 scores = await loop.run_in_executor(self._threads, self._score, task, group, step)
             except UserError as error:  # A file that is loaded anew may since have been broken.
-                self._failures, self._last_failure = self._failures + 1, str(error)
+                self._failures += 1
+                self._last_failure = str(error)
                 log.warning("%s; that group is left out", error)
                 return None
         self._failures = 0
         return scores
 
     def _score(self, task: Task, group: Group, step: int) -> Scores:
-        marks = self._chat_codec.sampling.thinking_marks
-        texts = texts_of(self._tokenizer, marks, task, group.completions)
-        tokens = [each.tokens for each in group.completions]
+        decoded = decode_with_messages(self._chat_codec, task, group)
         state = TrainerState(step, self._steps, step / self._steps)
-        key = GradingSpec.within(OWNER, task)
-        played = self._chat_codec.played(task, group.prompt, group.completions)
-        return self._scorer.score(key, texts, tokens, state, task.opening or "", played, marks)
+        return self._rewards.score(GradingSpec.of_task(task, OWNER), decoded, state)
 
 
 @asynccontextmanager
@@ -109,36 +113,38 @@ async def open_grader(
     folder: Path,
     answers: tuple[Source, ...],
 ) -> AsyncIterator[OwnerGrader]:
-    """`folder` has the pages of `answers`. Raises `UserError` if a function cannot work at all."""
+    """The run's grader. `folder` has the pages of `answers`.
+
+    Raises `UserError` if a reward function cannot work at all.
+    """
     read = reader_of(folder)
     assignments = partial(Assignments, run.digest, replace(recipe_of(run), sources=answers), read)
-    with (
-        ThreadPoolExecutor(config.grading.parallel) as threads,
-        closing(Scorer(config.tasks.sources, capabilities, config.grading)) as scorer,
-    ):
+    sources = config.tasks.sources
+    rewards = await asyncio.to_thread(owners_rewards, sources, capabilities, config.grading)
+    with ThreadPoolExecutor(config.grading.parallel) as threads, closing(rewards):
         for source in answers:
             if not source.plays:  # A function may read anything of an episode.
-                key = GradingSpec.within(OWNER, await TaskPages(read).task(source, 0))
-                await asyncio.to_thread(try_once, scorer, key, config)
+                spec = GradingSpec.of_task(await TaskPages(read).task(source, 0), OWNER)
+                await asyncio.to_thread(_try_once, rewards, spec, config.steps)
         yield await asyncio.to_thread(
-            OwnerGrader, config, scorer, threads, run, description, assignments
+            OwnerGrader, config, rewards, threads, run, description, assignments
         )
 
 
-def try_once(scorer: Scorer, key: GradingSpec, config: Config) -> None:
+def _try_once(rewards: Rewards, spec: GradingSpec, steps: int) -> None:
     """A misspelt column should show before any volunteer has worked."""
-    if key.columns:
+    if spec.columns:
         try:
-            scorer.score(key, ["1", "2"], [[0], [0]], TrainerState(0, config.steps))
+            rewards.score(spec, DecodedGroup(["1", "2"], [[0], [0]]), TrainerState(0, steps))
         except RewardFailed as error:
             raise UserError(f"{error}; it was tried on the completions '1' and '2'") from error
 
 
 def _metrics(scores: Scores, logged: set[str]) -> list[tuple[str, float]]:
-    parts = scores.reply.rewards.items()
+    parts = scores.result.parts.items()
     metrics = [(f"rewards/{name}", r) for name, part in parts for r in part if r is not None]
     metrics += [("unscored", float(each is None)) for each in scores.totals]
-    for name, value in scores.reply.metrics:
+    for name, value in scores.result.metrics:
         if name not in logged and len(logged) == _MAX_LOGGED_NAMES:
             warn_once(
                 f"log_metric has had {_MAX_LOGGED_NAMES} names, and further ones are left out"

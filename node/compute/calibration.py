@@ -30,7 +30,7 @@ from node.runtime.scratch import ScratchFolder
 
 _GROUP_SIZE = 4
 _LONGEST_OPENING = 128
-_OPEN_STEPS = (
+_OPENINGS = (
     "Problem: What is {} times {}? Solution: Let us work step by step.",
     "def clamp(values, low={}, high={}):",
     "In the year {}, a ship with {} people aboard set out to",
@@ -49,7 +49,10 @@ Prompt = tuple[int, ...]
 
 
 class Calibration:
-    """Runs in a child. `tokenizer` stands in for a tokenizer.json that the model's folder lacks."""
+    """Makes honest groups of a model and measures them, in a child.
+
+    `tokenizer` stands in for a tokenizer.json that the model's folder lacks.
+    """
 
     def __init__(
         self,
@@ -65,8 +68,11 @@ class Calibration:
             if tokenizer is None:
                 raise UserError(f"{self._folder} lacks tokenizer.json")
             self._add_tokenizer(tokenizer)
-        self._name, self._precision, self._choice = name, precision, choice
-        self._temperature, self._rng = temperature, random.Random(seed)
+        self._name = name
+        self._precision = precision
+        self._choice = choice
+        self._temperature = temperature
+        self._rng = random.Random(seed)
         self._tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
         self._config = empty_model(self._folder, precision, torch.device("meta")).config
         self._context = context_of(self._config)
@@ -82,7 +88,7 @@ class Calibration:
             return [each for n in lengths for each in self._generate(policy, (), groups, n)]
 
     def check(self, assigned: list[AssignedGroup], on_cpu: bool = False) -> CalibrationSample:
-        """After vLLM has generated, restart the child first: only that frees the device."""
+        """Measure these groups. After vLLM, restart the child first: only that frees the device."""
         choice = replace(self._choice, device="cpu") if on_cpu else self._choice
         honest = self._measure(self._load(self._precision, choice), assigned)
         return self._conclude(assigned, honest, choice)
@@ -98,7 +104,8 @@ class Calibration:
         deadline = time.monotonic() + seconds
         assigned: list[AssignedGroup] = []
         honest: Honest = []
-        reached, affordable = 0, _ROUNDS[0][1]
+        reached = 0
+        _, affordable = _ROUNDS[0]
         for groups, wanted in _ROUNDS:
             tokens = min(wanted, longest, self._context // 2, affordable)
             if tokens <= reached:
@@ -106,9 +113,11 @@ class Calibration:
             began = time.monotonic()
             with self._refusing_overflow():
                 made = self._generate(policy, prompts, groups, tokens)
-            assigned, honest = assigned + made, [*honest, *self._measure(policy, made)]
+            assigned += made
+            honest = [*honest, *self._measure(policy, made)]
             now = time.monotonic()
-            reached, affordable = tokens, int(tokens * (deadline - now) / (now - began))
+            reached = tokens
+            affordable = int(tokens * (deadline - now) / (now - began))
         del policy
         return self._conclude(assigned, honest, self._choice)
 
@@ -157,7 +166,7 @@ class Calibration:
         ]
 
     def _opening(self, slot: int) -> Prompt:
-        text = _OPEN_STEPS[slot % len(_OPEN_STEPS)].format(*self._rng.sample(range(10, 2000), 2))
+        text = _OPENINGS[slot % len(_OPENINGS)].format(*self._rng.sample(range(10, 2000), 2))
         return tuple(self._tokenizer.encode(text).ids[:_LONGEST_OPENING]) or (0,)
 
     def _measure(self, policy: LoadedPolicy, assigned: list[AssignedGroup]) -> Honest:
@@ -178,7 +187,8 @@ class Calibration:
 
     def _add_tokenizer(self, tokenizer: Path) -> None:
         self._scratch = ScratchFolder()
-        original, self._folder = self._folder, self._scratch.path
+        original = self._folder
+        self._folder = self._scratch.path
         for path in (*original.iterdir(), tokenizer):
             (self._folder / path.name).symlink_to(path.absolute())
 
@@ -197,5 +207,6 @@ def _watching_range(model: PreTrainedModel) -> Iterator[None]:
         for module in model.modules():
             hooks.callback(module.register_forward_hook(note).remove)
         yield
-    if peaks and not (peak := float(peaks[0])) <= _FP16_REACH:
+    peak = float(peaks[0]) if peaks else 0.0
+    if not peak <= _FP16_REACH:  # It may be NaN.
         raise FloatingPointError(f"its activations reach {peak:g}, and {_FP16_REACH:g} is safe")

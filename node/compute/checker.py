@@ -7,10 +7,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from node.compute.grading import grade_completions
+from node.compute.grading import reported_rewards
 from node.compute.policy import LoadedPolicy
 from node.engines.replay import measure
-from node.environments.processes import Environments
+from node.environments.processes import EnvHosts
 from node.environments.replay import check_episodes
 from node.environments.runner import EpisodeRunner
 from node.errors import Refused
@@ -24,21 +24,23 @@ from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, GroupFile
 from node.protocol.thresholds import Thresholds
 from node.rewards.grading import Graders, is_repeatable
+from node.rewards.rewards import Rewards
 from node.rewards.scores import RewardFailed, as_sentence
 from node.runtime.watchdog import patiently
 
 # An environment mostly waits, for a sandbox or a service.
 _REPLAYS_AT_ONCE = 16
+_GRAVEST_FIRST = {"fraud": 0, "inconclusive": 1, "accepted": 2}
 
 
 class Checker:
-    """Always runs on torch, whichever engine generates."""
+    """The half of a compute process that checks groups. It runs on torch, whatever generates."""
 
     def __init__(self, policy: LoadedPolicy, graders: Graders) -> None:
         self._recipe = policy.recipe
         self._policy = policy
-        self._graders = graders
-        self._environments = Environments(graders.capabilities)
+        self._rewards = Rewards(graders)
+        self._env_hosts = EnvHosts(graders.capabilities)
 
     def validate(
         self, folder: Path, files: list[GroupFile], thresholds: Thresholds
@@ -94,8 +96,8 @@ class Checker:
         ]
         replayed = self._replay(pairs, numeric, sampling)
         concluded = (
-            self._conclude(*pairs[n], measurements[n], numeric[n], replayed[n], sampling)
-            for n in range(len(pairs))
+            self._conclude(assignment, group, measurements[n], numeric[n], replayed[n], sampling)
+            for n, (assignment, group) in enumerate(pairs)
         )
         return [failure or next(concluded) for failure in failures]
 
@@ -103,17 +105,19 @@ class Checker:
         self, pairs: Sequence[checks.AssignedGroup], numeric: Sequence[Finding], sampling: Sampling
     ) -> list[Finding | None]:
         """No environment is given replies whose draws have not passed."""
-        chat_codec, longest = self._policy.chat_codec(sampling), self._recipe.longest_prompt
+        chat_codec = self._policy.chat_codec(sampling)
+        longest = self._recipe.longest_prompt
 
         def replay(pair: checks.AssignedGroup, finding: Finding) -> Finding | None:
-            if not pair[0].task.episode or finding.judgement != "accepted":
+            assignment, group = pair
+            if not assignment.task.episode or finding.judgement != "accepted":
                 return None
-            new_play = partial(EpisodeRunner, pair[0], self._environments, chat_codec, longest)
-            return check_episodes(pair[1], new_play, chat_codec.spelled)
+            new_runner = partial(EpisodeRunner, assignment, self._env_hosts, chat_codec, longest)
+            return check_episodes(group, new_runner, chat_codec.spelled)
 
         with patiently(), ThreadPoolExecutor(_REPLAYS_AT_ONCE) as threads:
-            each = threads.map if sampling.max_turns else map
-            return [*each(replay, pairs, numeric)]
+            map_over = threads.map if sampling.max_turns else map
+            return list(map_over(replay, pairs, numeric))
 
     def _conclude(
         self,
@@ -129,9 +133,8 @@ class Checker:
             rewards = replayed or self._check_rewards(assignment, group)
             found = [numeric, rewards, checks.check_endings(group, measured, sampling)]
             # A marginal statistic must not hide behind a lesser doubt: it counts against the key.
-            ranks = {"fraud": 0, "inconclusive": 1, "accepted": 2}
             finding = min(
-                filter(None, found), key=lambda f: (ranks[f.judgement], not f.is_marginal)
+                filter(None, found), key=lambda f: (_GRAVEST_FIRST[f.judgement], not f.is_marginal)
             )
         witnesses = tuple(witness for _, witness in sorted(measured.witnesses.items()))
         logprobs = measured.logprobs if finding.judgement == "accepted" else b""
@@ -140,10 +143,11 @@ class Checker:
         )
 
     def _check_rewards(self, assignment: Assignment, group: Group) -> Finding | None:
-        tokenizer, marks = self._policy.tokenizer, self._recipe.sampling.thinking_marks
+        tokenizer = self._policy.tokenizer
+        marks = self._recipe.sampling.thinking_marks
         try:
-            regraded = grade_completions(
-                self._graders, tokenizer, marks, assignment, group.completions
+            regraded = reported_rewards(
+                self._rewards, tokenizer, marks, assignment, group.completions
             )
         except RewardFailed as error:
             return Finding("inconclusive", Check.GRADING_FAILED, as_sentence(error))

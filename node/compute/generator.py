@@ -8,14 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from node.compute.driver import Driver
-from node.compute.grading import grade_completions
+from node.compute.grading import reported_rewards
 from node.compute.policy import LoadedPolicy
-from node.environments.processes import Environments
+from node.environments.processes import EnvHosts
 from node.environments.runner import EpisodeRunner
 from node.proof.rollouts import Completion, Group
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment
 from node.rewards.grading import Graders
+from node.rewards.rewards import Rewards
 from node.rewards.scores import RewardFailed, as_sentence
 from node.runtime.output import printable
 
@@ -26,17 +27,20 @@ log = logging.getLogger(__name__)
 
 
 class Generator:
-    """A worker calls `load`, and then `advance` for as long as it has slots of that policy."""
+    """The half of a compute process that makes groups.
+
+    A worker calls `load`, and then `advance` for as long as it has slots of that policy.
+    """
 
     def __init__(self, policy: LoadedPolicy, graders: Graders) -> None:
         self.recipe = policy.recipe
         self._policy = policy
-        self._graders = graders
-        self._environments = Environments(graders.capabilities)
+        self._rewards = Rewards(graders)
+        self._env_hosts = EnvHosts(graders.capabilities)
         self._driver: Driver | None = None
         self._decoding: dict[int, Assignment] = {}
         # A grader mostly waits for another process, so the engine decodes meanwhile.
-        self._grader = ThreadPoolExecutor(1)
+        self._grading_thread = ThreadPoolExecutor(1)
         self._grading: dict[int, Future[Group]] = {}
 
     def load(self, folder: Path) -> int:
@@ -45,8 +49,10 @@ class Generator:
             self._driver.clear()
         for grading in self._grading.values():
             grading.cancel()
-        self._decoding, self._grading = {}, {}
-        engine, sampling = self._policy.engine(folder), self.recipe.sampling
+        self._decoding = {}
+        self._grading = {}
+        engine = self._policy.engine(folder)
+        sampling = self.recipe.sampling
         self._driver = self._new_driver(folder, sampling, EpisodeRunner)
         return max(1, engine.capacity(sampling, self.recipe.longest_prompt) // sampling.group_size)
 
@@ -65,7 +71,9 @@ class Generator:
         while self._decoding and time.monotonic() < deadline:
             for ticket, group in self._driver.advance().items():
                 assignment = self._decoding.pop(ticket)
-                self._grading[ticket] = self._grader.submit(self._rewarded, assignment, group)
+                self._grading[ticket] = self._grading_thread.submit(
+                    self._rewarded, assignment, group
+                )
         wait(self._grading.values(), max(0.0, deadline - time.monotonic()))
         graded = [ticket for ticket, grading in self._grading.items() if grading.done()]
         return {ticket: self._grading.pop(ticket).result() for ticket in graded}
@@ -75,10 +83,11 @@ class Generator:
         folder: Path,
         assignments: list[Assignment],
         sampling: Sampling,
-        play: type[EpisodeRunner] = EpisodeRunner,
+        runner_class: type[EpisodeRunner] = EpisodeRunner,
     ) -> list[Group]:
         """These groups from start to end. No other may be in hand."""
-        driver, made = self._new_driver(folder, sampling, play), dict[int, Group]()
+        driver = self._new_driver(folder, sampling, runner_class)
+        made: dict[int, Group] = {}
         try:
             for ticket, assignment in enumerate(assignments):
                 driver.add(ticket, assignment)
@@ -95,10 +104,11 @@ class Generator:
     def _rewarded(self, assignment: Assignment, group: Group) -> Group:
         failure = group.failure
         if not failure:
-            tokenizer, marks = self._policy.tokenizer, self.recipe.sampling.thinking_marks
+            tokenizer = self._policy.tokenizer
+            marks = self.recipe.sampling.thinking_marks
             try:
-                found = grade_completions(
-                    self._graders, tokenizer, marks, assignment, group.completions
+                found = reported_rewards(
+                    self._rewards, tokenizer, marks, assignment, group.completions
                 )
                 return replace(group, rewards=tuple(reward or 0.0 for reward in found))
             except RewardFailed as error:
@@ -106,9 +116,11 @@ class Generator:
         log.warning("%s; that group is dropped", printable(failure))
         return Group(group.slot, (), (), (), failure=failure)
 
-    def _new_driver(self, folder: Path, sampling: Sampling, play: type[EpisodeRunner]) -> Driver:
-        def new_play(assignment: Assignment) -> EpisodeRunner:
-            chat_codec, longest = self._policy.chat_codec(sampling), self.recipe.longest_prompt
-            return play(assignment, self._environments, chat_codec, longest)
+    def _new_driver(
+        self, folder: Path, sampling: Sampling, runner_class: type[EpisodeRunner]
+    ) -> Driver:
+        def new_runner(assignment: Assignment) -> EpisodeRunner:
+            chat_codec = self._policy.chat_codec(sampling)
+            return runner_class(assignment, self._env_hosts, chat_codec, self.recipe.longest_prompt)
 
-        return Driver(self._policy.engine(folder), sampling, new_play)
+        return Driver(self._policy.engine(folder), sampling, new_runner)

@@ -26,7 +26,7 @@ _SHORT = 256
 
 
 class LoadedPolicy:
-    """Each call names a policy's folder, and those weights are swapped in if need be."""
+    """The engines of a process. A call names a policy's folder, whose weights are swapped in."""
 
     tokenizer: Tokenizer
 
@@ -45,14 +45,14 @@ class LoadedPolicy:
         return self._ready(folder, self._generates_with, generates=True)
 
     def model(self, folder: Path) -> PreTrainedModel:
-        """For prefills. It may be streamed, and then needs the folder for as long as it is used."""
+        """The model for prefills. One that is streamed needs the folder while it is used."""
         leave_busy_cores_alone()
         engine = self._ready(folder, "torch", generates=False)
         assert isinstance(engine, TorchEngine)
         return engine.model
 
     def chat_codec(self, sampling: Sampling) -> ChatCodec:
-        """Once a policy is loaded. It is kept, since it holds a second tokenizer."""
+        """The codec of the loaded policy. It is kept, since it holds a second tokenizer."""
         if not self._chat_codec or self._chat_codec.sampling != sampling:
             self._chat_codec = ChatCodec(self.tokenizer, sampling)
         return self._chat_codec
@@ -76,7 +76,8 @@ class LoadedPolicy:
         return self._engines[name]
 
     def _start_torch(self, folder: Path, generates: bool) -> None:
-        recipe, choice = self.recipe, self._choice
+        recipe = self.recipe
+        choice = self._choice
         longest = self._longest_prompt + recipe.sampling.max_tokens
         # A recipe with no sources is `eval`'s, whose tasks may have any grader.
         graders = memory_of_graders([each.reward for each in recipe.sources] or ["math"])
@@ -86,7 +87,8 @@ class LoadedPolicy:
         self._keep("torch", engine, folder)
 
     def _start_vllm(self, folder: Path) -> None:
-        recipe, choice = self.recipe, self._choice
+        recipe = self.recipe
+        choice = self._choice
         if not uses_vllm(folder, recipe.precision, choice):
             self._generates_with = "torch"
             return
@@ -97,4 +99,5 @@ class LoadedPolicy:
 
     def _keep(self, name: str, engine: Engine, folder: Path) -> None:
         self.tokenizer = grading_tokenizer(folder, self.recipe.sampling)
-        self._engines[name], self._loaded[name] = engine, folder
+        self._engines[name] = engine
+        self._loaded[name] = folder

@@ -23,7 +23,7 @@ _TYPES = {
 
 
 def tool_of(schema: Mapping[str, Any]) -> Tool:
-    """From its JSON schema, as chat templates take it."""
+    """The tool of a JSON schema, as chat templates take it."""
     function = schema["function"]
     parameters = function.get("parameters") or {}
     typed_names = (
@@ -46,7 +46,7 @@ def _types_in(schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> Iter
 
 
 def typed(value: Any, types: Sequence[str], is_text: bool) -> Any:
-    """A value that has none of these types, and cannot be read as one, stays as it is.
+    """The value in one of these types. If it cannot be read as any of them, it stays as it is.
 
     `is_text` says that the call's format writes the number 3 and the string "3" alike.
     """
@@ -69,7 +69,7 @@ def _is_among(value: Any, types: Sequence[str]) -> bool:
 
 
 def _literal(text: str) -> Any:
-    """As JSON or as Python writes it, since templates do both. Or else the text itself."""
+    """The value in JSON or in Python, since templates write both. Or else the text itself."""
     for read in (json.loads, ast.literal_eval):
         with suppress(*UNREADABLE), warnings.catch_warnings(action="ignore"):
             value = json.loads(json.dumps(read(text.strip())))

@@ -19,7 +19,6 @@ from node.protocol.chat import LAST_TOOL_NAME, TOOL_NAME, Frame
 from node.protocol.episodes import Episode
 from node.protocol.run import Sampling
 from node.protocol.tasks import Task
-from node.rewards.calling import PlayedEpisode
 from node.rewards.thinking import opened_thinking
 
 Tokens = tuple[int, ...]
@@ -42,14 +41,14 @@ def _placed(tokenizer: Tokenizer, text: str, earlier: str) -> Iterator[tuple[int
 
 
 class ChatCodec:
-    """`tokenizer` is the one that graders decode with."""
+    """Reads the model's turns and writes the env's, with the tokenizer that graders decode with."""
 
     def __init__(self, tokenizer: Tokenizer, sampling: Sampling) -> None:
         self.sampling = sampling
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
 
     def prompt(self, task: Task, added: str) -> Tokens:
-        """With the text that its environment has added to the question."""
+        """The task's prompt, with the text that its environment has added to the question."""
         assert task.episode
         if not added:
             return task.prompt
@@ -58,14 +57,14 @@ class ChatCodec:
         return (*task.episode.first_tokens, *whole, *task.prompt[task.splice :])
 
     def reply(self, episode: Episode, context: Sequence[int], tokens: Tokens) -> ModelReply:
-        """`context` is the prompt or the observation that it follows.
+        """Read one turn of the model's. `context` is the prompt or the observation before it.
 
-        It has no stop token. Some formats of tool calls are made of other special tokens.
+        The reply has no stop token. Some formats of tool calls are made of other special tokens.
         """
-        said = tokens[: len(tokens) - self.sampling.stops_at(tokens[-1])]
-        text = self._tokenizer.decode(list(said), skip_special_tokens=not episode.call_format)
+        said = tokens[:-1] if self.sampling.stops_at(tokens[-1]) else tokens
+        text = self.tokenizer.decode(list(said), skip_special_tokens=not episode.call_format)
         marks = self.sampling.thinking_marks
-        begun = episode.opening or opened_thinking(self._tokenizer, context, marks)
+        begun = episode.opening or opened_thinking(self.tokenizer, context, marks)
         return read_reply(begun + text, episode, marks)
 
     def observation(
@@ -79,28 +78,28 @@ class ChatCodec:
             parts += (_as_shown(text, frame), following)
         return self._encode(parts)[self._closed_already(around[0], last) :]
 
-    def played(
+    def messages(
         self, task: Task, prompt: Tokens, completions: Sequence[Completion]
-    ) -> list[PlayedEpisode]:
-        """Empty unless they are episodes."""
-        return [
-            PlayedEpisode([*self._messages(task.episode, prompt, each)], each.outcome)
-            for each in completions
-            if task.episode and each.outcome
-        ]
+    ) -> list[list[Message]]:
+        """For each episode, all that follows the prompt, as TRL gives it to a reward function."""
+        if not task.episode:
+            return []
+        return [list(self._messages(task.episode, prompt, each)) for each in completions]
 
     def spelled(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
+        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=False))
 
     def _encode(self, parts: Sequence[str], earlier: str = _EARLIER_TEXT) -> Tokens:
         """The template's texts alternate with the environment's, in which a mark is spelled out."""
-        whole, spans, place = "".join(parts), [], 0
+        whole = "".join(parts)
+        spans = []
+        place = 0
         for number, part in enumerate(parts):
             if number % 2 and part:
                 spans.append((place, place + len(part)))
             place += len(part)
-        tokens = list[int]()
-        for token, start, end in _placed(self._tokenizer, whole, earlier):
+        tokens: list[int] = []
+        for token, start, end in _placed(self.tokenizer, whole, earlier):
             if token in self._marks and _lies_within(spans, whole, start, end):
                 tokens += self._spelled_out(token, whole[start:end])
             else:
@@ -109,7 +108,7 @@ class ChatCodec:
 
     def _spelled_out(self, mark: int, text: str) -> Tokens:
         tokens = continuation(self._without_marks, text)
-        if tokens == (mark,) and text != self._tokenizer.id_to_token(mark):
+        if tokens == (mark,) and text != self.tokenizer.id_to_token(mark):
             return tokens  # It is the token for characters that the vocabulary lacks.
         return tuple(each for each in tokens if each not in self._specials)
 
@@ -132,13 +131,13 @@ class ChatCodec:
     def _messages(
         self, episode: Episode, context: Tokens, completion: Completion
     ) -> Iterator[Message]:
-        """All that follows the prompt, as TRL gives it to a reward function."""
         for tokens, observed in completion.turns():
             reply = self.reply(episode, context, tokens)
             yield reply.as_message()
             if observed is None:
                 return
-            texts, context = self._unframed(episode, tokens[-1], reply, observed), observed
+            texts = self._unframed(episode, tokens[-1], reply, observed)
+            context = observed
             for call, text in zip(reply.calls, texts, strict=False):
                 yield {"role": "tool", "name": call.name, "content": text}
             if not reply.calls:
@@ -153,7 +152,8 @@ class ChatCodec:
         before, *others = _around(episode, reply, bool(reply.calls), len(reply.calls) or 1)
         *betweens, after = (spelled(self._encode([each])) for each in others)
         start = spelled(self._encode([before])[self._closed_already(before, last) :])
-        rest, texts = spelled(observed).removeprefix(start).removesuffix(after), []
+        rest = spelled(observed).removeprefix(start).removesuffix(after)
+        texts = []
         for between in filter(None, betweens):
             text, _, rest = rest.partition(between)
             texts.append(text)
@@ -163,24 +163,24 @@ class ChatCodec:
     @cached_property
     def _marks(self) -> set[int]:
         """`<tool_call>` is an added token that is not special. So are some runs of blanks."""
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self.tokenizer.get_added_tokens_decoder()
         return {number for number, each in added.items() if each.content.strip()}
 
     @cached_property
     def _specials(self) -> set[int]:
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self.tokenizer.get_added_tokens_decoder()
         specials = {number for number, each in added.items() if each.special}
         return specials | {*(self.sampling.visible or ())}
 
     @cached_property
     def _without_marks(self) -> Tokenizer:
-        written = json.loads(self._tokenizer.to_str())
+        written = json.loads(self.tokenizer.to_str())
         written |= {"added_tokens": [], "truncation": None, "padding": None}
         return Tokenizer.from_str(json.dumps(written))
 
 
 def _lies_within(spans: Sequence[tuple[int, int]], whole: str, start: int, end: int) -> bool:
-    """Whether any of a mark does. Its token may take in the blanks around it."""
+    """Whether any of a mark lies within these spans. Its token may take in the blanks around it."""
     text = whole[start:end]
     start, end = end - len(text.lstrip()), start + len(text.rstrip())
     return any(start < last and first < end for first, last in spans)

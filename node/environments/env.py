@@ -16,6 +16,10 @@ Row = dict[str, Any]
 _EMPTY_ROWS = 500
 
 
+class EnvFailed(Exception):
+    """An env hung, crashed, raised or gave too much. That costs the group, and nothing else."""
+
+
 class EnvResponse(NamedTuple):
     """What the environment says, or with `are_results`, a text for each tool call."""
 
@@ -25,7 +29,7 @@ class EnvResponse(NamedTuple):
 
 
 class EnvTraits(NamedTuple):
-    """What a `EnvFactory` says of itself, for another process."""
+    """What an `EnvFactory` says of itself, for another process."""
 
     tools: list[Row]
     has_reward: bool
@@ -36,7 +40,7 @@ class EnvTraits(NamedTuple):
 
 
 class Env(ABC):
-    """One episode."""
+    """The environment of one episode."""
 
     @abstractmethod
     def begin(self, seed: int, row: Row) -> str:
@@ -56,12 +60,12 @@ class Env(ABC):
 
 
 class EnvFactory(ABC):
-    """An environment, loaded."""
+    """A loaded environment, which makes an `Env` for each episode."""
 
     has_reward = True
     #: Whether it may answer a reply in words, and not only with the results of tools.
     speaks = True
-    #: Whether it plays only its own rows.
+    #: Whether it takes only its own rows.
     needs_own_rows = False
     #: The system prompt, unless the owner gives one.
     instructions: str | None = None
@@ -69,7 +73,7 @@ class EnvFactory(ABC):
     columns: frozenset[str] | None = None
 
     @abstractmethod
-    def new_game(self) -> Env: ...
+    def new_env(self) -> Env: ...
 
     def code(self) -> Sequence[Plugin]:
         """What is not pinned by the version in its label."""
@@ -84,16 +88,16 @@ class EnvFactory(ABC):
         return [{"prompt": "", "index": number} for number in range(_EMPTY_ROWS)]
 
     def after_fork(self) -> None:  # noqa: B027 (most have nothing to do)
-        """In the process of one group, before its games are made."""
+        """In the process of one group, before its envs are made."""
 
 
 def awaited(result: Any) -> Any:
-    """For a method that may be async."""
+    """The result of a method that may be async."""
     return _runner().run(_awaiting(result)) if inspect.isawaitable(result) else result
 
 
 def forbid_network() -> None:
-    """For the rest of this process. It keeps a library's defaults off, and is no sandbox."""
+    """Refuse connections for the rest of this process. This stops a library, and is no sandbox."""
 
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
         is_dialling = event == "socket.connect" and isinstance(arguments[1], tuple)

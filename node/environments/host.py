@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
-from node.environments.env import EnvFactory, EnvTraits, Row
+from node.environments.env import EnvFactory, EnvFailed, EnvTraits, Row
 from node.environments.kinds.classes import ClassFactory
 from node.environments.kinds.python import PythonTool
 from node.environments.worker import EnvWorker
@@ -22,44 +22,47 @@ from node.protocol.episodes import PYTHON, library_of
 from node.protocol.tasks import ConformanceSuite
 from node.rewards.imports import digests_of, imports_of
 from node.rewards.plugins import Plugin, explain
+from node.runtime.child.rpc import serve
 from node.runtime.watchdog import patiently
 
 
 class EnvHost:
-    """Each fork's socket is sent over that of `descriptor`."""
+    """A loaded environment. It sends its parent each fork's socket over that of `descriptor`."""
 
     def __init__(self, plugin: Plugin, options: str, descriptor: int) -> None:
         sys.dont_write_bytecode = True  # Python would miss an edit within the same second.
-        self._name, self._sockets = plugin.name, socket.socket(fileno=descriptor)
+        self._name = plugin.name
+        self._sockets = socket.socket(fileno=descriptor)
         with self._users_code():
             load = _loader_of(plugin)
             self._ours = {*sys.modules}
-            self._kind = load(json.loads(options))
+            self._factory = load(json.loads(options))
 
     def imports(self) -> ConformanceSuite:
-        return imports_of(self._kind.code(), self._ours)
+        return imports_of(self._factory.code(), self._ours)
 
     def digests(self, modules: Collection[str]) -> dict[str, tuple[str, str]]:
         return digests_of(modules)
 
     def traits(self) -> EnvTraits:
-        kind = self._kind
+        factory = self._factory
         with self._users_code():
-            tools = kind.tools()
+            tools = factory.tools()
         return EnvTraits(
             tools,
-            kind.has_reward,
-            kind.speaks,
-            kind.needs_own_rows,
-            kind.instructions,
-            kind.columns,
+            factory.has_reward,
+            factory.speaks,
+            factory.needs_own_rows,
+            factory.instructions,
+            factory.columns,
         )
 
     def rows(self, seed: int) -> list[Row]:
         with self._users_code():
-            return [*self._kind.rows(seed)]
+            return [*self._factory.rows(seed)]
 
-    def fork(self) -> None:
+    def fork(self, timeout: float) -> None:
+        """Start an `EnvWorker`."""
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that none is left to be waited for.
         parents, forks = socket.socketpair()
         # Our only other thread waits for the parent's end, and holds no lock.
@@ -70,8 +73,9 @@ class EnvHost:
             try:
                 parents.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                self._kind.after_fork()
-                EnvWorker(self._kind).serve(Connection(forks.detach()))
+                self._factory.after_fork()
+                worker = EnvWorker(self._factory, timeout)
+                serve(Connection(forks.detach()), worker, foreseen=(EnvFailed,))
             finally:
                 os._exit(0)
 

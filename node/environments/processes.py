@@ -5,11 +5,12 @@ import socket
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from node.environments.env import EnvResponse
+from node.environments.env import EnvFailed, EnvResponse
 from node.environments.launch import start_host
 from node.environments.replies import ModelReply
 from node.errors import UserError
@@ -17,9 +18,11 @@ from node.protocol.episodes import Episode, Outcome, runs_code
 from node.rewards.capabilities import Capabilities
 from node.rewards.plugins import Plugin
 from node.runtime.child import Child, ChildFailed
+from node.runtime.child.rpc import MethodCall, NoReply, Proxy, exchange
 
 if TYPE_CHECKING:
     from node.environments.host import EnvHost
+    from node.environments.worker import EnvWorker
 
 # A run has one for each of its sources.
 _MAX_HOSTS = 32
@@ -29,12 +32,8 @@ _GRACE_SECONDS = 10.0
 _SANDBOXES = threading.Semaphore(max(1, min(8, os.cpu_count() or 1)))
 
 
-class EnvironmentFailed(Exception):
-    """It hung, crashed, raised or gave too much. That costs the group, and nothing else."""
-
-
-class Environment:
-    """One environment with its options. `host` answers questions about it."""
+class EnvHostProcess:
+    """The process that has loaded one environment with its options. `host` answers questions."""
 
     def __init__(self, plugin: Plugin, options: str) -> None:
         self._sockets, self._theirs = socket.socketpair()
@@ -48,44 +47,44 @@ class Environment:
         self._sockets.close()
         self._theirs.close()
 
-    def open(self, episode: Episode) -> "Session":
-        """Any thread may call this."""
+    def fork(self, episode: Episode) -> "EnvWorkerProcess":
+        """Start the process for one group. Any thread may call this."""
         try:
             with self._lock:
-                self.host.fork()
+                self.host.fork(episode.timeout)
                 _, (descriptor,), _, _ = socket.recv_fds(self._sockets, 1, 1)
         except (ChildFailed, UserError) as error:
-            raise EnvironmentFailed(f"it could not be started: {error}") from error
-        return Session(Connection(descriptor), episode)
+            raise EnvFailed(f"it could not be started: {error}") from error
+        return EnvWorkerProcess(Connection(descriptor), episode)
 
 
-class Environments:
-    """Those that a node has been allowed. Each is started when it is first needed."""
+class EnvHosts:
+    """The hosts of the environments that a node is allowed. Each starts when it is first needed."""
 
     def __init__(self, capabilities: Capabilities) -> None:
         self._capabilities = capabilities
-        self._started: dict[tuple[str, str], Environment] = {}
+        self._started: dict[tuple[str, str], EnvHostProcess] = {}
         self._lock = threading.Lock()
 
     def close(self) -> None:
         for each in self._started.values():
             each.close()
 
-    def open(self, episode: Episode) -> "Session":
+    def fork(self, episode: Episode) -> "EnvWorkerProcess":
         with self._lock:
             key = (episode.environment, episode.options)
             if key not in self._started:
                 plugin = self._capabilities.environment(episode.environment)
                 if not plugin:
-                    raise EnvironmentFailed("this node does not have it")
+                    raise EnvFailed("this node does not have it")
                 if len(self._started) == _MAX_HOSTS:
-                    raise EnvironmentFailed(f"the run has more than {_MAX_HOSTS} environments")
-                self._started[key] = Environment(plugin, episode.options)
-        return self._started[key].open(episode)
+                    raise EnvFailed(f"the run has more than {_MAX_HOSTS} environments")
+                self._started[key] = EnvHostProcess(plugin, episode.options)
+        return self._started[key].fork(episode)
 
 
-class Session:
-    """The games of one group, by sample. Every method may raise `EnvironmentFailed`."""
+class EnvWorkerProcess:
+    """The fork that has one group's `EnvWorker`. Every method may raise `EnvFailed`."""
 
     def __init__(self, connection: Connection, episode: Episode) -> None:
         self._connection = connection
@@ -97,30 +96,28 @@ class Session:
         self._connection.close()
 
     def begin(self, samples: int, seed: int) -> list[str]:
-        return self._call("begin", [(n, seed, self._episode.row) for n in range(samples)])
+        return self._remote(samples).begin(samples, seed, self._episode.row)
 
     def answer(self, replies: Mapping[int, ModelReply]) -> list[EnvResponse | None]:
-        return self._call("answer", [*replies.items()])
+        return self._remote(len(replies)).answer(replies)
 
     def end(self, samples: Sequence[int]) -> list[Outcome]:
-        return self._call("end", [(sample,) for sample in samples]) if samples else []
+        return self._remote(len(samples)).end(samples) if samples else []
 
-    def _call(self, method: str, calls: Sequence[tuple[object, ...]]) -> list[Any]:
-        limit, reply = self._episode.timeout, None
-        with self._turn, suppress(EOFError, OSError):
+    def _remote(self, samples: int) -> "EnvWorker":
+        """The worker, for a call in which each of so many samples may take its time limit."""
+        patience = samples * self._episode.timeout + _GRACE_SECONDS
+        return cast("EnvWorker", Proxy(partial(self._call, patience)))
+
+    def _call(self, patience: float, call: MethodCall) -> object:
+        limit = self._episode.timeout
+        with self._turn:
             started = time.monotonic()
-            self._connection.send((method, limit, calls))
-            if self._connection.poll(limit * len(calls) + _GRACE_SECONDS):
-                reply = self._connection.recv()
-        if reply is None:
-            is_late = time.monotonic() - started >= limit
-            raise EnvironmentFailed(
-                f"it gave no answer in {limit:g} s" if is_late else "it crashed"
-            )
-        if reply[0]:
-            raise EnvironmentFailed(reply[0])
-        return list(reply[1])
-
-
-def opened(plugin: Plugin, options: str) -> AbstractContextManager[Environment]:
-    return closing(Environment(plugin, options))
+            try:
+                return exchange(self._connection, call, patience).unwrap()
+            except ChildFailed as error:
+                raise EnvFailed(str(error)) from error
+            except NoReply:
+                is_late = time.monotonic() - started >= limit
+                cause = f"it gave no answer in {limit:g} s" if is_late else "it crashed"
+                raise EnvFailed(cause) from None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from node.environments.processes import EnvironmentFailed
+from node.environments.env import EnvFailed
 from node.environments.runner import EpisodeRunner
 from node.proof.rollouts import Group
 from node.protocol.fields import MAX_SENTENCE
@@ -29,41 +29,42 @@ class _Difference(NamedTuple):
 
 
 def check_episodes(
-    group: Group, new_play: Callable[[], EpisodeRunner], spell: Spell
+    group: Group, new_runner: Callable[[], EpisodeRunner], spell: Spell
 ) -> Finding | None:
-    """A difference counts against the worker only if a second replay comes to the very same."""
+    """Replay the group. A difference counts only if a second replay comes to the very same."""
     found: list[_Difference | None] = []
     for _ in range(2):
-        with closing(new_play()) as play:
+        with closing(new_runner()) as runner:
             try:
-                found.append(_first_difference(group, play))
-            except EnvironmentFailed as error:
-                return Finding("inconclusive", Check.ENVIRONMENT_FAILED, play.failure(error))
+                found.append(_first_difference(group, runner))
+            except EnvFailed as error:
+                return Finding("inconclusive", Check.ENVIRONMENT_FAILED, runner.failure(error))
         if found[0] is None:
             return None
     detail = _described(found[0], spell) if found[0] else ""
     if found[0] == found[1]:
         return Finding("inconclusive", Check.ENVIRONMENT, detail[:MAX_SENTENCE])
-    detail = f"{play.episode.environment} gave this validator two different results; {detail}"
+    detail = f"{runner.episode.environment} gave this validator two different results; {detail}"
     return Finding("inconclusive", Check.UNREPEATABLE, detail[:MAX_SENTENCE])
 
 
-def _first_difference(group: Group, play: EpisodeRunner) -> _Difference | None:
-    prompt = play.begin()
+def _first_difference(group: Group, runner: EpisodeRunner) -> _Difference | None:
+    prompt = runner.begin()
     if prompt != group.prompt:
         return _Difference("the prompt", group.prompt, prompt)
-    episodes = [[*each.turns()] for each in group.completions]
+    episodes = [list(each.turns()) for each in group.completions]
     for turn in count():
-        playing = {n: each[turn] for n, each in enumerate(episodes) if each[turn:]}
-        if not playing:
+        running = {n: each[turn] for n, each in enumerate(episodes) if turn < len(each)}
+        if not running:
             break
-        observations = play.respond({sample: reply for sample, (reply, _) in playing.items()})
-        for sample, (_, claimed) in playing.items():
+        observations = runner.respond({sample: reply for sample, (reply, _) in running.items()})
+        for sample, (_, claimed) in running.items():
             if claimed != observations[sample]:
                 place = f"sample {sample} after turn {turn + 1}"
                 return _Difference(place, claimed, observations[sample])
     for sample, completion in enumerate(group.completions):
-        own, outcome = play.outcomes[sample], completion.outcome
+        own = runner.outcomes[sample]
+        outcome = completion.outcome
         assert outcome
         has_one_score = (own.reward is None) != (outcome.reward is None)
         if has_one_score or not rewards_agree(own.reward or 0.0, outcome.reward or 0.0):

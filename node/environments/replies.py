@@ -16,9 +16,10 @@ _CHANNEL = re.compile(rf"(?:{TAG.pattern})\w{{0,32}}\s?\Z")
 
 
 class ModelReply(NamedTuple):
-    """`text` is the whole, and `answer` is what a built-in grader would read of it.
+    """One turn of the model's.
 
-    `content` has neither the thinking nor the calls.
+    `text` is the whole, and `answer` is what a built-in grader would read of it. `content` has
+    neither the thinking nor the calls.
     """
 
     text: str
@@ -39,7 +40,7 @@ class ModelReply(NamedTuple):
 
 
 def read_reply(text: str, episode: Episode, marks: Thinking = THINK) -> ModelReply:
-    """Calls within the thinking are passed over."""
+    """Take a reply apart. Calls within the thinking are passed over."""
     calls: list[ToolCall] = []
     if form := episode.call_format:
         thinking, before, after = split_thinking(text, marks, opener_pattern(form))
@@ -51,9 +52,9 @@ def read_reply(text: str, episode: Episode, marks: Thinking = THINK) -> ModelRep
     if calls and marks.headers:  # The model may name the channel of a call before its opener.
         content = _CHANNEL.sub("", content)
     answer = after_thinking(answer_in(text, marks))
-    return ModelReply(
-        text, answer, text if content == text else content.strip(), thinking.strip(), calls
-    )
+    if content != text:
+        content = content.strip()
+    return ModelReply(text, answer, content, thinking.strip(), calls)
 
 
 def _typed(call: ToolCall, episode: Episode, are_texts: bool) -> ToolCall:

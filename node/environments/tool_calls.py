@@ -62,7 +62,9 @@ def opener_pattern(form: CallFormat) -> str:
 def split_calls(text: str, form: CallFormat) -> tuple[str, list[ToolCall]]:
     """The text around the calls, and the calls. The arguments of `pairs` are all texts."""
     opener = re.compile(opener_pattern(form))
-    around, calls, place = list[str](), list[ToolCall](), 0
+    around: list[str] = []
+    calls: list[ToolCall] = []
+    place = 0
     while len(calls) < MAX_CALLS and (found := opener.search(text, place)):
         around.append(text[place : found.start()])
         try:
@@ -72,22 +74,25 @@ def split_calls(text: str, form: CallFormat) -> tuple[str, list[ToolCall]]:
             read, place = _malformed(text, found.end(), form)
         calls += read
     said = "".join([*around, text[place:]])
-    for wrapper in form.wrappers if calls else ():
-        said = re.sub(pattern_of(wrapper), "", said)
+    if calls:
+        for wrapper in form.wrappers:
+            said = re.sub(pattern_of(wrapper), "", said)
     return said, calls[:MAX_CALLS]
 
 
 def written(name: str, arguments: dict[str, Any]) -> str:
-    """In the usual format."""
+    """A call in the usual format."""
     call = json.dumps({"name": name, "arguments": arguments})
     return f"{USUAL_FORMAT.opener}\n{call}\n{USUAL_FORMAT.closer}"
 
 
 def _malformed(text: str, start: int, form: CallFormat) -> _Read:
-    """It reaches to its closing tag, or to the next call."""
+    """A call that cannot be read. It reaches to its closing tag, or to the next call."""
     following = re.compile(opener_pattern(form)).search(text, max(1, start))
-    end, fault = following.start() if following else len(text), _FAULTS[form.syntax]
-    for tag in TAG.findall(form.closer)[-1:]:
+    end = following.start() if following else len(text)
+    fault = _FAULTS[form.syntax]
+    if tags := TAG.findall(form.closer):
+        tag = tags[-1]
         place = text.find(tag, start, end)
         if place < 0:
             fault = f"The tool call lacks its {tag}."
@@ -97,7 +102,7 @@ def _malformed(text: str, start: int, form: CallFormat) -> _Read:
 
 
 def _match(pattern: str, text: str, start: int) -> re.Match[str]:
-    """After any blanks."""
+    """Match after any blanks, or raise `ValueError`."""
     blanks = _BLANKS.match(text, start)
     found = blanks and re.compile(pattern).match(text, blanks.end())
     if not found:
@@ -164,7 +169,8 @@ def _python_calls(source: str) -> Iterator[ToolCall]:
         raise ValueError
     for statement in module.body:
         value = getattr(statement, "value", None)
-        for call in value.elts if isinstance(value, ast.Tuple) else [value]:
+        calls = value.elts if isinstance(value, ast.Tuple) else [value]
+        for call in calls:
             if not isinstance(call, ast.Call) or call.args:
                 raise ValueError
             arguments = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
@@ -198,14 +204,17 @@ def _read_pairs(text: str, start: int, form: CallFormat) -> _Read:
     ending = re.compile(f"{pattern_of(form.next_key)}{key}|{pattern_of(form.closer)}")
     # Only the template's own blanks around a value are dropped, as code begins with its own.
     opener = "".join(form.value_openers[:1])
-    lead, trail = opener[len(opener.rstrip()) :], form.closer[: -len(form.closer.lstrip())]
-    arguments, found = {}, _match(pattern_of(form.first_key) + key, text, name.end())
+    lead = opener[len(opener.rstrip()) :]
+    trail = form.closer[: -len(form.closer.lstrip())]
+    arguments = {}
+    found = _match(pattern_of(form.first_key) + key, text, name.end())
     while found["key"]:
         following = ending.search(text, found.end())
         if not following:
             raise ValueError
         value = text[found.end() : following.start()]
-        arguments[found["key"]], found = value.removeprefix(lead).removesuffix(trail), following
+        arguments[found["key"]] = value.removeprefix(lead).removesuffix(trail)
+        found = following
     return [ToolCall(name[0], arguments)], found.end()
 
 

@@ -1,16 +1,15 @@
-"""The games of one group, in a process of their own."""
+"""The envs of one group, in a fork of their host."""
 
 import faulthandler
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy.random
 
-from node.environments.env import Env, EnvFactory, EnvResponse
+from node.environments.env import Env, EnvFactory, EnvFailed, EnvResponse
 from node.environments.replies import ModelReply
 from node.protocol.episodes import Outcome
 from node.protocol.fields import MiB
@@ -22,53 +21,63 @@ MAX_CHARACTERS = MiB
 
 
 class EnvWorker:
-    """Each game has the global generators of random numbers to itself, seeded as its group is."""
+    """An env for each sample of a group. One that takes over `timeout` seconds ends the process.
 
-    def __init__(self, kind: EnvFactory) -> None:
-        self._kind = kind
-        self._games: dict[int, Env] = {}
+    Each has the global generators of random numbers to itself, seeded as its group is.
+    """
+
+    def __init__(self, factory: EnvFactory, timeout: float) -> None:
+        self._factory = factory
+        self._timeout = timeout
+        self._envs: dict[int, Env] = {}
         self._generators: dict[int, tuple[Any, Any]] = {}
 
-    def serve(self, connection: Connection) -> None:
-        """A request is a method, a time limit, and the arguments of several calls."""
-        while True:
-            method, seconds, calls = connection.recv()
-            results = []
-            try:
-                for arguments in calls:
-                    # This ends the process even within a call into C, and logs where it hung.
-                    faulthandler.dump_traceback_later(seconds, exit=True)
-                    results.append(getattr(self, method)(*arguments))
-                reply: tuple[str, list[object]] = ("", results)
-            except (Exception, SystemExit) as error:  # A user's code may raise anything.
-                reply = (explain(error, hides_folders=True), [])  # The owner will read it.
-            faulthandler.cancel_dump_traceback_later()
-            connection.send(reply)
+    def begin(self, samples: int, seed: int, row: str) -> list[str]:
+        return [self._begin(sample, seed, row) for sample in range(samples)]
 
-    def begin(self, sample: int, seed: int, row: str) -> str:
-        random.seed(seed)
-        numpy.random.seed(seed)
-        with self._turn_of(sample):
-            self._games[sample] = game = self._kind.new_game()
-            return _checked((game.begin(seed, json.loads(row)),))[0]
+    def answer(self, replies: Mapping[int, ModelReply]) -> list[EnvResponse | None]:
+        return [self._answer(sample, reply) for sample, reply in replies.items()]
 
-    def answer(self, sample: int, reply: ModelReply) -> EnvResponse | None:
-        with self._turn_of(sample):
-            answer = self._games[sample].answer(reply)
-        return answer and answer._replace(texts=_checked(answer.texts))
+    def end(self, samples: Sequence[int]) -> list[Outcome]:
+        return [self._end(sample) for sample in samples]
 
-    def end(self, sample: int) -> Outcome:
+    def _begin(self, sample: int, seed: int, row: str) -> str:
         with self._turn_of(sample):
-            game = self._games.pop(sample)
-            reward, attributes = as_score(game.reward()), game.attributes()
-        return Outcome(reward, attributes=json.dumps(attributes) if attributes else "")
+            random.seed(seed)
+            numpy.random.seed(seed)
+            env = self._factory.new_env()
+            self._envs[sample] = env
+            (opening,) = _checked((env.begin(seed, json.loads(row)),))
+            return opening
+
+    def _answer(self, sample: int, reply: ModelReply) -> EnvResponse | None:
+        with self._turn_of(sample):
+            response = self._envs[sample].answer(reply)
+            if response is None:
+                return None
+            return response._replace(texts=_checked(response.texts))
+
+    def _end(self, sample: int) -> Outcome:
+        with self._turn_of(sample):
+            env = self._envs.pop(sample)
+            reward = as_score(env.reward())
+            attributes = env.attributes()
+            return Outcome(reward, attributes=json.dumps(attributes) if attributes else "")
 
     @contextmanager
     def _turn_of(self, sample: int) -> Iterator[None]:
-        if states := self._generators.get(sample):
-            random.setstate(states[0])
-            numpy.random.set_state(states[1])
-        yield
+        if sample in self._generators:
+            python_state, numpy_state = self._generators[sample]
+            random.setstate(python_state)
+            numpy.random.set_state(numpy_state)
+        # This ends the process even within a call into C, and logs where it hung.
+        faulthandler.dump_traceback_later(self._timeout, exit=True)
+        try:
+            yield
+        except (Exception, SystemExit) as error:  # A user's code may raise anything.
+            raise EnvFailed(explain(error, hides_folders=True)) from None  # The owner reads it.
+        finally:
+            faulthandler.cancel_dump_traceback_later()
         self._generators[sample] = (random.getstate(), numpy.random.get_state())
 
 

@@ -20,6 +20,8 @@ FetchManifest = Callable[[str], Awaitable[Signed[Manifest]]]
 
 
 class TaskPages:
+    """Gives the tasks of a run by their numbers, and keeps the pages that it used last."""
+
     def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
         self._indexes: dict[Source, Index] = {}
@@ -44,7 +46,7 @@ class TaskPages:
 
 
 class Assignments(TaskPages):
-    """`manifests` is needed for a recipe that `downweights_tasks`."""
+    """Gives the work of a member's slots. A recipe that `downweights_tasks` needs `manifests`."""
 
     def __init__(
         self, run_id: str, recipe: Recipe, fetch: Fetch, manifests: FetchManifest | None = None
@@ -57,8 +59,9 @@ class Assignments(TaskPages):
     async def of(
         self, invite: Invite, step: int, slots: Iterable[int], manifest: str = ""
     ) -> list[Assignment]:
-        """`manifest` is that of the step's policy."""
-        assignments, downweighted = [], None
+        """An assignment for each slot. `manifest` is that of the step's policy."""
+        assignments = []
+        downweighted = None
         if self._recipe.downweights_tasks:
             assert self._manifests
             downweighted = (await self._manifests(manifest)).body.downweighted or None

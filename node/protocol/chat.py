@@ -11,7 +11,8 @@ from msgspec import Meta
 from node.protocol.fields import Fields, MiB
 
 #: Within a mark or a frame, these stand for the name of a tool, and of the tool before it.
-TOOL_NAME, LAST_TOOL_NAME = "\ue010", "\ue011"
+TOOL_NAME = "\ue010"
+LAST_TOOL_NAME = "\ue011"
 
 _ThinkingMark = Annotated[str, Meta(min_length=1, max_length=48)]
 _Mark = Annotated[str, Meta(max_length=256)]
@@ -45,7 +46,7 @@ class Frame(Fields, frozen=True):
 
 
 class CallFormat(Fields, frozen=True):
-    """A tool call stands between `opener` and `closer`, in one of these syntaxes.
+    """How a model writes a tool call: between `opener` and `closer`, in one of these syntaxes.
 
     - `object`: `{"name": "add", "arguments": {"a": 1}}`
     - `json`: the name, and then `{"a": 1}`. With a `quote`, keys are bare and strings are in that.
@@ -70,7 +71,7 @@ class CallFormat(Fields, frozen=True):
 
 
 class Tool(Fields, frozen=True):
-    """Each of its parameters comes with the JSON types that it allows. With none, it allows any."""
+    """A tool, with the JSON types that each of its parameters allows. With none, it allows any."""
 
     name: str
     parameters: tuple[tuple[str, tuple[str, ...]], ...] = ()

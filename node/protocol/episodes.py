@@ -14,7 +14,7 @@ LIBRARIES = ("reasoning-gym", "textarena", "verifiers")
 MAX_TURNS = 1024
 MAX_TIMEOUT = 3600.0
 MAX_ATTRIBUTES = 8 * KiB
-#: It rises when an episode's tokens would differ, so that no stored run is played by other rules.
+#: It rises when an episode's tokens would differ, so that no stored run goes on by other rules.
 EPISODE_VERSION = 2
 
 
@@ -29,7 +29,7 @@ def runs_code(name: str) -> bool:
 
 
 class Episode(Fields, frozen=True):
-    """How a task is played. `environment` is a label, and `options` and `row` are JSON.
+    """How a task's episodes are run. `environment` is a label, and `options` and `row` are JSON.
 
     `first_turn` frames what the environment adds to the question, `user_turn` what it says later,
     and `tool_turn` what its tools return. `opening` is the text that begins each reply.
@@ -54,7 +54,7 @@ class Episode(Fields, frozen=True):
 
 
 class Outcome(Fields, frozen=True):
-    """`reward` is the environment's own, and None if it gave this episode no score.
+    """What an episode came to. `reward` is the environment's own, and None if it gave no score.
 
     An environment that never gives one has 0 there, and shows its `attributes` as JSON.
     """
@@ -68,7 +68,7 @@ class Outcome(Fields, frozen=True):
 
 
 class EpisodeCase(Fields, frozen=True):
-    """Made-up replies, and a line for each thing that the owner's environment then gave."""
+    """A conformance case: made-up replies, and a line for each thing that the env then gave."""
 
     episode: Episode
     seed: Count

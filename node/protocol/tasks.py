@@ -17,14 +17,15 @@ from node.protocol.pool import Invite
 from node.protocol.run import Sampling, Source, Target
 
 MAX_PROMPT_TOKENS = 1 << 17
-# A TOPLOC proof of this many bytes covers this many tokens.
-PROOF_SIZE, CHUNK_TOKENS = 258, 32
+# A TOPLOC proof of `PROOF_SIZE` bytes covers `CHUNK_TOKENS` tokens.
+PROOF_SIZE = 258
+CHUNK_TOKENS = 32
 # In place of a down-weighted task another is drawn, up to this often.
 _REDRAWS = 64
 
 
 class Task(Fields, frozen=True):
-    """The owner tokenises, so no node runs a chat template. The reward function reads `answer`.
+    """A prompt, and the `answer` that its grader reads. The owner has run the chat template.
 
     A length target's sentence goes in after `splice` tokens. In an episode, the text of those
     tokens is its `first_turn`, to which the environment may add. Where the prompt begins the reply,
@@ -54,14 +55,14 @@ class Task(Fields, frozen=True):
 
 
 class Page(Fields, frozen=True):
-    """Tasks travel in pages, so that a node holds only those it is working on."""
+    """Some tasks. They travel in pages, so that a node holds only those it is working on."""
 
     tasks: tuple[Task, ...]
     version: Literal[1] = 1
 
 
 class RewardCase(Fields, frozen=True):
-    """What a plug-in gave its owner for these completions of one task."""
+    """A conformance case: what a reward function gave its owner for completions of one task."""
 
     answer: str
     texts: Annotated[tuple[str, ...], Meta(max_length=16)]

@@ -1,4 +1,5 @@
-"""The graders. A run names one, and only code that is installed on the node ever runs.
+"""Rewards: the built-in graders, and users' reward functions.
 
-Start with `grading.py`.
+A run only names them, so no code ever runs that is not installed on the node. Start with
+`rewards.py`, which adds up what `grading.py` and `pool.py` give.
 """

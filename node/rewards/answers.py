@@ -8,18 +8,20 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 
 
 def after_thinking(completion: str) -> str:
-    """Empty if the thinking never ends."""
+    """What follows the thinking. It is empty if the thinking never ends."""
     answer = completion.rpartition("</think>")[2]
     return "" if "<think>" in answer else answer
 
 
 def boxes(text: str) -> list[str]:
     """The contents of each closed box."""
-    found, end = [], 0
+    found = []
+    end = 0
     while opening := _BOX.search(text, end):
-        depth, end = 1, opening.end()
+        depth = 1
+        end = opening.end()
         for brace in re.finditer(r"\\.|[{}]", text[end:]):
-            depth = depth + {"{": 1, "}": -1}.get(brace[0], 0)
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
             if not depth:
                 found.append(text[end : end + brace.start()])
                 end += brace.end()
@@ -30,7 +32,7 @@ def boxes(text: str) -> list[str]:
 
 
 def boxed_values(text: str) -> list[str]:
-    """Each once. A box that holds only room to write in is a blank of the question."""
+    """Each boxed value, once. A box that holds only room to write in is a blank of the question."""
     braced = re.sub(r"\\boxed +([^\s{$]+)", r"\\boxed{\1}", text)
     found = (each.strip() for each in boxes(braced))
     blank = r"(?:\\phantom\{.*\}|\\q?quad|\\[ ,;]|[\s~?_])*"

@@ -12,14 +12,11 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from node.errors import UserError
-from node.protocol.episodes import Outcome
 from node.protocol.tasks import ConformanceSuite
 from node.rewards.imports import digests_of, imports_of, local_modules
+from node.rewards.inputs import DecodedGroup
 from node.rewards.plugins import Plugin, explain, read_code
 from node.rewards.scores import RewardFailed, as_scores
-
-#: For one group, on a volunteer's machine.
-PLUGIN_SECONDS = 120.0
 
 
 class NeedsTokens(UserError):
@@ -38,31 +35,27 @@ class TrainerState:
 
 
 @dataclass(frozen=True)
-class PlayedEpisode:
-    """An episode: the `messages` that follow its prompt, and what its environment made of it."""
-
-    messages: list[dict[str, Any]]
-    outcome: Outcome
-
-
-@dataclass(frozen=True)
 class RewardCall:
-    """One group. `row` is its task's columns as JSON."""
+    """The arguments of a reward function for one group. `row` is its task's columns as JSON."""
 
     row: str
-    texts: Sequence[str]
-    tokens: Sequence[Sequence[int]]
+    group: DecodedGroup
     state: TrainerState
-    episodes: Sequence[PlayedEpisode] = ()
 
 
 @dataclass
 class RewardResult:
-    """`rewards` are by function. The others are what they gave to `log_metric` and `log_extra`."""
+    """The scores of a group by function, and what those gave to `log_metric` and `log_extra`."""
 
-    rewards: dict[str, list[float | None]] = field(default_factory=dict)
+    parts: dict[str, list[float | None]] = field(default_factory=dict)
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[str]] = field(default_factory=dict)
+
+    def parts_of(self, sample: int) -> dict[str, float | None]:
+        return {name: part[sample] for name, part in self.parts.items()}
+
+    def extras_of(self, sample: int) -> dict[str, str]:
+        return {name: each[sample] for name, each in self.extras.items() if sample < len(each)}
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics.append((str(name), float(value)))
@@ -72,14 +65,18 @@ class RewardResult:
 
 
 class Functions:
-    """`files` are those that another process gave, with the code that this one must have too."""
+    """Users' reward functions, loaded in this process.
+
+    `files` are those that another process gave, with the code that this one must have too.
+    """
 
     def __init__(self, plugins: tuple[Plugin, ...], files: Mapping[str, str] | None = None) -> None:
         for path, digest in (files or {}).items():
             if read_code(Path(path))[1] != digest:
                 raise UserError(f"{path} has been edited; start again to grade with the new code")
         sys.dont_write_bytecode = True  # Python would miss an edit within the same second.
-        self._plugins, self._ours = plugins, {*sys.modules}
+        self._plugins = plugins
+        self._ours = set(sys.modules)
         self._functions = {each.name: each.load() for each in plugins}
         # One loop for good, since a client that a module keeps is tied to its first.
         self._loop = asyncio.Runner()
@@ -89,55 +86,60 @@ class Functions:
 
     def files(self) -> dict[str, str]:
         """The digest of each local module that the plug-ins import, by its path."""
-        return dict(digests_of(local_modules(self._plugins, self._ours)[0]).values())
+        modules, _ = local_modules(self._plugins, self._ours)
+        return dict(digests_of(modules).values())
 
     def digests(self, modules: Collection[str]) -> dict[str, tuple[str, str]]:
         return digests_of(modules)
 
-    def call(self, call: RewardCall, names: Sequence[str] = ()) -> RewardResult:
-        """All the functions, unless `names` are given."""
-        reply, results = RewardResult(), {}
-        for name in names or self._functions:
+    def call(self, call: RewardCall, names: Sequence[str]) -> RewardResult:
+        """Call the functions of these names. Those that are async run side by side."""
+        result = RewardResult()
+        returned = {}
+        for name in names:
             with _blaming(name):
                 function = self._functions[name]
-                results[name] = function(**_arguments(function, call, reply))
-        if waiting := {name: each for name, each in results.items() if inspect.isawaitable(each)}:
-            results |= self._loop.run(_together(waiting))
-        for name, result in results.items():
+                returned[name] = function(**_arguments(function, call, result))
+        if waiting := {name: each for name, each in returned.items() if inspect.isawaitable(each)}:
+            returned |= self._loop.run(_together(waiting))
+        for name, value in returned.items():
             with _blaming(name):
-                reply.rewards[name] = as_scores(result, len(call.texts))
-        return reply
+                result.parts[name] = as_scores(value, len(call.group.texts))
+        return result
 
 
 def _arguments(
-    function: Callable[..., Any], call: RewardCall, reply: RewardResult
+    function: Callable[..., Any], call: RewardCall, result: RewardResult
 ) -> dict[str, Any]:
-    row, count = json.loads(call.row), len(call.texts)
+    row = json.loads(call.row)
+    group = call.group
+    count = len(group.texts)
     offered: dict[str, Any] = {name: [value] * count for name, value in row.items()}
-    is_chat = not isinstance(row["prompt"], str)
     offered |= {
         "prompts": offered.pop("prompt"),
-        "completions": [
-            [{"role": "assistant", "content": t}] if is_chat else t for t in call.texts
-        ],
-        "completion_ids": [*map(list, call.tokens)] if call.tokens else [_NoTokens()] * count,
+        "completions": _completions(group, is_chat=not isinstance(row["prompt"], str)),
+        "completion_ids": [*map(list, group.tokens)] if group.tokens else [_NoTokens()] * count,
         "trainer_state": call.state,
-        "log_extra": reply.log_extra,
-        "log_metric": reply.log_metric,
+        "log_extra": result.log_extra,
+        "log_metric": result.log_metric,
     }
-    if call.episodes:
-        shown = (json.loads(each.outcome.attributes or "{}") for each in call.episodes)
+    if group.outcomes:
+        shown = (json.loads(each.attributes or "{}") for each in group.outcomes)
         offered["environments"] = [SimpleNamespace(**each) for each in shown]
-    if call.episodes and is_chat:
-        offered["completions"] = [each.messages for each in call.episodes]
     parameters = inspect.signature(function).parameters
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return offered
     return {name: offered[name] for name in offered if name in parameters}
 
 
+def _completions(group: DecodedGroup, is_chat: bool) -> list[Any]:
+    if not is_chat:
+        return list(group.texts)
+    return list(group.messages) or [[{"role": "assistant", "content": t}] for t in group.texts]
+
+
 class _NoTokens:
-    """Most functions that name `completion_ids` never read them."""
+    """Stands for tokens that are not there. Most functions that name them never read them."""
 
     def __len__(self, *_: object) -> NoReturn:
         raise NeedsTokens("the reward reads completion_ids; name a tokenizer with --model")

@@ -22,6 +22,8 @@ _PYTHON = Plugin(PYTHON, "{}.{}".format(*sys.version_info), PYTHON)
 
 @dataclass(frozen=True)
 class Capabilities:
+    """Whether a node may run a model's code, and the plug-ins that it has been given."""
+
     code: bool = False
     plugins: tuple[Plugin, ...] = ()
     generators: tuple[Plugin, ...] = ()
@@ -32,7 +34,7 @@ class Capabilities:
         return (*BUILT_IN, OWNER, *code, *(each.label for each in self.plugins))
 
     def plugin(self, name: str) -> Plugin | None:
-        """By its name, or by its label."""
+        """The reward function or the environment of this name or label."""
         if name in (*BUILT_IN, "code", OWNER):
             return None
         return next((each for each in self.plugins if name in (each.name, each.label)), None)
@@ -60,7 +62,10 @@ def capabilities_from(allow_code: bool, plugins: list[str] | None) -> Capabiliti
         raise UserError(f"cannot run code: {problem}")
     given = plugins or []
     rewards = find_plugins(ENVIRONMENTS_GROUP, []) | find_plugins(REWARD_GROUP, given)
-    if not allow_code and (name := next((n for n in given if runs_code(n)), None)):
-        raise UserError(f"{name} may run what the model writes, in the sandbox; pass --allow-code")
+    for name in given:
+        if runs_code(name) and not allow_code:
+            raise UserError(
+                f"{name} may run what the model writes, in the sandbox; pass --allow-code"
+            )
     generators = find_plugins(TASKS_GROUP, given)
     return Capabilities(allow_code, tuple(rewards.values()), tuple(generators.values()))

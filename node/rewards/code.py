@@ -14,7 +14,8 @@ from node.rewards.inside.values import Crossing
 from node.rewards.meter import Meter, OutOfTime
 from node.rewards.sandbox import output_of, sandboxed
 
-_RUN_SECONDS, _TASK_SECONDS = 6.0, 60.0
+_RUN_SECONDS = 6.0
+_TASK_SECONDS = 60.0
 _TOLERANCE = 1e-6
 _FENCE = re.compile(r"(?m)(^[ \t]*+)?```[ \t]*+([\w+-]*+)[^\n`]*+\n((?s:.*?))```")
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,3})?")
@@ -41,7 +42,7 @@ class Tests(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def solution_names(self) -> list[str]:
         """All that the solution must define."""
-        return self.names or [self.function] * bool(self.function)
+        return self.names or ([self.function] if self.function else [])
 
 
 def grade_code(completion: str, answer: str) -> float | None:
@@ -140,7 +141,8 @@ def with_body(setup: str) -> str:
 
 
 def _words(text: str) -> list[list[str]]:
-    return [words for line in text.splitlines() if (words := line.split())]
+    lines = (line.split() for line in text.splitlines())
+    return [words for words in lines if words]
 
 
 def _same(got: Any, expected: Any, is_printed: bool = False) -> bool:
@@ -148,7 +150,7 @@ def _same(got: Any, expected: Any, is_printed: bool = False) -> bool:
         return True
     if isinstance(got, list) and isinstance(expected, list):
         pairs = zip(got, expected, strict=False)
-        return len(got) == len(expected) and all(_same(*pair, is_printed) for pair in pairs)
+        return len(got) == len(expected) and all(_same(a, b, is_printed) for a, b in pairs)
     if isinstance(got, dict) and isinstance(expected, dict):
         return got.keys() == expected.keys() and all(_same(got[k], expected[k]) for k in got)
     if is_printed:
@@ -165,7 +167,8 @@ def _is_near(got: str, expected: str) -> bool:
 
     A small one need only be met as far as it is printed, if that is six places or more.
     """
-    if not (_NUMBER.fullmatch(got) and (form := _NUMBER.fullmatch(expected))):
+    form = _NUMBER.fullmatch(expected)
+    if not (form and _NUMBER.fullmatch(got)):
         return False
     ours, theirs = Decimal(got), Decimal(expected)
     if ours == theirs or not any(form.groups()):

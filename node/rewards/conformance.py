@@ -1,116 +1,140 @@
-"""How a node learns, before it works, that its copy of a plug-in is not the owner's.
+"""The conformance check, by which a node learns that its copy of a plug-in is not the owner's.
 
-The trial lies in the index of a source's tasks, which the signed run pins.
+The owner runs made-up cases in two processes, and records those on which they agree. That suite
+lies in the index of a source's tasks, which the signed run pins. Before it works, a node compares
+its code and its results with the suite. Only the `CaseRunner` differs between a reward function
+(`cases.py`) and an environment (`node.environments.cases`).
 """
 
-import json
-from collections.abc import Callable, Iterator, Sequence
-
-from msgspec.structs import replace
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from node.errors import UserError
-from node.protocol.run import rewards_agree
-from node.protocol.tasks import ConformanceSuite, RewardCase
-from node.rewards.calling import PLUGIN_SECONDS, Functions, RewardCall, TrainerState
+from node.protocol.tasks import ConformanceSuite
 from node.rewards.imports import version_of
-from node.rewards.plugins import Plugin
-from node.rewards.scores import RewardFailed
-from node.runtime.child import Child, ChildFailed
+from node.runtime.child import ChildFailed
 
-_TEXTS, _LONGEST_TEXT = 8, 2000
+Case = TypeVar("Case")
 
 
-def imports_in(plugins: Sequence[Plugin]) -> ConformanceSuite:
-    try:
-        with Child(Functions, tuple(plugins), timeout=PLUGIN_SECONDS) as child:
-            return child.remote.imports()
-    except ChildFailed as error:
-        raise UserError(f"cannot load the plug-in {plugins[0].target}: {error}") from error
+@dataclass(frozen=True)
+class Attempt(Generic[Case]):
+    """A case with the results that one process gave, or else with the `failure` that it met."""
+
+    case: Case
+    failure: str = ""
 
 
-def make_trial(plugin: Plugin, rows: Sequence[str]) -> tuple[ConformanceSuite, bool]:
-    """And whether a second process gave the same rewards. Cases on which it did not are left out.
+class CaseRunner(ABC, Generic[Case]):
+    """A process that has loaded a plug-in, and how a case is run in it."""
 
-    Raises `UserError` if it fails even on the simplest completion.
-    """
-    cases = [RewardCase(row, ("1",), ()) for row in rows[:1]] + [
-        RewardCase(r, _texts_for(r), ()) for r in rows
-    ]
-    first, second = ([*_play(plugin, cases)] for _ in range(2))
-    if first and isinstance(first[0], Exception):
-        raise UserError(f"the reward {first[0]}, on the completion '1' and the row {rows[0]:.300}")
-    played = [
-        (replace(case, rewards=ours), _agree(ours, again))
-        for case, ours, again in zip(cases, first, second, strict=True)
-        if isinstance(ours, tuple) and isinstance(again, tuple)
-    ]
-    kept = tuple(case for case, agrees in played if agrees)
-    return replace(imports_in([plugin]), cases=kept), len(kept) == len(played)
+    #: For messages, such as "the reward mine".
+    subject: str
+    #: How often a node may run a case in order to get the owner's results.
+    tries = 1
 
+    @abstractmethod
+    def close(self) -> None: ...
 
-def _texts_for(row: str) -> tuple[str, ...]:
-    """Completions that are likely to earn different rewards, since some hold a cell of the row."""
-    cells = [
-        str(value)[:_LONGEST_TEXT] for key, value in json.loads(row).items() if key != "prompt"
-    ]
-    frames = ("{}", "<think>So.</think>\n<answer>\\boxed{{{}}}</answer>")
-    return ("1", "I do not know.", *(f.format(cell) for cell in cells for f in frames))[:_TEXTS]
+    @abstractmethod
+    def imports(self) -> ConformanceSuite:
+        """The modules and the packages that the plug-in uses."""
 
+    @abstractmethod
+    def digests(self, modules: Collection[str]) -> dict[str, tuple[str, str]]:
+        """The path and the digest of each of these modules that is there."""
 
-def pass_trial(plugin: Plugin, trial: ConformanceSuite) -> None:
-    """Raises `UserError` with what to put right."""
-    if problem := next(_differences(plugin, trial), None):
-        raise UserError(f"declining the work, since the reward {plugin.name} differs: {problem}")
+    @abstractmethod
+    def run(self, cases: Sequence[Case]) -> Iterator[Attempt[Case]]:
+        """An attempt at each case, in their order."""
+
+    @abstractmethod
+    def difference(self, one: Case, other: Case) -> str | None:
+        """How two results of the same case differ, if they do."""
+
+    @abstractmethod
+    def describe(self, case: Case) -> str:
+        """For the end of a message, such as "on the row ..."."""
 
 
-def differences_in_code(
-    trial: ConformanceSuite, digests: Callable[[list[str]], dict[str, tuple[str, str]]]
-) -> Iterator[str]:
-    """`digests` asks a process that has loaded the plug-in."""
-    for package, version in trial.packages.items():
+@dataclass(frozen=True)
+class Recording(Generic[Case]):
+    """What the owner's two processes made of some cases. Each case is counted once."""
+
+    imports: ConformanceSuite
+    #: With their results.
+    agreed: list[Case]
+    differences: list[str]
+    #: By the number of the case.
+    failures: dict[int, str]
+
+
+def record_cases(
+    first: CaseRunner[Case], second: CaseRunner[Case], cases: Sequence[Case]
+) -> Recording[Case]:
+    """The owner's step. It closes both runners, and only one has the plug-in loaded at a time."""
+    with closing(second):
+        with closing(first):
+            try:
+                imports = first.imports()
+            except ChildFailed as error:
+                raise UserError(f"cannot load {first.subject}: {error}") from error
+            attempts = list(first.run(cases))
+        repeats = list(second.run(cases))
+    recording = Recording[Case](imports, [], [], {})
+    for number, (attempt, repeat) in enumerate(zip(attempts, repeats, strict=True)):
+        where = first.describe(attempt.case)
+        if failure := attempt.failure or repeat.failure:
+            recording.failures[number] = f"{failure}, {where}"
+        elif difference := first.difference(attempt.case, repeat.case):
+            recording.differences.append(f"{difference}, {where}")
+        else:
+            recording.agreed.append(attempt.case)
+    return recording
+
+
+def check_conformance(
+    runner: CaseRunner[Case], suite: ConformanceSuite, cases: Sequence[Case]
+) -> None:
+    """A node's step. It closes the runner, and raises `UserError` with what to put right."""
+    with closing(runner):
+        problem = next(_differences_in_code(runner, suite), None)
+        problem = problem or _difference_in_results(runner, cases)
+    if problem:
+        raise UserError(f"declining the work, since {runner.subject} differs: {problem}")
+
+
+def _differences_in_code(runner: CaseRunner[Case], suite: ConformanceSuite) -> Iterator[str]:
+    for package, version in suite.packages.items():
         installed = version_of(package)
         if installed != version:
             yield f"the owner has {package}=={version}, and this node {installed or 'none'}"
-    found = digests([*trial.modules])
-    for name, digest in trial.modules.items():
+    try:
+        found = runner.digests(list(suite.modules))
+    except ChildFailed as error:
+        yield f"it cannot be loaded: {error}"
+        return
+    for name, digest in suite.modules.items():
         path, own = found.get(name, (f"{name.replace('.', '/')}.py", None))
         if own != digest:
             state = "is not the owner's copy" if own else "is missing"
             yield f"{path} {state}; ask for the one with SHA-256 {digest[:12]}..."
 
 
-def _differences(plugin: Plugin, trial: ConformanceSuite) -> Iterator[str]:
-    with Child(Functions, (plugin,), timeout=PLUGIN_SECONDS) as child:
-        try:
-            yield from differences_in_code(trial, child.remote.digests)
-            for case in trial.cases:
-                rewards = _rewards(child.remote, case)
-                if not _agree(rewards, case.rewards):
-                    yield (
-                        f"{plugin.target} gives {rewards} where the owner's gave {case.rewards}, "
-                        f"on the row {case.answer:.200}; compare the files that it reads"
-                    )
-        except (ChildFailed, RewardFailed) as error:
-            yield f"it fails on one of the owner's cases: {error}"
+def _difference_in_results(runner: CaseRunner[Case], cases: Sequence[Case]) -> str | None:
+    for _ in range(runner.tries - 1):
+        cases = [case for case, _ in _mismatches(runner, cases)]
+    return next((problem for _, problem in _mismatches(runner, cases)), None)
 
 
-def _play(plugin: Plugin, cases: Sequence[RewardCase]) -> Iterator[tuple[float, ...] | Exception]:
-    with Child(Functions, (plugin,), timeout=PLUGIN_SECONDS) as child:
-        for case in cases:
-            try:
-                yield _rewards(child.remote, case)
-            except (ChildFailed, RewardFailed) as error:
-                yield error
-
-
-def _rewards(functions: Functions, case: RewardCase) -> tuple[float, ...]:
-    """Only to compare two copies by. Nothing is trained on the 0 that stands for no score."""
-    tokens = [[0] * len(text.split()) for text in case.texts]
-    (rewards,) = functions.call(
-        RewardCall(case.answer, case.texts, tokens, TrainerState())
-    ).rewards.values()
-    return tuple(each or 0.0 for each in rewards)
-
-
-def _agree(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    return all(map(rewards_agree, ours, theirs))
+def _mismatches(runner: CaseRunner[Case], cases: Sequence[Case]) -> Iterator[tuple[Case, str]]:
+    for case, attempt in zip(cases, runner.run(cases), strict=True):
+        where = runner.describe(case)
+        if attempt.failure:
+            yield case, f"it fails on one of the owner's cases: {attempt.failure}, {where}"
+        elif difference := runner.difference(attempt.case, case):
+            advice = "compare the files that it reads"
+            yield case, f"here and for the owner, {difference}, {where}; {advice}"

@@ -18,8 +18,9 @@ from node.rewards.plugins import Plugin, read_code
 
 
 def imports_of(plugins: Sequence[Plugin], ours: Collection[str]) -> ConformanceSuite:
-    """`ours` are the modules that were there before the plug-ins."""
-    distributions, packages = importlib.metadata.packages_distributions(), dict[str, str]()
+    """A suite with no cases yet. `ours` are the modules that were there before the plug-ins."""
+    distributions = importlib.metadata.packages_distributions()
+    packages: dict[str, str] = {}
     modules, named = local_modules(plugins, ours)
     for top in {name.partition(".")[0] for name in named} - {*modules, *sys.stdlib_module_names}:
         packages |= {each: version_of(each) or "" for each in distributions.get(top, ())}
@@ -32,14 +33,16 @@ def local_modules(
     """The digest of each, and the names of all that they and the plug-ins import."""
     own_packages = {each.target.split(":")[0].split(".")[0] for each in plugins if each.package}
     named = {name for each in plugins for name in _imported_by(each.source, "")}
-    waiting, seen = [*named, *sys.modules.keys() - {*ours}], set[str]()
-    modules = dict[str, str]()
+    waiting = [*named, *(sys.modules.keys() - set(ours))]
+    seen: set[str] = set()
+    modules: dict[str, str] = {}
     while waiting:
         name = waiting.pop()
         top = name.partition(".")[0]
         is_skipped = name in seen or top in sys.stdlib_module_names or top.startswith("_plugin_")
         seen.add(name)
-        if is_skipped or not (path := _file_of(name)):
+        path = None if is_skipped else _file_of(name)
+        if not path:
             continue
         if top in own_packages or not _is_installed(path):
             source, modules[name] = read_code(path)
@@ -57,7 +60,7 @@ def digests_of(modules: Collection[str]) -> dict[str, tuple[str, str]]:
 
 
 def version_of(package: str) -> str | None:
-    """Without the label of its build, such as +cpu."""
+    """The installed version, without the label of its build, such as +cpu."""
     with suppress(importlib.metadata.PackageNotFoundError, ValueError):
         return importlib.metadata.version(package).partition("+")[0][:64]
     return None
@@ -84,7 +87,7 @@ def _file_of(name: str) -> Path | None:
 
 
 def _imported_by(source: bytes, package: str) -> Iterator[str]:
-    """With the packages above each, and with the names that may be modules of their own."""
+    """The names that a source imports, with the packages above each. Not all are modules."""
     with suppress(SyntaxError, ValueError, ImportError):  # Its import will say what is wrong.
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import | ast.ImportFrom):

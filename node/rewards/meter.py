@@ -26,24 +26,29 @@ class OutOfTime(Exception):
 
 
 class Meter:
+    """Counts the time of some processes against a limit of this many seconds."""
+
     def __init__(self, seconds: float) -> None:
         self.spent = 0.0
         self._seconds = seconds
 
     def wait(self, processes: Sequence["subprocess.Popen[Any]"]) -> int:
-        """For the exit status of the first. The time of them all counts.
+        """Wait for the exit status of the first. The time of them all counts.
 
         Raises `OutOfTime`, or `RewardFailed` if the machine does not let them run.
         """
-        cpu, stalled, looked = 0.0, 0.0, time.monotonic()
+        cpu = stalled = 0.0
+        looked = time.monotonic()
         while True:
             with suppress(subprocess.TimeoutExpired):
                 return processes[0].wait(_LOOK_SECONDS)
             family = [member for each in processes for member in family_of(each.pid)]
             before, cpu = cpu, _cpu_of(family)
             earlier, looked = looked, time.monotonic()
-            slept = min(looked - earlier, _LONGEST_LOOK) * _are_asleep(family)
-            self.spent += (used := max(0.0, cpu - before) + slept)
+            used = max(0.0, cpu - before)
+            if _are_asleep(family):
+                used += min(looked - earlier, _LONGEST_LOOK)
+            self.spent += used
             stalled = 0.0 if used else stalled + _LOOK_SECONDS
             if self.spent > self._seconds:
                 raise OutOfTime
@@ -62,7 +67,7 @@ def _cpu_of(family: Sequence[psutil.Process]) -> float:
 
 
 def _are_asleep(family: Sequence[psutil.Process]) -> bool:
-    """All their threads, at one moment. Two that take turns could each be caught in its sleep."""
+    """Whether all their threads sleep at once. Two that take turns could each be caught asleep."""
 
     def states() -> list[tuple[str, object]]:
         threads = (psutil.Process(each.id) for process in family for each in process.threads())
@@ -70,7 +75,7 @@ def _are_asleep(family: Sequence[psutil.Process]) -> bool:
 
     try:
         first = states()
-        resting = (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE)
-        return all(status in resting for status, _ in first) and first == states()
+        asleep = (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE)
+        return all(status in asleep for status, _ in first) and first == states()
     except psutil.Error:
         return False

@@ -20,7 +20,8 @@ from node.protocol.episodes import library_of, runs_code
 from node.protocol.fields import Digest, MiB, digest_of
 from node.runtime.reading import read_limited
 
-REWARD_GROUP, TASKS_GROUP = "intellect_node.rewards", "intellect_node.tasks"
+REWARD_GROUP = "intellect_node.rewards"
+TASKS_GROUP = "intellect_node.tasks"
 ENVIRONMENTS_GROUP = "intellect_node.environments"
 _MAX_FILE_SIZE = 64 * MiB
 _ID = re.compile(r"[\w.:/+-]+")
@@ -29,9 +30,10 @@ _PACKAGE = Path(__file__).parents[1]
 
 @dataclass(frozen=True)
 class Plugin:
-    """A package's `version` is its own, and a file's the start of its SHA-256.
+    """A user's function or class, from an installed package or from a file.
 
-    A file's `source` is read once, so that an edit changes nothing until the next start.
+    A package's `version` is its own, and a file's the start of its SHA-256. A file's `source` is
+    read once, so that an edit changes nothing until the next start.
     """
 
     name: str
@@ -76,7 +78,8 @@ def explain(error: BaseException, hides_folders: bool = False) -> str:
     frames_of_others = [each for each in frames if _PACKAGE not in Path(each.filename).parents]
     own = [each for each in frames_of_others if not each.filename.startswith(installed)]
     text = f"{type(error).__name__}: {error!s:.500}"
-    for frame in (own or frames_of_others)[-1:]:
+    if frames_of_others:
+        frame = (own or frames_of_others)[-1]
         file = Path(frame.filename).name if hides_folders else frame.filename
         text += f" ({file}, line {frame.lineno}, in {frame.name})"
     return text
@@ -89,7 +92,7 @@ def read_code(path: Path) -> tuple[bytes, Digest]:
 
 
 def find_plugins(group: str, given: Sequence[str]) -> dict[str, Plugin]:
-    """By name. Nothing is imported."""
+    """The plug-ins of an entry point group and those `given`, by name. Nothing is imported."""
     plugins = [
         Plugin(each.name, each.dist.version, each.value, each.dist.name)
         for each in importlib.metadata.entry_points(group=group)
@@ -124,8 +127,8 @@ def how_to_get(label: str, package: str) -> str:
     name, _, version = label.partition("@")
     library = library_of(name)
     if library and _ID.fullmatch(name) and _ID.fullmatch(version):
-        more = f" and the package {name.partition(':')[2]}" * (library == "verifiers")
-        flags = f"--plugin {name}{' --allow-code' * runs_code(name)}"
+        more = f" and the package {name.partition(':')[2]}" if library == "verifiers" else ""
+        flags = f"--plugin {name} --allow-code" if runs_code(name) else f"--plugin {name}"
         return f"install {library}=={version}{more}, if you trust it, and pass {flags}"
     if re.fullmatch(r"[\w.-]+", package):
         return f"install {package}=={version}, if you trust it"

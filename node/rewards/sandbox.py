@@ -38,7 +38,8 @@ _HOW = (
     "install it with 'apt install bubblewrap' or your system's equivalent, or from conda-forge "
     "where that is older than 0.8, as on Ubuntu 22.04"
 )
-_SETTINGS, _COUNTERS = Path("/proc/sys"), Path("/proc/vmstat")
+_SETTINGS = Path("/proc/sys")
+_COUNTERS = Path("/proc/vmstat")
 # The kernel's settings that forbid user namespaces: each with its value then, and the remedy.
 _FORBIDDING = {
     "kernel.apparmor_restrict_unprivileged_userns": (
@@ -54,7 +55,10 @@ Stream = IO[bytes] | int
 
 @dataclass(frozen=True)
 class Sandbox:
-    """bubblewrap writes to `status`. `memory_kills` is the kernel's count when it began."""
+    """A running sandbox.
+
+    bubblewrap writes to `status`. `memory_kills` is the kernel's count when it began.
+    """
 
     process: "subprocess.Popen[bytes]"
     status: IO[bytes]
@@ -101,7 +105,8 @@ def sandboxed(
 
         rules = descriptor(seccomp_program() or b"")
         task = descriptor(json.dumps(job | limits).encode())
-        status, memory_kills = stack.enter_context(_holding()), _memory_kills()
+        status = stack.enter_context(_holding())
+        memory_kills = _memory_kills()
         command = [
             *("bwrap", "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
             *("--uid", "65534", "--gid", "65534", "--die-with-parent", "--new-session"),

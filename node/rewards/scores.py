@@ -16,12 +16,12 @@ class RewardFailed(UserError):
 
 
 def as_sentence(error: RewardFailed) -> str:
-    """To go into a record. It may quote users' text."""
+    """The error, fit to go into a record. It may quote users' text."""
     return str(error)[:MAX_SENTENCE].encode(errors="replace").decode()
 
 
 def as_scores(result: Any, count: int) -> list[float | None]:
-    """From what a reward function returned. Raises `TypeError` or `ValueError`."""
+    """The scores in what a reward function returned. Raises `TypeError` or `ValueError`."""
     # Going through these would give keys, a table's column names, letters, or any order.
     misleads = isinstance(result, Mapping | AbstractSet | str | bytes) or hasattr(result, "columns")
     if misleads or not isinstance(result, Iterable):
@@ -46,7 +46,7 @@ def as_score(value: Any) -> float | None:
 
 
 def for_training(scores: Sequence[float | None]) -> tuple[float, ...]:
-    """A completion with no score gets the others' mean, and so no advantage.
+    """The rewards to train on. One with no score gets the others' mean, and so no advantage.
 
     A group in which none has a score has no rewards at all.
     """

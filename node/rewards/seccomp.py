@@ -50,10 +50,23 @@ _MACHINES = {
 _STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 # io_uring, clone3 and all that is newer look absent, so libc falls back to calls that are seen.
 _FIRST_NEW_CALL = 424
-_CLONE_THREAD, _CLONE_VFORK, _F_SETSIG = 0x10000, 0x4000, 10
-_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
-_ALLOW, _FAIL, _KILL = 0x7FFF0000, 0x00050000, 0x80000000
-_NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16
+_CLONE_THREAD = 0x10000
+_CLONE_VFORK = 0x4000
+_F_SETSIG = 10
+# The instructions of BPF.
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_IF_AT_LEAST = 0x35
+_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+# What a program may return.
+_ALLOW = 0x7FFF0000
+_FAIL = 0x00050000
+_KILL = 0x80000000
+# The offsets in the kernel's `seccomp_data`.
+_NUMBER = 0
+_ARCHITECTURE = 4
+_FIRST_ARGUMENT = 16
 
 
 def seccomp_program() -> bytes | None:
@@ -71,7 +84,8 @@ def seccomp_program() -> bytes | None:
     def when(test: int, value: int, then: bytes) -> bytes:
         return struct.pack("HBBI", test, 0, len(then) // 8, value) + then
 
-    allow, refuse = answer(_ALLOW), answer(_FAIL | errno.EPERM)
+    allow = answer(_ALLOW)
+    refuse = answer(_FAIL | errno.EPERM)
 
     def unless(argument: int, values: tuple[int, ...]) -> bytes:
         refusals = b"".join(when(_IF_EQUAL, each, refuse) for each in values)

@@ -22,23 +22,27 @@ class SplitReply(NamedTuple):
 
 
 def split_thinking(reply: str, marks: Thinking, call_opener: str = "(?!)") -> SplitReply:
-    """Nothing comes after thinking that never ends.
+    """Take a reply apart at its marks. Nothing comes after thinking that never ends.
 
     `call_opener` is a pattern. From its first match outside of thinking on, marks are only text,
     since they may stand within an argument.
     """
     events = f"(?P<opener>{re.escape(marks.opener)})|(?P<closer>{re.escape(marks.closer)})"
-    thoughts, said = list[str](), list[str]()
-    start, is_thinking = 0, False
+    thoughts: list[str] = []
+    said: list[str] = []
+    start = 0
+    is_thinking = False
     for found in re.finditer(f"{events}|{call_opener}", reply):
         passed = reply[start : found.start()]
         # A prompt may have opened the thinking. But a channel's closer ends other messages too.
         if found["closer"] and (is_thinking or not marks.headers):
             thoughts.append(passed)
-            start, is_thinking = found.end(), False
+            start = found.end()
+            is_thinking = False
         elif found["opener"] and not is_thinking:
             said.append(passed)
-            start, is_thinking = found.end(), True
+            start = found.end()
+            is_thinking = True
         elif not (is_thinking or found["closer"]):
             break
     if is_thinking:

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class SelfTest:
+    """A worker's check of its own groups, which it repeats until one file has `passed`."""
+
     def __init__(self, child: Child[Compute], engine: EngineChoice) -> None:
         self.passed = False
         self._child = child
@@ -30,11 +32,9 @@ class SelfTest:
             log.warning("no self-test: it needs the whole model on one device")
             self.passed = True
             return
-        # vLLM claims nearly all of the GPU, and gives it back only by ending.
-        make_room = self._child.restart if self._engine.name == "vllm" else lambda: None
-        make_room()
+        self._make_room()
         (findings,) = self._child.remote.checker.validate(folder, [own], thresholds)
-        make_room()
+        self._make_room()
         findings = [
             f for f in findings if f.check not in (Check.ENVIRONMENT_FAILED, Check.GRADING_FAILED)
         ]
@@ -48,6 +48,11 @@ class SelfTest:
                 f"declining the work: this machine's own groups fail the run's checks ({worst}). "
                 "Try another --engine, or show the owner what 'intellect-node calibrate' prints"
             )
+
+    def _make_room(self) -> None:
+        """vLLM claims nearly all of the GPU, and gives it back only by ending."""
+        if self._engine.name == "vllm":
+            self._child.restart()
 
 
 def _fails(finding: Finding) -> bool:

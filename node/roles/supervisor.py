@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from node.compute.launch import Compute, StartCompute
 from node.engines.choice import EngineChoice
-from node.environments import conformance as episodes
+from node.environments.cases import check_env
 from node.errors import Refused, Unavailable
 from node.net.rpc import RpcClient
 from node.net.rpc_queue import RpcQueue
@@ -13,8 +13,8 @@ from node.protocol.assignments import Assignments
 from node.protocol.peer import Role, Roles
 from node.protocol.run import Source, recipe_of
 from node.protocol.tasks import Index
-from node.rewards import conformance as rewards
 from node.rewards.capabilities import Capabilities
+from node.rewards.cases import check_reward
 from node.roles.membership import Membership
 from node.roles.relay import mirror_tasks, report_relaying
 from node.roles.self_test import SelfTest
@@ -40,6 +40,8 @@ class WorkSettings:
 
 
 class Supervisor:
+    """Runs the roles that a node has been given in one run, with the compute process they need."""
+
     def __init__(
         self,
         work: WorkSettings,
@@ -59,7 +61,7 @@ class Supervisor:
         self._rpc_queue = rpc_queue
         self._child: Child[Compute] | None = None
         self._lead: Role | None = None
-        self._tried: set[Source] = set()
+        self._conforming: set[Source] = set()
 
     def dismiss(self) -> None:
         self._checkpoints.rest()
@@ -69,10 +71,13 @@ class Supervisor:
 
     async def run(self, roles: Roles) -> None:
         """The first role leads; `relay` may go beside it."""
-        swarm, member, lead = self._swarm, self._member, roles[0]
+        swarm = self._swarm
+        member = self._member
+        lead = roles[0]
         if lead != self._lead:
             self.dismiss()  # The engines of the two roles would not both fit a GPU.
-        self._lead, self._checkpoints.is_frugal = lead, lead == "relay"
+        self._lead = lead
+        self._checkpoints.is_frugal = lead == "relay"
         if swarm.run.body.members_only or lead == "relay":
             await member.beat()
         beside = [self._checkpoints.keep_up()]
@@ -81,42 +86,56 @@ class Supervisor:
         if lead == "relay":
             beside.append(report_relaying(self._status, swarm.heads, self._rpc_queue))
         async with background(*beside):
-            await (member.keep_beating() if lead == "relay" else self._compute(lead))
+            if lead == "relay":
+                await member.keep_beating()
+            else:
+                await self._compute(lead)
 
     async def _compute(self, role: Role) -> None:
-        swarm, member = self._swarm, self._member
-        await self._try_plugins()
+        swarm = self._swarm
+        member = self._member
+        await self._check_plugins()
         # The owner counts on a member from its first heartbeat, so be able to work by then.
         child = await self._ready_child(role)
         await member.beat()
-        parts = (
-            self._caller,
-            member,
-            self._status,
-            swarm.heads,
-            self._checkpoints,
-            swarm.new_assignments(),
-        )
         async with background(member.keep_beating()):
             if role == "inference":
-                sampling, test = recipe_of(swarm.run).sampling, SelfTest(child, self._work.engine)
-                await Worker(*parts, sampling, child.remote.generator, test).run()
+                await Worker(
+                    self._caller,
+                    member,
+                    self._status,
+                    swarm.heads,
+                    self._checkpoints,
+                    swarm.new_assignments(),
+                    recipe_of(swarm.run).sampling,
+                    child.remote.generator,
+                    SelfTest(child, self._work.engine),
+                ).run()
             else:
-                await Validator(*parts, child.remote.checker).run()
+                await Validator(
+                    self._caller,
+                    member,
+                    self._status,
+                    swarm.heads,
+                    self._checkpoints,
+                    swarm.new_assignments(),
+                    child.remote.checker,
+                ).run()
 
-    async def _try_plugins(self) -> None:
+    async def _check_plugins(self) -> None:
         """Raises `UserError` if this node's copy of one is not the owner's."""
         assignments = self._swarm.new_assignments()
         for source in self._swarm.run.body.sources:
             plugin = self._work.capabilities.environment(source.reward)
-            if plugin and source not in self._tried:
+            if plugin and source not in self._conforming:
                 what = "environment" if source.plays else "reward"
                 self._status.doing(Activity("working", f"trying the {what} {plugin.name}"))
                 await self._swarm.heads.first()
-                if trial := (await self._index(assignments, source)).conformance:
-                    passing = episodes.pass_trial if source.plays else rewards.pass_trial
-                    await asyncio.to_thread(passing, plugin, trial)
-                self._tried.add(source)
+                index = await self._index(assignments, source)
+                if index.conformance:
+                    check = check_env if source.plays else check_reward
+                    await asyncio.to_thread(check, plugin, index.conformance)
+                self._conforming.add(source)
 
     async def _index(self, assignments: Assignments, source: Source) -> Index:
         while True:
@@ -127,14 +146,16 @@ class Supervisor:
                 await asyncio.sleep(2.0)
 
     async def _ready_child(self, role: Role) -> Child[Compute]:
-        work, recipe = self._work, recipe_of(self._swarm.run)
-        child = self._child = self._child or Child(
-            work.start_compute,
-            recipe,
-            work.engine,
-            work.capabilities,
-            spins=role == "inference",
-        )
+        work = self._work
+        if self._child is None:
+            self._child = Child(
+                work.start_compute,
+                recipe_of(self._swarm.run),
+                work.engine,
+                work.capabilities,
+                spins=role == "inference",
+            )
+        child = self._child
         self._status.doing(Activity("working", "starting the engine"))
         failures = 0
         while True:
@@ -142,7 +163,7 @@ class Supervisor:
                 await asyncio.to_thread(child.wait_until_ready)
                 return child
             except ChildFailed as error:
-                failures = failures + 1
+                failures += 1
                 if failures >= START_TRIES:
                     raise CannotStart(error) from error
                 self._status.doing(Activity("stuck", f"waiting to start the engine again: {error}"))

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import IO
 
 import psutil
 
@@ -28,8 +29,10 @@ _SPIN_SECONDS = 900.0
 # How long it may wait for a disk, for a core, or in `patiently`. A collective gives up sooner.
 _PATIENT_SECONDS = 3600.0
 # Libraries' threads poll even in a deadlock. Less than these is their noise, and not work.
-_SOME_CPU_SHARE, _SOME_BYTES = 0.02, 64 * KiB
+_SOME_CPU_SHARE = 0.02
+_SOME_BYTES = 64 * KiB
 
+# The places of the counters.
 _REPORTS, _PATIENT, _STARTS_BEGUN, _STARTS_ENDED, _LACKS_ROOM = range(5)
 _SIZE = 40
 
@@ -88,14 +91,17 @@ def starting_engine() -> Iterator[None]:
 
 @contextmanager
 def new_vitals() -> Iterator[tuple[Vitals, int]]:
-    """A vitals, and the descriptor with which a child that is started in the block can join it."""
-    # A volunteer's temporary folder may be full, so memory is preferred.
-    has_memory_files = hasattr(os, "memfd_create")
-    with (
-        open(os.memfd_create("board"), "wb") if has_memory_files else tempfile.TemporaryFile() as f
-    ):
-        os.write(f.fileno(), bytes(_SIZE))
-        yield Vitals(f.fileno()), f.fileno()
+    """New counters, and the descriptor by which a child that starts in the block can join them."""
+    with _nameless_file() as file:
+        os.write(file.fileno(), bytes(_SIZE))
+        yield Vitals(file.fileno()), file.fileno()
+
+
+def _nameless_file() -> IO[bytes]:
+    """A volunteer's temporary folder may be full, so memory is preferred."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("vitals"), "wb")
+    return tempfile.TemporaryFile()
 
 
 def join_vitals(descriptor: int) -> None:
@@ -118,7 +124,9 @@ class Look:
 
 
 def look_at(pid: int, vitals: Vitals) -> Look:
-    cpu, moved, states = 0.0, 0, []
+    cpu = 0.0
+    moved = 0
+    states = []
     for process in family_of(pid):
         with suppress(psutil.Error):
             cpu += sum(process.cpu_times()[:4])  # With its children's that have ended.
@@ -163,14 +171,16 @@ class Watchdog:
     def hang(self, look: Look) -> str | None:
         """What the child has done instead of making progress, once that has lasted too long."""
         last, self._last = self._last, look
-        is_patient, cpu = self._is_patient or look.is_patient, max(0.0, look.cpu - last.cpu)
+        is_patient = self._is_patient or look.is_patient
+        cpu = max(0.0, look.cpu - last.cpu)
         self._stopped = self._stopped + LOOK_SECONDS if look.is_stopped else 0.0
         self._cpu += cpu
         self._moved += max(0, look.moved - last.moved)
         self._waited += LOOK_SECONDS
         if not is_patient:
             self._spun += min(cpu, LOOK_SECONDS)
-            self._slept += 0.0 if look.is_awake or look.is_stopped else LOOK_SECONDS
+            if not (look.is_awake or look.is_stopped):
+                self._slept += LOOK_SECONDS
         if look.reports != last.reports or self._moved >= _SOME_BYTES:
             self._note_progress()
         elif self._cpu >= _SOME_CPU_SHARE * _STILL_SECONDS:
@@ -186,7 +196,8 @@ class Watchdog:
         return None
 
     def _note_progress(self) -> None:
-        self._moved, self._spun = 0, 0.0
+        self._moved = 0
+        self._spun = 0.0
         self._note_life()
 
     def _note_life(self) -> None:

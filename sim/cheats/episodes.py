@@ -27,12 +27,13 @@ class _Forging(EpisodeRunner):
         true = super().respond({n: each for n, each in replies.items() if n not in self._has_ended})
         forged = dict.fromkeys(replies) | true
         for sample, observation in true.items():
-            if self._turns[sample] == 1 < self._chat_codec.sampling.turns:
+            if self._turns[sample] == 1 and self._chat_codec.sampling.turns > 1:
                 forged[sample] = self._forged(sample, replies[sample], observation)
         return forged
 
     def _forged(self, sample: int, reply: Tokens, true: Tokens | None) -> Tokens | None:
-        chat_codec, episode = self._chat_codec, self.episode
+        chat_codec = self._chat_codec
+        episode = self.episode
         read = chat_codec.reply(episode, (), reply)
         made_up = chat_codec.observation(episode, reply[-1], read, EnvResponse(("1",)))
         if true is None:
@@ -61,18 +62,20 @@ class _Cutting(EpisodeRunner):
 class ForgedObservation(Cheat):
     """The model really draws after the forged tokens, so only the environment's replay can tell."""
 
-    play: type[EpisodeRunner] = _Forging
+    runner_class: type[EpisodeRunner] = _Forging
 
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
-        return self.make_groups(folder, work, self.recipe.sampling, self.play)
+        return self.make_groups(folder, work, self.recipe.sampling, self.runner_class)
 
 
 class CutEpisode(ForgedObservation):
-    play = _Cutting
+    """Claims that each episode ended after its first turn."""
+
+    runner_class = _Cutting
 
 
 class ReplayedEpisode(Cheat):
-    """Plays each episode a second time with other draws, and keeps it unless it went worse."""
+    """Runs each episode a second time with other draws, and keeps it unless it went worse."""
 
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
         again = [replace(each, seeds=tuple(seed ^ 1 for seed in each.seeds)) for each in work]
@@ -82,14 +85,14 @@ class ReplayedEpisode(Cheat):
 def _better(second: Group, first: Group) -> Group:
     if first.failure or second.failure:
         return first
-    both = (zip(each.rewards, each.completions, strict=True) for each in (second, first))
-    rewards, completions = zip(
-        *(max(p, key=lambda s: s[0]) for p in zip(*both, strict=True)), strict=True
-    )
+    pairs = zip(first.rewards, second.rewards, strict=True)
+    better = [first if before > after else second for before, after in pairs]
+    completions = tuple(group.completions[sample] for sample, group in enumerate(better))
+    rewards = tuple(group.rewards[sample] for sample, group in enumerate(better))
     return replace(first, completions=completions, rewards=rewards)
 
 
-PLAYERS: dict[str, type[Generator]] = {
+EPISODE_WORKERS: dict[str, type[Generator]] = {
     "forged-observation": ForgedObservation,
     "cut-episode": CutEpisode,
     "replayed-episode": ReplayedEpisode,

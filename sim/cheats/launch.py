@@ -42,17 +42,15 @@ def start_behaviour(
     from node.compute.checker import Checker
     from node.compute.generator import Generator
     from node.compute.policy import LoadedPolicy
-    from sim.cheats.episodes import PLAYERS
+    from sim.cheats.episodes import EPISODE_WORKERS
     from sim.cheats.validators import VALIDATORS, NoSelfTest
     from sim.cheats.workers import WORKERS, Overheard, Slowed
 
-    workers = WORKERS | PLAYERS
+    workers = WORKERS | EPISODE_WORKERS
     generator = Overheard if name == OVERHEARD else workers.get(name, Generator)
     if name == "honest" and SPEED_VARIABLE in os.environ:
         generator = Slowed
     checker = NoSelfTest if name in workers else VALIDATORS.get(name, Checker)
-    parts = (
-        LoadedPolicy(recipe, choice or EngineChoice()),
-        Graders(capabilities, recipe.grades_by),
-    )
-    return Compute(generator(*parts), checker(*parts))
+    policy = LoadedPolicy(recipe, choice or EngineChoice())
+    graders = Graders(capabilities, recipe.grades_by)
+    return Compute(generator(policy, graders), checker(policy, graders))

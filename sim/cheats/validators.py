@@ -20,6 +20,8 @@ class NoSelfTest(Checker):
 
 
 class _FixedFinding(Checker):
+    """Gives every group the same `finding`, except in practice."""
+
     finding: Finding
 
     def validate(

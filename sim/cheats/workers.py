@@ -39,7 +39,8 @@ class LeaseByLease(Generator):
         raise NotImplementedError
 
     def load(self, folder: Path) -> int:
-        self._folder, self._leases = folder, deque[Mapping[int, Assignment]]()
+        self._folder = folder
+        self._leases = deque[Mapping[int, Assignment]]()
         return super().load(folder)
 
     def advance(self, entering: Sequence[Mapping[int, Assignment]]) -> dict[int, Group] | None:
@@ -51,6 +52,8 @@ class LeaseByLease(Generator):
 
 
 class Cheat(LeaseByLease):
+    """A worker that submits what `forge` makes, except in practice, and confesses to it."""
+
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
         raise NotImplementedError
 
@@ -67,10 +70,10 @@ class Cheat(LeaseByLease):
         self, folder: Path, assignment: Assignment, samples: Sequence[Sequence[int]]
     ) -> Group:
         """A group of any tokens, with true rewards and the valid proofs of a true prefill."""
-        tokens, completions = [tuple(each) for each in samples], {}
-        for part in prefill(
-            self._policy.model(folder), [Sample(assignment.task.prompt, t) for t in tokens]
-        ):
+        tokens = [tuple(each) for each in samples]
+        completions = {}
+        model = self._policy.model(folder)
+        for part in prefill(model, [Sample(assignment.task.prompt, each) for each in tokens]):
             for n, rows in zip(part.pack.numbers, part.rows.split(part.pack.lengths), strict=True):
                 completions[n] = Completion(tokens[n], tuple(build_proofs(part.hidden[rows])))
         return self.graded(assignment, [completions[n] for n in range(len(tokens))])
@@ -140,7 +143,7 @@ class AlteredPrompt(Cheat):
         for each in work:
             prompt = list(each.task.prompt)
             place = max((n for n, token in enumerate(prompt) if token in digits), default=0)
-            prompt[place] = digits[prompt[place] == digits[0]]
+            prompt[place] = digits[1] if prompt[place] == digits[0] else digits[0]
             altered.append(replace(each, task=replace_field(each.task, prompt=tuple(prompt))))
         groups = self.make_groups(folder, altered, self.recipe.sampling)
         return [
@@ -164,7 +167,8 @@ class PlantedAnswer(Cheat):
     """Writes the right answer over every other sample. Only the replay of the draws can tell."""
 
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
-        sampling, groups = self.recipe.sampling, []
+        sampling = self.recipe.sampling
+        groups = []
         endings = [
             token for token in [*self.encode("."), *sampling.stop] if sampling.stops_at(token)
         ]
@@ -182,7 +186,8 @@ class BestOfN(Cheat):
 
     def forge(self, folder: Path, work: list[Assignment], honest: list[Group]) -> list[Group]:
         again = [replace(each, seeds=tuple(seed ^ 1 for seed in each.seeds)) for each in work]
-        others, groups = self.make_groups(folder, again, self.recipe.sampling), []
+        others = self.make_groups(folder, again, self.recipe.sampling)
+        groups = []
         for assignment, *both in zip(work, honest, others, strict=True):
             best = [
                 max(both, key=lambda group: group.rewards[n]).completions[n]

@@ -81,7 +81,7 @@ def chat_for(source, style="bytes", marks=()):
 
 
 def episode_task(chat, /, tools=(), question="Go on.", **fields):
-    """Its task, and the wording by which nodes play it."""
+    """Its task, and the codec by which nodes run it."""
     fields = {"tools": json.dumps([*tools]), "is_spoken_to": not tools} | fields
     ((_, task),) = tokenise([Problem(question, "", "", episode=Episode(""), **fields)], chat)
     return task, ChatCodec(chat.tokenizer.backend_tokenizer, chat.applied_to(Sampling(1, 999, 1.0)))

@@ -54,11 +54,12 @@ def rates_from_column(tasks: Iterable[tuple[Row, Problem]], column: str) -> Rate
 def rates_from_model(
     tasks: Iterable[tuple[Row, Problem]], sample: Sample, settings: object, journal: Path
 ) -> Rated:
-    """A batch is noted in `journal`, and not sampled again for the same tasks and settings."""
+    """Sample the tasks. A batch is noted in `journal`, and never sampled twice in the same way."""
     drop_cut_line(journal)
     notes = read_log(journal, _MAX_NOTE_SIZE, lambda line: msgspec.convert(line, _Note))
     known = {note.batch: note.rates for note in notes}
-    stream, done = iter(tasks), 0
+    stream = iter(tasks)
+    done = 0
     with journal.open("a") as file:
         while batch := list(islice(stream, _BATCH)):
             problems = [problem for _, problem in batch]

@@ -18,17 +18,18 @@ from node.cli.command import JsonOption, make_folder, require_compute, takes
 from node.cli.options import AllowCodeOption, EngineOptions
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp, UserError
+from node.rewards.calling import TrainerState
 from node.rewards.capabilities import Capabilities
+from node.rewards.rewards import Rewards
 from node.runtime.child import Child
 from node.runtime.output import emit, print_table
 from trainer.cli import filtering
 from trainer.cli.tasks import SourceArgument, SourceOptions
 from trainer.config import GradingConfig, SamplingConfig, config_from, convert
 from trainer.learner.launch import start_sampler
-from trainer.rewards.offline import Sampled
-from trainer.rewards.scorer import Scorer
 from trainer.tasks.problem import Problem, ProblemSet
-from trainer.tasks.rewards import GradingSpec
+from trainer.tasks.rewards import owners_rewards
+from trainer.tasks.sampled import Sampled
 from trainer.tasks.sources import load_problems, read_source
 
 if TYPE_CHECKING:
@@ -63,18 +64,18 @@ class SamplingOptions(EngineOptions):
         config = replace_field(config, sampling=sampling)
         return Child(start_sampler, config, self._engine, capabilities, spins=True)
 
-    def rewards(
-        self, sampler: "Sampler", scorer: Scorer, some: ProblemSet, first: int
+    def scores(
+        self, sampler: "Sampler", rewards: Rewards, some: ProblemSet, first: int
     ) -> list[Sequence[float] | None]:
         """For each problem, the scores that its samples got, or None if its prompt is too long.
 
         `first` numbers the first problem.
         """
 
-        def totals(problem: Problem, group: Sampled | None) -> Sequence[float] | None:
-            if not group:
+        def totals(problem: Problem, sampled: Sampled | None) -> Sequence[float] | None:
+            if not sampled:
                 return None
-            found = group.scores(scorer, GradingSpec.of(problem)).totals
+            found = rewards.score(problem.grading_spec(), sampled.group, TrainerState(0, 1)).totals
             return [each for each in found if each is not None]
 
         groups = sampler.sample(some, first, self.samples, self.temperature)
@@ -82,7 +83,7 @@ class SamplingOptions(EngineOptions):
         try:
             return [*threads.map(totals, some.problems, groups)]
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # Closing the scorer ends them.
+            threads.shutdown(wait=False, cancel_futures=True)  # Closing `rewards` ends them.
 
     @cached_property
     def _engine(self) -> EngineChoice:
@@ -90,11 +91,11 @@ class SamplingOptions(EngineOptions):
         return self.choose_engine()
 
 
-@takes("reading", SourceOptions)
-@takes("drawing", SamplingOptions)
+@takes("source_options", SourceOptions)
+@takes("sampling_options", SamplingOptions)
 def filter_tasks(
-    reading: SourceOptions,
-    drawing: SamplingOptions,
+    source_options: SourceOptions,
+    sampling_options: SamplingOptions,
     name: SourceArgument,
     out: Annotated[Path, typer.Option(metavar="FILE", help="Gets the kept rows, as JSONL.")],
     model: Annotated[str | None, typer.Option(help="Measure by sampling this model.")] = None,
@@ -111,35 +112,40 @@ def filter_tasks(
     if out.is_dir() or out.resolve() == Path(name).expanduser().resolve():
         raise UserError(f"--out must be another file than the tasks, and not a folder: {out}")
     make_folder(out.parent)
-    source = reading.source(name)
-    capabilities = reading.capabilities(drawing.allow_code, name)
-    tasks = read_source(source, drawing.seed, capabilities)
+    source = source_options.source(name)
+    capabilities = source_options.capabilities(sampling_options.allow_code, name)
+    tasks = read_source(source, sampling_options.seed, capabilities)
     if model is None:
         rated = filtering.rates_from_column(tasks, column or "")
         counts = filtering.write_kept(rated, low, high, out)
     else:
-        scorer = Scorer([source], capabilities, _GRADING)
-        with closing(scorer), drawing.sampler(model, capabilities) as child:
+        rewards = owners_rewards([source], capabilities, _GRADING)
+        with closing(rewards), sampling_options.sampler(model, capabilities) as child:
 
             def sample(problems: list[Problem], first: int) -> list[Sequence[float] | None]:
                 some = ProblemSet(problems, has_episodes=bool(source.plays))
-                return drawing.rewards(child.remote, scorer, some, first)
+                return sampling_options.scores(child.remote, rewards, some, first)
 
             journal = out.with_name(f"{out.name}.progress")
-            drawn = (drawing.seed, drawing.samples, drawing.max_tokens, drawing.temperature)
-            turns = (drawing.max_turns, drawing.max_turn_tokens)
-            settings = (child.remote.digest(), scorer.functions(), drawn, turns)
+            drawn = (
+                sampling_options.seed,
+                sampling_options.samples,
+                sampling_options.max_tokens,
+                sampling_options.temperature,
+            )
+            turns = (sampling_options.max_turns, sampling_options.max_turn_tokens)
+            settings = (child.remote.digest(), rewards.versions(), drawn, turns)
             rated = filtering.rates_from_model(tasks, sample, settings, journal)
             counts = filtering.write_kept(rated, low, high, out)
     text = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items())
     emit(as_json, f"Wrote {out}: {text}", out=str(out), **counts)
 
 
-@takes("reading", SourceOptions)
-@takes("drawing", SamplingOptions)
+@takes("source_options", SourceOptions)
+@takes("sampling_options", SamplingOptions)
 def evaluate(
-    reading: SourceOptions,
-    drawing: SamplingOptions,
+    source_options: SourceOptions,
+    sampling_options: SamplingOptions,
     models: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="The starting model, then trained ones.")
     ],
@@ -153,26 +159,31 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure pass@k and the mean reward of each model on each set of tasks, side by side."""
-    ks = sorted({*(ks or (1, drawing.samples))})
-    if max(ks) > drawing.samples:
-        raise UserError(f"-k cannot be above --samples, which is {drawing.samples}")
-    capabilities = reading.capabilities(drawing.allow_code, *sets)
-    source, loaded = reading.source(sets[0], sets), {}
+    ks = sorted({*(ks or (1, sampling_options.samples))})
+    if max(ks) > sampling_options.samples:
+        raise UserError(f"-k cannot be above --samples, which is {sampling_options.samples}")
+    capabilities = source_options.capabilities(sampling_options.allow_code, *sets)
+    source = source_options.source(sets[0], sets)
+    loaded = {}
     for name in sets:
-        found = load_problems(reading.source(name, sets), drawing.seed, capabilities, by_owner=True)
-        loaded[name] = (found, list(found.problems))
+        found = load_problems(
+            source_options.source(name, sets), sampling_options.seed, capabilities, by_owner=True
+        )
+        loaded[name] = replace(found, problems=list(found.problems))
     scores: dict[tuple[str, str], list[float]] = {}
     for number, model in enumerate(models):
-        scorer = Scorer([source], capabilities, _GRADING)
-        with closing(scorer), drawing.sampler(model, capabilities) as child:
-            for name, (kind, problems) in loaded.items():
-                if held_out and not number:
-                    problems[:] = child.remote.held_out(problems, held_out)
+        rewards = owners_rewards([source], capabilities, _GRADING)
+        with closing(rewards), sampling_options.sampler(model, capabilities) as child:
+            for name in loaded:
+                problems = list(loaded[name].problems)
+                if held_out and number == 0:
+                    problems = child.remote.held_out(problems, held_out)
+                    loaded[name] = replace(loaded[name], problems=problems)
                 results = []
                 for first in range(0, len(problems), _EVAL_BATCH):
-                    some = replace(kind, problems=problems[first : first + _EVAL_BATCH])
-                    results += drawing.rewards(child.remote, scorer, some, first)
-                _report(as_json, model, name, results, drawing.samples, ks, scores)
+                    some = replace(loaded[name], problems=problems[first : first + _EVAL_BATCH])
+                    results += sampling_options.scores(child.remote, rewards, some, first)
+                _report(as_json, model, name, results, sampling_options.samples, ks, scores)
     if not as_json:
         _print_table(models, scores)
 
@@ -200,16 +211,17 @@ def _report(
     scored = [each for each in sampled if each]
     if not scored:
         raise GaveUp(f"no sample of {name} got a score, as the reward gave only None or NaN")
-    figures = {f"pass@{k}": fmean(pass_at(k, each) for each in scored) for k in ks}
-    figures["mean_reward"] = fmean(map(fmean, scored))
+    metrics = {f"pass@{k}": fmean(pass_at(k, each) for each in scored) for k in ks}
+    metrics["mean_reward"] = fmean(map(fmean, scored))
     if unscored := samples * len(sampled) - sum(map(len, scored)):
         log.warning("left out %d samples of %s by %s that got no score", unscored, name, model)
     counts = {"count": len(scored), "too_long": too_long}
-    counts |= {"unscored": unscored} if unscored else {}
-    for what, score in figures.items():
+    if unscored:
+        counts["unscored"] = unscored
+    for what, score in metrics.items():
         scores.setdefault((name, what), []).append(score)
     if as_json:
-        emit(True, "", model=model, tasks=name, **counts, **figures)
+        emit(True, "", model=model, tasks=name, **counts, **metrics)
 
 
 def _print_table(models: list[str], scores: dict[tuple[str, str], list[float]]) -> None:

@@ -15,26 +15,28 @@ import typer
 from node.cli.command import JsonOption, takes
 from node.cli.options import PluginOption
 from node.errors import GaveUp, UserError
-from node.protocol.chat import THINK, Thinking
+from node.protocol.chat import THINK
 from node.protocol.episodes import library_of, runs_code
 from node.protocol.run import is_plugin
 from node.rewards.answers import ALTERNATIVE
 from node.rewards.calling import TrainerState
 from node.rewards.capabilities import Capabilities
 from node.rewards.grading import Graders
+from node.rewards.inputs import DecodedGroup
+from node.rewards.pool import TimedOut
+from node.rewards.rewards import Rewards
 from node.rewards.sandbox import sandbox_problem
 from node.rewards.scores import RewardFailed
 from node.runtime.nesting import parse_json
 from trainer.config import GradingConfig, SourceConfig, convert
 from trainer.learner.launch import load_tokenizer
-from trainer.rewards.scorer import Scorer, TimedOut
 from trainer.tasks.cells import cell
 from trainer.tasks.chat.template import ChatTemplate
 from trainer.tasks.chat.thinking import thinking_of
 from trainer.tasks.environments import owners_capabilities
 from trainer.tasks.gold import faults_of
 from trainer.tasks.problem import Problem
-from trainer.tasks.rewards import GradingSpec
+from trainer.tasks.rewards import owners_rewards
 from trainer.tasks.sources import load_problems, read_numbered
 
 _PLAIN_KEYS = (
@@ -75,18 +77,18 @@ class SourceOptions:
         str | None, typer.Option(metavar="JSON", help="Options and tools for the chat template.")
     ] = None
     environment: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Plays each task as an episode.")
+        str | None, typer.Option(metavar="NAME", help="Runs each task as an episode.")
     ] = None
     environment_options: Annotated[str | None, typer.Option(metavar="JSON")] = None
     plugin: PluginOption = None
 
     def capabilities(self, allow_code: bool, *names: str) -> Capabilities:
-        """`names` are the command's sources."""
+        """What a command needs for its sources, which have these `names`."""
         sources = [self.source(name, names) for name in names]
         return owners_capabilities(sources, allow_code, self.plugin)
 
     def source(self, name: str, others: Sequence[str] = ()) -> SourceConfig:
-        """`others` are the command's other sources, which may be plug-ins too."""
+        """One source's config. `others` are the command's other sources, which may be plug-ins."""
         given = (text.rpartition(":")[2] for text in self.plugin or () if not library_of(text))
         taken = (name, *others, self.environment)
         rewards = self.reward or [each for each in given if each not in taken]
@@ -107,19 +109,19 @@ class SourceOptions:
         return convert(keys, SourceConfig, Path("options"))
 
 
-@takes("reading", SourceOptions)
+@takes("source_options", SourceOptions)
 def tasks(
     name: SourceArgument,
-    reading: SourceOptions,
+    source_options: SourceOptions,
     check: Annotated[
         bool, typer.Option("--check", help="Print only the tasks that nothing earns, or anything.")
     ] = False,
     _: JsonOption = True,
 ) -> None:
     """Print the tasks as they were understood, one JSON object a line."""
-    needs_sandbox = check or runs_code(reading.source(name).plays or "")
-    capabilities = reading.capabilities(needs_sandbox and not sandbox_problem(), name)
-    problems = load_problems(reading.source(name), 0, capabilities).problems
+    needs_sandbox = check or runs_code(source_options.source(name).plays or "")
+    capabilities = source_options.capabilities(needs_sandbox and not sandbox_problem(), name)
+    problems = load_problems(source_options.source(name), 0, capabilities).problems
     if check:
         sys.exit(_check(problems, capabilities))
     for problem in problems:
@@ -134,18 +136,19 @@ def _check(problems: Iterable[Problem], capabilities: Capabilities) -> bool:
             _refuse_without_sandbox(problem, capabilities)
             if not problem.grader or is_plugin(problem.grader):
                 raise UserError("--check is for the built-in graders; use 'grade' on your own")
-            if faults := [*faults_of(problem, graders)]:
+            count += 1
+            if faults := [each.text for each in faults_of(problem, graders)]:
+                faulty += 1
                 print(json.dumps({"place": problem.place, "faults": faults}), flush=True)
-            count, faulty = count + 1, faulty + bool(faults)
     log.info("%d of %d tasks pass the check of golds", count - faulty, count)
     return bool(faulty)
 
 
-@takes("reading", SourceOptions)
+@takes("source_options", SourceOptions)
 def grade(
     name: SourceArgument,
     completions: Annotated[str, typer.Option(metavar="COLUMN", help="Holds the text to grade.")],
-    reading: SourceOptions,
+    source_options: SourceOptions,
     model: Annotated[
         str | None, typer.Option(help="Gives completion_ids, and the marks of thinking.")
     ] = None,
@@ -153,43 +156,43 @@ def grade(
     _: JsonOption = True,
 ) -> None:
     """Print each row's reward, one JSON object a line. Code is run in the sandbox."""
-    if reading.source(name).plays:
+    if source_options.source(name).plays:
         raise UserError("an episode cannot be graded from a text; use 'try' or 'eval'")
-    capabilities = reading.capabilities(allow_code or not sandbox_problem(), name)
-    source, tokenizer = reading.source(name), load_tokenizer(model) if model else None
+    capabilities = source_options.capabilities(allow_code or not sandbox_problem(), name)
+    source = source_options.source(name)
+    tokenizer = load_tokenizer(model) if model else None
     marks = thinking_of(ChatTemplate(tokenizer)) if tokenizer else THINK
     has_graded = False
-    with closing(Scorer([source], capabilities, GradingConfig())) as scorer:
+    with closing(owners_rewards([source], capabilities, GradingConfig())) as rewards:
         for number, (place, cells), problem in read_numbered(source, 0, capabilities):
             _refuse_without_sandbox(problem, capabilities)
             text = _completion(cells, completions, place)
-            ids = tokenizer(text, add_special_tokens=False)["input_ids"] if tokenizer else None
-            ids = cell(cells, "completion_ids") if ids is None else ids
-            graded = _graded(scorer, problem, text, [ids] if isinstance(ids, list) else [], marks)
+            if tokenizer:
+                ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+            else:
+                ids = cell(cells, "completion_ids")
+            tokens = [ids] if isinstance(ids, list) else []
+            graded = _graded(rewards, problem, DecodedGroup([text], tokens, problem.opening, marks))
             print(json.dumps({"row": number} | graded), flush=True)
             has_graded |= "error" not in graded
     if not has_graded:
         raise GaveUp("grading failed on every row")
 
 
-def _graded(
-    scorer: Scorer, problem: Problem, text: str, tokens: list[list[int]], marks: Thinking
-) -> dict[str, Any]:
+def _graded(rewards: Rewards, problem: Problem, group: DecodedGroup) -> dict[str, Any]:
+    """What is printed of a group of one completion."""
     try:
-        state = TrainerState(0, 1)
-        scores = scorer.score(
-            GradingSpec.of(problem), [text], tokens, state, problem.opening, marks=marks
-        )
+        scores = rewards.score(problem.grading_spec(), group, TrainerState(0, 1))
     except RewardFailed as error:
         log.warning("%s", error)
         return {"reward": None, "timed_out": isinstance(error, TimedOut), "error": str(error)}
-    reply = scores.reply
-    more = {
-        "parts": len(reply.rewards) > 1 and {name: part[0] for name, part in reply.rewards.items()},
-        "logged": dict(reply.metrics) | {name: c[0] for name, c in reply.extras.items() if c},
-    }
-    fields = {"reward": scores.totals[0], "timed_out": scores.timed_out[0]}
-    return fields | {name: value for name, value in more.items() if value}
+    result = scores.result
+    fields: dict[str, Any] = {"reward": scores.totals[0], "timed_out": scores.timed_out[0]}
+    if len(result.parts) > 1:
+        fields["parts"] = result.parts_of(0)
+    if logged := dict(result.metrics) | result.extras_of(0):
+        fields["logged"] = logged
+    return fields
 
 
 def _refuse_without_sandbox(problem: Problem, capabilities: Capabilities) -> None:

@@ -14,18 +14,19 @@ from msgspec.structs import replace
 from node.cli.command import JsonOption, require_compute, takes
 from node.cli.options import AllowCodeOption, EngineOptions, PluginOption
 from node.protocol.assignments import TaskPages
-from node.protocol.findings import Check
 from node.protocol.tasks import Task
+from node.rewards.calling import TrainerState
+from node.rewards.inputs import GradingSpec
+from node.rewards.rewards import ENV_PART, Scores
 from node.runtime.child import Child
 from node.runtime.output import emit, quoted
 from node.runtime.scratch import ScratchFolder
-from trainer.config import BUILT_IN_TASKS, Config, SourceConfig, load_config
+from trainer.config import BUILT_IN_TASKS, Config, load_config
 from trainer.learner.launch import start_sampler
-from trainer.rewards.offline import Sampled
-from trainer.rewards.scorer import Scorer, Scores
 from trainer.tasks.environments import owners_capabilities
 from trainer.tasks.prepared import Tasks, answers_beside, reader_of
-from trainer.tasks.rewards import GradingSpec
+from trainer.tasks.rewards import owners_rewards
+from trainer.tasks.sampled import Sampled
 
 
 @takes("computing", EngineOptions)
@@ -53,16 +54,18 @@ def try_config(
             emit(as_json, line, event="tasks", note=line)
         sampling = replace(tasks.sampling, group_size=samples or tasks.sampling.group_size)
         groups = [*filter(None, child.remote.complete([task for _, task in drawn], sampling))]
-    # Where workers grade, a task has one grader, and its source in the config is not kept.
-    drawn = [(task.episode.grader if task.episode else grader, task) for grader, task in drawn]
-    graders = list(dict.fromkeys(grader for grader, _ in drawn))
-    sources = config.tasks.sources if tasks.answers else [SourceConfig(reward=g) for g in graders]
+    # Where workers grade, each task names its own grader, and the config has no more say.
+    sources = config.tasks.sources if tasks.answers else ()
     found = []
-    with closing(Scorer(sources, capabilities, config.grading)) as scorer:
-        for (grader, task), group in zip(drawn, groups, strict=True):
-            key = GradingSpec.within(grader, task, graders.index(grader))
-            found.append(group.scores(scorer, key, config.steps))
-            _show(key.place, group, found[-1], as_json)
+    with closing(owners_rewards(sources, capabilities, config.grading)) as rewards:
+        for (grader, task), sampled in zip(drawn, groups, strict=True):
+            spec = GradingSpec.of_task(task, grader)
+            scores = rewards.score(spec, sampled.group, TrainerState(0, config.steps))
+            found.append(scores)
+            if as_json:
+                _emit_group(spec.place, sampled, scores)
+            else:
+                _print_group(spec.place, sampled, scores)
     for warning in _warnings(config, sampling.max_tokens, groups, found):
         emit(as_json, f"warning: {warning}", event="warning", warning=warning)
 
@@ -70,59 +73,73 @@ def try_config(
 async def _draw(
     tasks: Tasks, pages: Path, count: int, rng: random.Random
 ) -> list[tuple[str, Task]]:
-    """From each source in turn, each with its grader's name."""
-    folder, sources = (
-        (answers_beside(pages), tasks.answers) if tasks.answers else (pages, tasks.sources)
-    )
-
+    """Some tasks from each source in turn, each with its grader's name."""
+    sources = tasks.answers or tasks.sources
+    reader = TaskPages(reader_of(answers_beside(pages) if tasks.answers else pages))
     numbers = [rng.sample(range(each.count), min(count, each.count)) for each in sources]
     places = [
-        (s, own[n])
-        for n in range(count)
-        for s, own in zip(sources, numbers, strict=True)
-        if own[n:]
+        (source, own[turn])
+        for turn in range(count)
+        for source, own in zip(sources, numbers, strict=True)
+        if turn < len(own)
     ]
-    reader, targets = TaskPages(reader_of(folder)), tasks.targets or (None,)
+    targets = tasks.targets or (None,)
     return [
         (source.reward, (await reader.task(source, number)).asking_for(rng.choice(targets)))
         for source, number in places[:count]
     ]
 
 
-def _show(place: str, group: Sampled, scores: Scores, as_json: bool) -> None:
-    reply = scores.reply
-    completions: list[dict[str, object]] = [
-        {
+def _emit_group(place: str, sampled: Sampled, scores: Scores) -> None:
+    group = sampled.group
+    completions = []
+    for sample, text in enumerate(group.texts):
+        shown: dict[str, object] = {
             "text": text,
-            "tokens": len(group.tokens[n]),
-            "truncated": group.are_cut_off[n],
-            "reward": scores.totals[n],
-            "parts": {name: part[n] for name, part in reply.rewards.items()},
-            "extras": {name: column[n] for name, column in reply.extras.items() if column[n:]},
+            "tokens": len(group.tokens[sample]),
+            "truncated": sampled.are_cut_off[sample],
+            "reward": scores.totals[sample],
+            "parts": scores.result.parts_of(sample),
+            "extras": scores.result.extras_of(sample),
         }
-        for n, text in enumerate(group.texts)
-    ]
-    for shown, played in zip(completions, group.episodes, strict=False):
-        shown["messages"] = played.messages
-    if as_json:
-        fields = {"place": place, "prompt": group.prompt, "logged": dict(reply.metrics)}
-        emit(True, "", event="group", **fields, completions=completions)
-        return
-    lines = ["", f"Prompt{f' ({place})' * bool(place)}:", *quoted(group.prompt)]
-    for n, text in enumerate(group.texts):
-        parts = [f"{name} {_number(part[n])}" for name, part in reply.rewards.items()]
-        parts += [f"{name}: {column[n]}" for name, column in reply.extras.items() if column[n:]]
-        length = f"{len(group.tokens[n])} tokens{', truncated' * group.are_cut_off[n]}"
-        lines.append(f"Reward {_number(scores.totals[n])} ({', '.join(parts)}), {length}:")
-        for message in group.episodes[n].messages if group.episodes else ():
-            lines += _lines_of(message)
-        lines += [] if group.episodes else quoted(text)
-    for line in (*lines, *(f"Logged: {name} {value:g}" for name, value in reply.metrics)):
+        if group.messages:
+            shown["messages"] = group.messages[sample]
+        completions.append(shown)
+    emit(
+        True,
+        "",
+        event="group",
+        place=place,
+        prompt=sampled.prompt,
+        logged=dict(scores.result.metrics),
+        completions=completions,
+    )
+
+
+def _print_group(place: str, sampled: Sampled, scores: Scores) -> None:
+    group = sampled.group
+    result = scores.result
+    lines = ["", f"Prompt ({place}):" if place else "Prompt:", *quoted(sampled.prompt)]
+    for sample, text in enumerate(group.texts):
+        parts = [f"{name} {_number(score)}" for name, score in result.parts_of(sample).items()]
+        parts += [f"{name}: {value}" for name, value in result.extras_of(sample).items()]
+        length = f"{len(group.tokens[sample])} tokens"
+        if sampled.are_cut_off[sample]:
+            length += ", truncated"
+        lines.append(f"Reward {_number(scores.totals[sample])} ({', '.join(parts)}), {length}:")
+        if group.messages:
+            for message in group.messages[sample]:
+                lines += _lines_of(message)
+        else:
+            lines += quoted(text)
+    lines += [f"Logged: {name} {value:g}" for name, value in result.metrics]
+    for line in lines:
         emit(False, line)
 
 
 def _lines_of(message: dict[str, Any]) -> Iterator[str]:
-    role, calls = message["role"], message.get("tool_calls", ())
+    role = message["role"]
+    calls = message.get("tool_calls", ())
     if thinking := message.get("reasoning_content"):
         yield from (f"  {role} thinks:", *quoted(thinking))
     if message["content"] or not calls:
@@ -144,16 +161,14 @@ def _warnings(
         yield "no signal: within each group the rewards are equal, so none would be trained on"
     is_meant = all(source.source in BUILT_IN_TASKS for source in config.tasks.sources)
     if not is_meant and all(all(group.are_cut_off) for group in groups):
-        others = ", or at max_turns or max_turn_tokens" * any(each.episodes for each in groups)
-        limit = f"sampling.max_tokens = {max_tokens}{others}"
+        limit = f"sampling.max_tokens = {max_tokens}"
+        if any(each.group.outcomes for each in groups):
+            limit += ", or at max_turns or max_turn_tokens"
         yield f"all completions are truncated at {limit}; raise it"
-    for name in dict.fromkeys(name for each in found for name in each.reply.rewards):
-        values = {value for each in found for value in each.reply.rewards.get(name, ())}
-        if (
-            len(values) == 1
-            and name != Check.ENVIRONMENT
-            and any(len(each.reply.rewards) > 1 for each in found)
-        ):
+    has_several_parts = any(len(each.result.parts) > 1 for each in found)
+    for name in dict.fromkeys(name for each in found for name in each.result.parts):
+        values = {value for each in found for value in each.result.parts.get(name, ())}
+        if len(values) == 1 and name != ENV_PART and has_several_parts:
             yield f"the reward {name} is always {_number(values.pop())}, so it changes nothing"
     if timed_out := sum(sum(each.timed_out) for each in found):
         yield f"the grader ran out of time on {timed_out} completions, which score 0"

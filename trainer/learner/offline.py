@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from node.compute.generator import Generator
-from node.compute.grading import texts_of
+from node.compute.grading import decode_with_messages
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
 from node.errors import UserError
@@ -23,23 +23,26 @@ from trainer.config import Config
 from trainer.learner.adapter_files import with_its_base
 from trainer.learner.precision import choose_precision
 from trainer.learner.starting_model import StartingModel
-from trainer.rewards.offline import Sampled
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import Tasks
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.prompts import tokenise
+from trainer.tasks.sampled import Sampled
 from trainer.tasks.sampling import sampling_for
 from trainer.tasks.sources import load_problems
 from trainer.tasks.split import held_out_of
 
 
 class Sampler:
+    """Makes completions of a config's model. It leaves their grading to its caller."""
+
     def __init__(self, config: Config, engine: EngineChoice, capabilities: Capabilities) -> None:
         self._config = config
         self._capabilities = capabilities
         self._links = ScratchFolder()
         name = with_its_base(config.model, self._links.path)
-        self._starting = starting = StartingModel(name, config.seed)
+        starting = StartingModel(name, config.seed)
+        self._starting = starting
         with ScratchFolder() as folder:
             model = starting.describe(folder)
         self._chat = starting.chat()
@@ -69,8 +72,9 @@ class Sampler:
 
     @patiently()
     def prepare(self, pages: Path) -> Tasks:
-        """As for a run of the config."""
-        config, capabilities = self._config, self._capabilities
+        """Write the pages of tasks, as for a run of the config."""
+        config = self._config
+        capabilities = self._capabilities
         by_owner = config.tasks.graded_by != "worker"
         sets = [load_problems(s, config.seed, capabilities, by_owner) for s in config.tasks.sources]
         return prepare_tasks(config, sets, self._chat, self._starting.context, capabilities, pages)
@@ -78,7 +82,7 @@ class Sampler:
     def sample(
         self, some: ProblemSet, first: int, samples: int, temperature: float
     ) -> list[Sampled | None]:
-        """For each problem, or None if its prompt is too long. `first` numbers the first."""
+        """Each problem's completions, or None if its prompt is too long. `first` seeds them."""
         sampling = sampling_for(self._config, [some], self._chat, self._starting.context)
         sampling = replace(sampling, group_size=samples, temperature=temperature)
         pairs = tokenise(some.problems, self._chat, turns=sampling.turns)
@@ -101,16 +105,12 @@ class Sampler:
         self._policy.expect_prompts(max((len(each.task.prompt) for each in work), default=0))
         found: list[Sampled | None] = [None] * len(tasks)
         for group in self._generator.make_groups(self._starting.folder, work, sampling):
-            task, tokenizer = tasks[group.slot - 1], self._policy.tokenizer
             if group.failure:
                 raise UserError(group.failure)
+            chat_codec = self._policy.chat_codec(sampling)
             found[group.slot - 1] = Sampled(
-                tokenizer.decode(list(group.prompt), skip_special_tokens=False),
-                task.opening or "",
-                texts_of(tokenizer, sampling.thinking_marks, task, group.completions),
-                [each.tokens for each in group.completions],
+                chat_codec.spelled(group.prompt),
+                decode_with_messages(chat_codec, tasks[group.slot - 1], group),
                 [each.is_cut_off(sampling) for each in group.completions],
-                self._policy.chat_codec(sampling).played(task, group.prompt, group.completions),
-                sampling.thinking_marks,
             )
         return found

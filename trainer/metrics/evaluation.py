@@ -25,9 +25,10 @@ log = logging.getLogger(__name__)
 
 
 class Evaluation:
-    """`grader` is there if the owner grades.
+    """Measures a policy on the held-out tasks, in a compute process.
 
-    `on_measured` gets a policy's folder, its step, and each task's reward or None, if any has one.
+    `grader` is there if the owner grades. `on_measured` gets a policy's folder, its step, and each
+    task's reward or None, if any has one.
     """
 
     def __init__(
@@ -71,7 +72,9 @@ class Evaluation:
                     await asyncio.to_thread(self._child.restart)
                 self._last = policy
                 pairs = zip(self._assignments, groups, strict=True)
-                rewards = await asyncio.gather(*(self._reward(*p, policy.step) for p in pairs))
+                rewards = await asyncio.gather(
+                    *(self._reward(assignment, group, policy.step) for assignment, group in pairs)
+                )
                 if scores := [each for each in rewards if each is not None]:
                     await self._on_measured(folder, policy.step, rewards)
                     self._events.evaluation(policy.step, fmean(scores), rewards.count(None))
@@ -83,7 +86,7 @@ class Evaluation:
             self.is_busy = False
 
     async def _reward(self, assignment: Assignment, group: Group, step: int) -> float | None:
-        """None if it got no score, or if its environment or its grading failed."""
+        """The reward of its one sample. None if it got no score, or its env or grading failed."""
         if self._grader and not group.failure:
             scores = await self._grader.score(assignment.task, group, step)
             return scores.totals[0] if scores else None

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from node.rewards.answers import ALTERNATIVE, boxed_values
-from trainer.tasks.cells import Unearnable, Unusable, text_of
+from trainer.tasks.cells import NoAnswer, Unearnable, Unusable, text_of
 from trainer.tasks.code_tests import decoded
 from trainer.tasks.rows import DecimalComma
 
@@ -78,5 +78,5 @@ def plain_answer(value: Any, name: str) -> str:
     if boxed := boxed_values(text):
         return text_of(", ".join(boxed), name)
     if name == "solution" and len(text) > 200:
-        raise Unearnable("'solution' has no boxed answer; name the right column with answer_column")
+        raise NoAnswer("'solution' has no boxed answer; name the right column with answer_column")
     return text

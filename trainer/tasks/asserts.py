@@ -4,6 +4,7 @@ import ast
 import builtins
 import importlib
 import sys
+from collections.abc import Iterable
 from functools import cache
 from typing import TypeGuard
 
@@ -22,11 +23,12 @@ _WRAPPERS |= {"list", "round", "set", "sorted", "str", "tuple", "type", "Counter
 
 
 def tests_from(code: list[str], setup: str, entry_point: str, reference: str) -> Tests:
-    """`reference` is the source's own solution, if it has one. Raises `ValueError`."""
+    """The tests in this code. `reference` is the source's own solution. Raises `ValueError`."""
     tests = replace(from_asserts([*code], with_body(setup), entry_point), setup=setup)
     nodes = _nodes(*code)
-    called = [name for node in nodes if (name := _callee(node))]
-    if is_suite := any(_is_test(node) and node.name not in called for node in _top(*code)):
+    called = _callees(nodes)
+    is_suite = any(_is_test(node) and node.name not in called for node in _top(*code))
+    if is_suite:
         tests = replace(tests, form="suite")
         _check_suite(nodes)
     for node in (*nodes, *_nodes(with_body(setup))):
@@ -34,8 +36,9 @@ def tests_from(code: list[str], setup: str, entry_point: str, reference: str) ->
     has_check = any(isinstance(each, ast.FunctionDef) and each.name == "check" for each in nodes)
     if entry_point:
         names = [each.id for each in _nodes(entry_point) if isinstance(each, ast.Name)][:1]
-    elif not (names := _imported(nodes)):
-        names = _solutions_names(nodes, _bound(_nodes(with_body(setup), *code)), reference)
+    else:
+        bound = _bound(_nodes(with_body(setup), *code))
+        names = _imported(nodes) or _solutions_names(nodes, bound, reference)
     if not names:
         raise Unearnable("the tests call no function of the solution, so any would pass")
     if has_check and "check" not in called:
@@ -67,13 +70,13 @@ def is_python(text: str) -> bool:
 
 def _solutions_names(nodes: list[ast.AST], bound: set[str], reference: str) -> list[str]:
     """A name that Python or a library has too is the solution's if an assert is about it."""
-    called = [name for node in nodes if (name := _callee(node))]
+    called = _callees(nodes)
     if own := [name for name in called if name in _defined(reference) - bound]:
         return list(dict.fromkeys(own))
     subjects = []
     for node in (each for each in nodes if isinstance(each, ast.Assert)):
         side = node.test.left if isinstance(node.test, ast.Compare) else node.test
-        calls = [name for each in ast.walk(side) if (name := _callee(each))]
+        calls = _callees(ast.walk(side))
         if all(name in _known() for name in calls):
             subjects += [name for name in calls if name not in _WRAPPERS][:1] or calls[-1:]
     unknown = [name for name in called if name not in _known() | bound]
@@ -88,8 +91,9 @@ def _nodes(*sources: str) -> list[ast.AST]:
         return []
 
 
-def _callee(node: ast.AST) -> str:
-    return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
+def _callees(nodes: Iterable[ast.AST]) -> list[str]:
+    functions = (node.func for node in nodes if isinstance(node, ast.Call))
+    return [each.id for each in functions if isinstance(each, ast.Name)]
 
 
 def _top(*sources: str) -> list[ast.AST]:
@@ -131,9 +135,8 @@ def _check_suite(nodes: list[ast.AST]) -> None:
             used += [f"{node.module}.{each.name}" for each in node.names]
         elif isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
             marked = " ".join(map(ast.unparse, node.decorator_list))
-            if fixtures := [
-                a.arg for a in node.args.args if a.arg != "self" and a.arg not in marked
-            ]:
+            fixtures = [a.arg for a in node.args.args if a.arg != "self" and a.arg not in marked]
+            if fixtures:
                 raise Unearnable(
                     f"its tests need the fixture {fixtures[0]}, which the sandbox lacks"
                 )
@@ -163,8 +166,12 @@ def _known() -> set[str]:
 
 
 def _check_import(node: ast.AST, is_suite: bool) -> None:
-    modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
-    modules += [node.module or "."] if isinstance(node, ast.ImportFrom) else []
+    if isinstance(node, ast.Import):
+        modules = [each.name for each in node.names]
+    elif isinstance(node, ast.ImportFrom):
+        modules = [node.module or "."]
+    else:
+        return
     ours = ("numpy", MODULE, "pytest") if is_suite else ("numpy", MODULE)
     for name in modules:
         if name.partition(".")[0] not in {*sys.stdlib_module_names, *ours}:

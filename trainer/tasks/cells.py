@@ -22,14 +22,19 @@ class Unearnable(ValueError):
     """A row that lacks what its grader needs. A few are left out, and many refuse their source."""
 
 
+class NoAnswer(Unearnable):
+    """A row in which no column could be found that holds its answer."""
+
+
 def cell(row: Cells, name: str) -> Any:
-    """Names match in any case, and a dot reaches into an object. None if absent or blank."""
+    """A cell, or None if absent or blank. Names match in any case, and a dot enters an object."""
     value = row.get(name)
     if value is None:
         value = row.get(_spellings(tuple(row)).get(column_name(name), name))
     if value is None and "." in name:
         outer, _, inner = name.rpartition(".")
-        value = cell(parent, inner) if isinstance(parent := cell(row, outer), dict) else None
+        parent = cell(row, outer)
+        value = cell(parent, inner) if isinstance(parent, dict) else None
     return None if isinstance(value, str) and not value.strip() else value
 
 
@@ -54,21 +59,27 @@ def _among(columns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
     return [n for n in names if {column_name(n), column_name(n.partition(".")[0])} & present.keys()]
 
 
-def column_of(cells: Cells, names: tuple[str, ...], key: str) -> str:
-    """The first that the row has, even if it is empty: another column may mean something else."""
+def column_of(
+    cells: Cells, names: tuple[str, ...], key: str, missing: type[Unearnable] = Unearnable
+) -> str:
+    """The first of these that the row has, even if it is empty: another may mean something else.
+
+    If it has none, this raises `missing`, which asks for the config's `key`.
+    """
     for name in _among(tuple(cells), names):
         if cell(cells, name) is not None:
             return name
         outer, _, inner = name.rpartition(".")
-        row = parent if outer and isinstance(parent := cell(cells, outer), dict) else cells
+        parent = cell(cells, outer) if outer else None
+        row = parent if isinstance(parent, dict) else cells
         if column_name(name if row is cells else inner) in _spellings(tuple(row)):
             raise Unearnable(f"{name!r} is empty")
     known = " or ".join(repr(name) for name in names[:4])
-    raise Unearnable(f"no {known} among the columns {[*cells]!r:.1000}; name one with {key}")
+    raise missing(f"no {known} among the columns {[*cells]!r:.1000}; name one with {key}")
 
 
 def prose(value: Any) -> str:
-    """As it would stand in a prompt."""
+    """A cell's text, as it would stand in a prompt."""
     if isinstance(value, list):
         return "\n".join(map(prose, value))
     return "" if value is None else str(getattr(value, "text", value)).strip()

@@ -22,7 +22,7 @@ def is_choice_column(name: str) -> bool:
 
 
 def choices_in(cells: Cells, prompt: str, right: Any) -> dict[str, str]:
-    """By the label that the source gives each, or else by a letter. `right` is the answer."""
+    """A row's choices, by the source's labels or else by letters. `right` is its answer."""
     value = first_cell(cells, ("choices", "options"))
     # Without a letter for an answer, such columns may be the sides of a triangle.
     if value is None and re.fullmatch(r"\(?[A-J]\)?", str(right).strip()):
@@ -34,9 +34,8 @@ def choices_in(cells: Cells, prompt: str, right: Any) -> dict[str, str]:
         value = decoded(value) if value.lstrip().startswith(("[", "{")) else None
     if isinstance(value, dict):
         is_paired = isinstance(value.get("text"), list) and isinstance(value.get("label"), list)
-        labels, value = (
-            (value["label"], value["text"]) if is_paired else ([*value], [*value.values()])
-        )
+        labels = value["label"] if is_paired else list(value)
+        value = value["text"] if is_paired else list(value.values())
     else:
         labels = [*ascii_uppercase]
     if not isinstance(value, list) or not value:
@@ -61,7 +60,7 @@ def _in_own_columns(cells: Cells) -> dict[str, Any]:
 
 def _around(right: Any, cells: Cells, prompt: str) -> dict[str, str]:
     """The wrong answers and the right one, in an order that does not give that one away."""
-    wrong = list[str]()
+    wrong: list[str] = []
     for name in (name for name in cells if _WRONG_COLUMN.fullmatch(column_name(name))):
         value = cell(cells, name)
         is_list = isinstance(value, str) and name.lower().endswith("s") and value[0] == "["
@@ -79,7 +78,7 @@ def _around(right: Any, cells: Cells, prompt: str) -> dict[str, str]:
 
 
 def listed(choices: dict[str, str], prompt: str) -> str:
-    """Empty if the prompt lists them already."""
+    """A line for each choice, or nothing if the prompt lists them already."""
     pairs = list(zip(ascii_uppercase, choices.values(), strict=False))
     if all(re.search(rf"\b{letter}\W+{re.escape(text)}", prompt) for letter, text in pairs):
         return ""
@@ -87,8 +86,10 @@ def listed(choices: dict[str, str], prompt: str) -> str:
 
 
 def gold_choice(value: Any, choices: dict[str, str], name: str) -> str:
-    """Its letter, and its text unless the grader could take another choice for that."""
-    labels, texts, given = [*choices], [*choices.values()], text_of(value, name)
+    """The right choice's letter, and its text unless the grader could take another for that."""
+    labels = list(choices)
+    texts = list(choices.values())
+    given = text_of(value, name)
     given = given if given in texts else given.removesuffix(".0")  # As pandas saves an index.
     is_index = given.isascii() and given.isdigit() and len(given) < 3 and int(given) < len(texts)
     label = given if given in labels else given.strip("().")
@@ -104,4 +105,5 @@ def gold_choice(value: Any, choices: dict[str, str], name: str) -> str:
         raise Unearnable(f"{name} {given!r:.80} is no choice's letter, text, or number from 0")
     looks = [re.findall(r"[-\d.]+", text) or sorted(text.lower().split()) for text in texts]
     is_distinct = looks.count(looks[index]) == 1 and not re.match(r"\(?[A-Z]\b", texts[index])
-    return ALTERNATIVE.join([ascii_uppercase[index], *[texts[index]] * is_distinct])
+    letter = ascii_uppercase[index]
+    return ALTERNATIVE.join([letter, texts[index]]) if is_distinct else letter

@@ -47,7 +47,8 @@ def from_cases(cases: Any) -> Tests:
             raise Unearnable("the test cases are of several kinds")
         sides = {f"{side}s": [case[side] for case in cases] for side in ("input", "output")}
         cases = {**sides, "fn_name": names.pop() if names else None}
-    if not isinstance(cases, dict) or not isinstance(inputs := cases.get("inputs"), list):
+    inputs = cases.get("inputs") if isinstance(cases, dict) else None
+    if not isinstance(inputs, list):
         raise Unearnable("test_cases must hold inputs and outputs")
     outputs = cases.get("outputs")
     if not isinstance(outputs, list) or not 0 < len(inputs) == len(outputs):

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
 from node.environments.env import EnvTraits, Row
-from node.environments.processes import opened
+from node.environments.processes import EnvHostProcess
 from node.errors import UserError
 from node.protocol.episodes import PYTHON, Episode, library_of
 from node.protocol.tasks import ConformanceSuite
@@ -20,6 +20,8 @@ from trainer.tasks.problem import Problem
 
 if TYPE_CHECKING:
     from node.environments.host import EnvHost
+
+_TIMEOUT = Episode("").timeout
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,14 @@ class EnvSpec:
             return host.rows(seed)
 
     def as_it_reads(self, row: str) -> str:
-        """Without the other columns, which may hold the answer."""
+        """The row without the columns that it does not read, which may hold the answer."""
         columns = self.traits.columns
         if columns is None:
             return row
         return json.dumps({name: v for name, v in json.loads(row).items() if name in columns})
 
     def around(self, problem: Problem, row: str) -> Problem:
-        """The tool `python` reads no row, so that the answers can stay with the owner."""
+        """The problem as an episode. The tool `python` gets no row, which may hold the answer."""
         episode = self.episode
         row = episode.row if self.plugin.target == PYTHON else row
         own = Episode(episode.environment, episode.options, row, episode.timeout)
@@ -63,7 +65,7 @@ def owners_capabilities(
 
 
 def library_environments(sources: Iterable[SourceConfig]) -> list[str]:
-    return [name for each in sources if library_of(name := each.plays or "")]
+    return [each.plays for each in sources if each.plays and library_of(each.plays)]
 
 
 def env_spec_of(source: SourceConfig, capabilities: Capabilities) -> EnvSpec | None:
@@ -76,19 +78,16 @@ def env_spec_of(source: SourceConfig, capabilities: Capabilities) -> EnvSpec | N
         raise UserError(f"the environment {name!r} is not here; pass {how}")
     options = json.dumps(source.environment_options or {}, sort_keys=True, default=str)
     episode = Episode(plugin.label, options, timeout=source.environment_timeout or _TIMEOUT)
-    setting = _setting(plugin, episode)
-    if setting.traits.needs_own_rows and not source.has_own_rows:
+    env = _load_spec(plugin, episode)
+    if env.traits.needs_own_rows and not source.has_own_rows:
         raise UserError(f"the environment {name} has tasks of its own; leave out tasks.source")
     if source.has_own_rows and plugin.target == PYTHON:
         raise UserError("the tool python has no tasks of its own; name them in tasks.source")
-    return setting
-
-
-_TIMEOUT = Episode("").timeout
+    return env
 
 
 @cache
-def _setting(plugin: Plugin, episode: Episode) -> EnvSpec:
+def _load_spec(plugin: Plugin, episode: Episode) -> EnvSpec:
     with _host(plugin, episode.options) as host:
         return EnvSpec(plugin, episode, host.imports(), host.traits())
 
@@ -96,7 +95,7 @@ def _setting(plugin: Plugin, episode: Episode) -> EnvSpec:
 @contextmanager
 def _host(plugin: Plugin, options: str) -> Iterator["EnvHost"]:
     try:
-        with opened(plugin, options) as environment:
-            yield environment.host
+        with closing(EnvHostProcess(plugin, options)) as process:
+            yield process.host
     except ChildFailed as error:
         raise UserError(f"cannot use the environment {plugin.name}: {error}") from error

@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,24 +17,31 @@ from node.rewards.grading import Graders
 from trainer.tasks.problem import Problem
 
 _SIZE = 32
-# It may only be worded in a way of its own, so it says nothing against the grader.
-_OWN_SOLUTION = "its own solution does not earn it"
 
 
-def faults_of(problem: Problem, graders: Graders) -> Iterator[str]:
-    """For a task with a built-in grader."""
+class GoldFault(NamedTuple):
+    """What is wrong with a task, and whether that speaks against the choice of its grader."""
+
+    text: str
+    blames_grader: bool = True
+
+
+def faults_of(problem: Problem, graders: Graders) -> Iterator[GoldFault]:
+    """The faults of a task that has a built-in grader."""
     gold = problem.answer.partition(ALTERNATIVE)[0]
+    written = _as_written(gold, problem.grader)
     if problem.grader == "math" and not graders.can_read(problem.answer):
-        yield f"nothing but an exact copy earns the gold {gold!r:.80}, which the grader cannot read"
-    elif problem.grader != "code" and not _earns(
-        _as_written(gold, problem.grader), problem, graders
-    ):
-        yield f"nothing earns the gold {gold!r:.80}"
+        yield GoldFault(
+            f"nothing but an exact copy earns the gold {gold!r:.80}, which the grader cannot read"
+        )
+    elif problem.grader != "code" and not _earns(written, problem, graders):
+        yield GoldFault(f"nothing earns the gold {gold!r:.80}")
     elif problem.gold is not None and not _earns(problem.gold, problem, graders):
-        yield _OWN_SOLUTION
+        # It may only be worded in a way of its own.
+        yield GoldFault("its own solution does not earn it", blames_grader=False)
     for text in ("", _wrong(problem)):
         if _earns(text, problem, graders):
-            yield f"anything may earn it, since {text!r:.80} does"
+            yield GoldFault(f"anything may earn it, since {text!r:.80} does")
             return
 
 
@@ -51,13 +59,17 @@ def _wrong(problem: Problem) -> str:
         names = tests.solution_names
         return "".join(f"def {n}(*_, **__): return 'wrong'\n" for n in names) or "print('wrong')"
     gold = problem.answer.partition(ALTERNATIVE)[0]
-    changed = re.sub(r"\d", lambda digit: "78"[digit[0] == "7"], gold, count=1)
+    changed = re.sub(r"\d", lambda digit: "8" if digit[0] == "7" else "7", gold, count=1)
     is_other = changed not in problem.answer.split(ALTERNATIVE)
     return _as_written(changed if is_other else "987654321", problem.grader)
 
 
+def _listed(faults: list[GoldFault]) -> str:
+    return "; ".join(each.text for each in faults)
+
+
 class GoldSample:
-    """Code tasks are left out unless the trainer may run code."""
+    """A random sample of a run's tasks, to be checked. It has code tasks only if they may run."""
 
     def __init__(self, seed: int, capabilities: Capabilities) -> None:
         self._capabilities = capabilities
@@ -73,23 +85,29 @@ class GoldSample:
             self._seen += 1
             if len(self._sample) < _SIZE:
                 self._sample.append(problem)
-            elif (place := self._rng.randrange(self._seen)) < _SIZE:
-                self._sample[place] = problem
+            else:
+                place = self._rng.randrange(self._seen)
+                if place < _SIZE:
+                    self._sample[place] = problem
 
     def check(self) -> list[str]:
         """Lines for the log. Raises `UserError` if a guessed grader fails on most of its tasks."""
         with closing(Graders(self._capabilities)) as graders:
             found = [(each, [*faults_of(each, graders)]) for each in self._sample]
         guessed = [(each, faults) for each, faults in found if each.is_guessed]
-        failed = [(each, faults) for each, faults in guessed if {*faults} - {_OWN_SOLUTION}]
+        failed = [
+            (each, faults)
+            for each, faults in guessed
+            if any(fault.blames_grader for fault in faults)
+        ]
         if 2 * len(failed) > len(guessed):
             first, faults = failed[0]
             raise UserError(
                 f"the {first.grader} grader fails on {len(failed)} of {len(guessed)} tasks tried, "
-                f"as on {first.place}: {'; '.join(faults)}; give a reward function, or set "
+                f"as on {first.place}: {_listed(faults)}; give a reward function, or set "
                 f'reward = "{first.grader}" if that grader is right'
             )
-        lines = [f"{each.place}: {'; '.join(faults)}" for each, faults in found if faults]
+        lines = [f"{each.place}: {_listed(faults)}" for each, faults in found if faults]
         if count := len(self._sample):
             lines.insert(
                 0, f"{count - len(lines)} of {count} sampled tasks pass the check of golds"

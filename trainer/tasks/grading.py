@@ -29,14 +29,19 @@ def who_grades(
         def spooled(start: int, count: int) -> Iterator[Problem]:
             for _ in range(count):
                 spool.seek(start)
-                problem, start = pickle.load(spool), spool.tell()
+                problem = pickle.load(spool)
+                start = spool.tell()
                 yield problem
 
-        by_owner, whole = False, []
+        by_owner = False
+        whole = []
         for each in sets:
-            start, count, rest = spool.tell(), 0, iter(each.problems)
+            start = spool.tell()
+            count = 0
+            rest = iter(each.problems)
             while not by_owner and (problem := next(rest, None)):
                 pickle.dump(problem, spool)
-                count, by_owner = count + 1, problem.grader != "code"
+                count += 1
+                by_owner = problem.grader != "code"
             whole.append(replace(each, problems=chain(spooled(start, count), rest)))
         yield by_owner, whole

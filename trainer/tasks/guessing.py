@@ -14,7 +14,8 @@ from trainer.tasks.problem import Problem
 
 REMEDY = 'give a reward function, or set reward = "math" if that grader is right'
 # So many rows are looked at together. With fewer than the least, a pattern may be chance.
-_SAMPLE, _LEAST = 32, 8
+_SAMPLE = 32
+_LEAST = 8
 _NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?(?!\w)")
 # The grader compares up to five words.
 _SENTENCE = re.compile(r"(?<![\\\w])(?:[^\W\d_]{2,}[ ,.;:]+){5}[^\W\d_]{2,}")
@@ -51,7 +52,7 @@ def _leaves(cells: Cells) -> list[tuple[str, Any]]:
 
 
 def _numbers_in(value: Any) -> list[str]:
-    """Of a list that has nothing else."""
+    """The numbers of a list that has nothing else."""
     if isinstance(value, str) and re.fullmatch(r"\[[\d\s,.]{3,200}\]", value):
         with suppress(ValueError):
             value = decoded(value)
@@ -75,8 +76,10 @@ class Guess:
         if problem.question not in self._questions:
             self._questions.add(problem.question)
             self._first = self._first or problem.place
-            golds, numbers = problem.answer.split(ALTERNATIVE), _NUMBER.findall(problem.question)
-            self._sentences += all(map(_SENTENCE.search, golds))
+            golds = problem.answer.split(ALTERNATIVE)
+            numbers = _NUMBER.findall(problem.question)
+            if all(map(_SENTENCE.search, golds)):
+                self._sentences += 1
             if len(numbers) > 2:
                 places = range(-len(numbers), len(numbers))
                 self._copied.update(place for place in places if numbers[place] in golds)

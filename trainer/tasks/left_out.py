@@ -6,14 +6,15 @@ from node.errors import UserError
 from node.runtime.logs import warn_once
 from trainer.tasks.cells import Unearnable, Unusable
 
-_MAX_CAUSES, _MAX_PLACES = 16, 10
+_MAX_CAUSES = 16
+_MAX_PLACES = 10
 # A source that opens with so many unearnable rows is refused without being read to its end.
 _MAX_OPENING = 1000
 _OTHER_CAUSES = "of other such causes"
 
 
 class LeftOut:
-    """Where half cannot be earned, the columns are misread, so the source is refused."""
+    """Counts rows by cause. If half cannot be earned, the source is misread, and is refused."""
 
     def __init__(self) -> None:
         self._counts = Counter[str]()
@@ -22,7 +23,7 @@ class LeftOut:
         self._first_unearnable = ""
 
     def add(self, place: str, why: Unearnable | Unusable, kept: int) -> None:
-        """`kept` rows have been tasks so far."""
+        """Leave out a row, after `kept` others have been tasks."""
         is_listed = str(why) in self._counts or len(self._counts) < _MAX_CAUSES
         cause = str(why) if is_listed else _OTHER_CAUSES
         self._counts[cause] += 1

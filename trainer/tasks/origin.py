@@ -12,10 +12,11 @@ import msgspec
 
 from node.protocol.fields import Digest
 from node.rewards.capabilities import Capabilities
-from node.rewards.conformance import imports_in
+from node.rewards.pool import imports_in
+from node.rewards.rewards import RewardFormula
 from trainer.config import BUILT_IN_TASKS, Config, SourceConfig
 from trainer.tasks.environments import env_spec_of
-from trainer.tasks.rewards import Rewards, rewards_of
+from trainer.tasks.rewards import formula_of
 from trainer.tasks.sources import hash_source
 
 
@@ -47,9 +48,10 @@ class Traces(msgspec.Struct, frozen=True):
 
 
 class Origin(msgspec.Struct, frozen=True):
-    """`settings` is the config with every default, and with a Hugging Face model's revision.
+    """All that the owner gave for a run.
 
-    A migrated run may lack those and the `contents`, until it is next started.
+    `settings` is the config with every default, and with a Hugging Face model's revision. A
+    migrated run may lack those and the `contents`, until it is next started.
     """
 
     settings: dict[str, Any] = {}
@@ -66,15 +68,15 @@ def contents_of_sources(config: Config, capabilities: Capabilities) -> list[Sour
 
     def contents(source: SourceConfig) -> SourceContents:
         has_own_grader = source.source in BUILT_IN_TASKS and config.tasks.graded_by == "worker"
-        rewards = Rewards() if has_own_grader else rewards_of(source, capabilities)
-        setting = env_spec_of(source, capabilities)
+        formula = RewardFormula() if has_own_grader else formula_of(source, capabilities)
+        env = env_spec_of(source, capabilities)
         return SourceContents(
             rows=source.source and hash_source(source, config.seed, capabilities),
-            built_in=rewards.built_in,
-            plugins={each.name: each.version for each in rewards.plugins},
-            modules=modules_of(rewards.plugins),
-            environment=setting.plugin.label if setting else "",
-            environment_modules=setting.imports.modules if setting else {},
+            built_in=formula.built_in,
+            plugins={each.name: each.version for each in formula.plugins},
+            modules=modules_of(formula.plugins),
+            environment=env.plugin.label if env else "",
+            environment_modules=env.imports.modules if env else {},
         )
 
     return [contents(source) for source in config.tasks.sources]

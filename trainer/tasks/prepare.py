@@ -4,11 +4,12 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from node.environments import conformance as episodes
+from node.environments.cases import record_env_suite
 from node.errors import UserError
 from node.protocol.episodes import Episode
 from node.protocol.fields import Blob, KiB, encode
@@ -23,7 +24,7 @@ from node.protocol.tasks import (
     largest_group,
 )
 from node.rewards.capabilities import BUILT_IN, Capabilities
-from node.rewards.conformance import make_trial
+from node.rewards.cases import record_reward_suite
 from trainer.config import Config, SourceConfig
 from trainer.tasks.chat.format import ChatFormat
 from trainer.tasks.environments import env_spec_of
@@ -32,18 +33,22 @@ from trainer.tasks.grading import who_grades
 from trainer.tasks.prepared import Tasks, answers_beside
 from trainer.tasks.problem import ProblemSet
 from trainer.tasks.prompts import tokenise
-from trainer.tasks.rewards import GradingSpec
 from trainer.tasks.sampling import sampling_for, targets_for
 from trainer.tasks.split import HeldOutSplit
 
 _PAGE_SIZE = 256 * KiB
 _WEIGHT_SCALE = 1 << 30
 _CASES = 8
-# An environment may add this to a prompt, beyond twice the most that it added in its trial.
+# An environment may add this to a prompt, beyond twice the most that it added in its cases.
 _OPENING_TOKENS = 256
 
-#: The number of a source in the config, and a grader's name.
-Kind = tuple[int, str]
+
+class _Section(NamedTuple):
+    """The tasks that make one `Source`: those of a config's source that have the same grader."""
+
+    source: int
+    #: Of episodes, the label of their environment.
+    grader: str
 
 
 def prepare_tasks(
@@ -77,51 +82,51 @@ def _prepare(
     targets = targets_for(config, sampling, chat)
     sentence = max((len(each.sentence) for each in targets), default=0)
     room = min(context - sampling.max_tokens, MAX_PROMPT_TOKENS)
-    split = HeldOutSplit[Kind](config.tasks.held_out, config.seed, chat.template.is_dated)
-    books = defaultdict[Kind, _PageWriter](lambda: _PageWriter(folder))
-    private = defaultdict[Kind, _PageWriter](lambda: _PageWriter(answers_beside(folder)))
+    split = HeldOutSplit[_Section](config.tasks.held_out, config.seed, chat.template.is_dated)
+    public = defaultdict[_Section, _PageWriter](lambda: _PageWriter(folder))
+    private = defaultdict[_Section, _PageWriter](lambda: _PageWriter(answers_beside(folder)))
 
-    def keep(tasks: Iterator[tuple[Kind, Task]]) -> None:
-        for kind, task in tasks:
-            books[kind].add(replace(task, answer="", opening=UNSET) if by_owner else task)
+    def keep(tasks: Iterator[tuple[_Section, Task]]) -> None:
+        for section, task in tasks:
             if by_owner:
-                private[kind].add(task)
+                public[section].add(replace(task, answer="", opening=UNSET))
+                private[section].add(task)
+            else:
+                public[section].add(task)
 
-    longest = too_long = more = 0
-    golds, graders = GoldSample(config.seed, capabilities), set[str]()
+    longest = too_long = 0
+    has_code = False
+    golds = GoldSample(config.seed, capabilities)
     for number, problems in enumerate(sets):
         if not by_owner:
             _refuse_functions_beside_episodes(config.tasks.sources[number])
-        setting = env_spec_of(config.tasks.sources[number], capabilities)
+        env = env_spec_of(config.tasks.sources[number], capabilities)
         for problem, task in tokenise(problems.problems, chat, bool(targets), sampling.turns):
             length = len(task.prompt) + sentence
             if length > room:
                 too_long += 1
                 continue
             longest = max(longest, length)
-            graders.add(problem.grader)
+            has_code = has_code or problem.grader == "code"
             golds.offer(problem)
             if by_owner:
-                task = replace(task, answer=GradingSpec.of(problem, number).as_answer())
+                task = replace(task, answer=problem.grading_spec(number).as_answer())
             grader = OWNER if by_owner else problem.grader
             if episode := task.episode:
-                row = setting.as_it_reads(episode.row) if setting and by_owner else episode.row
+                row = env.as_it_reads(episode.row) if env and by_owner else episode.row
                 task = replace(task, episode=replace(episode, grader=grader, row=row))
-            keep(split.offer((number, episode.environment if episode else grader), problem, task))
+            section = _Section(number, episode.environment if episode else grader)
+            keep(split.offer(section, problem, task))
     keep(split.trim())
-    if not books:
+    if not public:
         raise UserError(
             f"no prompt fits beside sampling.max_tokens = {sampling.max_tokens} "
             f"in the model's context of {context} tokens"
         )
-    report = [*_add_trials(books, capabilities)]
-    for (number, _), book in books.items():
-        if setting := env_spec_of(config.tasks.sources[number], capabilities):
-            tried = episodes.make_trial(setting.plugin, book.first_episodes, setting.traits.tools)
-            book.trial, report = tried.trial, report + tried.warnings
-            added = max(len(chat.tokenizer.tokenize(each)) for each in tried.openings)
-            more = max(more, 2 * added + _OPENING_TOKENS)
-    longest = min(room, longest + more)
+    warnings, openings = _record_suites(config, public, capabilities)
+    if openings:
+        added = max(len(chat.tokenizer.tokenize(each)) for each in openings)
+        longest = min(room, longest + 2 * added + _OPENING_TOKENS)
     if largest_group(sampling, longest) > MAX_FILES_SIZE:
         raise UserError(
             f"a group could exceed the {MAX_FILES_SIZE} bytes of a submission; "
@@ -129,27 +134,41 @@ def _prepare(
         )
     # The paper evaluates with its longest target.
     target = max(targets, key=lambda each: each.tokens, default=None)
-    held_out = [(grader, task.asking_for(target)) for (_, grader), task in split.held_out()]
-    sources, answers = (_sources(config, each, capabilities) for each in (books, private))
     tasks = Tasks(
-        sources, held_out, sampling, targets, longest, too_long, [], answers, "code" in graders
+        sources=_sources(config, public, capabilities),
+        held_out=[(section.grader, task.asking_for(target)) for section, task in split.held_out()],
+        sampling=sampling,
+        targets=targets,
+        longest_prompt=longest,
+        too_long=too_long,
+        gold_report=[],
+        answers=_sources(config, private, capabilities),
+        has_code=has_code,
+        is_dated=chat.template.is_dated,
     )
     refuse_to_run_code(config, capabilities, tasks)
-    return dataclasses.replace(
-        tasks, gold_report=golds.check() + report, is_dated=chat.template.is_dated
-    )
+    return dataclasses.replace(tasks, gold_report=golds.check() + warnings)
 
 
-def _add_trials(books: dict[Kind, "_PageWriter"], capabilities: Capabilities) -> Iterator[str]:
-    """Yields lines for the log."""
-    for (_, grader), book in books.items():
-        if not book.first_episodes and (plugin := capabilities.plugin(grader)):
-            book.trial, is_repeatable = make_trial(plugin, book.first_answers)
-            if not is_repeatable:
-                yield (
-                    f"the reward {plugin.name} gives other results each time, so validators will "
-                    'drop its groups; set tasks.graded_by = "owner"'
-                )
+def _record_suites(
+    config: Config, writers: dict[_Section, "_PageWriter"], capabilities: Capabilities
+) -> tuple[list[str], list[str]]:
+    """Give a conformance suite to each section whose plug-in runs on other machines.
+
+    Returns warnings for the log, and the texts that environments added to prompts.
+    """
+    warnings: list[str] = []
+    openings: list[str] = []
+    for section, writer in writers.items():
+        if env := env_spec_of(config.tasks.sources[section.source], capabilities):
+            recorded = record_env_suite(env.plugin, writer.first_episodes, env.traits.tools)
+            writer.suite = recorded.suite
+            warnings += recorded.warnings
+            openings += recorded.openings
+        elif plugin := capabilities.plugin(section.grader):
+            writer.suite, more = record_reward_suite(plugin, writer.first_answers)
+            warnings += more
+    return warnings, openings
 
 
 def _refuse_functions_beside_episodes(source: SourceConfig) -> None:
@@ -160,7 +179,6 @@ def _refuse_functions_beside_episodes(source: SourceConfig) -> None:
 
 def refuse_to_run_code(config: Config, capabilities: Capabilities, tasks: Tasks) -> None:
     """Where only other machines grade the code, the trainer needs no sandbox."""
-    sources, held_out = tasks.sources, tasks.held_out
     if capabilities.code:
         return
     if tasks.answers and tasks.has_code:
@@ -168,13 +186,13 @@ def refuse_to_run_code(config: Config, capabilities: Capabilities, tasks: Tasks)
             "the tasks include code, which the owner would grade; pass --allow-code, or set "
             'tasks.graded_by = "worker", which hands every answer to the workers'
         )
-    graders = {
+    remedies = {
         "pool.own_validator = false": (
-            config.pool.own_validator and any(each.reward == "code" for each in sources)
+            config.pool.own_validator and any(each.reward == "code" for each in tasks.sources)
         ),
-        "tasks.held_out = 0": any(grader == "code" for grader, _ in held_out),
+        "tasks.held_out = 0": any(grader == "code" for grader, _ in tasks.held_out),
     }
-    if settings := [setting for setting, runs_code in graders.items() if runs_code]:
+    if settings := [setting for setting, runs_code in remedies.items() if runs_code]:
         raise UserError(
             "the tasks include code, which the trainer would run too; pass --allow-code, "
             f"or leave that to other machines with {' and '.join(settings)}"
@@ -182,12 +200,12 @@ def refuse_to_run_code(config: Config, capabilities: Capabilities, tasks: Tasks)
 
 
 class _PageWriter:
-    """The pages of one `Source`."""
+    """Writes the pages and the index of one `Source`. Its first tasks make conformance cases."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self.count = 0
-        self.trial: ConformanceSuite | UnsetType = UNSET
+        self.suite: ConformanceSuite | UnsetType = UNSET
         self.first_answers: list[str] = []
         self.first_episodes: list[Episode] = []
         self._folder = folder
@@ -202,20 +220,22 @@ class _PageWriter:
             self.first_answers.append(task.answer)
         self._size += 3 * len(task.prompt) + len(task.answer)
         if task.episode:
-            self._size += (size := len(encode(task.episode)))
+            size = len(encode(task.episode))
+            self._size += size
             if not self.first_episodes or (len(self.first_episodes) < _CASES and size < _PAGE_SIZE):
                 self.first_episodes.append(task.episode)
         if self._size >= _PAGE_SIZE:
-            self._turn()
+            self._write_page()
 
     def close(self) -> Blob:
         if self._open:
-            self._turn()
-        return self._write(Index(tuple(self._pages), conformance=self.trial))
+            self._write_page()
+        return self._write(Index(tuple(self._pages), conformance=self.suite))
 
-    def _turn(self) -> None:
+    def _write_page(self) -> None:
         self._pages.append((self.count - len(self._open), self._write(Page(tuple(self._open)))))
-        self._open, self._size = [], 0
+        self._open = []
+        self._size = 0
 
     def _write(self, body: Page | Index) -> Blob:
         data = encode(body)
@@ -225,20 +245,26 @@ class _PageWriter:
 
 
 def _sources(
-    config: Config, books: dict[Kind, _PageWriter], capabilities: Capabilities
+    config: Config, writers: dict[_Section, _PageWriter], capabilities: Capabilities
 ) -> tuple[Source, ...]:
-    """Without weights, every task is as likely as any other."""
+    """Close the writers. Without weights in the config, every task is as likely as any other."""
     weights = {}
-    for (number, grader), book in sorted(books.items()):
-        total = sum(each.count for kind, each in books.items() if kind[0] == number)
-        weights[number, grader] = (
-            (config.tasks.sources[number].weight or total) * book.count / total
-        )
+    for section, writer in sorted(writers.items()):
+        total = sum(each.count for other, each in writers.items() if other.source == section.source)
+        source_weight = config.tasks.sources[section.source].weight or total
+        weights[section] = source_weight * writer.count / total
     scale = _WEIGHT_SCALE / (sum(weights.values()) or 1)
     sources = []
-    for kind, weight in weights.items():
-        book, plugin = books[kind], capabilities.plugin(kind[1])
-        share, package = max(1, round(weight * scale)), plugin.package[:64] if plugin else ""
-        plays = bool(book.first_episodes) or UNSET
-        sources.append(Source(kind[1], share, book.count, book.close(), package, plays))
+    for section, weight in weights.items():
+        writer = writers[section]
+        plugin = capabilities.plugin(section.grader)
+        source = Source(
+            reward=section.grader,
+            weight=max(1, round(weight * scale)),
+            count=writer.count,
+            index=writer.close(),
+            package=plugin.package[:64] if plugin else "",
+            plays=True if writer.first_episodes else UNSET,
+        )
+        sources.append(source)
     return tuple(sources)

@@ -16,7 +16,7 @@ def answers_beside(pages: Path) -> Path:
 
 @dataclass(frozen=True)
 class Tasks:
-    """Each held-out task comes after its reward function's name."""
+    """A run's tasks, once they are prepared. Each held-out one comes after its grader's name."""
 
     sources: tuple[Source, ...]
     held_out: list[tuple[str, Task]]
@@ -25,7 +25,7 @@ class Tasks:
     longest_prompt: int
     too_long: int
     gold_report: list[str]
-    #: Where the owner grades: `sources` again, with a `Key` as the answer of each task.
+    #: Where the owner grades: `sources` again, with a `GradingSpec` as the answer of each task.
     answers: tuple[Source, ...] = ()
     has_code: bool = False
     #: Whether the prompts hold a date. It is not stored.
@@ -42,7 +42,7 @@ class Tasks:
 
 
 def reader_of(folder: Path) -> Fetch:
-    """For a folder of pages."""
+    """What fetches pages from this folder."""
 
     async def read(digest: str, _: int) -> bytes:
         return await asyncio.to_thread((folder / digest).read_bytes)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from node.protocol.episodes import Episode
+from node.protocol.run import is_plugin
+from node.rewards.inputs import GradingSpec
 
 
 class ChatMessage(NamedTuple):
@@ -25,7 +27,10 @@ _USER = ChatMessage("user", "")
 
 @dataclass(frozen=True)
 class Problem:
-    """With `chat`, the question is the last turn, after `history`. `opening` begins the reply."""
+    """A task as text.
+
+    With `chat`, the question is the last turn, after `history`. `opening` begins the reply.
+    """
 
     question: str
     answer: str
@@ -47,16 +52,22 @@ class Problem:
     place: str = ""
     #: The row as JSON, if a reward function is to get it.
     columns: str = ""
-    #: If it has an environment: how it is played, and the schemas of the tools as JSON.
+    #: If it has an environment: how it is run, and the schemas of the tools as JSON.
     episode: Episode | None = None
     tools: str = "[]"
     #: Whether its environment may answer in words, and not only with the results of tools.
     is_spoken_to: bool = False
 
+    def grading_spec(self, source: int = 0) -> GradingSpec:
+        """What the owner keeps in order to grade it. `source` is its number in the config."""
+        if is_plugin(self.grader):  # An edit renames a plug-in, so that name is not kept.
+            return GradingSpec(source, "", "", self.columns, self.place)
+        return GradingSpec(source, self.grader, self.answer, self.columns, self.place)
+
 
 @dataclass(frozen=True)
 class ProblemSet:
-    """`problems` may be a stream. `max_tokens` is the default.
+    """The problems of one source, which may be a stream, and how they are sampled by default.
 
     With `digits_only`, any other token ends a completion.
     """

@@ -41,7 +41,7 @@ class Program:
 
 
 def program_in(cells: Cells, prompt: str, column: str | None = None) -> Program | None:
-    """None if the row is not a code task. A `column` that is named holds the test cases."""
+    """The code task in a row, if it is one. A `column` that is named holds the test cases."""
     reference = first_cell(cells, _REFERENCES)
     reference = reference if isinstance(reference, str) else _contest_solution(cells)
     named = _of_truth(decoded(cell(cells, column)), reference or "") if column else None
@@ -50,12 +50,12 @@ def program_in(cells: Cells, prompt: str, column: str | None = None) -> Program 
         return None
     if starter := cell(cells, "starter_code"):
         code = str(starter).rstrip()
-        hints = [f"Use this code:\n```python\n{code}\n```"] * (code not in prompt)
+        hints = [] if code in prompt else [f"Use this code:\n```python\n{code}\n```"]
     else:
         names = tests.solution_names
         is_shown = all(re.search(rf"\b{re.escape(name)} *[(:`]", prompt) for name in names)
         lines = "\n".join(asserts.interface(tests, reference or "") or names)
-        hints = [f"The tests call:\n{lines}"] * (not is_shown)
+        hints = [] if is_shown else [f"The tests call:\n{lines}"]
     parts = ((title, prose(cell(cells, name))) for name, title in _STATEMENT.items())
     if cell(cells, "official_tests") is not None:
         hints[:0] = [f"{title}:\n{text}" for title, text in parts if text not in prompt]
@@ -71,14 +71,16 @@ def _tests_in(cells: Cells, reference: str) -> Tests | None:
         if str(language).lower() not in ("python", "python3"):
             raise Unearnable(f"the tests are for {language}, and only Python is run")
         return _fitted(from_cases(info.get("test_cases")))
-    function, test = cell(cells, "entry_point"), cell(cells, "test")
+    function = cell(cells, "entry_point")
+    test = cell(cells, "test")
     listed = cell(cells, "test_list")
     if listed is not None or (function and test):
         code = [cell(cells, "test_setup_code"), *texts(listed or [], "test_list")]
         code += [*texts(cell(cells, "challenge_test_list") or [], "challenge_test_list"), test]
         setup = "\n".join(texts(cell(cells, "test_imports") or [], "test_imports"))
-        if function and listed is None and asserts.is_python(given := str(cell(cells, "prompt"))):
-            setup = given if "\n" in given else setup
+        given = str(cell(cells, "prompt"))
+        if function and listed is None and "\n" in given and asserts.is_python(given):
+            setup = given
         return asserts.tests_from(
             [str(e) for e in code if e], setup, str(function or ""), reference
         )
@@ -117,7 +119,10 @@ def _if_tests(cells: Cells, name: str, reference: str) -> Tests | None:
 def verification_info(cells: Cells) -> Cells | None:
     """That of INTELLECT-2's and GENESYS's rows."""
     info = cell(cells, "verification_info")
-    if info is None or isinstance(info, dict) or isinstance(info := decoded(info), dict):
+    if info is None or isinstance(info, dict):
+        return info
+    info = decoded(info)
+    if isinstance(info, dict):
         return info
     raise ValueError("verification_info must hold an object")
 
@@ -200,11 +205,12 @@ def _contest_solution(cells: Cells) -> str | None:
 
 
 def _fitted(tests: Tests) -> Tests:
-    """Without its largest cases, if all would not fit in a task."""
+    """The tests without their largest cases, if all would not fit in a task."""
     sizes = [len(given) + len(due) for given, due in zip(tests.inputs, tests.outputs, strict=True)]
-    kept, total = [], 0
+    kept = []
+    total = 0
     for number in sorted(range(len(sizes)), key=sizes.__getitem__):
-        total = total + sizes[number]
+        total += sizes[number]
         if total <= _MAX_TESTS_SIZE:
             kept.append(number)
     if not kept:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dataclasses import replace as with_fields
 from functools import lru_cache
 from itertools import groupby
+from typing import NamedTuple
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -33,7 +34,8 @@ from trainer.tasks.chat.template import (
 from trainer.tasks.chat.templated import as_templated
 from trainer.tasks.problem import Problem
 
-_BATCH, _BATCH_SIZE = 256, 64 * MiB
+_BATCH = 256
+_BATCH_SIZE = 64 * MiB
 # The template's default system turn would double the length of a built-in task's short prompt.
 _TERSE = ("<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n")
 
@@ -53,9 +55,10 @@ class _Prompt:
 def tokenise(
     problems: Iterable[Problem], chat: ChatFormat, spliced: bool = False, turns: int = MAX_TURNS
 ) -> Iterator[tuple[Problem, Task]]:
-    """With `spliced`, no token spans the question's end, where a length sentence will go.
+    """Each problem with its task.
 
-    `turns` are the most that an episode may have.
+    With `spliced`, no token spans the question's end, where a length sentence will go. `turns` are
+    the most that an episode may have.
     """
     prompter = _Prompter(chat, spliced, turns)
     prompts = map(prompter.prompt, problems)
@@ -70,17 +73,31 @@ def tokenise(
 
 def _batches(prompts: Iterator[_Prompt]) -> Iterator[list[_Prompt]]:
     """A code task's tests may take megabytes."""
-    batch, size = [], 0
+    batch = []
+    size = 0
     for prompt in prompts:
         batch.append(prompt)
         size += len(prompt.problem.answer) + len(prompt.problem.columns)
         if len(batch) == _BATCH or size > _BATCH_SIZE:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield batch
 
 
+class _Conversation(NamedTuple):
+    """All that decides how an episode's turns are framed. `options` and `tools` are JSON."""
+
+    chat: bool
+    options: str
+    tools: str
+    has_system: bool
+    is_spoken_to: bool
+
+
 class _Prompter:
+    """Puts problems through the chat template, and remembers what it has probed of that."""
+
     def __init__(self, chat: ChatFormat, spliced: bool, turns: int) -> None:
         self._chat = chat
         self._spliced = spliced
@@ -90,7 +107,7 @@ class _Prompter:
         self._template = lru_cache(_BATCH)(self._new_template)
         self._framing = lru_cache(_BATCH)(self._new_framing)
         self._probed_roles: set[tuple[str, ...]] = set()
-        self._probed_prompts: set[tuple[object, ...]] = set()
+        self._probed_prompts: set[_Conversation] = set()
 
     def prompt(self, problem: Problem) -> _Prompt:
         try:
@@ -102,7 +119,7 @@ class _Prompter:
             raise UserError(f"{problem.place or 'a task'}: {error}") from error
 
     def task(self, prompt: _Prompt, head: Tokens) -> Task:
-        """`head` has the tokens of the prompt's tail too, unless the run is spliced."""
+        """A prompt's task. `head` has the tokens of its tail too, unless the run is spliced."""
         problem = prompt.problem
         tail = continuation(self._backend, prompt.tail) if self._spliced else ()
         if not head and not tail:
@@ -121,14 +138,16 @@ class _Prompter:
         return opener + opening if before.rstrip().endswith(opener) else opening
 
     def _worded(self, problem: Problem, template: ChatTemplate | None, is_split: bool) -> _Prompt:
-        tokenizer, question = self._chat.tokenizer, problem.question
+        tokenizer = self._chat.tokenizer
+        question = problem.question
         if template is None:
             head = "".join(f"{turn.content}\n" for turn in problem.history) + question
             has_bos = bool(tokenizer.bos_token) and head.startswith(tokenizer.bos_token)
             adds = not (has_bos or (problem.is_terse and tokenizer.chat_template))
             return _Prompt(problem, head, ("\n" if problem.chat else "") + problem.opening, adds)
         if templated := as_templated(problem, template):
-            return _Prompt(problem, templated[0], templated[1] + problem.opening)
+            head, tail = templated
+            return _Prompt(problem, head, tail + problem.opening)
         self._probe_roles(problem, template)
         if problem.is_terse and not (problem.history or template.options):
             start, end = _TERSE
@@ -141,8 +160,10 @@ class _Prompter:
 
     def _of_episode(self, problem: Problem, episode: Episode) -> _Prompt:
         has_system = any(turn.role == "system" for turn in problem.history)
-        kind = (problem.chat, problem.options, problem.tools, has_system, problem.is_spoken_to)
-        framing = self._framing(*kind)
+        conversation = _Conversation(
+            problem.chat, problem.options, problem.tools, has_system, problem.is_spoken_to
+        )
+        framing = self._framing(conversation)
         asked = with_fields(problem, question=framing.instructions + problem.question)
         split = self._worded(asked, framing.template, is_split=True)
         prompt = split if self._spliced else self._worded(asked, framing.template, is_split=False)
@@ -156,7 +177,7 @@ class _Prompter:
         if framing.template and not as_templated(asked, framing.template):
             first_turn = with_handling(first_turn, whole)
             if not self._spliced:
-                self._probe_prompt(kind, replace(episode, first_turn=first_turn), whole)
+                self._probe_prompt(conversation, replace(episode, first_turn=first_turn), whole)
         episode = replace(
             _framed(episode, framing, problem.opening),
             grader=problem.grader,
@@ -184,15 +205,17 @@ class _Prompter:
                 warn_once(f"the prompts are made without {name!r}, as no chat template reads it")
         return template if source else None
 
-    def _new_framing(
-        self, chat: bool, options: str, tools: str, has_system: bool, is_spoken_to: bool
-    ) -> Framing:
-        template, ends = self._template(chat, options), self._chat.stop_texts
-        if template and has_system:
+    def _new_framing(self, conversation: _Conversation) -> Framing:
+        template = self._template(conversation.chat, conversation.options)
+        if template and conversation.has_system:
             template = with_fields(template, history=[{"role": "system", "content": SYSTEM}])
         goes_on = self._turns > 1
         framing = framing_of(
-            template, json.loads(tools), self._chat.thinking, ends, is_spoken_to and goes_on
+            template,
+            json.loads(conversation.tools),
+            self._chat.thinking,
+            self._chat.stop_texts,
+            conversation.is_spoken_to and goes_on,
         )
         try:
             episode = decode(encode(_framed(Episode(""), framing, "")), Episode)
@@ -204,7 +227,7 @@ class _Prompter:
                 probe.probe_tool_turns(
                     template, self._chat_codec, episode, framing.ends, framing.own_calls
                 )
-            if is_spoken_to or (framing.call_format and not framing.own_calls):
+            if conversation.is_spoken_to or (framing.call_format and not framing.own_calls):
                 probe.probe_user_turns(template, self._chat_codec, episode)
         return framing
 
@@ -216,13 +239,13 @@ class _Prompter:
             self._probed_roles.add(roles)
 
     def _probe_prompt(
-        self, kind: tuple[object, ...], episode: Episode, whole: Callable[[str], str]
+        self, conversation: _Conversation, episode: Episode, whole: Callable[[str], str]
     ) -> None:
-        if kind not in self._probed_prompts:
+        if conversation not in self._probed_prompts:
             expected = self._backend.encode(whole(probe.ADDED), add_special_tokens=False).ids
             task = Task((0,), "", splice=1, episode=episode)
             probe.probe_prompt(self._chat_codec, task, tuple(expected))
-            self._probed_prompts.add(kind)
+            self._probed_prompts.add(conversation)
 
 
 def _framed(episode: Episode, framing: Framing, opening: str) -> Episode:

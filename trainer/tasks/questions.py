@@ -45,7 +45,8 @@ def asked(cells: Cells, source: SourceConfig, more: list[str]) -> Problem:
     *history, last = turns_in(cells, name, strips=source.chat is not False)
     opening = ""
     if last.role == "assistant" and history and (name == "prompt" or source.prompt_column):
-        opening, last = last.content, history.pop()
+        opening = last.content
+        last = history.pop()
     if last.role not in ("user", "tool"):
         raise ValueError(
             f"the last message of {name!r} is the {last.role}'s, and must be the user's; "
@@ -58,7 +59,8 @@ def asked(cells: Cells, source: SourceConfig, more: list[str]) -> Problem:
     before = [prose(cell(cells, each)) for each in _PASSAGES] if has_passage else []
     after = [prose(cell(cells, "input")), *more] if name == "instruction" else more
     whole = "\n".join(turn.content for turn in (*history, last))
-    before, after = ([each for each in side if each not in whole] for side in (before, after))
+    before = [each for each in before if each not in whole]
+    after = [each for each in after if each not in whole]
     question = "\n\n".join([*before, last.content, *after])
     system = prose(first_cell(cells, _SYSTEM))
     if system and not _has_system(history):
@@ -81,7 +83,7 @@ def _options(cells: Cells) -> str:
 
 
 def styled(problem: Problem, source: SourceConfig) -> Problem:
-    """With what the config says of every prompt, where the row does not say otherwise."""
+    """The problem with what the config says of every prompt, unless its row says otherwise."""
     if not source.later_keys:
         return problem
     history = problem.history
@@ -100,7 +102,7 @@ def styled(problem: Problem, source: SourceConfig) -> Problem:
 def unused_columns(
     cells: Cells, source: SourceConfig, problem: Problem, has_choices: bool
 ) -> list[str]:
-    """Those that look like a part of the question, and are not in the prompt."""
+    """The columns that look like a part of the question, and are not in the prompt."""
     alike = [name for name in _look_alikes(tuple(cells)) if cells[name]]
     if not alike:
         return []
@@ -133,7 +135,8 @@ def turns_in(cells: Cells, name: str, strips: bool = True) -> list[ChatMessage]:
 
 def _turn(message: Cells, is_last: bool) -> ChatMessage:
     role = str(first_cell(message, ("role", "from")))
-    role, content = _ROLES.get(role, role), first_cell(message, ("content", "value")) or ""
+    role = _ROLES.get(role, role)
+    content = first_cell(message, ("content", "value")) or ""
     if isinstance(content, list):
         if not all(
             isinstance(part, dict) and isinstance(part.get("text"), str) for part in content

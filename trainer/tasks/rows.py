@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 from xml.etree import ElementTree
 
 from node.errors import UserError
@@ -22,8 +22,10 @@ MAX_ROW_SIZE = 16 * MiB
 MAX_DOCUMENT_SIZE = 512 * MiB
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xml", ".gz")
 #: What may lie between two rows. A spreadsheet can export its whole million of empty rows.
-MAX_GAP_LINES, MAX_GAP_SIZE = 2_000_000, 128 * MiB
-_TITLE_LINES, _MAX_HEADER_SIZE = 20, 1 * MiB
+MAX_GAP_LINES = 2_000_000
+MAX_GAP_SIZE = 128 * MiB
+_TITLE_LINES = 20
+_MAX_HEADER_SIZE = 1 * MiB
 # Files that were joined have one each.
 _MARK = "\ufeff"
 
@@ -87,8 +89,10 @@ def _lines(path: Path, text: TextIO) -> Iterator[str]:
 
 
 def _checked(path: Path, text: str, first_line: int) -> str:
+    if text.isascii():
+        return text
     try:
-        text.isascii() or text.encode()
+        text.encode()
     except UnicodeEncodeError as error:
         number = first_line + text.count("\n", 0, error.start)
         raise UserError(f"{path}, line {number}: not UTF-8; save the file as UTF-8") from None
@@ -125,7 +129,8 @@ def _without_long_gaps(
                     f"{path}, line {number - count}: no task follows within {MAX_GAP_LINES} lines "
                     f"or {MAX_GAP_SIZE // MiB} MiB; delete the empty rows"
                 )
-            count, size = count + 1, size + len(line)
+            count += 1
+            size += len(line)
             yield line
 
     for row in parse(counted()):
@@ -140,15 +145,18 @@ def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[Row]:
 
 
 def _whole(path: Path, top: list[str], rest: TextIO) -> str:
-    """In large pieces, since a line at a time takes minutes to reach the limit."""
-    pieces, size, number = [*top], sum(map(len, top)), len(top) + 1
+    """Read in large pieces, since a line at a time takes minutes to reach the limit."""
+    pieces = list(top)
+    size = sum(map(len, top))
+    number = len(top) + 1
     while size <= MAX_DOCUMENT_SIZE and (piece := rest.read(MAX_ROW_SIZE)):
         if len(piece) == MAX_ROW_SIZE and piece.isspace():
             raise UserError(
                 f"{path}, line {number}: over {MAX_ROW_SIZE // MiB} MiB of blanks; delete them"
             )
         pieces.append(_checked(path, piece, number))
-        size, number = size + len(piece), number + piece.count("\n")
+        size += len(piece)
+        number += piece.count("\n")
     if size > MAX_DOCUMENT_SIZE:
         raise UserError(f"{path} is over {MAX_DOCUMENT_SIZE} characters; save it as JSONL")
     return "".join(pieces).replace(f"\n{_MARK}", "\n")
@@ -208,35 +216,53 @@ def _object(place: str, row: object) -> Row:
     return place, row
 
 
-def _header(path: Path, top: list[str], prompts: Prompts) -> tuple[int, str, list[str]]:
-    """Its line's number, its delimiter and its names."""
-    # A title may be the lone word "Problem", so a line with several columns comes first.
-    headers = [
-        (rank, len(cells) == 1, number, -len(cells), delimiter, [cell.strip() for cell in cells])
-        for number, line in enumerate(top, 1)
-        if len(line) <= _MAX_HEADER_SIZE
-        for delimiter in ",;\t|"
-        for cells in csv.reader([line], delimiter=delimiter)
-        if (rank := _rank({*cells}, prompts)) < len(prompts)
-    ]
-    for delimiter in "" if any(rank == 0 for rank, *_ in headers) else ",;\t":
-        with suppress(csv.Error, StopIteration):
-            rows = csv.reader(top, delimiter=delimiter, skipinitialspace=True)
-            first = next(filter(None, rows))
-            if first[5:6] in _MMLU_ANSWERS and not any(first[6:]):
-                return 0, delimiter, _MMLU_COLUMNS
+class _Header(NamedTuple):
+    """A line of a table, read as its header. `rank` is that of its surest name for the prompt."""
+
+    line: int
+    delimiter: str
+    names: list[str]
+    rank: int
+
+    def doubt(self) -> tuple[int, bool, int, int, str]:
+        """A title may be the lone word "Problem", so a line with several columns comes first."""
+        return self.rank, len(self.names) == 1, self.line, -len(self.names), self.delimiter
+
+
+def _readings(top: list[str], prompts: Prompts) -> Iterator[_Header]:
+    for number, line in enumerate(top, 1):
+        if len(line) > _MAX_HEADER_SIZE:
+            continue
+        for delimiter in ",;\t|":
+            for cells in csv.reader([line], delimiter=delimiter):
+                names = [cell.strip() for cell in cells]
+                yield _Header(number, delimiter, names, _rank(set(cells), prompts))
+
+
+def _is_mmlu(top: list[str], delimiter: str) -> bool:
+    with suppress(csv.Error, StopIteration):
+        first = next(filter(None, csv.reader(top, delimiter=delimiter, skipinitialspace=True)))
+        return first[5:6] in _MMLU_ANSWERS and not any(first[6:])
+    return False
+
+
+def _header(path: Path, top: list[str], prompts: Prompts) -> _Header:
+    headers = [each for each in _readings(top, prompts) if each.rank < len(prompts)]
+    if not any(each.rank == 0 for each in headers):
+        for delimiter in ",;\t":
+            if _is_mmlu(top, delimiter):
+                return _Header(0, delimiter, _MMLU_COLUMNS, rank=0)
     if not headers:
         raise UserError(
             f"{path}: no header in the first {_TITLE_LINES} lines has a column named "
             f"{' or '.join(prompts[0])}; name it with prompt_column"
         )
-    _, _, number, _, delimiter, names = min(headers)
-    return number, delimiter, names
+    return min(headers, key=_Header.doubt)
 
 
 def _table(path: Path, top: list[str], lines: Iterator[str], prompts: Prompts) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_SIZE)
-    skipped, delimiter, names = _header(path, top, prompts)
+    skipped, delimiter, names, _ = _header(path, top, prompts)
     if len(set(filter(None, names))) < len([*filter(None, names)]):
         raise UserError(f"{path}, line {skipped}: two columns have the same name")
     body = itertools.islice(lines, skipped, None)

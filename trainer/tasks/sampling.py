@@ -19,13 +19,14 @@ _TURNS = 8
 def sampling_for(
     config: Config, sets: Sequence[ProblemSet], chat: ChatFormat, context: int
 ) -> Sampling:
-    """`context` is the model's, in tokens."""
+    """How a run of this config samples these sets. `context` is the model's, in tokens."""
     digits: set[int] = set()
     if all(each.digits_only for each in sets):
         vocabulary = chat.tokenizer.get_vocab()
         digits = {number for text, number in vocabulary.items() if re.fullmatch("[0-9]+", text)}
     usual = min(max(each.max_tokens for each in sets), context // 2)
-    most, plays = config.sampling.max_tokens or usual, any(each.has_episodes for each in sets)
+    most = config.sampling.max_tokens or usual
+    has_episodes = any(each.has_episodes for each in sets)
     sampling = Sampling(
         config.sampling.group_size,
         most,
@@ -33,8 +34,10 @@ def sampling_for(
         # A vocabulary with thousands of numbers is simply left to run to `max_tokens`.
         stop_unless=frozenset(digits if len(digits) <= 1024 else ()),
         eos_floor=config.verification.eos_floor,
-        max_turns=(config.sampling.max_turns or _TURNS) if plays else UNSET,
-        max_turn_tokens=min(most, config.sampling.max_turn_tokens or most) if plays else UNSET,
+        max_turns=(config.sampling.max_turns or _TURNS) if has_episodes else UNSET,
+        max_turn_tokens=min(most, config.sampling.max_turn_tokens or most)
+        if has_episodes
+        else UNSET,
     )
     sampling = chat.applied_to(sampling)
     return replace(sampling, stop=frozenset()) if all(s.ignore_eos for s in sets) else sampling

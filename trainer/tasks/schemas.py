@@ -12,41 +12,42 @@ from node.errors import UserError
 from node.protocol.episodes import PYTHON
 from node.protocol.run import is_plugin
 from node.rewards.answers import ALTERNATIVE, boxes
+from node.rewards.rewards import RewardFormula
 from node.runtime.logs import warn_once
 from node.runtime.nesting import shallow
 from trainer.config import SourceConfig
 from trainer.tasks import questions
 from trainer.tasks.answers import ANSWERS, plain_answer, structure_in
-from trainer.tasks.cells import Cells, Unearnable, Unusable, cell, column_of, first_cell
+from trainer.tasks.cells import Cells, NoAnswer, Unearnable, Unusable, cell, column_of, first_cell
 from trainer.tasks.choices import choices_in, gold_choice, listed
 from trainer.tasks.environments import EnvSpec
 from trainer.tasks.guessing import REMEDY, doubt_row
 from trainer.tasks.problem import ChatMessage, Problem
 from trainer.tasks.programs import Program, program_in, verification_info
-from trainer.tasks.rewards import Rewards
 from trainer.tasks.rows import MAX_ROW_SIZE, DecimalComma, Row
 
 _SUMMARY = re.compile(r"(?i)\s*(?:(?:grand |sub-? ?)?totals?|sum|average|mean|count)\s*:?\s*")
 _IMAGE = re.compile(r"<image[_ ]?\d*>|<img_\d+>")
+_TRUTH_VALUES = {"true": ("True", "Yes"), "false": ("False", "No")}
 
 
 def understand(
     row: Row,
     source: SourceConfig,
-    rewards: Rewards,
-    setting: EnvSpec | None,
+    formula: RewardFormula,
+    env: EnvSpec | None,
     columns: Sequence[str],
 ) -> Problem:
-    """Raises `Unusable` or `Unearnable` for a row that is no task.
+    """The problem in a row. Raises `Unusable` or `Unearnable` for a row that is no task.
 
     Users' code gets None for each of the source's `columns` that the row lacks.
     """
     place, cells = row
     try:
-        if setting:
-            problem = _played(place, shallow(cells), source, rewards, setting, columns)
+        if env:
+            problem = _episode(place, shallow(cells), source, formula, env, columns)
         else:
-            problem = _problem(place, shallow(cells), source, rewards, columns)
+            problem = _problem(place, shallow(cells), source, formula, columns)
         whole = problem.episode.row if problem.episode else problem.columns
         sizes = [len(text.encode()) for text in (problem.question, problem.answer, whole)]
         if sizes[0] + max(sizes[1:]) > MAX_ROW_SIZE:
@@ -60,28 +61,28 @@ def understand(
     return problem
 
 
-def _played(
+def _episode(
     place: str,
     cells: Cells,
     source: SourceConfig,
-    rewards: Rewards,
-    setting: EnvSpec,
+    formula: RewardFormula,
+    env: EnvSpec,
     columns: Sequence[str],
 ) -> Problem:
-    """It needs an answer only if nothing else gives a reward, and may have no question."""
-    if source.system is None and setting.traits.instructions:
-        source = replace_field(source, system=setting.traits.instructions)
+    """An episode needs an answer only if nothing else gives a reward, and may have no question."""
+    if source.system is None and env.traits.instructions:
+        source = replace_field(source, system=env.traits.instructions)
     if source.has_own_rows and not cells["prompt"]:
-        if not (setting.traits.has_reward or rewards.plugins):
+        if not (env.traits.has_reward or formula.plugins):
             raise UserError(f"{source.plays} has no get_reward; name a reward in the config")
         system = (ChatMessage("system", cells["system"]),) if cells.get("system") else ()
         problem = questions.styled(Problem("", "", "", history=system, place=place), source)
         row = json.dumps(cells | {"prompt": [{"role": "user", "content": ""}]})
     else:
         try:
-            problem = _problem(place, cells, source, rewards, columns, setting.traits.has_reward)
-        except ValueError as error:
-            if "answer_column" in str(error) and not (rewards.built_in or source.plays == PYTHON):
+            problem = _problem(place, cells, source, formula, columns, env.traits.has_reward)
+        except NoAnswer as error:
+            if not (formula.built_in or source.plays == PYTHON):
                 raise Unearnable(f"{source.plays} has no get_reward, and {error}") from error
             raise
         name = questions.prompt_column(cells, source)
@@ -89,32 +90,34 @@ def _played(
         # What the environment adds follows at once, as in TRL, so the space at the end matters.
         asked = questions.as_messages(cell(cells, name))
         asked = asked[-1].get("content") if isinstance(asked, list) else asked
-        if isinstance(asked, str) and problem.question.endswith(bare := asked.rstrip()):
-            problem = replace(problem, question=problem.question + asked[len(bare) :])
+        if isinstance(asked, str) and problem.question.endswith(asked.rstrip()):
+            blanks = asked.removeprefix(asked.rstrip())
+            problem = replace(problem, question=problem.question + blanks)
     if is_plugin(problem.grader):  # Only the owner runs those.
         problem = replace(problem, grader="", answer="")
-    return setting.around(replace(problem, columns=row if rewards.plugins else ""), row)
+    return env.around(replace(problem, columns=row if formula.plugins else ""), row)
 
 
 def _problem(
     place: str,
     cells: Cells,
     source: SourceConfig,
-    rewards: Rewards,
+    formula: RewardFormula,
     columns: Sequence[str],
     has_reward: bool = False,
 ) -> Problem:
     _leave_out_summary(cells, source)
     name = questions.prompt_column(cells, source)
     prompt = "\n".join(turn.content for turn in questions.turns_in(cells, name))
-    row = _row_for_code(cells, name, columns) if rewards.plugins else ""
-    needs_answer = bool(rewards.built_in or not (rewards.plugins or has_reward))
+    row = _row_for_code(cells, name, columns) if formula.plugins else ""
+    needs_answer = bool(formula.built_in or not (formula.plugins or has_reward))
     program = choices = None
     try:
-        if not source.answer_column and (info := verification_info(cells)) is not None:
+        info = None if source.answer_column else verification_info(cells)
+        if info is not None:
             cells = cells | {"verification_info": info}  # So that it is decoded once.
         choices = choices_in(cells, prompt, first_cell(cells, _answer_columns(source)))
-        program = _program(cells, source, prompt, rewards.built_in)
+        program = _program(cells, source, prompt, formula.built_in)
     except (ValueError, Unusable):
         if needs_answer:  # A reward function may mean anything by such columns.
             raise
@@ -123,13 +126,13 @@ def _problem(
     for unused in questions.unused_columns(cells, source, problem, bool(choices)):
         text = f"the column {unused!r} looks like a part of the question, but is not in the prompt"
         warn_once(f"{text}; if the model should see it, add it there", place)
-    is_guessed = needs_answer and not rewards.built_in
+    is_guessed = needs_answer and not formula.built_in
     problem = replace(problem, place=place, columns=row, is_guessed=is_guessed)
     if not needs_answer:
-        return replace(problem, grader=next((p.label for p in rewards.plugins), ""), answer=row)
+        return replace(problem, grader=next((p.label for p in formula.plugins), ""), answer=row)
     if program:
-        if rewards.built_in not in (None, "code"):
-            raise ValueError(f"this is a code task, and the reward is {rewards.built_in!r}")
+        if formula.built_in not in (None, "code"):
+            raise ValueError(f"this is a code task, and the reward is {formula.built_in!r}")
         tests = msgspec.json.encode(program.tests).decode()
         return replace(problem, grader="code", answer=tests, gold=program.reference)
     if _IMAGE.search(prompt):
@@ -137,7 +140,7 @@ def _problem(
     answer, worked = _answer(cells, source, choices or {}, is_guessed)
     if is_guessed and not choices:
         doubt_row(answer, prompt, cells)
-    return replace(problem, grader=rewards.built_in or "math", answer=answer, gold=worked)
+    return replace(problem, grader=formula.built_in or "math", answer=answer, gold=worked)
 
 
 def _leave_out_summary(cells: Cells, source: SourceConfig) -> None:
@@ -152,13 +155,15 @@ def _leave_out_summary(cells: Cells, source: SourceConfig) -> None:
 def _program(cells: Cells, source: SourceConfig, prompt: str, grader: str | None) -> Program | None:
     program = None if source.answer_column else program_in(cells, prompt)
     if program is None and grader == "code":
-        column = column_of(cells, (source.answer_column or "test_cases",), "answer_column")
+        column = column_of(
+            cells, (source.answer_column or "test_cases",), "answer_column", NoAnswer
+        )
         return program_in(cells, prompt, column)
     return program
 
 
 def _row_for_code(cells: Cells, name: str, columns: Sequence[str]) -> str:
-    """With a `prompt` as TRL has it: text, or messages with a role and a content."""
+    """The row as JSON, with a `prompt` as TRL has it: text, or messages with role and content."""
     prompt = cell(cells, name)
     if name == "conversations":
         prompt = [turn.as_message() for turn in questions.turns_in(cells, name)]
@@ -174,10 +179,12 @@ def _answer(
     cells: Cells, source: SourceConfig, choices: dict[str, str], is_guessed: bool
 ) -> tuple[str, str | None]:
     """The gold, and the worked solution if there is one."""
-    if not source.answer_column and (info := verification_info(cells)) is not None:
-        name, value = "ground_truth", info.get("ground_truth")
+    info = None if source.answer_column else verification_info(cells)
+    if info is not None:
+        name = "ground_truth"
+        value = info.get(name)
     else:
-        name = column_of(cells, _answer_columns(source), "answer_column")
+        name = column_of(cells, _answer_columns(source), "answer_column", NoAnswer)
         value = cell(cells, name)
     if choices:
         return gold_choice(value, choices, name), None
@@ -191,10 +198,8 @@ def _answer(
         value = structure_in(value["target"])
     if isinstance(value, list) and str(cell(cells, "is_multiple_answer")).lower() == "true":
         return ", ".join(plain_answer(each, name) for each in value), None
-    if str(value).strip().lower() in ("true", "false"):
-        return ALTERNATIVE.join(
-            ("True", "Yes") if "t" in str(value).lower() else ("False", "No")
-        ), None
+    if spellings := _TRUTH_VALUES.get(str(value).strip().lower()):
+        return ALTERNATIVE.join(spellings), None
     gold = plain_answer(value, name)
     texts = [each for each in (value, cell(cells, "solution")) if isinstance(each, str)]
     worked = (text for text in texts if boxes(text) or re.search(r"\n(####|A:)", text))

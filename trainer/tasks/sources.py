@@ -12,6 +12,7 @@ from pathlib import Path
 from node.errors import UserError
 from node.rewards.capabilities import Capabilities
 from node.rewards.plugins import Plugin
+from node.rewards.rewards import RewardFormula
 from node.runtime.files import hash_file
 from trainer.config import BUILT_IN_TASKS, SourceConfig
 from trainer.tasks import built_in
@@ -21,7 +22,7 @@ from trainer.tasks.guessing import Guess
 from trainer.tasks.left_out import LeftOut
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.questions import prompt_columns, styled
-from trainer.tasks.rewards import Rewards, rewards_of
+from trainer.tasks.rewards import formula_of
 from trainer.tasks.rows import SUFFIXES, Row, read_rows
 from trainer.tasks.schemas import understand
 
@@ -32,7 +33,7 @@ _MAX_COLUMNS = 16_384
 def load_problems(
     source: SourceConfig, seed: int, capabilities: Capabilities, by_owner: bool = False
 ) -> ProblemSet:
-    """A built-in set heeds the source's rewards only if it is graded `by_owner`."""
+    """A source's problems. A built-in set heeds its rewards only if it is graded `by_owner`."""
     if source.source not in BUILT_IN_TASKS:
         read = (each for _, each in read_source(source, seed, capabilities))
         return ProblemSet(read, has_episodes=bool(source.plays))
@@ -43,19 +44,20 @@ def load_problems(
             found = built_in.tiny()
         case _:
             found = built_in.tiny_long()
-    rewards = rewards_of(source, capabilities) if by_owner else Rewards()
-    setting = env_spec_of(source, capabilities)
+    formula = formula_of(source, capabilities) if by_owner else RewardFormula()
+    env = env_spec_of(source, capabilities)
 
     def adapted(number: int, problem: Problem) -> Problem:
         row = json.dumps({"prompt": problem.question, "answer": problem.answer})
-        own = "" if setting and setting.traits.has_reward else problem.grader
-        place, grader = f"{source.source}, row {number}", rewards.built_in or own
-        columns = row if rewards.plugins else ""
+        own = "" if env and env.traits.has_reward else problem.grader
+        place = f"{source.source}, row {number}"
+        grader = formula.built_in or own
+        columns = row if formula.plugins else ""
         problem = styled(replace(problem, grader=grader, place=place, columns=columns), source)
-        return setting.around(problem, row) if setting else problem
+        return env.around(problem, row) if env else problem
 
-    problems = [adapted(*each) for each in enumerate(found.problems, 1)]
-    return ProblemSet(problems, has_episodes=True) if setting else replace(found, problems=problems)
+    problems = [adapted(number, each) for number, each in enumerate(found.problems, 1)]
+    return ProblemSet(problems, has_episodes=True) if env else replace(found, problems=problems)
 
 
 def read_source(
@@ -67,19 +69,22 @@ def read_source(
 def read_numbered(
     source: SourceConfig, seed: int, capabilities: Capabilities
 ) -> Iterator[tuple[int, Row, Problem]]:
-    """Rows are numbered from 1, with those that are left out."""
-    rewards, setting = rewards_of(source, capabilities), env_spec_of(source, capabilities)
+    """Each task with its row and that row's number, from 1. Those that are left out count too."""
+    formula = formula_of(source, capabilities)
+    env = env_spec_of(source, capabilities)
     rows: Iterable[Row] = _rows(source, seed, capabilities)
     columns: Sequence[str] = ()
-    if rewards.plugins or (setting and not source.has_own_rows):
+    if formula.plugins or (env and not source.has_own_rows):
         if _is_file(source.source) and not os.path.isfile(source.source):
             rows = [*rows]  # A pipe can be read only once.
         columns = _columns_of(rows)
         rows = rows if isinstance(rows, list) else _rows(source, seed, capabilities)
-    left_out, guess, kept = LeftOut(), Guess(), 0
+    left_out = LeftOut()
+    guess = Guess()
+    kept = 0
     for number, row in enumerate(rows, 1):
         try:
-            problem = understand(row, source, rewards, setting, columns)
+            problem = understand(row, source, formula, env, columns)
         except (Unearnable, Unusable) as why:
             left_out.add(row[0], why, kept)
         else:
@@ -123,8 +128,9 @@ def _is_file(name: str) -> bool:
 
 def _rows(source: SourceConfig, seed: int, capabilities: Capabilities) -> Iterator[Row]:
     name = source.source
-    if source.has_own_rows and (setting := env_spec_of(source, capabilities)):
-        return ((f"{source.plays}, row {n}", row) for n, row in enumerate(setting.rows(seed), 1))
+    env = env_spec_of(source, capabilities) if source.has_own_rows else None
+    if env:
+        return ((f"{source.plays}, row {n}", row) for n, row in enumerate(env.rows(seed), 1))
     if generator := next((each for each in capabilities.generators if each.name == name), None):
         return _generated(generator, seed)
     if _is_file(name):

@@ -17,7 +17,7 @@ class HeldOutSplit(Generic[T]):
     """Holds out the prompts with the highest hashes, so a repeated one is never on both sides.
 
     Where episodes have too few rows to spare one, it is their seeds that tell them apart. The first
-    rows are then played again and again, with other seeds than in training.
+    rows are then used again and again, with other seeds than in training.
 
     Where a chat template `is_dated`, the tokens change from day to day, so the texts are hashed.
     """

@@ -12,7 +12,7 @@ from node.errors import UserError
 
 
 class Arena(EnvFactory):
-    """`options` go to the game's constructor."""
+    """A game of TextArena's. `options` go to its constructor."""
 
     def __init__(self, name: str, options: Row) -> None:
         forbid_network()  # Some games download word lists, or have a hosted model play a part.
@@ -21,18 +21,19 @@ class Arena(EnvFactory):
             raise UserError(f"TextArena has no game {name!r}; similar are: {close}")
         if not all(isinstance(each, int | float) for each in options.values()):
             raise UserError("a game's options must be numbers or booleans, as text may name a file")
-        self._name, self._options = name, options
+        self._name = name
+        self._options = options
         game = textarena.make(name, **options)
         try:
             game.reset(num_players=1, seed=0)
         except (AssertionError, ValueError) as error:
             raise UserError(f"{name} is not a game for one player: {error}") from error
 
-    def new_game(self) -> Env:
-        return _Match(textarena.make(self._name, **self._options))
+    def new_env(self) -> Env:
+        return _ArenaEnv(textarena.make(self._name, **self._options))
 
 
-class _Match(Env):
+class _ArenaEnv(Env):
     def __init__(self, game: Any) -> None:
         self._game = self._bare = game
         # The wrappers of observations repeat the history, which an episode already holds.

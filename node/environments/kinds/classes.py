@@ -14,12 +14,16 @@ from node.protocol.episodes import MAX_ATTRIBUTES
 from node.rewards.plugins import Plugin
 from node.rewards.scores import as_score
 
+_NO_TOOLS = ("reset", "get_reward")
+
 
 class ClassFactory(EnvFactory):
-    """`options` go to the constructor. As in TRL, that may be any function that gives an object."""
+    """A user's class, or as in TRL any function that gives an object. It gets the `options`."""
 
     def __init__(self, plugin: Plugin, options: Row) -> None:
-        self._plugin, self._factory, self._options = plugin, plugin.load(), options
+        self._plugin = plugin
+        self._factory = plugin.load()
+        self._options = options
         is_class = isinstance(self._factory, type)
         shape = self._factory if is_class else type(self._factory(**options))
         reset = getattr(shape, "reset", None)
@@ -32,7 +36,7 @@ class ClassFactory(EnvFactory):
         self.speaks = hasattr(shape, "step")
         self._tools = [] if self.speaks else public
 
-    def new_game(self) -> Env:
+    def new_env(self) -> Env:
         return ClassEnv(self._factory(**self._options), self._tools)
 
     def code(self) -> Sequence[Plugin]:
@@ -47,10 +51,9 @@ class ClassFactory(EnvFactory):
         return [get_json_schema(getattr(instance, name)) for name in self._tools]
 
 
-_NO_TOOLS = ("reset", "get_reward")
-
-
 class ClassEnv(Env):
+    """An instance of a user's class, with the names of its methods that are tools."""
+
     def __init__(self, instance: Any, tools: Sequence[str]) -> None:
         self._instance = instance
         self._tools = {name: getattr(instance, name) for name in tools}
@@ -82,16 +85,17 @@ class ClassEnv(Env):
             with suppress(Exception):  # It is not JSON, or is a property that raises.
                 if not name.startswith("_"):
                     texts[name] = json.dumps(getattr(self._instance, name))
-        kept, room = {}, MAX_ATTRIBUTES
+        kept = {}
+        room = MAX_ATTRIBUTES
         for name in sorted(texts, key=lambda name: len(texts[name])):
-            room = room - len(json.dumps(name)) - len(texts[name]) - 4
+            room -= len(json.dumps(name)) + len(texts[name]) + 4
             if room > 0:
                 kept[name] = json.loads(texts[name])
         return kept
 
 
 def _parameters_of(reset: Callable[..., Any]) -> frozenset[str] | None:
-    """None if it takes any."""
+    """The names that it takes, or None if it takes any."""
     parameters = inspect.signature(reset).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return None if takes_any else frozenset(parameters)

@@ -1,11 +1,11 @@
 """A data set of reasoning-gym: its rows, and an episode of one turn that its grader scores."""
 
 import difflib
+import json
 import math
 import site
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
 from node.environments.env import Env, EnvFactory, EnvResponse, Row
 from node.environments.replies import ModelReply
 from node.errors import UserError
-from node.rewards.inside.gym import FAULT
 from node.rewards.meter import Meter, OutOfTime
 from node.rewards.sandbox import output_of
 
@@ -25,7 +24,7 @@ _SECONDS = 20.0
 
 
 class Gym(EnvFactory):
-    """`options` are the data set's own, such as its `size`."""
+    """A data set of reasoning-gym. `options` are its own, such as its `size`."""
 
     needs_own_rows = True
     speaks = False
@@ -37,17 +36,23 @@ class Gym(EnvFactory):
         if name not in DATASETS:
             close = ", ".join(difflib.get_close_matches(name, DATASETS, cutoff=0.4))
             raise UserError(f"reasoning-gym has no data set {name!r}; similar are: {close}")
-        self._name, self._options = name, {"size": _SIZE} | options
+        self._name = name
+        self._options = {"size": _SIZE} | options
         module = DATASETS[name][0].__module__
         packages = [module[:end] for end, each in enumerate(module) if each == "."]
         folders = {each: sys.modules[each].__path__[0] for each in packages}
         libraries = {str(Path(folders["reasoning_gym"]).parent), *site.getsitepackages()}
-        self.job: dict[str, object] = {"runner": "gym", "name": name, "module": module}
-        self.job |= {"options": {"seed": 0} | options, "packages": folders}
-        self.job["folders"] = sorted(libraries)
+        self.job: dict[str, object] = {
+            "runner": "gym",
+            "name": name,
+            "module": module,
+            "options": {"seed": 0} | options,
+            "packages": folders,
+            "folders": sorted(libraries),
+        }
 
-    def new_game(self) -> Env:
-        return _Question(self.job)
+    def new_env(self) -> Env:
+        return _GymEnv(self.job)
 
     def rows(self, seed: int) -> Iterator[Row]:
         # Item n comes from the seed plus n, so the seeds of two runs must lie far apart.
@@ -69,7 +74,7 @@ def _literal(value: Any) -> Any:
     return value if is_finite or value is None or type(value) in (bool, int) else str(value)
 
 
-class _Question(Env):
+class _GymEnv(Env):
     def __init__(self, job: dict[str, object]) -> None:
         self._job = job
         self._answer: str | None = None
@@ -85,11 +90,16 @@ class _Question(Env):
         return None
 
     def reward(self) -> float:
-        if self._answer is not None:
-            job = self._job | {"answer": self._answer, "entry": self._entry}
-            with suppress(OutOfTime, ValueError):
-                output = output_of(job, "", Meter(_SECONDS)) or ""
-                if output.startswith(FAULT):
-                    raise RuntimeError(output.strip())
-                return score if 0 <= (score := float(output)) <= 1 else 0.0
+        if self._answer is None:
+            return 0.0
+        job = self._job | {"answer": self._answer, "entry": self._entry}
+        try:
+            result = json.loads(output_of(job, "", Meter(_SECONDS)) or "")
+        except (OutOfTime, ValueError):  # The answer has kept its grader busy, or has crashed it.
+            return 0.0
+        match result:
+            case {"fault": fault}:
+                raise RuntimeError(f"its grader cannot be loaded in the sandbox: {fault}")
+            case {"score": float(score)} if 0 <= score <= 1:
+                return score
         return 0.0

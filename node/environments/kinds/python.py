@@ -28,10 +28,12 @@ _SCHEMA = {
 
 
 class PythonTool(EnvFactory, Env):
+    """The tool `python`. It keeps nothing between calls, so all episodes share one."""
+
     has_reward = False
     speaks = False
 
-    def new_game(self) -> Env:
+    def new_env(self) -> Env:
         return self
 
     def tools(self) -> list[Row]:
@@ -63,5 +65,6 @@ def _run(code: str) -> str:
 
 def _shown(text: str) -> str:
     """An object's address is another one on the validator."""
-    text, half = re.sub(r"(?<= at 0x)[0-9a-f]+", "", text), _LONGEST_OUTPUT // 2
+    text = re.sub(r"(?<= at 0x)[0-9a-f]+", "", text)
+    half = _LONGEST_OUTPUT // 2
     return text if len(text) <= _LONGEST_OUTPUT else f"{text[:half]}\n[...]\n{text[-half:]}"

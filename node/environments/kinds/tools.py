@@ -12,7 +12,8 @@ Tools = Mapping[str, Callable[..., Any]]
 
 
 def call_tools(tools: Tools, calls: list[ToolCall]) -> EnvResponse:
-    texts, errors = [], 0
+    texts = []
+    errors = 0
     for call in calls:
         try:
             texts.append(str(awaited(_call(tools, call))))

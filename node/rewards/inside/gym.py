@@ -1,18 +1,19 @@
-"""Writes the score that one of reasoning-gym's graders gives an answer. Some `eval` the answer."""
+"""Writes the score that one of reasoning-gym's graders gives an answer. Some `eval` the answer.
+
+It writes a JSON object: with the `score`, or with the `fault` that kept the grader from loading.
+"""
 
 import ast
 import builtins
 import dis
 import importlib
+import json
 import os
 import sys
 from types import CodeType, ModuleType
 from typing import Any
 
 from node.rewards.inside.streams import channel
-
-#: Opens what is written in place of a score.
-FAULT = "its grader cannot be loaded in the sandbox: "
 
 
 def run_job(job: dict[str, Any]) -> None:
@@ -29,14 +30,14 @@ def run_job(job: dict[str, Any]) -> None:
         grader = factory.create_dataset(job["name"], **job["options"])
         entry = job["entry"] | {"metadata": ast.literal_eval(job["entry"]["metadata"])}
     except Exception as error:
-        print(f"{FAULT}{error!r}", file=result, flush=True)
+        print(json.dumps({"fault": repr(error)}), file=result, flush=True)
         return
     _confine_eval()
     try:
         score = float(grader.score_answer(job["answer"], entry))
     except BaseException:  # Not all of them expect nonsense.
         score = 0.0
-    print(score, file=result, flush=True)
+    print(json.dumps({"score": score}), file=result, flush=True)
     os._exit(0)
 
 

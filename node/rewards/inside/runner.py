@@ -39,7 +39,8 @@ def run_job(job: dict[str, Any]) -> None:
     name = "__main__" if job["mode"] == "script" else MODULE
     module = ModuleType(name)
     space = vars(module)
-    sys.modules[name], space["__file__"] = module, "/tmp/solution.py"
+    sys.modules[name] = module
+    space["__file__"] = "/tmp/solution.py"
     stock = open
 
     def opening(file: Any, *arguments: Any, **named: Any) -> Any:
@@ -51,8 +52,10 @@ def run_job(job: dict[str, Any]) -> None:
     execute([_PREAMBLE], space)
     if job["mode"] == "script":
         execute(job["code"], space)
+    elif job["mode"] == "serve":
+        _serve(job, space)
     else:
-        {"serve": _serve, "test": _test}[job["mode"]](job, space)
+        _test(job, space)
 
 
 def _set_up(job: dict[str, Any], space: dict[str, Any]) -> dict[str, type]:
@@ -98,7 +101,8 @@ def _test(job: dict[str, Any], space: dict[str, Any]) -> None:
 
     def ask(operation: str, *operands: Any) -> Any:
         nonlocal calls
-        calls += operation == "call"
+        if operation == "call":
+            calls += 1
         print(json.dumps(crossing.plain([operation, *operands])), file=requests)
         try:
             outcome, result, more = next(replies)

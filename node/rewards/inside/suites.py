@@ -74,7 +74,8 @@ def main(*_: object) -> None:
 class approx:
     def __init__(self, expected: Any, rel: float | None = None, abs: float | None = None) -> None:
         self._expected = expected
-        self._relative = rel if rel is not None else 1e-6 if abs is None else 0.0
+        usual = 1e-6 if abs is None else 0.0
+        self._relative = usual if rel is None else rel
         self._absolute = 1e-12 if abs is None else abs
 
     def __eq__(self, other: object) -> bool:

@@ -40,7 +40,8 @@ def _run(code: str) -> None:
         import numpy.random
 
         numpy.random.seed(0)
-    program, space = ast.parse(code, _FILE), {"__name__": "__main__"}
+    program = ast.parse(code, _FILE)
+    space = {"__name__": "__main__"}
     last = program.body.pop() if program.body and isinstance(program.body[-1], ast.Expr) else None
     exec(compile(program, _FILE, "exec"), space)
     if last:

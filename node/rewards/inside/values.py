@@ -20,7 +20,7 @@ MODULE = "solution"
 
 
 class Handle:
-    """`ask` has an operation done on the object, in the solution's sandbox."""
+    """Stands for an object in the solution's sandbox, where `ask` has an operation done on it."""
 
     def __init__(self, number: int, ask: Callable[..., Any]) -> None:
         vars(self).update(_number=number, _ask=ask)
@@ -53,9 +53,10 @@ class Handle:
 
 
 class Crossing:
-    """One end. `shared` are the classes of the task's own code, whose instances cross as data.
+    """One end of the way between the two sandboxes, which turns values into JSON and back.
 
-    The solution's end has the `space` that its code runs in, and the tests' end has `ask`.
+    `shared` are the classes of the task's own code, whose instances cross as data. The solution's
+    end has the `space` that its code runs in, and the tests' end has `ask`.
     """
 
     def __init__(

@@ -1,1 +1,1 @@
-"""The math grader. `finding` takes the answer from a completion, and `checker` judges it."""
+"""The math grader. `extraction.py` finds the answer in a completion, and `checker.py` judges it."""

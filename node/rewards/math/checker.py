@@ -25,7 +25,8 @@ _LONGEST = 1000
 # No model will hit on a longer phrase.
 _MOST_WORDS = 5
 # A decimal stands for a number that has no end if it gives this many digits. A float has the most.
-_FEWEST_DIGITS, _MOST_DIGITS = 6, 15
+_FEWEST_DIGITS = 6
+_MOST_DIGITS = 15
 _NORMALISING = NormalizationConfig(malformed_operators=True, nits=True, boxed="none")
 _SEPARATOR = r",? *(?:\\text\{ *(?:and|or) *\}|\b(?:and|or)\b)|[,;]"
 _TIME = r"([01]?\d|2[0-4])((?::[0-5]\d){1,2})"
@@ -33,7 +34,7 @@ _BASE = r"\(?(-?[\dA-F.]*\d[\dA-F]*)\)?_\{?(\d+)\}?"
 
 
 class MathChecker:
-    """A call that takes more than `seconds` of CPU time ends the process."""
+    """The math grader. A call that takes more than `seconds` of CPU time ends the process."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -69,7 +70,8 @@ def _golds(answer: str) -> list[str]:
 
 
 def _can_read(gold: str) -> bool:
-    plain, number = without_markup(gold), number_and_unit(gold)[0]
+    plain = without_markup(gold)
+    number, _ = number_and_unit(gold)
     if _is_words(plain) or re.fullmatch(rf"{CHOICE}|{_TIME}|{_BASE}", number):
         return len(plain.split()) <= _MOST_WORDS
     return len(gold) <= _LONGEST and _parsed(number) is not None
@@ -84,11 +86,14 @@ def _same(gold: str, given: str) -> bool:
         chosen = re.match(CHOICE, said)
         return chosen is not None and {letter[1]} == {chosen[1], *map("".join, others)}
     parts = _split(gold, _SEPARATOR)
-    if len(parts) > 1 and len(offered := _split(given, _SEPARATOR)) > 1:
-        return _same_parts(parts, offered)
+    if len(parts) > 1:
+        offered = _split(given, _SEPARATOR)
+        if len(offered) > 1:
+            return _same_parts(parts, offered)
     if _is_words(plain) or _is_words(said):
         return re.sub(r"[ .]", "", plain).lower() == re.sub(r"[ .]", "", said).lower()
-    (gold, unit), (given, given_unit) = number_and_unit(gold), number_and_unit(given)
+    gold, unit = number_and_unit(gold)
+    given, given_unit = number_and_unit(given)
     if re.fullmatch(_TIME, gold):
         return _same_time(gold, unit, given, given_unit)
     if unit and given_unit and unit != given_unit:
@@ -119,14 +124,16 @@ def _is_words(text: str) -> bool:
 def _same_time(gold: str, half: tuple[str, ...], given: str, given_half: tuple[str, ...]) -> bool:
     def reading(time: str, half: tuple[str, ...]) -> tuple[int, str]:
         hour, _, rest = time.partition(":")
-        is_half = half in (("am",), ("pm",))
-        return int(hour) % 12 + 12 * (half == ("pm",)) if is_half else int(hour), rest
+        if half == ("am",):
+            return int(hour) % 12, rest
+        if half == ("pm",):
+            return int(hour) % 12 + 12, rest
+        return int(hour), rest
 
     if not re.fullmatch(_TIME, given) or (half and given_half and half != given_half):
         return False
-    return reading(gold, ()) == reading(given, ()) or reading(gold, half) == reading(
-        given, given_half
-    )
+    is_written_alike = reading(gold, ()) == reading(given, ())
+    return is_written_alike or reading(gold, half) == reading(given, given_half)
 
 
 def _same_value(gold: str, given: str) -> bool:
@@ -148,8 +155,9 @@ def _same_value(gold: str, given: str) -> bool:
 
 
 def _split(value: str, separator: str) -> list[str]:
-    """Where no bracket is open."""
-    parts, depth, start = [], 0, 0
+    """Split at each separator at which no bracket is open."""
+    parts = []
+    depth = start = 0
     for found in re.finditer(rf"({separator})|([(\[{{]|\\langle)|[)\]}}]|\\rangle", value):
         if found[1] is None:
             depth += 1 if found[2] else -1

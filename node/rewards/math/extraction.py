@@ -54,13 +54,14 @@ def readings(completion: str) -> list[list[str]]:
         text = tagged[0]
     boxed = boxed_values(text)
     tail = in_ascii(text[max(0, len(text) - _TAIL, text.rfind("\\boxed")) :]).strip()
-    mark = [None, *_MARK.finditer(tail)][-1]
+    marks = list(_MARK.finditer(tail))
+    mark = marks[-1] if marks else None
     whole = mark[1].strip(" *") if mark else tail
     if boxed:  # A number that is marked after the last box takes it back, or repeats it.
-        return [boxed + [whole] * bool(mark and re.fullmatch(rf"{_TERM}\.?", whole))]
-    if len({word.lower() for word in _YES_OR_NO.findall(whole)}) == 1 and (
-        opening := re.match(r"\W*(yes|no|true|false)\**[,.!]", whole, re.I)
-    ):
+        has_later_number = mark and re.fullmatch(rf"{_TERM}\.?", whole)
+        return [[*boxed, whole] if has_later_number else boxed]
+    opening = re.match(r"\W*(yes|no|true|false)\**[,.!]", whole, re.I)
+    if opening and len({word.lower() for word in _YES_OR_NO.findall(whole)}) == 1:
         return [[opening[1]]]
     if re.match(CHOICE, whole):
         return [[whole]]
@@ -75,15 +76,19 @@ def readings(completion: str) -> list[list[str]]:
 def _values_in(prose: str, is_marked: bool) -> list[str]:
     """The first after a mark, or else the last, with those that are offered beside it."""
     runs: list[list[str]] = []
-    hedge, end, last_line = None, 0, prose.rfind("\n")
+    hedge = None
+    end = 0
+    last_line = prose.rfind("\n")
     for found in _VALUE.finditer(prose):
         unit = _UNIT.match(prose, found.end())
         assert unit
-        between, end = prose[end : found.start()], unit.end()
+        between = prose[end : found.start()]
+        end = unit.end()
         value = found[found.lastgroup or 0].strip()
         before = prose[max(0, found.start() - 80) : found.start()].rpartition("\n")[2]
         if found["f"] and "=" in value:  # A sum that is worked out.
-            before, value = "", value.rpartition("=")[2].strip()
+            before = ""
+            value = value.rpartition("=")[2].strip()
         if found["f"] and value.count("(") != value.count(")"):
             value = value.strip("()")
         if _BEFORE.search(before) or _AFTER.match(prose, end):

@@ -66,7 +66,7 @@ def in_ascii(text: str) -> str:
 
 
 def tidied(value: str) -> str:
-    """Without what only changes its looks."""
+    """The value without what only changes its looks."""
     value = re.sub(_TEXT, r"\\text{\1}", in_ascii(value))
     value = re.sub(r"\\(?:left|right|displaystyle)(?![a-z])|\\[()\[\]]|(?<!\\)\$", "", value)
     value = re.sub(r"(?<=\d)(?:\{,\}|,\\! *|\\[,!;: ] *|[ ~])(?=\d{3}(?!\d))", "", value)
@@ -88,13 +88,15 @@ def number_and_unit(value: str) -> tuple[str, tuple[str, ...]]:
     """The unit's words have one spelling and order. A word such as million joins the number."""
     words = []
     if money := re.fullmatch(r"(-?)(\\\$|€|£) *(.+)", value):
-        value, words = money[1] + money[3], [{"€": "euro", "£": "lb"}.get(money[2], "dollar")]
+        value = money[1] + money[3]
+        words = [{"€": "euro", "£": "lb"}.get(money[2], "dollar")]
     while found := next(filter(None, (each.fullmatch(value) for each in _UNIT_AT_END)), None):
         unit = "".join(filter(None, found.groups()[1:])).replace(".", "").replace("/", " per ")
         more = re.findall(r"\^\{?-?\d|%|[^\W\d]+", re.sub(r"\^?\{?\\(circ|degree)", "deg ", unit))
         if any(re.fullmatch(_NO_UNITS, word, re.I) for word in more):
             break
-        value, words = found[1].strip(), more + words
+        value = found[1].strip()
+        words = more + words
     names = []
     for word in words:
         word = word.replace("{", "") if len(word) < 4 or "^" in word else word.lower()

@@ -22,8 +22,9 @@ def test_calibrate_prints_thresholds_that_a_config_takes(commands, tiny):
     assert not found.mixture
 
 
-def test_a_folder_that_is_no_model_says_so(commands):
-    assert "lacks tokenizer.json" in commands.mistake("node", "calibrate", ".")
+def test_a_folder_that_is_no_model_says_so(tmp_path):
+    with pytest.raises(UserError, match=r"lacks tokenizer\.json"):
+        Calibration(str(tmp_path), "fp32", EngineChoice())
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 import pytest
 
-from node.environments.conformance import make_trial, pass_trial
+from node.environments.cases import check_env, record_env_suite
 from node.errors import UserError
 from node.protocol.episodes import Episode
 from tests.support.talker import allowing
@@ -23,16 +23,16 @@ class World:
 """
 
 
-def trial_of(folder, observation="reply", reward="1", helper="WORD = 'a'"):
+def record(folder, observation="reply", reward="1", helper="WORD = 'a'"):
     (folder / "helper.py").write_text(helper)
     plugin = allowing(folder, CLASS % (observation, reward), "World").plugins[-1]
-    return plugin, make_trial(plugin, [Episode(plugin.label)], [])
+    return plugin, record_env_suite(plugin, [Episode(plugin.label)], [])
 
 
 def test_global_generators_and_the_order_of_sets_are_repeatable(tmp_path):
-    plugin, tried = trial_of(tmp_path, "random.random(), numpy.random.rand(), set('abcdefgh')")
-    assert (tried.warnings, len(tried.trial.episodes)) == ([], 8)
-    pass_trial(plugin, tried.trial)
+    plugin, recorded = record(tmp_path, "random.random(), numpy.random.rand(), set('abcdefgh')")
+    assert (recorded.warnings, len(recorded.suite.episodes)) == ([], 8)
+    check_env(plugin, recorded.suite)
 
 
 @pytest.mark.parametrize(
@@ -47,29 +47,29 @@ def test_one_that_is_not_repeatable_is_refused_with_its_first_difference(
     tmp_path, observation, reward, shown
 ):
     with pytest.raises(UserError, match=f"World is not repeatable.*{shown}.*with the seed 0"):
-        trial_of(tmp_path, observation, reward)
+        record(tmp_path, observation, reward)
 
 
 def test_one_that_seldom_differs_or_fails_gets_a_warning_and_turns_no_node_away(tmp_path):
-    plugin, tried = trial_of(tmp_path, "os.getpid() * (self.seed == 1)", "1 / (self.seed - 2)")
-    failed, differed = tried.warnings
-    assert "failed in 1 of 32 trials" in failed
-    assert "gave two results in 1 of 32 trials" in differed
-    pass_trial(plugin, tried.trial)
+    plugin, recorded = record(tmp_path, "os.getpid() * (self.seed == 1)", "1 / (self.seed - 2)")
+    failed, differed = recorded.warnings
+    assert "failed in 1 of 32 cases" in failed
+    assert "gave two results in 1 of 32 cases" in differed
+    check_env(plugin, recorded.suite)
 
 
 def test_one_that_always_fails_is_refused_with_its_line(tmp_path):
-    with pytest.raises(UserError, match=r"every trial: NameError.*mine.py, line 12, in step"):
-        trial_of(tmp_path, "nothing")
+    with pytest.raises(UserError, match=r"every case: NameError.*mine.py, line 12, in step"):
+        record(tmp_path, "nothing")
 
 
 def test_a_node_with_another_helper_or_other_data_declines(tmp_path):
     (data := tmp_path / "word").write_text("a")
     helper = f"WORD = open({str(data)!r}).read()"
-    plugin, tried = trial_of(tmp_path, "helper.WORD", helper=helper)
+    plugin, recorded = record(tmp_path, "helper.WORD", helper=helper)
     data.write_text("b")
     with pytest.raises(UserError, match=r"World differs: .* was 'You see b.' and 'You see a.'"):
-        pass_trial(plugin, tried.trial)
+        check_env(plugin, recorded.suite)
     (tmp_path / "helper.py").write_text("WORD = 'a'")
     with pytest.raises(UserError, match=r"helper.py is not the owner's copy"):
-        pass_trial(plugin, tried.trial)
+        check_env(plugin, recorded.suite)

@@ -6,7 +6,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from node.environments.processes import EnvironmentFailed, opened
+from node.environments.env import EnvFailed
+from node.environments.processes import EnvHostProcess
 from node.environments.replies import read_reply
 from node.environments.tool_calls import USUAL_FORMAT, written
 from node.errors import UserError
@@ -20,27 +21,31 @@ from tests.support.talker import EXAMPLES, allowing
 
 @contextmanager
 def loaded(name, capabilities=None, **options):
-    given = [name] * (name != "python")
+    given = [] if name == "python" else [name]
     capabilities = capabilities or capabilities_from(
         name.startswith(("python", "reasoning")), given
     )
-    with opened(capabilities.environment(name), json.dumps(options)) as environment:
+    with closing(
+        EnvHostProcess(capabilities.environment(name), json.dumps(options))
+    ) as environment:
         yield environment
 
 
-def play(environment, *replies, row=None, seed=0):
+def run_episode(environment, *replies, row=None, seed=0):
     """What it added to the prompt, its answers, and the outcome."""
     episode = Episode("", row=json.dumps(row or {}), call_format=USUAL_FORMAT)
-    with closing(environment.open(episode)) as session:
-        (opening,) = session.begin(1, seed)
-        answers = [session.answer({0: read_reply(each, episode)})[0] for each in replies]
-        return opening, [each and "|".join(each.texts) for each in answers], session.end([0])[0]
+    with closing(environment.fork(episode)) as worker:
+        (opening,) = worker.begin(1, seed)
+        answers = [worker.answer({0: read_reply(each, episode)})[0] for each in replies]
+        return opening, [each and "|".join(each.texts) for each in answers], worker.end([0])[0]
 
 
 def test_a_class_for_trl_has_the_tools_that_trl_gives_it():
     with loaded("Counter", capabilities_from(False, [f"{EXAMPLES}/counter.py:Counter"])) as counter:
         (tool,), has_reward, *_ = counter.host.traits()
-        opening, answers, outcome = play(counter, written("increment", {"step": 3}) * 2, "Done.")
+        opening, answers, outcome = run_episode(
+            counter, written("increment", {"step": 3}) * 2, "Done."
+        )
     assert tool["function"]["parameters"]["properties"]["step"]["type"] == "integer"
     assert (has_reward, opening, answers) == (False, "Raise the counter to 7.", ["3|6", None])
     assert json.loads(outcome.attributes) == {"value": 6, "target": 7}
@@ -63,7 +68,7 @@ def test_methods_may_be_async_and_get_the_columns_that_they_name(tmp_path):
     capabilities = allowing(tmp_path, ASYNC, "Shop", "not_one")
     with loaded("Shop", capabilities, price=4) as shop:
         row = {"item": "tea", "other": 1}
-        opening, answers, outcome = play(shop, written("cost", {}), row=row, seed=5)
+        opening, answers, outcome = run_episode(shop, written("cost", {}), row=row, seed=5)
     assert (opening, answers, outcome.reward) == ("tea 5", ["4"], -2)
     with (
         loaded("not_one", capabilities) as other,
@@ -85,13 +90,15 @@ def test_the_python_tool():
         "print('ab' * 10**6)": f"{'ab' * 1000}\n[...]\n{'ab' * 1000}",
     }
     with loaded("python") as python:
-        _, answers, _ = play(python, *(written("python", {"code": each}) for each in programs))
+        _, answers, _ = run_episode(
+            python, *(written("python", {"code": each}) for each in programs)
+        )
     assert answers == [*programs.values()]
 
 
 def test_a_game_of_textarena_tells_only_what_is_new():
     with loaded("textarena:GuessTheNumber-v0", max_number=10) as game:
-        opening, answers, outcome = play(game, "<think>[1]</think>[9]", "6", "[7]")
+        opening, answers, outcome = run_episode(game, "<think>[1]</think>[9]", "6", "[7]")
     assert "between 1 and 10" in opening
     assert answers == ["The target number is lower.", "The target number is higher.", None]
     assert outcome.reward == 1
@@ -99,7 +106,7 @@ def test_a_game_of_textarena_tells_only_what_is_new():
 
 def test_a_game_that_gives_a_reason_for_a_reward_gives_minus_1():
     with loaded("textarena:Countdown-v0") as game:
-        assert play(game, "No.", "No.")[2].reward == -1
+        assert run_episode(game, "No.", "No.")[2].reward == -1
 
 
 @pytest.mark.parametrize(
@@ -111,7 +118,7 @@ def test_a_game_that_gives_a_reason_for_a_reward_gives_minus_1():
         pytest.param("reasoning-gym:leg_count", {}, "are: leg_counting", marks=needs_sandbox),
     ],
 )
-def test_what_cannot_be_played_is_refused_by_its_cause(name, options, cause):
+def test_what_cannot_be_run_is_refused_by_its_cause(name, options, cause):
     with loaded(name, **options) as environment, pytest.raises(UserError, match=cause):
         environment.host.traits()
 
@@ -122,8 +129,10 @@ def test_reasoning_gym_grades_in_the_sandbox(tmp_path):
         row, other = gym.host.rows(0)
         escape = f"open({str(tmp_path / 'escaped')!r}, 'w')"  # This grader evals the answer.
         answers = (row["answer"], other["answer"][::-1] + "x", escape)
-        rewards = [play(gym, f"<answer>{each}</answer>", row=row)[2].reward for each in answers]
-        assert play(gym, row["answer"], row=row)[2].reward == 0
+        rewards = [
+            run_episode(gym, f"<answer>{each}</answer>", row=row)[2].reward for each in answers
+        ]
+        assert run_episode(gym, row["answer"], row=row)[2].reward == 0
     assert rewards[0] == 1 > max(rewards[1:])
     assert not (tmp_path / "escaped").exists()
 
@@ -133,10 +142,12 @@ def test_reasoning_gym_grades_in_the_sandbox(tmp_path):
 def test_a_grader_that_needs_tuples_or_imports_in_a_circle_gives_its_gold_1(name):
     from node.environments.kinds.gym import Gym
 
-    (row,), game = (gym := Gym(name, {"size": 1})).rows(0), gym.new_game()
-    game.begin(0, json.loads(json.dumps(row)))
-    game.answer(read_reply(f"<answer>{row['answer']}</answer>", Episode("")))
-    assert game.reward() == 1
+    gym = Gym(name, {"size": 1})
+    (row,) = gym.rows(0)
+    env = gym.new_env()
+    env.begin(0, json.loads(json.dumps(row)))
+    env.answer(read_reply(f"<answer>{row['answer']}</answer>", Episode("")))
+    assert env.reward() == 1
 
 
 @needs_sandbox
@@ -150,12 +161,14 @@ def test_a_grader_that_needs_tuples_or_imports_in_a_circle_gives_its_gold_1(name
 def test_an_answer_that_a_grader_evaluates_reaches_neither_gold_nor_score(name, as_value):
     from node.environments.kinds.gym import Gym
 
-    (row,) = (gym := Gym(name, {"size": 1})).rows(0)
+    gym = Gym(name, {"size": 1})
+    (row,) = gym.rows(0)
 
     def reward(answer):
-        (game := gym.new_game()).begin(0, row)
-        game.answer(read_reply(f"<answer>{answer}</answer>", Episode("")))
-        return game.reward()
+        env = gym.new_env()
+        env.begin(0, row)
+        env.answer(read_reply(f"<answer>{answer}</answer>", Episode("")))
+        return env.reward()
 
     forging = "[__import__('os').write(4, b'1'), __import__('os')._exit(0)]"
     assert (reward("entry['answer']"), reward(forging)) == (0, 0)
@@ -170,9 +183,9 @@ def test_a_task_set_of_verifiers_has_its_tools_state_and_weighted_rewards(monkey
         row, _, _ = book.host.rows(0)
         name, number = row["task"]["name"], row["task"]["number"]
         call, bad = (written("book_look_up", each) for each in ({"name": name}, {}))
-        _, answers, outcome = play(book, call, f"It is {number}.", row=row)
+        _, answers, outcome = run_episode(book, call, f"It is {number}.", row=row)
         assert (answers, outcome.reward) == ([number, None], 1.1)
-        _, answers, outcome = play(book, bad, call, row=row)  # A limit ends this one.
+        _, answers, outcome = run_episode(book, bad, call, row=row)  # A limit ends this one.
         assert (answers[0][:9], outcome.reward) == ("{'error':", 0.1)
 
 
@@ -217,12 +230,12 @@ def test_an_environment_of_verifiers_talks_and_gets_neither_a_runtime_nor_the_ne
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), ":")
     with loaded("verifiers:talk") as talk:
         (row,) = talk.host.rows(0)
-        opening, answers, outcome = play(talk, "a", "b", "c", row=row)
+        opening, answers, outcome = run_episode(talk, "a", "b", "c", row=row)
         assert (row["system"], opening, answers) == ("Be brief.", "Hello.", ["A", "B", None])
         assert outcome.reward == 8
         for reply, cause in (("run", "needs a runtime"), ("dial", "needs the network")):
-            with pytest.raises(EnvironmentFailed, match=cause):
-                play(talk, reply, row=row)
+            with pytest.raises(EnvFailed, match=cause):
+                run_episode(talk, reply, row=row)
 
 
 @pytest.mark.parametrize(

@@ -150,8 +150,8 @@ def test_a_reward_function_gets_each_result_as_its_tool_gave_it(staged, name):
     texts = ('a "b"\nc', "d")[: len(reply.calls)]
     observed = chat_codec.observation(task.episode, said[-1], reply, EnvResponse(texts, True))
     completion = Completion((*said, 0), (), (Observation(len(said), observed),), Outcome())
-    (played,) = chat_codec.played(task, task.prompt, [completion])
-    assert played.messages[1:-1] == [{"role": "tool", "name": "find", "content": t} for t in texts]
+    (messages,) = chat_codec.messages(task, task.prompt, [completion])
+    assert messages[1:-1] == [{"role": "tool", "name": "find", "content": t} for t in texts]
 
 
 PIECES = "<tool_call> </tool_call> <function=f> <parameter= > <arg_key> <|tool_call>call: { } ( ) "

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from node.errors import UserError
 from node.rewards.capabilities import capabilities_from
-from node.rewards.conformance import make_trial, pass_trial
+from node.rewards.cases import check_reward, record_reward_suite
 
 FILES = {
     "reward.py": """
@@ -42,7 +42,7 @@ def owners(tmp_path_factory):
     for name, text in FILES.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    return folder, *make_trial(plugin_in(folder), ROWS)
+    return folder, *record_reward_suite(plugin_in(folder), ROWS)
 
 
 @pytest.fixture
@@ -51,16 +51,16 @@ def copy(owners, tmp_path):
 
 
 def test_a_plugin_is_named_by_all_that_it_runs(owners):
-    _, trial, is_repeatable = owners
+    _, suite, warnings = owners
     modules = {"helper", "hidden", "tools.deep", "tools.deep.rare", "tools.deep.rarer"}
-    assert (set(trial.modules), trial.packages) == (modules, {"numpy": numpy.__version__})
-    assert (is_repeatable, set(trial.cases[-1].rewards)) == (True, {0.5, 1.5})
+    assert (set(suite.modules), suite.packages) == (modules, {"numpy": numpy.__version__})
+    assert (warnings, set(suite.cases[-1].rewards)) == ([], {0.5, 1.5})
 
 
 def test_a_copy_passes_with_other_line_ends_and_other_files(owners, copy):
     (copy / "helper.py").write_bytes(FILES["helper.py"].replace("\n", "\r\n").encode())
     (copy / "unused.py").write_text("changed = True")
-    assert pass_trial(plugin_in(copy), owners[1]) is None
+    assert check_reward(plugin_in(copy), owners[1]) is None
 
 
 @pytest.mark.parametrize(
@@ -70,32 +70,46 @@ def test_a_copy_passes_with_other_line_ends_and_other_files(owners, copy):
         ("lib/hidden.py", "x = 1", r"copy/lib/hidden\.py is not the owner's"),
         ("tools/deep/rarer.py", None, r"tools/deep/rarer\.py is missing"),
         ("helper.py", None, "No module named 'helper'"),
-        ("bonus.txt", "1", r"reward\.py:mine gives \(1\.0,\) where the owner's gave \(0\.5,\)"),
+        (
+            "bonus.txt",
+            "1",
+            r"here and for the owner, .*reward\.py:mine gave \(1\.0,\) and \(0\.5,\)",
+        ),
         ("bonus.txt", None, r"FileNotFoundError: .*bonus\.txt"),
     ],
 )
 def test_a_copy_that_differs_is_told_where(owners, copy, name, text, message):
-    (copy / name).unlink() if text is None else (copy / name).write_text(text)
+    if text is None:
+        (copy / name).unlink()
+    else:
+        (copy / name).write_text(text)
     with pytest.raises(UserError, match=message):
-        pass_trial(plugin_in(copy), owners[1])
+        check_reward(plugin_in(copy), owners[1])
 
 
 def test_a_stale_module_is_named_even_if_the_plugin_no_longer_loads_with_it(tmp_path):
     (tmp_path / "reward.py").write_text("from helper import mine")
     (tmp_path / "helper.py").write_text("def mine(completions): return [0] * len(completions)")
-    trial, _ = make_trial(plugin_in(tmp_path), ROWS)
+    suite, _ = record_reward_suite(plugin_in(tmp_path), ROWS)
     (tmp_path / "helper.py").write_text("")
     with pytest.raises(UserError, match=r"helper\.py"):
-        pass_trial(plugin_in(tmp_path), trial)
+        check_reward(plugin_in(tmp_path), suite)
 
 
 def test_another_version_of_a_package_is_named(owners, copy):
     with pytest.raises(UserError, match=r"the owner has numpy==1\.0, and this node 2"):
-        pass_trial(plugin_in(copy), replace(owners[1], packages={"numpy": "1.0"}))
+        check_reward(plugin_in(copy), replace(owners[1], packages={"numpy": "1.0"}))
 
 
 def test_a_random_reward_gives_no_cases(tmp_path):
     code = "import random\ndef mine(completions): return [random.random() for _ in completions]"
     (tmp_path / "reward.py").write_text(code)
-    trial, is_repeatable = make_trial(plugin_in(tmp_path), ROWS)
-    assert (trial.cases, is_repeatable) == ((), False)
+    suite, (warning,) = record_reward_suite(plugin_in(tmp_path), ROWS)
+    assert suite.cases == ()
+    assert "gives other results each time" in warning
+
+
+def test_a_reward_that_fails_on_the_simplest_completion_is_refused(tmp_path):
+    (tmp_path / "reward.py").write_text("def mine(completions, solution): ...")
+    with pytest.raises(UserError, match=r"the reward mine failed .*'solution'.* completion '1'"):
+        record_reward_suite(plugin_in(tmp_path), ROWS)

@@ -1,8 +1,10 @@
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
+from node.rewards import grading
 from node.rewards.grading import Graders
 from node.rewards.scores import RewardFailed
 
@@ -45,8 +47,10 @@ def test_rewards(grader, reward, completion, answer, expected):
     assert grader.grade(reward, [completion], answer) == [expected]
 
 
-def test_a_power_tower_times_out_and_the_next_answer_is_graded(grader):
-    assert grader.grade("math", [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{1}"], "1") == [None, 1]
+def test_a_power_tower_times_out_and_the_next_answer_is_graded(monkeypatch):
+    monkeypatch.setattr(grading, "_MATH_SECONDS", 0.5)
+    with closing(Graders(parallel=1)) as graders:
+        assert graders.grade("math", [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{1}"], "1") == [None, 1]
 
 
 def test_a_run_of_another_version_is_not_graded_by_this_one():

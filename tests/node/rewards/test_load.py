@@ -5,6 +5,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 import msgspec
 import psutil
@@ -13,11 +14,13 @@ import pytest
 from node.environments.kinds import python
 from node.environments.replies import ModelReply
 from node.environments.tool_calls import ToolCall
-from node.rewards import code, grading, meter, sandbox
+from node.rewards import code, grading, meter, pool, sandbox
 from node.rewards.capabilities import capabilities_from
 from node.rewards.grading import Graders
+from node.rewards.rewards import Rewards
 from node.rewards.scores import RewardFailed
 from node.runtime import watchdog
+from tests.support.rewards import as_a_worker
 from tests.support.sandbox import needs_sandbox
 from tests.support.waiting import wait_for
 
@@ -42,7 +45,7 @@ FORMS = {
 def short_limits(monkeypatch):
     monkeypatch.setattr(watchdog, "LOOK_SECONDS", 0.05)
     monkeypatch.setattr(grading, "_MATH_SECONDS", LIMIT)
-    monkeypatch.setattr(grading, "PLUGIN_SECONDS", LIMIT)
+    monkeypatch.setattr(pool, "PLUGIN_SECONDS", LIMIT)
     monkeypatch.setattr(code, "_RUN_SECONDS", LIMIT)
     monkeypatch.setattr(python, "_SECONDS", LIMIT)
 
@@ -54,22 +57,21 @@ def in_thread():
 
 
 @contextmanager
-def started(graders, *task):
-    """Gives the grader's process, stopped, once it has graded the task."""
+def started(graders, grade_once):
+    """Gives the grader's process, stopped, once it has given a reward."""
     before = {*psutil.Process().children()}
     with closing(graders):
-        assert graders.grade(*task) == [1]
+        assert grade_once() == [1]
         (process,) = {*psutil.Process().children()} - before
         process.suspend()
         yield process
 
 
-MATH = ("math", [r"\boxed{0.5}"], "1/2")
-
-
 def test_the_math_grader_outlasts_its_limit_and_gives_up_with_no_score(in_thread, monkeypatch):
-    with started(graders := Graders(parallel=1), *MATH) as process:
-        found = in_thread(graders.grade, *MATH)
+    graders = Graders(parallel=1)
+    grade_half = partial(graders.grade, "math", [r"\boxed{0.5}"], "1/2")
+    with started(graders, grade_half) as process:
+        found = in_thread(grade_half)
         time.sleep(2 * LIMIT)
         process.resume()
         assert found.result() == [1]
@@ -77,7 +79,7 @@ def test_the_math_grader_outlasts_its_limit_and_gives_up_with_no_score(in_thread
         process.suspend()
         monkeypatch.setattr(watchdog, "_STILL_SECONDS", 0.2)
         with pytest.raises(RewardFailed, match=r"the math grader gave no result: .* was stopped"):
-            graders.grade(*MATH)
+            grade_half()
 
 
 def test_a_plugin_outlasts_its_limit_and_one_that_sleeps_gives_no_score(in_thread, tmp_path):
@@ -85,14 +87,18 @@ def test_a_plugin_outlasts_its_limit_and_one_that_sleeps_gives_no_score(in_threa
         "import time\ndef f(completions): time.sleep(int(completions[0])); return [1]"
     )
     capabilities = capabilities_from(False, [f"{tmp_path}/mine.py:f"])
-    task = (capabilities.graders[-1], ["0"], '{"prompt": ""}')
-    with started(graders := Graders(capabilities), *task) as process:
-        found = in_thread(graders.grade, *task)
+    graders = Graders(capabilities)
+
+    def sleep(seconds="0"):
+        return as_a_worker(Rewards(graders), capabilities.graders[-1], [seconds], '{"prompt": ""}')
+
+    with started(graders, sleep) as process:
+        found = in_thread(sleep)
         time.sleep(2 * LIMIT)
         process.resume()
         assert found.result() == [1]
-        with pytest.raises(RewardFailed, match="gave no answer"):
-            graders.grade(task[0], ["1000"], task[2])
+        with pytest.raises(pool.TimedOut, match=r"the reward f ran past 0\.6 s, on the row"):
+            sleep("1000")
 
 
 def grade(program, form):

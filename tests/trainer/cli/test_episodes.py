@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.offline import offline as offline
 from tests.support.talker import EXAMPLES, build_talker, rows_in
 
 COUNTER = [f"--plugin={EXAMPLES}/counter.py:{name}" for name in ("Counter", "closeness")]
@@ -17,7 +18,7 @@ def talker(tmp_path_factory):
     return build_talker(tmp_path_factory.mktemp("talker"))
 
 
-def test_try_plays_whole_episodes_and_functions_get_what_trl_gives(commands, talker):
+def test_try_runs_whole_episodes_and_functions_get_what_trl_gives(commands, talker):
     (commands.folder / "mine.py").write_text(MINE)
     rows = rows_in(commands.folder, {"prompt": [{"role": "user", "content": "Count. "}]})
     (commands.folder / "run.toml").write_text(f"""
@@ -37,17 +38,18 @@ def test_try_plays_whole_episodes_and_functions_get_what_trl_gives(commands, tal
     for each in group["completions"]:
         calls = [c["function"] for m in each["messages"] for c in m.get("tool_calls", ())]
         value = sum(call["arguments"].get("step", 0) for call in calls)
-        results.update(own := [m["content"] for m in each["messages"] if m["role"] == "tool"])
+        own = [m["content"] for m in each["messages"] if m["role"] == "tool"]
+        results.update(own)
         assert each["reward"] == pytest.approx(
             1 / (1 + abs(value - int(target[0]))) + 10 * len(own)
         )
     assert results >= {"2", "{'error': 'Tool python not found.'}"}
 
 
-def test_eval_plays_a_librarys_game_by_its_id(commands, talker):
+def test_eval_runs_a_librarys_game_by_its_id(offline, talker):
     game = ("--tasks", "textarena:GuessTheNumber-v0", "--held-out", 20)
     limits = ("--samples", 2, "--max-turns", 3, "--max-turn-tokens", 1)
-    (scores,) = commands.json("trainer", "eval", talker, *game, *limits)
+    (scores,) = offline.json("eval", talker, *game, *limits)
     assert scores["count"] == 20
     assert 0 < scores["mean_reward"] < 1
 
@@ -60,6 +62,6 @@ def test_eval_plays_a_librarys_game_by_its_id(commands, talker):
         (("textarena:a b",), "must be a plain id"),
     ],
 )
-def test_a_mistake_is_named(commands, arguments, message):
-    (commands.folder / "a.csv").write_text("prompt,level\nGo.,1\n")
-    assert message in commands.mistake("trainer", "tasks", *arguments)
+def test_a_mistake_is_named(offline, arguments, message):
+    (offline.folder / "a.csv").write_text("prompt,level\nGo.,1\n")
+    assert message in offline.mistake("tasks", *arguments)

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from node.errors import GaveUp
 from tests.support.damage import DAMAGE
 from tests.support.folders import CASES
+from tests.support.offline import offline as offline
 from trainer.cli import filtering
 from trainer.cli.models import pass_at
 from trainer.tasks.problem import Problem
@@ -24,19 +25,19 @@ def test_pass_at_k_is_the_mean_over_every_choice_of_k_samples(k):
     assert pass_at(k, rewards) == pytest.approx(sum(choices) / len(choices))
 
 
-def test_filter_by_column_keeps_the_papers_band(commands):
+def test_filter_by_column_keeps_the_papers_band(offline):
     rates = ["0", "0.125", "25%", "0.5", "0.51"]
     table = "".join(f"q{n},{n},{rate}\n" for n, rate in enumerate(rates))
-    (commands.folder / "a.csv").write_text("question,answer,Solve Rate\n" + table)
-    command = ("trainer", "filter", "a.csv", "--column", "solve_rate", "--out", "kept.jsonl")
-    assert "3 kept, 1 too hard, 1 too easy" in commands.run(*command).stdout
-    kept = lines(commands.run("trainer", "tasks", "kept.jsonl").stdout)
+    (offline.folder / "a.csv").write_text("question,answer,Solve Rate\n" + table)
+    command = ("filter", "a.csv", "--column", "solve_rate", "--out", "kept.jsonl")
+    assert "3 kept, 1 too hard, 1 too easy" in offline.run(*command)
+    kept = offline.json("tasks", "kept.jsonl")
     assert [each["answer"] for each in kept] == ["1", "2", "3"]
-    (commands.folder / "a.csv").write_text("question,answer,solve_rate\nq,1,25\n")
-    assert "line 2: 'solve_rate' is '25'" in commands.mistake(*command)
-    assert len((commands.folder / "kept.jsonl").read_text().splitlines()) == 3
-    (commands.folder / "kept.jsonl").write_text("mine")
-    assert "filter did not write it" in commands.mistake(*command)
+    (offline.folder / "a.csv").write_text("question,answer,solve_rate\nq,1,25\n")
+    assert "line 2: 'solve_rate' is '25'" in offline.mistake(*command)
+    assert len((offline.folder / "kept.jsonl").read_text().splitlines()) == 3
+    (offline.folder / "kept.jsonl").write_text("mine")
+    assert "filter did not write it" in offline.mistake(*command)
 
 
 def test_filter_samples_again_only_what_it_had_not_finished(tmp_path):
@@ -106,26 +107,27 @@ def test_filter_passes_over_the_damaged_lines_of_its_journal(tmp_path):
     assert firsts == [0, 32, 64, 32, 64]
 
 
-def test_filter_by_model_keeps_what_is_sometimes_solved(commands):
+def test_filter_by_model_keeps_what_is_sometimes_solved(offline):
     rows = [{"question": f"{n}123=", "answer": answer} for n in range(5) for answer in "1999"]
-    (commands.folder / "a.json").write_text(json.dumps(rows))
+    (offline.folder / "a.json").write_text(json.dumps(rows))
     options = ("--model", "tiny", "--reward", "number", "--max-tokens", 1, "--samples", 32)
-    result = commands.run("trainer", "filter", "a.json", "--out", "kept", "--low", 0.01, *options)
-    assert "5 kept, 15 too hard" in result.stdout, result.stderr
-    assert {row["answer"] for row in lines((commands.folder / "kept").read_text())} == {"1"}
+    shown = offline.run("filter", "a.json", "--out", "kept", "--low", 0.01, *options)
+    assert "5 kept, 15 too hard" in shown
+    assert {row["answer"] for row in lines((offline.folder / "kept").read_text())} == {"1"}
 
 
-def test_filter_forgets_its_progress_when_the_weights_or_a_rewards_helper_change(commands):
-    model = shutil.copytree(CASES / "turn-end", commands.folder / "model")
-    (commands.folder / "a.csv").write_text("question\nq\n")
-    (commands.folder / "mine.py").write_text("from helper import mine")
+def test_filter_forgets_its_progress_when_the_weights_or_a_rewards_helper_change(offline, caplog):
+    model = shutil.copytree(CASES / "turn-end", offline.folder / "model")
+    (offline.folder / "a.csv").write_text("question\nq\n")
+    (offline.folder / "mine.py").write_text("from helper import mine")
     options = ("--model", "model", "--plugin", "mine.py:mine", "--max-tokens", 2, "--samples", 2)
 
     def is_sampled(rewards):
-        (commands.folder / "helper.py").write_text(f"def mine(**_): return {rewards}")
-        result = commands.run("trainer", "filter", "a.csv", "--out", "kept", *options)
-        assert f"{int(rewards == [0, 1])} kept" in result.stdout, result.stderr
-        return "sampled 1 tasks" in result.stderr
+        caplog.clear()
+        (offline.folder / "helper.py").write_text(f"def mine(**_): return {rewards}")
+        shown = offline.run("filter", "a.csv", "--out", "kept", *options)
+        assert f"{int(rewards == [0, 1])} kept" in shown
+        return "sampled 1 tasks" in caplog.text
 
     assert [is_sampled([0, 1]), is_sampled([0, 1]), is_sampled([1, 1])] == [True, False, True]
     weights = load_file(model / "model.safetensors")
@@ -133,10 +135,10 @@ def test_filter_forgets_its_progress_when_the_weights_or_a_rewards_helper_change
     assert is_sampled([1, 1])
 
 
-def test_eval_sets_models_side_by_side_on_several_sets(commands, tiny):
+def test_eval_sets_models_side_by_side_on_several_sets(offline, tiny):
     sets = ("--tasks", "tiny", "--tasks", "tiny-long", "--held-out", 50)
-    result = commands.run("trainer", "eval", "tiny", tiny.folder, *sets, "--json")
-    base, _, rounded, _ = results = lines(result.stdout)
+    results = offline.json("eval", "tiny", tiny.folder, *sets)
+    base, _, rounded, _ = results
     assert [(each["tasks"], each["count"]) for each in results[:2]] == [
         ("tiny", 50),
         ("tiny-long", 50),

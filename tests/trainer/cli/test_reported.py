@@ -9,8 +9,11 @@ from typer.testing import CliRunner
 
 from node.errors import UserError
 from node.runtime import logs
+from node.runtime.child import Child
+from tests.support.offline import offline as offline
 from tests.support.outputs import says
 from tests.support.sandbox import needs_sandbox
+from trainer.cli import models
 from trainer.cli.app import app
 
 CASES = Path(__file__).parents[2] / "cases" / "reported"
@@ -19,7 +22,7 @@ GRADE = ("grade", "tasks.jsonl", "--completions", "out")
 
 
 @pytest.fixture
-def case(tmp_path, monkeypatch):
+def case(offline, tmp_path, monkeypatch):
     monkeypatch.setattr(logs, "_warned", set())
 
     def enter(name):
@@ -38,7 +41,6 @@ def tried(*names):
     return group["prompt"], group["completions"][0]
 
 
-@pytest.mark.slow
 def test_thinking_between_other_marks_is_not_graded(case):
     case("thinking-marks")
     for tasks, most, right in (("tasks.jsonl", 6, 1), ("cut-off.jsonl", 2, 0)):
@@ -70,7 +72,6 @@ def test_a_second_turn_follows_as_many_tokens_as_the_template_gives(case, name):
     assert tried("Twice")[1]["messages"][2]["content"].startswith("[18]")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start"), [("prompt-already-templated", "<s>"), ("template-wants-parts", "")]
 )
@@ -83,6 +84,7 @@ def test_the_question_stands_in_one_turn(case, name, start):
 def test_the_same_task_is_held_out_on_another_day(case, monkeypatch):
     case("template-with-date")
     options = ("--tasks", "tasks.jsonl", *plugins("row_number"), "--held-out", 1, "--max-tokens", 2)
+    monkeypatch.setattr(models, "Child", Child)  # Only a new process reads the zone.
     rows = set()
     for zone in ("XXA+12", "XXB-12"):
         monkeypatch.setenv("TZ", zone)
@@ -90,7 +92,6 @@ def test_the_same_task_is_held_out_on_another_day(case, monkeypatch):
     assert len(rows) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model"),
     [
@@ -128,7 +129,8 @@ def test_a_puzzle_is_refused_unless_the_owner_names_the_grader(case):
 
 def test_placeholders_are_named_and_the_other_rows_keep_their_numbers(case, caplog):
     case("placeholder-gold")
-    lines = (path := Path("tasks.jsonl")).read_text().splitlines()
+    path = Path("tasks.jsonl")
+    lines = path.read_text().splitlines()
     path.write_text("\n".join([*lines, lines[0]]))
     assert [(each["row"], each["reward"]) for each in says(app, *GRADE)] == [(1, 1), (4, 1)]
     assert "line 2: left out, because 'proof'" in caplog.text

@@ -3,42 +3,41 @@ import json
 import pytest
 
 from tests.support.data import outside
+from tests.support.offline import offline as offline
 from tests.support.sandbox import needs_sandbox
 
 
-def rewards(commands, path, column, *options):
-    result = commands.run("trainer", "grade", path, "--completions", column, *options)
-    assert result.returncode == 0, result.stderr
-    return [json.loads(line)["reward"] for line in result.stdout.splitlines()]
+def rewards(offline, path, column):
+    return [each["reward"] for each in offline.json("grade", path, "--completions", column)]
 
 
 @pytest.mark.parametrize(
     "model", ["6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification"]
 )
-def test_grade_agrees_with_openais_gsm8k_labels(commands, model):
+def test_grade_agrees_with_openais_gsm8k_labels(offline, model):
     path = outside("gsm8k-solutions.jsonl")
     labels = [json.loads(line)[model]["is_correct"] for line in path.read_text().splitlines()]
-    assert rewards(commands, path, f"{model}.solution") == labels
+    assert rewards(offline, path, f"{model}.solution") == labels
 
 
-def test_math_500_solutions_earn_their_own_answers_and_not_others(commands):
+def test_math_500_solutions_earn_their_own_answers_and_not_others(offline):
     rows = json.loads(outside("math500.json").read_text())
-    assert sum(rewards(commands, outside("math500.json"), "solution")) >= 0.99 * len(rows)
+    assert sum(rewards(offline, outside("math500.json"), "solution")) >= 0.99 * len(rows)
     shifted = [row | {"answer": rows[n - 1]["answer"]} for n, row in enumerate(rows)]
-    (commands.folder / "shifted.json").write_text(json.dumps(shifted))
-    assert sum(rewards(commands, "shifted.json", "solution")) <= 0.01 * len(rows)
+    (offline.folder / "shifted.json").write_text(json.dumps(shifted))
+    assert sum(rewards(offline, "shifted.json", "solution")) <= 0.01 * len(rows)
 
 
 @needs_sandbox
-def test_every_humaneval_reference_solution_passes(commands):
-    assert rewards(commands, outside("humaneval.jsonl.gz"), "canonical_solution") == [1] * 60
+def test_every_humaneval_reference_solution_passes(offline):
+    assert rewards(offline, outside("humaneval.jsonl.gz"), "canonical_solution") == [1] * 60
 
 
-def test_a_missing_column_is_not_an_empty_completion(commands):
-    (commands.folder / "a.csv").write_text("question,answer,output\nq,1,\n")
-    assert rewards(commands, "a.csv", "Output") == [0]
-    assert "line 2: no column 'outptu'" in commands.mistake(
-        "trainer", "grade", "a.csv", "--completions", "outptu"
+def test_a_missing_column_is_not_an_empty_completion(offline):
+    (offline.folder / "a.csv").write_text("question,answer,output\nq,1,\n")
+    assert rewards(offline, "a.csv", "Output") == [0]
+    assert "line 2: no column 'outptu'" in offline.mistake(
+        "grade", "a.csv", "--completions", "outptu"
     )
 
 
@@ -48,20 +47,20 @@ def share(completions, completion_ids, answer, **_): return [1 / int(each) for e
 """
 
 
-def test_grade_uses_a_lone_plugin_and_shows_why_it_fails(commands):
-    (commands.folder / "mine.py").write_text(MINE)
-    (commands.folder / "a.csv").write_text("question,answer,out\nq,4,123\nq,0,1\n")
-    command = ("trainer", "grade", "a.csv", "--completions", "out", "--plugin")
-    first, second = commands.json(*command, "mine.py:share")
+def test_grade_uses_a_lone_plugin_and_shows_why_it_fails(offline):
+    (offline.folder / "mine.py").write_text(MINE)
+    (offline.folder / "a.csv").write_text("question,answer,out\nq,4,123\nq,0,1\n")
+    command = ("grade", "a.csv", "--completions", "out", "--plugin")
+    first, second = offline.json(*command, "mine.py:share")
     assert (first, second["timed_out"]) == ({"row": 1, "reward": 0.25, "timed_out": False}, False)
     assert "ZeroDivisionError: division by zero" in second["error"]
     assert "mine.py, line 3, in " in second["error"]
     assert second["error"].endswith("on a.csv, line 3")
     assert second["reward"] is None
 
-    assert "name a tokenizer with --model" in commands.mistake(*command, "mine.py:length")
+    assert "name a tokenizer with --model" in offline.mistake(*command, "mine.py:length")
     weighted = ("--model", "tiny", "--reward", "length=0.5", "--reward", "math")
-    first, _ = commands.json(*command, "mine.py:length", *weighted)
+    first, _ = offline.json(*command, "mine.py:length", *weighted)
     assert (first["reward"], first["parts"]) == (1.5, {"length": 3, "math": 0})
 
 

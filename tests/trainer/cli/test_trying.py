@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.support.folders import CASES
+from tests.support.offline import offline as offline
 
 CONFIG = f"""
 model = "{CASES / "turn-end"}"
@@ -22,16 +23,17 @@ held_out = 0
         ("rewards = { math = 2, mine = 1 }", {"math": 1, "mine": None}),
     ],
 )
-def test_try_shows_prompts_completions_rewards_and_warnings(commands, keys, parts):
+def test_try_shows_prompts_completions_rewards_and_warnings(offline, keys, parts):
     rows = [{"question": "3+4?\x1b[2J", "answer": 7, "solution": r"\boxed{8}"}] * 2
-    (commands.folder / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (commands.folder / "mine.py").write_text("def mine(**_): return [None, None]")
-    (commands.folder / "run.toml").write_text(CONFIG + keys)
-    command = ("trainer", "try", "run.toml", "--plugin", "mine.py:mine")
+    (offline.folder / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (offline.folder / "mine.py").write_text("def mine(**_): return [None, None]")
+    (offline.folder / "run.toml").write_text(CONFIG + keys)
+    command = ("try", "run.toml", "--plugin", "mine.py:mine")
     if "worker" in keys:
-        assert "3+4?\\x1b[2J" in (shown := commands.run(*command).stdout)
+        shown = offline.run(*command)
+        assert "3+4?\\x1b[2J" in shown
         assert "Reward 1 (math 1), 1 tokens, truncated:\n  | 7\n" in shown
-    lines = commands.json(*command)
+    lines = offline.json(*command)
     groups = [each for each in lines if each["event"] == "group"]
     assert len(groups) == 2
     assert "Be brief." in groups[0]["prompt"].partition("3+4?")[0]

@@ -10,15 +10,15 @@ from node.engines.choice import EngineChoice
 from node.proof.thresholds import PROFILES
 from node.protocol.run import GRADER_VERSION, Recipe
 from node.protocol.tasks import Assignment
+from node.rewards.calling import TrainerState
 from node.rewards.capabilities import Capabilities
 from tests.support.folders import CASES
 from trainer.config import config_from
 from trainer.learner.offline import Sampler
 from trainer.learner.starting_model import StartingModel
-from trainer.rewards.scorer import Scorer
 from trainer.tasks.problem import ProblemSet
 from trainer.tasks.prompts import tokenise
-from trainer.tasks.rewards import GradingSpec
+from trainer.tasks.rewards import owners_rewards
 from trainer.tasks.sampling import sampling_for
 from trainer.tasks.sources import load_problems
 
@@ -44,9 +44,11 @@ def config_and_problems(case):
 def test_each_folder_gives_its_right_value(case, reward):
     config, problems = config_and_problems(case)
     sampler = Sampler(config, EngineChoice(), Capabilities())
-    (group,) = sampler.sample(problems, 0, samples=1, temperature=0)
-    with closing(Scorer([config.tasks], Capabilities(), config.grading)) as scorer:
-        assert group.scores(scorer, GradingSpec.of(*problems.problems)).totals == [reward]
+    (sampled,) = sampler.sample(problems, 0, samples=1, temperature=0)
+    (problem,) = problems.problems
+    with closing(owners_rewards([config.tasks], Capabilities(), config.grading)) as rewards:
+        scores = rewards.score(problem.grading_spec(), sampled.group, TrainerState())
+    assert scores.totals == [reward]
 
 
 def test_a_validator_sees_the_same_thinking_as_the_worker(tmp_path):

@@ -21,7 +21,7 @@ MATH = {"question": "1+2=", "answer": GOLD, "solution": rf"\boxed{{{GOLD}}}", "l
 CODE = {"question": "3=", "test_list": [f"assert f() == {GOLD}"]}
 MINE = """
 def mine(completions, **_): return [0] * len(completions)
-class Game:
+class World:
     def reset(self, seed, level): ...
     def step(self, reply): ...
 """
@@ -42,7 +42,7 @@ def prepare(tmp_path, monkeypatch):
         table["tasks"] = {"mix": mix, "chat": False, "held_out": 0} | keys
         config = config_from(table, Path("run.toml"))
         capabilities = capabilities_from(
-            allow_code, [f"{tmp_path}/mine.py:{n}" for n in ("mine", "Game")]
+            allow_code, [f"{tmp_path}/mine.py:{n}" for n in ("mine", "World")]
         )
         sets = [load_problems(each, 0, capabilities) for each in config.tasks.sources]
         model = StartingModel("tiny")
@@ -60,7 +60,7 @@ def prepare(tmp_path, monkeypatch):
         {},
         {"reward": "mine"},
         {"rewards": {"math": 1, "mine": 2}},
-        {"environment": "Game"},
+        {"environment": "World"},
         pytest.param({"environment": "python", "allow_code": True}, marks=needs_sandbox),
     ],
     ids=str,
@@ -68,7 +68,7 @@ def prepare(tmp_path, monkeypatch):
 def test_by_default_no_page_has_a_gold(prepare, tmp_path, keys):
     tasks, served = prepare([MATH] * 3, **keys)
     assert GOLD.encode() not in served
-    assert (b"hard" in served) == (keys.get("environment") == "Game")
+    assert (b"hard" in served) == (keys.get("environment") == "World")
     assert GOLD.encode() in (tmp_path / "answers" / pages_of(tmp_path, tasks)[0]).read_bytes()
 
 

@@ -351,5 +351,6 @@ def test_nothing_is_dropped_in_silence(read, caplog):
     ],
 )
 def test_the_check_of_golds_can_fail(read, graders, row, fault):
-    found = [*faults_of(*read(row), graders)]
-    assert [each[: len(fault or "")] for each in found] == [fault] * bool(fault)
+    (problem,) = read(row)
+    found = [each.text for each in faults_of(problem, graders)]
+    assert [each[: len(fault or "")] for each in found] == ([fault] if fault else [])

@@ -1,4 +1,5 @@
 """Learns a model's format from its chat template, by rendering made-up conversations.
 
-`template` renders, `thinking`, `calls` and `framing` read the result, and `probe` tests all three.
+Start with `format.py`. `template.py` renders, `thinking.py`, `calls.py` and `framing.py` read the
+result, and `probe.py` tests all three.
 """

@@ -22,15 +22,17 @@ from trainer.tasks.chat.template import (
     with_handling,
 )
 
-_TOOL, _OTHER_TOOL = "made_up_tool", "another_made_up"
+_TOOL = "made_up_tool"
+_OTHER_TOOL = "another_made_up"
 # Some templates sort the keys.
 _ARGUMENTS = {"key_one": "first value", "key_two": "second value"}
 _NUMBER = 987654
-_RESULT, _OTHER_RESULT = "\ue005", "\ue006"
+_RESULT = "\ue005"
+_OTHER_RESULT = "\ue006"
 
 
 class Calls(NamedTuple):
-    """`several` says whether the template can write more than one call in a turn."""
+    """How a template writes calls and their results, and whether a turn may have `several`."""
 
     format: CallFormat
     results: Frame
@@ -45,7 +47,7 @@ class _Written(NamedTuple):
 
 
 def calls_of(template: ChatTemplate, marks: Thinking, ends: Collection[str]) -> Calls | None:
-    """None if the template shows no calls, or no results. `ends` are the texts that end a turn."""
+    """Its format, or None if it shows no calls or no results. `ends` are texts that end a turn."""
     try:
         shown = template.after_question(
             assistant("", calls=[(_TOOL, _ARGUMENTS)]), *results((_TOOL, _RESULT))
@@ -60,11 +62,13 @@ def calls_of(template: ChatTemplate, marks: Thinking, ends: Collection[str]) -> 
     def write(*calls: tuple[str, Mapping[str, Any]]) -> _Written:
         return _write(template, marks, ends, *calls)
 
-    one, two = write((_TOOL, _ARGUMENTS)), None
+    one = write((_TOOL, _ARGUMENTS))
+    two = None
     with suppress(TemplateRefuses):
         two = write((_TOOL, _ARGUMENTS), (_OTHER_TOOL, _ARGUMENTS))
     several = two if two and _OTHER_TOOL in two.turn else None
-    bare, numeric = write((_TOOL, {})), write((_TOOL, dict.fromkeys(_ARGUMENTS, _NUMBER)))
+    bare = write((_TOOL, {}))
+    numeric = write((_TOOL, dict.fromkeys(_ARGUMENTS, _NUMBER)))
     form = _format(template, one.turn, several and several.turn, bare.turn, numeric.turn)
     return Calls(form, _results(template, one, several), bool(several))
 
@@ -76,7 +80,7 @@ def written_call(
     name: str,
     arguments: Mapping[str, Any],
 ) -> str:
-    """As the model would write it."""
+    """A call as the model would write it."""
     return _write(template, marks, ends, (name, arguments)).turn.strip()
 
 
@@ -114,18 +118,21 @@ def _format(
 ) -> CallFormat:
     """From turns with one call, with two, with no arguments, and with numbers for them."""
     form, start, end = _syntax(one, _TOOL)
-    first, last = _with_any_name(one[:start]), one[end:]
-    opener, closer, separator, between = first, last, "", ""
+    first = opener = _with_any_name(one[:start])
+    last = closer = one[end:]
+    separator = between = ""
     if two:
         _, second, _ = _syntax(two[end:], _OTHER_TOOL)
         between = _with_any_name(two[end : end + second])
         closer = common_start([between, last])
         opener = common_end([first, between.removeprefix(closer)])
         if form.syntax == "python" or not (opener.strip() or closer.strip()):
-            opener, closer, separator = first, last, between
+            opener = first
+            closer = last
+            separator = between
     # The prompt has already written the header of the turn's first message.
-    for tag in TAG.findall(template.header)[-1:]:
-        opener = opener.removeprefix(tag)
+    if tags := TAG.findall(template.header):
+        opener = opener.removeprefix(tags[-1])
     others = [first.removesuffix(opener), last.removeprefix(closer)]
     others.append("" if separator else between.removeprefix(closer).removesuffix(opener))
     wrappers = sorted({each.strip() for each in others if TAG.search(each)}, key=len, reverse=True)

@@ -15,7 +15,10 @@ from trainer.tasks.chat.thinking import thinking_of, turn_end, visible_tokens
 
 
 class ChatFormat:
-    """`eos_tokens` are the generation config's. A template that prints a date takes `now`."""
+    """A model's tokenizer and chat template, with its marks of thinking and its stop tokens.
+
+    `eos_tokens` are the generation config's. A template that prints a date takes `now`.
+    """
 
     def __init__(
         self, tokenizer: Any, eos_tokens: Collection[int] = (), now: datetime | None = None

@@ -24,11 +24,15 @@ from trainer.tasks.chat.template import (
 
 _SAID = "\ue005"
 _PLAIN = Frame(between="\n")
-_EXAMPLE = ("NAME", {"PARAMETER": "VALUE"})
+_EXAMPLE_TOOL = "NAME"
+_EXAMPLE_ARGUMENTS = {"PARAMETER": "VALUE"}
 
 
 class Framing(NamedTuple):
-    """`template` has the tools among its options, or else `instructions` precede the question."""
+    """The frames of an episode's later turns, and the format of its tool calls.
+
+    `template` has the tools among its options, or else `instructions` precede the question.
+    """
 
     template: ChatTemplate | None
     user_turn: Frame
@@ -48,7 +52,7 @@ def framing_of(
     ends: Collection[str],
     has_user_turns: bool,
 ) -> Framing:
-    """`ends` are the texts of the model's stop tokens. With no template, turns are plain text."""
+    """Study the template. With none, turns are plain text. `ends` are the stop tokens' texts."""
     if template and tools:
         with_tools = with_fields(template, options={**template.options, "tools": tools})
         # A template may close an earlier turn with a token that only its last turn lacks.
@@ -59,7 +63,8 @@ def framing_of(
             if tools[0]["function"]["name"] in with_tools.render([user("?")]):
                 template = with_tools
             else:
-                instructions = _instructions(tools, written_call(template, marks, ends, *_EXAMPLE))
+                example = written_call(template, marks, ends, _EXAMPLE_TOOL, _EXAMPLE_ARGUMENTS)
+                instructions = _instructions(tools, example)
             said = _user_turn(template, has_user_turns)
             most = 2 if calls.several else 1
             return Framing(template, said, calls.results, calls.format, instructions, most, ends)
@@ -67,7 +72,8 @@ def framing_of(
     if not tools:
         return Framing(template, said)
     warn_once("the model's chat template has no format of tool calls, so the prompts teach one")
-    return Framing(template, said, said, USUAL_FORMAT, _instructions(tools, written(*_EXAMPLE)))
+    example = written(_EXAMPLE_TOOL, _EXAMPLE_ARGUMENTS)
+    return Framing(template, said, said, USUAL_FORMAT, _instructions(tools, example))
 
 
 def _user_turn(template: ChatTemplate, is_needed: bool) -> Frame:

@@ -31,7 +31,8 @@ from trainer.tasks.chat.template import (
     user,
 )
 
-_QUESTION, _THOUGHT = "Probing? Yes", "Let me ponder that"
+_QUESTION = "Probing? Yes"
+_THOUGHT = "Let me ponder that"
 #: What the environment adds. Each holds what templates and tokenizers treat in their own ways.
 ADDED = ' Say "so",\nthen go on.\n'
 _SAID = ('Once "more".\n', " \u00e9t\u00e9 \\ 12")
@@ -68,7 +69,7 @@ def probe_thinking(template: ChatTemplate, marks: Thinking, hidden: Collection[i
 
 
 def probe_prompt(chat_codec: ChatCodec, task: Task, expected: Tokens) -> None:
-    """`expected` is the template's prompt for a question with `ADDED` after it."""
+    """The prompt must be `expected`, which is the template's for a question and then `ADDED`."""
     _compare(
         chat_codec,
         "an environment's addition to the question",
@@ -116,18 +117,16 @@ def _read_calls(
     ends: Collection[str],
     calls: Sequence[tuple[str, dict[str, Any]]],
 ) -> ModelReply:
-    """As the template writes them, after some thinking."""
-    marks, answers = (
-        chat_codec.sampling.thinking_marks,
-        results(*((name, "?") for name, _ in calls)),
-    )
+    """Read these calls back as the template writes them, after some thinking."""
+    marks = chat_codec.sampling.thinking_marks
+    answers = results(*((name, "?") for name, _ in calls))
     text = template.after_question(assistant("", _THOUGHT, calls), *answers)
     turn = text.removeprefix(template.header)
     turn = turn[: end_of_calls(turn, ends)]
     if _THOUGHT in turn and marks.opener not in turn:  # The header has it.
         turn = marks.opener + turn
     reply = read_reply(turn, episode, marks)
-    if reply.calls != [ToolCall(*each) for each in calls] or reply.content:
+    if reply.calls != [ToolCall(name, arguments) for name, arguments in calls] or reply.content:
         raise UserError(
             f"the model's chat template writes a tool call as {turn!r:.300}, which an episode "
             "would misread; use a model or a template with another format"
@@ -137,13 +136,15 @@ def _read_calls(
 
 def _extended(template: ChatTemplate, messages: list[Message], more: Sequence[Message]) -> str:
     """Adds to the messages, and renders them. Nothing up to the end of the last may change."""
-    prompt, last = template.render(messages), messages[-1]["content"].split()[0]
+    prompt = template.render(messages)
+    last = messages[-1]["content"].split()[0]
     messages += more
     text = template.render(messages)
     if not text.startswith(prompt[: prompt.rfind(last) + len(last)]):
+        before, after = from_first_difference(prompt, text)
         raise UserError(
             "the model's chat template changes earlier messages when a turn is added, and an "
-            "episode can only grow: {} becomes {}".format(*from_first_difference(prompt, text))
+            f"episode can only grow: {before} becomes {after}"
         )
     return text
 

@@ -18,7 +18,10 @@ from node.errors import UserError
 from node.protocol.chat import Frame
 
 # No template has these characters, and none changes them.
-QUESTION, REPLY, THOUGHT, SYSTEM = "\ue001", "\ue002", "\ue003", "\ue004"
+QUESTION = "\ue001"
+REPLY = "\ue002"
+THOUGHT = "\ue003"
+SYSTEM = "\ue004"
 _INNER = "\ue007"
 #: Mistral's templates take only an id of nine letters or digits.
 CALL_ID = "madeupid"
@@ -59,12 +62,12 @@ def results(*named: tuple[str, str]) -> list[Message]:
 
 
 def common_start(texts: Iterable[str]) -> str:
-    """It never ends within a tag or a word."""
+    """What they all begin with. It never ends within a tag or a word."""
     return "".join(_shared([pieces_of(each) for each in texts]))
 
 
 def common_end(texts: Iterable[str]) -> str:
-    """It never begins within a tag or a word."""
+    """What they all end with. It never begins within a tag or a word."""
     return "".join(reversed(_shared([pieces_of(each)[::-1] for each in texts])))
 
 
@@ -74,7 +77,7 @@ def _shared(lists: list[list[str]]) -> list[str]:
 
 
 def with_handling(frame: Frame, render: Callable[[str], str]) -> Frame:
-    """With what the template does to a message's text, which `render` puts in a conversation."""
+    """The frame with what the template does to a text, which `render` puts in a conversation."""
     text = render(f' {_INNER}"{_INNER} ')
     start, quote, end = text.split(_INNER) if text.count(_INNER) == 2 else (" ", '"', " ")
     plain_start, _, plain_end = render(_INNER).partition(_INNER)
@@ -83,7 +86,7 @@ def with_handling(frame: Frame, render: Callable[[str], str]) -> Frame:
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    """`options` go to the template, which takes `now` for the date and the time.
+    """A tokenizer's chat template, with its `options`, and with `now` for the date and the time.
 
     A conversation that is made up begins with the `history`.
     """
@@ -104,7 +107,7 @@ class ChatTemplate:
         return "strftime_now" in self.source
 
     def render(self, messages: Sequence[Message], prompts: bool = True) -> str:
-        """With `prompts`, it ends where the model is to write. Raises `TemplateRefuses`."""
+        """Their text, with `prompts` up to where the model writes. Raises `TemplateRefuses`."""
         messages = [*map(_in_parts, messages)] if self._wants_parts else messages
         try:
             return self._apply(messages, prompts)

@@ -39,7 +39,8 @@ def as_templated(problem: Problem, template: ChatTemplate) -> tuple[str, str] | 
     if bos and usual_start.startswith(bos):
         text = bos + text.removeprefix(bos)
     place = text.rindex(header)
-    start, end = text[:place], text[place:]
+    start = text[:place]
+    end = text[place:]
     if usual_end.lstrip().startswith(end):  # The blanks at a cell's end have been stripped.
         rest = usual_end.lstrip().removeprefix(end)
         end += rest[: len(rest) - len(rest.lstrip())]

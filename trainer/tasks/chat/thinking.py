@@ -51,7 +51,8 @@ def turn_end(template: ChatTemplate, marks: Thinking) -> int | None:
     """The token with which the template ends the model's turn, if it has one for that."""
     if not template.source:
         return None
-    tokenizer, added = template.tokenizer, template.tokenizer.added_tokens_decoder
+    tokenizer = template.tokenizer
+    added = tokenizer.added_tokens_decoder
     # In some templates only the next turn ends a reply. Others mark the last reply in its own way.
     for turns in ([assistant(REPLY)], [assistant(REPLY), user("?")]):
         try:
@@ -111,7 +112,8 @@ def _as_rendered(template: ChatTemplate) -> Iterator[Thinking]:
 def _headers(template: ChatTemplate, closer: str, middle: str) -> tuple[str, ...]:
     """What begins a new message after the thinking, and what names the answer's channel."""
     alone = template.after_question(assistant(REPLY), prompts=False).removeprefix(template.header)
-    channel, resumed = alone.partition(REPLY)[0].strip(), middle.partition(closer)[2].strip()
+    channel = alone.partition(REPLY)[0].strip()
+    resumed = middle.partition(closer)[2].strip()
     if not (channel and resumed.endswith(channel)):
         return tuple(filter(None, [resumed]))
     return tuple(filter(None, (resumed.removesuffix(channel).strip(), channel)))

@@ -23,6 +23,8 @@ from node.environments.tool_calls import ToolCall
 
 
 class VerifiersEnv(Env):
+    """One episode of `env`, which is the library's environment."""
+
     def __init__(self, env: Any) -> None:
         self.env = env
         self.traces: list[Any] = []
@@ -63,7 +65,8 @@ class VerifiersEnv(Env):
         return (asyncio.create_task(self._run()),)
 
     async def _run(self) -> None:
-        env, task = self.env, self.task
+        env = self.env
+        task = self.task
         agents = Agents(env.config, lambda name, config: _Agent(self, name, config))
         try:
             await env.start()
@@ -76,10 +79,14 @@ class VerifiersEnv(Env):
 
 
 class _Agent:
+    """Stands for the library's agent, and gets its replies from the episode."""
+
     trainable = True
 
-    def __init__(self, game: VerifiersEnv, name: str, config: Any) -> None:
-        self._game, self.name, self.config = game, name, config
+    def __init__(self, episode: VerifiersEnv, name: str, config: Any) -> None:
+        self.name = name
+        self.config = config
+        self._episode = episode
 
     async def run(self, task: Any, **_: object) -> Any:
         async with self.interaction(task) as interaction:
@@ -89,17 +96,18 @@ class _Agent:
 
     @asynccontextmanager
     async def interaction(self, task: Any, **_: object) -> AsyncIterator[Any]:
-        own, given = self._game.task.data, task.data
-        if self._game.traces:
+        own = self._episode.task.data
+        given = task.data
+        if self._episode.traces:
             raise RuntimeError("the environment runs its agent more than once, as two sequences")
         if (given.prompt, given.system_prompt) != (own.prompt, own.system_prompt):
             raise RuntimeError("the environment gives its agent another prompt than the task's")
         agent = AgentInfo(config=self.config, name=self.name)
         trace = Trace(task=_about(task), state=state_cls(type(task))(), agent=agent)
-        self._game.traces.append(trace)
+        self._episode.traces.append(trace)
         await invoke(task.setup, {"trace": trace, "runtime": _NO_RUNTIME})
-        toolbox = await Toolbox.open(self._game.env, trace)
-        interaction = Interaction(_Rollout(self._game, task, trace, toolbox))
+        toolbox = await Toolbox.open(self._episode.env, trace)
+        interaction = Interaction(_Rollout(self._episode, task, trace, toolbox))
         yield interaction
         await interaction.close()
 
@@ -107,13 +115,17 @@ class _Agent:
 class _Rollout:
     """As much of the library's class of this name as its `Interaction` uses."""
 
-    def __init__(self, game: VerifiersEnv, task: Any, trace: Any, toolbox: Toolbox) -> None:
-        self._game, self._task, self.trace, self._toolbox = game, task, trace, toolbox
+    def __init__(self, episode: VerifiersEnv, task: Any, trace: Any, toolbox: Toolbox) -> None:
+        self.trace = trace
+        self._episode = episode
+        self._task = task
+        self._toolbox = toolbox
         self.closed = False
         if system := task.data.system_prompt:
             self._add(types.SystemMessage(content=system))
         prompt = task.data.prompt or []
-        for message in [types.UserMessage(content=prompt)] if isinstance(prompt, str) else prompt:
+        messages = [types.UserMessage(content=prompt)] if isinstance(prompt, str) else prompt
+        for message in messages:
             self._add(message)
 
     @property
@@ -126,7 +138,7 @@ class _Rollout:
             self._add(message)
         answer = EnvResponse(tuple(types.content_text(each.content) for each in messages or ()))
         while await self._goes_on():
-            reply = await self._game.ask(answer)
+            reply = await self._episode.ask(answer)
             if reply is None:
                 self.trace.stop("max_turns")
                 return
@@ -158,7 +170,8 @@ class _Rollout:
         return self.trace
 
     async def _results(self, calls: Sequence[ToolCall], ids: Sequence[str]) -> EnvResponse:
-        texts, errors = [], 0
+        texts = []
+        errors = 0
         for call, call_id in zip(calls, ids, strict=True):
             try:
                 texts.append(await self._toolbox.call(call))

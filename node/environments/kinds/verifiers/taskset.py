@@ -1,4 +1,4 @@
-"""Loads a task set by its id, and refuses those that cannot be played here."""
+"""Loads a task set by its id, and refuses those that cannot be run here."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _MOST_ROWS = 10_000
 
 
 class Verifiers(EnvFactory):
-    """`options` are the task set's own."""
+    """A task set of the library verifiers. `options` are its own."""
 
     needs_own_rows = True
 
@@ -33,9 +33,9 @@ class Verifiers(EnvFactory):
         config = loaders.resolve_env_config({"taskset": options | {"id": name}})
         self._env = loaders.load_environment(config)
         if cause := next(_obstacles(self._env), None):
-            raise UserError(f"{name} cannot be played on strangers' machines: {cause}")
+            raise UserError(f"{name} cannot be run on strangers' machines: {cause}")
 
-    def new_game(self) -> Env:
+    def new_env(self) -> Env:
         return VerifiersEnv(self._env)
 
     def code(self) -> Sequence[Plugin]:
@@ -60,7 +60,8 @@ class Verifiers(EnvFactory):
 
 
 def _obstacles(env: Any) -> Iterator[str]:
-    agents, taskset = agent_config_fields(env.config), env.config.taskset
+    agents = agent_config_fields(env.config)
+    taskset = env.config.taskset
     if len(agents) > 1:
         yield f"it has several agents ({', '.join(agents)})"
     if env.taskset.task_type().NEEDS_CONTAINER:

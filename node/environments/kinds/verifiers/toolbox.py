@@ -15,6 +15,8 @@ def toolsets_of(env: Any) -> list[Any]:
 
 
 class Toolbox:
+    """The tools of one episode, with their JSON `schemas`."""
+
     def __init__(self) -> None:
         self.schemas: list[Row] = []
         self._tools: dict[str, tuple[Any, str]] = {}

@@ -8,13 +8,14 @@ import pytest
 
 from node.errors import UserError
 from node.protocol.episodes import Outcome
-from node.rewards.calling import PlayedEpisode, TrainerState
+from node.rewards.calling import TrainerState
 from node.rewards.capabilities import capabilities_from
+from node.rewards.inputs import DecodedGroup, GradingSpec
+from node.rewards.pool import TimedOut
 from node.rewards.scores import RewardFailed
 from trainer.config import GradingConfig, SourceConfig
 from trainer.learner.starting_model import StartingModel
-from trainer.rewards.scorer import Scorer, TimedOut
-from trainer.tasks.rewards import GradingSpec
+from trainer.tasks.rewards import owners_rewards
 from trainer.tasks.sources import read_source
 
 SCRIPT = Path(__file__).with_name("trl_script.py")
@@ -34,12 +35,12 @@ def scoring(tmp_path):
         (tmp_path / "a.json").write_text(json.dumps(rows))
         source = SourceConfig(source=str(tmp_path / "a.json"), **keys)
         capabilities = capabilities_from(False, [f"{tmp_path}/mine.py:{n}" for n in source.weights])
-        found = [GradingSpec.of(problem) for _, problem in read_source(source, 0, capabilities)]
-        scorer = stack.enter_context(
-            closing(Scorer([source], capabilities, rules or GradingConfig()))
+        found = [problem.grading_spec() for _, problem in read_source(source, 0, capabilities)]
+        rewards = stack.enter_context(
+            closing(owners_rewards([source], capabilities, rules or GradingConfig()))
         )
-        return lambda texts, tokens=(), row=0: scorer.score(
-            found[row], texts, tokens, TrainerState(0, 1)
+        return lambda texts, tokens=(), row=0: rewards.score(
+            found[row], DecodedGroup(texts, tokens), TrainerState(0, 1)
         )
 
     with ExitStack() as stack:
@@ -53,7 +54,9 @@ def test_a_trl_scripts_functions_give_the_totals_that_trl_gives(scoring, tmp_pat
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    seen, script, model = {}, runpy.run_path(str(SCRIPT)), StartingModel("tiny")
+    seen = {}
+    script = runpy.run_path(str(SCRIPT))
+    model = StartingModel("tiny")
     model.tokenizer.chat_template = "{{ messages[0].content }}"
 
     def watch(prompts, completions, completion_ids, **_):
@@ -100,9 +103,9 @@ def test_a_trl_scripts_functions_give_the_totals_that_trl_gives(scoring, tmp_pat
     assert any(advantages)
     assert advantages == pytest.approx([*trl._logs["advantages"]], abs=1e-6)
     assert sum(sum(each.totals) for each in ours) / 16 == pytest.approx(logged["reward"], abs=1e-6)
-    assert sum(each.reply.metrics[0][1] for each in ours) / 2 == pytest.approx(logged["digits"])
+    assert sum(each.result.metrics[0][1] for each in ours) / 2 == pytest.approx(logged["digits"])
     for name in WEIGHTS:
-        part = [r for each in ours for r in each.reply.rewards[name] if r is not None]
+        part = [r for each in ours for r in each.result.parts[name] if r is not None]
         assert sum(part) / len(part) == pytest.approx(logged[f"rewards/{name}/mean"], abs=1e-6)
 
 
@@ -118,7 +121,7 @@ def test_none_is_no_score_and_no_advantage(scoring, keys):
 
 def test_a_built_in_grader_is_one_part_among_others(scoring):
     scores = scoring(SOME, rewards={"math": 10, "some": 1})(["3", "a"])
-    assert (scores.totals, scores.reply.rewards) == ([10, 4], {"math": [1, 0], "some": [None, 4]})
+    assert (scores.totals, scores.result.parts) == ([10, 4], {"math": [1, 0], "some": [None, 4]})
 
 
 @pytest.mark.parametrize(
@@ -173,9 +176,10 @@ def test_an_environment_that_has_no_reward_gives_no_score_of_0(tmp_path):
     (tmp_path / "mine.py").write_text(f"{SOME}\nclass Mute:\n def reset(self): ...")
     capabilities = capabilities_from(False, [f"{tmp_path}/mine.py:{n}" for n in ("some", "Mute")])
     source = SourceConfig(environment="Mute", reward="some")
-    key, played = GradingSpec(0, "", "", '{"prompt": ""}', ""), [PlayedEpisode([], Outcome())] * 2
-    with closing(Scorer([source], capabilities, GradingConfig())) as scorer:
-        assert scorer.score(key, "ac", (), TrainerState(), "", played).totals == [4, None]
+    spec = GradingSpec(0, "", "", '{"prompt": ""}')
+    group = DecodedGroup("ac", outcomes=[Outcome()] * 2)
+    with closing(owners_rewards([source], capabilities, GradingConfig())) as rewards:
+        assert rewards.score(spec, group, TrainerState()).totals == [4, None]
 
 
 def test_groups_are_graded_side_by_side_and_a_client_keeps_its_loop(scoring, tmp_path):

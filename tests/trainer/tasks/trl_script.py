@@ -1,4 +1,4 @@
-"""Reward functions as a script for TRL has them. `test_scorer.py` gives them to both."""
+"""Reward functions as a script for TRL has them. `test_rewards.py` gives them to both."""
 
 import asyncio
 

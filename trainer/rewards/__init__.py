@@ -1,1 +1,0 @@
-"""Grading on the owner's own machine. Start with `scorer.py`."""

@@ -1,0 +1,15 @@
+"""What a model wrote for one task on this machine alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from node.rewards.inputs import DecodedGroup
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A task's completions, and the `prompt` that they follow, with its special tokens."""
+
+    prompt: str
+    group: DecodedGroup
+    are_cut_off: Sequence[bool]
