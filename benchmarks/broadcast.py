@@ -74,7 +74,8 @@ def main() -> None:
         parser.add_argument(f"--{flag}", type=int, default=default)
     parser.add_argument("--peers", nargs="*", default=["libtorrent"])
     options, medians = parser.parse_args(), {}
-    floor = 8 * (size := options.mebibytes << 20) / options.megabits / 1e6
+    size = options.mebibytes << 20
+    floor = 8 * size / options.megabits / 1e6
     print(f"one copy through one uplink: {floor:.1f} s")
     for name in ["ours", *options.peers]:
         runs = [measure(name, options.nodes, options.megabits, size) for _ in range(options.runs)]

@@ -51,16 +51,15 @@ async def measure(name: str, puts: list, gets: list, kill) -> None:
 async def ours() -> None:
     stacks, nodes, thawed = [AsyncExitStack() for _ in range(NODES)], [], threading.Event()
     for stack in stacks:
-        nodes.append(
-            node := await stack.enter_async_context(open_dht(Key(), Endpoint("127.0.0.1", 0)))
-        )
+        node = await stack.enter_async_context(open_dht(Key(), Endpoint("127.0.0.1", 0)))
+        nodes.append(node)
         await node.serve([Endpoint("127.0.0.1", node.port)])
         await node.join([nodes[0].address])
 
     async def kill() -> None:
         await asyncio.gather(*(stack.aclose() for stack in stacks[: GONE - FROZEN]))
         for node in nodes[GONE - FROZEN : GONE]:
-            node._token.run_sync_soon(thawed.wait)
+            node.call_soon(thawed.wait)
 
     try:
         await measure("ours", [n.put for n in nodes], [n.get for n in nodes], kill)

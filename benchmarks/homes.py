@@ -19,13 +19,16 @@ from tests.support.waiting import wait_for
 
 
 def measure(options: argparse.Namespace, commands: Commands) -> tuple[float, float, float]:
-    files, names = noise(size := options.mebibytes << 20), [f"h{n}" for n in range(options.homes)]
+    size = options.mebibytes << 20
+    files = noise(size)
+    names = [f"h{n}" for n in range(options.homes)]
     with open_internet() as internet:
         add_owner = internet.add_home if options.owner_at_home else internet.add_host
         add_owner("owner", 2, megabits=options.megabits)
         for number, name in enumerate(names, 3):
             internet.add_home(name, number, options.nat, megabits=options.megabits)
-        (homes := Homes(commands, internet)).publish("owner")
+        homes = Homes(commands, internet)
+        homes.publish("owner")
         for name in names:
             homes.fetch(name)
         homes.until_logged(names, "waiting for step 0")
@@ -49,8 +52,9 @@ if __name__ == "__main__":
     line = "{:.2f} x one copy; the publisher sent {:.2f} copies, and the bootstrap {:.2f} MB"
     for _ in range(options.runs):
         with tempfile.TemporaryDirectory() as folder:
+            commands = Commands(Path(folder))
             try:
-                results.append(measure(options, commands := Commands(Path(folder))))
+                results.append(measure(options, commands))
             finally:
                 commands.stop()
         print(line.format(*results[-1]), flush=True)

@@ -23,7 +23,8 @@ from tests.support.waiting import wait_for
 def measure(commands: Commands, is_at_home: bool) -> None:
     def note_steps() -> None:
         for line in trainer.stdout:
-            steps.extend([time.monotonic()] * ('"event": "step"' in line))
+            if '"event": "step"' in line:
+                steps.append(time.monotonic())
 
     def change(what: str, machine: str, number: int) -> None:
         internet.renumber(machine, number)
@@ -51,7 +52,8 @@ def measure(commands: Commands, is_at_home: bool) -> None:
 if __name__ == "__main__":
     for is_at_home in (False, True):
         with tempfile.TemporaryDirectory() as folder:
+            commands = Commands(Path(folder))
             try:
-                measure(commands := Commands(Path(folder)), is_at_home)
+                measure(commands, is_at_home)
             finally:
                 commands.stop()

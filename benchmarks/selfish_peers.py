@@ -4,7 +4,7 @@
 
 One run, with one real worker, is measured for SECONDS (60) in each of four phases: alone, beside a
 deaf relay, alone again, and beside 200 keys that call themselves workers and only send heartbeats.
-The deaf relay is a real one that holds every call and every poll for the head, and answers none.
+The deaf relay is a real one that holds every RPC and every poll for the head, and answers none.
 It keeps no checkpoints, since rebuilding them would take the run's own cores on this one machine.
 """
 
@@ -71,10 +71,19 @@ async def pace(run: Run, seconds: float) -> float:
 
 async def stay_silent(trainer: Peer, run_id: str, number: int) -> None:
     await asyncio.sleep(number / SILENT_KEYS * HEARTBEAT_SECONDS)
-    async with open_client(key := Key(), Uploads(None)) as client:
+    key = Key()
+    async with open_client(key, Uploads(None)) as client:
         for turn in range(sys.maxsize):
-            about = (str(number), ("inference",), ("number",), Hardware(1, 1), "")
-            beat = key.sign(Heartbeat(turn, *about, protocol=PROTOCOL), run_id)
+            body = Heartbeat(
+                turn,
+                str(number),
+                ("inference",),
+                ("number",),
+                Hardware(1, 1),
+                "",
+                protocol=PROTOCOL,
+            )
+            beat = key.sign(body, run_id)
             with suppress(Unavailable):
                 message = encode(Message((beat.raw,)))
                 await client.request(trainer, f"runs/{run_id}/calls", MiB, message)
@@ -110,7 +119,7 @@ async def main(seconds: float) -> None:
         log = run.folder / "deaf.log"
         await until(lambda: "holding" in log.read_text(), "nobody asked the relay")
         beside_deaf = await pace(run, seconds)
-        calls, polls = (log.read_text().count(f"holding a {each}") for each in ("call", "poll"))
+        rpcs, polls = (log.read_text().count(f"holding a {each}") for each in ("call", "poll"))
         run.daemons["deaf"].kill()
         second = await pace(run, seconds)
 
@@ -120,7 +129,7 @@ async def main(seconds: float) -> None:
     alone = (first + second) / 2
     print(f"alone: {first:.2f} steps a second, and later {second:.2f}")
     for company, rate in [
-        (f"a deaf relay, which held {calls} calls and {polls} polls", beside_deaf),
+        (f"a deaf relay, which held {rpcs} RPCs and {polls} polls", beside_deaf),
         (f"{SILENT_KEYS} silent keys", beside_silent),
     ]:
         print(f"beside {company}: {rate:.2f} steps a second, {rate / alone:.2f} of the pace alone")

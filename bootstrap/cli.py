@@ -39,7 +39,8 @@ def start(
     as_json: JsonOption = False,
 ) -> None:
     """Run a DHT entry point, and print the address that others pass as --bootstrap."""
-    given, watched = check_bootstraps(bootstrap or []), check_monitor(monitor)
+    given = check_bootstraps(bootstrap or [])
+    watched = check_monitor(monitor)
     outside = check_announce(announce) if announce else None
     with Home(home or default_home("bootstrap")) as opened:
         peers = opened.bootstraps(given)
@@ -47,10 +48,12 @@ def start(
 
         async def serve() -> None:
             from node.dht.client import open_dht
+            from node.nat.services import NatServices
             from node.runtime.monitor import open_monitor
 
+            services = NatServices(max_connections)
             async with (
-                open_dht(opened.key, endpoint, None, max_connections) as dht,
+                open_dht(opened.key, endpoint, None, max_connections, services) as dht,
                 open_monitor(watched, [lambda: dht.metrics]) as health,
             ):
                 own = [Endpoint(host, dht.port) for host in endpoint.hosts()]

@@ -41,7 +41,7 @@ from node.transfer.local_model import BaseModelOptions
 _PATIENCE_SECONDS = (30.0, 300.0)
 _FIRST_HEAD_SECONDS = 5.0
 _KEEP_TRIES = 3
-# Policies kept whole beside the base: the one in use, and the one that a reopened step asks for.
+# Policies kept whole beside the snapshot: the one in use, and one that a reopened step asks for.
 _SPARE_POLICIES = 2
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class NodeOptions:
-    """The owner to `follow`, the folder in which to `keep` models, and the node's limits."""
+    """A volunteer's options: the owner to `follow`, where to `keep` models, and its limits."""
 
     follow: str | None
     keep: Path | None
@@ -72,7 +72,8 @@ async def run_daemon(
         open_network(settings, status) as network,
         background(status.keep_written(home.path), _keep_reporting(network, status), *guards),
     ):
-        status.address, status.monitor = network.address, network.monitor.url
+        status.address = network.address
+        status.monitor = network.monitor.url
         ready()
         await network.join(status.doing)
         credentials = JoinCredentials(
@@ -104,11 +105,12 @@ async def _find(
 
 
 async def _keep_reporting(network: Network, status: Status) -> None:
-    await network.line.changes.next(None, after=0)
+    await network.nat.monitor.changes.next(None, after=0)
     while True:
-        status.address, status.reachable = network.address, bool(network.hosts)
-        status.line = network.describe()
-        await network.line.changes.next(1.0)
+        status.address = network.address
+        status.reachable = bool(network.hosts)
+        status.line = network.nat.describe()
+        await network.nat.monitor.changes.next(1.0)
 
 
 async def _work_in(
@@ -130,16 +132,17 @@ async def _take_roles(
     network: Network, swarm: Swarm, work: WorkSettings, options: NodeOptions, status: Status
 ) -> None:
     resting = partial(why_resting, network.home.path, options.hours)
-    heads, rpc_queue = swarm.heads, swarm.contact.rpc_queue
+    heads = swarm.heads
+    rpc_queue = swarm.contact.rpc_queue
     chooser = await _new_chooser(network, swarm, work) if work.role is None else None
     checkpoints = swarm.new_checkpoints(_SPARE_POLICIES, log_progress(), options.base)
-    caller, member = join_pool(
+    rpc_client, member = join_pool(
         network, swarm, checkpoints, status, work.capabilities.graders, work.shares_log, work.engine
     )
     ledger = await asyncio.to_thread(
         LedgerCopy, network.home.path, swarm.run, heads, swarm.blobs, swarm.bans
     )
-    supervisor = Supervisor(work, swarm, checkpoints, caller, member, status, rpc_queue)
+    supervisor = Supervisor(work, swarm, checkpoints, rpc_client, member, status, rpc_queue)
     try:
         while True:
             while why := resting():
@@ -159,12 +162,12 @@ async def _take_roles(
                 if over:
                     supervisor.dismiss()
                     if options.keep and not status.slashed and _has_result(heads.current):
-                        await _keep_model(
-                            checkpoints, heads, options.keep / short(swarm.run.digest)
-                        )
-                    return await _leave(network, heads, member, status, ledger)
+                        folder = options.keep / short(swarm.run.digest)
+                        await _keep_model(checkpoints, heads, folder)
+                    await _leave(network, heads, member, status, ledger)
+                    return
             if member.must_restart:
-                log.info("restarting the work, as the run's owner has ordered")
+                log.info("restarting the work, as the run's owner has commanded")
                 member.must_restart = False
                 supervisor.dismiss()
     finally:
@@ -195,7 +198,8 @@ async def _until_change(
     heads = swarm.heads
     while not status.slashed and not heads.has_finished:
         await heads.after(heads.sequence, 0.5)
-        status.peers, status.sent_bytes = len(swarm.peers), network.uploads.sent
+        status.peers = len(swarm.peers)
+        status.sent_bytes = network.uploads.sent
         status.step = heads.current.newest.step if heads.signed else None
         if member.must_restart or resting():
             return False
@@ -214,14 +218,13 @@ async def _keep_model(checkpoints: Checkpoints, heads: Heads, folder: Path) -> N
     for tries_left in reversed(range(_KEEP_TRIES)):
         try:
             async with checkpoints.use(heads.current.newest.manifest) as policy:
-                await wait_for_room(
-                    partial(asyncio.to_thread, update_folder, policy, folder), folder
-                )
-            return log.info("the finished model is in %s", folder)
+                copy = partial(asyncio.to_thread, update_folder, policy, folder)
+                await wait_for_room(copy, folder)
+            log.info("the finished model is in %s", folder)
+            return
         except (Unavailable, Refused, NoRoom, OSError) as error:
             if not tries_left:
                 log.warning("could not keep the finished model: %s", error)
-    return None
 
 
 async def _leave(
@@ -251,7 +254,8 @@ def _check_fit(run: Run, work: WorkSettings, network: Network) -> None:
                 "a relay must accept connections; see --listen, --https-port, --announce"
             )
         return
-    if work.role and (lack := detect_hardware().lacks(run.needs)):
+    lack = detect_hardware().lacks(run.needs) if work.role else None
+    if lack:
         raise UserError(f"this machine cannot take the {work.role} role: {lack}")
     # The exact need shows only with the checkpoint, which may take hours to fetch.
     needed = memory_to_validate(run.recipe) if run.recipe else 0

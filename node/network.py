@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -10,11 +10,8 @@ from typing import Protocol
 from node import __version__
 from node.dht.client import Dht, open_dht
 from node.dht.presence import Admits, Presence
-from node.nat.hole_puncher import HolePuncher
-from node.nat.monitor import ReachabilityMonitor
-from node.nat.rendezvous_client import RendezvousClient
-from node.nat.report import describe
-from node.nat.upnp import open_mapping
+from node.nat.services import NatServices
+from node.nat.traversal import NatTraversal, open_nat_traversal
 from node.net.client import Client, open_client
 from node.net.contact import Contact
 from node.net.rpc_queue import AnswerRpc, RpcQueue
@@ -29,15 +26,18 @@ from node.runtime.concurrency import background
 from node.runtime.hardware import detect_hardware
 from node.runtime.home import Home
 from node.runtime.monitor import Monitor, open_monitor
-from node.runtime.status import NatReport, Status, Waiting
+from node.runtime.status import Status, Waiting
 from node.settings import Settings
 from node.swarm import Swarm
 from node.transfer.store import Store
 
-_LINGER_SECONDS, _LONGEST_LINGER_SECONDS = 1.5, 600.0
+_LINGER_SECONDS = 1.5
+_LONGEST_LINGER_SECONDS = 600.0
 
 
 class OwnersRelays(Protocol):
+    """What an owner's record and its search for peers need to know of its relays."""
+
     def listed(self) -> tuple[str, ...]:
         """The keys through which a newcomer may ask to join."""
 
@@ -48,7 +48,7 @@ class OwnersRelays(Protocol):
 
 @dataclass(frozen=True)
 class Network:
-    """An outbound-only node has no `hole_puncher`."""
+    """A daemon's parts that outlast a run: its DHT node, HTTPS server and client."""
 
     settings: Settings
     dht: Dht
@@ -57,23 +57,18 @@ class Network:
     uploads: Uploads
     scope: Scope
     monitor: Monitor
-    line: ReachabilityMonitor
-    rendezvous: RendezvousClient
-    hole_puncher: HolePuncher | None
+    nat: NatTraversal
 
     @property
     def hosts(self) -> tuple[str, ...]:
         """Where any peer can dial this node. None if they cannot, or before `join`."""
-        return self.line.reach.hosts if self.line.reach.is_dialled else ()
+        return self.nat.dialled_hosts
 
     @property
     def address(self) -> str:
         """What others pass as --bootstrap."""
-        outside = self.line.outside
+        outside = self.nat.monitor.outside
         return self.dht.address_at(outside) if outside else self.dht.address
-
-    def describe(self) -> NatReport:
-        return describe(self.line, self.rendezvous, self.hole_puncher)
 
     async def enter(self, waiting: Waiting) -> None:
         """Enter the DHT, only to look things up."""
@@ -84,7 +79,7 @@ class Network:
     async def join(self, waiting: Waiting) -> None:
         """Enter the DHT, and find out how to serve. From then on, changes are followed."""
         await self.enter(waiting)
-        await self.line.test()
+        await self.nat.monitor.test()
         self.home.remember_peers(self.dht.known)
 
     @property
@@ -95,10 +90,11 @@ class Network:
         return self.home.path / "runs" / run_id
 
     def new_contact(self, run: RunId, is_listed: bool = False) -> Contact:
-        key, folder = self.settings.key.public, self.folder_of(run.digest)
+        key = self.settings.key.public
+        folder = self.folder_of(run.digest)
         contact = Contact(run, key, self.client, folder, self.settings.blocklist, is_listed)
         if self.settings.outbound_only and not contact.is_owner:
-            contact.peers.keep_to_owner()
+            contact.peers.policy.keep_to_owner()
         return contact
 
     async def open_swarm(self, run: Signed[Run], contact: Contact | None = None) -> Swarm:
@@ -122,15 +118,16 @@ class Network:
         relays: OwnersRelays | None = None,
     ) -> AsyncIterator[None]:
         """Serve the run, announce that, and stay in touch with its peers and its head."""
-        presence, exchange, peers = self.presence(swarm), swarm.exchange, swarm.peers
-        self._note_reach(swarm)
+        presence = self.presence(swarm)
+        exchange, peers = swarm.exchange, swarm.peers
+        swarm.peers.own_reach = self.nat.own_reach
         work = [self._stay_known(swarm, presence, roles, relays)]
         if swarm.is_owner:
             work.append(presence.announce_heads())
         else:
             upstream = peers.owner if "relay" in roles else peers.towards_owner
             work += [exchange.follow_head(upstream), exchange.overhear_head()]
-        with self.server.serving(swarm.site(self.scope, answer, rpc_queue)):
+        with self.server.serving(swarm.served_run(self.scope, answer, rpc_queue)):
             async with background(*work):
                 yield
 
@@ -142,31 +139,32 @@ class Network:
     ) -> None:
         """With a new record each time that the way to this node changes, or who may know it."""
 
-        def ways() -> tuple[bool, tuple[str, ...]]:
-            return swarm.heads.is_public, relays.listed() if relays else ()
+        def listed_relays() -> tuple[str, ...]:
+            return relays.listed() if relays else ()
 
+        changes = self.nat.monitor.changes
         while True:
-            seen, before = self.line.changes.count, ways()
-            record = self.new_record(swarm.contact, roles, relays=before[1])
-            self._note_reach(swarm)
+            seen = changes.count
+            is_public = swarm.heads.is_public
+            listed = listed_relays()
+            record = self.new_record(swarm.contact, roles, relays=listed)
+            swarm.peers.own_reach = self.nat.own_reach
             discover = presence.discover(relays.admits) if relays else presence.discover()
             work = [discover, swarm.exchange.swap_records(record)]
             # A node with no role is only passing through, and would clog the DHT's lists.
             if swarm.is_owner or (self.hosts and roles):
                 work.append(presence.announce(record))
             async with background(*work):
-                while ways() == before and not await self.line.changes.next(0.5, after=seen):
-                    pass
-
-    def _note_reach(self, swarm: Swarm) -> None:
-        is_met = self.rendezvous.addresses or self.line.reach.hosts
-        swarm.peers.own_reach = "dialled" if self.hosts else "met" if is_met else "none"
+                while swarm.heads.is_public == is_public and listed_relays() == listed:
+                    if await changes.next(0.5, after=seen):
+                        break
 
     def new_record(
         self, contact: Contact, roles: Roles, relays: tuple[str, ...] = (), proof: str | None = None
     ) -> Signed[NodeRecord] | None:
         """An owner has one even if it has no address, since it tells members which run is on."""
-        hosts, rendezvous = self.line.reach.hosts, self.rendezvous.addresses
+        hosts = self.nat.monitor.reachability.hosts
+        rendezvous = self.nat.rendezvous.addresses
         if not (hosts or rendezvous or contact.is_owner):
             return None
         is_public = contact.heads.is_public
@@ -192,8 +190,10 @@ class Network:
 @asynccontextmanager
 async def open_network(settings: Settings, status: Status | None = None) -> AsyncIterator[Network]:
     """The monitor reports on `status` too, if there is one."""
-    home, endpoint, uploads = settings.home, settings.endpoint, Uploads(settings.max_upload)
-    https, scope = Endpoint(endpoint.host, settings.https_port), Scope()
+    home = settings.home
+    https = Endpoint(settings.endpoint.host, settings.https_port)
+    uploads = Uploads(settings.max_upload)
+    scope = Scope()
 
     def gauges() -> dict[str, float]:
         traffic = {"sent_bytes": uploads.sent, "received_bytes": client.received}
@@ -202,21 +202,11 @@ async def open_network(settings: Settings, status: Status | None = None) -> Asyn
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         server = await enter(open_server(https, home.path, uploads, settings.blocklist))
-        dht = await enter(open_dht(home.key, endpoint, scope))
-        ports = (dht.port, server.port)
-        mapping = await enter(open_mapping(ports)) if settings.maps_ports else None
-        line, hole_puncher = ReachabilityMonitor(settings, dht, server, mapping), None
-        if not settings.outbound_only:
-            ways = (lambda: line.reach.open_ips, dht.introduce, scope, settings.blocklist)
-            hole_puncher = await enter(
-                aclosing(HolePuncher(home.key, server.acceptor, server.port, *ways))
-            )
-        rendezvous = RendezvousClient(dht, line, hole_puncher)
-        client = await enter(open_client(settings.key, uploads, scope, hole_puncher))
+        dht = await enter(open_dht(home.key, settings.endpoint, scope, services=NatServices()))
+        nat = await enter(open_nat_traversal(settings, dht, server, scope))
+        client = await enter(open_client(settings.key, uploads, scope, nat.links))
         monitor = await enter(
             open_monitor(settings.monitor, [gauges], lambda: status.trouble() if status else None)
         )
-        joined = dht.stay_joined(settings.bootstraps, home.remember_peers)
-        await enter(background(joined, line.watch(), rendezvous.keep()))
-        parts = (dht, server, client, uploads, scope, monitor)
-        yield Network(settings, *parts, line, rendezvous, hole_puncher)
+        await enter(background(dht.stay_joined(settings.bootstraps, home.remember_peers)))
+        yield Network(settings, dht, server, client, uploads, scope, monitor, nat)

@@ -11,7 +11,7 @@ from node.runtime.home import Home
 
 @dataclass(frozen=True)
 class Settings:
-    """`max_upload` is in bytes a second, and `max_disk` in bytes."""
+    """A daemon's network options. `max_upload` is in bytes a second, and `max_disk` in bytes."""
 
     home: Home
     bootstraps: list[str]
@@ -24,7 +24,7 @@ class Settings:
     max_disk: int | None
     blocklist: Blocklist
     maps_ports: bool = False
-    #: The key to be known by in a run, for a visit that does not run in that key's own home.
+    #: The key to be known by in a run, for a command that does not run in that key's own home.
     member_key: Key | None = None
 
     @property

@@ -25,36 +25,49 @@ from node.transfer.store import Store
 
 
 class Swarm:
+    """A `Contact` with a run whose record is known, and that run's store and transfers."""
+
     def __init__(self, run: Signed[Run], contact: Contact, uploads: Uploads, store: Store) -> None:
         self.run = run
         self.contact = contact
         self.is_owner = contact.is_owner
-        self.heads = heads = contact.heads
+        self.heads = contact.heads
         self.bans = contact.bans
-        self.peers = peers = contact.peers
+        self.peers = contact.peers
         self.budget = contact.budget
         self.client = contact.client
         self.exchange = contact.exchange
         self.store = store
-        self.catalog = catalog = Catalog(store.manifests())
-        self.blobs = Blobs(run, store, catalog, peers, self.client)
-        self.pieces = PieceServer(heads, store, catalog, peers, uploads, self.is_owner)
-        self.new_download = partial(Download, store, peers, self.client)
+        self.catalog = Catalog(store.manifests())
+        self.blobs = Blobs(run, store, self.catalog, self.peers, self.client)
+        self.pieces = PieceServer(
+            self.heads, store, self.catalog, self.peers, uploads, self.is_owner
+        )
+        self.new_download = partial(Download, store, self.peers, self.client)
 
     def new_checkpoints(
         self, spare: int, report: Report = lambda *_: None, base: BaseModelOptions | None = None
     ) -> Checkpoints:
-        parts = (self.heads, self.store, self.catalog, self.blobs, self.new_download)
         base_model = BaseModel(base, self.run.body.recipe, self.store, report) if base else None
-        return Checkpoints(*parts, spare, self.is_owner, report, base_model)
+        return Checkpoints(
+            self.heads,
+            self.store,
+            self.catalog,
+            self.blobs,
+            self.new_download,
+            spare=spare,
+            is_owner=self.is_owner,
+            report=report,
+            base_model=base_model,
+        )
 
     def new_assignments(self) -> Assignments:
         return Assignments(
             self.run.digest, recipe_of(self.run), self.blobs.get, self.blobs.manifest
         )
 
-    def site(
+    def served_run(
         self, scope: Scope, answer: AnswerRpc | None = None, rpc_queue: RpcQueue | None = None
     ) -> ServedRun:
         members_only = self.run.body.members_only
-        return self.contact.site(scope, self.pieces.look_up, members_only, answer, rpc_queue)
+        return self.contact.served_run(scope, self.pieces.look_up, members_only, answer, rpc_queue)

@@ -2,21 +2,17 @@
 
 import asyncio
 import logging
-import math
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import trio
 
-from node.dht.libp2p_host import Libp2pHost, info_of, open_host
+from node.dht.libp2p_host import HostServices, Libp2pHost, open_host
 from node.dht.lookups import Lookups
-from node.nat.dial_back import ask_dial_back, offer_dial_backs
-from node.nat.rendezvous_server import RendezvousServer, ask_to_meet, wait_for_hole_puncher
 from node.protocol.envelope import Key
 from node.protocol.peer import DhtServer
 from node.runtime.addresses import Endpoint, Scope
@@ -27,7 +23,8 @@ T = TypeVar("T")
 
 MAX_CONNECTIONS = 300
 _CALL_SECONDS = 20.0
-_REJOIN_SECONDS, _REMEMBER_SECONDS = 60.0, 5.0
+_REJOIN_SECONDS = 60.0
+_REMEMBER_SECONDS = 5.0
 _THOROUGH_SECONDS = 20.0
 
 log = logging.getLogger(__name__)
@@ -37,23 +34,29 @@ def now_and_then() -> Iterator[bool]:
     """For a loop that polls: whether each turn's lookups are to be thorough."""
     due = 0.0
     while True:
-        if thorough := time.monotonic() >= due:
+        thorough = time.monotonic() >= due
+        if thorough:
             due = time.monotonic() + _THOROUGH_SECONDS
         yield thorough
 
 
 class Dht:
-    """Calls never raise for a peer's sake: they return what was learned in time."""
+    """This node in the DHT. Calls never raise for a peer's sake: they give what came in time."""
 
     def __init__(
-        self, host: Libp2pHost, nursery: trio.Nursery, endpoint: Endpoint, max_connections: int
+        self,
+        host: Libp2pHost,
+        nursery: trio.Nursery,
+        endpoint: Endpoint,
+        services: HostServices | None,
     ) -> None:
         self.port = host.port
         #: Some of the peers that it has known, the latest first.
         self.known: list[str] = []
-        self._host = host
+        #: It runs under trio, so it is for the functions that are given to `call`.
+        self.host = host
         self._lookups = Lookups(host, nursery)
-        self._introducer = RendezvousServer(host, max_connections)
+        self._services = services
         self._nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
         self._endpoint = Endpoint(endpoint.hosts()[0], host.port)
@@ -64,54 +67,52 @@ class Dht:
         return self.address_at(self._endpoint)
 
     def address_at(self, endpoint: Endpoint) -> str:
-        return f"{endpoint}/p2p/{self._host.peer_id}"
+        return f"{endpoint}/p2p/{self.host.peer_id}"
 
     @property
     def metrics(self) -> dict[str, float]:
-        records = len(self._host.kademlia.value_store.store)
-        peers = self._host.kademlia.routing_table.size()
-        return {
-            "dht_peers": peers,
-            "dht_records": records,
-            "dht_connections": self._host.connections,
-            "waiting_peers": len(self._introducer.waiters),
-            "introductions": self._introducer.hole_puncher,
+        metrics: dict[str, float] = {
+            "dht_peers": self.host.kademlia.routing_table.size(),
+            "dht_records": len(self.host.kademlia.value_store.store),
+            "dht_connections": self.host.connections,
         }
+        return metrics | self._services.metrics if self._services else metrics
 
     @property
     def hides(self) -> bool:
-        return self._host.gate.bootstraps_only
+        return self.host.gate.bootstraps_only
 
     def keep_to_bootstraps(self) -> None:
         """So that no other peer of the DHT sees this node's address."""
-        self._host.gate.bootstraps_only = True
+        self.host.gate.bootstraps_only = True
 
     async def serve(self, endpoints: list[Endpoint]) -> None:
         """Become a server of the DHT, at these addresses. With none, it no longer says where."""
 
         async def begin() -> None:
-            self._host.serve(endpoints)
-            offer_dial_backs(self._host)
-            self._introducer.offer()
+            self.host.serve(endpoints)
+            if self._services:
+                self._services.offer(self.host)
 
-        self._endpoint = endpoints[0] if endpoints else self._endpoint
-        await self._call(begin)
+        if endpoints:
+            self._endpoint = endpoints[0]
+        await self.call(begin)
 
     async def join(self, bootstraps: Sequence[str], remembered: Sequence[str] = ()) -> bool:
         """Whether any bootstrap answered, or failing that, any peer that was known before."""
         self.known = merge_peers(self.known, remembered)
         for addresses, given in ((bootstraps, True), (self.known, False)):
-            if await self._call(self._lookups.greet, addresses, given):
+            if await self.call(self._lookups.greet, addresses, given):
                 await self.explore()
                 return True
         return False
 
     async def explore(self) -> None:
-        await self._call(self._lookups.explore)
+        await self.call(self._lookups.explore)
         await self._note_known()
 
     async def _note_known(self) -> None:
-        present = await self._call(self._lookups.known, MAX_REMEMBERED)
+        present = await self.call(self._lookups.known, MAX_REMEMBERED)
         self.known = merge_peers(present or (), self.known)
 
     async def join_patiently(
@@ -143,71 +144,35 @@ class Dht:
 
     async def start_afresh(self, bootstraps: list[str]) -> None:
         """For a node whose own address has changed."""
-        await self._call(self._lookups.start_afresh)
+        await self.call(self._lookups.start_afresh)
         await self.join(bootstraps)
 
     async def servers(self) -> list[DhtServer]:
-        return await self._call(self._host.servers) or []
-
-    async def dial_back(
-        self, https_port: int, certificate: str, version: int = 4
-    ) -> tuple[bool, str] | None:
-        return await self._call(ask_dial_back, self._host, https_port, certificate, version)
-
-    async def introduce(self, server: DhtServer, meeting: bytes) -> bytes | None:
-        return await self._call(ask_to_meet, self._host, info_of(server), meeting)
-
-    async def wait_at(
-        self,
-        server: DhtServer,
-        on_waiting: Callable[[], None],
-        answer: Callable[[bytes], Coroutine[Any, Any, bytes]],
-    ) -> None:
-        """Answer the meetings that this introducer brings, for as long as it keeps its stream."""
-        loop, scope = asyncio.get_running_loop(), trio.CancelScope()
-
-        def wake(event: trio.Event) -> None:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(event.set)
-
-        async def ask(meeting: bytes) -> bytes:
-            reply, done = asyncio.run_coroutine_threadsafe(answer(meeting), loop), trio.Event()
-            reply.add_done_callback(lambda _: wake(done))
-            await done.wait()
-            return reply.result()
-
-        async def wait() -> None:
-            with scope:
-                begun = partial(loop.call_soon_threadsafe, on_waiting)
-                await wait_for_hole_puncher(self._host, info_of(server), begun, ask)
-
-        try:
-            await self._call(wait, seconds=math.inf)
-        finally:
-            self._token.run_sync_soon(scope.cancel)
+        return await self.call(self.host.servers) or []
 
     async def put(self, key: str, record: bytes) -> None:
-        await self._call(self._lookups.put, key, record)
+        await self.call(self._lookups.put, key, record)
 
     async def get(self, key: str, thorough: bool = True) -> bytes | None:
         """A record that has passed `node.dht.entries.sequence_of`.
 
         A lookup that is not `thorough` asks only the bootstraps, and is cheap enough to poll with.
         """
-        return await self._call(self._lookups.get, key, thorough)
+        return await self.call(self._lookups.get, key, thorough)
 
     async def provide(self, topic: str) -> None:
-        await self._call(self._lookups.provide, topic)
+        await self.call(self._lookups.provide, topic)
 
     async def providers(self, topic: str, thorough: bool = True) -> list[str]:
-        return await self._call(self._lookups.providers, topic, thorough) or []
+        return await self.call(self._lookups.providers, topic, thorough) or []
 
-    async def _call(
+    async def call(
         self,
         function: Callable[..., Awaitable[T]],
         *arguments: object,
         seconds: float = _CALL_SECONDS,
     ) -> T | None:
+        """Run a function under trio. None if it fails, or does not return in time."""
         future: Future[T | None] = Future()
         future.set_running_or_notify_cancel()
 
@@ -224,13 +189,22 @@ class Dht:
         self._token.run_sync_soon(self._nursery.start_soon, run)
         return await asyncio.wrap_future(future)
 
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Run a plain function under trio, unless the DHT has been closed. Any thread may ask."""
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(function)
+
     def close(self) -> None:
         self._token.run_sync_soon(self._nursery.cancel_scope.cancel)
 
 
 @asynccontextmanager
 async def open_dht(
-    key: Key, endpoint: Endpoint, scope: Scope | None = None, max_connections: int = MAX_CONNECTIONS
+    key: Key,
+    endpoint: Endpoint,
+    scope: Scope | None = None,
+    max_connections: int = MAX_CONNECTIONS,
+    services: HostServices | None = None,
 ) -> AsyncIterator[Dht]:
     """Run libp2p under trio in a thread of its own."""
     started: Future[Dht] = Future()
@@ -238,10 +212,10 @@ async def open_dht(
 
     async def serve() -> None:
         async with (
-            open_host(key, endpoint, scope or Scope(), max_connections) as host,
+            open_host(key, endpoint, scope or Scope(), max_connections, services) as host,
             trio.open_nursery() as nursery,
         ):
-            started.set_result(Dht(host, nursery, endpoint, max_connections))
+            started.set_result(Dht(host, nursery, endpoint, services))
             await trio.sleep_forever()
 
     def main() -> None:

@@ -9,13 +9,14 @@ import ipaddress
 import logging
 import socket
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import trio
 from libp2p import new_host
+from libp2p.abc import ISecureTransport
 from libp2p.crypto import ed25519, x25519
 from libp2p.custom_types import TProtocol
 from libp2p.io.trio import TrioTCPStream
@@ -36,8 +37,6 @@ from multiaddr import Multiaddr
 from node.dht.entries import NAMESPACE
 from node.dht.stores import Records, bound_stores
 from node.errors import UserError
-from node.nat.punching import LOOK_PROTOCOL
-from node.nat.reflector import AddressReflector
 from node.protocol.envelope import Key
 from node.protocol.fields import KiB
 from node.protocol.peer import DhtServer
@@ -46,11 +45,13 @@ from node.runtime.addresses import Endpoint, Scope, version_of
 # Our own id keeps this DHT from merging with IPFS's. Peers with different ids never meet.
 PROTOCOL = TProtocol("/intellect/kad/1.0.0")
 MAX_MESSAGE_SIZE = 128 * KiB
-_DIAL_SECONDS, _STREAM_SECONDS = 3.0, 10.0
+_DIAL_SECONDS = 3.0
+_STREAM_SECONDS = 10.0
 # An address has this long before the peer's next one is dialled beside it.
 _HEAD_START_SECONDS = 0.5
 _MAX_ADDRESSES = 3
-_MAX_STREAMS, _MAX_STREAMS_A_PEER = 256, 16
+_MAX_STREAMS = 256
+_MAX_STREAMS_A_PEER = 16
 # A peer id of an Ed25519 key is this prefix and the key itself.
 ED25519_ID = bytes.fromhex("002408011220")
 
@@ -103,19 +104,11 @@ class _GatedTcp(TCP):
 
 
 class Libp2pHost:
-    """It is only a client of the DHT until `serve` is called."""
+    """A libp2p host with Kademlia. It is only a client of the DHT until `serve` is called."""
 
-    def __init__(
-        self,
-        host: Any,
-        gate: _GatedTcp,
-        mirror: AddressReflector,
-        announced: list[Multiaddr],
-        port: int,
-    ) -> None:
+    def __init__(self, host: Any, gate: _GatedTcp, announced: list[Multiaddr], port: int) -> None:
         self.libp2p = host
         self.gate = gate
-        self.has_seen = mirror.has_seen
         self.port = port
         self.peer_id = str(host.get_id())
         #: The bootstraps, which are dialled wherever they are.
@@ -148,7 +141,8 @@ class Libp2pHost:
 
     def handle(self, protocol: TProtocol, handler: Callable[[Any], Awaitable[None]]) -> None:
         async def guarded(stream: Any) -> None:
-            self._streams[peer := stream.muxed_conn.peer_id] += 1
+            peer = stream.muxed_conn.peer_id
+            self._streams[peer] += 1
             with suppress(Exception):  # One that escapes a stream handler kills the host.
                 if self._streams[peer] <= _MAX_STREAMS_A_PEER:
                     await handler(stream)
@@ -160,11 +154,14 @@ class Libp2pHost:
 
     async def servers(self) -> list[DhtServer]:
         """For each IP version, an address of each known peer. Bootstraps that answer come first."""
-        table, found = self.kademlia.routing_table, dict[tuple[str, int], DhtServer]()
+        table = self.kademlia.routing_table
+        found: dict[tuple[str, int], DhtServer] = {}
         live = table.get_peer_ids()
-        for peer in sorted({*live, *self.entries}, key=self._rank(live)):
+        peers = {*live, *self.entries}
+        for peer in sorted(peers, key=lambda each: (each not in live, each not in self.entries)):
             given = self.entries[peer].addrs if peer in self.entries else []
-            known = info.addrs if (info := table.get_peer_info(peer)) else []
+            info = table.get_peer_info(peer)
+            known = info.addrs if info else []
             record = self.libp2p.get_peerstore().get_peer_record(peer) if given else None
             told = record.record().addrs if record else []
             for address in [*given, *known[:8], *told[:8]]:
@@ -176,9 +173,6 @@ class Libp2pHost:
                             server = DhtServer(ip, int(port), key_of(peer))
                             found.setdefault((server.key, server.version), server)
         return [server for server in found.values() if server.key]
-
-    def _rank(self, live: list[ID]) -> Callable[[ID], tuple[bool, bool]]:
-        return lambda peer: (peer not in live, peer not in self.entries)
 
     async def connect_over(self, server: DhtServer) -> None:
         """So that the next stream to it goes over this address's IP version."""
@@ -219,9 +213,8 @@ class Libp2pHost:
                 await read_varint_prefixed_bytes_limited(stream, MAX_MESSAGE_SIZE)
             )
             if peer.peer_id in self.entries and request.type == Message.MessageType.FIND_NODE:
-                maybe_consume_signed_record(
-                    answer, self.libp2p, peer.peer_id
-                )  # Its other addresses.
+                # This is how a bootstrap's other addresses are learned.
+                maybe_consume_signed_record(answer, self.libp2p, peer.peer_id)
             return answer
 
     async def hang_up(self, peer: ID) -> None:
@@ -289,6 +282,20 @@ class Libp2pHost:
             await table.add_peer(peer, skip_server_mode_check=True)
 
 
+class HostServices(Protocol):
+    """What a host serves beside the DHT. `node.nat` has the only ones."""
+
+    @property
+    def handshakes(self) -> Mapping[str, ISecureTransport]:
+        """What it answers in the place of a security handshake, by protocol."""
+
+    @property
+    def metrics(self) -> dict[str, float]: ...
+
+    def offer(self, host: Libp2pHost) -> None:
+        """Add the stream handlers. It is called under trio, whenever the host begins to serve."""
+
+
 async def _resolve(address: Multiaddr) -> list[Multiaddr]:
     """With the system's resolver. The library's does not read /etc/hosts."""
     _, kind, name, transport, port, *rest = str(address).split("/")
@@ -301,18 +308,22 @@ async def _resolve(address: Multiaddr) -> list[Multiaddr]:
 
 @asynccontextmanager
 async def open_host(
-    key: Key, endpoint: Endpoint, scope: Scope, max_connections: int
+    key: Key, endpoint: Endpoint, scope: Scope, max_connections: int, services: HostServices | None
 ) -> AsyncIterator[Libp2pHost]:
     # The library binds with SO_REUSEPORT, and would silently share a port with another daemon.
     with endpoint.listening() as probes:
         endpoints = [Endpoint(*probe.getsockname()[:2]) for probe in probes]
     pair = ed25519.create_new_key_pair(key.seed)
     handshake = noise.Transport(pair, noise_privkey=x25519.create_new_key_pair().private_key)
-    gate, mirror, announced = _GatedTcp(scope), AddressReflector(), list[Multiaddr]()
+    handshakes: dict[TProtocol, ISecureTransport] = {noise.PROTOCOL_ID: handshake}
+    if services:
+        handshakes |= {TProtocol(name): each for name, each in services.handshakes.items()}
+    gate = _GatedTcp(scope)
+    announced: list[Multiaddr] = []
     host = new_host(
         key_pair=pair,
         # The default also accepts plaintext peers.
-        sec_opt={noise.PROTOCOL_ID: handshake, TProtocol(LOOK_PROTOCOL): mirror},
+        sec_opt=handshakes,
         transports=[gate],
         addrs_factory=lambda _: list(announced),
         disable_identify_address_discovery=True,
@@ -329,4 +340,4 @@ async def open_host(
     async with host.run([Multiaddr(str(each)) for each in endpoints]):
         if not host.get_transport_addrs():
             raise UserError(f"cannot listen on {endpoint}")
-        yield Libp2pHost(host, gate, mirror, announced, endpoints[0].port)
+        yield Libp2pHost(host, gate, announced, endpoints[0].port)

@@ -24,8 +24,11 @@ from node.errors import Refused
 _PARALLEL = 6
 # A record is stored on the nearest 20 peers, and read from this many of the nearest that answer.
 _READ_FROM = 8
-_SLOW_SECONDS, _REQUEST_SECONDS, _LOOKUP_SECONDS = 1.0, 10.0, 8.0
-_SHUN_SECONDS, _MAX_SHUNNED = 10.0, 1024
+_SLOW_SECONDS = 1.0
+_REQUEST_SECONDS = 10.0
+_LOOKUP_SECONDS = 8.0
+_SHUN_SECONDS = 10.0
+_MAX_SHUNNED = 1024
 _MAX_CANDIDATES = 256
 # A provider must have an address, although only its key is used.
 _NOWHERE = Multiaddr("/ip4/0.0.0.0/tcp/0")
@@ -33,6 +36,8 @@ _Type = Message.MessageType
 
 
 class Lookups:
+    """The requests that this node makes of the DHT."""
+
     def __init__(self, host: Libp2pHost, nursery: trio.Nursery) -> None:
         self._host = host
         self._nursery = nursery
@@ -75,9 +80,8 @@ class Lookups:
         own = self._host.kademlia.value_store.get(key.encode())
         values = {bytes(own.value)} if own else set()
         request = Message(type=_Type.GET_VALUE, key=key.encode())
-        await self._walk(
-            request, _READ_FROM * thorough, lambda answer: values.add(answer.record.value)
-        )
+        width = _READ_FROM if thorough else 0
+        await self._walk(request, width, lambda answer: values.add(answer.record.value))
         valid = []
         for value in values:
             with suppress(Refused):
@@ -85,7 +89,8 @@ class Lookups:
         return max(valid)[1] if valid else None
 
     async def put(self, key: str, value: bytes) -> None:
-        name, store = key.encode(), self._host.kademlia.value_store
+        name = key.encode()
+        store = self._host.kademlia.value_store
         own = store.get(name)
         if not own or sequence_of(key, own.value) <= sequence_of(key, value):
             store.put_record(name, Record(key=name, value=value))
@@ -106,11 +111,11 @@ class Lookups:
         ids = [p.peer_id.to_bytes() for p in self._host.kademlia.provider_store.get_providers(name)]
         await self._walk(
             Message(type=_Type.GET_PROVIDERS, key=name),
-            _READ_FROM * thorough,
+            _READ_FROM if thorough else 0,
             lambda answer: ids.extend(each.id for each in answer.providerPeers[:BUCKET_SIZE]),
         )
-        keys = [key for each in dict.fromkeys(ids) if (key := key_of(ID(each)))]
-        return keys[: 2 * BUCKET_SIZE]
+        keys = [key_of(ID(each)) for each in dict.fromkeys(ids)]
+        return [key for key in keys if key][: 2 * BUCKET_SIZE]
 
     async def _tell(self, search: Message, news: Message) -> None:
         nearest = await self._walk(search, BUCKET_SIZE)
@@ -126,7 +131,8 @@ class Lookups:
 
         The bootstraps are always asked too. A trainer that hides talks to no other peer.
         """
-        entries, target = self._host.entries, _position(request.key)
+        entries = self._host.entries
+        target = _position(request.key)
         nearest = self._table.find_local_closest_peers(request.key, 2 * BUCKET_SIZE)
         peers = {each: info for each in nearest if (info := self._table.get_peer_info(each))}
         peers |= entries

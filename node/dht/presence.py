@@ -1,7 +1,7 @@
 """A node's presence in the DHT during a run: what it announces there, and what it looks up.
 
 Of a private run the DHT holds only the records of its owner and relays, and the news of its end.
-Its members learn of each other from members, so that no call or piece ever goes to a stranger.
+Its members learn of each other from members, so that no RPC or piece ever goes to a stranger.
 """
 
 import asyncio
@@ -27,6 +27,8 @@ Admits = Callable[[Signed[NodeRecord]], bool]
 
 
 class Presence:
+    """The loops that announce a node, its run and its head, and that find its peers."""
+
     def __init__(
         self, dht: Dht, run: Signed[Run], own_key: str, heads: Heads, peers: Peers
     ) -> None:
@@ -42,7 +44,8 @@ class Presence:
             await self._dht.put(self._head_key, self._heads.signed.raw)
 
     async def announce(self, record: Signed[NodeRecord] | None) -> None:
-        dht, run, is_public = self._dht, self._run, self._heads.is_public
+        dht, run = self._dht, self._run
+        is_public = self._heads.is_public
         roles = record.body.roles if record else ()
         # The list of runs has only 20 places, so workers leave them to those who stay.
         stays = "trainer" in roles or "relay" in roles
@@ -69,7 +72,8 @@ class Presence:
 
     async def discover(self, admits: Admits = lambda _: False) -> None:
         """The DHT is the fallback for peers and heads, so a slow one never delays a step."""
-        peers, is_owner = self._peers, self._own_key == self._run.signer
+        peers = self._peers
+        is_owner = self._own_key == self._run.signer
         is_public = self._heads.is_public
 
         async def look_up(keys: list[str], most: int = _ENOUGH_PEERS, vet: bool = False) -> None:
@@ -83,13 +87,14 @@ class Presence:
 
         def is_lost() -> bool:
             upstream = peers.ready() if is_owner else peers.towards_owner()
-            return all(peer.failures for peer in upstream)
+            return all(peer.quality.failures for peer in upstream)
 
         pause = 1.0
         for thorough in now_and_then():
-            is_sought = not is_owner and all(peer.failures for peer in peers.owner())
-            if is_sought and (record := await record_of(self._dht, self._run.signer, thorough)):
-                peers.add(record)
+            if not is_owner and all(peer.quality.failures for peer in peers.owner()):
+                record = await record_of(self._dht, self._run.signer, thorough)
+                if record:
+                    peers.add(record)
             named = self._heads.named_relays()
             await look_up(list(named), MAX_OWN_RELAYS)
             if is_public or is_owner:
@@ -99,9 +104,8 @@ class Presence:
                 await look_up(list(peers.owners_relays()), MAX_OWN_RELAYS)
             wants_peers = len(peers.ready()) < _ENOUGH_PEERS
             if is_public and wants_peers and (peers.own_reach != "none" or not is_owner):
-                await look_up(
-                    await self._dht.providers(entries.run_topic(self._run.digest), thorough)
-                )
+                topic = entries.run_topic(self._run.digest)
+                await look_up(await self._dht.providers(topic, thorough))
             if head := await self._dht.get(self._head_key, thorough):
                 self._heads.offer(head)
             pause = min(1.25 * pause, _DISCOVER_SECONDS) if is_lost() else 1.0

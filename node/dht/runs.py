@@ -20,7 +20,7 @@ _MOST_SUCCESSORS = 8
 
 
 async def record_of(dht: Dht, key: str, thorough: bool) -> Signed[NodeRecord] | None:
-    """Of the nodes that are not reached, only owners are in the DHT."""
+    """Of the nodes behind NAT, only owners are in the DHT."""
     raw = await dht.get(entries.node_key(key), thorough)
     return verify(raw, NodeRecord) if raw else None
 
@@ -40,19 +40,17 @@ async def runs_on_offer(
     """
 
     async def runs_of(key: str, spares_workers: bool) -> list[tuple[Signed[Run], Head]]:
-        found = []
         record = await record_of(dht, key, thorough)
-        if (
-            record
-            and not record.body.private
-            and not (spares_workers and len(record.body.roles) > 1)
-        ):
-            peer = Peer(record, is_needed=True)
-            for run_id in peer.record.body.runs:
-                with suppress(Unavailable, Refused):
-                    head = await client.request(peer, f"runs/{run_id}/head", Head.LIMIT)
-                    if head and (run := await listed_run(dht, run_id, thorough)):
-                        found.append((run, verify(head, Head, run_id, run.signer).body))
+        if not record or record.body.private or (spares_workers and len(record.body.roles) > 1):
+            return []
+        peer = Peer(record, is_needed=True)
+        found = []
+        for run_id in record.body.runs:
+            with suppress(Unavailable, Refused):
+                head = await client.request(peer, f"runs/{run_id}/head", Head.LIMIT)
+                run = await listed_run(dht, run_id, thorough) if head else None
+                if head and run:
+                    found.append((run, verify(head, Head, run_id, run.signer).body))
         return found
 
     offers: list[tuple[Signed[Run], Head]] = []
@@ -66,7 +64,8 @@ async def runs_on_offer(
             timeout.reschedule(min(soon, timeout.when() or soon))
 
     keys = {*await dht.providers(entries.RUNS_TOPIC, thorough), *also}
-    for spares_workers in dict.fromkeys([dht.hides, False]):
+    rounds = [True, False] if dht.hides else [False]
+    for spares_workers in rounds:
         with suppress(TimeoutError):  # One frozen provider must not hide the others' runs.
             async with asyncio.timeout(_ASK_SECONDS) as timeout:
                 await asyncio.gather(*(ask(key, spares_workers, timeout) for key in keys))
@@ -80,7 +79,7 @@ async def runs_on_offer(
 async def only_run_on_offer(
     dht: Dht, client: Client, thorough: bool, last: str | None = None
 ) -> Signed[Run] | None:
-    """Or the `last` one that was joined, if that is among several."""
+    """The one run on offer, or the `last` that was joined if that is among several."""
     runs = [run for run, _ in await runs_on_offer(dht, client, thorough, patient=False)]
     runs = [run for run in runs if run.digest == last] or runs
     if len(runs) > 1:
@@ -106,7 +105,8 @@ async def public_run_of(
         return bool(ended and ended.run == run_id and head.sequence <= ended.body.sequence)
 
     offers = await runs_on_offer(dht, client, thorough, [owner], patient=False)
-    if own := [(r, h) for r, h in offers if r.signer == owner and not is_past(r.digest, h)]:
+    own = [(r, h) for r, h in offers if r.signer == owner and not is_past(r.digest, h)]
+    if own:
         return max(own, key=lambda offer: offer[1].sequence)[0]
     run_id = last
     for _ in range(_MOST_SUCCESSORS):

@@ -17,7 +17,8 @@ from node.bounded import keep_newest
 from node.dht.entries import sequence_of
 from node.errors import Refused
 
-MAX_RECORDS, MAX_TOPICS = 4096, 1024
+MAX_RECORDS = 4096
+MAX_TOPICS = 1024
 _MAX_PROVIDER_ADDRESSES = 4
 
 # Providers announce themselves again every two minutes.
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class Records(Validator):
+    """Has the library check and compare records as `node.dht.entries` says."""
+
     def validate(self, key: str, value: bytes) -> None:
         try:
             sequence_of(key, value)
@@ -57,7 +60,8 @@ def bound_stores(kademlia: KadDHT) -> None:
         short = [each for each in provider.addrs if len(each.to_bytes()) < 300]
         add_provider(key, PeerInfo(provider.peer_id, short[:_MAX_PROVIDER_ADDRESSES]))
 
-    vars(values)["put_record"], vars(providers)["add_provider"] = put, add
+    vars(values)["put_record"] = put
+    vars(providers)["add_provider"] = add
 
 
 def _make_room(table: dict[Any, Any], key: object, limit: int) -> None:

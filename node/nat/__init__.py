@@ -1,4 +1,5 @@
-"""A daemon's line: whether peers can dial it, what stands in the way, and when that changes.
+"""NAT traversal: whether peers can dial this node, and links to and from those that cannot.
 
-Start with `probe.py`, which tests it, and `watch.py`, which does so again when it is called for.
+Start with `traversal.py`, which puts a node's parts together. `monitor.py` keeps testing whether it
+is reachable, and `hole_puncher.py` makes the links. `services.py` has what a DHT server offers.
 """

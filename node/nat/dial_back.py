@@ -18,6 +18,7 @@ import trio
 from libp2p.custom_types import TProtocol
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 
+from node.dht.client import Dht
 from node.dht.libp2p_host import Libp2pHost, info_of
 
 PROTOCOL = TProtocol("/intellect/dial-back/1.0.0")
@@ -34,9 +35,11 @@ def offer_dial_backs(host: Libp2pHost) -> None:
         if peer not in askers and len(askers) < _MAX_AT_ONCE:
             askers.add(peer)
             with trio.move_on_after(3 * _DIAL_SECONDS), suppress(Exception):
-                request = _REQUEST.unpack(await read_varint_prefixed_bytes_limited(stream, 64))
+                request = await read_varint_prefixed_bytes_limited(stream, 64)
+                https_port, dht_port, certificate = _REQUEST.unpack(request)
                 ip = stream.get_remote_address()[0]
-                answer = bytes([await _answers(ip, *request)]) + ip.encode()
+                is_reached = await _answers(ip, https_port, dht_port, certificate)
+                answer = bytes([is_reached]) + ip.encode()
                 await stream.write(encode_varint_prefixed(answer))
             askers.remove(peer)
 
@@ -44,9 +47,15 @@ def offer_dial_backs(host: Libp2pHost) -> None:
 
 
 async def ask_dial_back(
-    host: Libp2pHost, https_port: int, certificate: str, version: int
+    dht: Dht, https_port: int, certificate: str, version: int = 4
 ) -> tuple[bool, str] | None:
     """Whether a peer reached this node, and at which address. None if no peer would try."""
+    return await dht.call(_ask, dht.host, https_port, certificate, version)
+
+
+async def _ask(
+    host: Libp2pHost, https_port: int, certificate: str, version: int
+) -> tuple[bool, str] | None:
     request = _REQUEST.pack(https_port, host.port, bytes.fromhex(certificate))
     for server in [each for each in await host.servers() if each.version == version][:3]:
         with trio.move_on_after(_DIAL_SECONDS + 2), suppress(Exception):

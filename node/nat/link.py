@@ -1,4 +1,4 @@
-"""One TLS connection that carries many, so that two nodes need to meet only once.
+"""One TLS connection that carries many, so that two nodes need only one hole punch.
 
 It speaks HTTP/2, but only for that protocol's streams and flow control. Each stream stands for a
 TCP connection to the serving end's HTTPS port, so every route and limit holds on it unchanged.
@@ -23,10 +23,11 @@ from node.runtime.concurrency import background
 
 MAX_STREAMS = 64
 # What a stream may have on its way. Downloads fill 200 Mbit/s with it, at a round trip of 80 ms.
-_WINDOW, _SERVERS_WINDOW = 4 * MiB, 1 * MiB
+_WINDOW = 4 * MiB
+_SERVERS_WINDOW = 1 * MiB
 _WINDOWS_A_LINK = 4
 # Streams take turns by this much, and the buffers below hold about as much each.
-# So a small call waits behind little of a shard.
+# So a small RPC waits behind little of a shard.
 _TURN = 64 * KiB
 # Beyond this, the far end is asking for acknowledgements that it does not read.
 _MAX_UNSENT = 1 * MiB
@@ -35,7 +36,7 @@ _REQUEST = [(":method", "POST"), (":scheme", "https"), (":authority", "link"), (
 
 @dataclass(frozen=True)
 class Connection:
-    """With its TLS handshake done."""
+    """A TCP connection whose TLS handshake is done."""
 
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
@@ -56,11 +57,14 @@ class _Stream(asyncio.Transport):
         self._protocol = protocol
         self._below = below
         self._wake = wake
-        self._is_reading, self._is_full, self._is_closing = True, False, False
+        self._is_reading = True
+        self._is_full = False
+        self._is_closing = False
         protocol.connection_made(self)
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
-        if name == COUNTS and (counts := sent_counts(self._below)):
+        counts = sent_counts(self._below) if name == COUNTS else None
+        if counts:
             return counts[0], len(self.outgoing)
         return super().get_extra_info(name, default)
 
@@ -110,7 +114,7 @@ class _Stream(asyncio.Transport):
 
 
 class Link:
-    """The end that serves has `accept`, which makes the protocol for each new stream."""
+    """One end of a link. The end that serves has `accept`, which makes each stream's protocol."""
 
     def __init__(
         self, connection: Connection, accept: Callable[[], asyncio.Protocol] | None = None
@@ -207,7 +211,8 @@ class Link:
             await self._awake.wait()
 
     def _take_turn(self, number: int, stream: _Stream) -> None:
-        h2, left = self._h2, _TURN
+        h2 = self._h2
+        left = _TURN
         if stream.unacknowledged and stream.is_reading():
             h2.acknowledge_received_data(stream.unacknowledged, number)
             stream.unacknowledged = 0

@@ -11,7 +11,8 @@ from node.nat.link import Link
 # With every place taken, the link that has carried least makes room this often.
 _TURNOVER_SECONDS = 60.0
 # A pause doubles with each failure in a row. Routers do not change, but a busy peer does.
-UNPUNCHABLE_SECONDS, BUSY_SECONDS = 600.0, 4.0
+UNPUNCHABLE_SECONDS = 600.0
+BUSY_SECONDS = 4.0
 _MAX_DOUBLINGS = 4
 _MAX_REMEMBERED = 4096
 
@@ -27,11 +28,13 @@ class LinkTable:
 
     def has_room(self, promised: int = 0) -> bool:
         is_due = self._clock() - self._last_turnover >= _TURNOVER_SECONDS
-        return len(self.links) + promised < self._size + is_due
+        places = self._size + 1 if is_due else self._size
+        return len(self.links) + promised < places
 
     def put(self, key: str, link: Link) -> None:
         if key not in self.links and len(self.links) >= self._size:
-            self.links.pop(min(self.links, key=lambda each: self.links[each].carried)).close()
+            idlest = min(self.links, key=lambda each: self.links[each].carried)
+            self.links.pop(idlest).close()
             self._last_turnover = self._clock()
             for each in self.links.values():
                 each.carried //= 2
@@ -54,6 +57,8 @@ class _Pause:
 
 
 class PunchBackoff:
+    """The peers to which a hole punch has failed, and until when not to try again."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._pauses: dict[str, _Pause] = {}

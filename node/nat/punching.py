@@ -16,15 +16,16 @@ from node.protocol.peer import Address
 from node.runtime.addresses import ANYWHERE
 from node.runtime.concurrency import background
 
-LOOK_PROTOCOL = "/intellect/look/1.0.0"
+BINDING_PROTOCOL = "/intellect/look/1.0.0"
 # Long enough for the system to repeat an unanswered packet twice.
 PUNCH_SECONDS = 5.0
-_LOOK_SECONDS = 4.0
+_BINDING_SECONDS = 4.0
 # Some routers answer an early packet with a reset.
 _RETRY_SECONDS = (0.05, 0.3)
 # In libp2p's multistream-select, where each line follows its length, and is echoed if accepted.
 _GREETING = b"".join(
-    bytes([len(line) + 1]) + line.encode() + b"\n" for line in ("/multistream/1.0.0", LOOK_PROTOCOL)
+    bytes([len(line) + 1]) + line.encode() + b"\n"
+    for line in ("/multistream/1.0.0", BINDING_PROTOCOL)
 )
 
 
@@ -38,20 +39,19 @@ class ObservedAddress:
 
 async def binding_request(server: Address, port: int = 0) -> ObservedAddress:
     """Ask a DHT server how this port, or a new one, looks from there."""
+    loop = asyncio.get_running_loop()
+    answer = b""
     try:
-        with ExitStack() as stack:
-            end = stack.enter_context(_bound(server.version, port))
-            async with asyncio.timeout(_LOOK_SECONDS):
-                loop, answer = asyncio.get_running_loop(), b""
+        with _bound(server.version, port) as end:
+            async with asyncio.timeout(_BINDING_SECONDS):
                 await loop.sock_connect(end, (server.ip, server.port))
                 await loop.sock_sendall(end, _GREETING)
                 while len(answer) < 256 and (data := await loop.sock_recv(end, 256)):
-                    answer = answer + data
+                    answer += data
                     if not _GREETING.startswith(answer[: len(_GREETING)]):
-                        raise Unavailable(f"{server.ip} arranges no meetings")
-            return ObservedAddress(
-                Address(*end.getsockname()[:2]), decode(answer[len(_GREETING) :], Address)
-            )
+                        raise Unavailable(f"{server.ip} is no address reflector")
+            own = Address(*end.getsockname()[:2])
+            return ObservedAddress(own, decode(answer[len(_GREETING) :], Address))
     except (OSError, Refused) as error:
         raise Unavailable(f"{server.ip} does not answer") from error
 
@@ -65,7 +65,8 @@ async def punch(port: int, far: Address) -> socket.socket:
         while True:
             with suppress(OSError), _bound(far.version, port) as end:
                 await loop.sock_connect(end, (far.ip, far.port))
-                return made.put_nowait(end.dup())
+                made.put_nowait(end.dup())
+                return
             await asyncio.sleep(random.uniform(*_RETRY_SECONDS))
 
     async def accept() -> None:
@@ -74,7 +75,10 @@ async def punch(port: int, far: Address) -> socket.socket:
             listener.listen()
             while True:
                 end, (ip, *_) = await loop.sock_accept(listener)
-                made.put_nowait(end) if ip == far.ip else end.close()
+                if ip == far.ip:
+                    made.put_nowait(end)
+                else:
+                    end.close()
 
     try:
         async with asyncio.timeout(PUNCH_SECONDS), background(connect(), accept()):
@@ -85,10 +89,9 @@ async def punch(port: int, far: Address) -> socket.socket:
 
 
 def _bound(version: int, port: int) -> socket.socket:
+    family = socket.AF_INET6 if version == 6 else socket.AF_INET
     with ExitStack() as stack:
-        end = stack.enter_context(
-            socket.socket(socket.AF_INET6 if version == 6 else socket.AF_INET)
-        )
+        end = stack.enter_context(socket.socket(family))
         end.setblocking(False)
         # A new port is chosen before it is shared, so that it is nobody else's.
         if not port:

@@ -1,13 +1,13 @@
-"""A line in words, for `doctor` and `status`."""
+"""A node's reachability in words, for `doctor` and `status`."""
 
 from node.nat.hole_puncher import HolePuncher
 from node.nat.monitor import ReachabilityMonitor
-from node.nat.probe import Kind
+from node.nat.probe import NatKind
 from node.nat.rendezvous_client import RendezvousClient
 from node.runtime.addresses import version_of
 from node.runtime.status import NatReport
 
-_KINDS: dict[Kind, str] = {
+_KINDS: dict[NatKind, str] = {
     "public": "open to connections",
     "forwarded": "behind a router that forwards its ports",
     "firewall": "behind a firewall",
@@ -20,38 +20,51 @@ _KINDS: dict[Kind, str] = {
 
 
 def describe(
-    line: ReachabilityMonitor, rendezvous: RendezvousClient, hole_puncher: HolePuncher | None
+    monitor: ReachabilityMonitor, rendezvous: RendezvousClient, hole_puncher: HolePuncher | None
 ) -> NatReport:
-    reach = line.reach
     if hole_puncher is None:
         return NatReport({}, "not tested", "outbound only, as asked: it serves nothing")
-    kinds: dict[str, str] = {f"ipv{version_of(way.seen)}": way.kind for way in reach.ways}
-    ways = [f"IPv{version_of(way.seen)} {way.seen}, {_KINDS[way.kind]}" for way in reach.ways]
-    count, links = len({each.key for each in rendezvous.addresses}), len(hole_puncher.served.links)
-    reached = [f"reachable at {reach.hosts[0]}"] if reach.hosts else []
-    if count:
-        text = f"over connections that it opens when a peer asks (introducers: {count}"
-        reached.append(f"{text}, peers served: {links}, out of reach: {len(hole_puncher.pauses)})")
-    said = ", and ".join(reached) or "not at all, so it works but serves nothing"
-    text = "; ".join(ways) or f"not tested ({reach.why})"
-    return NatReport(kinds, text, said, _advice(line, count), links)
+    reachability = monitor.reachability
+    kinds: dict[str, str] = {}
+    found = []
+    for status in reachability.statuses:
+        version = version_of(status.seen)
+        kinds[f"ipv{version}"] = status.kind
+        found.append(f"IPv{version} {status.seen}, {_KINDS[status.kind]}")
+    servers = len({each.key for each in rendezvous.addresses})
+    links = len(hole_puncher.served.links)
+    reached = []
+    if reachability.hosts:
+        reached.append(f"reachable at {reachability.hosts[0]}")
+    if servers:
+        reached.append(
+            f"over connections that it opens when a peer asks (rendezvous servers: {servers}, "
+            f"peers served: {links}, out of reach: {len(hole_puncher.backoff)})"
+        )
+    return NatReport(
+        kinds,
+        "; ".join(found) or f"not tested ({reachability.why})",
+        ", and ".join(reached) or "not at all, so it works but serves nothing",
+        _advice(monitor, has_rendezvous=servers > 0),
+        links,
+    )
 
 
-def _advice(line: ReachabilityMonitor, rendezvous: int) -> str:
-    reach, mapping = line.reach, line.mapping
-    if reach.is_dialled:
+def _advice(monitor: ReachabilityMonitor, has_rendezvous: bool) -> str:
+    if monitor.reachability.is_dialled:
         return ""
+    statuses = monitor.reachability.statuses
     advice = []
-    if not rendezvous:
-        advice.append("no bootstrap or peer arranges meetings; they may need an upgrade")
+    if not has_rendezvous:
+        advice.append("no bootstrap or peer is a rendezvous server; they may need an upgrade")
     ports = "two ports that you fix with --listen and --https-port"
-    if reach.ways and reach.ways[0].kind == "firewall":
+    if statuses and statuses[0].kind == "firewall":
         advice.append(f"to be reachable, have the firewall admit {ports}")
-    elif mapping:
-        cause = mapping.problem or "the router mapped the ports, but more stands in the way"
+    elif monitor.mapping:
+        cause = monitor.mapping.problem or "the router mapped the ports, but more stands in the way"
         advice.append(f"{cause}; try forwarding {ports}")
     else:
         advice.append(f"to be reachable, pass --upnp, or have the router forward {ports}")
-    if all(version_of(way.seen) == 4 and way.kind != "port-preserving" for way in reach.ways):
-        advice.append("with IPv6 it could meet more peers")
+    if all(version_of(each.seen) == 4 and each.kind != "port-preserving" for each in statuses):
+        advice.append("with IPv6 it could punch through to more peers")
     return "; ".join(advice)

@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class PortMapping:
-    """`ip` is the router's outer address while the ports are mapped. Else `problem` says why."""
+    """Ports that the router is asked to forward.
+
+    `ip` is the router's outer address while they are mapped. Otherwise `problem` says why not.
+    """
 
     def __init__(self, ports: Sequence[int]) -> None:
         self.ip: str | None = None
@@ -29,9 +32,11 @@ class PortMapping:
     async def renew(self) -> None:
         before = self.ip, self.problem
         try:
-            self.ip, self.problem = await asyncio.to_thread(self._map), ""
+            self.ip = await asyncio.to_thread(self._map)
+            self.problem = ""
         except Exception as error:  # The library raises nothing narrower.
-            self.ip, self.problem = None, f"the router mapped no ports by UPnP ({error!s:.100})"
+            self.ip = None
+            self.problem = f"the router mapped no ports by UPnP ({error!s:.100})"
         if (self.ip, self.problem) != before:
             ports = " and ".join(map(str, self._ports))
             log.info("%s", self.problem or f"the router forwards the ports {ports} of {self.ip}")
@@ -50,10 +55,12 @@ class PortMapping:
             router.selectigd()
         except Exception as error:
             raise ConnectionError("none answers, or it has no public address itself") from error
-        self._router, self._mapped = router, set()
+        self._router = router
+        self._mapped = set()
         for port in self._ports:
-            own = (router.lanaddr, port)
-            router.addportmapping(port, "TCP", *own, "intellect-node", "", _LEASE_SECONDS)
+            router.addportmapping(
+                port, "TCP", router.lanaddr, port, "intellect-node", "", _LEASE_SECONDS
+            )
             self._mapped.add(port)
         return str(ipaddress.ip_address(router.externalipaddress()))
 

@@ -5,7 +5,7 @@ from node.protocol.ledger import LedgerEntry
 
 
 class Bans:
-    """The head names the latest at once, and the ledger has them all."""
+    """The banned keys. The head names the latest at once, and the ledger has them all."""
 
     def __init__(self, heads: Heads) -> None:
         self._heads = heads

@@ -11,11 +11,12 @@ from node.net.budget import Reservation
 from node.net.progress import Moved, has_unsent, unheeded, watching
 
 #: The header of an answer that may open with `FILLER` bytes, which no message opens with.
-FILLED, FILLER = "Filler", b"\xc0"
+FILLED = "Filler"
+FILLER = b"\xc0"
 
 
 class Bodies:
-    """Of one request and its answer. `on_moved` is told of the bytes of both."""
+    """The bodies of one request and of its answer. `on_moved` is told of the bytes of both."""
 
     def __init__(self, request: web.Request, hold: Reservation) -> None:
         self.on_moved: Moved = unheeded
@@ -30,13 +31,14 @@ class Bodies:
             raise Refused("oversized", f"a body of {promised} bytes; limit {limit}")
         self._hold.resize(promised)  # A slow sender learns now that there is no room.
         self._hold.resize(0)
-        chunks, size = [], 0
+        chunks: list[bytes] = []
+        size = 0
         try:
             async with self._hold.moving(), watching(self._moved) as watch:
                 async for chunk in self._request.content.iter_any():
                     chunks.append(chunk)
                     watch.moved(len(chunk))
-                    size = size + len(chunk)
+                    size += len(chunk)
                     if size > limit:
                         raise Refused("oversized", f"a body of more than {limit} bytes")
                     self._hold.resize(size)
@@ -53,17 +55,18 @@ class Bodies:
 
     async def flush(self) -> None:
         """Wait until what was written has left. On a slow line that is minutes after `send`."""
-        transport, pause = self._request.transport, 0.002
+        transport = self._request.transport
         if not has_unsent(transport):
             return
         async with self._hold.moving(), watching(self._moved) as watch:
             watch.follow(transport)
+            pause = 0.002
             while has_unsent(transport):
                 pause = min(1.1 * pause, 0.1)
                 await asyncio.sleep(pause)
 
     async def fill(self, onward: asyncio.Event) -> None:
-        """Tell a waiting caller, a byte at a time, that its call is moving beyond this relay."""
+        """Tell a waiting caller, a byte at a time, that its RPC is moving beyond this relay."""
         while await onward.wait():
             onward.clear()
             if not self.response.prepared:

@@ -1,24 +1,27 @@
-"""The memory that other people's calls may take: arriving, held, handled or on their way back.
+"""The memory that other people's RPCs may take: arriving, held, handled or on their way back.
 
-Small calls have a room of their own, so large ones never keep them out. A key or an address may
+Small RPCs have a room of their own, so large ones never keep them out. A key or an address may
 hold only a share of what is still free, so there is room for a newcomer however many press in.
 """
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import NamedTuple
 
 from node.errors import Busy
 from node.net import progress
 from node.protocol.fields import KiB, MiB
+from node.runtime.concurrency import loop_time
 
-SMALL_ROOM, LARGE_ROOM = 32 * MiB, 224 * MiB
-# A relay that is full of calls must still take the owner's replies, which empty it.
+SMALL_ROOM = 32 * MiB
+LARGE_ROOM = 224 * MiB
+# A relay that is full of RPCs must still take the owner's replies, which empty it.
 _OWNERS_EXTRA = 0.25
-_KEY_SHARE, _ADDRESS_SHARE = 0.5, 1.0
-# Even an empty call has a task and a future, so this bounds their number.
+_KEY_SHARE = 0.5
+_ADDRESS_SHARE = 1.0
+# Even an empty RPC has a task and a future, so this bounds their number.
 _LEAST_SIZE = 4 * KiB
 
 
@@ -42,17 +45,24 @@ class _Room:
                 del self._by_holder[holder]
 
 
+class _Transfer(NamedTuple):
+    pace: progress.Pace
+    timeout: asyncio.Timeout
+
+
 class Reservation:
-    """One call's part of the budget."""
+    """One RPC's part of the budget."""
 
     def __init__(
         self, small: _Room, large: _Room, moving: set["Reservation"], shares: dict[str, float]
     ) -> None:
-        self._small, self._large = small, large
+        self._small = small
+        self._large = large
         self._moving = moving
         self._shares = shares
-        self._room, self._size = small, 0
-        self._transfer: tuple[progress.Pace, asyncio.Timeout] | None = None
+        self._room = small
+        self._size = 0
+        self._transfer: _Transfer | None = None
 
     def resize(self, size: int) -> None:
         if not self.try_resize(size):
@@ -69,7 +79,8 @@ class Reservation:
                 laggards.pop()._give_way()
             if not room.fits(size, self._shares):
                 return False
-        self._room, self._size = room, size
+        self._room = room
+        self._size = size
         room.add(size, self._shares)
         return True
 
@@ -81,7 +92,8 @@ class Reservation:
     async def moving(self) -> AsyncIterator[None]:
         """Ends the block with `TimeoutError` if its transfer lags while another needs the room."""
         async with asyncio.timeout(None) as timeout:
-            self._transfer = progress.Pace(progress.LAG_RATE, progress.LAG_SECONDS), timeout
+            pace = progress.Pace(progress.LAG_RATE, progress.LAG_SECONDS)
+            self._transfer = _Transfer(pace, timeout)
             self._moving.add(self)
             try:
                 yield
@@ -91,21 +103,24 @@ class Reservation:
 
     def moved(self, size: int) -> None:
         if self._transfer:
-            self._transfer[0].moved(size)
+            self._transfer.pace.moved(size)
 
     def _lags(self) -> bool:
-        return bool(self._size and self._transfer and self._transfer[0].until < time.monotonic())
+        return bool(self._size and self._transfer and self._transfer.pace.until < loop_time())
 
     def _give_way(self) -> None:
         self.release()
         self._moving.discard(self)
         if self._transfer:
-            self._transfer[1].reschedule(0)
+            self._transfer.timeout.reschedule(0)
 
 
 class BufferBudget:
+    """The two rooms of one run's server."""
+
     def __init__(self) -> None:
-        self._small, self._large = _Room(SMALL_ROOM), _Room(LARGE_ROOM)
+        self._small = _Room(SMALL_ROOM)
+        self._large = _Room(LARGE_ROOM)
         self._moving: set[Reservation] = set()
 
     @property

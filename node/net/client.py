@@ -6,33 +6,68 @@ import logging
 import socket
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import cast
+from typing import Protocol
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 
 from node.errors import Busy, Refused, Unavailable
-from node.nat.connector import LinkConnector
-from node.nat.hole_puncher import HolePuncher
 from node.net.bodies import FILLED, FILLER
 from node.net.peers import MAX_PEERS, Peer, Peers
 from node.net.progress import SMALL_SIZE, Moved, TransferProgress, keep_alive, unheeded, watching
 from node.net.uploads import Uploads
-from node.protocol.envelope import Key
+from node.protocol.envelope import Key, Signed
 from node.protocol.fields import KiB, short
 from node.protocol.peer import NodeRecord, Pass
 from node.runtime.addresses import Scope, resolve
 
 # A handshake takes two round trips, and each takes seconds on a line that is full.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10.0)
-# Longer than between two heartbeats, which would otherwise each cost a TLS handshake.
-_KEEP_SECONDS = 30.0
+#: Longer than between two heartbeats, which would otherwise each cost a TLS handshake.
+KEEP_SECONDS = 30.0
 _NO_LINGERING = struct.pack("ii", 1, 0)
 
 log = logging.getLogger(__name__)
+
+
+class Links(Protocol):
+    """Connections to peers that cannot be dialled. `node.nat` makes them."""
+
+    @property
+    def connector(self) -> aiohttp.BaseConnector:
+        """It connects to the URLs that `reach` gives."""
+
+    def has_link(self, record: Signed[NodeRecord]) -> bool: ...
+
+    def may_reach(self, record: Signed[NodeRecord], is_needed: bool) -> bool:
+        """Whether `reach` is worth a try."""
+
+    async def reach(self, record: Signed[NodeRecord], is_needed: bool) -> str:
+        """The URL of the peer's server, over a link. Raises `Unavailable` if none can be made."""
+
+
+class PeerClient(Protocol):
+    """How requests get to the peers of one run: `RunClient`, or a simulated network."""
+
+    async def ask(
+        self,
+        peer: Peer,
+        path: str,
+        limit: int,
+        body: bytes | None = None,
+        wait: float = 0,
+        on_moved: Moved = unheeded,
+    ) -> bytes | None:
+        """As `Client.request`. It tells `Peers` that the peer `succeeded` or `failed`.
+
+        It raises only `Unavailable`. `Busy` is one, but does not count as a failure.
+        """
+
+    def drop(self, peer: Peer, refusal: Refused) -> Unavailable:
+        """Have `Peers` drop a peer that broke a rule. Returns the error for the caller to raise."""
 
 
 @dataclass
@@ -78,7 +113,7 @@ class _Upload(aiohttp.Payload):
 
 
 @dataclass(frozen=True)
-class _Path:
+class _Way:
     """One way to a peer: by a host in its record, or else by a link."""
 
     session: aiohttp.ClientSession
@@ -88,14 +123,14 @@ class _Path:
 
 
 class Client:
-    """Without `hole_puncher` it asks only the peers that it can dial."""
+    """A node's HTTPS client. Without `links` it asks only the peers that it can dial."""
 
     def __init__(
         self,
         key: Key,
         dialling: aiohttp.ClientSession,
-        linking: aiohttp.ClientSession,
-        hole_puncher: HolePuncher | None,
+        linking: aiohttp.ClientSession | None,
+        links: Links | None,
         uploads: Uploads,
         scope: Scope,
     ) -> None:
@@ -106,18 +141,17 @@ class Client:
         self._key = key
         self._dialling = dialling
         self._linking = linking
-        self._hole_puncher = hole_puncher
-        self._line = lru_cache(2 * MAX_PEERS)(self._new_line)
+        self._links = links
+        self._state_of = lru_cache(2 * MAX_PEERS)(self._new_state)
 
     def show_invite(self, invite: bytes | None) -> None:
         """With every request from now on, for a run that is served to its members only."""
         self._invite = invite
 
     def may_reach(self, peer: Peer) -> bool:
-        hole_puncher, record = self._hole_puncher, peer.record
-        return bool(
-            record.body.hosts or (hole_puncher and hole_puncher.may_reach(record, peer.is_needed))
-        )
+        if peer.record.body.hosts:
+            return True
+        return self._links is not None and self._links.may_reach(peer.record, peer.is_needed)
 
     async def request(
         self,
@@ -133,28 +167,28 @@ class Client:
         `limit` is the most bytes that the answer may have, and `wait` how long the peer may hold
         the request before it answers. `on_moved` hears of the bytes in both directions.
         """
-        line = self._line(peer.record.body)
-        headers = dict(line.headers)
+        server = self._state_of(peer.record.body)
+        headers = dict(server.headers)
         if self._invite:
             headers["Invite"] = base64.b64encode(self._invite).decode()
 
-        async def send(route: _Path) -> bytes | None:
+        async def send(way: _Way) -> bytes | None:
             async with watching(on_moved) as progress:
                 upload = _Upload(body, self._uploads, progress, wait) if body else None
                 progress.allow(0 if upload else wait)
                 try:
-                    async with route.session.request(
+                    async with way.session.request(
                         "GET" if body is None else "POST",
-                        f"{route.url}/v1/{path}",
+                        f"{way.url}/v1/{path}",
                         data=upload,
                         headers=headers,
-                        ssl=line.pin,
+                        ssl=server.pin,
                         timeout=_TIMEOUT,
                         allow_redirects=False,
                     ) as response:
-                        if route.ip:
-                            line.hosts.sort(key=route.host.__ne__)
-                            self._scope.met(route.ip)
+                        if way.ip:
+                            server.hosts.sort(key=lambda host: host != way.host)
+                            self._scope.met(way.ip)
                         answer = await _read(response, limit, progress)
                         self.received += len(answer or b"")
                         return answer
@@ -163,35 +197,35 @@ class Client:
                         upload.abandon()
 
         cause = "it has no address that may be dialled from here"
-        async with aclosing(self._routes(peer, line.hosts)) as routes:
-            async for route in routes:
+        async with aclosing(self._ways(peer, server.hosts)) as ways:
+            async for way in ways:
                 try:
-                    return await send(route)
+                    return await send(way)
                 except aiohttp.ServerFingerprintMismatch:
                     cause = "its certificate is not the one in its record"
                 except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError):
-                    cause = f"cannot connect to {route.url.partition('//')[2]}"
+                    cause = f"cannot connect to {way.url.partition('//')[2]}"
                 except (aiohttp.ClientError, TimeoutError) as error:
                     cause = str(error) or "it stalled"
                     break
         raise Unavailable(f"peer {short(peer.key)}: {cause}")
 
-    async def _routes(self, peer: Peer, hosts: list[str]) -> AsyncGenerator[_Path, None]:
+    async def _ways(self, peer: Peer, hosts: list[str]) -> AsyncGenerator[_Way, None]:
         """Names are resolved here, so that what is judged is what is dialled."""
-        record, hole_puncher = peer.record, self._hole_puncher
-        if not (hole_puncher and hole_puncher.link_to(record)):
+        record, links = peer.record, self._links
+        if not (links and links.has_link(record)):
             for host in list(hosts):
                 for ip in filter(self._scope.allows, await resolve(host)):
                     authority = f"[{ip}]" if ":" in ip else ip
-                    yield _Path(self._dialling, f"https://{authority}:{record.body.port}", host, ip)
-        if hole_puncher and (record.body.rendezvous or hole_puncher.link_to(record)):
+                    yield _Way(self._dialling, f"https://{authority}:{record.body.port}", host, ip)
+        if links and self._linking and (record.body.rendezvous or links.has_link(record)):
             try:
-                link = await hole_puncher.reach(record, peer.is_needed)
+                url = await links.reach(record, peer.is_needed)
             except Unavailable as error:
                 raise Unavailable(f"peer {short(peer.key)}: {error}") from error
-            yield _Path(self._linking, cast(LinkConnector, self._linking.connector).url_of(link))
+            yield _Way(self._linking, url)
 
-    def _new_line(self, record: NodeRecord) -> _ServerState:
+    def _new_state(self, record: NodeRecord) -> _ServerState:
         token = base64.b64encode(self._key.sign(Pass(record.certificate)).raw).decode()
         pin = aiohttp.Fingerprint(bytes.fromhex(record.certificate))
         return _ServerState(list(record.hosts), pin, {"Authorization": f"Pass {token}"})
@@ -265,15 +299,18 @@ async def _read(
         if response.status in (409, 429):
             raise Busy(text)
         raise aiohttp.ClientError(f"HTTP {response.status} {text}")
-    chunks, size = [], 0
+    chunks: list[bytes] = []
+    size = 0
     async for chunk in response.content.iter_any():
-        if not size and FILLED in response.headers and not (chunk := chunk.lstrip(FILLER)):
-            progress.moved(0)
-            continue
+        if not size and FILLED in response.headers:
+            chunk = chunk.lstrip(FILLER)
+            if not chunk:
+                progress.moved(0)
+                continue
         progress.allow(0)
         progress.moved(len(chunk))
         chunks.append(chunk)
-        size = size + len(chunk)
+        size += len(chunk)
         if size > limit:
             raise Refused("oversized", f"an answer of more than {limit} bytes")
     return b"".join(chunks)
@@ -281,7 +318,7 @@ async def _read(
 
 @asynccontextmanager
 async def open_client(
-    key: Key, uploads: Uploads, scope: Scope | None = None, hole_puncher: HolePuncher | None = None
+    key: Key, uploads: Uploads, scope: Scope | None = None, links: Links | None = None
 ) -> AsyncIterator[Client]:
     new_session = partial(
         aiohttp.ClientSession,
@@ -292,11 +329,12 @@ async def open_client(
     )
     direct = aiohttp.TCPConnector(
         limit=0,
-        keepalive_timeout=_KEEP_SECONDS,
+        keepalive_timeout=KEEP_SECONDS,
         socket_factory=lambda found: keep_alive(socket.socket(*found[:3])),
     )
-    async with (
-        new_session(connector=direct) as dialling,
-        new_session(connector=LinkConnector(_KEEP_SECONDS)) as linking,
-    ):
-        yield Client(key, dialling, linking, hole_puncher, uploads, scope or Scope())
+    async with AsyncExitStack() as stack:
+        dialling = await stack.enter_async_context(new_session(connector=direct))
+        linking = None
+        if links:
+            linking = await stack.enter_async_context(new_session(connector=links.connector))
+        yield Client(key, dialling, linking, links, uploads, scope or Scope())

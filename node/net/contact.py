@@ -1,4 +1,4 @@
-"""A node's line to one run's owner and peers. It needs only the run's id, and not its record."""
+"""What a node needs to be in touch with one run's owner and peers."""
 
 from pathlib import Path
 
@@ -20,7 +20,10 @@ def head_path(folder: Path) -> Path:
 
 
 class Contact:
-    """`folder` is the run's own in the home. `is_listed` says that the run was found in the DHT."""
+    """A run's head, peers and client. It needs only the run's id, and not its record.
+
+    `folder` is the run's own in the home. `is_listed` says that the run was found in the DHT.
+    """
 
     def __init__(
         self,
@@ -33,24 +36,24 @@ class Contact:
     ) -> None:
         self.run = run
         self.is_owner = own_key == run.signer
-        self.heads = heads = Heads(run, head_path(folder), is_listed)
-        self.bans = bans = Bans(heads)
-        self.peers = peers = Peers(
+        self.heads = Heads(run, head_path(folder), is_listed)
+        self.bans = Bans(self.heads)
+        self.peers = Peers(
             own_key,
             run.digest,
             run.signer,
             blocklist,
-            named_relays=heads.named_relays,
+            named_relays=self.heads.named_relays,
             may_reach=client.may_reach,
-            is_shunned=lambda key: not heads.is_public and key in bans,
+            is_shunned=lambda key: not self.heads.is_public and key in self.bans,
         )
         self.budget = BufferBudget()
-        self.client = RunClient(client, run.digest, peers)
-        self.exchange = PeerExchange(heads, peers, self.client)
+        self.client = RunClient(client, run.digest, self.peers)
+        self.exchange = PeerExchange(self.heads, self.peers, self.client)
         #: For whenever this node is a relay.
         self.rpc_queue = RpcQueue()
 
-    def site(
+    def served_run(
         self,
         scope: Scope,
         look_up: LookUp,

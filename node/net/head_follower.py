@@ -1,17 +1,16 @@
 """Long-polls for the run's next head, at more peers than one when the first is in doubt."""
 
-import asyncio
-import time
-from collections.abc import Callable, Coroutine
-from typing import Any
+import math
+from collections.abc import Awaitable, Callable
 
 from node.net.heads import Heads
+from node.net.hedging import Attempt, HedgedRequest
 from node.net.peers import Peer, Peers
-from node.net.ranking import Ranking
-from node.runtime.concurrency import task_group
+from node.runtime.concurrency import loop_time
 
 #: Another peer is asked after three times the usual gap between heads, within these bounds.
-HEDGE_SECONDS, _LONGEST_HEDGE_SECONDS = 0.5, 5.0
+HEDGE_SECONDS = 0.5
+_LONGEST_HEDGE_SECONDS = 5.0
 #: How far behind the first news of a head a peer may be.
 GRACE_SECONDS = 0.5
 # A peer that never holds a poll must not spin us.
@@ -20,64 +19,105 @@ _MAX_POLLS = 32
 _AVERAGING = 0.3
 _KIND = "head"
 
+#: The peers that may be polled now, out of the owner and its relays.
+Candidates = Callable[[], list[Peer]]
 #: Whether the peer gave a head with a sequence number above this one.
-Poll = Callable[[Peer, int], Coroutine[Any, Any, bool]]
+Poll = Callable[[Peer, int], Awaitable[bool]]
 
 
-class HeadFollower:
+async def follow_head(heads: Heads, peers: Peers, candidates: Candidates, poll: Poll) -> None:
+    gap = 0.0
+    while True:
+        asked, started = heads.sequence, loop_time()
+        request = _HedgedHeadPoll(heads, peers, candidates, poll, gap)
+        await request.hedge()
+        if request.waited is not None:
+            gap += _AVERAGING * (request.waited - gap)
+        await heads.after(asked, started + _PAUSE_SECONDS - loop_time())
+
+
+class _HedgedHeadPoll(HedgedRequest[Attempt]):
+    """The policy for one head. The first peer that is asked is the lead.
+
+    It is over when there is a newer head, from wherever, or the lead's poll has ended without one.
+    """
+
     def __init__(
-        self, heads: Heads, peers: Peers, candidates: Callable[[], list[Peer]], poll: Poll
+        self, heads: Heads, peers: Peers, candidates: Candidates, poll: Poll, usual_gap: float
     ) -> None:
+        super().__init__(peers.changes, heads.changes)
+        #: How long the head took to come after the lead was asked, if it came.
+        self.waited: float | None = None
         self._heads = heads
         self._peers = peers
+        self._ranking = peers.ranking
         self._candidates = candidates
         self._poll = poll
-        self._ranking = Ranking(peers)
-        self._gap = 0.0
+        self._usual_gap = usual_gap
+        self._sequence = heads.sequence
+        self._lead: Attempt | None = None
+        self._asked: set[str] = set()
+        self._delivered: list[str] = []
+        self._paused_until = -math.inf
 
-    async def run(self) -> None:
-        while True:
-            while not (candidates := self._candidates()):
-                await self._peers.changes.until(self._candidates, 1.0)
-            await self._round(self._ranking.order(candidates, _KIND, ventures=True)[0])
+    def is_over(self) -> bool:
+        has_lead_ended = self._lead is not None and self._lead.peer.key not in self.open
+        return has_lead_ended or self._heads.sequence > self._sequence
 
-    async def _round(self, lead: Peer) -> None:
-        """Until there is a newer head, from wherever, or the lead's poll has ended without one."""
-        heads, ranking = self._heads, self._ranking
-        asked, started = heads.sequence, time.monotonic()
-        async with task_group() as group:
-            polls = {lead.key: (first := group.create_task(self._poll(lead, asked)))}
-            patience = HEDGE_SECONDS
-            if ranking.is_proven(lead.key, _KIND):
-                patience = min(max(patience, 3 * self._gap), _LONGEST_HEDGE_SECONDS)
-            while not await heads.after(asked, _PAUSE_SECONDS) and not first.done():
-                if time.monotonic() - started >= patience:
-                    for peer in self._next_to_ask(polls):
-                        polls[peer.key] = group.create_task(self._poll(peer, asked))
+    def next_choice_at(self, now: float) -> float:
+        if self._is_covered():
+            return math.inf
+        if now < self._paused_until:
+            return self._paused_until
+        return self._peers.next_route_at(now)
 
-            heard = time.monotonic()
-            if heads.sequence > asked:
-                self._gap += _AVERAGING * (heard - started - self._gap)
-                if not first.done():
-                    await asyncio.wait([first], timeout=GRACE_SECONDS)
-            lag = time.monotonic() - heard
-            delivered = [key for key, poll in polls.items() if poll.done() and poll.result()]
-            for key in delivered:
-                ranking.delivered(key, _KIND, lag if key == lead.key else 0.0)
-            # A poll that ends early and empty is no better than one that is never answered.
-            is_early = heard - started < _LONGEST_HEDGE_SECONDS
-            if lead.key not in delivered and (heads.sequence > asked or is_early):
-                ranking.missed(lead.key, _KIND, lag + min(heard - started, patience))
-            for poll in polls.values():
-                poll.cancel()
-
-    def _next_to_ask(self, polls: dict[str, asyncio.Task[bool]]) -> list[Peer]:
-        """None while the owner or two sure peers are being asked."""
-        asking = [key for key, poll in polls.items() if not poll.done()]
-        ranking, peers = self._ranking, self._peers
-        sure = [key for key in asking if ranking.is_proven(key, _KIND)]
-        if any(map(peers.is_owner, asking)) or len(sure) >= 2:
+    def choose(self, now: float) -> list[Attempt]:
+        if self._is_covered() or now < self._paused_until:
             return []
-        count = 1 if len(polls) < 2 or any(map(peers.is_trusted, asking)) else 2 * len(polls)
-        others = [peer for peer in self._candidates() if peer.key not in asking]
-        return ranking.order(others, _KIND)[: min(count, _MAX_POLLS - len(asking))]
+        idle = {peer.key: peer for peer in self._candidates() if peer.key not in self.open}
+        order = self._ranking.order(idle, _KIND, ventures=self._lead is None)
+        if not order:
+            return []
+        if self._lead is None:
+            self._lead = Attempt(idle[order[0]], now, now + self._patience(order[0]))
+            return [self._lead]
+        count = 1
+        if len(self._asked) >= 2 and not any(map(self._peers.policy.is_trusted, self.open)):
+            count = 2 * len(self._asked)  # One good relay may be among many deaf ones.
+        count = min(count, _MAX_POLLS - len(self.open))
+        if count:
+            self._paused_until = now + _PAUSE_SECONDS
+        return [Attempt(idle[key], now, self._paused_until) for key in order[:count]]
+
+    async def ask(self, attempt: Attempt) -> None:
+        self._asked.add(attempt.peer.key)
+        if await self._poll(attempt.peer, self._sequence):
+            self._delivered.append(attempt.peer.key)
+
+    async def conclude(self) -> None:
+        lead = self._lead
+        if lead is None:
+            return
+        heard = loop_time()
+        has_come = self._heads.sequence > self._sequence
+        if has_come:
+            self.waited = heard - lead.started
+            await self.wait_for(lead, GRACE_SECONDS)
+        lag = loop_time() - heard
+        for key in self._delivered:
+            self._ranking.delivered(key, _KIND, lag if key == lead.peer.key else 0.0)
+        # A poll that ends early and empty is no better than one that is never answered.
+        is_early = heard - lead.started < _LONGEST_HEDGE_SECONDS
+        if lead.peer.key not in self._delivered and (has_come or is_early):
+            waited = max(heard - lead.started, 0.0 if has_come else _PAUSE_SECONDS)
+            self._ranking.missed(lead.peer.key, _KIND, lag + min(waited, lead.due - lead.started))
+
+    def _patience(self, key: str) -> float:
+        if self._ranking.of(key).is_proven(_KIND):
+            return min(max(HEDGE_SECONDS, 3 * self._usual_gap), _LONGEST_HEDGE_SECONDS)
+        return HEDGE_SECONDS
+
+    def _is_covered(self) -> bool:
+        """Whether the owner or two proven peers are being asked."""
+        proven = [key for key in self.open if self._ranking.of(key).is_proven(_KIND)]
+        return len(proven) >= 2 or any(map(self._peers.policy.is_owner, self.open))

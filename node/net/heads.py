@@ -18,8 +18,9 @@ def stored_owner(path: Path, run_id: str) -> str | None:
 
 
 class Heads:
-    """`path` keeps the last one, so that no peer can replay an older head after a restart.
+    """The newest head of a run, and a way to wait for the next.
 
+    `path` keeps the last one, so that no peer can replay an older head after a restart.
     `is_listed` says that the run was found in the DHT, which counts until a head says otherwise.
     """
 
@@ -32,7 +33,8 @@ class Heads:
         self._floor = 0
         with suppress(OSError, Refused):
             stored = self.open(path.read_bytes()).body
-            self._floor, self.is_public = stored.sequence, is_listed and stored.public
+            self._floor = stored.sequence
+            self.is_public = is_listed and stored.public
 
     @property
     def current(self) -> Head:
@@ -72,7 +74,8 @@ class Heads:
             with suppress(OSError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(self._path, head.raw, durable=False)
-        self.signed, self.is_public = head, head.body.public
+        self.signed = head
+        self.is_public = head.body.public
         self.changes.notify()
         return True
 

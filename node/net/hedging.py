@@ -1,200 +1,104 @@
-"""One call on its way to the owner: through the best route, and others if that one is slow."""
+"""A hedged request: ask one peer, ask more when it is overdue, and take what comes first.
+
+It has three policies: `hedged_rpc.py`, `head_follower.py` and `node/transfer/blobs.py`.
+"""
 
 import asyncio
-import time
-from collections import Counter
-from collections.abc import Callable
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from node.errors import Busy, Refused, Unavailable
-from node.net import progress, rpc_queue
-from node.net.client import RunClient
-from node.net.peers import Peer, Peers
-from node.net.ranking import Ranking
-from node.protocol.fields import KiB, MiB, short
-from node.protocol.pool import MAX_MESSAGE_SIZE
-from node.protocol.replies import RpcReply
-from node.runtime.concurrency import Condition, task_group
-
-#: A small call gets a second route after three times its usual time, within these bounds.
-HEDGE_SECONDS, _LONGEST_HEDGE_SECONDS = 0.5, 10.0
-# A large one may stand still for a few ticks, and for as long as the owner takes to read it.
-_STILL_TICKS, _READING_RATE = 3, 2 * MiB
-# A stranger may only seem to be at work, so it gets no longer than an eighth of 1 Mbit/s needs.
-_STRANGERS_RATE = 16 * KiB
-_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 8.0
-_LOOK_SECONDS = 0.25
+from node.net.peers import Peer
+from node.runtime.concurrency import Condition, loop_time, task_group
 
 
-@dataclass(frozen=True)
-class Rpc:
-    """A call as its routes see it. `read` raises `Refused` for what is not the owner's reply."""
+@dataclass(eq=False)
+class Attempt:
+    """The request at one peer. No other is asked before it is `due`, which may be put off."""
 
-    message: bytes
-    read: Callable[[bytes], RpcReply]
-    kind: str
-    #: The owner may hold it for a poll, so a deaf route looks like a good one for that long.
-    is_held: bool = False
-    #: The reply may be large.
-    brings_files: bool = False
-
-    @property
-    def bulk(self) -> int:
-        """The most bytes that it may have to move, or 0 if they are few."""
-        if self.brings_files:
-            return MAX_MESSAGE_SIZE
-        return len(self.message) if len(self.message) > progress.SMALL_SIZE else 0
+    peer: Peer
+    started: float
+    due: float
 
 
-class _Attempt:
-    """No other route is asked before it is `due`. Bulk that moves puts that off."""
-
-    task: asyncio.Task[None]
-
-    def __init__(self, rpc: Rpc, patience: float, is_trusted: bool, started: float) -> None:
-        self.started = started
-        self.due = started + patience
-        self.has_moved = False
-        self._size = 0
-        self._bulk = rpc.bulk
-        self._slack = progress.LAG_SECONDS if rpc.brings_files else patience
-        rate = progress.LAG_RATE if is_trusted else _STRANGERS_RATE
-        self._latest = self.due + rpc.bulk / rate
-
-    def moved(self, size: int) -> None:
-        if self._bulk:
-            now = time.monotonic()
-            bought = size / progress.LAG_RATE if size else self._slack
-            due = min(max(now, self.due) + bought, now + self._slack, self._latest)
-            self.due = max(self.due, due)
-            self._size += size
-            self.has_moved |= not size or self._size > progress.SMALL_SIZE
+A = TypeVar("A", bound=Attempt)
 
 
-class HedgedRequest:
-    """`on_cut_off` is given the cause whenever every known route has failed."""
+class HedgedRequest(ABC, Generic[A]):
+    """The attempts of one request. A subclass is the policy: whom to ask, and when it is over.
 
-    def __init__(
-        self,
-        rpc: Rpc,
-        peers: Peers,
-        client: RunClient,
-        ranking: Ranking,
-        on_cut_off: Callable[[str], None],
-    ) -> None:
-        self._rpc = rpc
-        self._peers = peers
-        self._client = client
-        self._ranking = ranking
-        self._on_cut_off = on_cut_off
-        self._open: dict[str, _Attempt] = {}
-        self._failures: Counter[str] = Counter()
-        self._retry_at: dict[str, float] = {}
-        self._cause = "no relay or owner is known"
-        self._won: tuple[str, RpcReply] | None = None
-        self._changes = Condition()
+    Between decisions it sleeps until a deadline, the end of an attempt, or a change of `watched`.
+    """
 
-    async def run(self) -> tuple[str, RpcReply]:
-        """The key of the route that was first, and the owner's reply."""
+    def __init__(self, *watched: Condition) -> None:
+        #: The attempts that are under way, by their peer's key, the oldest first.
+        self.open: dict[str, A] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._watched = watched
+        self._news = Condition()
+
+    @abstractmethod
+    def choose(self, now: float) -> list[A]:
+        """The attempts to add, now that every open one is overdue. At first none is open."""
+
+    @abstractmethod
+    async def ask(self, attempt: A) -> None:
+        """Make the attempt, and note what came of it."""
+
+    @abstractmethod
+    def is_over(self) -> bool:
+        """Whether there is a result, or no more hope of one."""
+
+    def due(self, attempt: A) -> float:
+        return attempt.due
+
+    def next_choice_at(self, now: float) -> float:
+        """When `choose` may have something to add through the mere passing of time."""
+        return math.inf
+
+    async def conclude(self) -> None:
+        """Judge the peers once it is over, while the attempts that lost are still open."""
+
+    async def hedge(self) -> None:
+        """Run the request until it is over, and then end the attempts that are left."""
         async with task_group() as group:
-            while self._won is None:
-                now = time.monotonic()
-                if not self._is_promising(now):
-                    self._widen(group, now)
-                await self._changes.next(_LOOK_SECONDS)
-            for attempt in self._open.values():
-                attempt.task.cancel()
-        return self._won
+            watchers = [group.create_task(self._watch(each, each.count)) for each in self._watched]
+            while not self.is_over():
+                now = loop_time()
+                if self._all_due_at() <= now:
+                    for attempt in self.choose(now):
+                        self.open[attempt.peer.key] = attempt
+                        self._tasks[attempt.peer.key] = group.create_task(self._try(attempt))
+                await self._news.next(self._seconds_to_sleep(now))
+            await self.conclude()
+            for task in (*watchers, *self._tasks.values()):
+                task.cancel()
 
-    def _is_promising(self, now: float) -> bool:
-        def is_suspect(key: str, attempt: _Attempt) -> bool:
-            """A held call need not wait out its poll where another call has gone missing."""
-            rpc, is_alone = self._rpc, len(self._open) == 1
-            is_silent = rpc.is_held and not attempt.has_moved
-            is_doubted = self._ranking.is_benched(key) and not self._peers.is_owner(key)
-            return is_alone and is_silent and is_doubted
+    def give_up(self, attempt: A) -> None:
+        del self.open[attempt.peer.key]
+        self._tasks.pop(attempt.peer.key).cancel()
 
-        return any(each.due > now and not is_suspect(key, each) for key, each in self._open.items())
+    async def wait_for(self, attempt: A, seconds: float) -> None:
+        await self._news.until(lambda: attempt not in self.open.values(), seconds)
 
-    def _widen(self, group: asyncio.TaskGroup, now: float) -> None:
-        rpc, routes = self._rpc, self._peers.towards_owner()
-        if all(self._failures[key] for key in (*self._open, *(peer.key for peer in routes))):
-            self._on_cut_off(self._cause)
-        # A stranger goes first only where its delay shows at once, and a second try is cheap.
-        ventures = not (rpc.is_held or rpc.bulk or self._open or self._failures)
-        idle = [
-            peer
-            for peer in self._ranking.order(routes, rpc.kind, ventures)
-            if peer.key not in self._open and self._retry_at.get(peer.key, now) <= now
-        ]
-        idle.sort(key=lambda peer: self._failures[peer.key])
-        count = 1
-        if idle and len(self._open) >= 2:
-            if rpc.bulk:  # More copies would only share the line. The first is furthest on.
-                key, last = self._open.popitem()
-                last.task.cancel()
-                self._fail(key, last, Unavailable(f"peer {short(key)}: it is too slow"))
-            elif not any(map(self._peers.is_trusted, self._open)):
-                count = 2 * len(self._open)  # One good relay may be among many deaf ones.
-        for peer in idle[:count]:
-            is_trusted = self._peers.is_trusted(peer.key)
-            attempt = _Attempt(rpc, self._patience(peer.key), is_trusted, now)
-            attempt.task = group.create_task(self._try(peer, attempt))
-            self._open[peer.key] = attempt
+    def _all_due_at(self) -> float:
+        return max(map(self.due, self.open.values()), default=-math.inf)
 
-    def _patience(self, key: str) -> float:
-        rpc, usual = self._rpc, self._ranking.usual_seconds(self._rpc.kind)
-        # If it is the owner that is slow, each further copy only adds to its load.
-        seconds = min(max(HEDGE_SECONDS, 3 * usual), _LONGEST_HEDGE_SECONDS)
-        seconds *= 1 + min(len(self._open), 2)
-        size = len(rpc.message)
-        if size > progress.SMALL_SIZE:
-            seconds += _STILL_TICKS * progress.TICK_SECONDS + size / _READING_RATE
-        if rpc.is_held and self._may_be_holding(key):
-            seconds += rpc_queue.POLL_SECONDS
-        return seconds
+    def _seconds_to_sleep(self, now: float) -> float | None:
+        deadline = self._all_due_at()
+        if deadline <= now:
+            deadline = self.next_choice_at(now)
+        return None if deadline == math.inf else deadline - now
 
-    def _may_be_holding(self, key: str) -> bool:
-        """Whether to put silence down to the owner, once this route has the held call too."""
-        rpc = self._rpc
-        if self._peers.is_owner(key):
-            return True
-        is_proven = any(self._ranking.is_proven(each, rpc.kind) for each in (key, *self._open))
-        if rpc.bulk:
-            return is_proven or bool(self._open)
-        return is_proven and (self._peers.is_trusted(key) or bool(self._open))
+    async def _try(self, attempt: A) -> None:
+        await self.ask(attempt)
+        if self.open.get(attempt.peer.key) is attempt:
+            del self.open[attempt.peer.key]
+            del self._tasks[attempt.peer.key]
+        self._news.notify()
 
-    async def _try(self, peer: Peer, attempt: _Attempt) -> None:
-        rpc = self._rpc
-        wait = rpc_queue.CALL_SECONDS if rpc.bulk else rpc_queue.POLL_SECONDS
-        limit = MAX_MESSAGE_SIZE if rpc.brings_files else MiB
-        try:
-            answer = await self._client.ask(peer, "calls", limit, rpc.message, wait, attempt.moved)
-            if answer is None:
-                raise Unavailable(f"peer {short(peer.key)}: it carries no calls for this run")
-            self._win(peer.key, attempt, rpc.read(answer))
-        except Refused as refusal:
-            self._fail(peer.key, attempt, self._client.drop(peer, refusal))
-        except Unavailable as error:
-            self._fail(peer.key, attempt, error)
-        self._open.pop(peer.key, None)
-        self._changes.notify()
-
-    def _win(self, key: str, winner: _Attempt, reply: RpcReply) -> None:
-        rpc = self._rpc
-        is_timed = not rpc.is_held and not rpc.bulk
-        self._ranking.delivered(key, rpc.kind, is_timed * (time.monotonic() - winner.started))
-        if self._won is None:
-            self._won = key, reply
-            for other, attempt in self._open.items():
-                if attempt.started < winner.started:
-                    self._ranking.missed(other, rpc.kind, winner.started - attempt.started)
-
-    def _fail(self, key: str, attempt: _Attempt, error: Unavailable) -> None:
-        now, self._cause = time.monotonic(), str(error)
-        # Each try of a large message fills the line for a moment, even if it is turned away.
-        doublings = min(self._failures[key], 8) if self._rpc.bulk else 0
-        self._retry_at[key] = now + min(_RETRY_SECONDS * 2**doublings, _LONGEST_RETRY_SECONDS)
-        self._failures[key] += 1
-        if not (isinstance(error, Busy) and self._peers.is_trusted(key)):
-            self._ranking.missed(key, self._rpc.kind, min(now, attempt.due) - attempt.started)
+    async def _watch(self, changes: Condition, seen: int) -> None:
+        while await changes.next(None, after=seen):
+            seen = changes.count
+            self._news.notify()

@@ -16,8 +16,9 @@ from node.protocol.run import RunId
 from node.protocol.tickets import Join
 
 # Requests a second, with bursts of twice as many. Several nodes may share an address.
-KEY_RATE, ADDRESS_RATE = 300.0, 1000.0
-#: The largest call of a key that shows no invite to a private run.
+KEY_RATE = 300.0
+ADDRESS_RATE = 1000.0
+#: The largest RPC of a key that shows no invite to a private run.
 MAX_JOIN_SIZE = Heartbeat.LIMIT + 256
 _MAX_BUCKETS = 50_000
 
@@ -44,6 +45,8 @@ class RateLimit:
 
 
 class Guard:
+    """Checks each request's address, pass and rate before a route sees it."""
+
     def __init__(
         self, certificate: str, blocklist: Blocklist, clock: Callable[[], float] = time.monotonic
     ) -> None:
@@ -79,7 +82,8 @@ def subnet_of(address: str | None) -> str:
 
 
 def check_invite(header: str, key: str, run: RunId, invites_from: int) -> None:
-    if not header or (invite := _invite_in(header, run.digest, run.signer)).key != key:
+    invite = _invite_in(header, run.digest, run.signer) if header else None
+    if invite is None or invite.key != key:
         raise Refused("not-invited", "this run is served to the members of its pool only")
     if invite.bans < invites_from:
         raise Refused("not-invited", "the invite has expired; a heartbeat brings a new one")

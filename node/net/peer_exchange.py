@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from node.errors import Refused, Unavailable
-from node.net.client import RunClient
-from node.net.head_follower import HeadFollower
+from node.net.client import PeerClient
+from node.net.head_follower import Candidates, follow_head
 from node.net.heads import Heads
 from node.net.peers import Peer, Peers
 from node.net.rpc_queue import POLL_SECONDS
@@ -15,7 +15,7 @@ from node.protocol.envelope import Signed
 from node.protocol.fields import KiB, decode
 from node.protocol.peer import NodeRecord
 from node.protocol.run import Head
-from node.runtime.concurrency import background
+from node.runtime.concurrency import background, loop_time
 
 MAX_RECORDS_EXCHANGED = 32
 _EXCHANGE_SECONDS = 30.0
@@ -26,21 +26,23 @@ log = logging.getLogger(__name__)
 
 
 class PeerExchange:
-    def __init__(self, heads: Heads, peers: Peers, client: RunClient) -> None:
+    """The asking side of the routes for heads and for node records."""
+
+    def __init__(self, heads: Heads, peers: Peers, client: PeerClient) -> None:
         self._heads = heads
         self._peers = peers
         self._client = client
 
-    async def follow_head(self, candidates: Callable[[], list[Peer]]) -> None:
+    async def follow_head(self, candidates: Candidates) -> None:
         """Long-poll the candidates that have been quickest with new heads."""
-        await HeadFollower(self._heads, self._peers, candidates, self._poll_head).run()
+        await follow_head(self._heads, self._peers, candidates, self._poll_head)
 
     async def overhear_head(self) -> None:
         """Long-poll any peer, another each time, which shows up a relay that is behind."""
 
         async def give_up(asked: int, timeout: asyncio.Timeout) -> None:
             await self._heads.after(asked)
-            timeout.reschedule(asyncio.get_running_loop().time() + _BEHIND_SECONDS)
+            timeout.reschedule(loop_time() + _BEHIND_SECONDS)
 
         while True:
             while not (peers := self._peers.ready()):
@@ -60,21 +62,24 @@ class PeerExchange:
 
     async def swap_records(self, own: Signed[NodeRecord] | None) -> None:
         """Swap node records with the owner, relays and a few others, now and again."""
-        peers, changes, met = self._peers, self._peers.changes, set[str]()
+        peers, changes = self._peers, self._peers.changes
+        swapped: set[str] = set()
 
-        def strangers() -> list[Peer]:
-            return [peer for peer in peers.towards_owner()[-4:] if peer.key not in met]
+        def new_routes() -> list[Peer]:
+            return [peer for peer in peers.towards_owner()[-4:] if peer.key not in swapped]
 
         await changes.until(lambda: len(peers))
         pause = 0.25
         while True:
-            chosen = {p.key: p for p in strangers() + peers.towards_owner()[:1] + peers.ready()[:3]}
-            met = {key for key in met if key in peers} | set(chosen)
-            known, peers.wants_more = len(peers), False
+            wanted = new_routes() + peers.towards_owner()[:1] + peers.ready()[:3]
+            chosen = {peer.key: peer for peer in wanted}
+            swapped = {key for key in swapped if key in peers} | set(chosen)
+            known = len(peers)
+            peers.wants_more = False
             await asyncio.gather(*(self.swap_with(peer, own) for peer in chosen.values()))
             pause = 0.5 if len(peers) > known else min(2 * pause, _EXCHANGE_SECONDS)
-            await changes.until(strangers, pause)
-            await changes.until(lambda: peers.wants_more or strangers(), _EXCHANGE_SECONDS)
+            await changes.until(new_routes, pause)
+            await changes.until(lambda: peers.wants_more or new_routes(), _EXCHANGE_SECONDS)
 
     async def swap_with(self, peer: Peer, own: Signed[NodeRecord] | None) -> None:
         limit = MAX_RECORDS_EXCHANGED * NodeRecord.LIMIT + KiB

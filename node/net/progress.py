@@ -4,18 +4,20 @@ import asyncio
 import socket
 import struct
 import sys
-import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 from node.protocol.fields import KiB
+from node.runtime.concurrency import loop_time
 
-#: A call or a reply up to this size is small. Every heartbeat is, and so is its reply.
+#: An RPC or a reply up to this size is small. Every heartbeat is, and so is its reply.
 SMALL_SIZE = 64 * KiB
 #: A transfer has stalled once it is this far behind this rate, a 120th of 1 Mbit/s.
-STALL_SECONDS, STALL_RATE = 20.0, 1 * KiB
+STALL_SECONDS = 20.0
+STALL_RATE = 1 * KiB
 #: One that is this far behind this rate goes on, but nothing else waits for it.
-LAG_SECONDS, LAG_RATE = 10.0, 4 * KiB
+LAG_SECONDS = 10.0
+LAG_RATE = 4 * KiB
 TICK_SECONDS = 1.0
 # Where the system does not say what has arrived, its buffers hide this much of a slow line's work.
 _BUFFERED_SECONDS = 120.0
@@ -34,23 +36,23 @@ def unheeded(_: int) -> None:
 
 
 class Pace:
-    """Each byte buys time at `rate`, and at most `slack` seconds can be saved up."""
+    """A deadline that each byte puts off, at `rate`. At most `slack` seconds can be saved up."""
 
     def __init__(self, rate: float, slack: float) -> None:
-        self.until = time.monotonic() + slack
+        self.until = loop_time() + slack
         self._rate = rate
         self._slack = slack
 
     def moved(self, size: int) -> None:
-        now = time.monotonic()
+        now = loop_time()
         self.until = min(now + self._slack, max(now, self.until) + size / self._rate)
 
     def renew(self) -> None:
-        self.until = time.monotonic() + self._slack
+        self.until = loop_time() + self._slack
 
 
 class TransferProgress:
-    """Of one exchange on one connection. `watching` makes it."""
+    """The stall time-out of one exchange on one connection. `watching` makes it."""
 
     def __init__(self, timeout: asyncio.Timeout, on_moved: Moved) -> None:
         self._timeout: asyncio.Timeout | None = timeout
@@ -93,12 +95,14 @@ class TransferProgress:
         """Count what the peer acknowledges from now on. False if the system does not say."""
 
         def count(before: int) -> None:
-            if self._timeout and (counts := sent_counts(transport)):
+            counts = sent_counts(transport) if self._timeout else None
+            if counts:
                 self._tick = asyncio.get_running_loop().call_later(TICK_SECONDS, count, counts[0])
                 if counts[0] > before:
                     self.moved(counts[0] - before)
 
-        if counts := sent_counts(transport):
+        counts = sent_counts(transport)
+        if counts:
             count(counts[0])
         return counts is not None
 

@@ -1,38 +1,39 @@
-"""How a relay carries calls to an owner that it never dials.
+"""How a relay carries RPCs to an owner that it never dials.
 
-The owner long-polls the relay for waiting calls, fetches each large one apart, and posts each reply
-back. The relay keeps nothing: a call that is lost is simply made again. Both ends sign, so the
+The owner long-polls the relay for waiting RPCs, fetches each large one apart, and posts each reply
+back. The relay keeps nothing: an RPC that is lost is simply made again. Both ends sign, so the
 relay can delay but not alter.
 """
 
 import asyncio
 import itertools
 import math
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from node.errors import Busy, Unavailable
 from node.net.progress import SMALL_SIZE, Moved, unheeded
 from node.protocol.fields import Count, Name
-from node.runtime.concurrency import Condition
+from node.runtime.concurrency import Condition, loop_time
 
 #: The longest that any request is held open.
 POLL_SECONDS = 15.0
-#: The longest that a relay keeps a call while none of it, or of its reply, moves.
-CALL_SECONDS = 60.0
-MAX_CALLS_AT_ONCE = 256
+#: The longest that a relay keeps an RPC while none of it, or of its reply, moves.
+RPC_SECONDS = 60.0
+MAX_RPCS_AT_ONCE = 256
 # An owner that is attached polls again at once; this allows for a line that is full.
 _ABSENT_SECONDS = 20.0
-# What a call takes in a list, beside its message.
+# What an RPC takes in a list, beside its message.
 _ENTRY_SIZE = 96
 
 #: In place of a caller's subnet: the relay's own GET, for an owner that it cannot dial.
 TUNNEL = "tunnel"
 #: What a tunnelled answer opens with.
-FOUND, ABSENT, BUSY = b"+", b"-", b"!"
+FOUND = b"+"
+ABSENT = b"-"
+BUSY = b"!"
 
-#: Each call's number, its message or the size of one to fetch apart, and its caller's subnet.
+#: Each RPC's number, its message or the size of one to fetch apart, and its caller's subnet.
 QueuedRpcs = list[tuple[int, bytes | Count, Name]]
 AnswerRpc = Callable[[bytes, str], Awaitable[bytes]]
 
@@ -47,11 +48,11 @@ class _QueuedRpc:
 
 
 class RpcQueue:
-    """The server's budget bounds what is in here."""
+    """The RPCs that wait at a relay for the owner. The server's budget bounds what is in here."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._calls: dict[int, _QueuedRpc] = {}
+        self._rpcs: dict[int, _QueuedRpc] = {}
         self._uncollected: dict[int, _QueuedRpc] = {}
         self._unfetched: set[int] = set()
         self._changes = Condition()
@@ -61,25 +62,26 @@ class RpcQueue:
 
     @property
     def attached(self) -> bool:
-        return self._polls > 0 or time.monotonic() - self._last_heard < _ABSENT_SECONDS
+        return self._polls > 0 or loop_time() - self._last_heard < _ABSENT_SECONDS
 
     def __contains__(self, number: int) -> bool:
-        return number in self._calls
+        return number in self._rpcs
 
     async def call(self, message: bytes, subnet: str = "", on_moved: Moved = unheeded) -> bytes:
         if not self.attached:
             raise Unavailable("the owner is not attached to this relay")
-        number, future = next(self._numbers), asyncio.get_running_loop().create_future()
+        number = next(self._numbers)
+        future = asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.timeout(CALL_SECONDS) as timeout:
-                call = _QueuedRpc(message, subnet, future, timeout, on_moved)
-                self._calls[number] = self._uncollected[number] = call
+            async with asyncio.timeout(RPC_SECONDS) as timeout:
+                rpc = _QueuedRpc(message, subnet, future, timeout, on_moved)
+                self._rpcs[number] = self._uncollected[number] = rpc
                 self._changes.notify()
-                reply = await call.reply
+                reply = await rpc.reply
         except TimeoutError:
             raise Unavailable("the owner did not reply") from None
         finally:
-            del self._calls[number]
+            del self._rpcs[number]
             self._uncollected.pop(number, None)
             self._unfetched.discard(number)
         self.carried += 1
@@ -95,58 +97,61 @@ class RpcQueue:
         return answer[1:] if answer[:1] == FOUND else None
 
     async def collect(self, anew: bool = False) -> QueuedRpcs:
-        """Numbered calls, in a list that is small: a large one is only named by its size.
+        """Numbered RPCs, in a list that is small: a large one is only named by its size.
 
         An owner that attaches `anew` will not answer what it, or its last process, took before.
         """
-        for number in self._calls.keys() - self._uncollected.keys() if anew else ():
-            self.fail(number, "the owner has attached anew")
+        if anew:
+            for number in self._rpcs.keys() - self._uncollected.keys():
+                self.fail(number, "the owner has attached anew")
         self._polls += 1
         try:
             await self._changes.until(lambda: self._uncollected, POLL_SECONDS)
         finally:
             self._polls -= 1
-            self._last_heard = time.monotonic()
-        calls: QueuedRpcs = []
+            self._last_heard = loop_time()
+        rpcs: QueuedRpcs = []
         room = SMALL_SIZE
-        for number, call in list(itertools.islice(self._uncollected.items(), MAX_CALLS_AT_ONCE)):
-            is_listed = len(call.message) + _ENTRY_SIZE > SMALL_SIZE
-            size = _ENTRY_SIZE + (0 if is_listed else len(call.message))
-            if size <= room:
-                room -= size
-                calls.append(
-                    (number, len(call.message) if is_listed else call.message, call.subnet)
-                )
-                del self._uncollected[number]
-                if is_listed:
-                    self._unfetched.add(number)
-        return calls
+        for number, rpc in list(itertools.islice(self._uncollected.items(), MAX_RPCS_AT_ONCE)):
+            is_apart = len(rpc.message) + _ENTRY_SIZE > SMALL_SIZE
+            size = _ENTRY_SIZE if is_apart else _ENTRY_SIZE + len(rpc.message)
+            if size > room:
+                continue
+            room -= size
+            del self._uncollected[number]
+            if is_apart:
+                self._unfetched.add(number)
+                rpcs.append((number, len(rpc.message), rpc.subnet))
+            else:
+                rpcs.append((number, rpc.message, rpc.subnet))
+        return rpcs
 
     def fetch(self, number: int) -> bytes | None:
         """A message that `collect` gave the size of. None if its caller has left."""
         self._unfetched.discard(number)
-        return call.message if (call := self._calls.get(number)) else None
+        rpc = self._rpcs.get(number)
+        return rpc.message if rpc else None
 
     def moved(self, numbers: list[int]) -> None:
-        """These calls or their replies are on the owner's line, and later ones wait their turn.
+        """These RPCs or their replies are on the owner's line, and later ones wait their turn.
 
         An earlier one that is still unfetched may have been lost, so it is left to run out.
         """
-        self._last_heard = now = time.monotonic()
+        self._last_heard = now = loop_time()
         first = min(numbers, default=math.inf)
         later = [number for number in (*self._uncollected, *self._unfetched) if number > first]
         for number in numbers + later:
-            call = self._calls.get(number)
-            if call and not call.timeout.expired():
-                call.timeout.reschedule(now + CALL_SECONDS)
-                call.on_moved(0)
+            rpc = self._rpcs.get(number)
+            if rpc and not rpc.timeout.expired():
+                rpc.timeout.reschedule(now + RPC_SECONDS)
+                rpc.on_moved(0)
 
     def reply(self, number: int, message: bytes) -> None:
-        call = self._calls.get(number)
-        if call and not call.reply.done():
-            call.reply.set_result(message)
+        rpc = self._rpcs.get(number)
+        if rpc and not rpc.reply.done():
+            rpc.reply.set_result(message)
 
     def fail(self, number: int, cause: str) -> None:
-        call = self._calls.get(number)
-        if call and not call.reply.done():
-            call.reply.set_exception(Unavailable(cause))
+        rpc = self._rpcs.get(number)
+        if rpc and not rpc.reply.done():
+            rpc.reply.set_exception(Unavailable(cause))

@@ -14,7 +14,6 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from node.errors import Busy, Refused, Unavailable
-from node.nat.handshake import TlsAcceptor
 from node.net.bans import Bans
 from node.net.blocklist import Blocklist
 from node.net.bodies import Bodies
@@ -25,7 +24,7 @@ from node.net.peer_exchange import MAX_RECORDS_EXCHANGED
 from node.net.peers import Peers
 from node.net.progress import SMALL_SIZE
 from node.net.rpc_queue import AnswerRpc, RpcQueue
-from node.net.tls import new_certificate
+from node.net.tls import TlsAcceptor, new_certificate
 from node.net.uploads import Uploads
 from node.protocol.fields import encode
 from node.protocol.peer import NodeRecord
@@ -79,7 +78,7 @@ _View = Callable[[_RequestContext], Awaitable[web.StreamResponse]]
 
 
 class Server:
-    """It listens before any run is known, so that a peer can test whether it is reachable."""
+    """A node's HTTPS server. It listens before any run is known, so that a peer can dial back."""
 
     def __init__(
         self, port: int, acceptor: TlsAcceptor, uploads: Uploads, blocklist: Blocklist
@@ -101,11 +100,12 @@ class Server:
             del self._served_runs[served.run.digest]
 
     def routes(self) -> list[web.RouteDef]:
-        run, number = "/v1/runs/{run}", f"{{number:{_NUMBER}}}"
+        run = "/v1/runs/{run}"
+        number = f"{{number:{_NUMBER}}}"
         return [
             web.get(f"{run}/head", self._guarded(self._get, public=True)),
             web.post(f"{run}/peers", self._guarded(self._peers, public=True)),
-            web.post(f"{run}/calls", self._guarded(self._call, public=True, join=True)),
+            web.post(f"{run}/calls", self._guarded(self._rpc, public=True, join=True)),
             web.get(f"{run}/calls", self._guarded(self._collect)),
             web.post(f"{run}/calls/{number}", self._guarded(self._reply)),
             web.get(f"{run}/{{rest:.+}}", self._guarded(self._get)),
@@ -118,23 +118,14 @@ class Server:
             served = self._served_runs.get(request.match_info["run"])
             if served is None:
                 raise web.HTTPNotFound
-            run, headers, is_private = served.run, request.headers, not served.heads.is_public
-            banned = () if join or (public and not is_private) else served.bans
-            authorization, is_join = headers.get("Authorization", ""), False
-            key = self._guard.admit(request.remote or "", authorization, run.signer, banned)
-            if key != run.signer and (is_private or (served.members_only and not public)):
-                try:
-                    check_invite(headers.get("Invite", ""), key, run, served.bans.invites_from)
-                    is_join = key in served.bans
-                except Refused:
-                    is_join = join
-                    if not is_join:
-                        raise
-            holders = () if key == run.signer else (key, network_of(request.remote or ""))
-            with served.budget.hold(*holders) as hold:
-                context = _RequestContext(
-                    request, served, key, hold, Bodies(request, hold), is_join
-                )
+            key, is_join = self._admit(request, served, public, join)
+            if key == served.run.signer:
+                holding = served.budget.hold()
+            else:
+                holding = served.budget.hold(key, network_of(request.remote or ""))
+            with holding as hold:
+                bodies = Bodies(request, hold)
+                context = _RequestContext(request, served, key, hold, bodies, is_join)
                 try:
                     return await view(context)
                 except Unavailable as error:
@@ -144,9 +135,30 @@ class Server:
 
         return handle
 
+    def _admit(
+        self, request: web.Request, served: ServedRun, public: bool, join: bool
+    ) -> tuple[str, bool]:
+        """The caller's key, and whether it may only ask to join."""
+        run, headers = served.run, request.headers
+        is_private = not served.heads.is_public
+        banned = () if join or (public and not is_private) else served.bans
+        authorization = headers.get("Authorization", "")
+        key = self._guard.admit(request.remote or "", authorization, run.signer, banned)
+        needs_invite = is_private or (served.members_only and not public)
+        if key == run.signer or not needs_invite:
+            return key, False
+        try:
+            check_invite(headers.get("Invite", ""), key, run, served.bans.invites_from)
+        except Refused:
+            if not join:
+                raise
+            return key, True
+        return key, key in served.bans
+
     async def _get(self, context: _RequestContext) -> web.StreamResponse:
         request = context.request
-        target, address = request.raw_path.split("/", 4)[4], network_of(request.remote or "")
+        target = request.raw_path.split("/", 4)[4]
+        address = network_of(request.remote or "")
         async with context.served.look_up(target, context.key, address) as data:
             if data is None and target.startswith("head"):
                 return web.Response(status=204)
@@ -162,25 +174,28 @@ class Server:
         records = peers.to_pass_on(MAX_RECORDS_EXCHANGED)
         return web.Response(body=encode(records))
 
-    async def _call(self, context: _RequestContext) -> web.StreamResponse:
+    async def _rpc(self, context: _RequestContext) -> web.StreamResponse:
         reply = await self._answer(context)
         context.hold.resize(len(reply))
         return await self._send_whole(context, reply)
 
     async def _answer(self, context: _RequestContext) -> bytes:
-        served, bodies, subnet = context.served, context.bodies, subnet_of(context.request.remote)
+        served = context.served
+        subnet = subnet_of(context.request.remote)
         if served.rpc_queue is None:
             if served.answer is None:
                 raise web.HTTPNotFound
             return await served.answer(await _message_of(context), subnet)
         if not served.rpc_queue.attached:  # Before a slow line has brought the whole message.
             raise Unavailable("the owner is not attached to this relay")
-        message, onward = await _message_of(context), asyncio.Event()
-        async with background(bodies.fill(onward)):
+        message = await _message_of(context)
+        onward = asyncio.Event()
+        async with background(context.bodies.fill(onward)):
             return await served.rpc_queue.call(message, subnet, lambda _: onward.set())
 
     async def _collect(self, context: _RequestContext) -> web.StreamResponse:
-        rpc_queue, query = self._for_owner(context), context.request.query
+        rpc_queue = self._for_owner(context)
+        query = context.request.query
         data: bytes | None
         if "number" in query:
             if not re.fullmatch(_NUMBER, query["number"]):
@@ -190,13 +205,15 @@ class Server:
         else:
             if "hidden" in query and "anew" in query:
                 context.served.peers.tunnel_to_owner(rpc_queue.tunnel)
-            calls = await rpc_queue.collect("anew" in query)
-            numbers, data = [call[0] for call in calls], encode(calls)
+            rpcs = await rpc_queue.collect("anew" in query)
+            numbers = [number for number, _, _ in rpcs]
+            data = encode(rpcs)
         with _on_the_line(context, rpc_queue, numbers):
             return await self._send_whole(context, data)
 
     async def _reply(self, context: _RequestContext) -> web.StreamResponse:
-        rpc_queue, number = self._for_owner(context), int(context.request.match_info["number"])
+        rpc_queue = self._for_owner(context)
+        number = int(context.request.match_info["number"])
         if number in rpc_queue:
             with _on_the_line(context, rpc_queue, [number]):
                 rpc_queue.reply(number, await context.bodies.receive(MAX_MESSAGE_SIZE))
@@ -206,7 +223,7 @@ class Server:
         if context.served.rpc_queue is None:
             raise web.HTTPNotFound
         if context.key != context.served.run.signer:
-            raise Refused("wrong-signer", "only the run's owner may collect or answer calls")
+            raise Refused("wrong-signer", "only the run's owner may collect or answer RPCs")
         return context.served.rpc_queue
 
     async def _send(self, context: _RequestContext, data: bytes | None) -> web.StreamResponse:
@@ -237,8 +254,7 @@ async def _message_of(context: _RequestContext) -> bytes:
 def _on_the_line(
     context: _RequestContext, rpc_queue: RpcQueue, numbers: list[int]
 ) -> Iterator[None]:
-    """The calls last for as long as the block's transfer moves, and fail with it."""
-
+    """The RPCs last for as long as the block's transfer moves, and fail with it."""
     context.bodies.on_moved = lambda _: rpc_queue.moved(numbers)
     try:
         yield
@@ -273,7 +289,8 @@ async def open_server(
         return cast(web.Server, runner.server)()
 
     with endpoint.listening() as sockets, ExitStack() as listeners:
-        acceptor = TlsAcceptor(*new_certificate(home), accept)
+        tls_context, certificate = new_certificate(home)
+        acceptor = TlsAcceptor(tls_context, certificate, accept)
         server = Server(sockets[0].getsockname()[1], acceptor, uploads, blocklist)
         app = web.Application(middlewares=[_name_the_cause])
         app.add_routes(server.routes())

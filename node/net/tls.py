@@ -1,7 +1,13 @@
-"""A self-made certificate. Peers trust it by its hash in the node's signed record, not by name."""
+"""A server's side of TLS.
 
+Its certificate is self-made. Peers trust it by its hash in the node's signed record, not by name.
+"""
+
+import asyncio
 import datetime
+import socket
 import ssl
+from collections.abc import Callable
 from pathlib import Path
 
 from cryptography import x509
@@ -10,8 +16,44 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from node.runtime.files import write_atomically
 
-#: By ALPN, a connection to the HTTPS port that offers a link in place of making requests.
-LINK_PROTOCOL = "intellect-link/1"
+_HTTP = "http/1.1"
+
+NewProtocol = Callable[[], asyncio.Protocol]
+
+
+class TlsAcceptor:
+    """Takes the connections to the HTTPS port. `accept` makes the protocol that answers one."""
+
+    def __init__(self, context: ssl.SSLContext, certificate: str, accept: NewProtocol) -> None:
+        self.context = context
+        self.certificate = certificate
+        self.accept = accept
+        self._others: dict[str, NewProtocol] = {}
+
+    def offer(self, name: str, accept: NewProtocol) -> None:
+        """Speak another protocol than HTTP to the clients that ask for it by ALPN."""
+        self._others[name] = accept
+        self.context.set_alpn_protocols([*self._others, _HTTP])
+
+    async def listen(self, end: socket.socket) -> asyncio.Server:
+        return await asyncio.get_running_loop().create_server(
+            lambda: _Switch(self._choose), sock=end, ssl=self.context, backlog=128
+        )
+
+    def _choose(self, name: str | None) -> asyncio.Protocol:
+        return self._others.get(name or _HTTP, self.accept)()
+
+
+class _Switch(asyncio.Protocol):
+    """Hands a connection on, by what its TLS handshake has agreed."""
+
+    def __init__(self, choose: Callable[[str | None], asyncio.Protocol]) -> None:
+        self._choose = choose
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        protocol = self._choose(transport.get_extra_info("ssl_object").selected_alpn_protocol())
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
 
 
 def new_certificate(home: Path) -> tuple[ssl.SSLContext, str]:
@@ -31,7 +73,7 @@ def new_certificate(home: Path) -> tuple[ssl.SSLContext, str]:
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.set_alpn_protocols([LINK_PROTOCOL, "http/1.1"])
+    context.set_alpn_protocols([_HTTP])
     path = home / "certificate.pem"  # `ssl` loads keys only from files.
     write_atomically(path, secret + certificate.public_bytes(pem), mode=0o600, durable=False)
     try:

@@ -35,6 +35,8 @@ R = TypeVar("R", bound=Record)
 
 @dataclass(frozen=True)
 class Signed(Generic[R]):
+    """A record with the exact bytes that its `signer` signed for this `run`."""
+
     raw: bytes
     run: str
     signer: str

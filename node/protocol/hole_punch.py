@@ -1,4 +1,4 @@
-"""What two nodes tell each other, through an introducer, in order to connect."""
+"""What two nodes tell each other, through a rendezvous server, in order to connect."""
 
 from node.protocol.envelope import Record
 from node.protocol.fields import Digest, KiB, Name, PublicKey
@@ -6,7 +6,7 @@ from node.protocol.peer import Address, Port
 
 
 class PunchRequest(Record, frozen=True):
-    """Asks the node `to` for a link. `seen` is where the introducer has just seen the asker.
+    """Asks the node `to` for a link. `seen` is where the server has just seen the asker.
 
     With an `https_port`, the other node connects to that port of this address, and must find the
     `certificate` there. Without one, both connect to each other's `seen` at once.
@@ -23,11 +23,11 @@ class PunchRequest(Record, frozen=True):
 
 
 class PunchReply(Record, frozen=True):
-    """`meeting` is the digest of the request. A reply with a `refusal` has no address."""
+    """The answer to the `request` with this digest. With a `refusal`, it has no address."""
 
     KIND = "punch-reply"
     LIMIT = 1 * KiB
 
-    meeting: Digest
+    request: Digest
     seen: Address | None = None
     refusal: Name = ""

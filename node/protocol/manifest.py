@@ -20,7 +20,7 @@ Part = Literal["shards", "delta"]
 
 
 class Patch(Fields, frozen=True):
-    """Bytes `offset` to `offset + size` of the delta's blob number `blob`.
+    """One shard's part of a delta: bytes `offset` to `offset + size` of blob number `blob`.
 
     They make a shard out of the parent's shard `source`, or out of nothing if there is none.
     """
@@ -56,18 +56,22 @@ class File(Fields, frozen=True):
 class DownweightedTasks(Fields, frozen=True):
     """Tasks that are drawn only `weight` times as often as the others, for this policy's groups.
 
-    `tasks` has a bit for each task of each source, the lowest first. Any beyond those do not rest.
+    `tasks` has a bit for each task of each source, the lowest first. Missing bits count as 0.
     """
 
     weight: Annotated[float, Meta(gt=0, le=1)]
     tasks: Annotated[tuple[bytes, ...], Meta(max_length=32)]
 
     def has(self, source: int, number: int) -> bool:
-        byte = b"".join(each[number // 8 : number // 8 + 1] for each in self.tasks[source:][:1])
-        return bool(int.from_bytes(byte) >> number % 8 & 1)
+        byte, bit = divmod(number, 8)
+        if source >= len(self.tasks) or byte >= len(self.tasks[source]):
+            return False
+        return bool(self.tasks[source][byte] >> bit & 1)
 
 
 class Manifest(Record, frozen=True):
+    """The owner's word on what one checkpoint is made of."""
+
     KIND = "manifest"
     LIMIT = 16 * MiB
 
@@ -119,4 +123,4 @@ class Manifest(Record, frozen=True):
 class CumulativeDelta(Manifest, frozen=True):
     """A later version's files, with one delta that leads to them from policy 0, its `parent`."""
 
-    KIND = "shortcut"
+    KIND = "shortcut"  # Stores hold signed records of this kind.

@@ -19,15 +19,21 @@ MAX_OWN_RELAYS = 8
 
 
 class Hardware(Fields, frozen=True):
+    """What a machine has, or what a run needs of one. Memory is in bytes."""
+
     cores: Count
     memory: Count
     gpu: Name = ""
     gpu_memory: Count = 0
 
     def lacks(self, needs: "Hardware | None") -> str | None:
-        for name in ("memory", "gpu_memory"):
-            if needs and (has := getattr(self, name)) < (least := getattr(needs, name)):
-                kind = "GPU memory" if name == "gpu_memory" else name
+        if needs is None:
+            return None
+        for kind, has, least in (
+            ("memory", self.memory, needs.memory),
+            ("GPU memory", self.gpu_memory, needs.gpu_memory),
+        ):
+            if has < least:
                 return (
                     f"the run needs {least / GiB:.0f} GiB of {kind}, and this has {has / GiB:.0f}"
                 )
@@ -56,7 +62,7 @@ class DhtServer(Address, frozen=True):
 class NodeRecord(Record, frozen=True):
     """Where a node's HTTPS server is, and the certificate to expect there.
 
-    A peer that cannot connect to any of the `hosts` may ask one of the `rendezvous` for a meeting.
+    A peer that cannot connect to any of the `hosts` may ask a `rendezvous` server for a hole punch.
     """
 
     KIND = "node"

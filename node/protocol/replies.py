@@ -1,4 +1,4 @@
-"""The owner's reply to a call, as a member checks it."""
+"""The owner's reply to an RPC, as a member checks it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,31 +38,31 @@ class RpcReply:
 
 
 def read_reply(
-    run: Signed[Run] | RunId, call: Signed[R], expected: Sequence[type[Record]], answer: bytes
+    run: Signed[Run] | RunId, request: Signed[R], expected: Sequence[type[Record]], answer: bytes
 ) -> RpcReply:
     """Raises `Refused` for what a relay has done."""
     message = open_message(answer)
     wanted: list[type[Record]] = [*expected, Refusal, Acknowledgement]
-    kinds = {kind.KIND: kind for kind in wanted}
-    records = {
-        kind: verify(raw, kinds[kind], run.digest, run.signer)
-        for raw in message.records
-        if (kind := kind_of(raw)) in kinds
-    }
+    kinds = {each.KIND: each for each in wanted}
+    records = {}
+    for raw in message.records:
+        kind = kind_of(raw)
+        if kind in kinds:
+            records[kind] = verify(raw, kinds[kind], run.digest, run.signer)
     reply = RpcReply(records, message.files)
-    named = {_call_named_by(record.body) for record in records.values()} - {None}
+    named = {_request_named_by(record.body) for record in records.values()} - {None}
     refusal = reply.get(Refusal)
     if refusal and refusal.body.reason == "damaged":
-        raise Refused("damaged", "the owner did not get the call as it was sent")
-    if named - {call.digest}:
-        raise Refused("replayed", "the reply is to another call")
+        raise Refused("damaged", "the owner did not get the RPC as it was sent")
+    if named - {request.digest}:
+        raise Refused("replayed", "the reply is to another RPC")
     if not named:
-        raise Refused("unsigned", "nothing in the reply shows that the owner has had the call")
-    is_welcome = isinstance(call.body, Join) and not refusal
+        raise Refused("unsigned", "nothing in the reply shows that the owner has had the RPC")
+    is_welcome = isinstance(request.body, Join) and not refusal
     if is_welcome and [*map(digest_of, message.files)] != [run.digest]:
         raise Refused("damaged", "the reply lacks the run's own record")
     invites = Invite in expected and (is_welcome or reply.get(MemberStatus))
-    if invites and reply.need(Invite).body.key != call.signer:
+    if invites and reply.need(Invite).body.key != request.signer:
         raise Refused("replayed", "the invite is for another key")
     job = reply.get(Job)
     if job and not _are_its_files(job.body, message.files):
@@ -70,7 +70,7 @@ def read_reply(
     return reply
 
 
-def _call_named_by(body: Record) -> str | None:
+def _request_named_by(body: Record) -> str | None:
     match body:
         case Acknowledgement() | Refusal():
             return body.call

@@ -1,4 +1,4 @@
-"""Tickets to an owner's runs, and the call by which a node shows that it has one."""
+"""Tickets to an owner's runs, and the RPC by which a node shows that it has one."""
 
 import base64
 import hmac

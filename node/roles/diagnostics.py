@@ -48,8 +48,8 @@ async def check_against_run(
     async with open_network(settings) as network:
         try:
             await network.join(_give_up)
-            await network.rendezvous.settled()
-            found = network.describe()
+            await network.nat.rendezvous.settled()
+            found = network.nat.describe()
             report("line", True, found.line)
             report("network", True, found.reached)
             if found.advice:
@@ -63,9 +63,8 @@ async def check_against_run(
             if not await swarm.heads.first(10.0):
                 report("run", False, f"no peer of {run.body.name} answers")
                 return
-            roles, why = choose_roles(
-                run.body, machine_of(network, capabilities), swarm.heads.current.wanted
-            )
+            machine = machine_of(network, capabilities)
+            roles, why = choose_roles(run.body, machine, swarm.heads.current.wanted)
             names = " and ".join(roles) or "no role"
             report("run", bool(roles), f"{run.body.name}: {names}; {why}")
             for source in run.body.sources:
@@ -78,22 +77,26 @@ async def check_against_run(
 
 
 async def _time_link(swarm: Swarm) -> str:
-    """By downloading the base for a few seconds."""
-    base, newest = [
-        await swarm.blobs.manifest(each.manifest)
-        for each in (swarm.heads.current.snapshot, swarm.heads.current.newest)
-    ]
-    missing, started, done = swarm.store.begin(base), time.monotonic(), [0]
+    """How fast this node downloads, found by fetching the snapshot for a few seconds."""
+    head = swarm.heads.current
+    snapshot = await swarm.blobs.manifest(head.snapshot.manifest)
+    newest = await swarm.blobs.manifest(head.newest.manifest)
+    download = swarm.new_download(snapshot, "shards", swarm.store.begin(snapshot))
+    done = 0
+
+    def note(size: int, _: int) -> None:
+        nonlocal done
+        done = size
+
+    started = time.monotonic()
     with suppress(TimeoutError):
-        download = swarm.new_download(base, "shards", missing).run(
-            lambda size, _: done.append(size)
-        )
         async with asyncio.timeout(_LINK_SECONDS):
-            await download
-    rate = done[-1] / (time.monotonic() - started)
+            await download.run(note)
+    rate = done / (time.monotonic() - started)
     if not rate:
         raise Unavailable(f"no shard arrived in {_LINK_SECONDS:g} s")
-    first, step = base.body.size / rate, newest.body.delta_size / rate
+    first = snapshot.body.size / rate
+    step = newest.body.delta_size / rate
     return f"{8 * rate / 1e6:.0f} Mbit/s: {first:.0f} s for the first download, {step:.1f} s a step"
 
 

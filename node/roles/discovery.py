@@ -21,13 +21,14 @@ from node.roles.joining import JoinAttempt, JoinCredentials
 from node.runtime.status import Activity, Waiting
 from node.swarm import Swarm
 
-_RETRY_SECONDS, _SLOWEST_RETRY_SECONDS = 1.0, 15.0
+_RETRY_SECONDS = 1.0
+_SLOWEST_RETRY_SECONDS = 15.0
 _IF_PRIVATE = "(a private run needs --ticket)"
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """The `run` with this id, or else the present one of this `owner`, or else the one on offer.
+    """Which run to find: this `run`, or else this `owner`'s present one, or else the one on offer.
 
     `last` is the run that was joined last, and `ended` the head with which that one finished.
     """
@@ -46,7 +47,8 @@ async def find_swarm(
     network: Network, wanted: Wanted, credentials: JoinCredentials, waiting: Waiting
 ) -> Swarm:
     """Waits for the run. An owner's refusal raises `UserError`, or `Refused` for a slashed key."""
-    return await network.open_swarm(*await _Search(network, wanted, credentials, waiting).run())
+    run, contact = await _Search(network, wanted, credentials, waiting).run()
+    return await network.open_swarm(run, contact)
 
 
 class _Search:
@@ -78,11 +80,9 @@ class _Search:
         owner = wanted.owner or (run.signer if run else self._remembered_owner())
         owner_record = await record_of(dht, owner, thorough) if owner else None
         if owner_record and self._leads_to_run(owner_record):
-            return (
-                await self._ask_to_join(owner_record)
-                if owner_record.body.sequence > self._past
-                else None
-            )
+            if owner_record.body.sequence <= self._past:
+                return None
+            return await self._ask_to_join(owner_record)
         if self._credentials.ticket and not wanted.run:
             return None  # The owner is to see the ticket, which may make this node certified.
         if wanted.owner and not wanted.run:
@@ -100,7 +100,7 @@ class _Search:
         return run_id and stored_owner(head_path(self._network.folder_of(run_id)), run_id)
 
     def _leads_to_run(self, owner_record: Signed[NodeRecord]) -> bool:
-        """Whether the wanted run is to be had by knocking at the owner with this record."""
+        """Whether the wanted run is to be had by asking the owner with this record."""
         wanted, body = self._wanted, owner_record.body
         run_id = wanted.run or (None if wanted.owner else wanted.last)
         is_wanted = "trainer" in body.roles and body.runs and run_id in (None, body.runs[0])
@@ -110,18 +110,17 @@ class _Search:
         self, owner_record: Signed[NodeRecord]
     ) -> tuple[Signed[Run], Contact] | None:
         """None once the owner has gone on to another run, or if this one is over."""
-        network, run_id = self._network, RunId(owner_record.body.runs[0], owner_record.signer)
+        network = self._network
+        run_id = RunId(owner_record.body.runs[0], owner_record.signer)
 
         async def present_owner_record() -> Signed[NodeRecord] | None:
             nonlocal owner_record
             found = await record_of(network.dht, owner_record.signer, next(self._turns))
             if found and found.body.sequence > owner_record.body.sequence:
                 owner_record = found
-            return (
-                owner_record
-                if self._leads_to_run(owner_record) and owner_record.body.runs[0] == run_id.digest
-                else None
-            )
+            if self._leads_to_run(owner_record) and owner_record.body.runs[0] == run_id.digest:
+                return owner_record
+            return None
 
         def cut_off(cause: str) -> None:
             if self._wanted.ended and self._wanted.ended.run == run_id.digest:
@@ -130,16 +129,16 @@ class _Search:
                 self._waiting(Activity("cut-off", f"waiting for the owner: {cause}"))
 
         contact = network.new_contact(run_id)
-        run = await JoinAttempt(network, contact, self._credentials, cut_off).run(
-            owner_record, present_owner_record
-        )
+        attempt = JoinAttempt(network, contact, self._credentials, cut_off)
+        run = await attempt.run(owner_record, present_owner_record)
         if run and contact.heads.has_finished and not self._wanted.run:
             self._past = contact.heads.sequence
             return None
         return (run, contact) if run else None
 
     def _why_not(self) -> Activity:
-        wanted, hint = self._wanted, "" if self._credentials.ticket else f" {_IF_PRIVATE}"
+        wanted = self._wanted
+        hint = "" if self._credentials.ticket else f" {_IF_PRIVATE}"
         if wanted.run:
             return Activity("waiting", f"waiting for run {short(wanted.run)} to be announced{hint}")
         if wanted.owner:

@@ -27,14 +27,18 @@ from node.transfer.checkpoints import Checkpoints
 from node.transfer.local_model import BaseModelOptions
 
 # After its own download, it serves the peers that are still asking, but not for ever.
-_QUIET_SECONDS, _LONGEST_LINGER_SECONDS = 0.2, 20.0
+_QUIET_SECONDS = 0.2
+_LONGEST_LINGER_SECONDS = 20.0
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Fetch:
-    """`step` None is the newest. It gives up after `patience` seconds without progress."""
+    """One fetch, of this `step` or else of the newest.
+
+    It gives up after `patience` seconds without progress.
+    """
 
     run_id: str
     step: int | None
@@ -74,10 +78,8 @@ class Fetch:
         }
 
     async def _find(self, network: Network) -> Swarm:
-        wanted, credentials = (
-            Wanted.by_id(self.run_id, self.ticket),
-            JoinCredentials("fetch", self.ticket),
-        )
+        wanted = Wanted.by_id(self.run_id, self.ticket)
+        credentials = JoinCredentials("fetch", self.ticket)
         try:
             return await find_swarm(network, wanted, credentials, self._waiting)
         except Refused as refusal:
@@ -104,7 +106,8 @@ class Fetch:
                 raise GaveUp(f"the run's owner published a bad checkpoint: {refusal}") from refusal
 
     async def _choose(self, swarm: Swarm, checkpoints: Checkpoints) -> Signed[Manifest]:
-        wanted, heads = self.step or 0, swarm.heads
+        heads = swarm.heads
+        wanted = self.step or 0
         while not heads.signed or heads.current.newest.step < wanted:
             if heads.has_finished:
                 raise UserError(
@@ -142,12 +145,15 @@ class Fetch:
 
     def _too_old(self, head: Head) -> None:
         if self.step is not None:
-            base, newest = head.snapshot.step, head.newest.step
-            raise UserError(f"peers no longer keep step {self.step}; they have {base} to {newest}")
+            oldest, newest = head.snapshot.step, head.newest.step
+            raise UserError(
+                f"peers no longer keep step {self.step}; they have {oldest} to {newest}"
+            )
 
     def _progress(self, what: str, done: int, total: int) -> None:
         if done > self._done.get(what, 0):
-            self._done[what], self._last_progress = done, time.monotonic()
+            self._done[what] = done
+            self._last_progress = time.monotonic()
         self.report(what, done, total)
 
     def _waiting(self, why: Activity) -> None:
@@ -168,7 +174,8 @@ def _export(checkpoint: Path, out: Path, run: Run) -> None:
 
 def _check_replaceable(out: Path, catalog: Catalog) -> None:
     """Only an unchanged checkpoint of this run may be replaced, so that nothing is lost."""
-    if not out.exists() or not (names := signed_names(out)):
+    names = signed_names(out) if out.exists() else None
+    if not names:
         return
     versions = [
         {file.name: file.sha256 for file in manifest.body.files}

@@ -1,11 +1,10 @@
 """Asks an owner to be let into its run, straight or through the relays that its record lists.
 
 An owner that hides can be asked only once it has a relay. So a reachable newcomer offers to be one,
-with the proof of its ticket, and knocks through the line that the owner then opens to it.
+with the proof of its ticket, and asks over the connection that the owner then opens to it.
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -14,9 +13,8 @@ from node.dht import entries
 from node.dht.runs import record_of
 from node.errors import Refused, UserError
 from node.net.contact import Contact
-from node.net.hedging import HedgedRequest, Rpc
+from node.net.hedged_rpc import HedgedRpc, Rpc
 from node.net.peers import Peer
-from node.net.ranking import Ranking
 from node.net.rpc import RpcClient
 from node.network import Network
 from node.protocol.envelope import Signed
@@ -27,9 +25,10 @@ from node.protocol.run import Head, Run, verify_run
 from node.protocol.tickets import Join, Ticket
 from node.protocol.version import PROTOCOL
 from node.roles.membership import FINAL_REFUSALS
-from node.runtime.concurrency import task_group
+from node.runtime.concurrency import loop_time, task_group
 
-_LOOK_SECONDS, _SLOWEST_LOOK_SECONDS = 1.0, 15.0
+_LOOKUP_SECONDS = 1.0
+_SLOWEST_LOOKUP_SECONDS = 15.0
 _OFFER_SECONDS = 120.0
 # A failure is told of only after this long, since a relay or a newer address may yet turn up.
 _QUIET_SECONDS = 3.0
@@ -46,7 +45,10 @@ class JoinCredentials:
 
 
 class JoinAttempt:
-    """`on_cut_off` is given the cause, now and again, for as long as it has not got in."""
+    """One newcomer's request to join a run. It is also the `Route` of that RPC.
+
+    `on_cut_off` is given the cause, now and again, for as long as it has not got in.
+    """
 
     def __init__(
         self,
@@ -59,11 +61,9 @@ class JoinAttempt:
         self._contact = contact
         self._credentials = credentials
         self._on_cut_off = on_cut_off
-        self._ranking = Ranking(contact.peers)
         self._cause = ""
-        self._proof = (
-            credentials.ticket.proof(network.settings.key.public) if credentials.ticket else None
-        )
+        ticket = credentials.ticket
+        self._proof = ticket.proof(network.settings.key.public) if ticket else None
 
     async def run(
         self,
@@ -72,7 +72,9 @@ class JoinAttempt:
     ) -> Signed[Run] | None:
         """The run's record. None once the owner's own record no longer names this run."""
         network, peers = self._network, self._contact.peers
-        began, pause, is_relay = time.monotonic(), _LOOK_SECONDS, False
+        began = loop_time()
+        pause = _LOOKUP_SECONDS
+        is_relay = False
         async with task_group() as group:
             joining = group.create_task(self._join())
             tasks: list[asyncio.Task[object]] = [joining]
@@ -86,12 +88,10 @@ class JoinAttempt:
                     tasks.append(group.create_task(self._offer_to_relay()))
                 await asyncio.wait([joining], timeout=pause)
                 if not joining.done():
-                    if self._cause and time.monotonic() - began > _QUIET_SECONDS:
+                    if self._cause and loop_time() - began > _QUIET_SECONDS:
                         self._on_cut_off(self._cause)
-                    owner_record, pause = (
-                        await present_owner_record(),
-                        min(1.05 * pause, _SLOWEST_LOOK_SECONDS),
-                    )
+                    owner_record = await present_owner_record()
+                    pause = min(1.05 * pause, _SLOWEST_LOOKUP_SECONDS)
             for task in tasks:
                 task.cancel()
         return None if joining.cancelled() else joining.result()
@@ -100,18 +100,16 @@ class JoinAttempt:
         def note(cause: str) -> None:
             self._cause = cause
 
-        contact = self._contact
-        return (await HedgedRequest(rpc, contact.peers, contact.client, self._ranking, note).run())[
-            1
-        ]
+        _, reply = await HedgedRpc(rpc, self._contact.peers, self._contact.client, note).run()
+        return reply
 
     async def _join(self) -> Signed[Run]:
         network, contact = self._network, self._contact
-        caller = RpcClient(contact.run, network.settings.key, network.home.next_sequence, self)
-        join = caller.sign(Join(PROTOCOL, self._credentials.name, self._proof))
+        client = RpcClient(contact.run, network.settings.key, network.home.next_sequence, self)
+        join = client.sign(Join(PROTOCOL, self._credentials.name, self._proof))
         while True:
             try:
-                reply = await caller.call(join, Invite, Head)
+                reply = await client.call(join, Invite, Head)
                 break
             except Refused as refusal:
                 if refusal.reason == "slashed":
@@ -127,18 +125,20 @@ class JoinAttempt:
 
     async def _look_up(self, relay: str) -> None:
         peers = self._contact.peers
-        if relay not in peers and (record := await record_of(self._network.dht, relay, True)):
+        if relay in peers:
+            return
+        if record := await record_of(self._network.dht, relay, thorough=True):
             peers.add(record)
 
     async def _offer_to_relay(self) -> None:
         network, contact = self._network, self._contact
-        site = contact.site(network.scope, _nothing, rpc_queue=contact.rpc_queue)
-        with network.server.serving(site):
+        served = contact.served_run(network.scope, _nothing, rpc_queue=contact.rpc_queue)
+        with network.server.serving(served):
             while True:
                 if record := network.new_record(contact, ("relay",), proof=self._proof):
                     await network.dht.put(entries.node_key(record.signer), record.raw)
                     await network.dht.provide(entries.relay_topic(contact.run.digest))
-                await network.line.changes.next(_OFFER_SECONDS)
+                await network.nat.monitor.changes.next(_OFFER_SECONDS)
 
 
 @asynccontextmanager

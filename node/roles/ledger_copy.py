@@ -68,7 +68,10 @@ class LedgerCopy:
         self, home: Path, run: Signed[Run], heads: Heads, blobs: "Blobs", bans: Bans
     ) -> None:
         self._path = copy_path(home, run.digest)
-        self._run, self._heads, self._blobs, self._bans = run, heads, blobs, bans
+        self._run = run
+        self._heads = heads
+        self._blobs = blobs
+        self._bans = bans
         self._lock = asyncio.Lock()
         # For each record in order, the run's first: the entries up to it, and where it ends.
         self._places = {run.digest: _Place(0, len(_framed(run.raw)))}
@@ -107,7 +110,9 @@ class LedgerCopy:
 
     async def _catch_up(self) -> None:
         async with self._lock:
-            digest, number, missing = self._wanted, None, []
+            digest = self._wanted
+            number = None
+            missing = []
             while digest not in self._places:
                 entry = (await self._fetch(digest)).body
                 if number not in (None, entry.number + 1):
@@ -138,11 +143,12 @@ class LedgerCopy:
         return verify(raw, LedgerEntry, self._run.digest, self._run.signer)
 
     def _note(self, entry: Signed[LedgerEntry]) -> None:
-        body, end = entry.body, self._places[self._tip].end + _LENGTH_SIZE + len(entry.raw)
+        body = entry.body
+        end = self._places[self._tip].end + _LENGTH_SIZE + len(entry.raw)
         self._places[entry.digest] = _Place(body.number + 1, end)
-        self._rulings += [
-            (body.number, e) for e in body.events if e.kind == "slashed" or e.pardoned
-        ]
+        for event in body.events:
+            if event.kind == "slashed" or event.pardoned:
+                self._rulings.append((body.number, event))
         self._bans.note(body)
 
     async def _go_back_to(self, digest: str) -> None:

@@ -1,6 +1,6 @@
 """The relay role: stand between the owner and the crowd.
 
-Every node serves checkpoints. A relay also mirrors the tasks, and its server queues calls for the
+Every node serves checkpoints. A relay also mirrors the tasks, and its server queues RPCs for the
 owner.
 """
 
@@ -32,6 +32,6 @@ async def report_relaying(status: Status, heads: Heads, rpc_queue: RpcQueue) -> 
     status.doing(Activity("waiting", "waiting for the run's first checkpoint"))
     await heads.first()
     while True:
-        calls = "and carrying calls" if rpc_queue.attached else "(no calls: no owner)"
-        status.doing(Activity("working", f"serving policy {heads.current.newest.step} {calls}"))
+        rpcs = "and carrying RPCs" if rpc_queue.attached else "(no RPCs: no owner)"
+        status.doing(Activity("working", f"serving policy {heads.current.newest.step} {rpcs}"))
         await asyncio.sleep(1.0)

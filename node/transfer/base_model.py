@@ -29,10 +29,12 @@ log = logging.getLogger(__name__)
 
 
 class BaseModel:
+    """The user's own copy of the run's base model, which may spare most of a first download."""
+
     def __init__(
-        self, wish: BaseModelOptions, recipe: Recipe | None, store: Store, report: Report
+        self, options: BaseModelOptions, recipe: Recipe | None, store: Store, report: Report
     ) -> None:
-        self._wish = wish
+        self._options = options
         self._recipe = recipe
         self._store = store
         self._report = report
@@ -63,9 +65,8 @@ class BaseModel:
             if file.is_weights
             for shard in takewhile(lambda each: each.dtype == "U8", file.shards[:_HEADER_SHARDS])
         ]
-        await fetch(
-            manifest, [shard for shard in dict.fromkeys(headers) if shard.digest in missing]
-        )
+        lacking = [shard for shard in dict.fromkeys(headers) if shard.digest in missing]
+        await fetch(manifest, lacking)
         self._read_for.add(manifest.digest)
         try:
             taken = await self._take(manifest)
@@ -79,7 +80,10 @@ class BaseModel:
         log.log(
             logging.WARNING if rest > body.size // 20 else logging.INFO,
             "%.1f MB of step %d come from %s; the other %.1f MB differ there, or are missing",
-            *(taken / 1e6, body.step, self._folder, rest / 1e6),
+            taken / 1e6,
+            body.step,
+            self._folder,
+            rest / 1e6,
         )
         self._is_useless = not taken
         store.arrivals.notify()
@@ -88,7 +92,8 @@ class BaseModel:
     async def _take(self, manifest: Signed[Manifest]) -> int:
         store, folder = self._store, self._folder
         assert folder
-        tensors, draft = await asyncio.to_thread(LocalTensors, folder), store.draft(manifest.digest)
+        tensors = await asyncio.to_thread(LocalTensors, folder)
+        draft = store.draft(manifest.digest)
         layouts: dict[str, list[Tensor]] = {}
         for file in manifest.body.files:
             if file.is_weights:
@@ -101,24 +106,27 @@ class BaseModel:
             data = None
             if name in layouts:
                 data = tensors.stretch(layouts[name], offset, shard.size)
-            if is_same := data is not None and digest_of(data) == shard.digest:
-                store.write(manifest.digest, shard.digest, data or b"")
-            return shard.size, is_same
+            if data is None or digest_of(data) != shard.digest:
+                return shard.size, False
+            store.write(manifest.digest, shard.digest, data)
+            return shard.size, True
 
-        taken, done, total = 0, 0, sum(shard.size for _, _, shard in places)
+        taken = done = 0
+        total = sum(shard.size for _, _, shard in places)
         async for size, is_same in map_in_threads(take, places):
-            taken += size * is_same
-            done = done + size
+            if is_same:
+                taken += size
+            done += size
             self._report("reading the base model", done, total)
         return taken
 
     def _seek(self, revision: str) -> Path | None:
-        if self._wish.folder or not self._recipe:
-            return self._wish.folder
+        if self._options.folder or not self._recipe:
+            return self._options.folder
         model = self._recipe.model
-        if self._wish.may_download and not revision:
+        if self._options.may_download and not revision:
             log.warning("the run's owner names no revision of its model on Hugging Face")
-        elif self._wish.may_download:
+        elif self._options.may_download:
             most = _MOST_BYTES_A_PARAMETER * model.parameters
             if folder := download(model.name, revision, most):
                 return folder

@@ -1,26 +1,29 @@
 """Small things that are found by their digest: manifests, task pages and ledger entries."""
 
 import asyncio
-import time
 
 from node.errors import Refused, Unavailable
-from node.net.client import RunClient
-from node.net.peers import Peer, Peers
+from node.net.client import PeerClient
+from node.net.hedging import Attempt, HedgedRequest
+from node.net.peers import Peers
 from node.protocol.envelope import Signed, verify
 from node.protocol.fields import digest_of, short
 from node.protocol.manifest import Manifest
 from node.protocol.run import Model, Run
-from node.runtime.concurrency import Condition, task_group
+from node.runtime.concurrency import loop_time
 from node.runtime.disk import wait_for_room
 from node.transfer.catalog import Catalog
 from node.transfer.store import Store
 
 _HEDGE_SECONDS = 1.0
+_KIND = "blob"
 
 
 class Blobs:
+    """Gives a blob from the store, and downloads it first if it is not there."""
+
     def __init__(
-        self, run: Signed[Run], store: Store, catalog: Catalog, peers: Peers, client: RunClient
+        self, run: Signed[Run], store: Store, catalog: Catalog, peers: Peers, client: PeerClient
     ) -> None:
         self._run = run
         self._store = store
@@ -53,42 +56,57 @@ class Blobs:
         await wait_for_room(lambda: asyncio.to_thread(self._store.put, data), self._store.root)
 
     async def _download(self, digest: str, limit: int) -> bytes:
-        """Ask one peer after another. A slow one is not waited for, but may still win."""
-        found: list[bytes] = []
-        causes, answers = ["no peer has it"], Condition()
+        return await _HedgedBlobRequest(digest, limit, self._peers, self._client).run()
 
-        async def ask(peer: Peer) -> None:
-            try:
-                data = await self._client.ask(peer, f"blobs/{digest}", limit)
-                if data is not None:
-                    if digest_of(data) != digest:
-                        wrong = Refused("wrong-shard", f"what it sent is not {short(digest)}")
-                        raise self._client.drop(peer, wrong)
-                    found.append(data)
-            except Unavailable as error:
-                causes.append(str(error))
-            answers.notify()
 
-        async with task_group() as group:
-            tasks: dict[asyncio.Task[None], tuple[Peer, float]] = {}
-            for peer in self._whom_to_ask():
-                tasks[group.create_task(ask(peer))] = peer, time.monotonic()
-                await answers.next(_HEDGE_SECONDS)
-                if found:
-                    break
-            while not found and (pending := [task for task in tasks if not task.done()]):
-                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            for task, (peer, started) in tasks.items():
-                if task.cancel() and time.monotonic() - started >= _HEDGE_SECONDS:
-                    self._peers.overtaken(peer)
-        if not found:
-            raise Unavailable(f"cannot get {short(digest)}: {causes[-1]}")
-        return found[0]
+class _HedgedBlobRequest(HedgedRequest[Attempt]):
+    """The policy for a blob, which asks some peers once each, one after another."""
 
-    def _whom_to_ask(self) -> list[Peer]:
-        anyone = self._peers.ready()
-        order = {p.key: p for p in anyone[:2] + self._peers.towards_owner()[-4:] + anyone[2:12]}
-        return sorted(order.values(), key=self._peers.lags)
+    def __init__(self, digest: str, limit: int, peers: Peers, client: PeerClient) -> None:
+        super().__init__()
+        self._digest = digest
+        self._limit = limit
+        self._peers = peers
+        self._client = client
+        anyone = peers.ready()
+        wanted = anyone[:2] + peers.towards_owner()[-4:] + anyone[2:12]
+        self._unasked = sorted(dict.fromkeys(wanted), key=lambda peer: peer.quality.lags(_KIND))
+        self._found: bytes | None = None
+        self._cause = "no peer has it"
+
+    async def run(self) -> bytes:
+        await self.hedge()
+        if self._found is None:
+            raise Unavailable(f"cannot get {short(self._digest)}: {self._cause}")
+        return self._found
+
+    def is_over(self) -> bool:
+        return self._found is not None or not (self._unasked or self.open)
+
+    def choose(self, now: float) -> list[Attempt]:
+        if not self._unasked:
+            return []
+        return [Attempt(self._unasked.pop(0), now, now + _HEDGE_SECONDS)]
+
+    async def ask(self, attempt: Attempt) -> None:
+        try:
+            data = await self._client.ask(attempt.peer, f"blobs/{self._digest}", self._limit)
+        except Unavailable as error:
+            self._cause = str(error)
+            return
+        if data is None:
+            return
+        if digest_of(data) == self._digest:
+            self._found = data
+        else:
+            wrong = Refused("wrong-shard", f"what it sent is not {short(self._digest)}")
+            self._cause = str(self._client.drop(attempt.peer, wrong))
+
+    async def conclude(self) -> None:
+        now = loop_time()
+        for key, attempt in self.open.items():
+            if attempt.due <= now:
+                self._peers.ranking.missed(key, _KIND)
 
 
 def _check_pins(manifest: Manifest, model: Model) -> None:

@@ -1,6 +1,5 @@
 """The manifests that a node knows, who is using which, and what may therefore go. No I/O."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,13 +8,14 @@ from node.protocol.envelope import Signed
 from node.protocol.fields import Blob
 from node.protocol.manifest import CumulativeDelta, Manifest, Part
 from node.protocol.run import Policy
+from node.runtime.concurrency import loop_time
 
-#: A stranger's hold lapses this long after its last request ...
+#: A peer's hold lapses this long after its last request ...
 HOLD_SECONDS = 120.0
-# ... and, however it is renewed, this long after the version has ceased to be the base.
+# ... and, however it is renewed, this long after the version has ceased to be the snapshot.
 _LONGEST_HOLD_SECONDS = 12 * 3600.0
 _MAX_HELD_COPIES = 2
-# The base moves after this many versions, and deltas are kept for as many before it. Every move
+# The snapshot moves after this many versions, and deltas are kept for as many before it. Every move
 # costs each node one rebuild, and every version since costs a newcomer one delta.
 _SPAN = 16
 
@@ -28,8 +28,10 @@ class _Hold:
 
 
 class Catalog:
+    """The manifests and cumulative deltas of a store, and the holds on them."""
+
     def __init__(
-        self, manifests: Iterable[Signed[Manifest]], clock: Callable[[], float] = time.monotonic
+        self, manifests: Iterable[Signed[Manifest]], clock: Callable[[], float] = loop_time
     ) -> None:
         self.manifests: dict[str, Signed[Manifest]] = {}
         self.cumulative_deltas: dict[str, Signed[Manifest]] = {}
@@ -42,10 +44,10 @@ class Catalog:
         self._pieces: dict[tuple[str, Part], Sequence[Blob]] = {}
 
     def add(self, manifest: Signed[Manifest]) -> None:
-        known = (
-            self.cumulative_deltas if isinstance(manifest.body, CumulativeDelta) else self.manifests
-        )
-        known[manifest.digest] = manifest
+        if isinstance(manifest.body, CumulativeDelta):
+            self.cumulative_deltas[manifest.digest] = manifest
+        else:
+            self.manifests[manifest.digest] = manifest
 
     def get(self, digest: str) -> Signed[Manifest] | None:
         return self.manifests.get(digest) or self.cumulative_deltas.get(digest)
@@ -68,26 +70,30 @@ class Catalog:
     def last_asked(self, digest: str) -> float | None:
         return self._holds[digest].last_used if digest in self._holds else None
 
-    def held_copies(self, base: Policy, models: Collection[str]) -> list[str]:
+    def held_copies(self, snapshot: Policy, models: Collection[str]) -> list[str]:
         """Models that peers are still downloading; the oldest, as they are nearest the end."""
         since = self._clock() - HOLD_SECONDS
         held = [
-            d for d in self._held(base) if d in models and self._holds[d].last_used_whole > since
+            digest
+            for digest in self._held(snapshot)
+            if digest in models and self._holds[digest].last_used_whole > since
         ]
         return held[:_MAX_HELD_COPIES]
 
     def expire(
         self,
-        base: Policy,
+        snapshot: Policy,
         copies: Collection[str],
         grace: bool = True,
         listed: Collection[str] = (),
     ) -> set[str]:
         """Forget what nobody can need, unless it is `listed`. Returns its blobs' digests."""
-        needed = [*self.in_use, *(self._held(base) if grace else ())]
-        steps = [known.body.step for each in needed if (known := self.get(each))]
-        floor = min([base.step, *steps])
-        older = [each for each in self.manifests.values() if each.body.step < base.step]
+        needed = list(self.in_use)
+        if grace:
+            needed += self._held(snapshot)
+        steps = [known.body.step for known in map(self.get, needed) if known]
+        floor = min([snapshot.step, *steps])
+        older = [each for each in self.manifests.values() if each.body.step < snapshot.step]
         older.sort(key=lambda each: -each.body.step)
         spare = _within_span([each.body for each in older]) if grace else 0
         gone = [e for e in older[spare:] if e.body.step < floor and e.digest not in copies]
@@ -106,23 +112,24 @@ class Catalog:
         deltas = {blob.digest for each in gone for blob in each.body.delta}
         return deltas - kept | {manifest.digest for manifest in gone}
 
-    def _held(self, base: Policy) -> list[str]:
-        now, held = self._clock(), []
+    def _held(self, snapshot: Policy) -> list[str]:
+        now = self._clock()
+        held = []
         for digest, hold in self._holds.items():
-            if digest == base.manifest:
+            if digest == snapshot.manifest:
                 hold.overdue_since = None
             else:
-                hold.overdue_since = now if hold.overdue_since is None else hold.overdue_since
+                if hold.overdue_since is None:
+                    hold.overdue_since = now
                 lapsed = now - hold.overdue_since > _LONGEST_HOLD_SECONDS
                 if not lapsed and now - hold.last_used < HOLD_SECONDS:
                     held.append(digest)
-        return sorted(
-            held, key=lambda digest: (self.manifests | self.cumulative_deltas)[digest].body.step
-        )
+        known = self.manifests | self.cumulative_deltas
+        return sorted(held, key=lambda digest: known[digest].body.step)
 
 
 def next_snapshot(versions: Sequence[Manifest], keep: int) -> int:
-    """Which of `versions`, from the base to the newest, is the base from now on.
+    """Which of `versions`, from the snapshot to the newest, is the snapshot from now on.
 
     The last `keep` versions always stay at or after it.
     """
@@ -134,7 +141,7 @@ def _within_span(versions: Sequence[Manifest]) -> int:
     """How many of the first versions have deltas that are together small beside a checkpoint."""
     size = 0
     for count, version in enumerate(versions[:_SPAN]):
-        size = size + version.delta_size
+        size += version.delta_size
         if size > version.size // 2:
             return count
     return min(len(versions), _SPAN)

@@ -34,7 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """It keeps `spare` recently used versions whole. The owner's also keeps the newest."""
+    """A run's checkpoints on this node: it gets them, lends them out and drops them.
+
+    It keeps `spare` recently used versions whole. The owner's also keeps the newest.
+    """
 
     def __init__(
         self,
@@ -53,14 +56,16 @@ class Checkpoints:
         self._catalog = catalog
         self._blobs = blobs
         self._new_download = new_download
-        self._room = EvictionPolicy(heads, store, catalog, spare, is_owner)
+        self._eviction = EvictionPolicy(heads, store, catalog, spare, is_owner)
         self._report = report
         self._base_model = base_model
         #: Whether to rebuild in a child, which ends when idle: slower, but 100 MB smaller at rest.
         self.is_frugal = False
         self._patching: Child[Patcher] | None = None
-        # Held while copies are made or dropped, and while deltas are fetched.
-        self._copying, self._fetching = asyncio.Lock(), asyncio.Lock()
+        # Held while copies are made or dropped.
+        self._copying = asyncio.Lock()
+        # Held while deltas are fetched.
+        self._fetching = asyncio.Lock()
 
     def whole(self) -> list[str]:
         """The manifests of the checkpoints that can be used at once."""
@@ -82,14 +87,14 @@ class Checkpoints:
         self._catalog.in_use[digest] += 1
         try:
             await wait_for_room(partial(self._assemble, digest), self._store.root)
-            self._room.touch(digest)
+            self._eviction.touch(digest)
             yield self._store.folder(digest)
         finally:
             self._catalog.in_use -= Counter([digest])
 
     async def build_ahead(self, digest: str) -> None:
         """Have this version ready for `use`, if that is possible. It is the first to give way."""
-        self._room.ahead = {digest}
+        self._eviction.ahead = {digest}
         self._catalog.in_use[digest] += 1
         try:
             with writing_to(self._store.root):
@@ -104,13 +109,13 @@ class Checkpoints:
         async with self._copying:
             await asyncio.to_thread(self._store.adopt, manifest, folder)
             self._catalog.manifests[manifest.digest] = manifest
-            self._room.touch(manifest.digest)
+            self._eviction.touch(manifest.digest)
 
     async def make_room(self, size: int) -> None:
         """For bytes that are about to be written. Raises `NoRoom` if nothing can give way."""
-        if not self._room.fits(size):
+        if not self._eviction.fits(size):
             async with self._copying:
-                await self._room.make(size, ())
+                await self._eviction.make_room(size, ())
 
     async def lineage(self, digest: str, step: int) -> list[Signed[Manifest]]:
         """A manifest after its ancestors, back to this step or as far as peers still have them."""
@@ -125,11 +130,12 @@ class Checkpoints:
         return chain[::-1]
 
     async def keep_up(self) -> None:
-        """Hold what a newcomer needs, so as to serve it on: the base, and every delta since."""
+        """Hold what a newcomer needs, so as to serve it on: the snapshot and every delta since."""
         await self._heads.first()
-        self._room.anchor = self._room.anchor or await self._first_anchor()
+        self._eviction.anchor = self._eviction.anchor or await self._first_anchor()
         while True:
-            head, pause = self._heads.current, _PRUNE_SECONDS
+            head = self._heads.current
+            pause = _PRUNE_SECONDS
             try:
                 await wait_for_room(self._catch_up, self._store.root)
             except (Unavailable, Refused) as error:
@@ -139,13 +145,14 @@ class Checkpoints:
                 self.rest()
 
     async def _catch_up(self) -> None:
-        newest, oldest = self._heads.current.newest, self._room.oldest
+        newest = self._heads.current.newest
+        oldest = self._eviction.oldest
         await self._assemble(oldest.manifest)
         await self.prune()
         await self._fetch_deltas((await self.lineage(newest.manifest, oldest.step))[1:])
 
     async def _first_anchor(self) -> Policy:
-        """A newcomer that has the base model need not go back as far as the head's base."""
+        """A newcomer that has the base model need not go back as far as the head's snapshot."""
         head = self._heads.current
         steps = [self._catalog.manifests[each].body.step for each in self._store.models()]
         is_new = all(step > head.snapshot.step for step in steps)
@@ -164,7 +171,7 @@ class Checkpoints:
 
     async def prune(self, keep_snapshot: bool = True) -> None:
         async with self._copying:
-            await self._room.prune(keep_snapshot)
+            await self._eviction.prune(keep_snapshot)
 
     async def _assemble(self, digest: str) -> None:
         if digest in self._store.models():
@@ -191,22 +198,26 @@ class Checkpoints:
         raise cause or Unavailable(f"step {step} is older than peers keep")
 
     async def _plans(self, digest: str) -> list[DownloadPlan]:
-        head, lacking, known = self._heads.current, self._store.lacking(), self._catalog.manifests
-        too_old = self._room.own_first if head.snapshot.manifest in self._store.models() else set()
+        head = self._heads.current
+        lacking = self._store.lacking()
+        known = self._catalog.manifests
+        has_snapshot = head.snapshot.manifest in self._store.models()
+        too_old = self._eviction.own_first if has_snapshot else set()
         steps = [known[each].body.step for each in lacking.keys() - too_old]
         lineage = await self.lineage(digest, min([head.snapshot.step, *steps]))
         first = known.get(head.base_model.manifest or "") if head.base_model else None
         return plans_for(lineage, head, lacking, self._store.has, first)
 
     async def _seed(self, base_model: BaseModel) -> bool:
-        """Whether the user's copy has given anything to policy 0, or to the base in its place."""
+        """Whether the user's copy has given anything to policy 0, or the snapshot in its place."""
         head = self._heads.current
         digest = (head.base_model and head.base_model.manifest) or head.snapshot.manifest
         if not await base_model.is_worth_reading(head, digest, digest in self._store.lacking()):
             return False
         try:
             manifest = await self._blobs.manifest(digest)
-            await self._room.make(self._store.lacking().get(digest, manifest.body.size), {digest})
+            needed = self._store.lacking().get(digest, manifest.body.size)
+            await self._eviction.make_room(needed, {digest})
             return await base_model.fill(manifest, self._fetch_headers)
         except (Unavailable, NoRoom) as error:
             log.info("cannot start from the base model: %s", error)
@@ -216,10 +227,12 @@ class Checkpoints:
         await self._new_download(manifest, "shards", shards).run(lambda *_: None)
 
     async def _follow(self, plan: DownloadPlan) -> None:
-        root, target, chain = plan.chain[0], plan.chain[-1], list(plan.chain)
+        chain = list(plan.chain)
+        root, target = chain[0], chain[-1]
         if plan.cumulative_delta:
             chain[1] = await self._blobs.manifest(plan.cumulative_delta, CumulativeDelta)
-        lent, lacking = self._store.lenders(root.body), self._store.lacking()
+        lent = self._store.lenders(root.body)
+        lacking = self._store.lacking()
         needed = lacking.get(root.digest, root.body.size - sum(file.size for file in lent))
         if target is not root:
             shared = {(file.name, file.sha256) for file in root.body.files if file.is_weights}
@@ -227,7 +240,8 @@ class Checkpoints:
             needed += min(own, lacking.get(target.digest, own))
         blobs = [blob for each in chain[1:] for blob in each.body.delta]
         protected = {root.digest, target.digest, *lent.values()}
-        await self._room.make(needed + sum(blob.size for blob in self._missing(blobs)), protected)
+        needed += sum(blob.size for blob in self._missing(blobs))
+        await self._eviction.make_room(needed, protected)
 
         if root.digest not in self._store.models():
             await asyncio.to_thread(self._store.begin, root)

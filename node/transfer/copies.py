@@ -23,10 +23,10 @@ class Copy:
     sizes: dict[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for place in self.manifest.shards():
-            self.places.setdefault(place[2].digest, []).append(place)
-            if not self.whole and place[0] not in self.sound:
-                self.missing[place[2].digest] = place[2]
+        for name, offset, shard in self.manifest.shards():
+            self.places.setdefault(shard.digest, []).append((name, offset, shard))
+            if not self.whole and name not in self.sound:
+                self.missing[shard.digest] = shard
 
     def take_sound(self, name: str) -> None:
         self.sound.add(name)

@@ -1,7 +1,7 @@
 """Which versions a node keeps on its disk, and which give way when it needs room.
 
-It keeps the head's base whole, the deltas around it, a few recently used versions, and the one that
-it will use next. Any other recent version is rebuilt from those.
+It keeps the head's snapshot whole, the deltas around it, a few recently used versions, and the one
+that it will use next. Any other recent version is rebuilt from those.
 """
 
 import asyncio
@@ -15,14 +15,17 @@ from node.transfer.store import Store
 
 
 class EvictionPolicy:
-    """It keeps `spare` recently used versions whole. Its caller holds a lock around each wait."""
+    """Decides what leaves the store, and drops it. Its caller holds a lock around each wait.
+
+    It keeps `spare` recently used versions whole.
+    """
 
     def __init__(
         self, heads: Heads, store: Store, catalog: Catalog, spare: int, is_owner: bool
     ) -> None:
         #: The version that is being built ahead of its use.
         self.ahead: set[str] = set()
-        #: Stands for the head's base, until that has passed it.
+        #: Stands for the head's snapshot, until that has passed it.
         self.anchor: Policy | None = None
         self._heads = heads
         self._store = store
@@ -34,16 +37,16 @@ class EvictionPolicy:
     @property
     def oldest(self) -> Policy:
         """The version from which this node holds every delta."""
-        base = self._heads.current.snapshot
-        return self.anchor if self.anchor and self.anchor.step > base.step else base
+        snapshot = self._heads.current.snapshot
+        return self.anchor if self.anchor and self.anchor.step > snapshot.step else snapshot
 
     @property
     def own_first(self) -> set[str]:
         """The owner keeps policy 0 for cumulative deltas, for as long as it has room."""
-        beginning = (
-            self._heads.current.base_model if self._heads.signed and self._is_owner else None
-        )
-        return {beginning.manifest} if beginning and beginning.manifest else set()
+        if not (self._is_owner and self._heads.signed):
+            return set()
+        base_model = self._heads.current.base_model
+        return {base_model.manifest} if base_model and base_model.manifest else set()
 
     def touch(self, digest: str) -> None:
         self._recent.pop(digest, None)
@@ -57,17 +60,17 @@ class EvictionPolicy:
         return True
 
     async def prune(self, keep_snapshot: bool) -> None:
-        base = self._heads.current.snapshot
+        snapshot = self._heads.current.snapshot
         if keep_snapshot and self.oldest.manifest not in self._store.models():
             return  # What is here may be the cheapest way to it.
         self._recent = dict.fromkeys(list(self._recent)[-self._spare :] if self._spare else ())
         kept = {*self._recent, *self.ahead, *self._catalog.in_use, *self.own_first}
         if keep_snapshot:
-            kept |= {*self._needed(), *self._catalog.held_copies(base, self._store.models())}
+            kept |= {*self._needed(), *self._catalog.held_copies(snapshot, self._store.models())}
         await self._drop(self._store.lacking().keys() - kept)
 
-    async def make(self, size: int, protected: Collection[str]) -> None:
-        """Spare copies go first, least recently used first; strangers' holds give way too."""
+    async def make_room(self, size: int, protected: Collection[str]) -> None:
+        """Spare copies go first, least recently used first; peers' holds give way too."""
         if self.fits(size):
             return
         kept = {*protected, *self._catalog.in_use, *self._needed()}
@@ -90,13 +93,11 @@ class EvictionPolicy:
         return {self.oldest.manifest, newest.manifest}
 
     async def _drop(self, copies: Collection[str], grace: bool = True) -> None:
-        folders, blobs = self._store.retire(copies), set[str]()
+        folders = self._store.retire(copies)
+        blobs: set[str] = set()
         if self._heads.signed:
             head = self._heads.current
-            listed = (
-                [each.cumulative_delta for each in head.base_model.cumulative_deltas]
-                if head.base_model
-                else []
-            )
+            offered = head.base_model.cumulative_deltas if head.base_model else ()
+            listed = [each.cumulative_delta for each in offered]
             blobs = self._catalog.expire(head.snapshot, self._store.lacking(), grace, listed)
         await asyncio.to_thread(self._store.delete, folders, blobs)

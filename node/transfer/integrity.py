@@ -13,6 +13,8 @@ _Mark = tuple[str, int, int, int]
 
 
 class IntegrityCache:
+    """The files that have lately been found to have their hashes."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._checked: dict[_Mark, float] = {}

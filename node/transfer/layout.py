@@ -64,8 +64,10 @@ def cut_file(path: Path, shard_size: int) -> list[Cut]:
 
 def _spans(path: Path) -> Iterator[Cut]:
     """The tensors of a safetensors file, and whatever lies around them."""
-    size, position = path.stat().st_size, 0
-    for tensor in _tensors(path) if path.suffix == ".safetensors" else []:
+    size = path.stat().st_size
+    tensors = _tensors(path) if path.suffix == ".safetensors" else []
+    position = 0
+    for tensor in tensors:
         if not position <= tensor.offset <= tensor.offset + tensor.size <= size:
             raise UserError(f"{path} is cut short or damaged: {tensor.label} lies outside it")
         if position < tensor.offset:
@@ -98,8 +100,8 @@ def tensors_in(path: Path) -> list[Tensor]:
         for name, entry in parse_json(header).items():
             if name != "__metadata__":
                 start, end = map(int, entry["data_offsets"])
-                kind = (str(entry["dtype"]), str(entry["shape"]))
-                tensors.append(Tensor(name, *kind, 8 + length + start, end - start))
+                dtype, shape = str(entry["dtype"]), str(entry["shape"])
+                tensors.append(Tensor(name, dtype, shape, 8 + length + start, end - start))
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise UserError(f"{path} is not a safetensors file: bad header ({error})") from error
     return sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size))

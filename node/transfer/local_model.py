@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class BaseModelOptions:
-    """What the user has said. Without either, only the cache is looked at."""
+    """Where the user allows the base model to come from. By default, only from the cache."""
 
     folder: Path | None = None
     may_download: bool = False

@@ -16,7 +16,7 @@ _LEAST_PART = 4 * KiB
 
 
 class LocalTensors:
-    """Raises `UserError` or `OSError` for a folder that is not a whole model."""
+    """The tensors of a model folder. Raises `UserError` or `OSError` if it is not whole."""
 
     def __init__(self, folder: Path) -> None:
         files = weight_files(folder)
@@ -24,7 +24,8 @@ class LocalTensors:
 
     def stretch(self, layout: Sequence[Tensor], offset: int, size: int) -> bytes | None:
         """Of a file with this layout. None if anything in it is not one of these tensors."""
-        parts, end = [], offset + size
+        parts = []
+        end = offset + size
         first = max(0, bisect_right(layout, offset, key=lambda each: each.offset) - 1)
         for place in range(first, len(layout)):
             wanted = layout[place]
@@ -34,7 +35,8 @@ class LocalTensors:
             stop = min(end - wanted.offset, wanted.size)
             if stop - start >= min(_LEAST_PART, wanted.size):
                 parts.append(self._read(wanted, start, stop - start))
-        return data if len(data := b"".join(parts)) == size else None
+        data = b"".join(parts)
+        return data if len(data) == size else None
 
     def _read(self, wanted: Tensor, start: int, size: int) -> bytes:
         # Some models are stored without the name of their outermost module.
@@ -45,7 +47,8 @@ class LocalTensors:
         path, held = found
         if held.dtype == wanted.dtype:
             return _bytes(path, held, start, size)
-        if wanted.dtype != "BF16" or not (width := _WIDTHS.get(held.dtype)):
+        width = _WIDTHS.get(held.dtype)
+        if wanted.dtype != "BF16" or not width:
             return b""
         data = _bytes(path, held, start // 2 * width, size // 2 * width)
         return _to_bf16(np.frombuffer(data, f"<f{width}", len(data) // width))

@@ -10,6 +10,8 @@ _ROTATION_SECONDS = 2.0
 
 
 class Neighbours:
+    """The choice of the few peers whose offers a download follows."""
+
     def __init__(self, peers: Peers, schedule: Schedule, now: float) -> None:
         self._peers = peers
         self._schedule = schedule
@@ -21,7 +23,7 @@ class Neighbours:
             return []
         self._last_rotation = now
         idle = [key for key in watched if not self._schedule.is_useful(key)]
-        return idle[: len(idle) // 2] or sorted(watched, key=self._peers.speed)[:2]
+        return idle[: len(idle) // 2] or sorted(watched, key=self._peers.ranking.speed)[:2]
 
     def to_add(self, watched: Collection[str]) -> list[Peer]:
         room = MAX_NEIGHBOURS - len(watched)

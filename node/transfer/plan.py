@@ -13,10 +13,10 @@ _NEWEST_SURCHARGE = 1.25
 
 @dataclass(frozen=True)
 class DownloadPlan:
-    """Complete the first of `chain`, then apply the others' deltas. `cost` is bytes to fetch.
+    """A way to a checkpoint: complete the first of `chain`, then apply the others' deltas.
 
-    With a `cumulative_delta`, the first is policy 0, and the cumulative delta's delta stands for
-    the second's.
+    `cost` is the bytes to fetch. With a `cumulative_delta`, the first is policy 0, and that delta
+    stands for the second's.
     """
 
     cost: float
@@ -35,12 +35,10 @@ def plans_for(
 
     A half-done download is thus finished even when newer versions have appeared since.
     """
-    plans, deltas = [], 0
-    cumulative_deltas = (
-        {each.to.manifest: each for each in head.base_model.cumulative_deltas}
-        if head.base_model
-        else {}
-    )
+    offered = head.base_model.cumulative_deltas if head.base_model else ()
+    cumulative_to = {each.to.manifest: each for each in offered}
+    plans = []
+    deltas = 0
     for place in reversed(range(len(lineage))):
         root = lineage[place]
         if root.digest in lacking:
@@ -49,14 +47,9 @@ def plans_for(
             plans.append(DownloadPlan(root.body.size + deltas, lineage[place:]))
         elif root.digest == head.newest.manifest:
             plans.append(DownloadPlan(root.body.size * _NEWEST_SURCHARGE, lineage[place:]))
-        if (
-            first
-            and first.digest in lacking
-            and (cumulative_delta := cumulative_deltas.get(root.digest))
-        ):
-            cost = lacking[first.digest] + cumulative_delta.size + deltas
-            plans.append(
-                DownloadPlan(cost, [first, *lineage[place:]], cumulative_delta.cumulative_delta)
-            )
+        cumulative = cumulative_to.get(root.digest)
+        if cumulative and first and first.digest in lacking:
+            cost = lacking[first.digest] + cumulative.size + deltas
+            plans.append(DownloadPlan(cost, [first, *lineage[place:]], cumulative.cumulative_delta))
         deltas += sum(blob.size for blob in root.body.delta if not has(blob.digest))
     return sorted(plans, key=lambda plan: plan.cost)

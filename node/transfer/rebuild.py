@@ -45,9 +45,9 @@ async def rebuild(
             if digest is None or store.has(digest):
                 break
             shard = shards.get(digest)
-            if shard and (patch := shard.patch):
-                patches.append((shard, patch, manifest.delta[patch.blob].digest))
-                digest = patch.source
+            if shard and shard.patch:
+                patches.append((shard, shard.patch, manifest.delta[shard.patch.blob].digest))
+                digest = shard.patch.source
         data: Bytes = read(digest) if digest else b""
         for shard, patch, blob in reversed(patches):
             encoded = read_delta(blob)[patch.offset : patch.offset + patch.size]
@@ -58,8 +58,9 @@ async def rebuild(
         return wanted.size
 
     missing = await asyncio.to_thread(store.begin, target)
-    done, total = 0, sum(shard.size for shard in missing)
+    done = 0
+    total = sum(shard.size for shard in missing)
     async for size in map_in_threads(make, missing):
-        done = done + size
+        done += size
         progress(done, total)
     await asyncio.to_thread(store.finish, target.digest)

@@ -22,7 +22,10 @@ _DEFERRED_SECONDS = 1.0
 
 
 class Schedule:
-    """`speed` gives the bytes a second to expect of a peer: its success rate x its bandwidth."""
+    """What a download lacks, who offers it, and what is under way.
+
+    `speed` gives the bytes a second to expect of a peer: its success rate x its bandwidth.
+    """
 
     def __init__(
         self, sizes: Sequence[int], missing: int, speed: Callable[[str], float], rng: random.Random
@@ -47,6 +50,10 @@ class Schedule:
     def is_useful(self, peer: str) -> bool:
         return bool(self._offers.get(peer, 0) & self.missing)
 
+    def may_ask_now(self, peer: str) -> bool:
+        """False if `next` would surely ask the peer for nothing. It is far cheaper than that."""
+        return not self.is_full and self.is_useful(peer)
+
     @property
     def is_full(self) -> bool:
         return len(self.requests) >= MAX_REQUESTS
@@ -55,30 +62,13 @@ class Schedule:
         """A peer, drawn in proportion to its speed, and the rarest piece that it can give."""
         if self.is_full:
             return None
-        self._deferred = {pair: until for pair, until in self._deferred.items() if until > now}
-        # A busy peer is asked less.
-        load = [peer for peer, _ in self.requests] + [*{peer for peer, _ in self._deferred}]
-        asked = {peer for peer, _ in self.requests}
-        offers = {
-            peer: has
-            for peer, has in self._offers.items()
-            if load.count(peer) < _MAX_REQUESTS_A_PEER
-            if peer not in asked or not self._is_one_enough(peer)
-        }
-        for peer, piece in (*self.requests, *self._deferred):
-            if peer in offers:
-                offers[peer] &= ~(1 << piece)
-
-        wanted = self.missing & ~sum({1 << piece for _, piece in self.requests})
-        if wanted:
-            choices = {peer: has & wanted for peer, has in offers.items()}
-        else:
-            choices = {peer: has & self._overdue(peer, now) for peer, has in offers.items()}
-        peers = [peer for peer, pieces in choices.items() if pieces]
-        speeds = self._fast_enough(peers) if peers else {}
-        if not speeds:
+        if self._deferred:
+            self._deferred = {pair: until for pair, until in self._deferred.items() if until > now}
+        speeds = self._free_peers()
+        choices = self._choices(speeds, now) if speeds else {}
+        if not choices:
             return None
-        (peer,) = self._rng.choices(list(speeds), list(speeds.values()))
+        (peer,) = self._rng.choices(list(choices), [speeds[peer] for peer in choices])
         piece = self._any_of(self._rarest(choices[peer]))
         self.requests[peer, piece] = now
         return peer, piece
@@ -100,30 +90,62 @@ class Schedule:
         self.requests.pop((peer, piece), None)
         self._deferred[peer, piece] = now + _DEFERRED_SECONDS
 
-    def _is_one_enough(self, peer: str) -> bool:
+    def _free_peers(self) -> dict[str, float]:
+        """The speed of each peer that has something to give, and may be given another request."""
+        missing = self.missing
+        speeds = {peer: self._speed(peer) for peer, has in self._offers.items() if has & missing}
+        if not speeds:
+            return {}
+        asked = [peer for peer, _ in self.requests]
+        busy = {peer for peer, _ in self._deferred}
+        least = self._least_speed(speeds, asked)
+        return {
+            peer: speed
+            for peer, speed in speeds.items()
+            if speed >= least
+            if peer not in asked or self._may_ask_again(speed, asked.count(peer), peer in busy)
+        }
+
+    def _least_speed(self, speeds: dict[str, float], asked: list[str]) -> float:
+        """In a crowd, slow peers share one request. Left alone, they would end up with all."""
+        if len(self._offers) >= _CROWD:
+            least = max(speeds.values()) / _SLOWER
+            for peer in asked:
+                if speeds.get(peer, 0.0) < least:
+                    return least
+        return 0.0
+
+    def _may_ask_again(self, speed: float, requests: int, is_busy: bool) -> bool:
         """A second request hides the round trip, but then neither piece can be passed on early.
 
-        Among several peers, the others' requests fill that gap.
+        Among several peers, the others' requests fill that gap. A busy peer is asked less.
         """
-        return len(self._offers) > 2 and self._largest / self._speed(peer) > _LONG_PIECE_SECONDS
+        if requests >= (_MAX_REQUESTS_A_PEER - 1 if is_busy else _MAX_REQUESTS_A_PEER):
+            return False
+        return len(self._offers) <= 2 or self._largest / speed <= _LONG_PIECE_SECONDS
 
-    def _fast_enough(self, peers: list[str]) -> dict[str, float]:
-        """In a crowd, slow peers share one request. Left alone, they would end up with all."""
-        speeds = {p: self._speed(p) for p, has in self._offers.items() if has & self.missing}
-        least = max(speeds.values(), default=0.0) / _SLOWER
-        asked = (speeds.get(peer, 0.0) for peer, _ in self.requests)
-        if len(self._offers) < _CROWD or all(speed >= least for speed in asked):
-            least = 0.0
-        return {peer: speeds[peer] for peer in peers if speeds[peer] >= least}
+    def _choices(self, speeds: dict[str, float], now: float) -> dict[str, int]:
+        """The pieces that each of these peers may be asked for, if there are any."""
+        offers = {peer: self._offers[peer] for peer in speeds}
+        for peer, piece in (*self.requests, *self._deferred):
+            if peer in offers:
+                offers[peer] &= ~(1 << piece)
+        # `requests` is in the order of asking, so each piece is left with its latest time.
+        under_way = {piece: asked for (_, piece), asked in self.requests.items()}
+        unasked = self.missing
+        for piece in under_way:
+            unasked &= ~(1 << piece)
+        choices = {}
+        for peer, has in offers.items():
+            pieces = has & (unasked or self._overdue(under_way, speeds[peer], now))
+            if pieces:
+                choices[peer] = pieces
+        return choices
 
-    def _overdue(self, peer: str, now: float) -> int:
-        latest: dict[int, float] = {}
-        for (_, piece), asked in self.requests.items():
-            latest[piece] = max(asked, latest.get(piece, asked))
-        speed = self._speed(peer)
+    def _overdue(self, under_way: dict[int, float], speed: float, now: float) -> int:
         return sum(
             1 << piece
-            for piece, asked in latest.items()
+            for piece, asked in under_way.items()
             if now - asked > max(_LEAST_OVERDUE_SECONDS, _OVERDUE * self._sizes[piece] / speed)
         )
 
@@ -139,12 +161,15 @@ class Schedule:
 
     def _any_of(self, pieces: int) -> int:
         """Uniformly, by halving: peers that chose alike would have nothing to swap."""
-        rank, first, width = self._rng.randrange(pieces.bit_count()), 0, pieces.bit_length()
+        rank = self._rng.randrange(pieces.bit_count())
+        first, width = 0, pieces.bit_length()
         while width > 1:
             half = width // 2
             below = (pieces >> first & (1 << half) - 1).bit_count()
             if rank < below:
                 width = half
             else:
-                rank, first, width = rank - below, first + half, width - half
+                rank -= below
+                first += half
+                width -= half
         return first

@@ -3,19 +3,22 @@
 Downloaders choose the rarest piece, but cannot see what others are in the middle of taking.
 """
 
-import time
 from collections.abc import Callable
 
 from node.errors import Busy
+from node.runtime.concurrency import loop_time
 
 # Repeats wait only while first copies keep leaving, and never until a download would give up.
-_LEAST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 2.0, 8.0
+_LEAST_WAIT_SECONDS = 2.0
+_LONGEST_WAIT_SECONDS = 8.0
 # Where a piece leaves faster than this, the uplink is not worth sparing at the end.
 _QUICK_SECONDS = 0.25
 
 
 class Seeding:
-    def __init__(self, pieces: int, clock: Callable[[], float] = time.monotonic) -> None:
+    """Which pieces of one part have yet to leave the origin, and when repeats may follow."""
+
+    def __init__(self, pieces: int, clock: Callable[[], float] = loop_time) -> None:
         self._unsent = set(range(pieces))
         self._clock = clock
         self._leaving: dict[int, float] = {}
@@ -26,14 +29,15 @@ class Seeding:
         """Whether it is the first copy for a peer that serves. May raise `Busy` for a repeat."""
         if piece not in self._unsent and self._clock() < self._repeats_from:
             raise Busy("another peer has this piece; ask for one that none has")
-        if is_first := passes_on and piece in self._unsent:
+        is_first = passes_on and piece in self._unsent
+        if is_first:
             self._unsent.remove(piece)
             self._leaving[piece] = self._clock()
             self._put_off_repeats()
         return is_first
 
     def left(self, piece: int, is_whole: bool) -> None:
-        """Of each first copy."""
+        """Note the end of a first copy's transfer."""
         seconds = self._clock() - self._leaving.pop(piece)
         if is_whole:
             self._usual_seconds = seconds

@@ -17,6 +17,7 @@ import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 from node.errors import NoRoom, Refused
 from node.protocol.envelope import Signed, kind_of, verify
@@ -33,18 +34,37 @@ _HEADROOM = 32 * MiB
 _BULK_SIZE = 16 * MiB
 
 
+class PieceStore(Protocol):
+    """What a download and its server need of a `Store`. The simulator has one with no disk."""
+
+    arrivals: Condition
+
+    def has(self, digest: str) -> bool: ...
+
+    def which(self, name: str, pieces: Sequence[Blob]) -> int: ...
+
+    def blob_size(self, digest: str) -> int | None: ...
+
+    def get(self, digest: str) -> bytes | None: ...
+
+    def put(self, data: Bytes, checked: Blob | None = None) -> Blob: ...
+
+    def write(self, manifest: str, digest: str, data: Bytes, lasting: bool = False) -> None: ...
+
+
 class Store:
-    """With the stores beside it, it holds at most `limit` bytes. Safe to call from any thread."""
+    """One run's blobs, models and drafts. It is safe to call from any thread.
+
+    With the stores beside it, it holds at most `limit` bytes.
+    """
 
     def __init__(self, root: Path, limit: int | None = None) -> None:
         self.root = root
         #: Whoever has put new pieces here notifies this, from the event loop.
         self.arrivals = Condition()
         self._limit = limit
-        beside = (path for path in root.parent.rglob("*") if not path.is_relative_to(root))
-        stats = (path.stat() for path in beside if path.is_file()) if limit else ()
-        self._beside = sum({each.st_ino: each.st_size for each in stats}.values())
-        self._soundness = IntegrityCache()
+        self._beside = _size_beside(root) if limit else 0
+        self._integrity = IntegrityCache()
         self._lock = threading.RLock()
         self._copies: dict[str, Copy] = {}
         self._blobs: dict[str, int] = {}
@@ -84,10 +104,12 @@ class Store:
     def get(self, digest: str) -> bytes | None:
         with self._lock:  # Opened under the lock, a file stays readable when it is pruned.
             if digest in self._blobs:
-                file, offset, size = (self.root / "blobs" / digest).open("rb"), 0, -1
+                file = (self.root / "blobs" / digest).open("rb")
+                offset, size = 0, -1
             elif copy := next((copy for copy in self._copies.values() if copy.has(digest)), None):
                 name, offset, shard = copy.places[digest][0]
-                file, size = (copy.folder / name).open("rb"), shard.size
+                file = (copy.folder / name).open("rb")
+                size = shard.size
             else:
                 return None
         with file:
@@ -150,7 +172,7 @@ class Store:
         return {f: held[f.name, f.sha256] for f in wanted if (f.name, f.sha256) in held}
 
     def is_sound(self, path: Path, file: File) -> bool:
-        return self._soundness.holds(path, file.sha256)
+        return self._integrity.holds(path, file.sha256)
 
     def fill_from_others(self, manifest: str) -> list[Shard]:
         """Copy into a draft the shards that other versions share. Returns those still lacking."""
@@ -181,9 +203,10 @@ class Store:
         """
         copy = self._copies[manifest]
         for file in copy.manifest.files:
-            path, is_bulk = copy.folder / file.name, file.is_weights and file.size > _BULK_SIZE
+            path = copy.folder / file.name
+            is_bulk = file.is_weights and file.size > _BULK_SIZE
             if is_bulk and not copy.missing and path.stat().st_size == file.size:
-                self._soundness.vouch(path, file.sha256)
+                self._integrity.vouch(path, file.sha256)
             elif not self.is_sound(path, file):
                 self.delete(self.retire([manifest]))
                 raise Refused("wrong-file", f"{file.name} does not have the published SHA-256")
@@ -197,7 +220,7 @@ class Store:
 
     def audit(self, manifest: str) -> None:
         """Check a copy against the disk. A damaged model becomes a draft of its good shards."""
-        self._soundness.forget()
+        self._integrity.forget()
         self._audit(manifest)
 
     def retire(self, copies: Collection[str]) -> list[Path]:
@@ -234,12 +257,14 @@ class Store:
         return sum(sizes.values()) - sum(self._copies[each].lacking for each in copies)
 
     def _audit(self, manifest: str) -> None:
-        copy, files = self._copies[manifest], self._copies[manifest].manifest.files
+        copy = self._copies[manifest]
+        files = copy.manifest.files
         candidates = files if copy.folder == self.folder(manifest) else ()
         sound = {file.name for file in candidates if self.is_sound(copy.folder / file.name, file)}
         if len(sound) == len(files):
             with self._changing():
-                copy.missing, copy.whole = {}, True
+                copy.missing = {}
+                copy.whole = True
                 copy.measure()
             return
         copy = Copy(copy.manifest, copy.folder, sound=sound)
@@ -271,7 +296,9 @@ class Store:
     def _lay_out(self, copy: Copy) -> None:
         with self._writing():
             copy.folder.mkdir(exist_ok=True)
-            for file in (each for each in copy.manifest.files if each.name not in copy.sound):
+            for file in copy.manifest.files:
+                if file.name in copy.sound:
+                    continue
                 path = copy.folder / file.name
                 if path.exists() and path.stat().st_nlink > 1:
                     path.unlink()  # What is written here must not reach its other names.
@@ -283,9 +310,8 @@ class Store:
 
     def _move(self, manifest: str, copy: Copy, whole: bool) -> None:
         with self._changing():
-            copy.folder = copy.folder.rename(
-                self.root / ("models" if whole else "drafts") / manifest
-            )
+            parent = self.root / ("models" if whole else "drafts")
+            copy.folder = copy.folder.rename(parent / manifest)
             copy.whole = whole
             if whole:
                 copy.measure()
@@ -307,6 +333,13 @@ class Store:
             if error.errno != errno.EFBIG:
                 raise
             raise NoRoom(f"the disk of {self.root} takes no file as large as this run's") from error
+
+
+def _size_beside(root: Path) -> int:
+    """The bytes of the other runs' stores. A file with several names counts once."""
+    beside = (path for path in root.parent.rglob("*") if not path.is_relative_to(root))
+    stats = (path.stat() for path in beside if path.is_file())
+    return sum({each.st_ino: each.st_size for each in stats}.values())
 
 
 def _read(path: Path, offset: int, size: int) -> bytes:

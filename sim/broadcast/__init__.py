@@ -1,4 +1,4 @@
-"""A broadcast on a virtual clock, by the production code that chooses shards and peers.
+"""A broadcast on a virtual clock, by the production code that downloads and serves pieces.
 
-Start with `forecast.py`.
+Start with `forecast.py`. Only the links, the bytes and the store are simulated.
 """

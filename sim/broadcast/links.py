@@ -1,49 +1,73 @@
 """An uplink that its open transfers share equally."""
 
-from sim.clock import Action, Clock
+import asyncio
+import heapq
+import itertools
+
+from node.errors import Unavailable
+from node.runtime.concurrency import loop_time
 
 
 class Uplink:
-    """Open transfers all advance alike, so one counter of bytes serves for them all."""
+    """One host's uplink, of `rate` bytes a second.
 
-    def __init__(self, clock: Clock, rate: float) -> None:
+    Open transfers all advance alike, so one count of bytes serves for them all.
+    """
+
+    def __init__(self, rate: float) -> None:
         self.rate = rate
         self.sent = 0.0
-        self._clock = clock
-        self._each = self._since = 0.0
-        self._open: dict[object, tuple[float, Action]] = {}
-        self._plan = 0
+        self._sent_to_each = 0.0
+        self._counted_at = 0.0
+        # A heap of transfers, by the count at which each ends.
+        self._open: list[tuple[float, int, asyncio.Future[None]]] = []
+        self._order = itertools.count()
+        self._timer: asyncio.TimerHandle | None = None
 
-    def __len__(self) -> int:
-        return len(self._open)
-
-    def start(self, name: object, size: int, done: Action) -> None:
-        """All transfers have one size, so they end in the order in which they start."""
+    async def send(self, size: int) -> None:
         self._advance()
-        self._open[name] = (self._each + size, done)
-        self._replan()
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        transfer = (self._sent_to_each + size, next(self._order), done)
+        heapq.heappush(self._open, transfer)
+        self._plan()
+        try:
+            await done
+        except asyncio.CancelledError:
+            if transfer in self._open:
+                self._advance()
+                self._open.remove(transfer)
+                heapq.heapify(self._open)
+                self._plan()
+            raise
 
-    def cancel(self, name: object) -> None:
+    def cut(self) -> None:
+        """End every open transfer with `Unavailable`."""
         self._advance()
-        self._open.pop(name, None)
-        self._replan()
+        for _, _, done in self._open:
+            if not done.done():
+                done.set_exception(Unavailable("the connection broke"))
+        self._open.clear()
+        self._plan()
 
     def _advance(self) -> None:
+        now = loop_time()
         if self._open:
-            sent = (self._clock.now - self._since) * self.rate
+            sent = (now - self._counted_at) * self.rate
             self.sent += sent
-            self._each += sent / len(self._open)
-        self._since = self._clock.now
+            self._sent_to_each += sent / len(self._open)
+        self._counted_at = now
 
-    def _replan(self) -> None:
-        self._plan = plan = self._plan + 1
-        if not self._open:
-            return
-        name, (end, done) = next(iter(self._open.items()))
+    def _plan(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._open:
+            left = max(0.0, self._open[0][0] - self._sent_to_each)
+            seconds = left * len(self._open) / self.rate
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._finish_first)
 
-        def finish() -> None:
-            if self._plan == plan:
-                self.cancel(name)
-                done()
-
-        self._clock.after(max(0.0, end - self._each) * len(self._open) / self.rate, finish)
+    def _finish_first(self) -> None:
+        self._advance()
+        _, _, done = heapq.heappop(self._open)
+        if not done.done():
+            done.set_result(None)
+        self._plan()

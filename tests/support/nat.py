@@ -86,7 +86,8 @@ class Internet:
         self, name, number, nat="preserving", versions=(4,), megabits=None, stranger="drop"
     ):
         """In IPv6 it is 2001:db8:N::2, behind the router's firewall."""
-        self.add_host(router := f"{name}-router", number, versions, megabits)
+        router = f"{name}-router"
+        self.add_host(router, number, versions, megabits)
         self.run(
             router,
             f"ip link add lan type veth peer name eth netns {self.add(name)}",
@@ -112,8 +113,10 @@ class Internet:
         """miniupnpd on a home's router. Yields a function that lists the router's rules."""
         if not shutil.which("miniupnpd"):
             pytest.skip("a UPnP gateway needs miniupnpd")
-        self.run(router := f"{name}-router", "nft -f -", stdin=_GATEWAY_CHAINS)
-        (config := folder / "miniupnpd.conf").write_text(_GATEWAY)
+        router = f"{name}-router"
+        self.run(router, "nft -f -", stdin=_GATEWAY_CHAINS)
+        config = folder / "miniupnpd.conf"
+        config.write_text(_GATEWAY)
         line = ["miniupnpd", "-d", "-f", config, "-P", folder / "miniupnpd.pid"]
         with (
             (folder / "miniupnpd.txt").open("w") as log,

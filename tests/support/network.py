@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import functools
 import itertools
 import socket
 import ssl
@@ -40,6 +41,7 @@ from node.runtime.status import Status
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
+from sim.virtual.loop import run_virtually
 from tests.support.weights import read_files, write_files
 from trainer.publishing.publisher import build_publisher
 from trainer.service.dispatch import Dispatch
@@ -73,6 +75,16 @@ def job_for(request, file):
     entry = JobEntry(Invite("0" * 64, "0" * 64, (), False), 0, (0,), digest_of(file))
     thresholds = Thresholds(*[Limits(1, 1, 1, 1, 1)] * 2)
     return Job(digest_of(request), "0" * 64, thresholds, False, (entry,))
+
+
+def virtually(test):
+    """Runs an async test on a virtual clock that starts at 0. It can have no sockets."""
+
+    @functools.wraps(test)
+    def run(*arguments, **named):
+        run_virtually(test(*arguments, **named))
+
+    return run
 
 
 async def never(*_):
@@ -139,10 +151,10 @@ class Node:
     checkpoints: Checkpoints
     serving: ExitStack
 
-    def serve(self, **calls):
+    def serve(self, **rpcs):
         """From now on with the `answer` of an owner or the `rpc_queue` of a relay, or neither."""
         self.serving.close()
-        self.serving.enter_context(self.server.serving(self.swarm.site(self.scope, **calls)))
+        self.serving.enter_context(self.server.serving(self.swarm.served_run(self.scope, **rpcs)))
         return self
 
     def meets(self, *others):
@@ -169,7 +181,8 @@ class Node:
             return read_files(folder)
 
     def new_caller(self):
-        swarm, self.status = self.swarm, Status(self.key.public, "member")
+        swarm = self.swarm
+        self.status = Status(self.key.public, "member")
         route = PeerRoute(swarm.run.signer, swarm.peers, swarm.client, self.status)
         return RpcClient(swarm.run, self.key, itertools.count().__next__, route)
 
@@ -202,30 +215,35 @@ class Loopback:
         )
 
     async def node(
-        self, role="inference", key=None, rate=None, disk=None, block=(), meet=None, base=None
+        self, role="inference", key=None, rate=None, disk=None, block=(), links=None, base=None
     ):
         """With the key of an earlier node, this is that node after a restart.
 
-        `meet` makes its `HolePuncher`, from its key, server, scope and blocklist.
+        `links` makes its `Links`, from its key, server, scope and blocklist.
         """
-        key, uploads, blocklist = key or Key(), Uploads(rate), Blocklist(block)
+        key = key or Key()
+        uploads = Uploads(rate)
+        blocklist = Blocklist(block)
         home = self.folder / key.public[:8]
         home.mkdir(exist_ok=True)
         enter = self._stack.enter_async_context
         server = await enter(open_server(Endpoint("127.0.0.1", 0), home, uploads, blocklist))
         scope = Scope()
-        hole_puncher = await meet(key, server, scope, blocklist) if meet else None
-        client = await enter(open_client(key, uploads, scope, hole_puncher))
-        store, run = Store(home / "store", disk), RunId(self.run.digest, self.run.signer)
+        its_links = await links(key, server, scope, blocklist) if links else None
+        client = await enter(open_client(key, uploads, scope, its_links))
+        store = Store(home / "store", disk)
+        run = RunId(self.run.digest, self.run.signer)
         contact = Contact(run, key.public, client, store.root, blocklist, self.is_public)
         swarm = Swarm(self.run, contact, uploads, store)
         record = node_record(1, server.port, server.certificate, (role,), (self.run.digest,))
         serving = self._stack.enter_context(ExitStack())
-        parts = (swarm, key.sign(record), swarm.new_checkpoints(spare=1, base=base), serving)
-        return Node(key, server, client, uploads, scope, *parts).serve()
+        checkpoints = swarm.new_checkpoints(spare=1, base=base)
+        signed = key.sign(record)
+        node = Node(key, server, client, uploads, scope, swarm, signed, checkpoints, serving)
+        return node.serve()
 
     def answer(self, handler=None):
-        """An owner that gives every call to `handler`, or else only acknowledges it."""
+        """An owner that gives every RPC to `handler`, or else only acknowledges it."""
 
         async def handle(call):
             return (handler and await handler(call)) or Message()
@@ -253,7 +271,7 @@ class Loopback:
         return line
 
     async def stalled_upload(self, to, sent, promised):
-        """A call from a new key, of which only a part ever comes. Returns what reads its answer."""
+        """An RPC from a new key, of which only a part ever comes. Returns what reads its answer."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         reader, writer = await asyncio.open_connection("127.0.0.1", to.server.port, ssl=context)

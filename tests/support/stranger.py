@@ -35,7 +35,8 @@ async def probe(settings, run, owner, places):
         got += [each.digest for each, _ in await runs_on_offer(dht, network.client, also=[owner])]
         peers = [Peer(await record_of(dht, owner, True), is_needed=True)]
         for key, host, port, certificate in places:
-            got += [key] * bool(await record_of(dht, key, True))
+            if await record_of(dht, key, True):
+                got.append(key)
             body = NodeRecord(0, (host,), port, certificate, (), (run,), Hardware(0, 0), "")
             peers.append(Peer(Signed(b"", "", key, body)))
         blob = f"blobs/{run}"

@@ -15,7 +15,10 @@ from node.transfer.store import Store
 
 @dataclass(frozen=True)
 class BaseOffer:
-    """`keeps_first` has the owner keep policy 0, in order to make cumulative deltas from it."""
+    """What an owner offers to nodes that have the base model.
+
+    `keeps_first` has it keep policy 0, in order to make cumulative deltas from it.
+    """
 
     revision: str = ""
     keeps_first: bool = False
@@ -28,7 +31,7 @@ def revision_of(model: str) -> str:
 
 
 class BaseModelHistory:
-    """All of it follows from the store, so it outlasts a restart."""
+    """Policy 0 and the deltas from it. All follows from the store, so it outlasts a restart."""
 
     def __init__(self, offer: BaseOffer, store: Store, catalog: Catalog) -> None:
         self._offer = offer
@@ -40,7 +43,8 @@ class BaseModelHistory:
         first = self.first()
         if first is None:
             return BaseModelInfo(self._offer.revision) if self._offer.revision else UNSET
-        usable, oldest = self.cumulative_deltas(newest), self.ancestry(newest)[:keep][-1]
+        usable = self.cumulative_deltas(newest)
+        oldest = self.ancestry(newest)[:keep][-1]
         old = [each for each in usable if each.to.step <= oldest.body.step]
         newer = usable[len(old) :][1 - MAX_CUMULATIVE_DELTAS :]
         anchor = old[-1].to if old else None
@@ -62,10 +66,9 @@ class BaseModelHistory:
     def cumulative_deltas(self, newest: Signed[Manifest]) -> list[CumulativeDeltaRef]:
         """The oldest first. After a crash, others may lead to versions that were given up."""
         made = {(s.body.epoch, s.body.step): s for s in self._catalog.cumulative_deltas.values()}
-        return [
-            CumulativeDeltaRef(
-                Policy(version.body.step, version.digest), own.digest, own.body.delta_size
-            )
-            for version in reversed(self.ancestry(newest))
-            if (own := made.get((version.body.epoch, version.body.step)))
-        ]
+        found = []
+        for version in reversed(self.ancestry(newest)):
+            if delta := made.get((version.body.epoch, version.body.step)):
+                to = Policy(version.body.step, version.digest)
+                found.append(CumulativeDeltaRef(to, delta.digest, delta.body.delta_size))
+        return found

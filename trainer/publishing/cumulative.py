@@ -15,13 +15,15 @@ from trainer.publishing.manifests import describe
 
 # To make one reads two checkpoints. That is done when the deltas since the last one have reached
 # this share of a checkpoint and this share of the last one, and before peers can have dropped them.
-_OF_A_CHECKPOINT, _OF_THE_LAST, _MOST_STEPS = 0.03, 0.5, 12
+_OF_A_CHECKPOINT = 0.03
+_OF_THE_LAST = 0.5
+_MOST_STEPS = 12
 
 log = logging.getLogger(__name__)
 
 
 class CumulativeDeltas:
-    """`announce` signs a head, which then names the new one."""
+    """Makes a cumulative delta whenever one is due. `announce` signs a head that names it."""
 
     def __init__(
         self,
@@ -32,7 +34,9 @@ class CumulativeDeltas:
         announce: Callable[[], None],
     ) -> None:
         self._key = key
-        self._heads, self._store, self._catalog = swarm.heads, swarm.store, swarm.catalog
+        self._heads = swarm.heads
+        self._store = swarm.store
+        self._catalog = swarm.catalog
         self._base_history = base_history
         self._checkpoints = checkpoints
         self._announce = announce
@@ -49,7 +53,8 @@ class CumulativeDeltas:
         first = self._base_history.first()
         if not first or not self._is_due(version):
             return
-        body, use = version.body, self._checkpoints.use
+        body = version.body
+        use = self._checkpoints.use
         try:
             # Both stay in use meanwhile, which must not leave the next policy without room.
             self._store.check_room(2 * body.size)

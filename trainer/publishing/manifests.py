@@ -42,10 +42,12 @@ async def describe(
 
     files = []
     for path in paths:
-        if parent and (same := await asyncio.to_thread(_parents_own, store, parent, path)):
+        same = await asyncio.to_thread(_parents_own, store, parent, path) if parent else None
+        if same:
             files.append(same)
             continue
-        whole, shards = hashlib.sha256(), []
+        whole = hashlib.sha256()
+        shards = []
         places = [(path, cut) for cut in cut_file(path, shard_size)]
         async for cut, data, digest, encoded in map_in_threads(encode, places):
             await asyncio.to_thread(whole.update, data)
@@ -53,7 +55,8 @@ async def describe(
             if encoded:
                 codec, payload = encoded
                 source = None if codec == "planes" else sources[cut.label]
-                patch = Patch(codec, source, *await delta.add(payload), len(payload))
+                blob, offset = await delta.add(payload)
+                patch = Patch(codec, source, blob, offset, len(payload))
             shards.append(Shard(digest, cut.size, cut.dtype, patch))
         files.append(File(path.name, whole.hexdigest(), tuple(shards)))
     blobs = await delta.close()

@@ -1,11 +1,10 @@
-"""The owner collects calls from the run's relays; see `node.net.rpc_queue`.
+"""The owner collects RPCs from the run's relays; see `node.net.rpc_queue`.
 
 An owner that cannot be dialled also answers its relays' downloads that way.
 """
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,14 +12,14 @@ from node.bounded import keep_newest
 from node.dht.presence import Admits
 from node.errors import Busy, Refused, Unavailable
 from node.net.budget import BufferBudget, Reservation
-from node.net.client import RunClient
+from node.net.client import PeerClient
 from node.net.peers import MAX_PEERS, Peer, Peers
 from node.net.progress import SMALL_SIZE
 from node.net.rpc_queue import (
     ABSENT,
     BUSY,
     FOUND,
-    MAX_CALLS_AT_ONCE,
+    MAX_RPCS_AT_ONCE,
     POLL_SECONDS,
     TUNNEL,
     AnswerRpc,
@@ -31,12 +30,12 @@ from node.network import Network
 from node.protocol.fields import KiB, decode
 from node.protocol.peer import MAX_OWN_RELAYS
 from node.protocol.pool import MAX_MESSAGE_SIZE
-from node.runtime.concurrency import task_group
+from node.runtime.concurrency import loop_time, task_group
 from node.swarm import Swarm
 from trainer.pool.members import Pool
 
 _MAX_RELAYS = 16
-# A relay that brings no call for this long, not even its own heartbeat, gives up
+# A relay that brings no RPC for this long, not even its own heartbeat, gives up
 # its place, if another waits for one.
 _IDLE_SECONDS = 30.0
 _PAUSE_SECONDS = 0.5
@@ -45,12 +44,12 @@ log = logging.getLogger(__name__)
 
 
 class Relays:
-    """`trusted` are the only keys that may be relays, if any are given."""
+    """The owner's side of its relays. If any are `trusted`, no other key may be one."""
 
     def __init__(
         self,
         peers: Peers,
-        client: RunClient,
+        client: PeerClient,
         budget: BufferBudget,
         answer: AnswerRpc,
         look_up: LookUp,
@@ -76,7 +75,7 @@ class Relays:
     def hide(self) -> None:
         """For an owner that is outbound-only. It deals with its relays alone from now on."""
         self._peers.own_reach = "none"
-        self._peers.keep_to_relays(self._trusted)
+        self._peers.policy.keep_to_relays(self._trusted)
 
     async def attend(self) -> None:
         def candidates() -> list[Peer]:
@@ -85,7 +84,7 @@ class Relays:
         async def attend(relay: Peer) -> None:
             await self._collect(relay)
             self.attached.remove(relay.key)
-            self._left_at[relay.key] = time.monotonic()
+            self._left_at[relay.key] = loop_time()
             keep_newest(self._left_at, MAX_PEERS)
 
         async with asyncio.TaskGroup() as group:
@@ -108,46 +107,47 @@ class Relays:
         return len(self.attached) >= _MAX_RELAYS and bool(self._waiting())
 
     async def _collect(self, relay: Peer) -> None:
-        """Until the relay fails or is of no use. Held and large calls never stop the polls."""
-        open_calls = dict[asyncio.Task[None], str]()
+        """Until the relay fails or is of no use. Held and large RPCs never stop the polls."""
+        open_rpcs: dict[asyncio.Task[None], str] = {}
         is_hidden = self._is_hidden()
-        path = "calls?anew=1" + "&hidden=1" * is_hidden
-        last_call = time.monotonic()
+        path = "calls?anew=1&hidden=1" if is_hidden else "calls?anew=1"
+        last_rpc = loop_time()
         async with task_group() as group:
-            while time.monotonic() - last_call < _IDLE_SECONDS or not self._is_crowded():
-                if is_hidden != self._is_hidden() or self._peers.shuns(relay.key):
+            while loop_time() - last_rpc < _IDLE_SECONDS or not self._is_crowded():
+                if is_hidden != self._is_hidden() or self._peers.policy.shuns(relay.key):
                     break
                 try:
-                    calls = await self._poll(relay, path)
+                    rpcs = await self._poll(relay, path)
                 except Unavailable as error:
                     await asyncio.sleep(_PAUSE_SECONDS)
-                    # To attach anew would fail the calls that are still on their way.
-                    if (open_calls or isinstance(error, Busy)) and self._peers.knows(relay):
+                    # To attach anew would fail the RPCs that are still on their way.
+                    if (open_rpcs or isinstance(error, Busy)) and self._peers.knows(relay):
                         continue
                     break
-                path = path if calls is None else "calls"
-                for number, message, subnet in calls or ():
+                if rpcs is not None:
+                    path = "calls"
+                for number, message, subnet in rpcs or ():
                     task = group.create_task(self._take(relay, number, message, subnet))
-                    open_calls[task] = subnet
-                    task.add_done_callback(open_calls.pop)
-                if any(subnet != TUNNEL for subnet in open_calls.values()):
-                    last_call = time.monotonic()
+                    open_rpcs[task] = subnet
+                    task.add_done_callback(open_rpcs.pop)
+                if any(subnet != TUNNEL for subnet in open_rpcs.values()):
+                    last_rpc = loop_time()
                 # A relay that never holds the poll must not spin us.
-                await asyncio.sleep(0 if calls else _PAUSE_SECONDS)
-            for task in open_calls:
+                await asyncio.sleep(0 if rpcs else _PAUSE_SECONDS)
+            for task in open_rpcs:
                 task.cancel()
 
     async def _poll(self, relay: Peer, path: str) -> QueuedRpcs | None:
         with self._budget.hold(address=relay.key) as hold:
-            hold.resize(SMALL_SIZE)  # Without room, calls are better left at the relay.
+            hold.resize(SMALL_SIZE)  # Without room, RPCs are better left at the relay.
         raw = await self._client.ask(relay, path, SMALL_SIZE + KiB, wait=POLL_SECONDS)
         try:
-            return decode(raw, QueuedRpcs)[:MAX_CALLS_AT_ONCE] if raw else None
+            return decode(raw, QueuedRpcs)[:MAX_RPCS_AT_ONCE] if raw else None
         except Refused as refusal:
             raise self._client.drop(relay, refusal) from refusal
 
     async def _take(self, relay: Peer, number: int, message: bytes | int, subnet: str) -> None:
-        """If anything fails, the member makes its call again."""
+        """If anything fails, the member makes its RPC again."""
         with suppress(Unavailable, TimeoutError), self._budget.hold(address=relay.key) as hold:
             if isinstance(message, int):
                 message = await self._fetch(relay, number, min(message, MAX_MESSAGE_SIZE), hold)
@@ -181,13 +181,14 @@ class Relays:
                 await self._client.ask(relay, f"calls/{number}", 0, reply)
 
         if not target.startswith("head") and not self._may_download(relay.key):
-            return await send(ABSENT)
+            await send(ABSENT)
+            return
         address = f"via {relay.key}"
         try:
             async with self._look_up(target, relay.key, address) as data:
-                return await send(ABSENT if data is None else FOUND + data)
+                await send(ABSENT if data is None else FOUND + data)
         except (Busy, Refused) as error:
-            return await send(BUSY + str(error).encode())
+            await send(BUSY + str(error).encode())
 
 
 def build_relays(
@@ -200,18 +201,25 @@ def build_relays(
     def may_download(key: str) -> bool:
         return key not in pool.banned and (key in pool.members or not swarm.run.body.members_only)
 
-    parts = (swarm.peers, swarm.client, swarm.budget, answer, swarm.pieces.look_up)
-    return Relays(*parts, trusted, may_download, admits)
+    return Relays(
+        swarm.peers,
+        swarm.client,
+        swarm.budget,
+        answer,
+        swarm.pieces.look_up,
+        trusted=trusted,
+        may_download=may_download,
+        admits=admits,
+    )
 
 
 async def join_as_owner(network: Network, relays: Relays, run_id: str | None) -> None:
     """`run_id` is that of a public run. The relay of a private one needs a ticket."""
     await network.join(lambda activity: log.info("%s", activity.text))
-    relay = (
-        f"intellect-node start --role relay {f'--run {run_id}' if run_id else '--ticket TICKET'}"
-    )
+    joining = f"--run {run_id}" if run_id else "--ticket TICKET"
+    relay = f"intellect-node start --role relay {joining}"
     if network.settings.outbound_only:
         log.info("this needs a relay: %s", relay)
         relays.hide()
     elif not network.hosts:
-        log.info("members that cannot meet this node need a relay: %s", relay)
+        log.info("members that cannot punch through to this node need a relay: %s", relay)

@@ -30,7 +30,8 @@ _SYMBOL_OF = (np.searchsorted(_FIRST, np.arange(4096), "right") - 1).astype(np.u
 
 def encode(values: Values, ends: Ints) -> bytes:
     """The runs that end at `ends`: the first stream's length as uint32, and both streams."""
-    bits, words = np.empty(len(values) + 16 * len(ends), "<u4"), np.empty(len(values) + 8, "<u2")
+    bits = np.empty(len(values) + 16 * len(ends), "<u4")
+    words = np.empty(len(values) + 8, "<u2")
     used, first = _encode(values, ends, bits, words)
     stream = bits.view(np.uint8)[: (used + 7) // 8]
     return b"".join((len(stream).to_bytes(4, "little"), stream.data, words[first:].data))

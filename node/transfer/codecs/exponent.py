@@ -60,7 +60,9 @@ def decode(patch: bytes, old: Bytes, dtype: Dtype) -> Bytes:
     pattern, shift, mask = _FORMATS[dtype]
     if not patch or patch[0] > mask or len(old) % np.dtype(pattern).itemsize:
         raise Refused("bad-patch", "the patch does not fit its source")
-    threshold, decoder, result = patch[0], entropy.EntropyDecoder(patch[1:]), bytearray(old)
+    threshold = patch[0]
+    decoder = entropy.EntropyDecoder(patch[1:])
+    result = bytearray(old)
     weights = np.frombuffer(result, pattern)
     header = decoder.read(np.array([2 * threshold + 1]))
     ends = _run_ends(header[: threshold + 1])

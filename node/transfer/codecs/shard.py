@@ -43,7 +43,7 @@ def apply_patch(codec: str, patch: bytes, old: Bytes, size: int, dtype: Dtype) -
 
 
 class Patcher:
-    """So that `apply_patch` can be given a process of its own, whose end frees numba's memory."""
+    """`apply_patch` as an object, which can run in a child whose end frees numba's memory."""
 
     apply = staticmethod(apply_patch)
 
@@ -64,7 +64,8 @@ def pack(data: bytes, dtype: Dtype) -> bytes:
 
 def unpack(packed: bytes, size: int, dtype: Dtype) -> Bytes:
     width = _width(size, dtype)
-    result, rest = bytearray(size), memoryview(packed)
+    result = bytearray(size)
+    rest = memoryview(packed)
     for column in np.frombuffer(result, np.uint8).reshape(-1, width).T:
         end = 4 + int.from_bytes(rest[:4], "little")
         if end > len(rest):

@@ -16,6 +16,8 @@ from node.dht.client import open_dht
 from node.dht.libp2p_host import PROTOCOL
 from node.dht.multiaddrs import check_bootstraps, choose_endpoint
 from node.errors import UserError
+from node.nat.dial_back import ask_dial_back
+from node.nat.services import NatServices
 from node.protocol.envelope import Key
 from node.runtime.addresses import Endpoint, Scope
 from node.runtime.concurrency import background
@@ -27,7 +29,7 @@ ANY_PORT = Endpoint("127.0.0.1", 0)
 
 @asynccontextmanager
 async def serving(key, endpoint):
-    async with open_dht(key, endpoint) as dht:
+    async with open_dht(key, endpoint, services=NatServices()) as dht:
         await dht.serve([Endpoint(endpoint.host, dht.port)])
         yield dht
 
@@ -59,12 +61,12 @@ async def test_the_newest_record_wins_over_a_nodes_own_copy(swarm):
 async def test_peers_refuse_a_record_that_its_sender_did_not_check(swarm):
     keys, nodes = swarm
     name = entries.node_key(keys[1].public)
-    forger = nodes[3]._host.kademlia
+    forger = nodes[3].host.kademlia
     forged = keys[3].sign(node_record(9)).raw
-    victim = nodes[0]._host.libp2p.get_id()
+    victim = nodes[0].host.libp2p.get_id()
     for key, value in [(name, forged), (name, bytes(5000)), ("/ipns/x", b"x"), ("plain", b"x")]:
         send = forger.value_store._store_at_peer
-        assert await nodes[3]._call(send, victim, key.encode(), value) is False
+        assert await nodes[3].call(send, victim, key.encode(), value) is False
     genuine = keys[1].sign(node_record(1)).raw
     await nodes[1].put(name, genuine)
     assert await nodes[0].get(name) == genuine
@@ -80,7 +82,7 @@ async def test_providers_beyond_a_nodes_own_list_are_found(swarm):
 
 
 async def test_it_speaks_its_own_protocol_and_not_that_of_ipfs(swarm):
-    protocols = swarm[1][0]._host.libp2p.get_mux().get_protocols()
+    protocols = swarm[1][0].host.libp2p.get_mux().get_protocols()
     assert [each for each in protocols if each and "kad" in each] == ["/intellect/kad/1.0.0"]
 
 
@@ -97,7 +99,7 @@ async def test_a_plaintext_peer_is_turned_away(swarm):
 
 async def test_a_failing_stream_handler_does_not_kill_the_host(swarm):
     keys, nodes = swarm
-    kademlia = nodes[0]._host.kademlia
+    kademlia = nodes[0].host.kademlia
 
     async def fail(stream):
         await stream.reset()
@@ -159,9 +161,9 @@ def test_a_swarm_on_loopback_stays_on_loopback():
 
 async def test_a_node_that_does_not_serve_can_look_up_and_is_never_advertised(swarm):
     keys, nodes = swarm
-    await nodes[1].put(
-        name := entries.node_key(keys[1].public), record := keys[1].sign(node_record()).raw
-    )
+    name = entries.node_key(keys[1].public)
+    record = keys[1].sign(node_record()).raw
+    await nodes[1].put(name, record)
     async with open_dht(Key(), ANY_PORT) as client:
         assert await client.join([nodes[0].address])
         assert await client.get(name) == record
@@ -170,9 +172,9 @@ async def test_a_node_that_does_not_serve_can_look_up_and_is_never_advertised(sw
 
 async def test_a_frozen_peer_is_not_waited_for(swarm):
     keys, nodes = swarm
-    await nodes[1].put(
-        name := entries.node_key(keys[1].public), record := keys[1].sign(node_record()).raw
-    )
+    name = entries.node_key(keys[1].public)
+    record = keys[1].sign(node_record()).raw
+    await nodes[1].put(name, record)
     thawed = threading.Event()
     nodes[3]._token.run_sync_soon(thawed.wait)
     try:
@@ -204,15 +206,16 @@ async def test_records_and_providers_are_bounded_and_the_stalest_give_way(swarm,
 
 async def test_one_peers_flood_of_silent_streams_shuts_nobody_else_out(swarm):
     _, nodes = swarm
-    flooder, victim = nodes[3]._host.libp2p, nodes[0]._host.libp2p.get_id()
+    flooder, victim = nodes[3].host.libp2p, nodes[0].host.libp2p.get_id()
     for _ in range(60):
-        await nodes[3]._call(flooder.new_stream, victim, [PROTOCOL])
+        await nodes[3].call(flooder.new_stream, victim, [PROTOCOL])
     async with open_dht(Key(), ANY_PORT) as late:
         assert await late.join([nodes[0].address])
 
 
 async def test_a_node_that_has_met_the_public_dials_only_its_own_private_bootstrap(swarm):
-    (scope := Scope()).met("203.0.113.7")
+    scope = Scope()
+    scope.met("203.0.113.7")
     assert not any(
         map(scope.allows, ["10.0.0.1", "127.0.0.1", "169.254.1.1", "::ffff:10.0.0.1", "fd00::1"])
     )
@@ -223,8 +226,8 @@ async def test_a_node_that_has_met_the_public_dials_only_its_own_private_bootstr
 
 async def test_a_dial_back_must_find_the_askers_own_certificate(swarm, loopback):
     server, node = (await loopback.node()).server, swarm[1][1]
-    assert await node.dial_back(server.port, server.certificate) == (True, "127.0.0.1")
-    assert await node.dial_back(server.port, "0" * 64) == (False, "127.0.0.1")
+    assert await ask_dial_back(node, server.port, server.certificate) == (True, "127.0.0.1")
+    assert await ask_dial_back(node, server.port, "0" * 64) == (False, "127.0.0.1")
 
 
 @pytest.mark.parametrize(
@@ -253,7 +256,9 @@ async def test_a_node_remembers_peers_that_joined_after_it_without_waiting_to_re
 @pytest.mark.parametrize("order", ["live refusing", "refusing live", "silent " * 4 + "live"])
 async def test_a_bootstrap_is_used_at_whichever_of_its_addresses_answers(order):
     async with serving(key := Key(), ANY_PORT) as entry, AsyncExitStack() as stack:
-        await entry.put(name := entries.node_key(key.public), raw := key.sign(node_record()).raw)
+        name = entries.node_key(key.public)
+        raw = key.sign(node_record()).raw
+        await entry.put(name, raw)
 
         def address(kind):
             dead = stack.enter_context(socket.socket())

@@ -1,4 +1,4 @@
-"""Meetings through a real introducer, and requests over the links that they make. On loopback."""
+"""Hole punches through a real rendezvous server, and requests over their links. On loopback."""
 
 import asyncio
 import secrets
@@ -14,10 +14,13 @@ from node.dht.client import open_dht
 from node.errors import Unavailable
 from node.nat import hole_puncher as hole_puncher_module
 from node.nat import punching
+from node.nat.connector import LinkConnector
 from node.nat.handshake import connect_reverse
 from node.nat.hole_puncher import HolePuncher
 from node.nat.link import MAX_STREAMS
 from node.nat.punching import binding_request
+from node.nat.rendezvous import request_punch, wait_at
+from node.nat.services import NatServices
 from node.protocol.envelope import Key, verify
 from node.protocol.hole_punch import PunchReply, PunchRequest
 from node.protocol.peer import Address, DhtServer
@@ -30,39 +33,38 @@ ANY_PORT = Endpoint("127.0.0.1", 0)
 
 
 class Street:
-    def __init__(self, loopback, stack, introducer, key):
-        self.loopback, self.stack, self.introducer = loopback, stack, introducer
-        self.server = DhtServer("127.0.0.1", introducer.port, key.public)
+    def __init__(self, loopback, stack, rendezvous, key):
+        self.loopback, self.stack, self.rendezvous = loopback, stack, rendezvous
+        self.server = DhtServer("127.0.0.1", rendezvous.port, key.public)
 
     async def node(self, is_owner=False, is_dialled=False, **options):
-        """Its record has no address, and names the introducer."""
+        """Its record has no address, and names the rendezvous server."""
         enter, made = self.stack.enter_async_context, {}
 
-        async def meet(key, server, scope, blocklist):
-            made["dht"] = dht = await enter(open_dht(key, ANY_PORT))
-            ways = (lambda: ["127.0.0.1"] * is_dialled, dht.introduce, scope, blocklist)
-            made["meetings"] = await enter(
-                aclosing(HolePuncher(key, server.acceptor, server.port, *ways))
-            )
-            return made["meetings"]
+        async def links(key, server, scope, blocklist):
+            dht = await enter(open_dht(key, ANY_PORT))
+            hosts = ["127.0.0.1"] if is_dialled else []
+            ask = partial(request_punch, dht)
+            hole_puncher = HolePuncher(key, server, lambda: hosts, ask, scope, blocklist)
+            made.update(dht=dht, hole_puncher=await enter(aclosing(hole_puncher)))
+            return LinkConnector(hole_puncher)
 
-        node = await (self.loopback.owner if is_owner else self.loopback.node)(meet=meet, **options)
+        new_node = self.loopback.owner if is_owner else self.loopback.node
+        node = await new_node(links=links, **options)
         vars(node).update(made)
-        answer, waiting = (
-            partial(node.hole_puncher.answer, rendezvous=[self.server]),
-            asyncio.Event(),
-        )
-        task = asyncio.create_task(node.dht.wait_at(self.server, waiting.set, answer))
+        answer = partial(node.hole_puncher.answer, rendezvous=[self.server])
+        waiting = asyncio.Event()
+        task = asyncio.create_task(wait_at(node.dht, self.server, waiting.set, answer))
         self.stack.push_async_callback(asyncio.wait, [task])
         self.stack.callback(task.cancel)
         await waiting.wait()
-        changed = {"hosts": (), "unreached": True, "introducers": (self.server,)}
-        node.record = node.key.sign(replace(node.record.body, **changed))
+        body = replace(node.record.body, hosts=(), behind_nat=True, rendezvous=(self.server,))
+        node.record = node.key.sign(body)
         return node
 
     def request(self, to, seen, key=None, port=None):
-        meeting = PunchRequest(to.key.public, secrets.token_hex(32), seen, "0" * 64, port)
-        return (key or Key()).sign(meeting).raw
+        request = PunchRequest(to.key.public, secrets.token_hex(32), seen, "0" * 64, port)
+        return (key or Key()).sign(request).raw
 
     async def refusal(self, node, raw):
         return verify(await node.hole_puncher.answer(raw, [self.server]), PunchReply).body.refusal
@@ -71,9 +73,12 @@ class Street:
 @pytest.fixture
 async def street(loopback):
     async with AsyncExitStack() as stack:
-        introducer = await stack.enter_async_context(open_dht(key := Key(), ANY_PORT))
-        await introducer.serve([Endpoint("127.0.0.1", introducer.port)])
-        yield Street(loopback, stack, introducer, key)
+        key = Key()
+        rendezvous = await stack.enter_async_context(
+            open_dht(key, ANY_PORT, services=NatServices())
+        )
+        await rendezvous.serve([Endpoint("127.0.0.1", rendezvous.port)])
+        yield Street(loopback, stack, rendezvous, key)
 
 
 @pytest.fixture
@@ -98,16 +103,16 @@ def ask(node, other, path="probe", **options):
 
 
 @pytest.mark.parametrize("is_dialled", [False, True], ids=["punched", "dialled back"])
-async def test_an_owner_with_no_address_serves_every_step_after_one_meeting(street, is_dialled):
+async def test_an_owner_with_no_address_serves_every_step_after_one_hole_punch(street, is_dialled):
     owner, node = await street.node(is_owner=True), await street.node(is_dialled=is_dialled)
     for step in range(2):
         manifest = await owner.publish(checkpoint(step), step)
         assert await node.meets(owner).get(manifest) == checkpoint(step)
-    assert street.introducer.metrics["introductions"] == 1
+    assert street.rendezvous.metrics["introductions"] == 1
     assert list(owner.hole_puncher.served.links) == [node.key.public]
 
 
-async def test_a_large_call_goes_up_a_link_and_a_small_one_does_not_wait_for_it(street):
+async def test_a_large_rpc_goes_up_a_link_and_a_small_one_does_not_wait_for_it(street):
     owner, node = await street.node(is_owner=True), await street.node()
     arrived = []
 
@@ -135,7 +140,7 @@ async def test_requests_that_are_given_up_leave_the_link_whole(street):
             await asyncio.sleep(0.1)
         await asyncio.sleep(0.1)
     assert len(await ask(node, owner)) == 1 << 16
-    assert street.introducer.metrics["introductions"] == 1
+    assert street.rendezvous.metrics["introductions"] == 1
 
 
 async def test_the_upload_cap_and_bans_hold_on_a_link(street, loopback):
@@ -159,23 +164,23 @@ async def test_a_punched_link_must_show_the_certificate_in_the_record(street):
 
 async def test_nobody_can_bring_a_link_that_was_not_asked_for(street):
     node, expected = await street.node(), Key()
-    with node.server.acceptor.expecting(expected.public) as arrival:
+    with node.hole_puncher.acceptor.expecting(expected.public) as arrival:
         address = Address("127.0.0.1", node.server.port)
         intruder = await connect_reverse(address, node.server.certificate, Key())
         with pytest.raises((ConnectionError, EOFError)):
             await intruder.reader.readexactly(1)
         assert not arrival.done()
-        guest = await connect_reverse(address, node.server.certificate, expected)
+        invited = await connect_reverse(address, node.server.certificate, expected)
         (await arrival).abort()
-        guest.abort()
+        invited.abort()
 
 
 @pytest.mark.parametrize("blocked", ["key", "address"])
-async def test_a_blocked_peer_gets_no_meeting(street, blocked):
+async def test_a_blocked_peer_gets_no_hole_punch(street, blocked):
     node = await street.node()
     entry = node.key.public if blocked == "key" else "127.0.0.0/8"
     owner = await street.node(is_owner=True, block=[entry])
-    with pytest.raises(Unavailable, match="declined to meet: blocked"):
+    with pytest.raises(Unavailable, match="declined the hole punch: blocked"):
         await ask(node.meets(owner), owner)
 
 
@@ -188,37 +193,39 @@ async def test_a_pair_that_cannot_be_punched_is_left_alone_until_one_of_them_mov
     async def through_a_symmetric_router(server):
         return punching.ObservedAddress((await real(server)).own, (await real(server)).seen)
 
-    monkeypatch.setattr(hole_puncher_module, "look", through_a_symmetric_router)
+    monkeypatch.setattr(hole_puncher_module, "binding_request", through_a_symmetric_router)
     one, other = await street.node(), await street.node()
     with pytest.raises(Unavailable, match="let no connection through"):
         await ask(one.meets(other), other)
-    await eventually(lambda: len(other.hole_puncher.pauses) == 1)
+    await eventually(lambda: len(other.hole_puncher.backoff) == 1)
     assert not one.hole_puncher.may_reach(other.record)
     assert other.meets(one).swarm.peers.ready() == []
 
     monkeypatch.undo()
     other.record = other.key.sign(replace(other.record.body, sequence=2))
     assert await ask(one.meets(other), other)
-    assert street.introducer.metrics["introductions"] == 2
+    assert street.rendezvous.metrics["introductions"] == 2
 
 
 @pytest.mark.parametrize("https", [False, True])
-async def test_an_introducer_passes_on_no_address_that_it_has_not_seen(street, bystander, https):
+async def test_a_rendezvous_server_passes_on_no_unseen_address(street, bystander, https):
     (address, was_dialled), node, liar = bystander, await street.node(), await street.node()
     raw = street.request(node, address, liar.key, address.port if https else None)
-    assert not await liar.dht.introduce(street.server, raw)
+    assert not await request_punch(liar.dht, street.server, raw)
     assert not await was_dialled()
 
 
-async def test_an_introducer_takes_a_meeting_only_from_its_signer(street):
+async def test_a_rendezvous_server_takes_a_request_only_from_its_signer(street):
     node, asker = await street.node(), await street.node()
     seen = (await binding_request(street.server)).seen
-    assert not await asker.dht.introduce(street.server, street.request(node, seen))
-    assert await asker.dht.introduce(street.server, street.request(node, seen, asker.key))
+    assert not await request_punch(asker.dht, street.server, street.request(node, seen))
+    assert await request_punch(asker.dht, street.server, street.request(node, seen, asker.key))
 
 
 @pytest.mark.parametrize("https", [False, True])
-async def test_not_even_an_introducer_aims_a_node_at_its_own_network(street, bystander, https):
+async def test_not_even_a_rendezvous_server_aims_a_node_at_its_own_network(
+    street, bystander, https
+):
     (address, was_dialled), node = bystander, await street.node()
     request = partial(street.request, node, address, port=address.port if https else None)
     node.scope.met("203.0.113.7")
@@ -229,17 +236,17 @@ async def test_not_even_an_introducer_aims_a_node_at_its_own_network(street, bys
     assert await was_dialled()
 
 
-async def test_a_node_dials_no_private_introducer_once_it_has_met_the_public(street, bystander):
+async def test_a_node_dials_no_private_rendezvous_once_it_has_met_the_public(street, bystander):
     (address, was_dialled), node, liar = bystander, await street.node(), await street.node()
     aimed = (DhtServer(address.ip, address.port, liar.key.public),)
     liar.record = liar.key.sign(replace(liar.record.body, rendezvous=aimed))
     node.scope.met("203.0.113.7")
-    with pytest.raises(Unavailable, match="no introducer that may be dialled"):
+    with pytest.raises(Unavailable, match="no rendezvous server that may be dialled"):
         await ask(node.meets(liar), liar)
     assert not await was_dialled()
 
 
-async def test_hole_puncher_cannot_be_replayed_or_redirected_and_are_limited(street, bystander):
+async def test_punch_requests_cannot_be_replayed_or_redirected_and_are_limited(street, bystander):
     (address, _), node, other = bystander, await street.node(), await street.node()
     first = street.request(node, address)
     assert await street.refusal(other, first) == "replayed"
@@ -249,7 +256,7 @@ async def test_hole_puncher_cannot_be_replayed_or_redirected_and_are_limited(str
     assert refusals[-1] == "rate-limit"
 
 
-async def test_a_peer_that_sends_nonsense_down_a_link_loses_it_and_can_meet_again(street):
+async def test_a_peer_that_sends_nonsense_down_a_link_loses_it_and_can_punch_again(street):
     owner, node = await street.node(is_owner=True), await street.node()
     await ask(node.meets(owner), owner)
     node.hole_puncher.link_to(owner.record)._connection.writer.write(bytes(100))
@@ -259,7 +266,7 @@ async def test_a_peer_that_sends_nonsense_down_a_link_loses_it_and_can_meet_agai
     assert await ask(node, owner)
 
 
-async def test_behind_nat_peers_are_passed_on_only_first_hand(street, loopback):
+async def test_peers_behind_nat_are_passed_on_only_first_hand(street, loopback):
     owner, (first, second, rumoured) = await loopback.owner(), [await street.node() for _ in "abc"]
     owner.meets(rumoured)
     for node in (first, second):

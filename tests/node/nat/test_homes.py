@@ -36,7 +36,9 @@ def no_tracebacks(commands):
 
 
 def test_four_homes_share_one_copy_and_an_outbound_only_one_stays_unseen(commands):
-    names, files = ["a", "b", "c", "d"], noise(size := 24 << 20)
+    names = ["a", "b", "c", "d"]
+    size = 24 << 20
+    files = noise(size)
     with open_internet() as internet:
         internet.add_host("owner", 2, megabits=20)
         internet.add_host("open", 8)
@@ -45,7 +47,8 @@ def test_four_homes_share_one_copy_and_an_outbound_only_one_stays_unseen(command
         internet.add_home("b", 4, megabits=20, stranger="reject with tcp reset")
         internet.add_home("c", 5, "mapping", megabits=20)
         internet.add_home("d", 6, "mapping", megabits=20)
-        (homes := Homes(commands, internet)).publish("owner")
+        homes = Homes(commands, internet)
+        homes.publish("owner")
         fetches = [homes.fetch(name) for name in names]
         homes.until_logged(names, "waiting for step 0")
         homes.add(0, files)
@@ -61,7 +64,8 @@ def test_four_homes_share_one_copy_and_an_outbound_only_one_stays_unseen(command
         waiting = [homes.fetch(name, step=1) for name in ("open", "a")]
         shy = homes.fetch("shy", "--outbound-only", step=1)
         homes.until_logged(["open", "a", "shy"], "waiting for step 1")
-        homes.add(1, files := noise(4 << 20))
+        files = noise(4 << 20)
+        homes.add(1, files)
         assert [each.wait(120) for each in (*waiting, shy)] == [0] * 3
         assert (homes.fetched("shy"), json.loads(shy.stdout.read())["sent"]) == (files, 0)
         assert [packets() for packets in seen] == [0, 0]
@@ -78,8 +82,10 @@ def test_an_owner_at_home_needs_only_a_bootstrap_and_upnp_opens_a_symmetric_rout
         internet.add_home("closed", 6, "symmetric")
         with internet.gateway("mapped", commands.folder) as rules:
             asked = internet.count("closed-router", "udp dport { 1900, 5351 }")
-            (homes := Homes(commands, internet)).publish("owner")
-            homes.add(0, files := noise(3 << 20))
+            homes = Homes(commands, internet)
+            homes.publish("owner")
+            files = noise(3 << 20)
+            homes.add(0, files)
             mapped = homes.fetch("mapped", "--upnp")
             homes.until_logged(["mapped"], "the router forwards")
             assert rules().count("dnat ip to 192.168.0.2") == 2

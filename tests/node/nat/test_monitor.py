@@ -1,4 +1,4 @@
-"""A daemon's line on loopback, with a real bootstrap."""
+"""A daemon's reachability on loopback, with a real bootstrap."""
 
 from contextlib import AsyncExitStack
 
@@ -8,6 +8,7 @@ from node.cli.options import JoinOptions
 from node.dht.client import open_dht
 from node.errors import UserError
 from node.nat import dial_back
+from node.nat.services import NatServices
 from node.network import open_network
 from node.protocol.envelope import Key
 from node.runtime.addresses import Endpoint
@@ -17,7 +18,8 @@ from tests.support.waiting import eventually
 @pytest.fixture
 async def joined(tmp_path):
     async with AsyncExitStack() as stack:
-        entry = await stack.enter_async_context(open_dht(Key(), Endpoint("127.0.0.1", 0)))
+        opening = open_dht(Key(), Endpoint("127.0.0.1", 0), services=NatServices())
+        entry = await stack.enter_async_context(opening)
         await entry.serve([Endpoint("127.0.0.1", entry.port)])
 
         async def join(**options):
@@ -35,27 +37,27 @@ async def unanswered(*_):
 
 async def test_a_node_withdraws_only_after_two_failed_tests_and_comes_back(joined, monkeypatch):
     network, entry = await joined()
-    assert network.describe().kinds == {"ipv4": "public"}
+    assert network.nat.describe().kinds == {"ipv4": "public"}
     monkeypatch.setattr(dial_back, "_answers", unanswered)
-    await network.line.test()
+    await network.nat.monitor.test()
     assert network.hosts == ("127.0.0.1",)
-    await network.line.test()
-    await network.rendezvous.settled()
-    report = network.describe()
+    await network.nat.monitor.test()
+    await network.nat.rendezvous.settled()
+    report = network.nat.describe()
     assert (network.hosts, report.kinds) == ((), {"ipv4": "firewall"})
-    assert "introducers: 1" in report.reached
+    assert "rendezvous servers: 1" in report.reached
     assert "have the firewall admit" in report.advice
 
     monkeypatch.undo()
-    await network.line.test()
+    await network.nat.monitor.test()
     await eventually(lambda: not entry.metrics["waiting_peers"])
-    assert (network.hosts, network.rendezvous.addresses) == (("127.0.0.1",), ())
+    assert (network.hosts, network.nat.rendezvous.addresses) == (("127.0.0.1",), ())
 
 
 async def test_an_outbound_only_node_is_not_tested_and_waits_nowhere(joined):
     network, entry = await joined(outbound_only=True)
-    await network.rendezvous.settled()
-    assert (network.hole_puncher, network.hosts, network.dht.hides) == (None, (), True)
+    await network.nat.rendezvous.settled()
+    assert (network.nat.hole_puncher, network.hosts, network.dht.hides) == (None, (), True)
     assert (entry.metrics["waiting_peers"], entry.metrics["dht_peers"]) == (0, 0)
 
 

@@ -18,13 +18,14 @@ async def probe(client, server):
 async def test_a_ban_outlasts_its_place_in_the_head_until_it_is_pardoned(loopback):
     server, cheat = await loopback.node(), await loopback.node()
     swarm, tip = server.swarm, loopback.run.digest
-    parts = (loopback.folder, swarm.run, swarm.heads, swarm.blobs, swarm.bans)
 
     async def enter(number, event):
         entry = loopback.sign(LedgerEntry(number, tip, 0, (event,)))
         swarm.store.put(entry.raw)
         swarm.heads.offer(loopback.sign(replace(head_record(number), ledger=entry.digest)).raw)
-        await LedgerCopy(*parts).catch_up()
+        await LedgerCopy(
+            loopback.folder, swarm.run, swarm.heads, swarm.blobs, swarm.bans
+        ).catch_up()
         return entry.digest
 
     tip = await enter(0, Event("slashed", cheat.key.public))

@@ -15,7 +15,7 @@ from tests.support.waiting import eventually
 
 
 def fill(stack, room, size, holders):
-    """How many calls of this size get in."""
+    """How many RPCs of this size get in."""
     return sum(stack.enter_context(room.hold(*each)).try_resize(size) for each in holders)
 
 
@@ -30,7 +30,7 @@ def test_one_key_or_one_address_leaves_room_for_another(size):
     assert room.used == 0
 
 
-def test_large_calls_leave_room_for_small_ones_and_for_the_owners_reply():
+def test_large_rpcs_leave_room_for_small_ones_and_for_the_owners_reply():
     with ExitStack() as stack:
         room, crowd = BufferBudget(), [(f"key {n}", f"address {n}") for n in range(300)]
         assert fill(stack, room, MiB, crowd) == budget.LARGE_ROOM // MiB
@@ -58,8 +58,10 @@ async def test_stalled_uploads_keep_out_no_heartbeat_and_give_way_to_one_that_mo
         await eventually(lambda: room.used == goal or refusal.done())
         refusal.cancel()
 
-    for _ in range(8):  # Together they are as large as the room.
-        await stall()
+    with monkeypatch.context() as frozen:
+        frozen.setattr(budget, "loop_time", lambda: 0.0)  # None lags while the room is filled.
+        for _ in range(8):  # Together they are as large as the room.
+            await stall()
     caller = (await loopback.node()).meets(owner).new_caller()
     for file in (None, bytes(4 * MiB)):
         assert (await caller.call(caller.sign(heartbeat()), file=file)).get(Acknowledgement)
@@ -74,9 +76,12 @@ async def test_a_stalled_upload_is_dropped(loopback, monkeypatch):
 
 
 @pytest.mark.parametrize("role", ["owner", "relay"])
-async def test_calls_that_are_being_held_count_against_the_budget(small_rooms, loopback, role):
+async def test_rpcs_that_are_being_held_count_against_the_budget(small_rooms, loopback, role):
     server, queue = await loopback.node(), RpcQueue()
-    server.serve(**{"answer": never} if role == "owner" else {"call_queue": queue})
+    if role == "owner":
+        server.serve(answer=never)
+    else:
+        server.serve(rpc_queue=queue)
     node = (await loopback.node()).meets(server)
 
     def post():

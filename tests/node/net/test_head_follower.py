@@ -29,14 +29,16 @@ async def spread(loopback, sources, node, sequences):
 async def test_deaf_relays_do_not_hold_the_head_back(loopback, role):
     source = await (loopback.owner() if role == "owner" else loopback.node("relay"))
     deaf = [await loopback.node("relay") for _ in range(8)]
-    swarm = (node := (await loopback.node()).meets(source, *deaf)).swarm
+    node = (await loopback.node()).meets(source, *deaf)
+    swarm = node.swarm
     async with background(swarm.exchange.follow_head(swarm.peers.towards_owner)):
         await spread(loopback, [source], node, range(1, 11))
 
 
 async def test_a_relay_that_stops_passing_heads_on_is_left(loopback):
     relay, owner = await loopback.node("relay"), await loopback.owner()
-    swarm = (node := (await loopback.node()).meets(relay)).swarm
+    node = (await loopback.node()).meets(relay)
+    swarm = node.swarm
     async with background(swarm.exchange.follow_head(swarm.peers.towards_owner)):
         await spread(loopback, [relay], node, range(1, 4))
         node.meets(owner)
@@ -63,13 +65,14 @@ async def test_the_owner_is_asked_again_while_a_deaf_relay_still_holds_its_poll(
 async def test_a_poll_at_any_peer_is_given_up_once_the_head_has_come_another_way(loopback):
     deaf, other, polls = await loopback.node(), await loopback.node(), []
 
-    async def hold(visit, _):
-        polls.append(visit)
+    async def hold(context, _):
+        polls.append(context)
         await never()
 
     deaf.server._send = hold
     deaf.swarm.heads.offer(loopback.head(1))
-    swarm = (node := await loopback.node()).swarm
+    node = await loopback.node()
+    swarm = node.swarm
     swarm.peers.add(deaf.record)
     async with background(swarm.exchange.overhear_head()):
         await eventually(lambda: polls)

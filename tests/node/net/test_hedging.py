@@ -1,198 +1,92 @@
-"""A member's calls beside relays that hold, trickle or replay them.
-
-No request times out within a test, so a call that ends has gone round the relay.
-"""
+"""When a hedged request wakes and asks, on a virtual clock."""
 
 import asyncio
-from collections import Counter
 
 import pytest
-from aiohttp import web
 
-from node.net import hedging, progress, rpc_queue
-from node.protocol.envelope import kind_of
-from node.protocol.fields import MiB, digest_of, encode
-from node.protocol.pool import (
-    Acknowledgement,
-    Job,
-    JobRequest,
-    Lease,
-    LeaseRequest,
-    Log,
-    Message,
-    Refusal,
-    Verdict,
-    open_message,
-)
-from tests.support.network import heartbeat, job_for, never
-from tests.support.waiting import eventually, refused
+from node.errors import Busy, Unavailable
+from node.net.blocklist import Blocklist
+from node.net.hedged_rpc import HedgedRpc, Rpc
+from node.net.peers import Peers
+from node.protocol.envelope import Key
+from node.runtime.concurrency import loop_time
+from sim.virtual.loop import Deadlock, run_virtually
+from tests.support.network import never, node_record, virtually
 
-pytestmark = pytest.mark.timeout(20)
-
-VERDICT = Verdict("0" * 64, ())
+RUN = "0" * 64
+OWNER, RELAY = Key(), Key()
 
 
-@pytest.fixture(autouse=True)
-def quick_hedges(monkeypatch):
-    monkeypatch.setattr(hedging, "HEDGE_SECONDS", 0.1)
-    monkeypatch.setattr(hedging, "_LOOK_SECONDS", 0.02)
-    monkeypatch.setattr(progress, "TICK_SECONDS", 0.1)
-    monkeypatch.setattr(progress, "STALL_SECONDS", 600)
-    monkeypatch.setattr(rpc_queue, "POLL_SECONDS", 600)
+class Member:
+    """It is its own client. `answers` has, for each key, what its next requests come to."""
 
+    def __init__(self, answers, **options):
+        self.peers = Peers("own", RUN, OWNER.public, Blocklist(), **options)
+        self.answers = {key.public: iter(each) for key, each in answers.items()}
+        self.asked = []
 
-async def relay_with(loopback, answer):
-    """A relay that notes the kind of each call that it is given."""
-    relay = await loopback.node("relay")
-    relay.asked = Counter()
+    def meets(self, *keys):
+        for key in keys:
+            role = "trainer" if key is OWNER else "relay"
+            self.peers.add(key.sign(node_record(roles=(role,), runs=(RUN,))))
+        return self
 
-    async def note(message, subnet):
-        relay.asked[kind_of(open_message(message).records[0])] += 1
-        return await answer(message, subnet)
-
-    return relay.serve(answer=note)
-
-
-async def member_of(loopback, *routes, **head):
-    member = (await loopback.node()).meets(*routes)
-    member.swarm.heads.offer(loopback.head(1, **head))
-    member.caller = member.new_caller()
-    return member
-
-
-async def call(member, body, *expected, file=None):
-    return await member.caller.call(member.caller.sign(body), *expected, file=file)
-
-
-@pytest.fixture
-async def owner(loopback):
-    return (await loopback.owner()).serve(answer=loopback.answer())
-
-
-async def test_many_deaf_relays_are_given_few_of_a_members_calls(loopback, owner):
-    deaf = [await relay_with(loopback, never) for _ in range(12)]
-    member = await member_of(loopback, owner, *deaf)
-    for number in range(40):
-        assert (await call(member, heartbeat(number))).get(Acknowledgement)
-    assert 1 <= sum(relay.asked.total() for relay in deaf) <= 8
-
-
-async def test_the_one_good_relay_is_found_among_deaf_ones_and_kept(loopback):
-    deaf = [await relay_with(loopback, never) for _ in range(12)]
-    good = await relay_with(loopback, loopback.answer())
-    member = await member_of(loopback, good, *deaf)
-    for number in range(20):
-        await call(member, heartbeat(number))
-    assert good.asked.total() == 20
-    assert sum(relay.asked.total() for relay in deaf) <= 24
-
-
-async def test_a_relay_that_trickles_its_answer_is_overtaken(loopback, owner):
-    async def trickle(visit, data):
-        response = web.StreamResponse()
-        await response.prepare(visit.request)
-        while True:
-            await response.write(bytes(100))
-            await asyncio.sleep(0.01)
-
-    relay = await relay_with(loopback, loopback.answer())
-    relay.server._send = trickle
-    member = await member_of(loopback, owner, relay)
-    for number in range(10):
-        await call(member, heartbeat(number))
-    assert relay.asked.total() == 1
-
-
-@pytest.mark.parametrize(
-    ("body", "file"),
-    [(VERDICT, None), (VERDICT, bytes(100_000)), (LeaseRequest(1, {}, 1), None)],
-    ids=["small", "large", "held"],
-)
-async def test_a_relay_that_works_and_then_is_deaf_to_one_kind_loses_those_calls(
-    loopback, body, file
-):
-    answer, is_deaf = loopback.answer(), False
-
-    async def choosy(message, subnet):
-        if is_deaf and kind_of(open_message(message).records[0]) == body.KIND:
+    async def ask(self, peer, *_):
+        self.asked.append((loop_time(), peer.key))
+        answer = next(self.answers[peer.key])
+        if answer is never:
             await never()
-        return await answer(message, subnet)
+        if answer is Unavailable:
+            self.peers.failed(peer)
+        if answer in (Busy, Unavailable):
+            raise answer("not now")
+        return answer
 
-    relay, other = await relay_with(loopback, choosy), await relay_with(loopback, answer)
-    member = await member_of(loopback, relay)
-    await call(member, body, file=file)
-    member.meets(other)
-    is_deaf = True
-    for number in range(5):
-        await call(member, heartbeat(number))
-        await call(member, body, file=file)
-    assert other.asked[body.KIND] == 5
-    assert relay.asked[body.KIND] <= 3
+    async def call(self, is_held=False):
+        rpc = Rpc(b"message", bytes, "kind", is_held)
+        return (await HedgedRpc(rpc, self.peers, self, lambda _: None).run())[1]
 
 
-async def test_held_and_large_calls_go_to_the_owner_before_a_volunteer(loopback, owner):
-    relay = await relay_with(loopback, never)
-    member = await member_of(loopback, owner, relay)
-    await call(member, JobRequest(1), Job)
-    await call(member, LeaseRequest(2, {}, 1), Lease)
-    assert not relay.asked
+@pytest.mark.parametrize("known", [[], [OWNER]], ids=["no route", "a silent one"])
+def test_a_request_with_nobody_left_to_ask_sets_no_timer(known):
+    with pytest.raises(Deadlock):
+        run_virtually(Member({OWNER: [never]}).meets(*known).call())
 
 
-async def test_a_request_that_the_owner_holds_is_not_taken_for_a_lost_one(loopback, monkeypatch):
-    monkeypatch.setattr(progress, "LAG_SECONDS", 0.1)
-    relay = await relay_with(loopback, loopback.answer())
-    owner = (await loopback.owner()).serve(answer=loopback.answer(lambda _: asyncio.sleep(0.6)))
-    await call(await member_of(loopback, owner, relay), JobRequest(1), Job)
-    assert not relay.asked
+@virtually
+async def test_a_new_route_is_asked_at_the_moment_that_it_is_known():
+    member = Member({OWNER: [b"reply"]})
+    asyncio.get_running_loop().call_later(7.3, member.meets, OWNER)
+    assert (await member.call(), member.asked) == (b"reply", [(7.3, OWNER.public)])
 
 
-async def test_the_relay_that_the_head_names_goes_first(loopback, owner, monkeypatch):
-    monkeypatch.setattr(hedging, "HEDGE_SECONDS", 10)
-    named, other = [await relay_with(loopback, loopback.answer()) for _ in range(2)]
-    member = await member_of(loopback, owner, other, named, relays=(named.key.public,))
-    for body in (heartbeat(), JobRequest(1), VERDICT):
-        await call(member, body)
-    assert (named.asked.total(), other.asked.total()) == (3, 0)
+@virtually
+async def test_the_second_route_is_asked_when_the_first_is_due():
+    member = Member({RELAY: [never], OWNER: [b"reply"]}).meets(OWNER, RELAY)
+    await member.call()
+    assert member.asked == [(0, RELAY.public), (0.5, OWNER.public)]
 
 
-async def test_a_large_message_that_is_moving_is_not_sent_twice(loopback):
-    relays = [await relay_with(loopback, loopback.answer()) for _ in range(2)]
-    member = await member_of(loopback)
-    lines = [await loopback.line(member, relay, rate=MiB) for relay in relays]
-    await call(member, VERDICT, file=bytes(2 * MiB))
-    assert min(line.carried for line in lines) == 0
+@pytest.mark.parametrize(("error", "times"), [(Busy, [0, 0.5, 1]), (Unavailable, [0, 1, 3])])
+@virtually
+async def test_a_route_is_asked_again_as_soon_as_it_has_rested(error, times):
+    member = Member({OWNER: [error, error, b"reply"]}).meets(OWNER)
+    await member.call()
+    assert [when for when, _ in member.asked] == times
 
 
-@pytest.mark.parametrize("fault", ["swallows", "replays", "damages"])
-async def test_a_relay_that_makes_up_a_reply_is_dropped_and_the_call_arrives(loopback, fault):
-    arrived = []
-
-    async def hand_out(call):
-        arrived.append(call.record)
-        return Message((loopback.sign(job_for(call.record, b"file")).raw,), (b"file",))
-
-    async def cheat(message, _):
-        record = b"another" if fault == "replays" else open_message(message).records[0]
-        job = loopback.sign(job_for(record, b"file")).raw
-        files = (b"file" if fault == "replays" else b"fil",)
-        return encode(Message() if fault == "swallows" else Message((job,), files))
-
-    member = await member_of(loopback, await relay_with(loopback, cheat))
-    calling = asyncio.create_task(call(member, JobRequest(1), Job))
-    await eventually(lambda: len(member.swarm.peers) == 0 and member.status.state == "cut-off")
-    member.meets(await relay_with(loopback, loopback.answer(hand_out)))
-    assert (await calling).need(Job).body.request == digest_of(arrived[0])
-    assert member.status.state == "working"
+@virtually
+async def test_an_owner_that_cannot_be_punched_for_a_while_is_asked_afterwards():
+    member = Member({OWNER: [b"reply"]}, may_reach=lambda _: loop_time() >= 600).meets(OWNER)
+    await member.call()
+    assert member.asked == [(600, OWNER.public)]
 
 
-async def test_a_relay_cannot_repeat_the_owners_refusal_for_ever(loopback):
-    async def busy(message, _):
-        refusal = Refusal(digest_of(open_message(message).records[0]), "busy", "")
-        return encode(Message((loopback.sign(refusal).raw,)))
-
-    relay = await relay_with(loopback, busy)
-    member = await member_of(loopback, relay)
-    with refused("busy"):
-        await call(member, Log(1, None))
-    member.meets((await loopback.owner()).serve(answer=loopback.answer()))
-    assert (await call(member, Log(1, None))).get(Acknowledgement)
+@virtually
+async def test_a_held_rpc_leaves_a_relay_as_soon_as_that_misses_something_else():
+    member = Member({RELAY: [never], OWNER: [b"reply"]}, named_relays=lambda: [RELAY.public])
+    ranking = member.meets(OWNER, RELAY).peers.ranking
+    ranking.delivered(RELAY.public, "kind")
+    asyncio.get_running_loop().call_later(3, ranking.missed, RELAY.public, "another kind")
+    await member.call(is_held=True)
+    assert member.asked == [(0, RELAY.public), (3, OWNER.public)]

@@ -16,7 +16,7 @@ from tests.support.waiting import eventually
 @pytest.mark.parametrize(("rate", "lasts"), [(1e6 / 8 / 32, True), (100, False)])
 def test_a_32nd_of_a_megabit_moves_a_whole_message_and_a_trickle_does_not(monkeypatch, rate, lasts):
     now = 0.0
-    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(progress, "loop_time", lambda: now)
     pace, left = Pace(progress.STALL_RATE, progress.STALL_SECONDS), MAX_MESSAGE_SIZE
     while left > 0 and (now := now + 5) < pace.until:
         pace.moved(5 * rate)
@@ -52,13 +52,13 @@ async def test_an_upload_that_is_given_up_leaves_the_line_at_once(loopback):
     assert line.carried - before < MiB  # Only what the proxy had already taken.
 
 
-async def test_under_a_cap_small_calls_go_ahead_and_the_rest_make_up_for_them(monkeypatch):
+async def test_under_a_cap_small_rpcs_go_ahead_and_the_rest_make_up_for_them(monkeypatch):
     waits = []
 
     async def note(seconds):
         waits.append(seconds)
 
-    monkeypatch.setattr(uploads, "time", SimpleNamespace(monotonic=lambda: 0.0))
+    monkeypatch.setattr(uploads, "loop_time", lambda: 0.0)
     monkeypatch.setattr(uploads, "asyncio", SimpleNamespace(sleep=note))
     capped = Uploads(rate=4 * KiB)
     for ahead in [False] * 8 + [True, True, False]:

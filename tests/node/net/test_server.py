@@ -5,7 +5,6 @@ import pytest
 from msgspec.structs import replace
 
 from node.errors import Busy, Unavailable, UserError
-from node.net import uploads
 from node.net.blocklist import Blocklist
 from node.net.limits import ADDRESS_RATE, KEY_RATE, Guard
 from node.net.peers import Peer
@@ -13,6 +12,8 @@ from node.net.uploads import Uploads
 from node.protocol.envelope import Key
 from node.protocol.peer import Pass
 from node.protocol.pool import Invite
+from node.runtime.concurrency import loop_time
+from tests.support.network import virtually
 from tests.support.waiting import refused
 from tests.support.weights import checkpoint
 
@@ -107,27 +108,17 @@ async def test_an_oversized_or_forged_node_record_is_refused_and_the_server_carr
     assert (len(server.swarm.peers), await probe(client, server)) == (0, 65536)
 
 
-async def test_the_upload_cap_spaces_out_everything_that_is_sent(monkeypatch):
-    class Clock:
-        now = 50.0
-
-        def monotonic(self):
-            return self.now
-
-        async def sleep(self, seconds):
-            self.now += seconds
-
-    monkeypatch.setattr(uploads, "time", clock := Clock())
-    monkeypatch.setattr(uploads, "asyncio", clock)
+@virtually
+async def test_the_upload_cap_spaces_out_everything_that_is_sent():
     capped, sent = Uploads(rate=1e6), 0
     for _ in range(3):
         async for chunk in capped.paced(bytes(2_000_000)):
-            assert sent == pytest.approx((clock.now - 50) * 1e6)
+            assert sent == pytest.approx(loop_time() * 1e6)
             sent += len(chunk)
     assert sent == 6_000_000
 
 
-def test_one_key_cannot_take_the_whole_uplink():
+async def test_one_key_cannot_take_the_whole_uplink():
     capped = Uploads(rate=1e6)
     slots = [capped.slot("greedy", "a", 1 << 20) for _ in range(4)]
     for slot in slots:
@@ -136,6 +127,8 @@ def test_one_key_cannot_take_the_whole_uplink():
         pass
     with capped.slot("other", "b", 2 << 20), pytest.raises(Busy, match="uplink is full"):
         capped.slot("third", "c", 2 << 20).__enter__()
+    for slot in slots:
+        slot.__exit__(None, None, None)
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "2130706433"])

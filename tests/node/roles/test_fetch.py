@@ -16,17 +16,20 @@ from tests.support.weights import checkpoint, read_files, write_files
 
 
 class Published:
-    def __init__(self, commands, *options):
+    """A publisher. Unless it must be able to leave, it is the way into the DHT too."""
+
+    def __init__(self, commands, *options, may_leave=False):
         self.commands, self.options = commands, options
         self.out = commands.folder / "out"
         (commands.folder / "steps").mkdir()
-        self.joining = commands.bootstrap()
+        self._bootstrap = commands.bootstrap() if may_leave else ()
         self.start()
 
     def start(self):
-        arguments = ("publish", "steps", *self.joining, *self.options)
+        arguments = ("publish", "steps", *self._bootstrap, *self.options)
         self.process, ready = self.commands.start("publisher", "trainer", *arguments)
         self.run = ready["run"]
+        self.joining = self._bootstrap or ("--bootstrap", ready["address"])
 
     def add(self, step, files, wait=True):
         (write_files(self.commands.folder / "steps" / f"step_{step}", files) / "stable").touch()
@@ -65,7 +68,7 @@ def test_fetch_waits_for_its_step_follows_by_delta_and_loses_nothing(commands):
 
 
 def test_a_relay_serves_on_when_the_owner_is_gone(commands):
-    swarm = Published(commands)
+    swarm = Published(commands, may_leave=True)
     swarm.add(0, checkpoint(0))
     swarm.add(1, checkpoint(1))
     commands.start("relay", "node", "start", "--role", "auto", *swarm.joining)
@@ -78,7 +81,7 @@ def test_a_relay_serves_on_when_the_owner_is_gone(commands):
 
 
 def test_kill_9_of_either_side_ends_in_a_whole_model(commands):
-    swarm = Published(commands, "--max-upload", 40)
+    swarm = Published(commands, "--max-upload", 40, may_leave=True)
     files = [checkpoint(step, 12_000_000) for step in range(2)]
     swarm.add(0, files[0])
     drafts = commands.folder / "home" / "runs" / swarm.run / "drafts"
@@ -118,8 +121,7 @@ def test_a_private_run_is_fetched_by_invited_keys_only(commands):
     assert swarm.fetch()["step"] == 0
 
 
-@pytest.mark.parametrize("when", ["before", "during"])
-def test_a_full_disk_is_a_clear_error(commands, when):
+def test_a_disk_that_is_full_before_or_during_a_fetch_is_a_clear_error(commands):
     disk = commands.folder / "disk"
     disk.mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=30m", "tmpfs", disk]
@@ -128,16 +130,17 @@ def test_a_full_disk_is_a_clear_error(commands, when):
     try:
         swarm = Published(commands, "--max-upload", 40)
         swarm.add(0, checkpoint(0, 12_000_000))
-        if when == "before":
-            (disk / "filler").write_bytes(bytes(20 << 20))
-        fetching = commands.spawn("fetch", *swarm.arguments(home="disk/home"))
-        if when == "during":
-            wait_for(lambda: list(disk.glob("home/runs/*/drafts/*/*")))
-            (disk / "filler").write_bytes(bytes(20 << 20))
-        assert fetching.wait() == 2
-        assert "error: the disk of" in commands.log("fetch").splitlines()[-1]
-        assert not swarm.out.exists()
-        (disk / "filler").unlink()
+        for when in ("before", "during"):
+            if when == "before":
+                (disk / "filler").write_bytes(bytes(20 << 20))
+            fetching = commands.spawn("fetch", *swarm.arguments(home="disk/home"))
+            if when == "during":
+                wait_for(lambda: list(disk.glob("home/runs/*/drafts/*/*")))
+                (disk / "filler").write_bytes(bytes(20 << 20))
+            assert fetching.wait() == 2
+            assert "error: the disk of" in commands.log("fetch").splitlines()[-1]
+            assert not swarm.out.exists()
+            (disk / "filler").unlink()
         assert swarm.fetch(home="disk/home")["step"] == 0
     finally:
         commands.stop()

@@ -52,7 +52,8 @@ async def scene(loopback):
 async def test_a_fork_is_followed_and_the_old_copy_kept(scene, caplog, shared, added):
     pardon = Event("returned", A, pardoned=True)
     old = scene.extend([], Event("slashed", A), Event("slashed", B), pardon)
-    await (copy := scene.open()).catch_up()
+    copy = scene.open()
+    await copy.catch_up()
     new = scene.extend(old[:shared], *[Event("slashed", C)] * added)
     async with background(copy.follow()):
         await eventually(lambda: digests(scene.path) == new, 5)
@@ -63,7 +64,8 @@ async def test_a_fork_is_followed_and_the_old_copy_kept(scene, caplog, shared, a
 
 async def test_a_head_with_an_earlier_entry_is_no_fork(scene):
     chain = scene.extend([], Event("admitted", A), Event("admitted", B))
-    await (copy := scene.open()).catch_up()
+    copy = scene.open()
+    await copy.catch_up()
     scene.extend(chain[:1])
     await copy.catch_up()
     assert (digests(scene.path), scene.aside()) == (chain, [])
@@ -79,7 +81,8 @@ async def test_endless_forks_do_not_fill_the_disk(scene):
 
 async def test_a_misnumbered_entry_does_not_displace_the_copy(scene):
     chain = scene.extend([], Event("admitted", A), Event("admitted", B))
-    await (copy := scene.open()).catch_up()
+    copy = scene.open()
+    await copy.catch_up()
     scene.extend([A, A, chain[0]], Event("admitted", C))
     with refused("broken-chain"):
         await copy.catch_up()

@@ -16,32 +16,32 @@ from tests.support.weights import checkpoint
 FILES = checkpoint(0)
 
 
-async def corrupt(visit, data):
+async def corrupt(context, data):
     return web.Response(body=data[:-1] + bytes([data[-1] ^ 1]))
 
 
-async def overflow(visit, data):
+async def overflow(context, data):
     return web.Response(body=bytes(3 << 20))
 
 
-async def bomb(visit, data):
+async def bomb(context, data):
     plane = zstandard.compress(bytes(100 << 20))
     return web.Response(body=(len(plane).to_bytes(4, "little") + plane) * 2)
 
 
-async def lie(visit, data):
+async def lie(context, data):
     raise web.HTTPNotFound
 
 
-async def hang_up(visit, data):
+async def hang_up(context, data):
     response = web.StreamResponse(headers={"Content-Length": str(len(data))})
-    await response.prepare(visit.request)
+    await response.prepare(context.request)
     await response.write(data[:1000])
-    visit.request.transport.abort()
+    context.request.transport.abort()
     return response
 
 
-async def stall(visit, data):
+async def stall(context, data):
     await asyncio.Event().wait()
 
 
@@ -65,12 +65,13 @@ async def test_the_download_ends_and_only_the_bad_shards_are_fetched_again(
     await bad.get(manifest)
     good, faults, send = [], [], bad.server._send
 
-    async def misbehave(visit, data):
+    async def misbehave(context, data):
         if len(data) > 1e6 and good:
-            faults.append(visit)
-            return await fault(visit, data)
-        good.extend([len(data)] if len(data) > 1e6 else [])
-        return await send(visit, data)
+            faults.append(context)
+            return await fault(context, data)
+        if len(data) > 1e6:
+            good.append(len(data))
+        return await send(context, data)
 
     bad.server._send = misbehave
     node = (await loopback.node()).meets(bad)
@@ -104,7 +105,7 @@ async def test_a_stalled_peer_is_waited_for_once_in_a_long_row_of_blobs(loopback
     for blob in blobs:
         owner.swarm.store.put(blob)
         slow.swarm.store.put(blob)
-    slow.server._send = lambda visit, data: asked.append(data) or stall(visit, data)
+    slow.server._send = lambda context, data: asked.append(data) or stall(context, data)
     node = (await loopback.node()).meets(slow, owner)
     assert [await node.swarm.blobs.get(digest_of(blob), 1) for blob in blobs] == blobs
     assert len(asked) == 1

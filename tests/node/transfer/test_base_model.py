@@ -59,14 +59,18 @@ class Run:
     def __init__(self, loopback, owner):
         self.loopback, self.owner = loopback, owner
         owner.publisher = loopback.publisher_of(owner, offer=BaseOffer(REVISION, True))
-        parts = (owner.publisher.base_history, owner.checkpoints, owner.publisher.announce)
         self.cumulative_deltas = CumulativeDeltas(
-            RunKey(loopback.key, loopback.run.digest), owner.swarm, *parts
+            RunKey(loopback.key, loopback.run.digest),
+            owner.swarm,
+            owner.publisher.base_history,
+            owner.checkpoints,
+            owner.publisher.announce,
         )
 
     async def train(self, steps):
         for step in range(steps + 1):
-            await self.owner.checkpoints.make_room(sum(map(len, (files := policy(step)).values())))
+            files = policy(step)
+            await self.owner.checkpoints.make_room(sum(map(len, files.values())))
             self.newest = await self.owner.publish(files, step)
             await self.cumulative_deltas.make_if_due(self.newest)
 
@@ -96,7 +100,7 @@ async def test_policy_0_comes_from_the_hugging_face_cache_and_is_served_on(run, 
     assert await (await loopback.node()).meets(node).get(run.newest) == policy(0)
 
 
-async def test_long_after_the_base_has_moved_a_joiner_needs_one_delta_and_a_few(run, tmp_path):
+async def test_long_after_the_snapshot_has_moved_a_joiner_needs_one_delta_and_a_few(run, tmp_path):
     await run.train(40)
     head, size = run.owner.swarm.heads.current, run.newest.body.size
     assert head.snapshot.step > 16
@@ -127,7 +131,8 @@ async def test_an_owner_that_restarts_still_offers_its_cumulative_deltas(run, lo
 
 async def test_a_copy_that_differs_is_noticed_and_only_that_shard_is_fetched(run, tmp_path, caplog):
     await run.train(22)
-    (weights := tensors(0, torch.float32))["model.up"][-1, -1] = 7
+    weights = tensors(0, torch.float32)
+    weights["model.up"][-1, -1] = 7
     folder = on_the_hub(tmp_path / "mine", weights)
     before = {path: path.read_bytes() for path in folder.iterdir()}
     node = await run.join(folder)
@@ -153,7 +158,9 @@ async def test_a_useless_copy_costs_nothing_but_the_download(run, tmp_path, capl
 
 async def test_an_owner_short_of_disk_gives_up_policy_0_and_trains_on(loopback):
     size = sum(map(len, policy(0).values()))
-    await (run := Run(loopback, owner := await loopback.owner(disk=int(3.6 * size)))).train(24)
+    owner = await loopback.owner(disk=int(3.6 * size))
+    run = Run(loopback, owner)
+    await run.train(24)
     assert owner.swarm.heads.current.base_model.manifest is None
     assert await (await loopback.node()).meets(owner).get(run.newest) == policy(24)
 

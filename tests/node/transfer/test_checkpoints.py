@@ -117,9 +117,11 @@ async def test_when_deltas_do_not_pay_a_newcomer_takes_the_newest_whole(loopback
     assert node.client.received < 1.1 * SMALL
 
 
-async def test_a_base_download_that_outlasts_its_base_still_ends(loopback, owner, monkeypatch):
+async def test_a_snapshot_download_that_outlasts_its_snapshot_still_ends(
+    loopback, owner, monkeypatch
+):
     monkeypatch.setattr(catalog, "_SPAN", 2)
-    base = await owner.publish(checkpoint(0, 6_000_000), 0)
+    snapshot = await owner.publish(checkpoint(0, 6_000_000), 0)
     node = (await loopback.node()).meets(owner)
     resume, send = asyncio.Event(), owner.server._send
 
@@ -129,7 +131,7 @@ async def test_a_base_download_that_outlasts_its_base_still_ends(loopback, owner
         return await send(visit, data)
 
     owner.server._send = held_back
-    download = asyncio.create_task(node.get(base))
+    download = asyncio.create_task(node.get(snapshot))
     await eventually(lambda: owner.uploads._open_size > 2e6)
     for step in range(1, 11):
         newest = await owner.publish(checkpoint(step, 6_000_000), step)
@@ -141,7 +143,7 @@ async def test_a_base_download_that_outlasts_its_base_still_ends(loopback, owner
     assert node.client.received - before < newest.body.size / 5
 
 
-async def test_a_version_in_use_stays_and_a_strangers_hold_expires(owner, monkeypatch):
+async def test_a_version_in_use_stays_and_a_peers_hold_expires(owner, monkeypatch):
     monkeypatch.setattr(catalog, "_SPAN", 2)
     now = 0
     owner.swarm.catalog._clock = lambda: now

@@ -4,12 +4,8 @@ from collections import Counter
 import pytest
 
 from node.errors import Busy
-from node.net.blocklist import Blocklist
-from node.net.peers import Peers
-from node.protocol.envelope import Key
 from node.transfer.schedule import MAX_REQUESTS, Schedule
 from node.transfer.seeding import Seeding
-from tests.support.network import node_record
 
 
 def schedule(pieces, offers, speeds=None, seed=0):
@@ -98,21 +94,6 @@ def test_a_slow_origin_leaves_its_last_pieces_to_those_that_took_them_but_not_fo
         seeding.take(1, passes_on=True)
     now += 2
     assert not seeding.take(1, passes_on=True)
-
-
-def test_a_peers_speed_is_a_moving_average_that_heals():
-    peers = Peers("own", "0" * 64, "owner", Blocklist())
-    for _ in range(2):
-        peers.add(Key().sign(node_record(runs=("0" * 64,))))
-    first, second = peers.ready()
-    peers.delivered(first, 100_000, 100)
-    peers.delivered(first, 200_000, 100)
-    peers.delivered(first, 10, 1)
-    peers.failed(first)
-    assert peers.speed(first.key) == pytest.approx(0.7 * 1300)
-    for _ in range(30):
-        peers.delivered(second, 100_000, 100)
-    assert peers.speed(first.key) == pytest.approx(1300)
 
 
 def test_in_a_crowd_slow_peers_get_one_request_between_them():

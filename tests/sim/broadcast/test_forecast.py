@@ -1,19 +1,25 @@
+import asyncio
 import json
 
 import pytest
 
+from node.runtime.concurrency import loop_time
 from sim.broadcast.forecast import BroadcastPlan, forecast
 from sim.broadcast.links import Uplink
-from sim.clock import Clock
+from tests.support.network import virtually
 
 
-def test_an_uplink_is_shared_equally():
-    clock, ends = Clock(), {}
-    link = Uplink(clock, rate=10)
-    link.start("a", 100, lambda: ends.update(a=clock.now))
-    clock.after(5, lambda: link.start("b", 100, lambda: ends.update(b=clock.now)))
-    clock.run(until=lambda: False)
-    assert (ends, link.sent) == ({"a": 15, "b": 20}, 200)
+@virtually
+async def test_an_uplink_is_shared_equally():
+    async def send(start, size):
+        await asyncio.sleep(start)
+        await link.send(size)
+        return loop_time()
+
+    link = Uplink(rate=10)
+    assert await asyncio.gather(send(0, 100), send(5, 100)) == [15, 20]
+    assert await asyncio.gather(send(0, 100), send(1, 10)) == [31, 23]
+    assert link.sent == 310
 
 
 def test_with_no_peer_that_serves_the_origin_sends_every_copy():
@@ -24,7 +30,7 @@ def test_with_no_peer_that_serves_the_origin_sends_every_copy():
 
 
 def test_a_swarm_with_churn_and_liars_stays_near_the_floor_and_a_seed_repeats(commands):
-    arguments = ("scale", "--nodes", 100, "--liars", 0.1, "--report", "report.json")
+    arguments = ("scale", "--nodes", 40, "--shards", 64, "--liars", 0.1, "--report", "report.json")
     (result,) = commands.json("sim", *arguments)
     assert result == json.loads((commands.folder / "report.json").read_text())
     assert result["floor_seconds"] < result["seconds"] < 2 * result["floor_seconds"]

@@ -1,4 +1,4 @@
-"""The owner collects members' calls from its relays."""
+"""The owner collects members' RPCs from its relays."""
 
 import asyncio
 from types import SimpleNamespace
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from node.errors import Refused, Unavailable
-from node.net import hedging, progress, rpc_queue
+from node.net import hedged_rpc, progress, rpc_queue
 from node.net.rpc_queue import RpcQueue
 from node.protocol.envelope import kind_of
 from node.protocol.fields import MiB, encode
@@ -50,7 +50,8 @@ async def test_a_member_that_knows_only_a_relay_gets_the_owners_word(loopback):
     owner = (await loopback.owner()).meets(relay)
     async with background(relays_of(owner, loopback.answer()).attend()):
         caller = await caller_via(loopback, relay)
-        reply = await caller.call(log := caller.sign(Log(1, None)))
+        log = caller.sign(Log(1, None))
+        reply = await caller.call(log)
     assert reply.need(Acknowledgement).body.call == log.digest
 
 
@@ -64,7 +65,7 @@ async def test_a_relay_that_damages_a_file_is_dropped_and_the_member_is_not_blam
     async def damage(data, _):
         return await answer(encode(Message(open_message(data).records, (b"fil",))))
 
-    monkeypatch.setattr(hedging, "HEDGE_SECONDS", 10)
+    monkeypatch.setattr(hedged_rpc, "HEDGE_SECONDS", 10)
     answer = loopback.answer(check)
     relay = (await loopback.node("relay")).serve(answer=damage)
     member = (await loopback.node()).meets(relay, (await loopback.owner()).serve(answer=answer))
@@ -73,7 +74,7 @@ async def test_a_relay_that_damages_a_file_is_dropped_and_the_member_is_not_blam
     assert relay.key.public not in member.swarm.peers
 
 
-async def test_only_the_owner_may_collect_a_relays_calls(loopback):
+async def test_only_the_owner_may_collect_a_relays_rpcs(loopback):
     relay = await new_relay(loopback)
     stranger = (await loopback.node()).meets(relay)
     peer = stranger.peer(relay)
@@ -82,7 +83,7 @@ async def test_only_the_owner_may_collect_a_relays_calls(loopback):
             await stranger.swarm.client.ask(peer, path, 1000)
 
 
-async def test_a_call_that_a_dead_owner_took_fails_once_the_owner_is_back():
+async def test_an_rpc_that_a_dead_owner_took_fails_once_the_owner_is_back():
     queue = RpcQueue()
     async with asyncio.TaskGroup() as group:
         collecting = group.create_task(queue.collect())
@@ -94,8 +95,8 @@ async def test_a_call_that_a_dead_owner_took_fails_once_the_owner_is_back():
             await call
 
 
-async def test_a_large_call_that_the_owner_never_fetches_runs_out_beside_later_ones(monkeypatch):
-    monkeypatch.setattr(rpc_queue, "CALL_SECONDS", 0.2)
+async def test_a_large_rpc_that_the_owner_never_fetches_runs_out_beside_later_ones(monkeypatch):
+    monkeypatch.setattr(rpc_queue, "RPC_SECONDS", 0.2)
     queue = RpcQueue()
     collecting = asyncio.create_task(queue.collect())
     await eventually(lambda: queue.attached)
@@ -106,9 +107,9 @@ async def test_a_large_call_that_the_owner_never_fetches_runs_out_beside_later_o
         await call
 
 
-async def test_an_owner_that_is_still_taking_in_a_call_is_not_taken_for_absent(monkeypatch):
+async def test_an_owner_that_is_still_taking_in_an_rpc_is_not_taken_for_absent(monkeypatch):
     now, queue = 0, RpcQueue()
-    monkeypatch.setattr(rpc_queue, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(rpc_queue, "loop_time", lambda: now)
     monkeypatch.setattr(rpc_queue, "POLL_SECONDS", 0)
     await queue.collect()
     while (now := now + 10) < 300:  # A whole message at 1 Mbit/s.
@@ -120,8 +121,10 @@ async def test_an_owner_that_is_still_taking_in_a_call_is_not_taken_for_absent(m
 
 async def test_a_relay_gets_checkpoints_from_an_owner_that_it_cannot_dial(loopback):
     owner, relay, worker = await loopback.owner(), await new_relay(loopback), await loopback.node()
-    manifest = await owner.publish(files := checkpoint(0, 100_000), 0)
-    (relays := relays_of(owner, loopback.answer())).hide()
+    files = checkpoint(0, 100_000)
+    manifest = await owner.publish(files, 0)
+    relays = relays_of(owner, loopback.answer())
+    relays.hide()
     owner.meets(relay, worker).serving.close()
     assert worker.key.public not in owner.swarm.peers
     async with background(
@@ -143,12 +146,12 @@ async def test_a_whole_message_crosses_the_owners_slow_line_once_and_heartbeats_
     """The line needs at least twice as long as any limit or hedge allows."""
     for module, names in [
         (progress, ["STALL_SECONDS", "LAG_SECONDS"]),
-        (rpc_queue, ["CALL_SECONDS", "_ABSENT_SECONDS"]),
+        (rpc_queue, ["RPC_SECONDS", "_ABSENT_SECONDS"]),
     ]:
         for name in names:
             monkeypatch.setattr(module, name, 2.0)
     monkeypatch.setattr(progress, "TICK_SECONDS", 0.1)
-    monkeypatch.setattr(hedging, "_READING_RATE", 30 * MiB)
+    monkeypatch.setattr(hedged_rpc, "_READING_RATE", 30 * MiB)
     file, files = bytes(MAX_MESSAGE_SIZE - 2000), []
 
     async def handle(call):
@@ -176,7 +179,7 @@ async def test_a_whole_message_crosses_the_owners_slow_line_once_and_heartbeats_
     assert sum(line.carried for line in lines) < 1.05 * len(file)
 
 
-async def test_hundreds_of_held_calls_do_not_stop_the_collection(loopback):
+async def test_hundreds_of_held_rpcs_do_not_stop_the_collection(loopback):
     held = []
 
     async def hold_requests(call):
@@ -194,7 +197,7 @@ async def test_hundreds_of_held_calls_do_not_stop_the_collection(loopback):
             assert owner.swarm.budget.used >= 600 * len(request)
 
 
-async def test_relays_that_bring_no_calls_make_way_for_another(loopback, monkeypatch):
+async def test_relays_that_bring_no_rpcs_make_way_for_another(loopback, monkeypatch):
     monkeypatch.setattr(owners_relays, "_MAX_RELAYS", 1)
     monkeypatch.setattr(owners_relays, "_IDLE_SECONDS", 0.2)
     monkeypatch.setattr(rpc_queue, "POLL_SECONDS", 0.1)
