@@ -28,6 +28,7 @@ from tests.support.tiny import tiny_config, write
 from trainer.config import LoraConfig
 from trainer.learner.learner import Learner
 from trainer.learner.policy_files import write_policy
+from trainer.learner.settings import training_load
 
 GPU = torch.device("cuda")
 PROMPT, SAMPLES, TOKENS = 100, 8, 128
@@ -65,7 +66,9 @@ def train(description: Path, base: Path, folder: Path) -> Path:
         made = (Completion(tuple(rng.choices(range(9999), k=length)), ()) for _ in range(4))
         group = Group(0, tuple(range(PROMPT)), tuple(made), (0.0, 1.0) * 2)
         _, seconds = timed(lambda group=group: learner.train([group]))
-    estimate = LearnerFootprint(base, config, "bf16", GPU, PROMPT, length).peak(1).total
+    estimate = (
+        LearnerFootprint(base, training_load(config, PROMPT, length), "bf16", GPU).peak(1).total
+    )
     print(
         f"The learner, with the reference: {group.token_count / seconds:.0f} tokens a second, "
         f"{torch.cuda.max_memory_allocated() / 1e9:.1f} GB, estimated {estimate / 1e9:.1f}"

@@ -113,8 +113,19 @@ def scale(
     if any(map(math.isnan, (gigabytes, step_minutes, round_trip, *shares, *optional))):
         raise UserError("an option is not a number")
     _check_report(report)
-    more = (*shares, punching, delta and delta * 1e9)
-    plan = BroadcastPlan(nodes, gigabytes * 1e9, shards, megabits, round_trip / 1000, seed, *more)
+    plan = BroadcastPlan(
+        nodes=nodes,
+        size=gigabytes * 1e9,
+        shards=shards,
+        megabits=megabits,
+        round_trip=round_trip / 1000,
+        seed=seed,
+        outbound_only=outbound_only,
+        churn=churn,
+        liars=liars,
+        punching=punching,
+        delta=delta * 1e9 if delta else None,
+    )
     figures = forecast(plan)
     # Generating takes one step, and the update must have arrived before that begins.
     level = 1 + math.ceil(figures["seconds"] / 60 / step_minutes)

@@ -1,5 +1,6 @@
 """A model that scores packed samples, on one device or sharded over the ranks with FSDP2."""
 
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,14 +16,27 @@ from node.model.prefill import Pack
 from node.model.prefix_tree import TREE_TOKENS
 from node.model.weights import load_weights
 from node.protocol.run import Lora, Precision
-from trainer.config import Config
-from trainer.learner.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class ScoringSettings:
+    """How a model is run in order to be trained."""
+
+    precision: Precision
+    temperature: float
+    device: torch.device
+    #: The processes over which it is sharded.
+    ranks: int = 1
+    checkpoints_activations: bool = True
+    #: Of an adapter's first weights.
+    seed: int = 0
 
 
 class LogprobModel(torch.nn.Module):
-    """Computes in `precision`. If it `learns`, its master weights are fp32 all the same.
+    """A causal model that gives each token's log-probability and entropy.
 
-    With `lora`, only the adapters learn, and the rest is held in `precision`.
+    If it `learns`, its master weights are fp32, whatever precision it computes in.
+    With `lora`, only the adapters learn, and the rest is held in that precision.
     It is built as the run's `description` says, and the folder `weights` gives only its tensors.
     """
 
@@ -30,31 +44,29 @@ class LogprobModel(torch.nn.Module):
         self,
         description: Path,
         weights: Path,
-        config: Config,
-        precision: Precision,
-        ranks: Ranks,
+        settings: ScoringSettings,
         learns: bool,
         lora: Lora | None = None,
     ) -> None:
         super().__init__()
-        self._temperature = config.sampling.temperature
-        precision = training_precision(precision, ranks.device)
-        self._autocast = precision == "bf16" and ranks.count == 1
-        device = ranks.device if ranks.count == 1 else torch.device("cpu")
+        self._temperature = settings.temperature
+        precision = training_precision(settings.precision, settings.device)
+        self._autocast = precision == "bf16" and settings.ranks == 1
+        device = settings.device if settings.ranks == 1 else torch.device("cpu")
         is_frozen = bool(lora) or not learns
         self.model = empty_model(description, precision if is_frozen else "fp32", device)
         self.model.requires_grad_(not is_frozen)
         stored = set(tensors_of(self.model))
-        self.adapters = Adapters(self.model, lora, config.seed) if lora else None
+        self.adapters = Adapters(self.model, lora, settings.seed) if lora else None
         layers = layers_of(self.model)
-        if learns and config.training.activation_checkpointing:
+        if learns and settings.checkpoints_activations:
             for layer in layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        if ranks.count == 1:
+        if settings.ranks == 1:
             load_weights(self.model, weights, stored)
             return
         # One layer is whole at a time, so no rank ever holds the model.
-        mesh = init_device_mesh(ranks.device.type, (ranks.count,))
+        mesh = init_device_mesh(settings.device.type, (settings.ranks,))
         policy = MixedPrecisionPolicy(DTYPES[precision], torch.float32, cast_forward_inputs=False)
         waiting = {id(each): name for name, each in tensors_of(self.model).items()}
         parts = [(m, {waiting.pop(id(t)) for t in tensors_of(m).values()}) for m in layers]
@@ -79,7 +91,7 @@ class LogprobModel(torch.nn.Module):
 
 
 def enough_tokens(device: torch.device) -> int | None:
-    """For one pass. On a CPU a larger one is no faster, and its fresh memory costs page faults."""
+    """The size of a pass. On a CPU a larger one is no faster, and costs page faults."""
     return TREE_TOKENS if device.type == "cpu" else None
 
 

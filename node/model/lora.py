@@ -1,7 +1,8 @@
-"""LoRA in the learner: which layers get an adapter, and the adapter beside each of them."""
+"""LoRA: which layers get an adapter, and the adapter beside each of them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 from transformers import PreTrainedModel
@@ -10,10 +11,23 @@ from node.errors import UserError
 from node.model.loading import layers_of
 from node.model.merging import widths_of
 from node.protocol.run import Lora
-from trainer.config import LoraConfig
 
 
-def plan_lora(config: LoraConfig, outline: PreTrainedModel, base_name: str = "") -> Lora:
+class LoraSettings(Protocol):
+    """An adapter as its owner asks for it. `targets` may also be the word `all-linear`."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def alpha(self) -> float: ...
+
+    @property
+    def targets(self) -> Sequence[str]: ...
+
+
+def plan_lora(config: LoraSettings, outline: PreTrainedModel, base_name: str = "") -> Lora:
+    """The adapter that these settings give this model."""
     linears = _linears(outline)
     names = sorted({name.rpartition(".")[2] for name in linears})
     targets = names if config.targets == "all-linear" else sorted({*config.targets})

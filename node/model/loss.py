@@ -6,15 +6,31 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.config import TrainingConfig
-
 # Keeps a group whose rewards barely differ from having huge advantages.
 _STD_FLOOR = 1e-4
 
 
 @dataclass(frozen=True)
+class LossSettings:
+    """All that the loss of a token depends on, beside the log-probabilities and the advantage."""
+
+    #: One of grpo, dapo, dr_grpo, gspo and cispo.
+    kind: str
+    #: The ratio is clipped this far below and above 1. For CISPO the second is the cap itself.
+    clip_low: float
+    clip_high: float
+    #: The paper's delta, which bounds the ratio where the advantage is negative.
+    ratio_cap: float
+    #: Whether a token is weighted by how stale its policy was, and the most that it then counts.
+    corrects_for_sampler: bool
+    max_correction: float
+    kl_coefficient: float
+    entropy_coefficient: float
+
+
+@dataclass(frozen=True)
 class Logprobs:
-    """Of each token of some samples, which lie end to end and have these `lengths`."""
+    """The log-probabilities of the tokens of some samples, which lie end to end."""
 
     #: Under the weights as they are now, as they were when the step began, and at the start.
     new: torch.Tensor
@@ -27,7 +43,7 @@ class Logprobs:
 
 @dataclass(frozen=True)
 class Terms:
-    """For each token. `clipped` is whether a bound has changed the objective's gradient."""
+    """The loss and its parts, for each token. `clipped` says that a bound changed the gradient."""
 
     loss: torch.Tensor
     kl: torch.Tensor
@@ -64,12 +80,12 @@ def token_weights(lengths: Sequence[int], max_tokens: int, loss: str) -> list[fl
 
 
 def token_terms(
-    logs: Logprobs, entropy: torch.Tensor, advantage: torch.Tensor, rules: TrainingConfig
+    logs: Logprobs, entropy: torch.Tensor, advantage: torch.Tensor, rules: LossSettings
 ) -> Terms:
     new, reference = logs.new, logs.reference
     change = new - logs.old
-    ratio = (_mean_of_its_sample(change, logs.lengths) if rules.loss == "gspo" else change).exp()
-    if rules.loss == "cispo":
+    ratio = (_mean_of_its_sample(change, logs.lengths) if rules.kind == "gspo" else change).exp()
+    if rules.kind == "cispo":
         # The weight is clipped and not the update, so no token loses its gradient.
         objective = ratio.clamp(max=rules.clip_high).detach() * advantage * new
         clipped = ratio > rules.clip_high
@@ -80,7 +96,7 @@ def token_terms(
             ratio.clamp(1 - rules.clip_low, 1 + rules.clip_high) * advantage,
         )
         clipped = objective != ratio * advantage
-    if rules.ratio == "sampler":
+    if rules.corrects_for_sampler:
         # Truncated importance sampling, from the policy that drew a token to the step's first.
         correction = (logs.old - logs.sampler).nan_to_num(0.0).exp()
         objective = objective * correction.clamp(max=rules.max_correction)

@@ -79,7 +79,8 @@ class Membership:
                 self._status.doing(Activity("stuck", f"waiting to be admitted: {refusal}"))
                 await asyncio.sleep(2.0)
 
-    async def keep_beating(self) -> None:
+    async def keep_beating(self, seconds: float = HEARTBEAT_SECONDS) -> None:
+        """Send a heartbeat this often, and sooner when the head says that a command waits."""
         heads, key = self._heads, self._caller.key
 
         def is_called() -> bool:
@@ -87,7 +88,7 @@ class Membership:
 
         while True:
             await asyncio.sleep(1.0)
-            await heads.changes.until(is_called, HEARTBEAT_SECONDS - 1.0)
+            await heads.changes.until(is_called, seconds - 1.0)
             await self.beat()
 
     def _heartbeat(self) -> Heartbeat:

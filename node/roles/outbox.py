@@ -49,11 +49,14 @@ class HeldLease:
         return self.slots[: len([*itertools.takewhile(self.groups.__contains__, self.slots)])]
 
     def submission(self, groups: int, parquet: str) -> Submission:
-        place = (self.step, self.policy.manifest, self.slots.start)
-        return Submission(*place, groups, parquet, self.rewards)
+        return Submission(
+            self.step, self.policy.manifest, self.slots.start, groups, parquet, self.rewards
+        )
 
 
 class Outbox:
+    """A worker's leases in the order in which it took them, with the groups that are done."""
+
     def __init__(self, sampling: Sampling) -> None:
         #: For each step, the slots that have been generated or are in hand.
         self.taken: dict[int, int] = {}
@@ -108,7 +111,8 @@ class Outbox:
 
     def begin(self, policy: Policy) -> list[tuple[HeldLease, list[int]]]:
         """The slots to give an engine that has this policy. None overtakes those of another."""
-        room, entering = self._ceiling - self.under_way, []
+        room = self._ceiling - self.under_way
+        entering = []
         for lease in filter(lambda lease: lease.unfinished, self._leases):
             if lease.policy != policy:
                 break
@@ -124,7 +128,7 @@ class Outbox:
         lease.groups[slot] = group
 
     def shrink(self) -> None:
-        """The engine has died, most often because the kernel found it too large."""
+        """Give the engine less from now on. It has died, most often for lack of memory."""
         if under_way := self.under_way:
             self._ceiling = max(1, min(under_way, self.at_once) // 2)
 
@@ -139,7 +143,8 @@ class Outbox:
             lease.slots, lease.groups = kept, {slot: lease.groups[slot] for slot in kept}
             lease.begun.clear()
         self._leases = [lease for lease in self._leases if lease.slots]
-        self.losses += bool(cut)
+        if cut:
+            self.losses += 1
 
     @property
     def sendable(self) -> HeldLease | None:

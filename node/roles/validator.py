@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -15,28 +14,27 @@ from node.protocol.fields import MAX_SENTENCE
 from node.protocol.findings import Check, Finding
 from node.protocol.pool import Job, JobRequest, Verdict
 from node.protocol.tasks import GroupFile
+from node.roles.interfaces import GroupChecker, PolicyFolders
 from node.roles.membership import Membership
 from node.runtime.child import ChildFailed
 from node.runtime.concurrency import background
 from node.runtime.status import Activity, Status
-from node.transfer.checkpoints import Checkpoints
-
-if TYPE_CHECKING:
-    from node.compute.checker import Checker
 
 log = logging.getLogger(__name__)
 
 
 class Validator:
+    """Checks one job after another for as long as it runs."""
+
     def __init__(
         self,
         caller: RpcClient,
         member: Membership,
         status: Status,
         heads: Heads,
-        checkpoints: Checkpoints,
+        checkpoints: PolicyFolders,
         assignments: Assignments,
-        checker: "Checker",
+        checker: GroupChecker,
     ) -> None:
         self._caller = caller
         self._member = member

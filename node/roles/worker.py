@@ -1,4 +1,4 @@
-"""The inference role. Four tasks share an `Outbox`, so that the engine waits for no other.
+"""The worker, whose role is `inference`. Its tasks share an `Outbox`, so the engine never waits.
 
 One takes slots before the engine runs dry, one builds the next policy, one keeps the engine going,
 and one submits the groups as they finish.
@@ -14,22 +14,22 @@ from typing import TYPE_CHECKING
 from node.errors import Refused, Unavailable
 from node.net.heads import Heads
 from node.net.rpc import RpcClient
+from node.proof.group_files import GroupFiles
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import Signed
 from node.protocol.fields import digest_of
 from node.protocol.pool import Lease, LeaseRequest, Receipt, Submission
-from node.protocol.run import Policy, Sampling
+from node.protocol.run import Policy
 from node.protocol.tasks import Assignment, GroupFile
+from node.roles.interfaces import GroupMaker, PolicyFolders
 from node.roles.membership import Membership
 from node.roles.outbox import LINGER_SECONDS, HeldLease, Outbox, is_passing
 from node.roles.self_test import SelfTest
 from node.runtime.child import ChildFailed
 from node.runtime.concurrency import Condition, background
 from node.runtime.status import Activity, State, Status
-from node.transfer.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
-    from node.compute.generator import Generator
     from node.proof.rollouts import Group
 
 # Before a submission is sent again to an owner that had no room for it.
@@ -44,17 +44,19 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
+    """Generates groups for as long as it runs. With no `self_test`, it sends its first untested."""
+
     def __init__(
         self,
         caller: RpcClient,
         member: Membership,
         status: Status,
         heads: Heads,
-        checkpoints: Checkpoints,
+        checkpoints: PolicyFolders,
         assignments: Assignments,
-        sampling: Sampling,
-        generator: "Generator",
-        self_test: SelfTest,
+        files: GroupFiles,
+        generator: GroupMaker,
+        self_test: SelfTest | None = None,
     ) -> None:
         self._caller = caller
         self._member = member
@@ -64,10 +66,13 @@ class Worker:
         self._assignments = assignments
         self._generator = generator
         self._self_test = self_test
-        self._outbox = Outbox(sampling)
+        self._outbox = Outbox(files.recipe.sampling)
+        self._files = files
         self._changes = Condition()
         self._next_ticket = itertools.count().__next__
-        self._is_sized = self._is_failing = False
+        # Whether the engine has said how many groups it takes, and whether it failed last.
+        self._is_sized = False
+        self._is_failing = False
         self._held_back = ""
         self._built_ahead: Policy | None = None
         # What it shows while the engine has nothing to do.
@@ -75,9 +80,17 @@ class Worker:
 
     async def run(self) -> None:
         await self._heads.first()
-        beside = (self._take_slots, self._build_next_policy, self._submit)
-        async with background(*map(self._repeat, beside)):
+        beside = (self._take_lease, self._build_next_policy, self._submit)
+        news = (self._heads.changes, self._member.changes)
+        async with background(*map(self._repeat, beside), *map(self._pass_on, news)):
             await self._repeat(self._generate)
+
+    async def _pass_on(self, source: Condition) -> None:
+        """Wake the tasks at each new head or member status."""
+        seen = source.count
+        while await source.next(None, after=seen):
+            seen = source.count
+            self._changes.notify()
 
     async def _repeat(self, work: Callable[[], Awaitable[None]]) -> None:
         while True:
@@ -91,7 +104,7 @@ class Worker:
                 if isinstance(error, Refused):
                     await self._member.beat()
 
-    async def _take_slots(self) -> None:
+    async def _take_lease(self) -> None:
         outbox, member = self._outbox, self._member
         await self._changes.until(lambda: outbox.runs_low)
         losses = outbox.losses
@@ -107,7 +120,7 @@ class Worker:
                 self._changes.notify()
 
     async def _next_lease(self) -> HeldLease | None:
-        """None after a wait, when it is worth looking again."""
+        """A new lease, or None after a wait, when it is worth looking again."""
         outbox, member, head = self._outbox, self._member, self._heads.current
         if not member.invite.rewards:
             self._waiting_for("tasks that this node and a validator can grade")
@@ -122,7 +135,7 @@ class Worker:
             return await self._ask()
         else:
             self._waiting_for_slots()
-            await self._heads.after(head.sequence, _PAUSE_SECONDS)
+            await self._heads.after(head.sequence)
         return None
 
     async def _ask(self) -> HeldLease | None:
@@ -138,7 +151,8 @@ class Worker:
             return None
         lease = outbox.lease(reply.open_step, reply.slots)
         lease.is_practice = reply.is_practice
-        self._self_test.passed |= lease.is_practice  # It tests more, and the owner sees the result.
+        if lease.is_practice:  # It tests more than a self-test, and the owner sees the result.
+            self._self_test = None
         return lease
 
     async def _build_next_policy(self) -> None:
@@ -148,15 +162,11 @@ class Worker:
             self._built_ahead = policy
             await self._checkpoints.build_ahead(policy.manifest)
         else:
-            await self._changes.next(_PAUSE_SECONDS)  # A new head does not count as a change.
+            await self._changes.next(None)
 
     async def _generate(self) -> None:
         outbox = self._outbox
-        while not await self._changes.until(lambda: outbox.policies, _PAUSE_SECONDS):
-            if self._heads.current.state == "paused":  # Its last request may still be held.
-                self._waiting_for_slots()
-            if self._is_sized and self._status.state != "cut-off":
-                self._status.doing(self._obstacle)
+        await self._until_leased()
         try:
             await self._generate_with(outbox.policies[0])
         except (Unavailable, ChildFailed, Refused) as error:
@@ -166,23 +176,34 @@ class Worker:
             self._changes.notify()
             raise
 
+    async def _until_leased(self) -> None:
+        """Wait for slots to generate. If that takes a while, show what stands in the way."""
+        await self._changes.until(lambda: self._outbox.policies, _PAUSE_SECONDS)
+        while not self._outbox.policies:
+            if self._heads.current.state == "paused":  # Its last request may still be held.
+                self._waiting_for_slots()
+            if self._is_sized and self._status.state != "cut-off":
+                self._status.doing(self._obstacle)
+            await self._changes.next(None)
+
     async def _generate_with(self, policy: Policy) -> None:
-        """Until no slots of this policy are next. A group is thus made wholly under one."""
+        """Generate until no slots of this policy are next. A group is made wholly under one."""
         if policy.manifest not in self._checkpoints.whole():
             self._doing("working", f"fetching policy {policy.step}")
         async with self._checkpoints.use(policy.manifest) as folder:
             self._outbox.capacity = await asyncio.to_thread(self._generator.load, folder)
             self._is_sized = True
             self._changes.notify()
-            if not self._self_test.passed and self._heads.current.thresholds:
-                return await self._generate_and_test(policy, folder)
+            test = self._self_test
+            if test and not test.passed and self._heads.current.thresholds:
+                return await self._generate_and_test(policy, folder, test)
             tickets: _Tickets = {}
             while (entering := self._begin(policy, tickets)) or self._outbox.under_way:
                 self._finish(await self._advance(entering), tickets)
         return None
 
-    async def _generate_and_test(self, policy: Policy, folder: Path) -> None:
-        """The test may need the engine's memory, and no group may be sent before it has passed."""
+    async def _generate_and_test(self, policy: Policy, folder: Path, test: SelfTest) -> None:
+        """Finish some groups and test them before any is sent. That may need all the memory."""
         tickets: _Tickets = {}
         entering = self._begin(policy, tickets)
         if not entering:
@@ -193,8 +214,8 @@ class Worker:
         self._doing("working", "checking its own first groups")
         work, thresholds = entering[0], self._heads.current.thresholds
         assert thresholds
-        own = GroupFile([*work.values()], await _file_of([ended[ticket] for ticket in work]))
-        await asyncio.to_thread(self._self_test.run, folder, own, thresholds)
+        own = GroupFile([*work.values()], await self._file_of([ended[ticket] for ticket in work]))
+        await asyncio.to_thread(test.run, folder, own, thresholds)
         self._finish(ended, tickets)
 
     def _begin(self, policy: Policy, tickets: _Tickets) -> list[dict[int, Assignment]]:
@@ -227,7 +248,7 @@ class Worker:
         await self._changes.until(lambda: outbox.is_urgent, LINGER_SECONDS)
         if lease := outbox.sendable:
             groups = outbox.next_file(lease)
-            parquet = await _file_of(groups)
+            parquet = await self._file_of(groups)
             submission = self._caller.sign(lease.submission(len(groups), digest_of(parquet)))
             while is_passing(answer := await self._send(submission, parquet)):
                 await self._not_taken(lease.step, answer)
@@ -236,6 +257,9 @@ class Worker:
             self._changes.notify()
             if not is_taken:
                 await self._not_taken(lease.step, answer)
+
+    async def _file_of(self, groups: Sequence["Group"]) -> bytes:
+        return await asyncio.to_thread(self._files.write, groups)
 
     async def _send(self, submission: Signed[Submission], parquet: bytes) -> Receipt | Refused:
         try:
@@ -254,7 +278,10 @@ class Worker:
         self._waiting_for(f"{what}, at policy {head.newest.step}")
 
     def _waiting_for(self, what: str) -> None:
-        self._obstacle = self._activity("waiting", f"waiting for {what}")
+        obstacle = self._activity("waiting", f"waiting for {what}")
+        if obstacle != self._obstacle:
+            self._obstacle = obstacle
+            self._changes.notify()
         if not self._is_sized:
             self._status.doing(self._obstacle)
 
@@ -266,9 +293,3 @@ class Worker:
         if self._is_failing:
             return Activity("stuck", f"{text}, after its engine failed")
         return Activity(state, text)
-
-
-async def _file_of(groups: Sequence["Group"]) -> bytes:
-    from node.proof.rollouts import write_groups  # A minimal install lacks Arrow.
-
-    return await asyncio.to_thread(write_groups, groups)

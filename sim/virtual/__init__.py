@@ -1,4 +1,5 @@
-"""`intellect-sim plan`: the trainer's own pool on a virtual clock, with machines as rates.
+"""`intellect-sim plan`: the real worker, validator and trainer on a virtual clock.
 
-Start with `spec.py`, then `world.py`. `faults.py` uses the same world to look for bugs.
+Only the model, the signatures and the lines are simulated. Start with `spec.py`, then `world.py`.
+`faults.py` uses the same world to look for bugs.
 """

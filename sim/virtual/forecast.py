@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from node.errors import UserError
 from sim.virtual.spec import Machines, PoolPlan
-from sim.virtual.world import PoolWorld
+from sim.virtual.world import World, simulate
 
 M = TypeVar("M", bound=Machines)
 # With no faults, heartbeats need only keep the members alive. They are most of what is simulated.
@@ -22,12 +22,13 @@ _MAX_HEARTBEATS = 10_000_000
 # A part holds the run back if twice as much of it would shorten a step by this share.
 _WORTH_ADDING = 0.05
 # Each other plan that is tried runs for only so many steps or groups, whichever takes longer.
-_TRIAL_STEPS, _TRIAL_GROUPS = 12, 3000
+_VARIANT_STEPS = 12
+_VARIANT_GROUPS = 3000
 
 
 @dataclass(frozen=True)
 class StepTimes:
-    """Of the steps after the first. `wasted` is of the whole run."""
+    """How long the steps after the first took. `wasted` is a share of the whole run's tokens."""
 
     step_seconds: tuple[float, ...]
     learner_busy: float
@@ -39,16 +40,22 @@ class StepTimes:
 
 
 def pace_of(plan: PoolPlan, seed: int) -> StepTimes:
-    world = PoolWorld(plan, seed, _BEAT_SECONDS)
-    world.run(_MAX_HEARTBEATS * _BEAT_SECONDS / len(world.machines))
-    if world.owner.ending == "dry":
-        raise UserError("the run would stop for lack of signal; raise training.max_filtered_groups")
-    if world.owner.ending is None:
-        days, steps = world.clock.now / 86400, len(world.owner.trained)
+    return simulate(_measure(plan, seed))
+
+
+async def _measure(plan: PoolPlan, seed: int) -> StepTimes:
+    world = World(plan, seed, _BEAT_SECONDS)
+    world.start()
+    longest = _MAX_HEARTBEATS * _BEAT_SECONDS / len(world.machines)
+    ending = await world.until_ended(longest)
+    if ending is None:
         raise UserError(
-            f"only {steps} steps end in {days:.1f} days, which is as far as it simulates"
+            f"only {len(world.oracle.batches)} steps end in {longest / 86400:.1f} days, "
+            "which is as far as it simulates"
         )
-    spans = [world.owner.trained[step] for step in range(plan.config.steps)]
+    if ending.failure:
+        raise UserError("the run would stop for lack of signal; raise training.max_filtered_groups")
+    spans = [world.oracle.spans[step] for step in range(plan.config.steps)]
     seconds = tuple(later[1] - earlier[1] for earlier, later in itertools.pairwise(spans))
     busy = sum(ended - began for began, ended in spans[1:])
     return StepTimes(seconds, busy / sum(seconds), world.oracle.wasted)
@@ -56,14 +63,14 @@ def pace_of(plan: PoolPlan, seed: int) -> StepTimes:
 
 def gains(plan: PoolPlan, seed: int, pace: StepTimes) -> dict[str, float]:
     """For each part that may be worth it, the share by which twice as much shortens a step."""
-    enough = max(_TRIAL_STEPS, _TRIAL_GROUPS // plan.config.training.groups_per_step)
+    enough = max(_VARIANT_STEPS, _VARIANT_GROUPS // plan.config.training.groups_per_step)
     steps = min(plan.config.steps, enough)
     plan = dataclasses.replace(plan, config=replace(plan.config, steps=steps))
-    trials = _doubled(plan)
+    variants = _doubled(plan)
     if pace.learner_busy > 1 - _WORTH_ADDING:  # Nothing else could gain more than its idle time.
-        trials = {"learner": trials["learner"]}
+        variants = {"learner": variants["learner"]}
     now = fmean(pace.step_seconds[: steps - 1])
-    return {part: 1 - pace_of(each, seed).seconds_per_step / now for part, each in trials.items()}
+    return {part: 1 - pace_of(each, seed).seconds_per_step / now for part, each in variants.items()}
 
 
 def bottleneck(gained: Mapping[str, float]) -> str:

@@ -1,6 +1,7 @@
-"""Stand-ins for groups and findings, with the sizes and the worth of real ones but no text."""
+"""Stand-ins for groups and their files, with the sizes and the worth of real ones but no text."""
 
 import random
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,32 +9,30 @@ from typing import cast
 
 import numpy as np
 
+from node.proof.group_files import GroupFiles
 from node.proof.polynomial import TOP, encode, pack_witness
 from node.proof.rollouts import Completion, Group
 from node.protocol.findings import MAX_WITNESSES, Check, Finding
-from node.protocol.pool import Invite
-from node.protocol.tasks import CHUNK_TOKENS, PROOF_SIZE
+from node.protocol.run import Recipe
+from node.protocol.tasks import CHUNK_TOKENS, PROOF_SIZE, Assignment
 from sim.virtual.spec import PoolPlan
 
 # One chunk's top values, with their proof. Every honest sample and witness is made of them.
-_INDICES, _BITS = np.arange(TOP), np.full(TOP, 0x3F80)
-_PROOFS, _WITNESS = tuple(encode(_INDICES[None], _BITS[None])), pack_witness(_INDICES, _BITS)
-
-
-class Blank(bytes):
-    """A file that has a length and takes no memory."""
-
-    size = 0
-
-    def __len__(self) -> int:
-        return self.size
+_INDICES = np.arange(TOP)
+_BITS = np.full(TOP, 0x3F80)
+_PROOFS = tuple(encode(_INDICES[None], _BITS[None]))
+_WITNESS = pack_witness(_INDICES, _BITS)
+# A simulated file holds only its number, and the size that the real one would have.
+_FILE = struct.Struct("QQ")
 
 
 @dataclass(frozen=True)
 class PlannedGroup(Group):
-    """`salt` is that of the invite it was drawn with. `flaw` is what a validator will find."""
+    """A group that says what it was made from, in the place of tokens that would show it."""
 
-    salt: str
+    assignment: Assignment
+    manifest: str
+    #: What a validator will find, if its worker has cheated.
     flaw: Finding | None
 
     @cached_property
@@ -44,34 +43,63 @@ class PlannedGroup(Group):
     def observed_count(self) -> int:
         return 0
 
+    def without_proofs(self) -> "PlannedGroup":
+        return self
+
 
 def draw_group(
-    plan: PoolPlan, rng: random.Random, slot: int, salt: str, flaw: Finding | None
+    plan: PoolPlan, rng: random.Random, assignment: Assignment, manifest: str, flaw: Finding | None
 ) -> PlannedGroup:
-    """Its samples have one length, as those of one prompt tend to."""
+    """A group of random length and worth. Its samples have one length, as real ones tend to."""
     work, sampling = plan.work, plan.sampling
     length = work.mean_tokens * rng.lognormvariate(-(work.spread**2) / 2, work.spread)
     tokens = cast(tuple[int, ...], range(min(sampling.max_tokens, max(1, round(length)))))
     has_signal = rng.random() < work.signal and not (flaw and flaw.check == Check.REWARD)
-    rewards = (float(has_signal), *[0.0] * (sampling.group_size - 1))
-    prompt = cast(tuple[int, ...], range(work.prompt_tokens))
-    samples = (Completion(tokens, _PROOFS),) * sampling.group_size
-    return PlannedGroup(slot, prompt, samples, rewards, salt, flaw)
+    return PlannedGroup(
+        slot=assignment.slot,
+        prompt=cast(tuple[int, ...], range(work.prompt_tokens)),
+        completions=(Completion(tokens, _PROOFS),) * sampling.group_size,
+        rewards=(float(has_signal), *[0.0] * (sampling.group_size - 1)),
+        assignment=assignment,
+        manifest=manifest,
+        flaw=flaw,
+    )
 
 
-def file_of(groups: Sequence[Group]) -> Blank:
-    file = Blank()
-    for group in groups:
-        prompts = len(group.prompt) * len(group.completions)
-        file.size += (
-            4 * (prompts + group.token_count) + group.token_count * PROOF_SIZE // CHUNK_TOKENS
-        )
-    return file
-
-
-def honest_finding(group: Group, invite: Invite) -> Finding:
-    assert isinstance(group, PlannedGroup)
-    if group.salt != invite.salt:
+def honest_finding(group: PlannedGroup, assignment: Assignment, manifest: str) -> Finding:
+    """What a prefill would show of a group that should be of this assignment and policy."""
+    if group.assignment != assignment:
         return Finding("fraud", Check.ASSIGNMENT)
+    if group.manifest != manifest:
+        return Finding("fraud", Check.TOPLOC)
     witnesses = (_WITNESS,) * min(MAX_WITNESSES, len(group.completions))
     return group.flaw or Finding("accepted", witnesses=witnesses)
+
+
+class PlannedFiles(GroupFiles):
+    """Keeps the groups of every file, so that a file need only say which they are."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._contents: list[Sequence[Group]] = []
+
+    def write(self, groups: Sequence[Group]) -> bytes:
+        self._contents.append(groups)
+        return _FILE.pack(len(self._contents) - 1, sum(map(_size_of, groups)))
+
+    def read(self, file: bytes, slots: Sequence[int]) -> list[Group]:
+        number, _ = _FILE.unpack(file)
+        groups = list(self._contents[number])
+        if [group.slot for group in groups] != list(slots):
+            raise AssertionError("a file does not hold the groups of its slots")
+        return groups
+
+
+def real_size(file: bytes) -> int:
+    """The bytes that a simulated file stands for."""
+    return int(_FILE.unpack(file)[1])
+
+
+def _size_of(group: Group) -> int:
+    tokens = len(group.prompt) * len(group.completions) + group.token_count
+    return 4 * tokens + group.token_count * PROOF_SIZE // CHUNK_TOKENS

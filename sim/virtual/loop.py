@@ -54,6 +54,11 @@ class VirtualLoop(asyncio.BaseEventLoop):
             self.call_later(self.spent, _settle, future, future.set_result, result)
         return future
 
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        """A callback that raises ends the simulation. A real loop would only log it."""
+        if "handle" in context:
+            raise context["exception"]
+
     def _process_events(self, events: None) -> None:
         """There are no sockets to have any."""
 

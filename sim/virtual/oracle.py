@@ -1,33 +1,43 @@
 """The simulator's own account of what became of every group, to hold the trainer's against."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from node.proof.rollouts import Group
-from sim.virtual.groups import PlannedGroup
+from trainer.pool.groups import GroupState
 
-#: A group by its worker's key, its step and its slot.
-GroupPlace = tuple[str, int, int]
+
+class Move(NamedTuple):
+    """A group's move to a new state, which the trainer has written to its database."""
+
+    author: str
+    step: int
+    group: Group
+    to: GroupState
+
+    @property
+    def place(self) -> tuple[str, int, int]:
+        return self.author, self.step, self.group.slot
 
 
 @dataclass
 class Oracle:
-    #: Every group that was begun, sent or not.
-    generated: list[PlannedGroup] = field(default_factory=list)
-    #: By digest, the groups of each submission.
-    submitted: dict[str, list[Group]] = field(default_factory=dict)
-    #: Those for which their worker has a receipt that says that they were taken in.
-    taken_in: set[GroupPlace] = field(default_factory=set)
-    #: Those that the trainer has credited, once for each time that it did.
-    credited: list[tuple[GroupPlace, Group]] = field(default_factory=list)
-    #: Those that a validator doubted or failed on, or that the trainer dropped, with a reason.
-    excused: set[GroupPlace] = field(default_factory=set)
+    #: The tokens of every group that was begun, whether or not it was sent.
+    generated_tokens: int = 0
+    moves: list[Move] = field(default_factory=list)
     #: By step, the batches that are in the final weights.
     batches: dict[int, list[Group]] = field(default_factory=dict)
+    #: By step, when the learner began and ended it, the last time that it did.
+    spans: dict[int, tuple[float, float]] = field(default_factory=dict)
+
+    def moves_to(self, *states: GroupState) -> list[Move]:
+        return [move for move in self.moves if move.to in states]
 
     @property
     def wasted(self) -> float:
         """The share of generated tokens that neither trained nor were accepted and filtered."""
-        used = {id(group) for batch in self.batches.values() for group in batch}
-        used |= {id(group) for _, group in self.credited if not group.has_signal}
-        lost = sum(group.token_count for group in self.generated if id(group) not in used)
-        return lost / max(1, sum(group.token_count for group in self.generated))
+        used = {id(group): group for batch in self.batches.values() for group in batch}
+        credited = (move.group for move in self.moves_to(GroupState.ACCEPTED))
+        used |= {id(group): group for group in credited if not group.has_signal}
+        lost = self.generated_tokens - sum(group.token_count for group in used.values())
+        return lost / max(1, self.generated_tokens)

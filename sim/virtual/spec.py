@@ -12,15 +12,19 @@ from node.errors import UserError
 from node.protocol.run import Sampling
 from trainer.config import Config, ConfigTable, PoolConfig, config_from, convert, read_toml
 
-_BUILT_IN = Path(__file__).parent / "built_in"
-_MAX_MACHINES, _MAX_GROUPS = 5000, 5_000_000
+_BUILT_IN = Path(__file__).parent / "plans"
+_MAX_MACHINES = 5000
+_MAX_GROUPS = 5_000_000
 
 _Rate = Annotated[float, Meta(ge=0.001, le=1e12)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class Work(ConfigTable, frozen=True):
-    """`signal` is the share of groups whose rewards differ. `spread` is of the log of a length."""
+    """The model and its groups.
+
+    `signal` is the share of groups whose rewards differ. `spread` is of the log of a length.
+    """
 
     parameters: Annotated[float, Meta(ge=1, le=1e13)]
     mean_tokens: Annotated[float, Meta(ge=1, le=1 << 17)]
@@ -31,8 +35,9 @@ class Work(ConfigTable, frozen=True):
 
 
 class Owner(ConfigTable, frozen=True):
-    """`copies` of each delta go through its uplink; by default, one for every machine.
+    """The owner's machine.
 
+    `copies` of each delta go through its uplink; by default, one for every machine.
     `generates_per_second` is what its own devices would sample, if there were no swarm.
     """
 
@@ -44,7 +49,7 @@ class Owner(ConfigTable, frozen=True):
 
 
 class Machines(ConfigTable, frozen=True):
-    """`count` alike. `load_seconds` pass whenever one changes to another policy."""
+    """So many machines that are alike. `load_seconds` pass whenever one changes its policy."""
 
     tokens_per_second: _Rate
     count: Annotated[int, Meta(ge=1, le=_MAX_MACHINES)] = 1
@@ -54,7 +59,7 @@ class Machines(ConfigTable, frozen=True):
 
 
 class Workers(Machines, frozen=True):
-    """`cache_tokens` is how many tokens of all its samples fit beside the model."""
+    """Machines that generate. `cache_tokens` of all its samples fit beside one's model."""
 
     gpu: bool = True
     cache_tokens: Annotated[int, Meta(ge=1, le=1 << 40)] = 1 << 19
@@ -92,7 +97,7 @@ class PoolPlan:
 
     @property
     def seconds_alone(self) -> float | None:
-        """Of a step in which the owner generates and then trains, and so checks nothing."""
+        """The time of a step in which the owner generates and then trains, with no checks."""
         rate = self.owner.generates_per_second
         return rate and self.batch_seconds + self._batch_tokens / self._used_share / rate
 
@@ -130,22 +135,24 @@ def load_plan(name: str) -> PoolPlan:
     plan = PoolPlan(
         replace(config, pool=pool), file.work, file.owner, file.workers, file.validators
     )
-    groups = config.steps * config.training.groups_per_step / file.work.signal
-    mistakes = {
-        "run.steps must be at least 2": config.steps < 2,
-        "work.mean_tokens must be within run.sampling.max_tokens": file.work.mean_tokens
-        > plan.sampling.max_tokens,
-        "one of the validators must be certified": not any(v.certified for v in file.validators),
-        f"a plan may have {_MAX_MACHINES} machines": sum(
-            each.count for each in (*file.workers, *file.validators)
-        )
-        > _MAX_MACHINES,
-        f"a plan may take {_MAX_GROUPS} groups in all; lower run.steps": groups > _MAX_GROUPS,
-    }
-    for message, holds in mistakes.items():
-        if holds:
-            raise UserError(f"{path}: {message}")
+    if mistake := _mistake_in(plan):
+        raise UserError(f"{path}: {mistake}")
     return plan
+
+
+def _mistake_in(plan: PoolPlan) -> str | None:
+    config = plan.config
+    if config.steps < 2:
+        return "run.steps must be at least 2"
+    if plan.work.mean_tokens > plan.sampling.max_tokens:
+        return "work.mean_tokens must be within run.sampling.max_tokens"
+    if not any(each.certified for each in plan.validators):
+        return "one of the validators must be certified"
+    if sum(each.count for each in (*plan.workers, *plan.validators)) > _MAX_MACHINES:
+        return f"a plan may have {_MAX_MACHINES} machines"
+    if config.steps * config.training.groups_per_step / plan.work.signal > _MAX_GROUPS:
+        return f"a plan may take {_MAX_GROUPS} groups in all; lower run.steps"
+    return None
 
 
 def _total(machines: Iterable[Machines]) -> float:

@@ -21,8 +21,8 @@ from tests.support.killing import is_killed_at
 from tests.support.opening import correct_the_prompts, open_table
 from tests.support.waiting import wait_for
 from trainer.config import config_from, load_config, read_toml
-from trainer.learner.rank0 import Rank0
 from trainer.metrics.events import read_events
+from trainer.run.preparer import Preparer
 from trainer.run.requested import RequestedRun
 from trainer.run.successor import succeed
 from trainer.state.database import Database, saved_step
@@ -256,8 +256,8 @@ def test_a_kill_at_any_point_of_a_migration_loses_nothing(name, tmp_path):
 def test_a_kill_at_any_point_of_a_succession_loses_nothing(tmp_path):
     it = thaw("1afa20d/math", tmp_path)
     config = load_config(it.config)
-    deriver = Rank0(config, owners_capabilities(config.tasks.sources, False, None))
-    asked = RequestedRun(config, (), deriver, tmp_path, tmp_path / "hashes.json")
+    preparer = Preparer(owners_capabilities(config.tasks.sources, False, None), config.seed)
+    asked = RequestedRun(config, (), preparer, tmp_path, tmp_path / "hashes.json")
     with Home(it.trainer) as home:
         (old,) = stored_results(home.path)
         config = asked.as_meant_for(old)

@@ -14,6 +14,7 @@ from tests.support.lora import lora_spec_for
 from tests.support.tiny import tiny_config
 from trainer.config import LoraConfig
 from trainer.learner.learner import Learner
+from trainer.learner.settings import training_load
 
 
 def peak_of(work):
@@ -45,5 +46,7 @@ def step_memory(folder, precision, tokens, checkpoints, ranks, rank=None):
         learner.train([group(2, 2)])  # The optimizer then has its moments.
         learner.train([group(2 * ranks.count, tokens - 8)])
 
-    footprint = LearnerFootprint(folder, config, precision, ranks.device, 8, tokens - 8)
+    footprint = LearnerFootprint(
+        folder, training_load(config, 8, tokens - 8), precision, ranks.device
+    )
     return peak_of(work), footprint.peak(ranks.count).total

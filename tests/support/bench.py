@@ -3,12 +3,13 @@
 import itertools
 import random
 from functools import partial
+from types import SimpleNamespace
 
 from msgspec.structs import replace
 
 from node.proof.rollouts import Completion, Group
 from node.protocol.envelope import Key, Signed
-from node.protocol.findings import Finding
+from node.protocol.findings import Check, Finding
 from node.protocol.peer import Hardware
 from node.protocol.pool import Heartbeat, Submission, Verdict
 from node.protocol.run import Policy, Run
@@ -23,7 +24,7 @@ OWNER, VALIDATOR = Key(bytes(32)), Key(bytes([1]) * 32)
 
 
 class Bench:
-    def __init__(self, rules=None, pool=None, lot=None, recipe=RECIPE, steps=10, **training):
+    def __init__(self, rules=None, pool=None, rng=None, recipe=RECIPE, steps=10, **training):
         self.now, self.validator, self.files = 0.0, VALIDATOR, {}
         #: What a node has unless told otherwise.
         self.graders = (recipe.sources[0].reward,)
@@ -36,21 +37,21 @@ class Bench:
         )
         self.run = OWNER.sign(Run("test", "0" * 64, recipe))
         parts = (config, self.run, OWNER.seed, [VALIDATOR.public], lambda: self.now)
-        self._build = partial(Pipeline, *parts, lot or random.Random(0).random)
-        self._take(self._build())
+        self._build = partial(Pipeline, *parts, rng or random.Random(0).random)
+        self.pipeline = self._build()
         self.join("validator", VALIDATOR)
         self.publish()
 
-    def _take(self, pipeline):
-        self.pipeline = pipeline
-        vars(self).update(vars(pipeline))
+    def __getattr__(self, name):
+        """The pipeline's parts."""
+        return getattr(self.pipeline, name)
 
     def restart(self, database):
         """Go back to the database's commit, as a trainer does."""
-        database.record(self.pipeline)
+        database.record(self.durable)
         policies = [p for step, p in self.steps.policies.items() if step <= database.progress.saved]
-        self._take(self._build())
-        database.restore(self.pipeline, policies, lambda record, _: self.files[record.digest])
+        self.pipeline = self._build()
+        database.resume(self.pipeline, policies, SimpleNamespace(read=lambda n, _: self.files[n]))
 
     def join(
         self,
@@ -129,8 +130,9 @@ class Bench:
             graders or self.graders,
         )
         self.last = key.sign(body)
-        self.files[self.last.digest] = groups
-        return self.intake.receive(self.last, b"", groups).outcome
+        file = self.last.digest.encode()
+        self.files[file] = groups
+        return self.intake.receive(self.last, file, groups).outcome
 
     def take_job(self, by=None):
         self.jobs.ask((by := by or self.validator).public)
@@ -141,23 +143,23 @@ class Bench:
     def answer(self, job, by, find):
         findings = tuple(tuple(map(find, each.groups)) for each in job)
         verdict = by.sign(Verdict(f"{self.sequence():064}", findings))
-        self.strikes = self.review.hear(job, None, verdict)
+        self.strikes = self.verdicts.hear(job, None, verdict)
         return [each.member.invite.key for each in self.strikes if each.slashes]
 
     def judge(self, judgement="accepted", check="sampling", by=None, find=None):
         """Take jobs while there are any, and return the keys that the verdicts get slashed."""
         by, slashed = by or self.validator, []
         while job := self.take_job(by):
-            slashed += self.answer(job, by, find or (lambda _: Finding(judgement, check)))
+            slashed += self.answer(job, by, find or (lambda _: Finding(judgement, Check(check))))
         return slashed
 
     def train(self, key):
         """Fill the current step from this key, and publish the next policy."""
         self.submit(key, self.batches.step, 0, SIGNAL, SIGNAL)
         self.judge()
-        self.batch, figures = self.steps.take_batch()
+        self.batch, metrics = self.steps.take_batch()
         self.publish()
-        return figures
+        return metrics
 
     def totals(self, key):
         return self.member(key).totals

@@ -1,11 +1,11 @@
-"""Opens the run that a config means, as a start does, with a real `Rank0` in this process."""
+"""Opens the run that a config means, as a start does, with a real `Preparer` in this process."""
 
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from trainer.config import config_from, keys_in
-from trainer.learner.rank0 import Rank0
+from trainer.run.preparer import Preparer
 from trainer.run.resuming import RunOptions, open_run
 from trainer.state.database import saved_step
 from trainer.tasks import prompts
@@ -13,10 +13,10 @@ from trainer.tasks import prompts
 
 def open_table(home, table, path, capabilities, **flags):
     config = config_from(table, path)
-    wish = RunOptions(config, capabilities, keys_in(table), **flags)
+    options = RunOptions(config, capabilities, keys_in(table), **flags)
     with TemporaryDirectory(dir=home.path) as scratch:
-        opened = open_run(home, wish, Rank0(config, capabilities), Path(scratch))
-    opened.has_started(home, saved_step(opened.results.database))
+        opened = open_run(home, options, Preparer(capabilities, config.seed), Path(scratch))
+    opened.note_start(home, saved_step(opened.results.database))
     return opened
 
 

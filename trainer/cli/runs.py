@@ -79,8 +79,7 @@ def start(
         if caller.keeps_apart:
             settings.home.keep_apart()
             settings = replace(settings, bootstraps=[])
-        from trainer.daemon import run_trainer
-        from trainer.resources import StartOptions
+        from trainer.daemon import StartOptions, run_trainer
         from trainer.run.resuming import RunOptions
 
         run = RunOptions(config, capabilities, keys_in(table), fresh, resume, continue_from)

@@ -132,7 +132,7 @@ def init(
         write_atomically(path, (adapted if adapts else text).encode())
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
-    said = ", with [lora], since the whole model would not fit this machine" * adapts
+    said = ", with [lora], since the whole model would not fit this machine" if adapts else ""
     next_step = f"Next: intellect-trainer start {path} --local 1"
     emit(as_json, f"Wrote {path}{said}. {next_step}", config=str(path), lora=adapts)
 

@@ -41,7 +41,7 @@ _REPORT_SECONDS = 30.0
 
 @dataclass
 class Dashboard:
-    """`evidence` is the folder of that."""
+    """Serves the page, its state and the gauges. `evidence` is the folder of evidence files."""
 
     config: Config
     steps: Steps
@@ -153,11 +153,11 @@ class Dashboard:
         return min(max(steps), self.heads.current.newest.step) if steps else None
 
 
-def _charted(figures: dict[str, float]) -> dict[str, float]:
+def _charted(metrics: dict[str, float]) -> dict[str, float]:
     """JSON has no number that is not finite."""
     return {
         name: value
-        for name, value in figures.items()
+        for name, value in metrics.items()
         if (name in _CHARTED or name.startswith("rewards/")) and math.isfinite(value)
     }
 

@@ -5,57 +5,63 @@ from pathlib import Path
 from typing import Any
 
 from node.proof.evidence import EARLIER_FOLDER
+from node.protocol.findings import Check
 from trainer.pool.member import Member
 from trainer.pool.members import Pool
 
 _MOST = 50
-# By the check with which a reason opens.
 _MEANINGS = {
-    "assignment": "It answered another prompt than the one that it was given.",
-    "termination": "An answer ended in a place where the model could not have ended it.",
-    "toploc": "Its proofs do not match this policy, so it ran other weights or another prompt.",
-    "sampling": "An answer has tokens that the model would not have drawn with its seed.",
-    "reward": "It claimed another reward than the grader gives.",
-    "regrading": "It claimed a higher reward than the grader gives.",
-    "environment": "Its episodes differ from what the environment gives when they are replayed.",
-    "environment-failed": "The environment hung, crashed or raised.",
-    "grading-failed": "A reward function failed, or a machine gave a grader no time or memory.",
-    "unrepeatable": "The environment gave the validator two different results.",
-    "users-code": "A plug-in gave the worker and the validator different results.",
-    "grader-version": "The worker and the validator have different versions of the graders.",
-    "history": "It rounds unlike the earlier groups of its key.",
-    "rounding": "It rounds unlike the validator's device, which is held against nobody.",
-    "routing": "A mixture of experts took another route, which may be only rounding.",
-    "witness": "As a validator, it could not show that it had run the model.",
-    "false-approval": "As a validator, it approved a forged group.",
-    "false-accusation": "As a validator, it accused a sound group.",
-    "banned by the owner": "You banned it.",
+    Check.ASSIGNMENT: "It answered another prompt than the one that it was given.",
+    Check.TERMINATION: "An answer ended in a place where the model could not have ended it.",
+    Check.TOPLOC: "Its proofs do not match this policy, so it ran other weights or another prompt.",
+    Check.SAMPLING: "An answer has tokens that the model would not have drawn with its seed.",
+    Check.REWARD: "It claimed another reward than the grader gives.",
+    Check.REGRADING: "It claimed a higher reward than the grader gives.",
+    Check.ENVIRONMENT: (
+        "Its episodes differ from what the environment gives when they are replayed."
+    ),
+    Check.ENVIRONMENT_FAILED: "The environment hung, crashed or raised.",
+    Check.GRADING_FAILED: "A reward function failed, or a machine gave a grader no time or memory.",
+    Check.UNREPEATABLE: "The environment gave the validator two different results.",
+    Check.USERS_CODE: "A plug-in gave the worker and the validator different results.",
+    Check.GRADER_VERSION: "The worker and the validator have different versions of the graders.",
+    Check.HISTORY: "It rounds unlike the earlier groups of its key.",
+    Check.ROUNDING: "It rounds unlike the validator's device, which is held against nobody.",
+    Check.ROUTING: "A mixture of experts took another route, which may be only rounding.",
+    Check.WITNESS: "As a validator, it could not show that it had run the model.",
+    Check.FALSE_APPROVAL: "As a validator, it approved a forged group.",
+    Check.FALSE_ACCUSATION: "As a validator, it accused a sound group.",
 }
 
 
 def rejections(pool: Pool, evidence: Path) -> list[dict[str, Any]]:
     """The slashed keys, and then each other key's failed practice or last dropped group."""
-    found = []
-    for key, member in pool.members.items():
-        who = {"name": member.heartbeat.name, "key": key}
-        doubts = [each for each in member.receipts.values() if each.outcome == "inconclusive"]
-        if reason := member.slashed:
-            found.append((who | _told("slashed", reason), member))
-        elif member.failures:
-            failed = {"meaning": "It failed its practice.", "reason": member.failures[-1].failure}
-            found.append((who | {"outcome": "dropped"} | failed, member))
-        elif doubts:
-            found.append((who | _told("dropped", doubts[-1].reason), member))
-    found.sort(key=lambda each: each[0]["outcome"] != "slashed")
-    return [shown | _replay(member, evidence) for shown, member in found[:_MOST]]
+    found = [(member, told) for member in pool.members.values() if (told := _rejection(member))]
+    found.sort(key=lambda each: not each[0].slashed)
+    return [
+        {"name": member.heartbeat.name, "key": member.invite.key} | told | _replay(member, evidence)
+        for member, told in found[:_MOST]
+    ]
 
 
-def _told(outcome: str, reason: str) -> dict[str, str]:
-    _, has_added_up, last = reason.rpartition("the last for ")
-    meaning = _MEANINGS.get(last.partition(":")[0], "It failed a check.")
-    if has_added_up:
-        meaning = f"Too many of its groups were in doubt. The last: {meaning}"
-    return {"outcome": outcome, "meaning": meaning, "reason": reason}
+def _rejection(member: Member) -> dict[str, str] | None:
+    if member.slashed:
+        meaning = _meaning(member.slashed_for) if member.evidence else "You banned it."
+        if member.evidence and member.slashed_in_sequence:
+            meaning = f"Too many of its groups were in doubt. The last: {meaning}"
+        return {"outcome": "slashed", "meaning": meaning, "reason": member.slashed}
+    if member.failures:
+        reason = member.failures[-1].failure
+        return {"outcome": "dropped", "meaning": "It failed its practice.", "reason": reason}
+    for receipt in reversed(member.receipts.values()):
+        if receipt.outcome == "inconclusive":
+            meaning = _meaning(receipt.check)
+            return {"outcome": "dropped", "meaning": meaning, "reason": receipt.reason}
+    return None
+
+
+def _meaning(check: Check) -> str:
+    return _MEANINGS.get(check, "It failed a check.")
 
 
 def _replay(member: Member, folder: Path) -> dict[str, Any]:

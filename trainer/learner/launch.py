@@ -1,6 +1,6 @@
 """The ways into this package. Each imports torch only when it is called.
 
-A daemon gives the first two to `Child`, so only the child calls them.
+A command gives the first to `Child`, so only the child calls it.
 """
 
 from pathlib import Path
@@ -14,13 +14,6 @@ from trainer.lora_spec import LoraSpec
 if TYPE_CHECKING:
     from trainer.learner.memory import MemoryPlan
     from trainer.learner.offline import Sampler
-    from trainer.learner.rank0 import Rank0
-
-
-def start_rank0(config: Config, capabilities: Capabilities) -> "Rank0":
-    from trainer.learner.rank0 import Rank0
-
-    return Rank0(config, capabilities)
 
 
 def start_sampler(config: Config, engine: EngineChoice, capabilities: Capabilities) -> "Sampler":
@@ -40,14 +33,13 @@ def plan_memory(config: Config, prompt: int) -> "MemoryPlan":
     from node.model.download import find_model
     from trainer.learner.memory import Devices, MemoryPlan, Workload
     from trainer.learner.precision import choose_precision
-    from trainer.learner.ranks import Ranks
 
     folder = find_model(config.model, with_weights=False)
     work = Workload(
         choose_precision(config.precision, folder), prompt, config.sampling.max_tokens or 1
     )
     evaluates = config.tasks.held_out > 0
-    return MemoryPlan(folder, config, work, Devices.of(Ranks()), EngineChoice(), evaluates)
+    return MemoryPlan(folder, config, work, Devices.here(), EngineChoice(), evaluates)
 
 
 def follow_rank0() -> None:

@@ -26,6 +26,7 @@ from trainer.learner.policy_files import write_policy
 from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
 from trainer.learner.schedule import learning_rate
+from trainer.learner.settings import loss_settings, scoring_settings
 from trainer.learner.starting_model import StartingModel
 from trainer.learner.writing import write_when_possible
 from trainer.lora_spec import LoraSpec
@@ -53,8 +54,9 @@ _Judged = tuple[Group, list[float]]
 
 
 class Learner:
-    """`description` holds the files that go with every policy; see `StartingModel.describe`.
+    """A model in training, with its optimizer.
 
+    `description` holds the files that go with every policy; see `StartingModel.describe`.
     `sampling` is the run's. Only a loss that goes by the limit on lengths needs it.
     `weights` are those that learn, which with `lora_spec` are the adapter's alone.
     """
@@ -71,6 +73,7 @@ class Learner:
         self._sampling = sampling
         self._steps = config.steps
         self._rules = config.training
+        self._loss = loss_settings(config.training)
         self._precision = choose_precision(config.precision, config.model)
         self._temperature = config.sampling.temperature
         self._description = description
@@ -78,7 +81,7 @@ class Learner:
         self._lora_spec = lora_spec
         self._policy, self._reference = _models(config, description, ranks, lora_spec)
         # A limit of 0 gives each sequence a pass of its own.
-        self._limit = self._rules.micro_batch_tokens * knows_attention(self._policy.model)
+        self._limit = self._rules.micro_batch_tokens if knows_attention(self._policy.model) else 0
         parameters = self._policy.model.named_parameters()
         self.weights = {name: each for name, each in parameters if each.requires_grad}
         self._optimizer = torch.optim.AdamW(
@@ -93,7 +96,8 @@ class Learner:
 
         After it has raised `Wrecked`, this learner is of no more use.
         """
-        started, self._waited = time.perf_counter(), 0.0
+        started = time.perf_counter()
+        self._waited = 0.0
         advantages = compute_advantages(
             [group.rewards for group in batch], self._rules.reward_scale
         )
@@ -151,7 +155,7 @@ class Learner:
                 lengths=each.lengths,
             )
             advantage = each.spread(share.advantages, torch.float32, ranks.device)
-            terms = token_terms(logs, entropy, advantage, rules)
+            terms = token_terms(logs, entropy, advantage, self._loss)
             weights = each.spread(share.weights, torch.float32, ranks.device)
             # FSDP averages the gradients over the ranks, and the weights have done that already.
             ((terms.loss * weights).sum() * ranks.count).backward()
@@ -203,8 +207,8 @@ class Learner:
     @torch.no_grad()
     def _decay(self, share: float) -> None:
         """AdamW's, but not of biases and norms. A second group would change the saved state."""
-        for weight in self.weights.values() if share else ():
-            if weight.ndim > 1:
+        for weight in self.weights.values():
+            if share and weight.ndim > 1:
                 weight.mul_(1 - share)
 
     def _share(self, groups: Sequence[_Judged]) -> _Share:
@@ -251,15 +255,15 @@ def _models(
     config: Config, description: Path, ranks: Ranks, lora_spec: LoraSpec | None
 ) -> tuple[LogprobModel, Callable[[Pack], torch.Tensor] | None]:
     """The policy, and the reference if the loss has a use for one."""
-    making = (config, choose_precision(config.precision, config.model), ranks)
+    settings = scoring_settings(config, ranks)
     is_wanted = config.training.kl_coefficient > 0
     if lora_spec:
         policy = LogprobModel(
-            description, lora_spec.base, *making, learns=True, lora=lora_spec.lora
+            description, lora_spec.base, settings, learns=True, lora=lora_spec.lora
         )
         return policy, policy.without_adapters if is_wanted else None
     starting = StartingModel(config.model, config.seed)
-    build = partial(LogprobModel, description, starting.folder, *making)
+    build = partial(LogprobModel, description, starting.folder, settings)
     return build(learns=True), build(learns=False) if is_wanted else None
 
 

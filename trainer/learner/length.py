@@ -8,7 +8,7 @@ from trainer.config import LengthConfig
 
 
 def with_length_penalty(group: Group, target: Target | None, alpha: float) -> Group:
-    """The paper's: alpha x |target - length|. The learner needs no proofs, so those go."""
+    """Take off the paper's alpha x |target - length|. The learner needs no proofs, so those go."""
     bare = group.without_proofs()
     if target is None:
         return bare

@@ -20,7 +20,8 @@ from node.protocol.fields import GiB
 from node.protocol.run import Precision, Recipe
 from node.rewards.grading import memory_of_graders
 from trainer.config import PROPOSED_RANK, Config, LoraConfig
-from trainer.learner.ranks import Ranks
+from trainer.learner.ranks import count_ranks, device_of_rank
+from trainer.learner.settings import training_load
 
 VALIDATOR, EVALUATION = "the own validator", "the evaluation"
 # A process's libraries, or its context on a GPU.
@@ -34,7 +35,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Devices:
-    """`memory` is the bytes of each GPU, or else of each machine. A machine has `local` ranks."""
+    """What the trainer has to train on.
+
+    `memory` is the bytes of each GPU, or else of each machine. A machine has `local` ranks.
+    """
 
     kind: torch.device
     memory: int
@@ -43,15 +47,16 @@ class Devices:
     swap: int = 0
 
     @staticmethod
-    def of(ranks: Ranks) -> "Devices":
-        if ranks.device.type == "cuda":
-            memory = torch.cuda.get_device_properties(ranks.device).total_memory
-            return Devices(ranks.device, memory, ranks.count, ranks.local_count)
+    def here() -> "Devices":
+        device = device_of_rank()
+        ranks, local = count_ranks()
+        if device.type == "cuda":
+            memory = torch.cuda.get_device_properties(device).total_memory
+            return Devices(device, memory, ranks, local)
         limit = container_limit()
         memory = int(min(psutil.virtual_memory().total, limit))
         swap = memory if psutil.MACOS else psutil.swap_memory().total  # macOS adds it as needed.
-        swap = int(min(swap, limit - memory))
-        return Devices(ranks.device, memory, ranks.count, ranks.local_count, swap)
+        return Devices(device, memory, ranks, local, int(min(swap, limit - memory)))
 
     @property
     def are_gpus(self) -> bool:
@@ -83,8 +88,10 @@ class Workload:
 
     @staticmethod
     def of(recipe: Recipe) -> "Workload":
-        lengths = recipe.longest_prompt, recipe.sampling.max_tokens
-        return Workload(recipe.precision, *lengths, [each.reward for each in recipe.sources])
+        rewards = [each.reward for each in recipe.sources]
+        return Workload(
+            recipe.precision, recipe.longest_prompt, recipe.sampling.max_tokens, rewards
+        )
 
 
 class MemoryPlan:
@@ -103,17 +110,20 @@ class MemoryPlan:
         engine: EngineChoice,
         evaluates: bool,
     ) -> None:
-        self._name, self._devices, self._engine = config.model, devices, engine
+        self._name = config.model
+        self._devices = devices
+        self._engine = engine
         self._config = config
         self._for = partial(
             MemoryPlan, folder, work=work, devices=devices, engine=engine, evaluates=evaluates
         )
-        kind, precision, lengths = devices.kind, work.precision, (work.prompt, work.answer)
-        self._learner = LearnerFootprint(folder, config, precision, kind, *lengths)
-        needs = Needs.of(folder, precision, kind, sum(lengths))
+        kind = devices.kind
+        load = training_load(config, work.prompt, work.answer)
+        self._learner = LearnerFootprint(folder, load, work.precision, kind)
+        needs = Needs.of(folder, work.precision, kind, work.prompt + work.answer)
         is_present = {VALIDATOR: config.pool.own_validator, EVALUATION: evaluates}
         caches = {
-            name: needs.cache * (name == EVALUATION)
+            name: needs.cache if name == EVALUATION else 0
             for name, is_there in is_present.items()
             if is_there and devices.include(engine.device)
         }
@@ -178,18 +188,14 @@ class MemoryPlan:
             raise UserError(f"model: {text}")
         log.warning("%s", text)
 
-    def choice_of(self, colocated_process: str, shares_spare: bool = True) -> EngineChoice:
+    def choice_of(self, name: str, shares_spare: bool = True) -> EngineChoice:
         """Its limit on memory. It starts before the optimizer has its moments."""
         engine = self._engine
-        if (
-            colocated_process not in self.colocated
-            or not self._devices.are_gpus
-            or self.spare() < 0
-        ):
+        if name not in self.colocated or not self._devices.are_gpus or self.spare() < 0:
             return engine
-        share = self.colocated[colocated_process] + shares_spare * self.spare() // len(
-            self.colocated
-        )
+        share = self.colocated[name]
+        if shares_spare:
+            share += self.spare() // len(self.colocated)
         return replace(engine, max_memory=min(share, engine.max_memory or share))
 
     def _advice(self) -> list[str]:

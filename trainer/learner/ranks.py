@@ -20,16 +20,30 @@ from trainer.config import INIT_VARIABLE
 _PATIENCE = timedelta(days=365)
 
 
+def count_ranks() -> tuple[int, int]:
+    """How many ranks there are, in all and on this machine."""
+    return int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def device_of_rank() -> torch.device:
+    """The device that this process would train on."""
+    device = best_device(used_device())
+    if count_ranks()[0] == 1:
+        return device
+    if device.type == "cuda":
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    return torch.device("cpu")
+
+
 class Ranks:
+    """This process's place among the ranks, and the collectives between them. Making one joins."""
+
     def __init__(self) -> None:
-        self.count = int(os.environ.get("WORLD_SIZE", "1"))
-        self.local_count = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        self.count, _ = count_ranks()
         self.own = int(os.environ.get("RANK", "0"))
-        self.device = best_device(used_device())
+        self.device = device_of_rank()
         if self.count > 1:
             on_gpu = self.device.type == "cuda"
-            index = int(os.environ["LOCAL_RANK"])
-            self.device = torch.device("cuda", index) if on_gpu else torch.device("cpu")
             if on_gpu:
                 torch.cuda.set_device(self.device)
             backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"

@@ -40,12 +40,14 @@ def _try(weights: Mapping[str, torch.Tensor], ranks: Ranks, write: Write, folder
     unread = dict(weights)
     with disk.writing_to(folder), ScratchFolder(folder.parent) as scratch:
         disk.require_room(scratch, 2 * sum(each.numel() for each in weights.values()))
+        draft = scratch / folder.name
         ranks.gathers_again(True)
         try:
-            write(lambda name: ranks.gather(unread.pop(name)), draft := scratch / folder.name)
+            write(lambda name: ranks.gather(unread.pop(name)), draft)
         finally:
-            for weight in unread.values() if ranks.count > 1 else ():  # The others send them all.
-                ranks.gather(weight)
+            if ranks.count > 1:  # The others send them all.
+                for weight in unread.values():
+                    ranks.gather(weight)
         draft.rename(folder)
 
 

@@ -1,4 +1,6 @@
-"""The run's members, their trust, the owner's commands and the ledger, with no I/O.
+"""The owner's decisions about members, leases, groups and batches. No I/O.
 
-Start with `members.py`.
+Start with `groups.py`, which has the states of a group. Then follow one: `scheduler.py`,
+`intake.py`, `triage.py`, `jobs.py`, `verdicts.py`, `settlement.py` and `batches.py`.
+`members.py` has who is in the run, and `pipeline.py` builds all the parts.
 """

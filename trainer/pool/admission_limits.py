@@ -9,7 +9,10 @@ MAX_MEMBERS = 20_000
 
 
 class AdmissionLimits:
-    """A dead key keeps its seat until another needs one. `on_evicted` then hears of it."""
+    """Counts the keys that hold a seat in the pool.
+
+    A dead key keeps its seat until another needs one. `on_evicted` then hears of it.
+    """
 
     def __init__(
         self, per_subnet: int, is_alive: Callable[[str], bool], on_evicted: Callable[[str], None]
@@ -23,7 +26,7 @@ class AdmissionLimits:
         self._in_subnet: Counter[str] = Counter()
 
     def take(self, key: str, subnet: str, whether_or_not_full: bool = False) -> None:
-        """For each heartbeat. Raises `Refused` if a key with no seat cannot be given one."""
+        """Seat a key, at each heartbeat. Raises `Refused` if it has no seat and none is free."""
         if key in self._seated:
             self._seated.move_to_end(key)
         elif key not in self._banned:

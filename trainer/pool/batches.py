@@ -13,46 +13,62 @@ from node.proof.rollouts import Group
 from node.protocol.run import Policy
 from trainer.config import TrainingConfig
 from trainer.pool.group_metrics import GroupMetrics
-from trainer.pool.groups import Journal, PendingSubmission
+from trainer.pool.groups import Grading, GroupState, GroupStates, PendingSubmission
 from trainer.pool.jobs import PendingGroups
 
 
 @dataclass(frozen=True, eq=False)
 class AcceptedGroup:
-    """A group that a batch may take, and who checked it."""
+    """A group that has earned its credit, and that a batch may take."""
 
     submission: PendingSubmission
-    validator: str
     group: Group
 
     @property
     def key(self) -> str:
-        return self.submission.record.signer
+        return self.submission.author
 
     @property
     def step(self) -> int:
         """The step that it was made for."""
-        return self.submission.record.body.step
+        return self.submission.step
+
+    @property
+    def validator(self) -> str:
+        """The key that checked it, or the empty string if none did."""
+        return self.submission.accepted_by[self.group.slot]
+
+    @property
+    def grading(self) -> Grading | None:
+        """Only where the owner grades."""
+        return self.submission.gradings.get(self.group.slot)
 
 
 class Batches:
+    """Holds accepted groups until a step takes them, and knows what each step still lacks."""
+
     def __init__(
-        self, rules: TrainingConfig, steps: int, journal: Journal, metrics: GroupMetrics
+        self, rules: TrainingConfig, steps: int, states: GroupStates, metrics: GroupMetrics
     ) -> None:
         #: The step whose batch is taken next.
         self.step = 0
         #: The published policies that groups may still be made with, by step.
         self.policies: dict[int, Policy] = {}
+        #: The groups in a batch.
+        self.size = rules.groups_per_step
         #: The share of groups that a batch can use, and the tokens in a group, as moving averages.
-        self.signal_share, self.group_tokens = 1.0, 0.0
+        self.signal_share = 1.0
+        self.group_tokens = 0.0
         self.metrics = metrics
         #: Hears of each graded group that no batch will take, and of the step that counts it.
         self.on_unused: Callable[[AcceptedGroup, int], None] = lambda *_: None
         self._rules = rules
         self._steps = steps
-        self._journal = journal
-        self._first_policy = self._first_step = self._added = 0
-        self._accepted: list[AcceptedGroup] = []
+        self._states = states
+        self._first_policy = 0
+        self._first_step = 0
+        self._added = 0
+        self._waiting: list[AcceptedGroup] = []
         self._made_for: Counter[int] = Counter()
         # By step and key, the groups with no signal: all, and those that are certain to have none.
         self._filtered: defaultdict[int, Counter[str]] = defaultdict(Counter)
@@ -87,69 +103,62 @@ class Batches:
         return group.has_signal or (bool(group.rewards) and not self._rules.online_filter)
 
     def wanted_of(self, pending: PendingGroups) -> float:
-        wanted: float = pending.with_signal if self._rules.online_filter else len(pending.groups)
-        if not pending.is_graded:
-            wanted = len(pending.groups) * self.signal_share
-        return wanted * (pending.submission.may_train and not pending.submission.is_practice)
+        """How many of these a batch will want, if they are accepted."""
+        if pending.submission.is_practice or not pending.submission.may_train:
+            return 0.0
+        if pending.state is GroupState.UNGRADED:
+            return len(pending.groups) * self.signal_share
+        return pending.with_signal if self._rules.online_filter else len(pending.groups)
 
     def add(self, accepted: AcceptedGroup, is_confirmed: bool) -> None:
         """Take in a group that has earned its credit, `is_confirmed` by a certified validator."""
-        group, step = accepted.group, accepted.step
+        group = accepted.group
         if not accepted.submission.may_train:
-            return
+            return self._move(accepted, GroupState.UNUSED)
         self._see(accepted)
-        if accepted.submission.parts.get(group.slot) == {}:
-            return  # The owner's grading failed, which must not end the run as dry.
+        if accepted.grading and not accepted.grading.parts:
+            # The owner's grading failed, which says nothing of whether the tasks give a signal.
+            return self._move(accepted, GroupState.UNUSED)
         # Over about two batches. One group without signal must not make the share 0.
-        self._added = min(self._added + 1, 2 * self._rules.groups_per_step)
+        self._added = min(self._added + 1, 2 * self.size)
         self.signal_share += (self.wants(group) - self.signal_share) / (self._added + 1)
         self.group_tokens += (group.token_count - self.group_tokens) / self._added
         if self.wants(group):
-            self._keep(accepted)
-        else:
-            if group.rewards:
-                self.on_unused(accepted, self.step + 1)
-            self._filtered[step][accepted.key] += 1
-            self._confirmed[step][accepted.key] += is_confirmed
-
-    def _see(self, accepted: AcceptedGroup) -> None:
-        self.metrics.see(accepted.group, accepted.submission.metrics.get(accepted.group.slot, ()))
+            return self._keep(accepted)
+        if group.rewards:
+            self.on_unused(accepted, self.step + 1)
+        self._filtered[accepted.step][accepted.key] += 1
+        if is_confirmed:
+            self._confirmed[accepted.step][accepted.key] += 1
+        return self._move(accepted, GroupState.UNUSED)
 
     def take_back(self, accepted: AcceptedGroup) -> None:
-        """A group that was waiting for a batch before a restart."""
-        if accepted.submission.metrics:  # The owner has graded it anew.
+        """Take in a group that was waiting for a batch before a restart."""
+        if accepted.grading:  # The owner has graded it anew.
             self._see(accepted)
-        else:
-            self._journal.forget(accepted.submission, accepted.group.slot)
         if accepted.submission.may_train and self.wants(accepted.group):
             self._keep(accepted)
-
-    def _keep(self, accepted: AcceptedGroup) -> None:
-        """Hold a group for a batch, unless none could take it."""
-        if self.is_stale(accepted.step):
-            self.on_unused(accepted, self.step + 1)
         else:
-            self._accepted.append(accepted)
-            self._made_for[accepted.step] += 1
-            self._journal.keep(accepted.submission, accepted.group.slot, accepted.validator)
+            self._move(accepted, GroupState.UNUSED)
 
     def discard(self, key: str) -> None:
-        """A slashed key's groups neither train, nor count towards ending the run."""
+        """Forget a slashed key's groups. They neither train, nor count towards ending the run."""
         for by_key in (*self._filtered.values(), *self._confirmed.values()):
             del by_key[key]
-        self._remove(lambda accepted: key in (accepted.key, accepted.validator))
+        tainted = [each for each in self._waiting if key in (each.key, each.validator)]
+        self._remove(tainted, GroupState.UNUSED)
 
     @property
     def is_full(self) -> bool:
         usable = sum(count for step, count in self._made_for.items() if step <= self.step)
-        return usable >= self._rules.groups_per_step
+        return usable >= self.size
 
     def seems_without_signal(self, step: int) -> bool:
-        """By the workers' word, which is enough to have every further group checked."""
+        """Whether a step has had too many groups with no signal, by the workers' word."""
         return self._filtered[step].total() >= self._rules.filtered_limit
 
     def has_no_signal(self, step: int) -> bool:
-        """This ends the run, so it takes the word of certified validators."""
+        """The same by the word of certified validators, which it takes to end the run."""
         return self._confirmed[step].total() >= self._rules.filtered_limit
 
     def take(self, is_proven: Callable[[str], bool], unproven_share: float) -> list[AcceptedGroup]:
@@ -157,25 +166,24 @@ class Batches:
 
         Unproven keys get more than their share of it only if no proven key's group is waiting.
         """
-        size = self._rules.groups_per_step
-        usable = sorted((a for a in self._accepted if a.step <= self.step), key=lambda a: a.step)
+        usable = sorted((a for a in self._waiting if a.step <= self.step), key=lambda a: a.step)
         unproven = [accepted for accepted in usable if not is_proven(accepted.key)]
-        beyond = set(unproven[math.ceil(unproven_share * size) :])
-        batch = sorted(usable, key=lambda accepted: accepted in beyond)[:size]
+        beyond = set(unproven[math.ceil(unproven_share * self.size) :])
+        batch = sorted(usable, key=lambda accepted: accepted in beyond)[: self.size]
         self.step += 1
         for counts in (self._filtered, self._confirmed):
             for past in [step for step in counts if step < self.step]:
                 del counts[past]
-        taken = set(batch)
-        for accepted in self._accepted:
-            if accepted not in taken and self.is_stale(accepted.step):
-                self.on_unused(accepted, self.step)
-        self._remove(lambda accepted: accepted in taken or self.is_stale(accepted.step))
+        self._remove(batch, GroupState.BATCHED)
+        stale = [accepted for accepted in self._waiting if self.is_stale(accepted.step)]
+        for accepted in stale:
+            self.on_unused(accepted, self.step)
+        self._remove(stale, GroupState.UNUSED)
         return batch
 
     def give_up(self) -> None:
-        """The run has ended. The journal keeps those that wait, as it may be given more steps."""
-        for accepted in self._accepted:
+        """Report those that wait at the run's end. They stay, as it may be given more steps."""
+        for accepted in self._waiting:
             self.on_unused(accepted, self.step)
 
     @property
@@ -189,11 +197,12 @@ class Batches:
 
         `coming[s][m]` more groups, made for step m, are counted on from the batch of step s on.
         """
-        supply, lacking = defaultdict[int, float](float, self._made_for), {}
+        supply = defaultdict[int, float](float, self._made_for)
+        lacking = {}
         for step in self.open_steps:
             for made_for, count in coming.get(step, {}).items():
                 supply[made_for] += count
-            need = float(self._rules.groups_per_step)
+            need = float(self.size)
             for made_for in sorted(supply):
                 if made_for <= step <= self.last_use(made_for):
                     used = min(need, supply[made_for])
@@ -203,8 +212,25 @@ class Batches:
                 lacking[step] = need
         return lacking
 
-    def _remove(self, goes: Callable[[AcceptedGroup], bool]) -> None:
-        for accepted in filter(goes, self._accepted):
-            self._journal.forget(accepted.submission, accepted.group.slot)
-        self._accepted = [accepted for accepted in self._accepted if not goes(accepted)]
-        self._made_for = Counter(accepted.step for accepted in self._accepted)
+    def _see(self, accepted: AcceptedGroup) -> None:
+        self.metrics.see(accepted.group, accepted.grading.metrics if accepted.grading else ())
+
+    def _keep(self, accepted: AcceptedGroup) -> None:
+        """Hold a group for a batch, unless none could take it."""
+        if self.is_stale(accepted.step):
+            self.on_unused(accepted, self.step + 1)
+            self._move(accepted, GroupState.UNUSED)
+        else:
+            self._waiting.append(accepted)
+            self._made_for[accepted.step] += 1
+            self._move(accepted, GroupState.WAITING)
+
+    def _remove(self, leaving: list[AcceptedGroup], to: GroupState) -> None:
+        for accepted in leaving:
+            self._move(accepted, to)
+        gone = set(leaving)
+        self._waiting = [accepted for accepted in self._waiting if accepted not in gone]
+        self._made_for = Counter(accepted.step for accepted in self._waiting)
+
+    def _move(self, accepted: AcceptedGroup, to: GroupState) -> None:
+        self._states.move(accepted.submission, [accepted.group], to)

@@ -9,13 +9,15 @@ Command = Literal["restart", "send-log"]
 
 
 class Commands:
+    """Holds a member's commands until its next heartbeat."""
+
     def __init__(self) -> None:
         self.is_paused = False
         self.is_stopping = False
         self._waiting: dict[str, set[Command]] = {}
 
-    def give(self, key: str, order: Command) -> None:
-        self._waiting.setdefault(key, set()).add(order)
+    def give(self, key: str, command: Command) -> None:
+        self._waiting.setdefault(key, set()).add(command)
 
     def take(self, key: str) -> tuple[Command, ...]:
         """For the reply to this key's heartbeat."""

@@ -9,6 +9,8 @@ from node.protocol.run import Sampling
 
 
 class GroupMetrics:
+    """Collects values from each accepted group, and gives their means with each batch."""
+
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
         self._values = defaultdict[str, list[float]](list)
@@ -16,7 +18,7 @@ class GroupMetrics:
         self._last: dict[str, float] = {}
 
     def see(self, group: Group, more: Iterable[tuple[str, float]] = ()) -> None:
-        """`more` are values of its own, such as the parts of its rewards."""
+        """Count a group, with `more` values of its own, such as the parts of its rewards."""
         values = self._values
         for name, value in more:
             values[name].append(value)

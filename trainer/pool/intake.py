@@ -1,7 +1,7 @@
-"""Whether a submission is let in, on its way to `trainer.pool.review`. No I/O.
+"""Whether a submission is let in, on its way to `trainer.pool.triage`. No I/O.
 
-Slots that were allowed are taken in however far behind the validators are. It is
-`trainer.pool.scheduler` that holds workers back, before they have done the work.
+Leased slots are taken in however far behind the validators are. It is `trainer.pool.scheduler` that
+holds workers back, before they have done the work.
 """
 
 from collections.abc import Iterable
@@ -12,23 +12,25 @@ from node.proof.rollouts import Group
 from node.protocol.envelope import Signed
 from node.protocol.pool import Receipt, Submission
 from trainer.pool.batches import Batches
-from trainer.pool.groups import PendingSubmission
+from trainer.pool.groups import GroupState, PendingSubmission
 from trainer.pool.jobs import Jobs
 from trainer.pool.leases import LeaseTable
 from trainer.pool.members import Pool
-from trainer.pool.review import Review
 from trainer.pool.slots import Slots
 from trainer.pool.steps import Steps
+from trainer.pool.triage import Triage
 
 
 class Intake:
+    """Checks a submission's slots and policy, and marks those slots as filled."""
+
     def __init__(
         self,
         pool: Pool,
         slots: Slots,
         leases: LeaseTable,
         jobs: Jobs,
-        review: Review,
+        triage: Triage,
         batches: Batches,
         steps: Steps,
     ) -> None:
@@ -36,7 +38,7 @@ class Intake:
         self._slots = slots
         self._leases = leases
         self._jobs = jobs
-        self._review = review
+        self._triage = triage
         self._batches = batches
         self._steps = steps
 
@@ -70,26 +72,28 @@ class Intake:
         key, body = submission.signer, submission.body
         self._jobs.check_room(len(parquet))
         self._slots.fill(key, body.step, body.slots.stop)
-        each = self._leases.arrived(key, body.step, len(groups), self._steps.opened_at(body.step))
+        seconds = self._leases.arrived(
+            key, body.step, len(groups), self._steps.opened_at(body.step)
+        )
         member = self._pool.edit(key)
         member.submissions += 1
         member.furthest = max(member.furthest, (body.step, body.slots.stop))
         if body.rewards == member.invite.rewards:
             member.earlier_graders = None  # Or it would have two prompts to choose from.
         invite = replace(member.invite, rewards=body.rewards)
-        pending = PendingSubmission(submission, invite, parquet, each, setup=member.heartbeat.setup)
+        pending = PendingSubmission(submission, invite, parquet, seconds, member.heartbeat.setup)
+        pending.states = dict.fromkeys(body.slots, GroupState.RECEIVED)
         practice = self._pool.practising(key, "inference")
         pending.is_practice = bool(practice and practice.has_begun)
-        self._review.open(pending, groups)
+        self._triage.open(pending, groups)
         return member.receipts[submission.digest]
 
     def take_back(self, kept: Iterable[tuple[PendingSubmission, list[Group]]]) -> None:
         """After a restart: the submissions that the database kept, each with all its groups."""
-        self._review.practices.reconsider()
         for submission, groups in kept:
-            body, states = submission.record.body, submission.kept
-            submission.may_train = self._batches.is_policy_for(body.step, body.manifest)
-            self._review.take_back(submission, [each for each in groups if each.slot in states])
+            submission.may_train = self._batches.is_policy_for(submission.step, submission.manifest)
+            unsettled = [group for group in groups if group.slot in submission.states]
+            self._triage.take_back(submission, unsettled)
 
     def _stale(self, submission: Signed[Submission], reason: str) -> Receipt:
         """Any relay can send an old submission again, so only a new one goes on the record."""

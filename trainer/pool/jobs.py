@@ -1,6 +1,5 @@
 """Groups that await a verdict, and which validator has which. No I/O."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from node.protocol.envelope import Signed
 from node.protocol.fields import GiB
 from node.protocol.findings import Finding
 from node.protocol.pool import MAX_FILES_SIZE, MAX_JOB_GROUPS, MAX_JOB_SUBMISSIONS, Job, Verdict
-from trainer.pool.groups import Journal, PendingSubmission
+from trainer.pool.groups import GroupState, GroupStates, PendingSubmission
 from trainer.pool.member import Member
 from trainer.pool.members import Pool
 from trainer.pool.practice import Practice
@@ -25,7 +24,10 @@ _MAX_WAITING_SIZE = 1 * GiB
 _JOB_SECONDS = 60.0
 # Any machine that is worth waiting for does better than these, over a job: its line, in bytes a
 # second, the loading of a policy, in parameters a second, and its prefill, in tokens a second.
-_LEAST_SECONDS, _SLOWEST_LINE, _SLOWEST_LOAD, _SLOWEST_PREFILL = 5.0, 100e3, 50e6, 200
+_SLOWEST_LINE = 100e3
+_SLOWEST_LOAD = 50e6
+_SLOWEST_PREFILL = 200
+_LEAST_SECONDS = 5.0
 # An uncertified validator gets no job while this many of its verdicts await confirmation.
 _MAX_UNCONFIRMED = 2
 # A validator is not given groups again on which its machine has failed this often.
@@ -47,33 +49,34 @@ class Report:
 
 @dataclass(eq=False)
 class PendingGroups:
-    """Those groups of a submission that go the same way. A `report` awaits its confirmation.
-
-    Where the owner grades, groups first wait here for that, and no validator gets them meanwhile.
-    """
+    """Those groups of a submission that go the same way, and so are in the same state."""
 
     submission: PendingSubmission
     groups: list[Group]
     grader: str
-    for_uncertified: bool
-    is_graded: bool = True
-    report: Report | None = None
+    #: While they are `CHECKING`: the validator that has them, and when another may.
     holder: str | None = None
     deadline: float = math.inf
+    #: What an uncertified validator found, for a certified one to audit.
+    report: Report | None = None
     #: By validator, how often its machine has failed on these groups.
     failures: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def state(self) -> GroupState:
+        return self.submission.states[self.groups[0].slot]
+
     @cached_property
     def author(self) -> str:
-        return self.submission.record.signer
+        return self.submission.author
 
     @cached_property
     def step(self) -> int:
-        return self.submission.record.body.step
+        return self.submission.step
 
     @property
     def manifest(self) -> str:
-        return self.submission.record.body.manifest
+        return self.submission.manifest
 
     @cached_property
     def tokens(self) -> int:
@@ -85,13 +88,16 @@ class PendingGroups:
 
 
 class Jobs:
-    """`parameters` is the model's count of them."""
+    """The queue of groups that await the owner's rewards or a verdict. It makes validators' jobs.
+
+    `parameters` is the model's count of them, by which a job's deadline allows for loading it.
+    """
 
     def __init__(
-        self, pool: Pool, journal: Journal, parameters: int, clock: Callable[[], float]
+        self, pool: Pool, states: GroupStates, parameters: int, clock: Callable[[], float]
     ) -> None:
         self._pool = pool
-        self._journal = journal
+        self._states = states
         self._parameters = parameters
         self._clock = clock
         self._queued: dict[PendingGroups, None] = {}
@@ -116,8 +122,9 @@ class Jobs:
         return sum(self._speeds.of(v.invite.key) or 0 for v in self._pool.certified_validators())
 
     def ungraded(self) -> list[PendingGroups]:
-        """The most urgent first."""
-        return sorted((each for each in self._queued if not each.is_graded), key=lambda p: p.step)
+        """Those that wait for the owner's rewards, the most urgent first."""
+        ungraded = [each for each in self._queued if each.state is GroupState.UNGRADED]
+        return sorted(ungraded, key=lambda each: each.step)
 
     def expected(self) -> list[PendingGroups]:
         """Those that a verdict can be counted on for. The run must not wait for the others.
@@ -127,13 +134,16 @@ class Jobs:
         validators = self._pool.certified_validators()
         if not validators:
             return list(self._queued)
-        expected, others = list[PendingGroups](), list(self._queued)
+        expected: list[PendingGroups] = []
+        others = list(self._queued)
         for validator in validators:
-            checks = [_may_check(validator, pending) for pending in others]
-            expected += itertools.compress(others, checks)
-            others = (
-                [] if all(checks) else [p for p, ok in zip(others, checks, strict=True) if not ok]
-            )
+            left = []
+            for pending in others:
+                if _may_check(validator, pending):
+                    expected.append(pending)
+                else:
+                    left.append(pending)
+            others = left
         return expected
 
     def check_room(self, size: int) -> None:
@@ -141,30 +151,30 @@ class Jobs:
         if sum(len(each.parquet) for each in waiting) + size > _MAX_WAITING_SIZE:
             raise Refused("busy", "too many submissions await a verdict")
 
-    def add(self, pending: PendingGroups) -> None:
+    def add(self, pending: PendingGroups, state: GroupState) -> None:
+        self._states.move(pending.submission, pending.groups, state)
         self._queued[pending] = None
-        for group in pending.groups:
-            self._journal.keep(
-                pending.submission, group.slot, pending.submission.kept.get(group.slot)
-            )
 
     def remove(self, pending: PendingGroups) -> None:
+        """Take groups out of the queue. The caller moves them on."""
         del self._queued[pending]
         pending.holder = None
-        for group in pending.groups:
-            self._journal.forget(pending.submission, group.slot)
+
+    def queue_for_audit(self, pending: PendingGroups, report: Report) -> None:
+        pending.report = report
+        self._put_back(pending)
 
     def fail(self, pending: PendingGroups, validator: str) -> bool:
-        """Its machine could not check these. Returns whether no other is left to try."""
+        """Note that its machine could not check these. Returns whether no other is left to try."""
         pending.failures[validator] += 1
-        pending.holder = None if pending.holder == validator else pending.holder
-        validators = self._pool.certified_validators()
-        return pending.failures[validator] >= _MAX_FAILURES and not any(
-            _may_check(each, pending) for each in validators
-        )
+        if pending.holder == validator:
+            self._put_back(pending)
+        if pending.failures[validator] < _MAX_FAILURES:
+            return False
+        return not any(_may_check(each, pending) for each in self._pool.certified_validators())
 
     def ask(self, validator: str) -> None:
-        """It would not ask if it were still at work, so it hands back what it had."""
+        """Note a request. A validator at work would not ask, so it hands back its last job."""
         self.release(validator)
         self._requests.add(validator, None)
 
@@ -172,14 +182,15 @@ class Jobs:
         if self._begun.pop(validator, None):
             for pending in self._queued:
                 if pending.holder == validator:
-                    pending.holder = None
+                    self._put_back(pending)
                     # The policy of such groups may be gone, and they would come back for ever.
-                    pending.failures[validator] += not pending.submission.may_train
+                    pending.failures[validator] += 0 if pending.submission.may_train else 1
 
     def finish(self, validator: str) -> None:
-        """Its verdict has come."""
-        if begun := self._begun.get(validator):
-            self._speeds.note(validator, begun[0], self._clock() - begun[1])
+        """Time a validator's job, whose verdict has come."""
+        if validator in self._begun:
+            tokens, began = self._begun[validator]
+            self._speeds.note(validator, tokens, self._clock() - began)
 
     def match(self) -> dict[str, list[PendingGroups]]:
         """A job for each waiting validator that can have one. Uncertified ones are served first."""
@@ -187,14 +198,19 @@ class Jobs:
         if not free:
             return {}
         free.sort(key=lambda each: (not each.submission.may_train, each.step))
-        jobs, for_anyone = {}, [pending for pending in free if pending.for_uncertified]
+        offered = [pending for pending in free if pending.state is GroupState.OFFERED]
+        jobs = {}
         for validator in sorted(self._waiting(), key=lambda each: each.invite.certified):
-            if job := self._assign(validator, free if validator.invite.certified else for_anyone):
+            if job := self._assign(validator, free if validator.invite.certified else offered):
                 jobs[validator.invite.key] = job
-                free, for_anyone = (
-                    [p for p in each if p not in job] for each in (free, for_anyone)
-                )
+                free = [pending for pending in free if pending not in job]
+                offered = [pending for pending in offered if pending not in job]
         return jobs
+
+    def _put_back(self, pending: PendingGroups) -> None:
+        """They are never offered to anyone again, so that strangers can delay them only once."""
+        self._states.move(pending.submission, pending.groups, GroupState.QUEUED)
+        pending.holder = None
 
     def _waiting(self) -> Iterator[Member]:
         verdicts = [pending.report.verdict for pending in self._queued if pending.report]
@@ -214,13 +230,14 @@ class Jobs:
         job = self._compose(key, [p for p in offered if _may_check(validator, p)])
         if not job:
             return []
-        tokens, size = sum(p.tokens for p in job), sum(len(p.submission.parquet) for p in job)
+        tokens = sum(pending.tokens for pending in job)
+        size = sum(len(pending.submission.parquet) for pending in job)
         seconds = _LEAST_SECONDS + size / _SLOWEST_LINE + tokens / _SLOWEST_PREFILL
         seconds += self._parameters / _SLOWEST_LOAD
         for pending in job:
-            # One uncertified validator has one try, so that strangers can delay a group only once.
-            pending.for_uncertified = False
-            pending.holder, pending.deadline = key, self._clock() + seconds
+            self._states.move(pending.submission, pending.groups, GroupState.CHECKING)
+            pending.holder = key
+            pending.deadline = self._clock() + seconds
         self._begun[key] = (tokens, self._clock())
         self._requests.remove(key)
         return job
@@ -234,7 +251,8 @@ class Jobs:
         if not untried:
             return offered[:1]
         first, *others = untried
-        job, room = [first], _JOB_SECONDS * (self._speeds.of(validator) or 0)
+        job = [first]
+        room = _JOB_SECONDS * (self._speeds.of(validator) or 0)
         for pending in others:
             if pending.manifest == first.manifest:
                 more = [*job, pending]
@@ -249,10 +267,9 @@ class Jobs:
         return job
 
     def _is_free(self, pending: PendingGroups) -> bool:
-        if not pending.is_graded:
-            return False
-        holder = pending.holder
-        return holder is None or not self._pool.is_alive(holder) or self._clock() > pending.deadline
+        if pending.holder is None:
+            return pending.state is not GroupState.UNGRADED
+        return not self._pool.is_alive(pending.holder) or self._clock() > pending.deadline
 
 
 def _may_check(validator: Member, pending: PendingGroups) -> bool:

@@ -1,7 +1,7 @@
 """The slots that workers were given and have not yet filled, and when to expect them. No I/O."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from node.bounded import keep_newest
@@ -39,6 +39,8 @@ class _Timing:
 
 
 class LeaseTable:
+    """The open leases by key. It times each worker by those that it fills."""
+
     def __init__(self, slots: Slots, speeds: Speeds, clock: Callable[[], float]) -> None:
         self.by_key: dict[str, list[IssuedLease]] = {}
         self._slots = slots
@@ -47,10 +49,16 @@ class LeaseTable:
         self._timings: dict[str, _Timing] = {}
 
     def add(self, key: str, lease: IssuedLease) -> None:
+        self._slots.allow(key, lease.step, lease.slots.stop)
         self.by_key.setdefault(key, []).append(lease)
 
+    def next_slot(self, key: str, step: int, made: Mapping[int, int]) -> int:
+        """The first slot of a key's next lease. `made` is its own count of each step's."""
+        claimed = min(made.get(step, 0), self._slots.allowed(key, step))
+        return max(claimed, self._slots.filled(key, step))
+
     def arrived(self, key: str, step: int, groups: int, opened_at: float) -> float:
-        """For a submission that has filled its slots. Returns the seconds that a group takes it.
+        """Note a submission that has filled its slots. Returns the seconds that a group takes it.
 
         Groups arrive in bursts, behind the longest of a batch, and two leases may share a batch.
         So only whole leases are timed, and several together. Before the first, it returns 0.
@@ -59,7 +67,8 @@ class LeaseTable:
         filled = [len(lease.slots) for lease in own if self.unfilled(key, lease) <= 0]
         timing = self._timings.pop(key, _Timing())
         if filled or not own:
-            now, began = self._clock(), self.by_key[key][0].since if own else opened_at
+            now = self._clock()
+            began = self.by_key[key][0].since if own else opened_at
             timing = _Timing(
                 _DECAY * timing.seconds + now - max(began, timing.until),
                 _DECAY * timing.groups + (sum(filled) or groups),
@@ -71,7 +80,7 @@ class LeaseTable:
         return timing.seconds / timing.groups if timing.groups else 0.0
 
     def give_up(self, key: str, is_lost: Callable[[IssuedLease], bool]) -> None:
-        """The time that they were held for counts against the key's speed."""
+        """End leases that will not be filled. Their time counts against the key's speed."""
         if lost := [lease for lease in self.by_key.get(key, ()) if is_lost(lease)]:
             if any(lease.due for lease in lost):
                 self._speeds.note(key, 0, self._clock() - lost[0].since)

@@ -16,7 +16,10 @@ _BYTES_A_SECOND = 115
 
 
 class Ledger:
-    """It goes on from `entries`. `keep` must have made an entry durable by the time it returns."""
+    """Signs the chain of entries, from the last of `entries` on.
+
+    `keep` must have made an entry durable by the time that it returns.
+    """
 
     def __init__(
         self,

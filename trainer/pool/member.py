@@ -1,10 +1,13 @@
 """All that the owner knows of one key."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from node.bounded import keep_newest
 from node.errors import Refused
+from node.proof.rollouts import Group
 from node.protocol.fields import digest_of, encode, short
+from node.protocol.findings import Check
 from node.protocol.peer import Role
 from node.protocol.pool import PRACTICE, Heartbeat, Invite, Receipt, Totals
 from node.protocol.thresholds import Thresholds
@@ -19,7 +22,7 @@ _PRACTISED: tuple[Role, ...] = ("inference", "validator")
 
 @dataclass
 class Member:
-    """Stored in the database by these names, so a new field needs a default."""
+    """One key in the pool. It is stored by these names, so a new field needs a default."""
 
     invite: Invite
     heartbeat: Heartbeat
@@ -50,6 +53,9 @@ class Member:
     practices: dict[str, dict[Role, Practice]] | None = None
     #: The thresholds that the owner has ordered for its sake.
     widened: Thresholds | None = None
+    #: The check that it was slashed for, and whether that was only the last of many marginal ones.
+    slashed_for: Check = Check.NONE
+    slashed_in_sequence: bool = False
 
     @property
     def device(self) -> str:
@@ -91,6 +97,10 @@ class Member:
     def count(self, **more: int) -> None:
         for name, number in more.items():
             self.counts[name] = self.counts.get(name, 0) + number
+
+    def credit(self, groups: Sequence[Group]) -> None:
+        """Count groups that it has generated or checked."""
+        self.count(accepted=len(groups), credit=sum(each.token_count for each in groups))
 
     def note(self, receipt: Receipt) -> Receipt:
         self.receipts[receipt.submission] = receipt

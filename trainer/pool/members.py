@@ -23,7 +23,7 @@ _MAX_REINVITES = 8
 
 
 class Pool:
-    """A key is invited at its first heartbeat, if it `may_join`.
+    """The members of a run. A key is invited at its first heartbeat, if it `may_join`.
 
     Its salt is made from the owner's `secret`. So it is the same if the key is forgotten and comes
     back, and the groups that the key drew meanwhile are not taken for fraud.
@@ -83,7 +83,7 @@ class Pool:
         return member
 
     def admit(self, key: str, is_certified: bool = False) -> bool:
-        """For a key that has shown a ticket. Returns whether it is news."""
+        """Let in a key that has shown a ticket. Returns whether it is news."""
         is_news = key not in self._admitted or (is_certified and key not in self._certified)
         self._admitted.add(key)
         if is_certified:
@@ -115,12 +115,12 @@ class Pool:
         )
 
     def edit(self, key: str) -> Member:
-        """For whoever changes a member's counts, receipts or trust."""
+        """A member whose counts, receipts or trust the caller will change."""
         self.edited.add(key)
         return self.members[key]
 
     def take_back(self, members: Iterable[Member]) -> None:
-        """After a restart. Each has the time of three heartbeats to show that it is still there."""
+        """Restore members. Each has the time of three heartbeats to show that it is still there."""
         for member in members:
             key = member.invite.key
             if member.certified_by_order:
@@ -148,7 +148,9 @@ class Pool:
     def pardon(self, key: str) -> None:
         """The key keeps its credit, and has to practise and to prove itself again."""
         member = self.edit(key)
-        member.slashed, member.evidence, member.trust = None, None, Trust()
+        member.slashed = None
+        member.evidence = None
+        member.trust = Trust()
         member.practices = {}
         self.banned.remove(key)
         self._admission_limits.pardon(key)
@@ -176,7 +178,7 @@ class Pool:
         return member
 
     def take_request(self, key: str, sequence: int) -> Member:
-        """For a request for work. A relay must not be able to make an old one again."""
+        """Check a request for work. A relay must not be able to make an old one again."""
         member = self.in_good_standing(key)
         if sequence <= member.last_request:
             raise Refused("replayed", "this request for work was made before")

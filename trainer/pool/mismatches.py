@@ -18,15 +18,18 @@ FIRST_ROW, LATER_ROW = 12, 32
 
 
 class Mismatches:
+    """Counts each key's unbroken row of such groups, for each environment."""
+
     def __init__(self) -> None:
         self._rows = Counter[tuple[str, str]]()
 
     def weighed(self, author: Member, environment: str, finding: Finding) -> Finding:
-        """A certified validator's finding, excused unless it is among the last of such a row."""
+        """A certified validator's finding, downgraded unless it is among the last of such a row."""
+        key = (author.invite.key, environment)
         if finding.check != Check.ENVIRONMENT:
-            self._rows.pop((author.invite.key, environment), None)
+            self._rows.pop(key, None)
             return finding
-        self._rows[key := (author.invite.key, environment)] += 1
+        self._rows[key] += 1
         limit = LATER_ROW if author.totals.credit else FIRST_ROW
         if self._rows[key] > limit - FEWEST_MARGINAL:
             return finding

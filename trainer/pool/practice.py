@@ -15,7 +15,8 @@ from node.protocol.thresholds import Statistics, Thresholds
 from trainer.pool.trust import Trust
 
 #: Practice is passed by a row of this many groups, or of fewer that have this many tokens.
-ROW_GROUPS, ROW_TOKENS = 8, 4096
+ROW_GROUPS = 8
+ROW_TOKENS = 4096
 #: A validator needs fewer. It draws no tokens, and few groups come its way.
 VALIDATORS_ROW = 2
 # It is failed by this many groups beyond `noise`. One can be chance.
@@ -31,7 +32,7 @@ _NEAR = 0.5
 
 @dataclass
 class Practice:
-    """Stored with its member. It is under way until it `has_passed` or has a `failure`."""
+    """One device's record. It is under way until it `has_passed` or has a `failure`."""
 
     has_passed: bool = False
     #: What its node is told, the thresholds that it failed, and any that it would have passed.
@@ -73,8 +74,10 @@ class Practice:
             if statistics := statistics_of(finding):
                 self.measured = [*self.measured, (statistics, tokens)][-_KEPT_GROUPS:]
             if is_beyond_noise(finding):
-                self.row, self.misses = [], self.misses + 1
-                causes += [finding] * (self.misses >= _MISSES)
+                self.row = []
+                self.misses += 1
+                if self.misses >= _MISSES:
+                    causes.append(finding)
             else:
                 self.row.append(tokens)
                 self.history = (
@@ -85,7 +88,10 @@ class Practice:
         if len(self.row) >= row or sum(self.row) >= ROW_TOKENS:
             if excess := self.history.excess(thresholds):
                 return Finding("inconclusive", Check.HISTORY, excess)
-            self.has_passed, self.measured, self.row, self.misses = True, [], [], 0
+            self.has_passed = True
+            self.measured = []
+            self.row = []
+            self.misses = 0
         return None
 
     def agrees_with(self, device: str) -> None:
@@ -130,10 +136,15 @@ class Practice:
 
     def _count_unfitting(self) -> None:
         """A new driver, or a validator on other hardware, changes how an honest device rounds."""
-        self.unfitting += self.has_passed
+        if self.has_passed:
+            self.unfitting += 1
         if self.unfitting >= ROW_GROUPS and self.rounds < _MAX_ROUNDS:
-            self.has_passed, self.history, self.measured = False, History(), []
-            self.unfitting, self.rounds, self.has_begun = 0, self.rounds + 1, False
+            self.has_passed = False
+            self.has_begun = False
+            self.history = History()
+            self.measured = []
+            self.unfitting = 0
+            self.rounds += 1
 
 
 def as_rounding(finding: Finding, why: str) -> Finding:

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class Practices:
+    """Judges each device's practice and history, and keeps the thresholds that are in force."""
+
     def __init__(self, recipe: Recipe, thresholds: Thresholds, pool: Pool) -> None:
         #: The run's own, widened for the members that the owner has named.
         self.thresholds = thresholds
@@ -37,7 +39,7 @@ class Practices:
         by: Member,
         row: int = ROW_GROUPS,
     ) -> None:
-        """`found` has a certified validator's findings, each with its count of tokens."""
+        """Add a certified validator's findings to a practice, each with its count of tokens."""
         if practice.failure:
             return
         if any(finding.judgement == "accepted" for finding, _ in found):
@@ -58,10 +60,13 @@ class Practices:
         return weighed
 
     def _turn_away(self, member: Member, practice: Practice, cause: Finding, by: Member) -> None:
-        key, measured = short(member.invite.key), practice.measured
-        why, advice, remedy = f"{cause}"[:200], "", ""
+        key = short(member.invite.key)
+        measured = practice.measured
+        why = str(cause)[:200]
+        advice = remedy = ""
         if (is_beyond_noise(cause) or cause.check == Check.HISTORY) and measured:
-            why = why if cause.check == Check.HISTORY else self._excesses(measured) or why
+            if cause.check != Check.HISTORY:
+                why = self._excesses(measured) or why
             advice = " Try another --engine or --device."
             remedy = " That is more than rounding explains."
             if self._may_be_rounding(measured):
@@ -70,8 +75,11 @@ class Practices:
                 advice = f" Try another --engine, or start again after the owner has run {command}."
                 remedy = f" If you trust it, {command} widens the thresholds to let it in."
         told = f"this machine has failed its practice ({why}). That is not held against it.{advice}"
-        practice.failure, practice.failed = told[:MAX_SENTENCE], self.thresholds
-        practice.has_passed, practice.measured, beat = False, [], member.heartbeat
+        practice.failure = told[:MAX_SENTENCE]
+        practice.failed = self.thresholds
+        practice.has_passed = False
+        practice.measured = []
+        beat = member.heartbeat
         who = f"{beat.name} (key {key}, {beat.setup or 'on an unknown device'})"
         judge = by.heartbeat.name
         log.warning(
@@ -89,7 +97,7 @@ class Practices:
         self.reconsider()
 
     def reconsider(self) -> None:
-        """Also after a restart. Whoever has failed other thresholds may try again."""
+        """Apply the members' widenings. Whoever has failed other thresholds may try again."""
         members = self._pool.members
         ordered = (member.widened for member in members.values())
         self.thresholds = widest(self.thresholds, *filter(None, ordered))
@@ -108,7 +116,8 @@ class Practices:
                 (getattr(f, name), limit(self.thresholds, "noise", name, n)) for f, n in measured
             )
             value, most = max(pairs, key=lambda pair: pair[0] - pair[1])
-            found += [f"{name.replace('_', ' ')} {value:.2g}, limit {most:.2g}"] * (value > most)
+            if value > most:
+                found.append(f"{name.replace('_', ' ')} {value:.2g}, limit {most:.2g}")
         return "; ".join(found)
 
     def _may_be_rounding(self, measured: Honest) -> bool:

@@ -11,7 +11,7 @@ REQUEST_SECONDS = 15.0
 
 
 class Requests(Generic[T]):
-    """A member that asks again soon after it was told of no work keeps its place."""
+    """The queue of open requests. A member that asks again soon after a no keeps its place."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

@@ -7,6 +7,8 @@ from node.errors import Refused
 
 
 class Slots:
+    """Two counts for each step and key: the slots that were leased, and those that are filled."""
+
     def __init__(self) -> None:
         #: The steps and keys whose counts the database has yet to write.
         self.edited: set[tuple[int, str]] = set()

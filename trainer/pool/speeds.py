@@ -11,6 +11,8 @@ _MAX_KEYS = 20_000
 
 
 class Speeds:
+    """A moving average of tokens over seconds, for each key."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         # Tokens, seconds, and when they were last added to.

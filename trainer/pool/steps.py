@@ -11,9 +11,10 @@ from node.protocol.run import OpenStep, Policy
 from trainer.config import PoolConfig
 from trainer.pool.batches import AcceptedGroup, Batches
 from trainer.pool.commands import Commands
+from trainer.pool.groups import GroupState
 from trainer.pool.jobs import Jobs, PendingGroups
 from trainer.pool.members import Pool
-from trainer.pool.review import Review
+from trainer.pool.settlement import Settlement
 from trainer.pool.slots import Slots
 
 # More than the oldest policy that a group may be of, with the steps that are open beside it.
@@ -21,15 +22,16 @@ _REMEMBERED_STEPS = 32
 
 
 class Steps:
+    """The run's steps, as the training loop, the head and the scheduler see them."""
+
     def __init__(
         self,
         rules: PoolConfig,
-        groups_per_step: int,
         pool: Pool,
         commands: Commands,
         slots: Slots,
         jobs: Jobs,
-        review: Review,
+        settlement: Settlement,
         batches: Batches,
         clock: Callable[[], float],
     ) -> None:
@@ -38,12 +40,11 @@ class Steps:
         #: Why the run has ended, once it has.
         self.ending: str | None = None
         self._rules = rules
-        self._groups_per_step = groups_per_step
         self._pool = pool
         self._commands = commands
         self._slots = slots
         self._jobs = jobs
-        self._review = review
+        self._settlement = settlement
         self._batches = batches
         self._clock = clock
         # When the run began, and then when each of the last batches was taken.
@@ -176,10 +177,11 @@ class Steps:
         batch = self._batches.take(self._pool.is_proven, self._rules.max_unproven_share)
         self._taken_at.append(self._clock())
         self._slots.forget(self._batches.is_stale)
-        for pending in self._jobs:
-            if self._batches.is_stale(pending.step):
-                self._jobs.remove(pending)
-                self._review.drop(pending, "stale", "no validator reached it in time")
+        self._settlement.drop_queued(
+            lambda each: self._batches.is_stale(each.step),
+            "stale",
+            "no validator reached it in time",
+        )
         metrics = self._batches.metrics.take(each.group for each in batch)
         metrics["staleness"] = fmean(step - self._batches.policy_for(each.step) for each in batch)
         if speed := self._jobs.speed:
@@ -193,13 +195,11 @@ class Steps:
 
     def wanted(self) -> tuple[Role, ...]:
         """Uncertified validators are wanted while a batch's worth of groups is waiting for them."""
-        waiting = sum(len(pending.groups) for pending in self._jobs if pending.for_uncertified)
-        short = waiting > max(16, self._groups_per_step) and len(self._pool.workers()) > 2
+        waiting = sum(len(each.groups) for each in self._jobs if each.state is GroupState.OFFERED)
+        short = waiting > max(16, self._batches.size) and len(self._pool.workers()) > 2
         return ("validator",) if short else ("inference",)
 
     def close(self, ending: str) -> None:
         """The run is over, so what is still waiting will never be checked."""
         self.ending = ending
-        for pending in self._jobs:
-            self._jobs.remove(pending)
-            self._review.drop(pending, "stale", "the run ended first")
+        self._settlement.drop_queued(lambda _: True, "stale", "the run ended first")

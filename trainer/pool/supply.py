@@ -19,10 +19,13 @@ class InFlight:
 
 
 class SupplyForecast:
-    """`pending` has the groups that await their verdict, by the step that they were made for."""
+    """What each step lacks, as a function of how long the run would wait for late leases.
+
+    `pending` has the groups that await their verdict, by the step that they were made for.
+    """
 
     def __init__(
-        self, steps: Steps, pending: Mapping[int, float], coming: list[InFlight], now: float
+        self, steps: Steps, pending: Mapping[int, float], in_flight: list[InFlight], now: float
     ) -> None:
         self._steps = steps
         self._now = now
@@ -30,34 +33,34 @@ class SupplyForecast:
         self._left = {step: steps.seconds_until(step) for step in steps.shortfall(pending)}
         self._first = next(iter(self._left), None)
         # Each with the seconds until it comes, and the first step that it is in time for.
-        self._coming: list[tuple[InFlight, float, int | None]] = []
+        self._in_flight: list[tuple[InFlight, float, int | None]] = []
         # The same seconds, in order, of those that are too late for the first step.
         self._late: list[float] = []
         # By how many of the late ones are waited for, as patience changes nothing else.
         self._known: dict[int, dict[int, float]] = {}
         # With this much patience or more, nothing lacks.
         self._enough = math.inf
-        for each in coming:
+        for each in in_flight:
             self.add(each)
 
-    def add(self, coming: InFlight) -> None:
-        if coming.at == math.inf:
+    def add(self, lease: InFlight) -> None:
+        if lease.at == math.inf:
             return
-        seconds = coming.at - self._now
+        seconds = lease.at - self._now
         in_time = next((step for step, left in self._left.items() if seconds <= left), None)
-        self._coming.append((coming, seconds, in_time))
+        self._in_flight.append((lease, seconds, in_time))
         if in_time != self._first:
             bisect.insort(self._late, seconds)
         self._known.clear()
 
     def lacking(self, patience: float) -> dict[int, float]:
-        """It counts what comes in time for a step, or at least within `patience` seconds."""
+        """By step, counting what comes in time for it or at least within `patience` seconds."""
         if patience >= self._enough:
             return {}
         awaited = bisect.bisect(self._late, patience)
         if awaited not in self._known:
             counted = defaultdict[int, defaultdict[int, float]](lambda: defaultdict(float))
-            for each, seconds, in_time in self._coming:
+            for each, seconds, in_time in self._in_flight:
                 step = self._first if seconds <= patience else in_time
                 if step is not None:
                     counted[step][each.step] += each.groups

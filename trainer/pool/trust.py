@@ -13,7 +13,7 @@ _LIMIT = math.log(1e8)
 
 @dataclass
 class Trust:
-    """`passed` counts the groups that were confirmed since the last one that was not."""
+    """The test's `score`, and the groups that have `passed` since the last one that did not."""
 
     passed: int = 0
     score: float = 0.0

@@ -9,7 +9,8 @@ from trainer.pool.members import Pool
 
 def describe_member(pool: Pool, key: str) -> dict[str, Any]:
     member = pool.members[key]
-    beat, alive = member.heartbeat, pool.is_alive(key)
+    beat = member.heartbeat
+    state = "alive" if pool.is_alive(key) else "dead"
     earned = "proven" if pool.is_proven(key) else "new"
     practices = [*filter(None, (pool.practising(key, r) for r in beat.roles if r != "relay"))]
     failure = next((each.failure for each in practices if each.failure), None)
@@ -19,7 +20,7 @@ def describe_member(pool: Pool, key: str) -> dict[str, Any]:
         "key": key,
         "name": beat.name,
         "roles": beat.roles,
-        "state": "slashed" if member.slashed else "alive" if alive else "dead",
+        "state": "slashed" if member.slashed else state,
         "trust": "certified" if member.invite.certified else earned,
         **asdict(member.totals),
         "submissions": member.submissions,

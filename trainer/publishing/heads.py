@@ -2,62 +2,74 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from node.protocol.peer import MAX_OWN_RELAYS
 from node.protocol.run import MAX_BANNED, Policy
-from node.protocol.thresholds import Thresholds
-from node.runtime.concurrency import Condition
-from trainer.metrics.timeline import Timeline
 from trainer.pool.commands import Commands
 from trainer.pool.ledger import Ledger
 from trainer.pool.members import Pool
+from trainer.pool.practices import Practices
 from trainer.pool.steps import Steps
-from trainer.publishing.publisher import Publisher
+from trainer.service.owner import OwnerService
 
-# Heads are signed at most this often, however many events there are.
-_HEAD_SECONDS = 0.01
 # In a large pool a turn takes longer, and is followed by a rest of this many times its length.
 _REST = 10
 _ENOUGH_RELAYS = 2
 
 
-class HeadPublisher:
-    """`changes` is notified of whatever may alter the head. `relays` are those attached.
+class HeadSigner(Protocol):
+    """See `trainer.publishing.publisher.Publisher`."""
 
-    `hand_out` gives work to those who wait.
+    def announce(self, **fields: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """How often the head is brought up to date, and work is handed out."""
+
+    #: At most this often, however many events there are.
+    least_seconds: float = 0.01
+    #: And at least this often, since members die and deadlines pass with no event.
+    most_seconds: float = 1.0
+    #: What a turn is timed by.
+    cpu_clock: Callable[[], float] = time.thread_time
+
+
+class HeadPublisher:
+    """After each change in the pool, it hands out work and signs a new head if there is news.
+
+    `own_relays` are the keys that the config names, and `count_relays` gives how many are attached.
     """
 
     def __init__(
         self,
-        publisher: Publisher,
+        signer: HeadSigner,
+        service: OwnerService,
         steps: Steps,
         pool: Pool,
         commands: Commands,
+        practices: Practices,
         ledger: Ledger,
-        thresholds: Callable[[], Thresholds],
-        relays: Sized,
-        own_relays: tuple[str, ...],
-        timeline: Timeline,
-        changes: Condition,
-        hand_out: Callable[[], None],
+        own_relays: tuple[str, ...] = (),
+        count_relays: Callable[[], int] = lambda: 0,
     ) -> None:
-        self._publisher = publisher
+        self._signer = signer
+        self._service = service
         self._steps = steps
         self._pool = pool
         self._commands = commands
+        self._practices = practices
         self._ledger = ledger
-        self._thresholds = thresholds
-        self._relays = relays
         self._own_relays = own_relays[:MAX_OWN_RELAYS]
-        self._timeline = timeline
-        self._changes = changes
-        self._hand_out = hand_out
+        self._count_relays = count_relays
 
     def announce(self, policy: Policy) -> None:
         self._steps.publish(policy)
         self.sign()
-        self._changes.notify()
+        self._service.changes.notify()
 
     def finish(self, note: str) -> None:
         self._steps.close(note)
@@ -68,29 +80,35 @@ class HeadPublisher:
         self._ledger.seal(self._steps.current, force=True)
         self.sign()
 
-    async def run(self) -> None:
+    async def run(self, cadence: Cadence | None = None) -> None:
+        cadence = cadence or Cadence()
+        changes = self._service.changes
         while True:
-            seen, began = self._changes.count, time.thread_time()
+            seen = changes.count
+            began = cadence.cpu_clock()
             self._ledger.seal(self._steps.current)
-            self._hand_out()
+            self._service.hand_out()
             self.sign()
-            await asyncio.sleep(max(_HEAD_SECONDS, _REST * (time.thread_time() - began)))
-            if not await self._changes.next(1.0, after=seen):
-                self._changes.notify()  # Members die and deadlines pass, which are no events.
+            await asyncio.sleep(max(cadence.least_seconds, _REST * (cadence.cpu_clock() - began)))
+            if not await changes.next(cadence.most_seconds, after=seen):
+                changes.notify()
 
     def sign(self) -> None:
-        ending, wanted = self._steps.ending, self._steps.wanted()
-        running = ending is None and not self._commands.is_paused
+        ending = self._steps.ending
+        state = "paused" if self._commands.is_paused else "running"
         open_steps = self._steps.open_steps()
         for open_step in open_steps:
-            self._timeline.begin("generation", open_step.step)
-        self._publisher.announce(
-            state="running" if running else "paused" if ending is None else "finished",
+            self._service.timeline.begin("generation", open_step.step)
+        wanted = self._steps.wanted()
+        if self._count_relays() < _ENOUGH_RELAYS:
+            wanted = (*wanted, "relay")
+        self._signer.announce(
+            state=state if ending is None else "finished",
             open_steps=open_steps,
-            wanted=wanted if len(self._relays) >= _ENOUGH_RELAYS else (*wanted, "relay"),
+            wanted=wanted,
             ledger=self._ledger.tip,
             called=self._commands.called,
-            thresholds=self._thresholds(),
+            thresholds=self._practices.thresholds,
             banned=tuple(self._pool.banned[-MAX_BANNED:]),
             note=ending or "",
             relays=self._own_relays,

@@ -9,7 +9,7 @@ from node.protocol.episodes import library_of, runs_code
 from node.protocol.run import Run
 from node.protocol.tickets import MAX_BOOTSTRAPS
 from node.rewards.capabilities import Capabilities
-from trainer.state.tickets import Directions
+from trainer.state.tickets import Directions, Tickets
 
 
 def directions_to(network: Network, run: Run, capabilities: Capabilities) -> Directions:
@@ -24,10 +24,20 @@ def directions_to(network: Network, run: Run, capabilities: Capabilities) -> Dir
 
 
 def public_line(network: Network, run: Signed[Run], directions: Directions) -> str:
-    """It holds no secret, so it may be posted anywhere."""
+    """The line for a public run. It holds no secret, so it may be posted anywhere."""
     words = ["intellect-node", "start", "--follow", run.signer]
     if network.settings.bootstraps:  # The owner may be out of reach, and its run then not on offer.
         words += ["--run", run.digest]
     for address in directions.bootstraps:
         words += ["--bootstrap", address]
     return shlex.join([*words, *directions.options])
+
+
+def invitation(
+    network: Network, run: Signed[Run], tickets: Tickets, directions: Directions, is_public: bool
+) -> tuple[str, str]:
+    """The line for a friend, and the home's standing ticket. Later tickets get these directions."""
+    tickets.give_directions(directions)
+    ticket = tickets.ticket(tickets.standing())
+    line = public_line(network, run, directions) if is_public else directions.line_with(ticket)
+    return line, ticket.text()

@@ -1,6 +1,7 @@
 """From the learner's weights to a published policy, and where the chain goes on after a resume."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,20 +19,23 @@ from trainer.publishing.publisher import Publisher
 from trainer.state.database import Database
 
 if TYPE_CHECKING:
-    from trainer.learner.rank0 import Rank0
+    from trainer.run.launch import ModelProcess
 
-# The base stays at or before the commit, so that going back costs the nodes no new download,
+# The snapshot stays at or before the commit, so that going back costs the nodes no new download,
 # unless that would keep more versions than this.
 _MAX_HELD_VERSIONS = 32
 _POLL_SECONDS = 0.01
 
 
 class Policies:
-    """A policy takes `size` more bytes. The learner writes each into a folder under `scratch`."""
+    """Publishes each policy that the learner writes into a folder under `scratch`.
+
+    A policy takes `size` more bytes of the disk.
+    """
 
     def __init__(
         self,
-        learner: "Child[Rank0]",
+        learner: "Child[ModelProcess]",
         publisher: Publisher,
         checkpoints: Checkpoints,
         catalog: Catalog,
@@ -49,30 +53,34 @@ class Policies:
         self._size = size
         self._scratch = scratch
 
-    async def first(self, is_fixed: bool = False) -> Policy:
+    async def first(self, write: Callable[[Path], None], is_fixed: bool = False) -> Policy:
         """The policy of the commit. Going back behind a signed manifest starts a new epoch.
 
-        In a run that only generates, the policy `is_fixed` at that of step 0.
+        If the store lacks it, `write` makes it. In a run that only generates, the policy `is_fixed`
+        at that of step 0.
         """
         progress, known = self._database.progress, self._catalog.manifests
         progress = replace(progress, saved=0) if is_fixed else progress
         kept = [d for d in progress.versions if d in known and known[d].body.step <= progress.saved]
         newest = known[kept[-1]].body.step if self._publisher.resume(kept) else -1
-        self._publisher.epoch = progress.epoch + (progress.signed > newest)
+        self._publisher.epoch = progress.epoch + 1 if progress.signed > newest else progress.epoch
         versions = [each.digest for each in self._publisher.versions]
         self._database.advance(epoch=self._publisher.epoch, signed=newest, versions=versions)
         for each in self._publisher.versions:
             self._curriculum.resume(each.digest, each.body.downweighted or None)
         if newest == progress.saved:
             return Policy(newest, versions[-1])
-        await asyncio.to_thread(self._learner.remote.publish, await self.folder_for(progress.saved))
+        await asyncio.to_thread(write, await self.folder_for(progress.saved))
         return (await self.publish(progress.saved))[0]
 
     def available(self) -> list[Policy]:
         return [Policy(each.body.step, each.digest) for each in self._publisher.versions]
 
     def metrics(self) -> dict[str, float]:
-        return {"resting_tasks": self._curriculum.share} if self._curriculum.is_used else {}
+        metrics: dict[str, float] = {"epoch": self._database.progress.epoch}
+        if self._curriculum.is_used:
+            metrics["resting_tasks"] = self._curriculum.share
+        return metrics
 
     async def folder_for(self, step: int) -> Path:
         """Where the learner is to write, with room made for it."""
@@ -80,10 +88,11 @@ class Policies:
         return self._folder(step)
 
     async def publish(self, step: int) -> tuple[Policy, int]:
-        """Once the learner has written it. Also returns the size of its delta."""
+        """Sign a policy once the learner has written it. Also returns the size of its delta."""
         folder = await wait_for_room(partial(self._until_written, step), self._scratch)
         self._database.advance(signed=step)
         keep = min(step - self._database.progress.saved + 1, _MAX_HELD_VERSIONS)
+        downweighted = self._curriculum.now()
         downweighted = self._curriculum.now()
         add = partial(self._publisher.add, folder, step, keep, downweighted)
         manifest = await wait_for_room(add, self._scratch)

@@ -25,7 +25,7 @@ KEPT_VERSIONS = 5
 
 
 class Publisher:
-    """`versions` runs from the base to the newest. A head tells peers of them on `announce`."""
+    """Signs manifests, and the heads that name them. `versions` runs from the snapshot on."""
 
     def __init__(
         self,
@@ -55,10 +55,10 @@ class Publisher:
         """Carry on from these versions, if the store can still make each of them."""
         known, store = self._catalog.manifests, self._store
         digest: str | None = digests[-1] if digests else None
-        at_base = False
+        at_snapshot = False
         while digest in known:
-            at_base |= digest == digests[0]
-            if at_base and digest in store.models():
+            at_snapshot |= digest == digests[0]
+            if at_snapshot and digest in store.models():
                 self.versions = [known[each] for each in digests]
                 self.announce()
                 return True
@@ -80,23 +80,29 @@ class Publisher:
         manifest = self._key.sign(replace(body, downweighted=downweighted or UNSET))
         await self._checkpoints.adopt(manifest, folder)
         versions = [*self.versions, manifest]
-        base = next_snapshot([each.body for each in versions], max(keep, self._keep))
-        self.versions = versions[base:]
+        snapshot = next_snapshot([each.body for each in versions], max(keep, self._keep))
+        self.versions = versions[snapshot:]
         return manifest
 
     def announce(self, **fields: Any) -> None:
         """Sign a head with these fields, unless it would say nothing new."""
-        heads = self._heads
-        base, newest = (
-            Policy(v.body.step, v.digest) for v in (self.versions[0], self.versions[-1])
+        oldest, newest = self.versions[0], self.versions[-1]
+        head = Head(
+            sequence=0,
+            state="running",
+            newest=Policy(newest.body.step, newest.digest),
+            snapshot=Policy(oldest.body.step, oldest.digest),
+            base_model=self.base_history.describe(newest, self._keep),
+            public=self._is_public,
         )
-        head = replace(
-            Head(heads.sequence, "running", newest, base, public=self._is_public), **fields
-        )
-        head = replace(head, base_model=self.base_history.describe(self.versions[-1], self._keep))
-        if heads.signed is None or head != heads.current:
-            numbered = replace(head, sequence=max(self._next_sequence(), heads.least_next))
-            heads.offer(self._key.sign(numbered).raw)
+        sign_if_new(replace(head, **fields), self._heads, self._key, self._next_sequence)
+
+
+def sign_if_new(head: Head, heads: Heads, key: RunKey, next_sequence: Callable[[], int]) -> None:
+    """Number a head, sign it and make it the run's, unless the present one says the same."""
+    if heads.signed is None or replace(head, sequence=heads.sequence) != heads.current:
+        numbered = replace(head, sequence=max(next_sequence(), heads.least_next))
+        heads.offer(key.sign(numbered).raw)
 
 
 def build_publisher(
@@ -108,7 +114,14 @@ def build_publisher(
     is_public: bool = False,
 ) -> Publisher:
     base_history = BaseModelHistory(offer or BaseOffer(), swarm.store, swarm.catalog)
-    parts = (swarm.heads, swarm.store, swarm.catalog, checkpoints, base_history)
     return Publisher(
-        RunKey(home.key, swarm.run.digest), home.next_sequence, *parts, keep, is_public
+        RunKey(home.key, swarm.run.digest),
+        home.next_sequence,
+        swarm.heads,
+        swarm.store,
+        swarm.catalog,
+        checkpoints,
+        base_history,
+        keep,
+        is_public,
     )

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
 from node.model.hub import is_folder, split_revision
 from node.protocol.fields import Digest, encode
-from node.protocol.run import Precision, Recipe, Run, recipe_of
+from node.protocol.run import Precision, Run, recipe_of
 from node.transfer.local_model import in_cache
 from trainer.config import TINY_MODEL, Config, PoolConfig, VerificationConfig
 from trainer.run.changes import table_of
@@ -21,17 +21,8 @@ from trainer.state.results import Results
 from trainer.tasks.origin import Contents, Origin, SourceContents
 from trainer.tasks.prepared import Tasks
 
-
-class Deriver(Protocol):
-    """What reads the model or runs the owner's code, and so runs in a child. See `Rank0`."""
-
-    def configure(self, config: Config) -> None: ...
-
-    def identify_model(self, name: str, cache: Path) -> tuple[str, dict[str, Digest]]: ...
-
-    def identify_sources(self) -> list[SourceContents]: ...
-
-    def prepare(self, description: Path, pages: Path, began: datetime) -> tuple[Recipe, Tasks]: ...
+if TYPE_CHECKING:
+    from trainer.run.preparer import Preparer
 
 
 @dataclass(frozen=True)
@@ -46,14 +37,22 @@ class Draft:
 
 
 class RequestedRun:
-    """`stated` are the dotted keys that the owner wrote. Nothing is read or derived twice."""
+    """A config, and what follows from it. Nothing is read or derived twice.
+
+    `stated` are the dotted keys that the owner wrote.
+    """
 
     def __init__(
-        self, config: Config, stated: Collection[str], deriver: Deriver, scratch: Path, cache: Path
+        self,
+        config: Config,
+        stated: Collection[str],
+        preparer: "Preparer",
+        scratch: Path,
+        cache: Path,
     ) -> None:
         self.config = config
         self._stated = stated
-        self._deriver = deriver
+        self._preparer = preparer
         self._scratch = scratch
         self._cache = cache
         self._models: dict[str, tuple[str, dict[str, Digest]]] = {}
@@ -71,10 +70,8 @@ class RequestedRun:
         stored, revision = split_revision(str(before))
         if wanted or name != stored or is_folder(name) or name == TINY_MODEL:
             return config
-        if not revision and (
-            cached := in_cache(name)
-        ):  # The one that the run was last loaded from.
-            revision = cached.name
+        if not revision and (cached := in_cache(name)):
+            revision = cached.name  # The one that the run was last loaded from.
         return replace(config, model=f"{name}@{revision}") if revision else config
 
     def pinned(self, config: Config) -> Config:
@@ -86,8 +83,7 @@ class RequestedRun:
     def contents(self, config: Config) -> Contents:
         key = encode(config.tasks)
         if key not in self._sources:
-            self._deriver.configure(config)
-            self._sources[key] = self._deriver.identify_sources()
+            self._sources[key] = self._preparer.identify_sources(config)
         return Contents(self.files_of(config.model), self._sources[key])
 
     def origin(self, config: Config, defaults: dict[str, str], began: datetime) -> Origin:
@@ -105,8 +101,7 @@ class RequestedRun:
             folder = self._scratch / f"draft-{sum(map(len, self._drafts.values()))}"
             folder.mkdir(exist_ok=True)
             description, pages = folder / "description", folder / "pages"
-            self._deriver.configure(config)
-            recipe, tasks = self._deriver.prepare(description, pages, began)
+            recipe, tasks = self._preparer.derive(config, description, pages, began)
             pool = config.pool
             run = Run(config.name, secrets.token_hex(32), recipe, pool.members_only, pool.needs)
             draft = Draft(run, tasks, description, pages, began)
@@ -117,12 +112,6 @@ class RequestedRun:
         run = replace(draft.run, recipe=replace(draft.run.recipe, precision=precision))
         return Draft(run, draft.tasks, draft.description, draft.pages, draft.began)
 
-    def settle(self, config: Config) -> Config:
-        """The learner goes by this config from now on."""
-        config = self.pinned(config)
-        self._deriver.configure(config)
-        return config
-
     def _kept(self, defaults: dict[str, str]) -> dict[str, str]:
         """Those that the config leaves open. Several rewards mean that the owner grades."""
         decided = {*self._stated}
@@ -132,7 +121,7 @@ class RequestedRun:
 
     def _model(self, name: str) -> tuple[str, dict[str, Digest]]:
         if name not in self._models:
-            found = self._deriver.identify_model(name, self._cache)
+            found = self._preparer.identify_model(name, self._cache)
             self._models[name] = self._models[found[0]] = found
         return self._models[name]
 

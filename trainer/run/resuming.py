@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -28,7 +29,7 @@ from trainer.run.changes import (
     other_model,
 )
 from trainer.run.migrated import changed_record, changed_traces, had_these_tasks, not_compared
-from trainer.run.requested import Deriver, Draft, RequestedRun, stored_config
+from trainer.run.requested import Draft, RequestedRun, stored_config
 from trainer.run.successor import succeed
 from trainer.state.database import saved_step
 from trainer.state.results import Results, create_results, find_results, stored_results
@@ -36,12 +37,15 @@ from trainer.tasks.origin import Origin
 from trainer.tasks.prepare import refuse_to_run_code
 from trainer.tasks.prepared import Tasks, answers_beside
 
+if TYPE_CHECKING:
+    from trainer.run.preparer import Preparer
+
 _HASHES = "model-hashes.json"
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """`stated` are the dotted keys that the config has. The others are the flags of `start`."""
+    """Which run the owner asks for. `stated` are the dotted keys that the config has."""
 
     config: Config
     capabilities: Capabilities
@@ -53,7 +57,7 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class OpenedRun:
-    """`config` is the one to go by, and `news` tells the owner which run this is, and why."""
+    """The run that was meant, with the `config` to go by. `news` says which it is, and why."""
 
     results: Results
     tasks: Tasks
@@ -63,7 +67,7 @@ class OpenedRun:
     #: Whether the news is more than that a run begins, or goes on as it was.
     is_notable: bool
 
-    def has_started(self, home: Home, step: int) -> None:
+    def note_start(self, home: Home, step: int) -> None:
         """Only now do changed settings count as the run's, so a failed start changes nothing."""
         self.results.keep_origin(self.origin)
         if step < self.config.steps:
@@ -71,15 +75,17 @@ class OpenedRun:
         home.remember_run(self.results.run.digest)
 
 
-def open_run(home: Home, options: RunOptions, deriver: Deriver, scratch: Path) -> OpenedRun:
-    """The run's folder then has its pages of tasks, and the deriver has the config to go by."""
-    requested = RequestedRun(options.config, options.stated, deriver, scratch, home.path / _HASHES)
+def open_run(home: Home, options: RunOptions, preparer: "Preparer", scratch: Path) -> OpenedRun:
+    """Find the run that a config means, or begin one. Its folder then has its pages of tasks."""
+    requested = RequestedRun(options.config, options.stated, preparer, scratch, home.path / _HASHES)
     opened = _Chooser(home, options, requested).open()
     refuse_to_run_code(opened.config, options.capabilities, opened.tasks)
     return opened
 
 
 class _Chooser:
+    """Holds a config against the home's stored runs."""
+
     def __init__(self, home: Home, options: RunOptions, requested: RequestedRun) -> None:
         self._home = home
         self._options = options
@@ -214,7 +220,7 @@ class _Chooser:
         if step > config.steps:
             notes.append(f"it is past step {config.steps} already; for fewer steps, pass --fresh")
         news = "; ".join([what, *(notes or ["nothing that bears on it has changed"])])
-        return OpenedRun(found, tasks, self._requested.settle(config), origin, news, bool(notes))
+        return OpenedRun(found, tasks, self._requested.pinned(config), origin, news, bool(notes))
 
     def _carried_on(
         self,
@@ -258,7 +264,7 @@ class _Chooser:
         )
         results = results.keep_tasks(origin, draft.tasks, draft.pages).put_in_place()
         news = f"a new run begins, {short(results.run.digest)}{why}"
-        config = self._requested.settle(config)
+        config = self._requested.pinned(config)
         return OpenedRun(results, draft.tasks, config, origin, news, bool(last))
 
     def _why_not(self, last: Results) -> str:

@@ -1,4 +1,4 @@
-"""The owner's end of the network: members' calls, relays, and the control API.
+"""The owner's end of the network: members' RPCs, relays, and the owner's own commands.
 
-Start with `desk.py`, which builds the rest.
+Start with `owner.py`, which has the handler for each kind of RPC.
 """

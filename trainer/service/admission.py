@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Admission:
+    """Lets in the keys that show a ticket, or need none."""
+
     def __init__(
         self, key: RunKey, run: Signed[Run], heads: Heads, pool: Pool, tickets: Tickets
     ) -> None:
@@ -30,8 +32,8 @@ class Admission:
         for holder in tickets.holders():
             pool.admit(holder.key, holder.is_certified)
 
-    async def answer(self, call: IncomingRpc) -> Message:
-        join = verify(call.record, Join, self._key.run)
+    async def answer(self, rpc: IncomingRpc) -> Message:
+        join = verify(rpc.record, Join, self._key.run)
         if advice := upgrade_needed(join.body.protocol, PROTOCOL):
             raise Refused("upgrade", advice)
         self._let_in(join.signer, join.body.name, join.body.proof)
@@ -40,7 +42,7 @@ class Admission:
         return Message((*(self._key.sign(each).raw for each in replies), *head), (self._run.raw,))
 
     def admits_relay(self, record: Signed[NodeRecord]) -> bool:
-        """For a key that offers itself in the DHT, where anyone can."""
+        """Whether a key that offers itself in the DHT, where anyone can, may be a relay."""
         try:
             self._let_in(record.signer, "relay", record.body.proof)
         except Refused:

@@ -20,7 +20,8 @@ from node.runtime.files import write_atomically
 from node.runtime.monitor import serve_locally
 from trainer.pool.commands import Commands
 from trainer.pool.members import Pool
-from trainer.pool.review import Review
+from trainer.pool.practices import Practices
+from trainer.pool.slashing import Slashing
 from trainer.pool.views import describe_member
 from trainer.service.logs import Logs
 from trainer.state.control_file import CONTROL_FILE, ControlFile
@@ -32,19 +33,21 @@ class _Request(msgspec.Struct):
 
 
 class Control:
-    """`on_change` is called after every order."""
+    """Carries out the owner's commands. `on_change` is called after each."""
 
     def __init__(
         self,
         pool: Pool,
-        review: Review,
+        practices: Practices,
+        slashing: Slashing,
         commands: Commands,
         logs: Logs,
         tickets: Tickets,
         on_change: Callable[[], None],
     ) -> None:
         self._pool = pool
-        self._review = review
+        self._practices = practices
+        self._slashing = slashing
         self._commands = commands
         self._logs = logs
         self._tickets = tickets
@@ -67,9 +70,10 @@ class Control:
                     raise UserError(f"{node} is not slashed, so there is nothing to pardon")
                 pool.pardon(key)
             case "widen":
-                self._review.practices.widen(self._find(node))
+                self._practices.widen(self._find(node))
             case "restart":
-                for key in [self._find(node)] if node else filter(pool.is_alive, pool.members):
+                keys = [self._find(node)] if node else filter(pool.is_alive, pool.members)
+                for key in keys:
                     commands.give(key, "restart")
             case "pause" | "resume":
                 commands.is_paused = action == "pause"
@@ -81,16 +85,16 @@ class Control:
         return {}
 
     def _ban(self, node: str | None) -> None:
-        """A ticket's holder is served by peers even if it has never sent a heartbeat."""
+        """Ban a member or a ticket's holder, whom peers serve even if it never sent a heartbeat."""
         holders = {each.key: each.name for each in self._tickets.holders()}
         key = self._find(node, holders)
         self._pool.enrol(key, holders.get(key, ""))
         if not self._pool.members[key].slashed:
-            self._review.ban(key, "banned by the owner")
+            self._slashing.ban(key, "banned by the owner")
         self._tickets.dismiss(key)
 
     def _find(self, node: str | None, others: dict[str, str] | None = None) -> str:
-        """Among the members, and these other keys with their names."""
+        """The key that the owner means, among the members and these other keys with their names."""
         names = (others or {}) | {key: m.heartbeat.name for key, m in self._pool.members.items()}
         if not node:
             raise UserError("name a node")

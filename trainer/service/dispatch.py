@@ -1,4 +1,4 @@
-"""The owner's end of every call: it finds the handler, and sees that the reply is signed."""
+"""The owner's end of every RPC: it finds the handler, and sees that the reply is signed."""
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class IncomingRpc:
-    """`record` is not yet verified. `subnet` is the caller's, by the word of its relay."""
+    """An RPC whose `record` is not yet verified. `subnet` is the sender's, by its relay's word."""
 
     record: bytes
     files: tuple[bytes, ...]
@@ -25,7 +25,7 @@ Handler = Callable[[IncomingRpc], Awaitable[Message]]
 
 
 class Dispatch:
-    """`handlers` go by the kind of record. `save` writes down what a reply is about to tell of."""
+    """Gives each RPC to the handler of its kind. `save` writes what a reply is about to tell of."""
 
     def __init__(
         self, key: RunKey, handlers: Mapping[str, Handler], save: Callable[[], None] = lambda: None

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Heartbeats:
-    """`on_change` hears of new and returning keys."""
+    """Answers heartbeats. `on_change` hears of new and returning keys."""
 
     def __init__(
         self,
@@ -34,13 +34,13 @@ class Heartbeats:
         self._on_change = on_change
         self._activity = activity
 
-    async def answer(self, call: IncomingRpc) -> Message:
-        heartbeat = verify(call.record, Heartbeat, self._key.run)
+    async def answer(self, rpc: IncomingRpc) -> Message:
+        heartbeat = verify(rpc.record, Heartbeat, self._key.run)
         key, roles = heartbeat.signer, heartbeat.body.roles
         known = self._pool.members.get(key)
         was_here = known and self._pool.is_alive(key) and known.heartbeat.roles == roles
         is_replay = known and heartbeat.body.sequence <= known.heartbeat.sequence
-        member = self._pool.hear(heartbeat, call.subnet)
+        member = self._pool.hear(heartbeat, rpc.subnet)
         if not was_here:
             doing = ", ".join(roles) or "fetching"
             log.info("invited %s (key %s) for %s", heartbeat.body.name, short(key), doing)

@@ -13,7 +13,7 @@ _REMEMBERED_SECONDS = 120.0
 
 
 class LongPolls(Generic[T]):
-    """A key has one request at a time. Its answer is None if no work has come in time."""
+    """The open requests, one for each key. An answer is None if no work has come in time."""
 
     def __init__(self) -> None:
         self._requests: dict[str, tuple[str, asyncio.Future[T | None]]] = {}

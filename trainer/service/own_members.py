@@ -10,13 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from node.compute.launch import Compute
-from node.engines.choice import EngineChoice
 from node.net.rpc import LocalRoute, RpcClient
 from node.net.rpc_queue import AnswerRpc
+from node.proof.group_files import GroupFiles
 from node.protocol.envelope import Key
 from node.protocol.run import recipe_of
 from node.roles.membership import Membership, NodeInfo
-from node.roles.self_test import SelfTest
 from node.roles.validator import Validator
 from node.roles.worker import Worker
 from node.runtime.child import Child
@@ -28,7 +27,7 @@ from node.transfer.checkpoints import Checkpoints
 
 @dataclass(frozen=True)
 class OwnMember:
-    """Its `status` has its name and its role."""
+    """A validator or a worker in the trainer's daemon. Its `status` has its name and its role."""
 
     key: Key
     status: Status
@@ -42,25 +41,25 @@ class OwnMember:
         answer: AnswerRpc,
     ) -> None:
         logging.getLogger(Status.__module__).setLevel(logging.WARNING)  # The log is the trainer's.
-        caller, child = (
-            RpcClient(swarm.run, self.key, next_sequence, LocalRoute(answer)),
-            self.child,
-        )
+        caller = RpcClient(swarm.run, self.key, next_sequence, LocalRoute(answer))
+        heads, status, child = swarm.heads, self.status, self.child
 
         def metrics() -> dict[str, int]:
-            return {"policy": swarm.heads.current.newest.step}
+            return {"policy": heads.current.newest.step}
 
-        info = NodeInfo(swarm.run.body.graders, metrics=metrics)
-        member = Membership(caller, swarm.heads, self.status, info)
+        member = Membership(
+            caller, heads, status, NodeInfo(swarm.run.body.graders, metrics=metrics)
+        )
         await member.beat()
-        parts = (caller, member, self.status, swarm.heads, checkpoints, swarm.new_assignments())
+        assignments = swarm.new_assignments()
 
         def new_role() -> Validator | Worker:
-            if "validator" in self.status.roles:
-                return Validator(*parts, child.remote.checker)
-            test = SelfTest(child, EngineChoice())
-            test.passed = True  # The validator has the same engine, on the same machine.
-            return Worker(*parts, recipe_of(swarm.run).sampling, child.remote.generator, test)
+            if "validator" in status.roles:
+                checker = child.remote.checker
+                return Validator(caller, member, status, heads, checkpoints, assignments, checker)
+            # It needs no self-test: the validator has the same engine, on the same machine.
+            files, generator = GroupFiles(recipe_of(swarm.run)), child.remote.generator
+            return Worker(caller, member, status, heads, checkpoints, assignments, files, generator)
 
         async with background(member.keep_beating()):
             while True:

@@ -1,95 +1,96 @@
-"""Builds the owner's side of the pool: the answer to every call, and the control of the run."""
+"""The owner's answer to every RPC of a member."""
 
-import time
 from collections.abc import Callable
 from functools import lru_cache
 
+from node.net.heads import Heads
+from node.proof.group_files import GroupFiles
 from node.protocol.envelope import RunKey
 from node.protocol.pool import Heartbeat, JobRequest, LeaseRequest, Log, Submission, Verdict
-from node.protocol.run import recipe_of
 from node.protocol.tickets import Join
-from node.runtime.concurrency import Condition
-from node.swarm import Swarm
+from node.runtime.concurrency import Condition, loop_time
 from trainer.metrics.timeline import Timeline
 from trainer.pool.pipeline import Pipeline
-from trainer.pool.review import Strike
-from trainer.service.admission import Admission
-from trainer.service.control import Control
+from trainer.pool.slashing import Strike
 from trainer.service.dispatch import Dispatch, Handler
 from trainer.service.heartbeats import Heartbeats
 from trainer.service.logs import Logs
-from trainer.service.relays import build_relays
 from trainer.service.submissions import Submissions
 from trainer.service.validation import Validation
-from trainer.state.tickets import Tickets
 
 
 class OwnerService:
-    """For code that builds other parts. `save` writes the pipeline's edits to disk."""
+    """Builds a handler for each kind of RPC, with the parts of the pipeline that it uses.
+
+    `save` writes the pipeline's edits to disk, and is called before anything is told of them.
+    `answer_join` lets newcomers in, where they need a ticket or the run's record.
+    """
 
     def __init__(
         self,
         key: RunKey,
-        swarm: Swarm,
+        heads: Heads,
         pipeline: Pipeline,
-        tickets: Tickets,
-        trusted_relays: tuple[str, ...],
+        files: GroupFiles,
         save: Callable[[], None],
         on_strike: Callable[[Strike], None],
+        answer_join: Handler | None = None,
     ) -> None:
         #: Notified of whatever may alter the head, or end a wait.
-        self.changes = changes = Condition()
-        self.timeline = timeline = Timeline()
-        pool, commands, steps, review = (
-            pipeline.pool,
-            pipeline.commands,
-            pipeline.steps,
-            pipeline.review,
-        )
-        # Working it out goes through the members, so not for each one's heartbeat.
-        activity = lru_cache(1)(lambda _: steps.activity)
+        self.changes = Condition()
+        self.timeline = Timeline()
+        self._save = save
+        pool, commands, steps = pipeline.pool, pipeline.commands, pipeline.steps
+
+        # Working it out goes through the members, so it is done once a second and not for each.
+        @lru_cache(1)
+        def activity_at(_second: int) -> str:
+            return steps.activity
+
         heartbeats = Heartbeats(
-            key,
-            swarm.heads,
-            pool,
-            commands,
-            changes.notify,
-            lambda: activity(int(time.monotonic())),
+            key, heads, pool, commands, self.changes.notify, lambda: activity_at(int(loop_time()))
         )
-        submissions = Submissions(
+        self._submissions = Submissions(
             key,
-            recipe_of(swarm.run),
+            files,
             pool,
             pipeline.scheduler,
             steps,
             pipeline.intake,
-            changes,
-            timeline,
+            self.changes,
+            self.timeline,
         )
-        validation = Validation(key, pool, pipeline.jobs, review, changes, timeline, on_strike)
-        logs = Logs(key.run, pool, commands, changes.notify)
-        admission = Admission(key, swarm.run, swarm.heads, pool, tickets)
+        self._validation = Validation(
+            key=key,
+            files=files,
+            pool=pool,
+            jobs=pipeline.jobs,
+            practices=pipeline.practices,
+            verdicts=pipeline.verdicts,
+            changes=self.changes,
+            timeline=self.timeline,
+            on_strike=on_strike,
+        )
+        self.logs = Logs(key.run, pool, commands, self.changes.notify)
         handlers: dict[str, Handler] = {
-            Join.KIND: admission.answer,
             Heartbeat.KIND: heartbeats.answer,
-            LeaseRequest.KIND: submissions.answer_request,
-            Submission.KIND: submissions.answer_submission,
-            JobRequest.KIND: validation.answer_request,
-            Verdict.KIND: validation.answer_verdict,
-            Log.KIND: logs.answer,
+            LeaseRequest.KIND: self._submissions.answer_request,
+            Submission.KIND: self._submissions.answer_submission,
+            JobRequest.KIND: self._validation.answer_request,
+            Verdict.KIND: self._validation.answer_verdict,
+            Log.KIND: self.logs.answer,
         }
-
-        def on_order() -> None:
-            save()
-            changes.notify()
-
-        def hand_out() -> None:
-            validation.hand_out()
-            submissions.hand_out()
-            save()
-
-        #: Gives work to the members that are waiting for some.
-        self.hand_out = hand_out
+        if answer_join:
+            handlers[Join.KIND] = answer_join
         self.answer = Dispatch(key, handlers, save).answer
-        self.relays = build_relays(swarm, pool, self.answer, trusted_relays, admission.admits_relay)
-        self.control = Control(pool, review, commands, logs, tickets, on_order)
+
+    def hand_out(self) -> None:
+        """Give work to the members that are waiting for some."""
+        self._validation.hand_out()
+        self._submissions.hand_out()
+        self._save()
+
+    def note_change(self) -> None:
+        """Save and act on a change to the pipeline that no member's RPC has made."""
+        self._save()
+        self.changes.notify()

@@ -3,11 +3,11 @@
 import asyncio
 
 from node.errors import Refused
-from node.proof.rollouts import read_groups
+from node.proof.group_files import GroupFiles
 from node.protocol.envelope import RunKey, verify
 from node.protocol.fields import digest_of
 from node.protocol.pool import Lease, LeaseRequest, Message, Submission
-from node.protocol.run import OpenStep, Recipe
+from node.protocol.run import OpenStep
 from node.runtime.concurrency import Condition
 from trainer.metrics.timeline import Timeline
 from trainer.pool.intake import Intake
@@ -19,12 +19,12 @@ from trainer.service.long_polls import LongPolls
 
 
 class Submissions:
-    """`changes` is notified when there may be new work to hand out."""
+    """Answers a worker's RPCs. `changes` is notified when there may be new work to hand out."""
 
     def __init__(
         self,
         key: RunKey,
-        recipe: Recipe,
+        files: GroupFiles,
         pool: Pool,
         scheduler: LeaseScheduler,
         steps: Steps,
@@ -33,28 +33,28 @@ class Submissions:
         timeline: Timeline,
     ) -> None:
         self._key = key
-        self._recipe = recipe
+        self._files = files
         self._pool = pool
         self._scheduler = scheduler
         self._steps = steps
         self._intake = intake
         self._changes = changes
         self._timeline = timeline
-        self._held = LongPolls[tuple[OpenStep, range]]()
+        self._polls = LongPolls[tuple[OpenStep, range]]()
 
     def hand_out(self) -> None:
         for key, lease in self._scheduler.match().items():
-            self._held.answer(key, (self._steps.open_step(lease.step), lease.slots))
+            self._polls.answer(key, (self._steps.open_step(lease.step), lease.slots))
 
-    async def answer_request(self, call: IncomingRpc) -> Message:
-        request = verify(call.record, LeaseRequest, self._key.run)
+    async def answer_request(self, rpc: IncomingRpc) -> Message:
+        request = verify(rpc.record, LeaseRequest, self._key.run)
         key, body = request.signer, request.body
-        if not self._held.has(request):
+        if not self._polls.has(request):
             self._pool.take_request(key, body.sequence)
             self._scheduler.ask(key, body.made, body.at_once)
-            self._held.hold(request)
+            self._polls.hold(request)
             self._changes.notify()
-        if given := await self._held.wait(key):
+        if given := await self._polls.wait(key):
             open_step, slots = given
             is_practice = bool(self._pool.practising(key, "inference"))
             reply = Lease(request.digest, open_step, slots.start, len(slots), "", is_practice)
@@ -62,14 +62,15 @@ class Submissions:
             reply = Lease(request.digest, None, why=self._scheduler.why_none(key))
         return Message((self._key.sign(reply).raw,))
 
-    async def answer_submission(self, call: IncomingRpc) -> Message:
-        submission = verify(call.record, Submission, self._key.run)
+    async def answer_submission(self, rpc: IncomingRpc) -> Message:
+        submission = verify(rpc.record, Submission, self._key.run)
         receipt = self._intake.screen(submission)
         if not receipt:
             body = submission.body
-            if len(call.files) != 1 or digest_of(parquet := call.files[0]) != body.parquet:
+            if [digest_of(file) for file in rpc.files] != [body.parquet]:
                 raise Refused("damaged", "the Parquet file is not the one that was signed")
-            groups = await asyncio.to_thread(read_groups, parquet, body.slots, self._recipe)
+            (parquet,) = rpc.files
+            groups = await asyncio.to_thread(self._files.read, parquet, body.slots)
             receipt = self._intake.receive(submission, parquet, groups)
             self._timeline.extend("generation", body.step)
             self._changes.notify()

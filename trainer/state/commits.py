@@ -17,7 +17,10 @@ _LAST_FILE = ".metadata"
 
 
 class Commits:
-    """`save` has the learner write a state of so many `parameters` to a folder."""
+    """Writes saved states, and decides which of them stay.
+
+    `save` has the learner write a state of so many `parameters` to a folder.
+    """
 
     def __init__(
         self, results: Results, database: Database, save: Callable[[Path], None], parameters: int
@@ -44,7 +47,7 @@ class Commits:
         self._sound = step
 
     async def write(self, step: int) -> None:
-        """It counts only after `commit`. Weights that have yet to train displace none that have."""
+        """Save, to count after `commit`. Weights that have yet to train displace none that have."""
         if step > self._written:
             if self._earlier is None or self.saved <= self._sound:
                 self._earlier = self.saved
@@ -63,7 +66,7 @@ class Commits:
         return step
 
     def go_back(self) -> None:
-        """To the earlier state, unless the commit's weights have given a finite update."""
+        """Return to the earlier state, unless the commit's weights have given a finite update."""
         if self.saved > self._sound and self._earlier is not None:
             self._database.advance(saved=self._earlier)
             self._written = self._earlier

@@ -16,18 +16,19 @@ from typing import Any
 import msgspec
 
 from node.errors import DiskFull, Unavailable, UserError
-from node.proof.rollouts import Group
-from node.protocol.envelope import Signed, verify
+from node.proof.group_files import GroupFiles
+from node.protocol.envelope import verify
 from node.protocol.fields import encode
+from node.protocol.findings import Check
 from node.protocol.ledger import COUNTS
 from node.protocol.pool import Invite, Submission
 from node.protocol.run import Policy
 from node.runtime.disk import block_for_room, try_a_write
 from node.runtime.hardware import is_on_network
 from trainer.pool.batches import AcceptedGroup
-from trainer.pool.groups import PendingSubmission
+from trainer.pool.groups import GroupState, PendingSubmission
 from trainer.pool.member import Member
-from trainer.pool.pipeline import Pipeline
+from trainer.pool.pipeline import DurableState, Pipeline
 
 _VERSION = 2
 _SCHEMA = f"""
@@ -49,8 +50,9 @@ _KEPT_STEPS = 32
 
 
 class RunPosition(msgspec.Struct):
-    """`saved` is the committed step, and `signed` the last for which a manifest may exist.
+    """How far a run has come.
 
+    `saved` is the committed step, and `signed` the last for which a manifest may exist.
     `versions` are the published manifests from the base on.
     """
 
@@ -67,14 +69,14 @@ class _Waiting(msgspec.Struct):
 
     invite: Invite
     doubt: str
+    #: By slot: None while a group awaits its verdict, and then the validator that accepted it.
     kept: dict[int, str | None]
     logprobs: dict[int, bytes] = {}
     setup: str | None = None
     is_practice: bool = False
+    doubted_check: Check = Check.NONE
 
 
-#: From a submission and its Parquet file to its groups.
-ReadGroups = Callable[[Signed[Submission], bytes], list[Group]]
 _Statements = Callable[[], object]
 
 
@@ -83,12 +85,14 @@ class _Unwritten(DiskFull, Unavailable):
 
 
 class Database:
+    """One run's SQLite file. `progress` is always what it holds."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._is_closed = False
         self._lack = ""
         try:
-            self._db = sqlite3.connect(path)
+            self._db = self._connect()
             ((version,),) = self._db.execute("PRAGMA user_version")
             if version > _VERSION:
                 raise UserError(f"{path} has format {version}, from a newer release; upgrade")
@@ -104,25 +108,29 @@ class Database:
             raise UserError(f"cannot open {path} ({error}); restore it from a backup") from error
         self.progress = msgspec.msgpack.decode(row[0], type=RunPosition) if row else RunPosition()
 
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(self._path)
+
     def close(self) -> None:
         self._is_closed = True
         self._db.close()
 
-    def restore(self, pipeline: Pipeline, policies: Iterable[Policy], read: ReadGroups) -> None:
+    def resume(self, pipeline: Pipeline, policies: Iterable[Policy], files: GroupFiles) -> None:
         """Go back to the commit, whose policy is the last of these, and fill a new pipeline."""
+        state = pipeline.durable
         self.advance()
         forget = "DELETE FROM trained WHERE step > ?"
         self._write(partial(self._db.execute, forget, (self.progress.saved,)), durable=True)
-        pipeline.batches.resume(policies, self.progress.slots_from)
-        pipeline.pool.take_back(self._members())
+        state.pool.take_back(self._members())
         for step, key, filled in self._db.execute("SELECT step, key, filled FROM slots"):
-            pipeline.slots.fill(key, step, filled)
+            state.slots.fill(key, step, filled)
         for step, key, allowed in self._db.execute("SELECT step, key, allowed FROM allowances"):
-            pipeline.slots.allow(key, step, allowed)
-        pipeline.slots.edited.clear()
-        pipeline.intake.take_back(
-            (each, read(each.record, each.parquet)) for each in self._waiting()
+            state.slots.allow(key, step, allowed)
+        state.slots.edited.clear()
+        waiting = (
+            (each, files.read(each.parquet, each.record.body.slots)) for each in self._waiting()
         )
+        pipeline.resume(policies, self.progress.slots_from, waiting)
 
     def _members(self) -> Iterator[Member]:
         trained = dict(self._db.execute("SELECT key, COUNT(*) FROM trained GROUP BY key"))
@@ -134,24 +142,22 @@ class Database:
     def _waiting(self) -> Iterator[PendingSubmission]:
         query = "SELECT record, parquet, state FROM submissions JOIN waiting USING (digest)"
         for raw, parquet, stored in self._db.execute(f"{query} ORDER BY submissions.rowid"):
-            record, state = (
-                verify(raw, Submission, run=None),
-                msgspec.msgpack.decode(stored, type=_Waiting),
-            )
+            waiting = msgspec.msgpack.decode(stored, type=_Waiting)
             yield PendingSubmission(
-                record,
-                state.invite,
-                parquet,
-                0.0,
-                state.doubt,
-                state.kept,
-                logprobs=state.logprobs,
-                setup=state.setup,
-                is_practice=state.is_practice,
+                record=verify(raw, Submission, run=None),
+                invite=waiting.invite,
+                parquet=parquet,
+                setup=waiting.setup,
+                is_practice=waiting.is_practice,
+                doubt=waiting.doubt,
+                doubted_check=waiting.doubted_check,
+                states=dict.fromkeys(waiting.kept, GroupState.RECEIVED),
+                accepted_by={slot: key for slot, key in waiting.kept.items() if key is not None},
+                logprobs=waiting.logprobs,
             )
 
     def take_over(self, earlier: "Database") -> None:
-        """For a successor, whose ledger begins anew: the other's commit, members and bans.
+        """Copy another run's commit, members and bans, for a successor whose ledger begins anew.
 
         Counts carry over only where the other's ledger has yet to tell of them.
         """
@@ -166,26 +172,26 @@ class Database:
         self._write(write, durable=True)
         self.advance(saved=earlier.progress.saved, slots_from=earlier.progress.saved)
 
-    def record(self, pipeline: Pipeline) -> None:
+    def record(self, state: DurableState) -> None:
         """Write what has been edited."""
-        if pipeline.pool.edited or pipeline.slots.edited or pipeline.journal.edited:
-            self._write_with_edits(lambda: None, pipeline, durable=False)
+        if state.is_edited:
+            self._write_with_edits(lambda: None, state, durable=False)
 
-    def append(self, number: int, entry: bytes, pipeline: Pipeline) -> None:
+    def append(self, number: int, entry: bytes, state: DurableState) -> None:
         """A public entry, with the members that it tells of. Two of one number would be a fork."""
         insert = partial(self._db.execute, "INSERT INTO entries VALUES (?, ?)", (number, entry))
-        self._write_with_edits(insert, pipeline, durable=True)
+        self._write_with_edits(insert, state, durable=True)
 
     def entries(self) -> Iterator[bytes]:
         return (entry for (entry,) in self._db.execute("SELECT entry FROM entries ORDER BY number"))
 
-    def consume(self, step: int, batch: Iterable[AcceptedGroup], pipeline: Pipeline) -> None:
+    def consume(self, step: int, batch: Iterable[AcceptedGroup], state: DurableState) -> None:
         """These groups made the policy of this step. The primary key refuses a second use."""
         rows = [(accepted.key, accepted.step, accepted.group.slot, step) for accepted in batch]
         for key, *_ in rows:
-            pipeline.pool.edit(key).count(trained_on=1)
+            state.pool.edit(key).count(trained_on=1)
         insert = partial(self._db.executemany, "INSERT INTO trained VALUES (?, ?, ?, ?)", rows)
-        self._write_with_edits(insert, pipeline, durable=False)
+        self._write_with_edits(insert, state, durable=False)
 
     def trained(self) -> Iterator[tuple[str, int, int]]:
         """The key, step and slot of each group in the weights."""
@@ -208,9 +214,9 @@ class Database:
         self._write(write, durable=True)
         self.progress = progress
 
-    def _write_with_edits(self, more: _Statements, pipeline: Pipeline, durable: bool) -> None:
+    def _write_with_edits(self, more: _Statements, state: DurableState, durable: bool) -> None:
         """All edits go into the same transaction, as credit and its cause belong together."""
-        pool, slots, journal = pipeline.pool, pipeline.slots, pipeline.journal
+        pool, slots = state.pool, state.slots
 
         def write() -> None:
             for key in pool.edited:
@@ -222,13 +228,12 @@ class Database:
                 )
                 if filled := slots.filled(key, step):
                     self._db.execute("REPLACE INTO slots VALUES (?, ?, ?)", (step, key, filled))
-            for digest, submission in journal.edited.items():
+            for digest, submission in state.groups.edited.items():
                 self._write_submission(digest, submission)
             more()
 
         self._write(write, durable)
-        for edited in (pool.edited, slots.edited, journal.edited):
-            edited.clear()
+        state.mark_written()
 
     def _write_member(self, key: str, member: Member | None) -> None:
         if member:
@@ -237,24 +242,22 @@ class Database:
             self._db.execute("DELETE FROM members WHERE key = ?", (key,))
 
     def _write_submission(self, digest: str, submission: PendingSubmission) -> None:
-        if not submission.kept:
+        if not submission.states:
             for table in ("submissions", "waiting"):
                 self._db.execute(f"DELETE FROM {table} WHERE digest = ?", (digest,))
             return
-        logprobs = {n: each for n, each in submission.logprobs.items() if n in submission.kept}
-        state = encode(
-            _Waiting(
-                submission.invite,
-                submission.doubt,
-                submission.kept,
-                logprobs,
-                submission.setup,
-                submission.is_practice,
-            )
+        waiting = _Waiting(
+            invite=submission.invite,
+            doubt=submission.doubt,
+            kept={slot: submission.accepted_by.get(slot) for slot in submission.states},
+            logprobs={n: each for n, each in submission.logprobs.items() if n in submission.states},
+            setup=submission.setup,
+            is_practice=submission.is_practice,
+            doubted_check=submission.doubted_check,
         )
-        if not self._db.execute(
-            "UPDATE waiting SET state = ? WHERE digest = ?", (state, digest)
-        ).rowcount:
+        state = encode(waiting)
+        update = "UPDATE waiting SET state = ? WHERE digest = ?"
+        if not self._db.execute(update, (state, digest)).rowcount:
             self._db.execute("INSERT INTO waiting VALUES (?, ?)", (digest, state))
             row = (digest, submission.record.raw, submission.parquet)
             self._db.execute("INSERT INTO submissions VALUES (?, ?, ?)", row)

@@ -34,7 +34,7 @@ from node.runtime.folders import link_folder
 from node.transfer.blobs import Blobs
 from node.transfer.checkpoints import Checkpoints
 from trainer.pool.member import Member
-from trainer.pool.review import Strike
+from trainer.pool.slashing import Strike
 from trainer.state.strikes import ANY_DIGEST, DraftEvidence, StrikeFiles, tolerating
 
 # For all earlier strikes together: enough for a slash whose every group had another policy.
@@ -44,8 +44,9 @@ log = logging.getLogger(__name__)
 
 
 class EvidenceStore:
-    """`strikes` takes every strike, and `on_kept` hears of those that slash.
+    """Writes the evidence of each slash to a folder.
 
+    `strikes` takes every strike, and `on_kept` hears of those that slash.
     It keeps up to `keep` checkpoints for slashes and, unless that is 0, a few for earlier strikes.
     """
 
@@ -80,21 +81,22 @@ class EvidenceStore:
             with tolerating(f"keep all the evidence against {short(key)}"):
                 if strike.is_first:
                     await asyncio.to_thread(self._strikes.clear, key)
-                await (
-                    self._keep_slash(strike, path) if strike.slashes else self._keep_strike(strike)
-                )
+                if strike.slashes:
+                    await self._keep_slash(strike, path)
+                else:
+                    await self._keep_strike(strike)
             with tolerating("keep the checkpoints of strikes"):
-                await self._hold_checkpoints(strike.submission.record.body.manifest)
+                await self._hold_checkpoints(strike.submission.manifest)
             if strike.slashes:
                 self._on_kept(strike.member, path)
             self.strikes.task_done()
 
     async def _keep_strike(self, strike: Strike) -> None:
-        manifest, draft = strike.submission.record.body.manifest, await self._gather(strike)
+        manifest, draft = strike.submission.manifest, await self._gather(strike)
         await asyncio.to_thread(self._strikes.add, strike.member, manifest, draft)
 
     async def _keep_slash(self, slash: Strike, path: Path) -> None:
-        key, manifest = slash.member.invite.key, slash.submission.record.body.manifest
+        key, manifest = slash.member.invite.key, slash.submission.manifest
         await asyncio.to_thread(self._write, await self._gather(slash), path)
         earlier = [each.manifest for each in self._strikes.of(key)]
         await asyncio.to_thread(self._strikes.clear, key)
@@ -119,13 +121,14 @@ class EvidenceStore:
         assignments = Assignments(run.digest, recipe_of(run), fetch, self._blobs.manifest)
         await assignments.of(invite, body.step, body.slots, body.manifest)
         evidence = Evidence(
-            b"",
-            b"",
-            manifest.raw,
-            submission.raw,
-            strike.submission.parquet,
-            tuple(pages.values()),
-            *((report.job.raw, report.verdict.raw) if report else ()),
+            run=b"",
+            accusation=b"",
+            manifest=manifest.raw,
+            submission=submission.raw,
+            parquet=strike.submission.parquet,
+            tasks=tuple(pages.values()),
+            job=report.job.raw if report else None,
+            verdict=report.verdict.raw if report else None,
         )
         return DraftEvidence(
             Accusation(accused, reason, submission.digest, invite, self._thresholds()), evidence
@@ -142,16 +145,16 @@ class EvidenceStore:
     def _bundle(self, slash: DraftEvidence, earlier: Iterable[DraftEvidence]) -> Evidence:
         """With as many of the earlier strikes, which come newest first, as a file may hold."""
 
-        def charged(draft: DraftEvidence) -> Evidence:
+        def signed(draft: DraftEvidence) -> Evidence:
             accusation = self._key.sign(replace(draft.accusation, reason=slash.accusation.reason))
             return replace(draft.evidence, accusation=accusation.raw)
 
-        whole = replace(charged(slash), run=self._run.raw)
+        whole = replace(signed(slash), run=self._run.raw)
         # A longer list takes two more bytes to announce.
         pages, room = set(whole.tasks), MAX_EVIDENCE_SIZE - len(encode(whole)) - 2
         for draft in earlier:
             new = tuple(page for page in draft.evidence.tasks if page not in pages)
-            strike = replace(charged(draft), tasks=new)
+            strike = replace(signed(draft), tasks=new)
             size = len(encode(strike))
             if size <= room and len(whole.earlier) < MAX_EARLIER_STRIKES:
                 whole, room = replace(whole, earlier=(strike, *whole.earlier)), room - size

@@ -148,7 +148,7 @@ class RolloutStore:
                 "key": key,
                 "worker": self._name_of(key),
             }
-            parts = accepted.submission.parts.get(group.slot, {})
+            parts = accepted.grading.parts if accepted.grading else {}
             prompt = _packed(group.prompt)
             rows += [
                 {

@@ -3,6 +3,7 @@
 `benchmarks/trainer_memory.py` holds this against the peaks of real steps.
 """
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +11,10 @@ import torch
 
 from node.model.loading import empty_model, knows_attention, layers_of
 from node.model.logprobs import enough_tokens, training_precision
-from node.model.lora import plan_lora
+from node.model.lora import LoraSettings, plan_lora
 from node.model.memory.footprint import Footprint
 from node.model.prefix_tree import TREE_TOKENS
 from node.protocol.run import Precision
-from trainer.config import Config
 
 # A weight, its gradient and Adam's two moments, all in fp32.
 _STATE_BYTES = 16
@@ -28,8 +28,24 @@ _LORA_LOGITS = 1.25
 
 
 @dataclass(frozen=True)
+class TrainingLoad:
+    """The settings of a run that bear on its learner's memory."""
+
+    groups_per_step: int
+    updates_per_step: int
+    group_size: int
+    #: The longest prompt and completion.
+    prompt_tokens: int
+    answer_tokens: int
+    micro_batch_tokens: int
+    checkpoints_activations: bool
+    has_kl_term: bool
+    lora: LoraSettings | None
+
+
+@dataclass(frozen=True)
 class Peak:
-    """In bytes."""
+    """The bytes that one rank holds at the peak of a step."""
 
     #: Of the weights that learn.
     state: int
@@ -45,18 +61,16 @@ class Peak:
 
 
 class LearnerFootprint:
-    """For samples of at most `prompt` and `answer` tokens."""
+    """Estimates the memory that training the model in `folder` takes."""
 
     def __init__(
         self,
         folder: Path,
-        config: Config,
+        load: TrainingLoad,
         precision: Precision,
         device: torch.device,
-        prompt: int,
-        answer: int,
     ) -> None:
-        self._config, self._prompt, self._answer = config, prompt, answer
+        self._load = load
         outline = empty_model(folder, training_precision(precision, device), torch.device("meta"))
         self._footprint = Footprint.of(outline, device)
         self._enough = enough_tokens(device)
@@ -65,44 +79,45 @@ class LearnerFootprint:
         layers = layers_of(outline)
         self._layers = len(layers)
         self._parameters = outline.num_parameters()
-        self._adapter = plan_lora(config.lora, outline).parameters if config.lora else 0
+        self._adapter = plan_lora(load.lora, outline).parameters if load.lora else 0
         in_layers = {each for layer in layers for each in layer.parameters()}
         self._ends = self._parameters - sum(each.numel() for each in in_layers)
 
     def peak(self, ranks: int) -> Peak:
-        has_reference = bool(self._adapter or self._config.training.kl_coefficient)
-        reference = self._parameters * self._size * has_reference
+        has_frozen_copy = self._adapter or self._load.has_kl_term
+        reference = self._parameters * self._size if has_frozen_copy else 0
         state = (self._adapter or self._parameters) * _STATE_BYTES
         return Peak(
             state // ranks, reference // ranks, self._copies(ranks), self._activations(ranks)
         )
 
     def _copies(self, ranks: int) -> int:
-        size, rules = self._size, self._config.training
+        size = self._size
         layer, head = self._footprint.layer // size, self._footprint.end // size
         if self._adapter:
             # Only FSDP copies anything: the embedding, the head, two layers, and one on its way.
-            return (self._ends + 3 * layer) * size * (ranks > 1)
+            return (self._ends + 3 * layer) * size if ranks > 1 else 0
         if ranks > 1:
             # FSDP gathers the embedding and the head for a whole pass, and two layers at a time.
             # It has each one's gradient whole, and once more in fp32, before it scatters it.
-            ends = self._ends * size * (1 + bool(rules.kl_coefficient))
+            ends = self._ends * size * (2 if self._load.has_kl_term else 1)
             during = 2 * head * size + layer * (4 * size + 4)
             # The turn of the embedding and the head comes when the activations have gone.
             after = (self._ends + layer) * (2 * size + 4)
             return ends + max(during, after - self._activations(ranks))
         # The head's gradient is summed over the slices of logits before it joins the other's.
-        casts = layer * (1 if rules.activation_checkpointing else self._layers) * (size == 2)
+        cast_layers = 1 if self._load.checkpoints_activations else self._layers
+        casts = layer * cast_layers if size == 2 else 0
         return 12 * head + 2 * casts
 
     def _activations(self, ranks: int) -> int:
         footprint, tokens = self._footprint, self._pack_tokens(ranks)
-        checkpoints = self._config.training.activation_checkpointing
+        checkpoints = self._load.checkpoints_activations
         if self._adapter:
             return self._lora_activations(tokens)
         # One rank computes under autocast, where the hidden states between layers stay in fp32.
         state = footprint.state * (4 // self._size if ranks == 1 else 1)
-        states = tokens * state * (4 + self._layers * checkpoints)
+        states = tokens * state * (4 + self._layers if checkpoints else 4)
         # Our own attention makes its scores again in the backward pass.
         saved = tokens * footprint.layer_token if self._packs else footprint.working(tokens)
         earlier = 0 if checkpoints else _SAVED * saved * (self._layers - 1)
@@ -112,22 +127,23 @@ class LearnerFootprint:
 
     def _lora_activations(self, tokens: int) -> int:
         """The logits have gone by the time that the backward pass comes to a layer."""
-        footprint, checkpoints = self._footprint, self._config.training.activation_checkpointing
+        footprint, checkpoints = self._footprint, self._load.checkpoints_activations
         layer = tokens * footprint.layer_token if self._packs else footprint.working(tokens)
         states = tokens * footprint.state
         kept = self._layers * (states if checkpoints else _LORA_SAVED * layer)
-        in_a_layer = (_LORA_SAVED * checkpoints + _LORA_BACKWARD) * layer
+        in_a_layer = (_LORA_SAVED + _LORA_BACKWARD if checkpoints else _LORA_BACKWARD) * layer
         in_the_head = _LORA_LOGITS * footprint.logits + 4 * states
         return int(kept + 2 * states + max(in_a_layer, in_the_head))
 
     def _pack_tokens(self, ranks: int) -> int:
         """Of the largest pass. A small batch does not fill `micro_batch_tokens`."""
-        rules, samples = self._config.training, self._config.sampling.group_size
-        longest = self._prompt + self._answer
+        load = self._load
+        samples, prompt, answer = load.group_size, load.prompt_tokens, load.answer_tokens
+        longest = prompt + answer
         if not self._packs:
             return longest
-        tree = self._prompt + samples * self._answer
-        group = tree if self._answer <= self._prompt and tree <= TREE_TOKENS else samples * longest
-        share = -(-rules.groups_per_step // (rules.updates * ranks)) * group
+        tree = prompt + samples * answer
+        group = tree if answer <= prompt and tree <= TREE_TOKENS else samples * longest
+        share = math.ceil(load.groups_per_step / (load.updates_per_step * ranks)) * group
         largest = max(self._enough, tree) if self._enough else share
-        return max(longest, min(rules.micro_batch_tokens, share, largest))
+        return max(longest, min(load.micro_batch_tokens, share, largest))

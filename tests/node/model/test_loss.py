@@ -5,6 +5,7 @@ import torch
 
 from node.model.loss import Logprobs, compute_advantages, token_terms
 from trainer.config import TrainingConfig
+from trainer.learner.settings import loss_settings
 
 
 def test_advantages_are_standardised_within_the_group():
@@ -34,7 +35,7 @@ def test_every_clipping_branch(ratio, advantage, objective, has_gradient):
         Logprobs(new, old, reference, old, [1]),
         entropy,
         torch.tensor([advantage]),
-        TrainingConfig(),
+        loss_settings(TrainingConfig()),
     )
     terms.loss.backward()
     odds = math.exp(0.5) / ratio  # Of the reference to the policy.

@@ -1,5 +1,9 @@
 import pytest
 
+from node.errors import Refused, Unavailable
+from node.protocol.findings import Check
+from node.roles import worker
+from node.roles.outbox import Outbox
 from sim.virtual.faults import explore
 from sim.virtual.spec import load_plan
 from trainer.pool.intake import Intake
@@ -9,12 +13,18 @@ from trainer.state.database import Database
 
 
 def failures(seeds):
-    return ((seed, text) for seed, texts in explore(load_plan("friends"), seeds) for text in texts)
+    return [(seed, text) for seed, texts in explore(load_plan("friends"), seeds) for text in texts]
 
 
-@pytest.mark.parametrize("first", [0, 12, 24])
-def test_no_schedule_of_faults_does_harm(first):
-    assert list(failures(range(first, first + 12))) == []
+def test_no_schedule_of_faults_does_harm():
+    assert failures(range(8)) == []
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("first", range(0, 1000, 250))
+def test_a_thousand_schedules_do_no_harm(first):
+    assert failures(range(first, first + 250)) == []
 
 
 def forget_waiting_groups(monkeypatch):
@@ -22,11 +32,11 @@ def forget_waiting_groups(monkeypatch):
 
 
 def forget_filled_slots(monkeypatch):
-    def restore(database, pipeline, *more, restore=Database.restore):
-        restore(database, pipeline, *more)
+    def resume(database, pipeline, *more, resume=Database.resume):
+        resume(database, pipeline, *more)
         pipeline.slots._filled.clear()
 
-    monkeypatch.setattr(Database, "restore", restore)
+    monkeypatch.setattr(Database, "resume", resume)
     monkeypatch.setattr(Database, "consume", lambda *_: None)  # Its key would refuse a second use.
 
 
@@ -35,9 +45,26 @@ def wait_for_any_grader(monkeypatch):
     monkeypatch.setattr(Jobs, "expected", lambda jobs: list(jobs))
 
 
-def take_a_crash_for_a_marginal_group(monkeypatch):
-    monkeypatch.setattr("trainer.pool.review._is_the_validators_fault", lambda _: False)
-    monkeypatch.setattr("node.protocol.pool._MARGINAL_CHECKS", ("engine",))
+def let_a_validator_blame_its_crash_on_the_group(monkeypatch):
+    monkeypatch.setattr("node.roles.validator.Check", type("Check", (), {"ENGINE": Check.TOPLOC}))
+
+
+def let_a_worker_generate_with_the_policy_that_it_has(monkeypatch):
+    def begin(outbox, _, begin=Outbox.begin):
+        return [each for policy in outbox.policies for each in begin(outbox, policy)]
+
+    monkeypatch.setattr(Outbox, "begin", begin)
+
+
+def let_a_worker_end_with_its_engine(monkeypatch):
+    async def repeat(_, work):
+        while True:
+            try:
+                await work()
+            except (Refused, Unavailable):
+                await worker.asyncio.sleep(1)
+
+    monkeypatch.setattr(worker.Worker, "_repeat", repeat)
 
 
 @pytest.mark.parametrize(
@@ -46,11 +73,12 @@ def take_a_crash_for_a_marginal_group(monkeypatch):
         (forget_waiting_groups, "credit lost"),
         (forget_filled_slots, "credited twice"),
         (wait_for_any_grader, "hang"),
-        (take_a_crash_for_a_marginal_group, "honest slash"),
+        (let_a_validator_blame_its_crash_on_the_group, "honest slash"),
+        (let_a_worker_generate_with_the_policy_that_it_has, "honest slash"),
+        (let_a_worker_end_with_its_engine, "crash"),
     ],
 )
 def test_it_finds_a_fault_that_is_put_back(monkeypatch, put_back, found):
-    plan = load_plan("friends")
-    schedules = explore(plan, range(40))
+    schedules = explore(load_plan("friends"), range(60))
     put_back(monkeypatch)
     assert any(text.startswith(found) for _, texts in schedules for text in texts)

@@ -112,7 +112,7 @@ def test_a_cheat_cannot_end_the_run_with_made_up_groups_that_escape_the_spot_che
     """The second finding is what a worker gets that understates its rewards."""
     escapes = 0
     for seed in range(20):
-        bench = Bench({"proven_after": 0}, lot=random.Random(seed).random, max_filtered_groups=4)
+        bench = Bench({"proven_after": 0}, rng=random.Random(seed).random, max_filtered_groups=4)
         cheat = bench.join()
         escapes += bench.submit(cheat, 0, 0, *[NONE] * 4) == "accepted"
         bench.judge(*finding)
@@ -162,7 +162,7 @@ def test_a_replayed_submission_never_counts_against_its_worker(bench):
 def test_a_proven_worker_and_an_uncertified_validator_cannot_end_the_run_together():
     bench = Bench({"proven_after": 0, "spot_check_rate": 1, "audit_rate": 0}, max_filtered_groups=2)
     worker, accomplice = bench.join(), bench.join("validator")
-    bench.review._stands = lambda *_: True  # It has done the prefill, and overlooks the rewards.
+    bench.audits.stands = lambda *_: True  # It has done the prefill, and overlooks the rewards.
     for slot in (0, 2):
         bench.submit(worker, 0, slot, NONE, NONE)
         bench.judge(by=accomplice)

@@ -29,7 +29,11 @@ def test_a_thousand_busy_members_cost_a_node_under_30_mb_a_day_and_lose_no_credi
 def test_a_slash_and_a_pardon_do_not_wait_for_the_rest_of_a_large_pools_news():
     bench, ledger, entries = with_ledger()
     key, *_ = (bench.join().public for _ in range(1000))
-    for act in (lambda: None, lambda: bench.review.ban(key, "why"), lambda: bench.pool.pardon(key)):
+    for act in (
+        lambda: None,
+        lambda: bench.slashing.ban(key, "why"),
+        lambda: bench.pool.pardon(key),
+    ):
         act()
         bench.wait(30)
         ledger.seal(0)

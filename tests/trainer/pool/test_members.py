@@ -99,7 +99,7 @@ def test_dead_keys_make_room_and_lose_nothing(monkeypatch, limit):
 
 def test_a_slashed_key_goes_on_counting_against_its_subnet_until_it_is_pardoned():
     bench = Bench(pool={"max_per_subnet": 1})
-    bench.review.ban((cheat := bench.join(subnet="a")).public, "banned")
+    bench.slashing.ban((cheat := bench.join(subnet="a")).public, "banned")
     bench.now += 46
     with refused("subnet-full"):
         bench.join(subnet="a")
@@ -113,6 +113,6 @@ def test_a_slashed_keys_invite_expires_when_the_head_stops_listing_its_ban():
     held = bench.pool.invite_to_send(first)
     for member in (first, *others):
         assert bench.pool.invites_from == 0
-        bench.review.ban(member.invite.key, "banned")
+        bench.slashing.ban(member.invite.key, "banned")
     sent = [bench.pool.invite_to_send(each) for each in (first, honest)]
     assert [each.bans >= bench.pool.invites_from for each in (held, *sent)] == [False, False, True]

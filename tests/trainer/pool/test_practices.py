@@ -38,7 +38,7 @@ def find(bench, mantissa, margin=0.0, by=None):
     """The certified validator measures these statistics in every group that waits."""
     statistics = Statistics(0, mantissa, mantissa, margin, 0)
     return bench.judge(
-        by=by, find=lambda g: judge(statistics, g.token_count, bench.review.thresholds)
+        by=by, find=lambda g: judge(statistics, g.token_count, bench.practices.thresholds)
     )
 
 
@@ -133,7 +133,7 @@ def test_an_unlike_device_is_turned_away_until_the_owner_widens(
     with closing(Database(tmp_path / "db")) as database:
         bench.restart(database)
         assert trust(bench, key) == "failed practice"
-        bench.review.practices.widen(key.public)
+        bench.practices.widen(key.public)
         bench.restart(database)
     bench.join(key=key, setup="a")
     for _ in range(2):
@@ -144,7 +144,7 @@ def test_an_unlike_device_is_turned_away_until_the_owner_widens(
 def test_wider_thresholds_in_the_config_give_another_try(bench, tmp_path):
     work(bench, key := bench.join(setup="a"), 8, 0.9)
     with closing(Database(tmp_path / "db")) as database:
-        database.record(bench.pipeline)
+        database.record(bench.durable)
         wider = Bench({"thresholds": PROFILES["bf16"]})
         wider.restart(database)
     assert trust(wider, key) == "practising"
@@ -156,8 +156,8 @@ def test_no_thresholds_are_widened_for_what_rounding_cannot_explain(bench, found
     assert (bench.judge(find=lambda _: found) if found else find(bench, 0.03, margin=3.0)) == []
     assert "widen" not in describe_member(bench.pool, key.public)["activity"]
     with pytest.raises(UserError, match="more than rounding explains"):
-        bench.review.practices.widen(key.public)
-    assert bench.review.thresholds == PROFILES["fp16"]
+        bench.practices.widen(key.public)
+    assert bench.practices.thresholds == PROFILES["fp16"]
 
 
 def test_a_marginal_group_only_starts_the_row_again(bench):
@@ -248,8 +248,8 @@ def test_marginal_groups_only_turn_away_a_device_that_was_always_near_the_limit(
     assert bool(work(bench, key, 6, 0.8)) == is_slashed
     if not is_slashed:
         assert trust(bench, key) == "failed practice"
-        bench.review.practices.widen(key.public)
-        assert judge(Statistics(0, 0.8, 0.8, 0, 0), TOKENS, bench.review.thresholds).check == ""
+        bench.practices.widen(key.public)
+        assert judge(Statistics(0, 0.8, 0.8, 0, 0), TOKENS, bench.practices.thresholds).check == ""
 
 
 def test_a_certified_validator_slashes_by_statistics_only_a_device_that_it_has_agreed_with(bench):

@@ -1,6 +1,5 @@
 """What the pool makes of rewards that differ, and of those that the owner gives."""
 
-import dataclasses
 from contextlib import closing
 
 import pytest
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 from node.proof.rollouts import Group
 from tests.support.bench import NONE, SIGNAL, Bench
 from tests.support.network import RECIPE
+from trainer.pool.groups import Grading
 from trainer.state.database import Database
 
 
@@ -39,10 +39,11 @@ def test_users_code_is_never_fraud(grader, check, dropped_for):
 def grade(bench, *rewards):
     """None stands for a function that failed."""
     (pending,) = bench.jobs.ungraded()
-    pairs = [*zip(pending.groups, rewards, strict=True)]
-    pending.submission.metrics = {group.slot: [("rewards/a", 1.0)] for group in pending.groups}
-    pending.submission.parts = {g.slot: {} if each is None else {"a": each} for g, each in pairs}
-    bench.review.graded(pending, [dataclasses.replace(g, rewards=each or ()) for g, each in pairs])
+    gradings = [
+        Grading(each or (), {} if each is None else {"a": each}, [("rewards/a", 1.0)])
+        for each in rewards
+    ]
+    bench.triage.graded(pending, gradings)
 
 
 def test_the_owners_rewards_decide_and_a_failed_group_earns_credit_but_ends_no_run():
@@ -75,7 +76,7 @@ def test_a_group_that_a_worker_could_not_grade_is_dropped_and_both_sides_are_tol
     failed = [Group(n, (), (), (), failure="it was stopped") for n in range(40)]
     bench.hand_in(worker := bench.join(), 0, failed)
     (receipt,) = bench.member(worker).receipts.values()
-    assert receipt.reason == "grading-failed: it was stopped"
+    assert (receipt.check, receipt.reason) == ("grading-failed", "grading-failed: it was stopped")
     assert f"dropped a group of node: {receipt.reason}" in caplog.text
     assert (bench.totals(worker).rejected, bench.member(worker).trust.score) == (40, 0)
 

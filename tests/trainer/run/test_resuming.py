@@ -1,4 +1,4 @@
-"""Which run a config opens, with the real `Rank0` deriving the recipes."""
+"""Which run a config opens, with the real `Preparer` deriving the recipes."""
 
 import json
 import os

@@ -4,6 +4,7 @@ import pytest
 
 from node.errors import Unavailable
 from node.net.peers import Peer
+from node.proof.group_files import GroupFiles
 from node.protocol.envelope import RunKey
 from node.protocol.fields import encode
 from node.protocol.pool import Invite, JobRequest, MemberStatus, Message
@@ -15,7 +16,10 @@ from tests.support.bench import Bench
 from tests.support.network import RECIPE, heartbeat
 from tests.support.waiting import eventually, refused
 from tests.support.weights import checkpoint
+from trainer.service.admission import Admission
+from trainer.service.control import Control
 from trainer.service.owner import OwnerService
+from trainer.service.relays import build_relays
 
 
 class Scene:
@@ -23,8 +27,20 @@ class Scene:
         self.loopback, self.owner, self.manifest = loopback, owner, manifest
         self.tickets, self.bench = loopback.tickets(), Bench(pool={"public": False} | rules)
         key = RunKey(loopback.key, loopback.run.digest)
-        self.service = OwnerService(
-            key, owner.swarm, self.bench.pipeline, self.tickets, (), list, print
+        bench, swarm = self.bench, owner.swarm
+        admission = Admission(key, swarm.run, swarm.heads, bench.pool, self.tickets)
+        self.service = service = OwnerService(
+            key, swarm.heads, bench.pipeline, GroupFiles(RECIPE), list, print, admission.answer
+        )
+        self.relays = build_relays(swarm, bench.pool, service.answer, (), admission.admits_relay)
+        self.control = Control(
+            bench.pool,
+            bench.practices,
+            bench.slashing,
+            bench.commands,
+            service.logs,
+            self.tickets,
+            service.note_change,
         )
         owner.serve(answer=self.service.answer)
 
@@ -95,7 +111,7 @@ async def test_a_members_invite_or_call_is_of_no_use_to_a_stranger_even_through_
     stranger.client.show_invite((await scene.join(member)).need(Invite).raw)
     await scene.gets_nothing(stranger, scene.owner, relay)
     calls = {Join(PROTOCOL, ""): "wrong-signer", JobRequest(1): "not-invited"}
-    async with background(scene.service.relays.attend()):
+    async with background(scene.relays.attend()):
         await eventually(lambda: relay.swarm.contact.rpc_queue.attached)
         for body, reason in calls.items():
             message = encode(Message((member.caller.sign(body).raw,)))
@@ -110,7 +126,7 @@ async def test_a_members_invite_or_call_is_of_no_use_to_a_stranger_even_through_
 async def test_a_holder_that_never_sent_a_heartbeat_can_be_banned_and_then_sees_no_more(scene):
     lurker, member = await scene.member("relay"), await scene.member()
     assert member.meets(lurker).swarm.peers.ready("relay")
-    await scene.service.control.act("ban", lurker.key.public[:12])
+    await scene.control.act("ban", lurker.key.public[:12])
     scene.owner.publisher.announce(banned=tuple(scene.bench.pool.banned))
     assert not member.meets(scene.owner).swarm.peers.ready("relay")
     await scene.gets_nothing(lurker, scene.owner)

@@ -7,6 +7,7 @@ import pytest
 
 from node.errors import Unavailable
 from node.net.peers import Peer
+from node.proof.group_files import GroupFiles
 from node.protocol.envelope import RunKey, verify
 from node.protocol.fields import encode
 from node.protocol.pool import JobRequest, LeaseRequest, Message, Refusal, open_message
@@ -35,20 +36,11 @@ async def owner(loopback, bench):
     owner, key = await loopback.owner(), RunKey(loopback.key, loopback.run.digest)
     await owner.publish(checkpoint(0, 1000), 0)
     owner.service = service = OwnerService(
-        key, owner.swarm, bench.pipeline, loopback.tickets(), (), lambda: None, print
+        key, owner.swarm.heads, bench.pipeline, GroupFiles(RECIPE), lambda: None, print
     )
     ledger = Ledger(key, bench.pool, [], print, lambda: bench.now)
-    parts = (
-        bench.steps,
-        bench.pool,
-        bench.commands,
-        ledger,
-        lambda: bench.review.thresholds,
-        (),
-        (),
-    )
     owner.keeper = HeadPublisher(
-        owner.publisher, *parts, service.timeline, service.changes, service.hand_out
+        owner.publisher, service, bench.steps, bench.pool, bench.commands, bench.practices, ledger
     )
     return owner.serve(answer=service.answer)
 
@@ -101,7 +93,7 @@ async def test_a_peer_with_no_ledger_serves_members_but_not_the_first_of_65_bann
 
     assert await probe(cheat)
     for key in (cheat.key, *(bench.join() for _ in range(MAX_BANNED))):
-        bench.review.ban(key.public, "banned")
+        bench.slashing.ban(key.public, "banned")
     owner.keeper.sign()
     assert cheat.key.public not in peer.meets(owner).swarm.bans
     with pytest.raises(Unavailable, match="the invite has expired"):

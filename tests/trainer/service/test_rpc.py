@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from node.net.rpc import PeerRoute, RpcClient
+from node.proof.group_files import GroupFiles
 from node.proof.rollouts import write_groups
 from node.protocol.envelope import RunKey, verify
 from node.protocol.fields import digest_of, encode
@@ -42,7 +43,7 @@ async def owner(loopback, tiny):
     config = replace(tiny_config(), pool=PoolConfig(public=True))
     owner.pipeline = pipeline = Pipeline(config, loopback.run, b"", [], time.monotonic)
     owner.service = OwnerService(
-        key, owner.swarm, pipeline, loopback.tickets(), (), lambda: None, print
+        key, owner.swarm.heads, pipeline, GroupFiles(tiny.recipe), lambda: None, print
     )
     manifest = await owner.publish(read_files(tiny.folder), 0)
     pipeline.steps.publish(Policy(0, manifest.digest))
@@ -133,9 +134,8 @@ async def test_a_worker_keeps_its_groups_while_the_owner_is_busy(
     parts = (node.caller, node.member, Status("key", "worker"), node.meets(owner).swarm.heads)
     work = (
         SimpleNamespace(of=assign),
-        tiny.sampling,
+        GroupFiles(tiny.recipe),
         tiny.compute.generator,
-        SimpleNamespace(passed=True),
     )
     async with background(Worker(*parts, node.checkpoints, *work).run()):
         await eventually(lambda: owner.service.hand_out() or caplog.text.count("busy: ") >= 3)

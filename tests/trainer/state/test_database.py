@@ -20,7 +20,7 @@ def database(tmp_path):
 def trained(bench, database, worker, steps):
     for step in range(1, steps + 1):
         bench.train(worker)
-        database.consume(step, bench.batch, bench.pipeline)
+        database.consume(step, bench.batch, bench.durable)
 
 
 def test_going_back_keeps_credit_slots_and_slashes_but_forgets_what_was_trained_since(database):
@@ -43,7 +43,7 @@ def test_groups_that_await_a_verdict_a_batch_or_their_line_outlive_a_restart(dat
     worker = bench.join()
     bench.submit(worker, 0, 0, *[SIGNAL] * 4)
     bench.judge()
-    database.consume(1, bench.steps.take_batch()[0], bench.pipeline)
+    database.consume(1, bench.steps.take_batch()[0], bench.durable)
     bench.publish()
     bench.submit(worker, 1, 0, SIGNAL)
     bench.slots.allow(worker.public, 1, 2)
@@ -54,7 +54,7 @@ def test_groups_that_await_a_verdict_a_batch_or_their_line_outlive_a_restart(dat
     batch, figures = bench.steps.take_batch()
     assert [(each.step, each.group.slot) for each in batch] == [(0, 3), (1, 0), (1, 1)]
     assert (bench.totals(worker).accepted, figures["staleness"]) == (6, 1)
-    database.consume(2, batch, bench.pipeline)
+    database.consume(2, batch, bench.durable)
     assert list(database._waiting()) == []
 
 
@@ -66,14 +66,14 @@ def test_groups_of_an_orphaned_policy_earn_their_credit_and_never_train(database
     bench.restart(database)
     bench.judge()
     assert bench.totals(worker).accepted == 4
-    assert bench.batches._accepted == []
+    assert bench.batches._waiting == []
 
 
 def test_a_call_that_ends_after_the_trainer_gets_no_reply_and_no_traceback(database):
     bench = Bench()
     database.close()
     with pytest.raises(Unavailable, match="the trainer is stopping"):
-        database.record(bench.pipeline)
+        database.record(bench.durable)
 
 
 def test_a_newer_or_damaged_database_is_refused_and_left_alone(tmp_path):
@@ -108,10 +108,10 @@ def test_a_write_waits_for_room_and_none_follows_one_that_was_given_up(database,
     with waiting_for_room(), monkeypatch.context() as patch:
         patch.setattr("node.runtime.disk._LEAST_PAUSE", 0.01)
         patch.setattr("node.runtime.disk.log.warning", lambda *_: allow(1000))
-        database.append(0, entry, pipeline)
+        database.append(0, entry, pipeline.durable)
     allow(1)
     with pytest.raises(DiskFull):
-        database.append(1, entry, pipeline)
+        database.append(1, entry, pipeline.durable)
     allow(1000)
     with pytest.raises(Unavailable, match="is full"):
         database.advance(saved=1)

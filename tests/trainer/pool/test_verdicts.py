@@ -9,6 +9,7 @@ from node.protocol.findings import Check, Finding
 from node.protocol.tasks import GroupFile
 from sim.cheats.workers import QuantisedWeights
 from tests.support.bench import NONE, SIGNAL, Bench
+from trainer.pool.groups import GroupState
 from trainer.pool.trust import Trust
 
 
@@ -42,7 +43,7 @@ def test_a_new_key_is_checked_in_full_and_a_proven_one_by_lot_unless_it_may_be_t
     assert bench.totals(worker).accepted == 0
     bench.judge()
     bench.submit(worker, 0, 4, *[NONE] * 160, *[SIGNAL] * 20)
-    waiting = {pending.for_uncertified: len(pending.groups) for pending in bench.jobs}
+    waiting = {pending.state is GroupState.OFFERED: len(pending.groups) for pending in bench.jobs}
     assert waiting[False] == 20
     assert 25 < waiting[True] < 55
     assert bench.totals(worker).accepted == 4 + 160 - waiting[True]

@@ -1,0 +1,71 @@
+"""A simulated machine's line to the trainer, and what may go wrong on it."""
+
+import asyncio
+import random
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from node.errors import Unavailable
+from node.net.hedging import Rpc
+from node.protocol.pool import open_message
+from node.protocol.replies import RpcReply
+from sim.virtual.groups import real_size
+from sim.virtual.owner import VirtualTrainer
+from sim.virtual.spec import Machines
+
+LATENCY_SECONDS = 0.04
+# How long it takes a sender to find that nothing comes back.
+_TIMEOUT_SECONDS = 5.0
+
+
+@dataclass
+class Line:
+    """Carries a machine's RPCs to whichever trainer is up. `spawn` starts a task beside it."""
+
+    rates: Machines
+    subnet: str
+    trainer: Callable[[], VirtualTrainer]
+    rng: random.Random
+    spawn: Callable[[Coroutine[Any, Any, None]], object]
+    #: The longest that a relay keeps an RPC before it sends it again.
+    replay_seconds: float
+    #: `sim.virtual.faults` turns the rest on and off. The delay adds to the latency.
+    is_cut_off: bool = False
+    delay: float = 0.0
+    #: The chances that a reply is lost, and that a relay sends an RPC again later.
+    loss: float = 0.0
+    replay: float = 0.0
+
+    async def carry(self, rpc: Rpc) -> RpcReply:
+        while True:
+            with suppress(Unavailable):
+                return rpc.read(await self.exchange(rpc.message))
+
+    async def exchange(self, message: bytes) -> bytes:
+        """Send a message and wait for the reply. Raises `Unavailable` if either is lost."""
+        await self._travel(message, self.rates.megabits_up)
+        trainer = self.trainer()
+        if trainer.is_up and not self.is_cut_off:
+            if self.replay and self.rng.random() < self.replay:
+                self.spawn(self._replay(message))
+            with suppress(Unavailable):  # The trainer was killed before it had saved.
+                reply = await trainer.service.answer(message, self.subnet)
+                was_sent = trainer.is_up
+                await self._travel(reply, self.rates.megabits_down)
+                is_lost = self.is_cut_off or (self.loss and self.rng.random() < self.loss)
+                if was_sent and not is_lost:
+                    return reply
+        await asyncio.sleep(_TIMEOUT_SECONDS)
+        raise Unavailable("no reply came")
+
+    async def _travel(self, message: bytes, megabits: float) -> None:
+        size = sum(map(real_size, open_message(message).files))
+        await asyncio.sleep(LATENCY_SECONDS + self.delay + 8e-6 * size / megabits)
+
+    async def _replay(self, message: bytes) -> None:
+        await asyncio.sleep(self.rng.random() * self.rng.choice((0.001, 1)) * self.replay_seconds)
+        if self.trainer().is_up:
+            with suppress(Unavailable):
+                await self.trainer().service.answer(message, self.subnet)

@@ -1,0 +1,78 @@
+"""What a trainer leaves behind when its run finishes, or is stopped."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from node.net.heads import Heads
+from node.roles.ledger_copy import LedgerCopy
+from node.runtime import disk
+from node.runtime.files import write_atomically
+from node.runtime.folders import update_folder
+from node.transfer.checkpoints import Checkpoints
+from trainer.dashboard.board import Dashboard
+from trainer.metrics.events import Events
+from trainer.pool.batches import Batches
+from trainer.pool.members import Pool
+from trainer.pool.views import describe_member
+from trainer.publishing.heads import HeadPublisher
+from trainer.run.launch import ModelProcess
+from trainer.state.results import Results
+from trainer.state.rollouts import RolloutStore
+from trainer.state.strikes import tolerating
+
+
+@dataclass(frozen=True)
+class Closing:
+    """Closes a run's books: its last head, its ledger, its rollouts and its dashboard."""
+
+    results: Results
+    heads: Heads
+    head_publisher: HeadPublisher
+    ledger_copy: LedgerCopy
+    batches: Batches
+    rollouts: RolloutStore
+    dashboard: Dashboard
+
+    async def stop(self) -> None:
+        """For a run that may be resumed."""
+        with tolerating("bring the ledger up to date"):
+            self.head_publisher.seal()
+            await self.ledger_copy.catch_up()
+        await self._save("stopped")
+
+    async def finish(self, reason: str) -> None:
+        self.head_publisher.finish(reason)
+        assert self.heads.signed
+        write_atomically(self.results.last_head, self.heads.signed.raw)
+        await self.ledger_copy.catch_up()
+        self.batches.give_up()
+        await self._save("finished")
+
+    async def _save(self, state: str) -> None:
+        await self.rollouts.close(self.batches.step)
+        with tolerating("save the dashboard"):
+            await self.dashboard.save(self.results.folder / "dashboard.html", state)
+
+
+async def write_result(
+    results: Results, checkpoints: Checkpoints, manifest: str, process: ModelProcess
+) -> None:
+    """Write the last policy into the run's folder, as a model and any adapter."""
+
+    def write(policy: Path) -> None:
+        if lora_spec := results.lora_spec:
+            process.learner.export(policy, results.description, lora_spec, results.folder)
+        else:
+            update_folder(policy, results.folder / "model")
+
+    async with checkpoints.use(manifest) as policy:
+        await disk.wait_for_room(partial(asyncio.to_thread, write, policy), results.folder)
+
+
+def tell_of_result(events: Events, results: Results, pool: Pool, steps: int, reason: str) -> None:
+    adapter = results.folder / "adapter" if results.lora_spec else None
+    nodes = [describe_member(pool, key) for key in pool.members]
+    has_trained = not results.only_generates
+    events.finished(steps, reason, results.folder / "model", adapter, nodes, has_trained)

@@ -1,0 +1,46 @@
+"""From a run's config to the plain settings that `node.model` takes."""
+
+from node.model.logprobs import ScoringSettings
+from node.model.loss import LossSettings
+from node.model.memory.training import TrainingLoad
+from trainer.config import Config, TrainingConfig
+from trainer.learner.precision import choose_precision
+from trainer.learner.ranks import Ranks
+
+
+def loss_settings(rules: TrainingConfig) -> LossSettings:
+    return LossSettings(
+        kind=rules.loss,
+        clip_low=rules.clip_low,
+        clip_high=rules.clip_high,
+        ratio_cap=rules.ratio_cap,
+        corrects_for_sampler=rules.ratio == "sampler",
+        max_correction=rules.max_correction,
+        kl_coefficient=rules.kl_coefficient,
+        entropy_coefficient=rules.entropy_coefficient,
+    )
+
+
+def scoring_settings(config: Config, ranks: Ranks) -> ScoringSettings:
+    return ScoringSettings(
+        precision=choose_precision(config.precision, config.model),
+        temperature=config.sampling.temperature,
+        device=ranks.device,
+        ranks=ranks.count,
+        checkpoints_activations=config.training.activation_checkpointing,
+        seed=config.seed,
+    )
+
+
+def training_load(config: Config, prompt_tokens: int, answer_tokens: int) -> TrainingLoad:
+    return TrainingLoad(
+        groups_per_step=config.training.groups_per_step,
+        updates_per_step=config.training.updates,
+        group_size=config.sampling.group_size,
+        prompt_tokens=prompt_tokens,
+        answer_tokens=answer_tokens,
+        micro_batch_tokens=config.training.micro_batch_tokens,
+        checkpoints_activations=config.training.activation_checkpointing,
+        has_kl_term=config.training.kl_coefficient > 0,
+        lora=config.lora,
+    )

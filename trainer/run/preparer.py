@@ -1,0 +1,128 @@
+"""The parts of preparing a run that read the model or run the owner's code. It runs in a child."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+
+from msgspec import UNSET
+
+from node.engines.choice import EngineChoice
+from node.model.lora import plan_lora
+from node.model.portable import make_portable
+from node.protocol.episodes import EPISODE_VERSION
+from node.protocol.fields import Digest
+from node.protocol.run import GRADER_VERSION, Recipe, has_versions
+from node.rewards.capabilities import Capabilities
+from node.runtime.watchdog import patiently
+from trainer.config import Config
+from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Workload
+from trainer.learner.policy_files import rewrite
+from trainer.learner.precision import choose_precision
+from trainer.learner.saved_state import export_saved_state
+from trainer.learner.starting_model import StartingModel
+from trainer.lora_spec import LoraSpec
+from trainer.run.launch import MemoryShares
+from trainer.tasks.origin import SourceContents, contents_of_sources
+from trainer.tasks.prepare import prepare_tasks
+from trainer.tasks.prepared import Tasks
+from trainer.tasks.sources import load_problems
+
+
+class Preparer:
+    """Derives a run from its config, and writes the folders that it starts from. It trains nothing.
+
+    `seed` makes the model `tiny`.
+    """
+
+    def __init__(self, capabilities: Capabilities, seed: int) -> None:
+        self._capabilities = capabilities
+        self._seed = seed
+        self._models: dict[str, StartingModel] = {}
+
+    @patiently()  # It downloads, for hours if the model is large.
+    def identify_model(self, name: str, cache: Path) -> tuple[str, dict[str, Digest]]:
+        """A model's name with any revision, and the hash of each of its files."""
+        model = self._model(name)
+        return model.pinned_name, model.hashes(cache)
+
+    @patiently()
+    def identify_sources(self, config: Config) -> list[SourceContents]:
+        return contents_of_sources(config, self._capabilities)
+
+    @patiently()
+    def derive(
+        self, config: Config, description: Path, pages: Path, began: datetime
+    ) -> tuple[Recipe, Tasks]:
+        """Write the two folders. All that is wrong with the tasks shows by the end of this.
+
+        A chat template that prints the date takes that on which the run `began`.
+        """
+        os.environ["TOKENIZERS_PARALLELISM"] = "true"
+        by_owner = config.tasks.graded_by != "worker"
+        sets = [
+            load_problems(source, config.seed, self._capabilities, by_owner)
+            for source in config.tasks.sources
+        ]
+        starting = self._model(config.model)
+        lora = config.lora and plan_lora(config.lora, starting.outline, starting.hub_name)
+        chat = starting.chat(began)
+        tasks = prepare_tasks(config, sets, chat, starting.context, self._capabilities, pages)
+        has_episodes = any(each.plays for each in tasks.sources)
+        is_versioned = any(has_versions(each.reward) for each in tasks.sources)
+        recipe = Recipe(
+            model=starting.describe(description),
+            precision=choose_precision(config.precision, starting.place),
+            sampling=tasks.sampling,
+            sources=tasks.sources,
+            longest_prompt=tasks.longest_prompt,
+            targets=tasks.targets,
+            grader_version=GRADER_VERSION if is_versioned else UNSET,
+            downweights_tasks=True if config.training.no_signal_weight < 1 else UNSET,
+            lora=lora or UNSET,
+            owner_grades=True if tasks.answers and has_episodes else UNSET,
+            episode_version=EPISODE_VERSION if has_episodes else UNSET,
+        )
+        return recipe, tasks
+
+    def share_memory(
+        self,
+        config: Config,
+        recipe: Recipe,
+        engine: EngineChoice,
+        evaluates: bool,
+        has_run: bool,
+        has_workers: bool,
+    ) -> MemoryShares:
+        """Divide the device among the trainer's processes. Refuses a run that cannot fit."""
+        devices = Devices.here()
+        folder = self._model(config.model).folder
+        plan = MemoryPlan(folder, config, Workload.of(recipe), devices, engine, evaluates)
+        plan.check(has_run)
+        return MemoryShares(
+            validator=plan.choice_of(VALIDATOR, shares_spare=not has_workers),
+            evaluation=plan.choice_of(EVALUATION, shares_spare=not has_workers),
+            spare=max(0, plan.spare()),
+            is_on_gpu=devices.are_gpus,
+        )
+
+    def write_model(self, name: str, description: Path, folder: Path) -> None:
+        """Write a model as a policy of plain weights."""
+        rewrite(self._model(name).folder, description, folder)
+
+    def write_base(self, name: str, description: Path, lora_spec: LoraSpec) -> None:
+        """Write the base model of a LoRA run, which an exported adapter may name."""
+        self.write_model(name, description, lora_spec.base)
+        make_portable(lora_spec.base)
+
+    @patiently()
+    def write_saved_state(
+        self, state: Path, description: Path, folder: Path, lora_spec: LoraSpec | None
+    ) -> None:
+        """Write another run's saved weights as one model."""
+        export_saved_state(state, description, folder, lora_spec, merged=True)
+
+    def _model(self, name: str) -> StartingModel:
+        if name not in self._models:
+            model = StartingModel(name, self._seed)
+            self._models[name] = self._models[model.pinned_name] = model
+        return self._models[name]

@@ -1,0 +1,365 @@
+"""Builds the parts of a prepared run, each from those before it, and runs them until it ends."""
+
+import math
+import time
+from collections.abc import Coroutine, Iterator
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from node.network import Network
+from node.proof.group_files import GroupFiles
+from node.protocol.envelope import RunKey, Signed
+from node.protocol.ledger import LedgerEntry
+from node.protocol.run import Head, Policy
+from node.rewards.capabilities import Capabilities
+from node.roles.ledger_copy import LedgerCopy
+from node.runtime import disk
+from node.runtime.child import Child
+from node.runtime.concurrency import background
+from node.swarm import Swarm
+from node.transfer.checkpoints import Checkpoints
+from node.transfer.store import Store
+from trainer.children import Children
+from trainer.config import TINY_MODEL
+from trainer.dashboard.board import Dashboard
+from trainer.dashboard.samples import Samples
+from trainer.ending import Closing, tell_of_result, write_result
+from trainer.feed import Ending, Feed
+from trainer.grading import OwnerGrader
+from trainer.learning import Learning, NoLearning, OwnLearning
+from trainer.loop import TrainingLoop
+from trainer.metrics.evaluation import Evaluation
+from trainer.metrics.events import Events
+from trainer.pool.ledger import Ledger
+from trainer.pool.pipeline import DurableState, Pipeline
+from trainer.publishing.base_model import BaseOffer, revision_of
+from trainer.publishing.cumulative import CumulativeDeltas
+from trainer.publishing.heads import HeadPublisher
+from trainer.publishing.invitation import directions_to, invitation
+from trainer.publishing.policies import Policies
+from trainer.publishing.publisher import build_publisher
+from trainer.publishing.succession import announce_end, announce_final_heads
+from trainer.run.launch import ModelProcess
+from trainer.run.prepare import PreparedRun
+from trainer.service.admission import Admission
+from trainer.service.control import Control, open_control
+from trainer.service.grading import grade_submissions
+from trainer.service.own_members import OwnMember
+from trainer.service.owner import OwnerService
+from trainer.service.relays import build_relays, join_as_owner
+from trainer.state.commits import Commits
+from trainer.state.database import Database
+from trainer.state.evidence import EvidenceStore
+from trainer.state.kept import Best, KeptPolicies
+from trainer.state.rollouts import RolloutStore
+from trainer.state.strikes import tolerating
+from trainer.state.tickets import Tickets
+from trainer.state.transcripts import Transcripts
+
+# Kept whole beside the snapshot: the newest policy, and those that the validator is still checking.
+_SPARE_POLICIES = 3
+
+
+async def serve_run(
+    *,
+    run: PreparedRun,
+    network: Network,
+    swarm: Swarm,
+    process: Child[ModelProcess],
+    children: Children,
+    database: Database,
+    tickets: Tickets,
+    events: Events,
+    scratch: Path,
+    capabilities: Capabilities,
+    ended_heads: list[Signed[Head]],
+) -> Ending:
+    """Serve the run to its swarm, and train. `ended_heads` are those of the home's other runs."""
+    config, results, home = run.config, run.results, network.home
+    key = RunKey(home.key, swarm.run.digest)
+    own_members = children.workers
+    if config.pool.own_validator:
+        own_members = [children.validator, *own_members]
+
+    # The checkpoints. Whatever a worker or a validator may still need must stay available.
+    checkpoints = swarm.new_checkpoints(_SPARE_POLICIES)
+    keep = config.training.staleness_limit + 2
+    publisher = build_publisher(
+        home, swarm, checkpoints, keep, _base_offer(run), config.pool.public
+    )
+
+    # The pool, which decides, and what is kept of its groups.
+    pipeline = _build_pipeline(run, home.key.seed, children)
+    pool, steps, commands = pipeline.pool, pipeline.steps, pipeline.commands
+    rollouts = _open_rollouts(run, pipeline, database.progress.saved)
+    evidence = EvidenceStore(
+        folder=results.folder / "evidence",
+        keep=config.verification.keep_checkpoints,
+        run=swarm.run,
+        key=key,
+        thresholds=lambda: pipeline.practices.thresholds,
+        blobs=swarm.blobs,
+        checkpoints=checkpoints,
+        on_kept=events.slashed,
+    )
+
+    # The service, which answers the members, and the head, which tells them what is wanted.
+    files = GroupFiles(run.recipe)
+    admission = Admission(key, swarm.run, swarm.heads, pool, tickets)
+    service = OwnerService(
+        key=key,
+        heads=swarm.heads,
+        pipeline=pipeline,
+        files=files,
+        save=partial(database.record, pipeline.durable),
+        on_strike=evidence.strikes.put_nowait,
+        answer_join=admission.answer,
+    )
+    relays = build_relays(swarm, pool, service.answer, config.pool.relays, admission.admits_relay)
+    head_publisher = HeadPublisher(
+        signer=publisher,
+        service=service,
+        steps=steps,
+        pool=pool,
+        commands=commands,
+        practices=pipeline.practices,
+        ledger=_open_ledger(key, database, pipeline.durable, swarm.store),
+        own_relays=config.pool.relays,
+        count_relays=lambda: len(relays.attached),
+    )
+
+    # The policy that the run starts from, or resumes at.
+    policies = Policies(
+        learner=process,
+        publisher=publisher,
+        checkpoints=checkpoints,
+        catalog=swarm.catalog,
+        database=database,
+        curriculum=pipeline.curriculum,
+        size=2 * run.recipe.trained_parameters,
+        scratch=scratch,
+    )
+    available = await _publish_first(run, policies, process, database.progress.saved)
+    first = available[-1]
+    database.resume(pipeline, available, files)
+    head_publisher.announce(first)
+
+    # The training loop.
+    kept = KeptPolicies(results.checkpoints, config.keep, checkpoints)
+    evaluation = _build_evaluation(run, checkpoints, children, events, kept)
+    consume = partial(database.consume, state=pipeline.durable)
+    learning: Learning
+    if results.only_generates:
+        learning = NoLearning(swarm.run, first.manifest, consume, database, rollouts)
+    else:
+        learner = process.remote.learner
+        commits = Commits(results, database, learner.save, run.recipe.trained_parameters)
+        learning = OwnLearning(
+            config,
+            swarm.run,
+            learner.step,
+            consume,
+            policies,
+            commits,
+            service.timeline,
+            rollouts,
+            kept,
+        )
+    feed = Feed(steps, commands, service.changes)
+    evaluator = None if results.only_generates else evaluation
+    loop = TrainingLoop(config, first, feed, learning, head_publisher.announce, events, evaluator)
+
+    # What the owner sees and commands.
+    trouble = partial(_trouble, own_members, run.grader)
+    dashboard = Dashboard(
+        config=config,
+        steps=steps,
+        run=swarm.run,
+        heads=swarm.heads,
+        catalog=swarm.catalog,
+        pool=pool,
+        jobs=pipeline.jobs,
+        timeline=service.timeline,
+        events=events,
+        samples=Samples(Transcripts(results.rollouts, results.description, run.recipe)),
+        evidence=results.folder / "evidence",
+        trouble=trouble,
+    )
+    control = Control(
+        pool,
+        pipeline.practices,
+        pipeline.slashing,
+        commands,
+        service.logs,
+        tickets,
+        service.note_change,
+    )
+    ledger_copy = LedgerCopy(home.path, swarm.run, swarm.heads, swarm.blobs, swarm.bans)
+    closing = Closing(
+        results, swarm.heads, head_publisher, ledger_copy, pipeline.batches, rollouts, dashboard
+    )
+
+    def chores() -> Iterator[Coroutine[Any, Any, None]]:
+        """What goes on beside the training loop."""
+        yield ledger_copy.follow()
+        yield head_publisher.run()
+        yield checkpoints.keep_up()
+        yield CumulativeDeltas(
+            key, swarm, publisher.base_history, checkpoints, head_publisher.sign
+        ).run()
+        yield evidence.run()
+        yield relays.attend()
+        yield rollouts.run()
+        yield announce_final_heads(network.dht, ended_heads)
+        if run.grader:
+            answers = run.grader.assignments(swarm.blobs.manifest)
+            grading = grade_submissions(
+                run.grader, answers, pipeline.jobs, pipeline.triage, service
+            )
+            # A stop may take the reward away, which is no failure of it. Its groups then wait.
+            yield feed.until_interrupted(grading)
+        for member in own_members:
+            yield member.run(home.next_sequence, swarm, checkpoints, service.answer)
+
+    async with AsyncExitStack() as stack:
+        stack.enter_context(network.monitor.showing(dashboard.pages(), dashboard.gauges, trouble))
+        await stack.enter_async_context(open_control(home.path, control))
+        directions = directions_to(network, swarm.run.body, capabilities)
+        join, ticket = invitation(network, swarm.run, tickets, directions, config.pool.public)
+        events.ready(
+            network.address,
+            key.run,
+            first.step,
+            network.monitor.url,
+            swarm.run.signer,
+            join,
+            ticket,
+        )
+        if run.grader:
+            events.reward(first.step, run.grader.functions)
+        await join_as_owner(network, relays, key.run if config.pool.public else None)
+        await stack.enter_async_context(
+            network.serve(swarm, ("trainer",), service.answer, relays=relays)
+        )
+        await stack.enter_async_context(background(*chores()))
+
+        try:
+            if results.only_generates:
+                await evaluation.of(Policy(0, first.manifest))
+            ending = await loop.run()
+        except BaseException:
+            await closing.stop()
+            raise
+
+        await evidence.strikes.join()
+        await write_result(
+            results, checkpoints, swarm.heads.current.newest.manifest, process.remote
+        )
+        await closing.finish(ending.reason)
+        tell_of_result(events, results, pool, database.progress.saved, ending.reason)
+        await _tell_swarm_of_end(network, swarm)
+    return ending
+
+
+def _base_offer(run: PreparedRun) -> BaseOffer:
+    """Every policy of a LoRA run has the base model's weights. A continued run's have none."""
+    if run.config.model == TINY_MODEL or run.results.continues:
+        return BaseOffer()
+    return BaseOffer(revision_of(run.config.model), keeps_first=not run.results.lora_spec)
+
+
+def _build_pipeline(run: PreparedRun, secret: bytes, children: Children) -> Pipeline:
+    rules = replace(run.config.verification, thresholds=run.thresholds)
+    return Pipeline(
+        config=replace(run.config, verification=rules),
+        run=run.results.run,
+        secret=secret,
+        certified={*run.config.pool.validators, children.validator.key.public},
+        clock=time.monotonic,
+        own=[worker.key.public for worker in children.workers],
+    )
+
+
+def _open_rollouts(run: PreparedRun, pipeline: Pipeline, step: int) -> RolloutStore:
+    results = run.results
+
+    def name_of(key: str) -> str:
+        member = pipeline.pool.members.get(key)
+        return member.heartbeat.name if member else ""
+
+    def policy_of(step: int) -> int:
+        return 0 if results.only_generates else pipeline.batches.policy_for(step)
+
+    # A run that only generates is there for its rollouts.
+    limit = math.inf if results.only_generates else run.config.keep.rollouts_gb * 1e9
+    store = RolloutStore(results.rollouts, limit, run.recipe.sampling, name_of, policy_of)
+    store.resume(step)
+    pipeline.batches.on_unused = store.note_unused
+    return store
+
+
+def _open_ledger(key: RunKey, database: Database, state: DurableState, store: Store) -> Ledger:
+    """Each entry goes into the database, and then into the store, from which peers copy it."""
+
+    def keep(entry: Signed[LedgerEntry]) -> None:
+        database.append(entry.body.number, entry.raw, state)
+        with tolerating("serve the ledger's entry"):  # The next start does.
+            disk.block_for_room(partial(store.put, entry.raw), store.root)
+
+    for raw in database.entries():
+        store.put(raw)
+    return Ledger(key, state.pool, database.entries(), keep, time.monotonic)
+
+
+async def _publish_first(
+    run: PreparedRun, policies: Policies, process: Child[ModelProcess], step: int
+) -> list[Policy]:
+    """Publish the policy of this step. Returns it, after the earlier ones that are available."""
+    if not run.results.only_generates:
+        await policies.first(process.remote.learner.publish)
+        return policies.available()
+    write = partial(
+        process.remote.preparer.write_model, run.starting_model, run.results.description
+    )
+    manifest = (await policies.first(write, is_fixed=True)).manifest
+    process.close()
+    oldest = max(0, step - run.config.training.staleness_limit)
+    return [Policy(each, manifest) for each in range(oldest, step + 1)]
+
+
+def _build_evaluation(
+    run: PreparedRun,
+    checkpoints: Checkpoints,
+    children: Children,
+    events: Events,
+    kept: KeptPolicies,
+) -> Evaluation:
+    async def on_measured(folder: Path, step: int, rewards: list[float | None]) -> None:
+        await kept.measured(folder, Best.of(step, rewards, events.reward_edits))
+
+    parameters = run.recipe.model.parameters
+    return Evaluation(
+        run.tasks, parameters, checkpoints, children.evaluator, events, run.grader, on_measured
+    )
+
+
+def _trouble(own_members: list[OwnMember], grader: OwnerGrader | None) -> str | None:
+    """What keeps the trainer from being well, if anything."""
+    if trouble := disk.trouble():
+        return trouble
+    for member in own_members:
+        if trouble := member.status.trouble():
+            return f"{member.status.name}: {trouble}"
+    return grader.trouble if grader else None
+
+
+async def _tell_swarm_of_end(network: Network, swarm: Swarm) -> None:
+    async with background(network.presence(swarm).announce_head()):
+        await network.linger()
+    # Only now, so that those who are here get the whole head.
+    if swarm.heads.signed and not swarm.heads.is_public:
+        await announce_end(network.dht, network.home.key, swarm.heads.signed)
