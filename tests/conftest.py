@@ -9,7 +9,6 @@ from tests.support.disks import disk as disk
 from tests.support.network import open_loopback
 from tests.support.tiny import Tiny
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")
 # So that a child process can run a factory from `tests.support`.
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -130,6 +130,7 @@ async def serve_run(
         ledger=_open_ledger(key, database, pipeline.durable, swarm.store),
         own_relays=config.pool.relays,
         count_relays=lambda: len(relays.attached),
+        memory=run.memory,
     )
 
     # The policy that the run starts from, or resumes at.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -14,8 +14,10 @@ from node.model.loading import knows_attention, logits_of
 from node.model.memory.footprint import logits_at_once, pack_tokens
 from node.model.memory.stream import stream_of
 from node.model.prefix_tree import Tree, grow_trees, pack_trees, paths_in, run_trees
-from node.proof.rollouts import Group
 from node.proof.turns import Observation, interleaved
+
+if TYPE_CHECKING:
+    from node.proof.rollouts import Group
 
 
 class Sample(NamedTuple):
@@ -34,7 +36,7 @@ class Sample(NamedTuple):
         return len(self.prompt) + len(self.completion) + observed
 
 
-def samples_of(groups: Iterable[Group]) -> list[Sample]:
+def samples_of(groups: Iterable["Group"]) -> list[Sample]:
     return [
         Sample(group.prompt, each.tokens, each.observations)
         for group in groups

@@ -275,6 +275,23 @@ class BaseModelInfo(Fields, frozen=True):
     anchor: Policy | None = None
 
 
+class RoleMemory(Fields, frozen=True):
+    """The least bytes in which a node can do each kind of work on the longest sample."""
+
+    generating: Count
+    validating: Count
+
+
+class RunMemory(Fields, frozen=True):
+    """The owner's estimate, from the model's shapes, for each kind of device."""
+
+    cpu: RoleMemory
+    gpu: RoleMemory
+
+    def on(self, is_gpu: bool) -> RoleMemory:
+        return self.gpu if is_gpu else self.cpu
+
+
 class Head(Record, frozen=True):
     """The run as it stands. `snapshot` is the policy that peers keep whole for newcomers.
 
@@ -305,6 +322,8 @@ class Head(Record, frozen=True):
     base_model: BaseModelInfo | UnsetType = UNSET
     #: Whether the run is listed in the DHT. Nothing of any other run is served to a stranger.
     public: bool = False
+    #: So that a node can choose its role before it has downloaded anything.
+    memory: RunMemory | None = None
 
     @property
     def is_blank(self) -> bool:

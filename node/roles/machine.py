@@ -5,22 +5,15 @@ from dataclasses import dataclass
 
 from node.engines.choice import EngineChoice
 from node.network import Network
-from node.protocol.fields import GiB
 from node.protocol.peer import Hardware
-from node.protocol.run import Recipe, Run
+from node.protocol.run import Recipe, Run, RunMemory
 from node.rewards.capabilities import Capabilities
 from node.runtime.hardware import detect_hardware, has_compute
-
-# For the libraries, the KV cache and the logits, beside a quarter of the weights' size.
-_OVERHEAD = 1 * GiB
-# A recipe does not give a model's shapes. These hold for the usual ones: a large model has at least
-# this many layers, and one layer computes about this many hidden states' worth for a token.
-_FEWEST_LAYERS, _STATES_A_TOKEN = 24, 36
 
 
 @dataclass(frozen=True)
 class Machine:
-    """`disk` is the bytes that checkpoints may take, and `devices` the GPUs that share a model."""
+    """A node's machine. Checkpoints may take `disk` bytes, and `devices` GPUs share a model."""
 
     hardware: Hardware
     disk: int
@@ -34,28 +27,23 @@ class Machine:
 def machine_of(
     network: Network, capabilities: Capabilities, engine: EngineChoice | None = None, held: int = 0
 ) -> Machine:
-    """`held` is the bytes of the run that are on the disk already."""
+    """This machine. `held` is the bytes of the run that are on the disk already."""
     free = shutil.disk_usage(network.home.path).free + held
     disk = min(free, network.settings.max_disk or free)
-    reachable, engine = bool(network.hosts), engine or EngineChoice()
-    limits = (engine.tensor_parallel, engine.max_memory)
-    return Machine(detect_hardware(), disk, reachable, has_compute(), capabilities.graders, *limits)
-
-
-def memory_to_generate(recipe: Recipe) -> int:
-    return recipe.model.parameters * _value_size(recipe) * 5 // 4 + _OVERHEAD
-
-
-def memory_to_validate(recipe: Recipe) -> int:
-    """One layer or the head, and the longest sample. The exact figure needs the checkpoint."""
-    model, tokens = recipe.model, recipe.longest_prompt + recipe.sampling.max_tokens
-    layer = model.parameters // _FEWEST_LAYERS + tokens * model.width * _STATES_A_TOKEN
-    streamed = max(layer, model.vocabulary * model.width) * _value_size(recipe) + _OVERHEAD
-    return min(streamed, memory_to_generate(recipe))
+    engine = engine or EngineChoice()
+    return Machine(
+        hardware=detect_hardware(),
+        disk=disk,
+        reachable=bool(network.hosts),
+        has_compute=has_compute(),
+        graders=capabilities.graders,
+        devices=engine.tensor_parallel,
+        max_memory=engine.max_memory,
+    )
 
 
 def disk_needed(recipe: Recipe) -> int:
-    """The base and one more policy in bf16, and deltas of up to half of one.
+    """The snapshot and one more policy in bf16, and deltas of up to half of one.
 
     A LoRA run's policies share their weights, but up to 32 deltas are kept, and some adapters.
     """
@@ -64,8 +52,8 @@ def disk_needed(recipe: Recipe) -> int:
     return recipe.model.parameters * 5
 
 
-def why_not_validate(run: Run, machine: Machine) -> str | None:
-    """A machine that cannot validate cannot generate either."""
+def why_not_validate(run: Run, memory: RunMemory | None, machine: Machine) -> str | None:
+    """A machine that cannot validate cannot generate either. `memory` is the head's, if known."""
     recipe = run.recipe
     if recipe is None:
         return "the run only publishes checkpoints, which `intellect-node fetch` gets"
@@ -73,13 +61,17 @@ def why_not_validate(run: Run, machine: Machine) -> str | None:
         return "the 'compute' extra is not installed"
     if not any(source.reward in machine.graders for source in recipe.sources):
         return "this node has none of the run's reward functions"
-    lack = _lack("validating", memory_to_validate(recipe), machine, devices=1)
-    return lack or machine.hardware.lacks(run.needs)
+    if memory:
+        needed = memory.on(bool(machine.hardware.gpu_memory)).validating
+        if lack := _lack("validating", needed, machine, devices=1):
+            return lack
+    return machine.hardware.lacks(run.needs)
 
 
-def why_not_generate(recipe: Recipe, machine: Machine) -> str | None:
+def why_not_generate(memory: RunMemory, machine: Machine) -> str | None:
     """A worker that streamed its model would read all of it for every token."""
-    return _lack("generating", memory_to_generate(recipe), machine, machine.devices)
+    needed = memory.on(bool(machine.hardware.gpu_memory)).generating
+    return _lack("generating", needed, machine, machine.devices)
 
 
 def _lack(work: str, needed: int, machine: Machine, devices: int) -> str | None:
@@ -91,7 +83,3 @@ def _lack(work: str, needed: int, machine: Machine, devices: int) -> str | None:
     return (
         f"{work} needs {needed / 1e9:.1f} GB, and {whose} {has / 1e9:.1f}" if has < needed else None
     )
-
-
-def _value_size(recipe: Recipe) -> int:
-    return 4 if recipe.precision == "fp32" else 2

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from node.engines.batch_size import most_samples
 from node.errors import Unavailable
 from node.proof.rollouts import Group
 from node.protocol.findings import Finding
@@ -160,9 +161,5 @@ def _groups_at_once(plan: PoolPlan, machine: Workers) -> int:
     sampling, work = plan.sampling, plan.work
     tokens_a_sample = work.mean_tokens + work.prompt_tokens / sampling.group_size
     fitting = int(machine.cache_tokens / tokens_a_sample)
-    samples = min(most_samples(machine.gpu, sampling.max_tokens), fitting)
+    samples = min(most_samples(not machine.gpu, sampling.max_tokens), fitting)
     return max(1, samples // sampling.group_size)
-
-
-def most_samples(is_gpu: bool, max_tokens: int) -> int:
-    return min(max(512 if is_gpu else 64, 4096 // max_tokens), 512)

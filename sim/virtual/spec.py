@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from node.errors import UserError
 from node.protocol.run import Sampling
-from trainer.config import Config, ConfigTable, PoolConfig, config_from, convert, read_toml
+from trainer.config import Config, PoolConfig, config_from
+from trainer.toml_tables import ConfigTable, convert, read_toml
 
 _BUILT_IN = Path(__file__).parent / "plans"
 _MAX_MACHINES = 5000

@@ -20,7 +20,7 @@ from tests.support.frozen import facts_of_state, frozen_names, thaw
 from tests.support.killing import is_killed_at
 from tests.support.opening import correct_the_prompts, open_table
 from tests.support.waiting import wait_for
-from trainer.config import config_from, load_config, read_toml
+from trainer.config import config_from, load_config
 from trainer.metrics.events import read_events
 from trainer.run.preparer import Preparer
 from trainer.run.requested import RequestedRun
@@ -28,6 +28,7 @@ from trainer.run.successor import succeed
 from trainer.state.database import Database, saved_step
 from trainer.state.results import find_results, stored_results
 from trainer.tasks.environments import owners_capabilities
+from trainer.toml_tables import read_toml
 
 NAMES = frozen_names()
 TRAINED_WHEN_SLOW = ("1afa20d/math", "0f5df01/owner")

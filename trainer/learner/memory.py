@@ -11,12 +11,12 @@ import torch
 from msgspec.structs import replace as replace_field
 
 from node.engines.choice import EngineChoice
-from node.engines.torch.fitting import Needs, enough_for
+from node.engines.torch.fitting import enough_for
 from node.errors import UserError
 from node.model.loading import best_device
 from node.model.memory.budget import container_limit, overhead
+from node.model.memory.needs import PROCESS_MEMORY, Needs
 from node.model.memory.training import LearnerFootprint
-from node.protocol.fields import GiB
 from node.protocol.run import Precision, Recipe
 from node.rewards.grading import memory_of_graders
 from trainer.config import PROPOSED_RANK, Config, LoraConfig
@@ -24,8 +24,6 @@ from trainer.learner.ranks import count_ranks, device_of_rank
 from trainer.learner.settings import training_load
 
 VALIDATOR, EVALUATION = "the own validator", "the evaluation"
-# A process's libraries, or its context on a GPU.
-_PROCESS = 1 * GiB
 # The rest of a GPU is lost between the allocator's blocks.
 _USABLE = 0.95
 _MOST_RANKS = 1024
@@ -127,7 +125,7 @@ class MemoryPlan:
             for name, is_there in is_present.items()
             if is_there and devices.include(engine.device)
         }
-        whole = {name: _PROCESS + needs.whole + cache for name, cache in caches.items()}
+        whole = {name: PROCESS_MEMORY + needs.whole + cache for name, cache in caches.items()}
         #: What each co-located process takes of the device.
         self.colocated = {
             name: min(size, engine.max_memory or size) for name, size in whole.items()
@@ -146,7 +144,7 @@ class MemoryPlan:
             learning: peak.state,
             frozen: peak.reference,
             "activations": peak.activations,
-            "working copies and libraries": peak.copies + _PROCESS,
+            "working copies and libraries": peak.copies + PROCESS_MEMORY,
         }
         sharing = self._devices.sharing
         return {what: size * sharing for what, size in own.items() if size} | self.colocated

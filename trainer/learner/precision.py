@@ -8,7 +8,7 @@ from node.errors import UserError
 from node.model.traits import is_known_to_overflow
 from node.protocol.fields import MiB
 from node.protocol.run import Precision
-from node.runtime.hardware import detect_hardware, used_device
+from node.runtime.hardware import computes_on_gpu
 from node.runtime.nesting import parse_json
 from node.runtime.reading import read_limited
 from trainer.config import TINY_MODEL
@@ -21,8 +21,7 @@ def choose_precision(wanted: Precision | Literal["auto"], model: str | Path) -> 
     """
     if wanted != "auto":
         return wanted
-    is_on_gpu = detect_hardware().gpu and used_device().startswith(("auto", "cuda"))
-    if model == TINY_MODEL or not is_on_gpu:
+    if model == TINY_MODEL or not computes_on_gpu():
         return "fp32"
     kind = Path(model).name
     with suppress(UserError, ValueError, TypeError, KeyError):  # `start` reports a bad folder.

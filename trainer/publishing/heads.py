@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from node.protocol.peer import MAX_OWN_RELAYS
-from node.protocol.run import MAX_BANNED, Policy
+from node.protocol.run import MAX_BANNED, Policy, RunMemory
 from trainer.pool.commands import Commands
 from trainer.pool.ledger import Ledger
 from trainer.pool.members import Pool
@@ -55,6 +55,7 @@ class HeadPublisher:
         ledger: Ledger,
         own_relays: tuple[str, ...] = (),
         count_relays: Callable[[], int] = lambda: 0,
+        memory: RunMemory | None = None,
     ) -> None:
         self._signer = signer
         self._service = service
@@ -65,6 +66,7 @@ class HeadPublisher:
         self._ledger = ledger
         self._own_relays = own_relays[:MAX_OWN_RELAYS]
         self._count_relays = count_relays
+        self._memory = memory
 
     def announce(self, policy: Policy) -> None:
         self._steps.publish(policy)
@@ -110,6 +112,7 @@ class HeadPublisher:
             called=self._commands.called,
             thresholds=self._practices.thresholds,
             banned=tuple(self._pool.banned[-MAX_BANNED:]),
+            memory=self._memory,
             note=ending or "",
             relays=self._own_relays,
             invites_from=self._pool.invites_from,

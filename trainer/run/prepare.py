@@ -14,9 +14,8 @@ from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.model.hub import split_revision
 from node.protocol.fields import short
-from node.protocol.run import Recipe, recipe_of
+from node.protocol.run import Recipe, RunMemory, recipe_of
 from node.protocol.thresholds import Thresholds
-from node.roles.machine import memory_to_generate
 from node.runtime.home import Home
 from trainer.grading import OwnerGrader, open_grader
 from trainer.run.resuming import OpenedRun, RunOptions, open_run
@@ -46,6 +45,8 @@ class PreparedRun(OpenedRun):
     #: The config's model, or else the weights of the run that this one continues.
     starting_model: str
     thresholds: Thresholds
+    #: What a node needs, and how this machine's own processes get theirs.
+    memory: RunMemory
     engines: Engines
     #: If the owner grades.
     grader: OwnerGrader | None
@@ -87,7 +88,12 @@ async def prepare_run(
                 tasks.answers,
             )
             grader = await stack.enter_async_context(grading)
-        engines = await asyncio.to_thread(_choose_engines, opened, engine, local_workers, preparer)
+        memory = await asyncio.to_thread(
+            preparer.node_memory, results.description, recipe_of(results.run)
+        )
+        engines = await asyncio.to_thread(
+            _choose_engines, opened, memory, engine, local_workers, preparer
+        )
         thresholds = await _thresholds_of(opened, starting_model, engine)
         lora_spec = results.lora_spec
         if lora_spec and not lora_spec.base.exists():
@@ -98,6 +104,7 @@ async def prepare_run(
             **vars(opened),
             starting_model=starting_model,
             thresholds=thresholds,
+            memory=memory,
             engines=engines,
             grader=grader,
         )
@@ -125,7 +132,11 @@ async def _thresholds_of(
 
 
 def _choose_engines(
-    opened: OpenedRun, engine: EngineChoice, local_workers: int, preparer: "Preparer"
+    opened: OpenedRun,
+    memory: RunMemory,
+    engine: EngineChoice,
+    local_workers: int,
+    preparer: "Preparer",
 ) -> Engines:
     results = opened.results
     if results.only_generates:
@@ -138,7 +149,8 @@ def _choose_engines(
     )
     if local_workers:
         each = shares.spare // local_workers
-        engine = _engine_of_worker(engine, each, memory_to_generate(recipe), shares.is_on_gpu)
+        needed = memory.on(shares.is_on_gpu).generating
+        engine = _engine_of_worker(engine, each, needed, shares.is_on_gpu)
     return Engines(shares.validator, shares.evaluation, [engine] * local_workers)
 
 

@@ -8,10 +8,11 @@ from msgspec import UNSET
 
 from node.engines.choice import EngineChoice
 from node.model.lora import plan_lora
+from node.model.memory.needs import run_memory
 from node.model.portable import make_portable
 from node.protocol.episodes import EPISODE_VERSION
 from node.protocol.fields import Digest
-from node.protocol.run import GRADER_VERSION, Recipe, has_versions
+from node.protocol.run import GRADER_VERSION, Recipe, RunMemory, has_versions
 from node.rewards.capabilities import Capabilities
 from node.runtime.watchdog import patiently
 from trainer.config import Config
@@ -83,6 +84,9 @@ class Preparer:
             episode_version=EPISODE_VERSION if has_episodes else UNSET,
         )
         return recipe, tasks
+
+    def node_memory(self, description: Path, recipe: Recipe) -> RunMemory:
+        return run_memory(description, recipe)
 
     def share_memory(
         self,

@@ -13,25 +13,22 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
+from node.engines.batch_size import MAX_SAMPLES, most_samples
 from node.engines.interface import Engine, Request, Turn
 from node.engines.threads import leave_busy_cores_alone
 from node.engines.torch.branches import Branch, Chunk, prove_chunks
-from node.engines.torch.decoder import Decoder, cache_bytes_a_token, cache_type
+from node.engines.torch.decoder import Decoder
 from node.engines.torch.library import LibraryDecoder
 from node.engines.torch.paged import PagedDecoder
 from node.engines.torch.prepacking import PrepackedLinears
 from node.engines.torch.suspended import SuspendedSequences
 from node.model.loading import is_out_of_memory, knows_attention, logits_of
+from node.model.memory.needs import cache_bytes_a_token, cache_type
 from node.model.weights import load_weights
 from node.proof.rollouts import Completion
 from node.proof.sampling import Distributions
 from node.protocol.run import Sampling
 
-# Bounds the logits of one step.
-_MAX_SAMPLES = 512
-# On a CPU, a larger batch of long samples makes each of them late, and no more tokens a second.
-_CPU_SAMPLES = 64
-_CPU_TOKENS = 1 << 12
 # The rest is for a prefill's activations, the logits, and pages that are not full.
 _CACHE_SHARE = 0.6
 _CHUNKS_AT_ONCE = 128
@@ -160,7 +157,7 @@ class TorchEngine(Engine):
         if not self._waiting:
             return entering
         tokens = self._room_tokens - sum(map(self._need, (*running, *self._suspended.cached())))
-        samples = _MAX_SAMPLES - sum(len(branch.samples) for branch in running)
+        samples = MAX_SAMPLES - sum(len(branch.samples) for branch in running)
         while self._waiting:
             branch = self._waiting[0]
             is_alone = not (running or entering)
@@ -187,9 +184,7 @@ class TorchEngine(Engine):
         return max(1, int(self._filled * sampling.max_tokens))
 
     def _most_samples(self, sampling: Sampling) -> int:
-        if self.model.device.type != "cpu":
-            return _MAX_SAMPLES
-        return min(_MAX_SAMPLES, max(_CPU_SAMPLES, _CPU_TOKENS // sampling.max_tokens))
+        return most_samples(self.model.device.type == "cpu", sampling.max_tokens)
 
     def _decode(self, resumed: dict[int, Branch], entering: list[Branch]) -> torch.Tensor:
         """The hidden state from which each branch draws: the running, resumed and entering ones."""

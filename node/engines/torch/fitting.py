@@ -2,46 +2,20 @@
 
 import logging
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from node.engines.torch.decoder import cache_bytes_a_token, cache_type
 from node.engines.torch.engine import TorchEngine
 from node.errors import UserError
 from node.model.loading import build_model, empty_model
 from node.model.memory.budget import MemoryBudget
-from node.model.memory.footprint import Footprint, pack_tokens
+from node.model.memory.footprint import pack_tokens
+from node.model.memory.needs import Needs
 from node.model.memory.stream import Stream
 from node.protocol.run import Precision
 
-# A cache has pages that are not full, and is copied a layer at a time as it grows.
-_CACHE_SLACK = 1.25
-
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Needs:
-    """The bytes that work on one sample of `longest` tokens takes, beside the libraries' own."""
-
-    whole: int
-    streamed: int
-    #: The keys and values of that sample, which only generating needs. The others leave it out.
-    cache: int
-    footprint: Footprint
-    #: Of the largest pass.
-    tokens: int
-
-    @staticmethod
-    def of(folder: Path, precision: Precision, device: torch.device, longest: int) -> "Needs":
-        outline = empty_model(folder, precision, torch.device("meta"))
-        footprint = Footprint.of(outline, device)
-        tokens = max(longest, pack_tokens(device))
-        each = cache_bytes_a_token(outline.config, cache_type(outline.dtype, device))
-        cache = int(longest * each * _CACHE_SLACK)
-        return Needs(footprint.whole(tokens), footprint.streamed(tokens), cache, footprint, tokens)
 
 
 class StreamedEngine(TorchEngine):

@@ -14,10 +14,10 @@ from itertools import accumulate, count
 import torch
 from transformers import PreTrainedModel
 
-from node.engines.torch.decoder import cache_type
 from node.engines.torch.pages import KvPages
 from node.model.attention import Rule, attend_in_line, with_all_heads
 from node.model.loading import hidden_states
+from node.model.memory.needs import cache_type
 from node.model.prefix_tree import TREE_TOKENS, grow_trees, pack_trees, paths_in, run_trees
 
 _PROMPT_PAGE = 64
@@ -306,6 +306,7 @@ def _attend(rule: Rule, queries: torch.Tensor, readings: Sequence[_Reading]) -> 
 
 def _product(left: torch.Tensor, pages: torch.Tensor) -> torch.Tensor:
     """In fp32, with all the readers and queries of a page's head as one matrix."""
+    # Scores in bf16 would be lost beside the large key biases of Qwen2.
     rows = left.to(pages.dtype)
     pages = pages.flatten(0, 1)
     rows = rows.view(len(pages), -1, left.shape[2])

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.model.loading import safe_settings
+from node.model.memory.needs import PROCESS_MEMORY
 from node.model.settings import why_only_torch
 from node.protocol.fields import GiB
 from node.protocol.run import Precision
@@ -24,8 +25,6 @@ _NO_FP16 = ("gemma2", "gemma3_text", "glm4")
 # The rest is for what vLLM does not count: CUDA's own, the draws, and other programs' growth.
 _SHARE_OF_FREE = 0.9
 _CPU_CACHE = 2 * GiB
-# What the libraries and a step's activations take beside the weights, on a CPU.
-_CPU_OVERHEAD = 1 * GiB
 
 log = logging.getLogger(__name__)
 
@@ -77,10 +76,10 @@ def memory_on_cpu(choice: EngineChoice, weights: int) -> dict[str, Any]:
     """Options for `vllm.LLM`. `weights` is in bytes."""
     if choice.max_memory is None:
         return {"kv_cache_memory_bytes": _CPU_CACHE}
-    room = choice.max_memory - weights - _CPU_OVERHEAD
+    room = choice.max_memory - weights - PROCESS_MEMORY
     if room <= 0:
         raise UserError(
-            f"vLLM needs over {(weights + _CPU_OVERHEAD) / 1e9:.1f} GB for this model, "
+            f"vLLM needs over {(weights + PROCESS_MEMORY) / 1e9:.1f} GB for this model, "
             "which --max-memory does not allow"
         )
     return {"kv_cache_memory_bytes": min(room, _CPU_CACHE)}

@@ -9,9 +9,9 @@ from msgspec.structs import replace as replace_field
 from node.engines.interface import Request
 from node.engines.replay import measure
 from node.engines.torch import paged
-from node.engines.torch.decoder import cache_bytes_a_token
 from node.engines.torch.engine import TorchEngine
 from node.model.loading import build_model
+from node.model.memory.needs import cache_bytes_a_token
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
 from node.proof.turns import Observation

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from node.compute.launch import start_compute
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
-from node.engines.torch.fitting import Needs, StreamedEngine, fit_engine
+from node.engines.torch.fitting import StreamedEngine, fit_engine
 from node.errors import UserError
 from node.model.memory import budget as budgets
 from node.model.memory.budget import MemoryBudget
+from node.model.memory.needs import Needs
 from node.proof.thresholds import PROFILES
 from node.protocol.run import Sampling
 from tests.support.models import random_model

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from node.engines.interface import Request
-from node.engines.torch.decoder import cache_bytes_a_token
 from node.engines.torch.engine import TorchEngine
 from node.engines.torch.paged import PagedDecoder
 from node.engines.torch.prepacking import PrepackedLinears
 from node.errors import UserError
 from node.model.loading import OUR_ATTENTION, build_model, logits_of
+from node.model.memory.needs import cache_bytes_a_token
 from node.model.prefill import Sample, pack, prefill
 from node.model.prefix_tree import grow_trees, run_trees
 from node.model.weights import load_weights

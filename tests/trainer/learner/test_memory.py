@@ -7,9 +7,9 @@ import torch
 from msgspec.structs import replace as replace_field
 
 from node.engines.choice import EngineChoice
-from node.engines.torch.fitting import Needs
 from node.errors import UserError
 from node.model.memory.budget import overhead
+from node.model.memory.needs import Needs
 from tests.support.allocations import step_memory
 from tests.support.models import random_model
 from tests.support.outlines import outline

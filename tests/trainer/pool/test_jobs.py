@@ -66,7 +66,7 @@ def test_a_job_is_about_a_minute_of_its_validators_measured_work():
     assert (len(job), len(bench.take_job())) == (1, 4)
 
 
-@pytest.mark.parametrize("failure", [CRASH, Finding("inconclusive", "version", "upgrade")])
+@pytest.mark.parametrize("failure", [CRASH, Finding("inconclusive", Check("version"), "upgrade")])
 def test_a_validators_crash_is_nobodys_strike_and_another_takes_the_groups(failure):
     bench = Bench({"proven_after": 1})
     worker, other = bench.join(), bench.join("validator")

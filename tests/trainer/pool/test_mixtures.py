@@ -71,7 +71,9 @@ def test_an_uncertified_validator_whose_witnesses_differ_earns_nothing_and_is_no
     assigned, certified, other = work
 
     def approving(measured):
-        return lambda group: replace(finder(measured, DENSE)(group), judgement="accepted", check="")
+        return lambda group: replace(
+            finder(measured, DENSE)(group), judgement="accepted", check=Check.NONE
+        )
 
     for thresholds, is_slashed in ((DENSE, True), (MIXTURE, False)):
         bench, _, uncertified = staffed(assigned, thresholds)

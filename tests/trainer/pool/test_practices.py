@@ -284,7 +284,9 @@ def audit(bench, worker, volunteer, error, judgement="accepted"):
         witnesses = (pack_witness(places, np.full(128, 0x3F80 + error)),) * 2
         statistics = asdict(Statistics(0, 0, 0, 0, 0))
         check = "sampling" * (judgement != "accepted")
-        return lambda _: Finding(judgement, check, statistics=statistics, witnesses=witnesses)
+        return lambda _: Finding(
+            judgement, Check(check), statistics=statistics, witnesses=witnesses
+        )
 
     send(bench, worker, 8, rewards=NONE)
     bench.judge(by=volunteer, find=shown(error, judgement))

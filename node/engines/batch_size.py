@@ -1,0 +1,14 @@
+"""How many samples the torch engine decodes at once. No torch: the planner asks too."""
+
+#: Bounds the logits of one step.
+MAX_SAMPLES = 512
+# On a CPU, a larger batch of long samples makes each of them late, and no more tokens a second.
+_CPU_SAMPLES = 64
+_CPU_TOKENS = 1 << 12
+
+
+def most_samples(is_on_cpu: bool, max_tokens: int) -> int:
+    """The largest batch that is worth decoding, if there is memory for it."""
+    if not is_on_cpu:
+        return MAX_SAMPLES
+    return min(MAX_SAMPLES, max(_CPU_SAMPLES, _CPU_TOKENS // max_tokens))
