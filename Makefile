@@ -22,7 +22,7 @@ demo: install
 	$(BIN)/intellect-sim run demo $(ARGS)
 
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 4 -m 'not slow and not soak and not transformers4 and not vllm and not interop' $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not slow and not soak and not transformers4 and not vllm and not interop' $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -n 2 --maxschedchunk 1 -m 'slow and not crowded' $(ARGS)
@@ -31,7 +31,7 @@ test-slow: install
 soak: install
 	$(BIN)/pytest -m soak $(ARGS)
 
-# Installs nothing, so that it runs on a bare GPU machine. See docs/engines.md for what it needs.
+# Installs nothing, so that it runs on a bare GPU machine; see docs/models-and-hardware.md.
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 test-gpu:
 	$(GPU_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)

@@ -22,7 +22,7 @@ from node.protocol.tasks import Assignment
 from trainer.config import config_from
 from trainer.learner.learner import Learner
 from trainer.learner.length import with_length_penalty
-from trainer.learner.starting_model import StartingModel
+from trainer.model.starting_model import StartingModel
 from trainer.tasks.built_in import tiny
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.prompts import tokenise

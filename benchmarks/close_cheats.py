@@ -25,7 +25,7 @@ from node.rewards.grading import Graders
 from sim.cheats.workers import AlteredPrompt, QuantisedWeights
 from sim.scenarios.loading import load_scenario
 from trainer.learner.learner import Learner
-from trainer.learner.starting_model import StartingModel
+from trainer.model.starting_model import StartingModel
 from trainer.tasks.built_in import tiny_long
 
 FORGED_EACH_STEP = 8

@@ -34,7 +34,7 @@ from sim.cheats import workers as cheats
 from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import config_from
 from trainer.learner.learner import Learner
-from trainer.learner.starting_model import StartingModel
+from trainer.model.starting_model import StartingModel
 from trainer.tasks.built_in import lookup
 
 # Groups in a batch, samples in a group, tokens at most, and whether EOS ends a sample.

@@ -27,8 +27,8 @@ from tests.support.outlines import outline
 from tests.support.tiny import tiny_config, write
 from trainer.config import LoraConfig
 from trainer.learner.learner import Learner
-from trainer.learner.policy_files import write_policy
 from trainer.learner.settings import training_load
+from trainer.model.policy_files import write_policy
 
 GPU = torch.device("cuda")
 PROMPT, SAMPLES, TOKENS = 100, 8, 128

@@ -66,8 +66,8 @@ def make_run(scratch: Path, options: argparse.Namespace) -> Recipe:
     import torch
 
     from node.model.download import find_model
-    from trainer.learner.policy_files import write_policy
-    from trainer.learner.starting_model import StartingModel
+    from trainer.model.policy_files import write_policy
+    from trainer.model.starting_model import StartingModel
     from trainer.tasks.prepare import prepare_tasks
     from trainer.tasks.sources import load_problems
 

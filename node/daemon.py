@@ -16,13 +16,13 @@ from node.net.heads import Heads
 from node.network import Network, open_network
 from node.protocol.fields import short
 from node.protocol.peer import Roles
-from node.protocol.run import Head, Run
+from node.protocol.run import Head, Run, RunMemory
 from node.protocol.tickets import Ticket
 from node.roles.choice import Chooser
 from node.roles.discovery import Wanted, find_swarm
 from node.roles.joining import JoinCredentials
 from node.roles.ledger_copy import LedgerCopy
-from node.roles.machine import machine_of, memory_to_validate
+from node.roles.machine import machine_of
 from node.roles.membership import Membership, join_pool
 from node.roles.supervisor import Supervisor, WorkSettings
 from node.runtime.concurrency import background
@@ -155,7 +155,7 @@ async def _take_roles(
             relaying = rpc_queue if "relay" in roles else None
             async with (
                 network.serve(swarm, roles, rpc_queue=relaying),
-                background(ledger.follow()),
+                background(ledger.follow(), _warn_of_memory(heads, work)),
             ):
                 async with background(supervisor.run(roles)):
                     over = await _until_change(network, swarm, member, status, chooser, resting)
@@ -180,10 +180,24 @@ async def _new_chooser(network: Network, swarm: Swarm, work: WorkSettings) -> Ch
     held = sum(path.stat().st_size for path in swarm.store.root.rglob("*") if path.is_file())
     machine = machine_of(network, work.capabilities, work.engine, held)
     patience = random.uniform(*_PATIENCE_SECONDS)
-    chooser = Chooser(swarm.run.body, machine, _wanted(swarm.heads), patience)
+    chooser = Chooser(swarm.run.body, _memory(swarm.heads), machine, _wanted(swarm.heads), patience)
+    _require_role(chooser)
+    return chooser
+
+
+def _require_role(chooser: Chooser) -> None:
     if not chooser.roles:
         raise UserError(f"this machine can take no role in the run: {chooser.why}")
-    return chooser
+
+
+async def _warn_of_memory(heads: Heads, work: WorkSettings) -> None:
+    """Tell the user now what would show only with the checkpoint, which may take hours to fetch."""
+    await heads.first()
+    memory, limit = heads.current.memory, work.engine.max_memory
+    if memory and limit and work.role in ("inference", "validator"):
+        needed = memory.on(bool(detect_hardware().gpu_memory)).validating
+        if limit < needed:
+            log.warning("--max-memory is probably too small: about %.1f GB is needed", needed / 1e9)
 
 
 async def _until_change(
@@ -203,7 +217,8 @@ async def _until_change(
         status.step = heads.current.newest.step if heads.signed else None
         if member.must_restart or resting():
             return False
-        if chooser and chooser.reconsider(_wanted(heads), time.monotonic()):
+        if chooser and chooser.reconsider(_memory(heads), _wanted(heads), time.monotonic()):
+            _require_role(chooser)
             return False
     return True
 
@@ -241,6 +256,10 @@ async def _leave(
     await network.linger()
 
 
+def _memory(heads: Heads) -> RunMemory | None:
+    return heads.current.memory if heads.signed else None
+
+
 def _wanted(heads: Heads) -> Roles:
     """With no head to be had, the owner is probably waiting for a relay."""
     return heads.current.wanted if heads.signed else ("relay",)
@@ -257,10 +276,6 @@ def _check_fit(run: Run, work: WorkSettings, network: Network) -> None:
     lack = detect_hardware().lacks(run.needs) if work.role else None
     if lack:
         raise UserError(f"this machine cannot take the {work.role} role: {lack}")
-    # The exact need shows only with the checkpoint, which may take hours to fetch.
-    needed = memory_to_validate(run.recipe) if run.recipe else 0
-    if work.role and (work.engine.max_memory or needed) < needed:
-        log.warning("--max-memory is probably too small: about %.1f GB is needed", needed / 1e9)
     lacks = [work.capabilities.lacks(source) for source in run.sources]
     advice = "; ".join(dict.fromkeys(filter(None, lacks)))
     if work.role and lacks and all(lacks):

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[1]
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 
 def uv(*arguments, cwd):
@@ -35,13 +35,14 @@ def outside_the_checkout(monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
 
-def check_that_tiny_learns(folder):
+def simulate_tiny(folder, *options):
     commands = Commands(folder, folder / ".venv" / "bin")
-    report = commands.json("sim", "run", "tiny", "--dir", "run")[-1]
-    assert report["eval_after"] >= 0.9
+    report = commands.json("sim", "run", "tiny", "--dir", "run", *options)[-1]
     assert "function draw(" in Path(report["dashboard"]).read_text()
+    return report
 
 
+@pytest.mark.slow
 def test_the_base_install_relays_without_torch_and_the_extra_trains(tmp_path):
     uv("build", ROOT, "--out-dir", "dist", cwd=tmp_path)  # The wheel is built from the sdist.
     (wheel,) = tmp_path.glob("dist/*.whl")
@@ -65,10 +66,11 @@ def test_the_base_install_relays_without_torch_and_the_extra_trains(tmp_path):
 
     install(f"{wheel}[compute]", cwd=tmp_path)
     check_the_readmes_python(tmp_path, tmp_path / ".venv" / "bin" / "python")
-    check_that_tiny_learns(tmp_path)
+    assert len(simulate_tiny(tmp_path, "--steps", 2)["history"]) == 2
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_an_install_from_a_git_url_trains(tmp_path):
     install(f"intellect-node[compute] @ git+{ROOT.as_uri()}", cwd=tmp_path)
-    check_that_tiny_learns(tmp_path)
+    assert simulate_tiny(tmp_path)["eval_after"] >= 0.9

@@ -1,18 +1,13 @@
 import re
 import shlex
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.commands import LOOPBACK
-from tests.support.readme import block, check_the_readmes_python
+from tests.support.readme import block
 
 pytestmark = pytest.mark.slow
-
-
-def test_the_python_trains_beside_a_users_own_trainer_py(tmp_path):
-    check_the_readmes_python(tmp_path, sys.executable)
 
 
 def test_the_one_command_trains(commands):

@@ -18,9 +18,7 @@ from node.protocol.fields import GiB, Name, PublicKey
 from node.protocol.peer import Hardware
 from node.protocol.run import MAX_RANK
 from node.protocol.thresholds import Thresholds
-from trainer.toml_tables import ConfigTable as ConfigTable
-from trainer.toml_tables import convert as convert
-from trainer.toml_tables import read_toml as read_toml
+from trainer.toml_tables import ConfigTable, convert, read_toml
 
 _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
 _Natural = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -59,14 +57,14 @@ class SourceConfig(ConfigTable, frozen=True):
     environment_timeout: Annotated[float, Meta(gt=0, le=MAX_TIMEOUT)] | None = None
 
     @property
-    def plays(self) -> str | None:
+    def environment_name(self) -> str | None:
         """Its environment. That of a library may stand in the place of a source."""
         return self.source if library_of(self.source) else self.environment
 
     @property
     def has_own_rows(self) -> bool:
         """Whether the tasks come from the environment."""
-        return bool(self.plays) and self.source in ("", self.plays)
+        return bool(self.environment_name) and self.source in ("", self.environment_name)
 
     @property
     def weights(self) -> dict[str, float]:
@@ -316,11 +314,11 @@ def _contradiction_in(config: Config) -> str | None:
     contradictions = {
         "give either tasks.source, or a source in each [[tasks.mix]]": (
             (config.tasks.mix and config.tasks.source)
-            or not all(each.source or each.plays for each in sources)
+            or not all(each.source or each.environment_name for each in sources)
         ),
         "sampling.max_turns and sampling.max_turn_tokens need a tasks.environment": (
             (config.sampling.max_turns or config.sampling.max_turn_tokens)
-            and not any(each.plays for each in sources)
+            and not any(each.environment_name for each in sources)
         ),
         "give a weight in every [[tasks.mix]], or in none": (
             len({each.weight is None for each in sources}) > 1

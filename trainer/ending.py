@@ -11,7 +11,7 @@ from node.runtime import disk
 from node.runtime.files import write_atomically
 from node.runtime.folders import update_folder
 from node.transfer.checkpoints import Checkpoints
-from trainer.dashboard.board import Dashboard
+from trainer.dashboard.dashboard import Dashboard
 from trainer.metrics.events import Events
 from trainer.pool.batches import Batches
 from trainer.pool.members import Pool

@@ -123,7 +123,7 @@ async def open_grader(
     rewards = await asyncio.to_thread(owners_rewards, sources, capabilities, config.grading)
     with ThreadPoolExecutor(config.grading.parallel) as threads, closing(rewards):
         for source in answers:
-            if not source.plays:  # A function may read anything of an episode.
+            if not source.has_environment:  # A function may read anything of an episode.
                 spec = GradingSpec.of_task(await TaskPages(read).task(source, 0), OWNER)
                 await asyncio.to_thread(_try_once, rewards, spec, config.steps)
         yield await asyncio.to_thread(

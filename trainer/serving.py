@@ -25,7 +25,7 @@ from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
 from trainer.children import Children
 from trainer.config import TINY_MODEL
-from trainer.dashboard.board import Dashboard
+from trainer.dashboard.dashboard import Dashboard
 from trainer.dashboard.samples import Samples
 from trainer.ending import Closing, tell_of_result, write_result
 from trainer.feed import Ending, Feed

@@ -28,13 +28,13 @@ from node.cli.options import (
 from node.cli.volunteer import Preferences, VolunteerOptions
 from node.engines.choice import EngineChoice
 from node.errors import DiskFull, UserError
-from node.model.files import weight_files
 from node.protocol.fields import short
 from node.protocol.peer import Role
 from node.rewards.capabilities import capabilities_from
 from node.runtime.disk import has_heard_a_stop
 from node.runtime.hardware import detect_hardware
 from node.runtime.limits import Hours, confine
+from node.runtime.model_files import weight_files
 from node.runtime.output import emit
 from node.runtime.status import Status
 from node.transfer.local_model import BaseModelOptions

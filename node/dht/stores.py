@@ -17,6 +17,7 @@ from node.bounded import keep_newest
 from node.dht.entries import sequence_of
 from node.errors import Refused
 
+# The stalest give way, so a flood can push good records out until they are announced again.
 MAX_RECORDS = 4096
 MAX_TOPICS = 1024
 _MAX_PROVIDER_ADDRESSES = 4

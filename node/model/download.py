@@ -6,8 +6,8 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from node.errors import UserError
-from node.model.files import ADAPTER_WEIGHTS, INDEX, WHOLE, indexed_files
 from node.model.hub import split_revision
+from node.runtime.model_files import ADAPTER_WEIGHTS, INDEX, WHOLE, indexed_files
 from node.runtime.watchdog import patiently
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]

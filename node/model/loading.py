@@ -226,3 +226,10 @@ class _KnownBody:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._body, name, None)
+
+
+def training_precision(precision: Precision, device: torch.device) -> Precision:
+    """Gradients underflow in fp16, so only workers and validators compute in that."""
+    if precision != "fp16":
+        return precision
+    return "bf16" if device.type == "cuda" else "fp32"

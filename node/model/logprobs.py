@@ -10,10 +10,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from node.model.conversions import tensors_of
-from node.model.loading import DTYPES, empty_model, layers_of
+from node.model.loading import DTYPES, empty_model, layers_of, training_precision
 from node.model.lora import Adapters
 from node.model.prefill import Pack
-from node.model.prefix_tree import TREE_TOKENS
 from node.model.weights import load_weights
 from node.protocol.run import Lora, Precision
 
@@ -88,15 +87,3 @@ class LogprobModel(torch.nn.Module):
         with self.adapters.off():
             scores: torch.Tensor = self(pack)
         return scores
-
-
-def enough_tokens(device: torch.device) -> int | None:
-    """The size of a pass. On a CPU a larger one is no faster, and costs page faults."""
-    return TREE_TOKENS if device.type == "cpu" else None
-
-
-def training_precision(precision: Precision, device: torch.device) -> Precision:
-    """Gradients underflow in fp16, so only workers and validators compute in that."""
-    if precision != "fp16":
-        return precision
-    return "bf16" if device.type == "cuda" else "fp32"

@@ -13,9 +13,9 @@ from transformers import Conv1D
 
 from node.errors import UserError
 from node.model.conversions import in_text_part
-from node.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_object
 from node.model.tensors import Rows, opened
 from node.protocol.run import MAX_RANK
+from node.runtime.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_object
 
 #: PEFT stores a parameter under its name in the model, after this.
 PREFIX = "base_model.model."

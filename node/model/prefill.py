@@ -14,7 +14,7 @@ from node.model.loading import knows_attention, logits_of
 from node.model.memory.footprint import logits_at_once, pack_tokens
 from node.model.memory.stream import stream_of
 from node.model.prefix_tree import Tree, grow_trees, pack_trees, paths_in, run_trees
-from node.proof.turns import Observation, interleaved
+from node.protocol.observations import Observation, interleaved
 
 if TYPE_CHECKING:
     from node.proof.rollouts import Group

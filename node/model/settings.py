@@ -19,8 +19,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from node.errors import UserError
 from node.model.conversions import plan_conversions
-from node.model.files import ADAPTER_CONFIG, read_object
 from node.model.tensors import StoredTensors, quantisation_of, stored_tensors
+from node.runtime.model_files import ADAPTER_CONFIG, read_object
 
 # Settings through which a config can make transformers fetch or run code.
 _UNSAFE = ("auto_map", "quantization_config", "implementation", "kernel")

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from node.errors import UserError
-from node.model.files import read_object, weight_files
+from node.runtime.model_files import read_object, weight_files
 from node.runtime.watchdog import report_progress
 
 Rows = slice | EllipsisType

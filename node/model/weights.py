@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from node.errors import UserError
 from node.model.conversions import Conversion, Tensors, plan_conversions, tensors_of
-from node.model.files import has_adapter
 from node.model.merging import Adapter
 from node.model.tensors import Rows, StoredTensors, pieces, stored_tensors
+from node.runtime.model_files import has_adapter
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from node.errors import Refused, UserError
-from node.model.portable import signed_hash
 from node.proof.audit import audit, counts_against_validator
 from node.proof.no_fault import downgrade_reward, downgraded
 from node.proof.rollouts import read_groups
@@ -21,6 +20,7 @@ from node.protocol.pool import Invite, Job, Submission, Verdict
 from node.protocol.run import GRADER_VERSION, VERSIONED_GRADERS, Recipe, Run
 from node.protocol.tasks import GroupFile
 from node.protocol.thresholds import Thresholds
+from node.runtime.portable import signed_hash
 
 MAX_EVIDENCE_SIZE = 256 * MiB
 MAX_EARLIER_STRIKES = 16

@@ -20,9 +20,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from node.errors import Refused
-from node.proof.turns import Observation, pack_observations, turns_of, unpack_observations
 from node.protocol.episodes import MAX_ATTRIBUTES, Outcome
 from node.protocol.fields import MAX_SENTENCE, KiB, decode, encode
+from node.protocol.observations import Observation, pack_observations, turns_of, unpack_observations
 from node.protocol.pool import MAX_FILES_SIZE
 from node.protocol.run import MAX_REWARD, Recipe, Sampling, is_plugin
 from node.protocol.tasks import CHUNK_TOKENS, PROOF_SIZE

@@ -96,7 +96,7 @@ class Source(Fields, frozen=True):
     #: The package that has the grader, if it is a plug-in from one.
     package: Name = ""
     #: Whether `reward` names an environment.
-    plays: bool | UnsetType = UNSET
+    has_environment: bool | UnsetType = field(default=UNSET, name="plays")
 
 
 def rewards_agree(one: float, other: float) -> bool:
@@ -177,7 +177,10 @@ class Recipe(Fields, frozen=True):
     @property
     def has_outdated_episodes(self) -> bool:
         """Whether its nodes would have to frame turns and read calls as an earlier release did."""
-        return any(each.plays for each in self.sources) and self.episode_version != EPISODE_VERSION
+        return (
+            any(each.has_environment for each in self.sources)
+            and self.episode_version != EPISODE_VERSION
+        )
 
     @property
     def grades_by(self) -> int:

@@ -49,11 +49,11 @@ class Capabilities:
         if source.reward == "code":
             return "code tasks need --allow-code"
         name, _, version = source.reward.partition("@")
-        if source.plays and name == PYTHON:
+        if source.has_environment and name == PYTHON:
             return f"the tool python needs --allow-code, and Python {version}"
         if not is_plugin(source.reward):
             return f"the reward {source.reward!r} needs a newer intellect-node"
-        what = "environment" if source.plays else "reward"
+        what = "environment" if source.has_environment else "reward"
         return f"the {what} {source.reward} is missing: {how_to_get(source.reward, source.package)}"
 
 

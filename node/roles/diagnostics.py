@@ -64,7 +64,8 @@ async def check_against_run(
                 report("run", False, f"no peer of {run.body.name} answers")
                 return
             machine = machine_of(network, capabilities)
-            roles, why = choose_roles(run.body, machine, swarm.heads.current.wanted)
+            head = swarm.heads.current
+            roles, why = choose_roles(run.body, head.memory, machine, head.wanted)
             names = " and ".join(roles) or "no role"
             report("run", bool(roles), f"{run.body.name}: {names}; {why}")
             for source in run.body.sources:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from node.errors import GaveUp, Refused, Unavailable, UserError
-from node.model.portable import make_portable, signed_hash, signed_names
 from node.network import Network, open_network
 from node.protocol.envelope import Signed
 from node.protocol.fields import short
@@ -18,6 +17,7 @@ from node.roles.discovery import Wanted, find_swarm
 from node.roles.joining import JoinCredentials
 from node.roles.membership import join_pool
 from node.runtime.folders import copy_files, replacing
+from node.runtime.portable import make_portable, signed_hash, signed_names
 from node.runtime.progress import Report
 from node.runtime.status import Activity, Status
 from node.settings import Settings

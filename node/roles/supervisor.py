@@ -9,6 +9,7 @@ from node.environments.cases import check_env
 from node.errors import Refused, Unavailable
 from node.net.rpc import RpcClient
 from node.net.rpc_queue import RpcQueue
+from node.proof.group_files import GroupFiles
 from node.protocol.assignments import Assignments
 from node.protocol.peer import Role, Roles
 from node.protocol.run import Source, recipe_of
@@ -107,7 +108,7 @@ class Supervisor:
                     swarm.heads,
                     self._checkpoints,
                     swarm.new_assignments(),
-                    recipe_of(swarm.run).sampling,
+                    GroupFiles(recipe_of(swarm.run)),
                     child.remote.generator,
                     SelfTest(child, self._work.engine),
                 ).run()
@@ -128,12 +129,12 @@ class Supervisor:
         for source in self._swarm.run.body.sources:
             plugin = self._work.capabilities.environment(source.reward)
             if plugin and source not in self._conforming:
-                what = "environment" if source.plays else "reward"
+                what = "environment" if source.has_environment else "reward"
                 self._status.doing(Activity("working", f"trying the {what} {plugin.name}"))
                 await self._swarm.heads.first()
                 index = await self._index(assignments, source)
                 if index.conformance:
-                    check = check_env if source.plays else check_reward
+                    check = check_env if source.has_environment else check_reward
                     await asyncio.to_thread(check, plugin, index.conformance)
                 self._conforming.add(source)
 

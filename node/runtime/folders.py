@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from node.model.portable import make_portable
 from node.runtime.disk import writing_to
 from node.runtime.files import set_aside, sync
+from node.runtime.portable import make_portable
 from node.runtime.scratch import ScratchFolder
 
 _WEIGHTS = ".safetensors"

@@ -21,9 +21,9 @@ import msgspec
 import tomli_w
 
 from node.errors import UserError
-from node.model.portable import make_portable
 from node.protocol.fields import MiB
 from node.runtime.files import write_atomically
+from node.runtime.portable import make_portable
 from node.runtime.reading import read_limited
 from node.runtime.stored import MAX_STORED_SIZE
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from node.model.files import weight_files
 from node.protocol.fields import KiB
+from node.runtime.model_files import weight_files
 from node.transfer.layout import Tensor, tensors_in
 
 _WIDTHS = {"F16": 2, "F32": 4}

@@ -18,13 +18,13 @@ from msgspec.structs import replace as replace_field
 from node.compute.generator import Generator
 from node.engines.interface import Request
 from node.engines.torch.engine import TorchEngine
-from node.model.files import ADAPTED
 from node.model.loading import build_model
 from node.model.prefill import Sample, prefill
 from node.proof.rollouts import Completion, Group
 from node.proof.toploc import build_proofs
 from node.protocol.tasks import Assignment
 from node.runtime.files import write_atomically
+from node.runtime.model_files import ADAPTED
 from node.runtime.scratch import ScratchFolder
 from sim.cheats.confessions import HOME_VARIABLE, SPEED_VARIABLE, confess
 from sim.cheats.practice import is_practice

@@ -1,7 +1,8 @@
 """Seeded schedules of faults.
 
-A schedule adds dishonest and useless keys to a plan, and brings crashes, delays and partitions on
-everyone for a time. After that, the run must end by itself, and `invariants.py` must hold.
+A schedule adds dishonest and useless keys and relays to a plan, and brings crashes, delays and
+partitions on everyone for a time. After that, the run must end by itself, and what `invariants.py`
+asks must hold.
 """
 
 import asyncio
@@ -51,6 +52,8 @@ class FaultSchedule:
             for machine in world.machines:
                 if machine.role == "validator":
                     machine.graders = ("math",)
+        relays = rng.choice((0, 0, 1, 3))
+        world.relays = {world.new_key().public: rng.random() < 0.5 for _ in range(relays)}
         world.start()
         self._add_strangers()
         for _ in range(rng.randint(1, 12)):

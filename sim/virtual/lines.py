@@ -2,15 +2,24 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from node.errors import Unavailable
-from node.net.hedging import Rpc
+from node.errors import Refused, Unavailable
+from node.net.blocklist import Blocklist
+from node.net.hedged_rpc import Rpc
+from node.net.peers import Peer, Peers
+from node.net.progress import Moved, unheeded
+from node.net.rpc import PeerRoute
+from node.protocol.envelope import Signed
+from node.protocol.peer import Hardware, NodeRecord, Role
 from node.protocol.pool import open_message
 from node.protocol.replies import RpcReply
+from node.protocol.run import Run
+from node.protocol.version import PROTOCOL
+from node.runtime.status import Status
 from sim.virtual.groups import real_size
 from sim.virtual.owner import VirtualTrainer
 from sim.virtual.spec import Machines
@@ -69,3 +78,48 @@ class Line:
         if self.trainer().is_up:
             with suppress(Unavailable):
                 await self.trainer().service.answer(message, self.subnet)
+
+
+class _RelayedLine:
+    """A machine's requests to the owner and to relays. A deaf relay takes one and says nothing."""
+
+    def __init__(self, line: Line, peers: Peers, is_deaf: Mapping[str, bool]) -> None:
+        self._line = line
+        self._peers = peers
+        self._is_deaf = is_deaf
+
+    async def ask(
+        self,
+        peer: Peer,
+        path: str,
+        limit: int,
+        body: bytes | None = None,
+        wait: float = 0,
+        on_moved: Moved = unheeded,
+    ) -> bytes:
+        assert body
+        try:
+            if self._is_deaf.get(peer.key):
+                await asyncio.sleep(wait + _TIMEOUT_SECONDS)
+                raise Unavailable("it stalled")
+            reply = await self._line.exchange(body)
+        except Unavailable:
+            self._peers.failed(peer)
+            raise
+        self._peers.succeeded(peer)
+        return reply
+
+    def drop(self, peer: Peer, refusal: Refused) -> Unavailable:
+        raise AssertionError(f"the owner's own reply was refused: {refusal}")
+
+
+def relayed_route(
+    key: str, run: Signed[Run], line: Line, relays: Mapping[str, bool], status: Status
+) -> PeerRoute:
+    """The real route of a member that knows the owner and these relays, each deaf or not."""
+    peers = Peers(key, run.digest, run.signer, Blocklist())
+    for other in (run.signer, *relays):
+        role: Role = "relay" if other in relays else "trainer"
+        record = NodeRecord(0, (), 1, "", (role,), (run.digest,), Hardware(0, 0), "", PROTOCOL)
+        peers.add(Signed(b"", run.digest, other, record))
+    return PeerRoute(run.signer, peers, _RelayedLine(line, peers, relays), status)

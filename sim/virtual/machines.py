@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 
 from node.errors import UserError
 from node.net.heads import Heads
-from node.net.rpc import RpcClient
+from node.net.rpc import Route, RpcClient
 from node.protocol.envelope import Key
 from node.protocol.findings import Finding
 from node.protocol.peer import Role
@@ -25,7 +26,7 @@ from sim.virtual.compute import (
     VirtualCheckpoints,
     VirtualGenerator,
 )
-from sim.virtual.lines import Line
+from sim.virtual.lines import Line, relayed_route
 from sim.virtual.spec import Machines
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class VirtualMachine:
             spawn=world.spawn,
             replay_seconds=10 * world.plan.batch_seconds,
         )
-        self.heads = Heads(world.run, Path("/dev/null/x"), is_listed=True)
+        self.heads = Heads(world.run, Path(os.devnull), is_listed=True)
         self._spec = spec
         self._world = world
         self._next_sequence = itertools.count().__next__
@@ -81,7 +82,7 @@ class VirtualMachine:
         """Work until it is slashed or turned away, as a daemon does."""
         world = self._world
         status = Status(self.key, "", roles=(self.role,))
-        caller = RpcClient(world.run, self._spec.key, self._next_sequence, self.line)
+        caller = RpcClient(world.run, self._spec.key, self._next_sequence, self._route(status))
         member = Membership(caller, self.heads, status, NodeInfo(self.graders))
         await asyncio.sleep(world.rng.random())
         with suppress(UserError):
@@ -105,6 +106,13 @@ class VirtualMachine:
             await Worker(
                 caller, member, status, heads, checkpoints, assignments, world.files, generator
             ).run()
+
+    def _route(self, status: Status) -> Route:
+        """The real hedged route where the run has relays, and otherwise straight down its line."""
+        world = self._world
+        if not world.relays:
+            return self.line
+        return relayed_route(self.key, world.run, self.line, world.relays, status)
 
     def _flaw(self) -> Finding | None:
         """It behaves while it practises, since it would only be turned away there."""

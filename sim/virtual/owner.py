@@ -99,7 +99,7 @@ class VirtualTrainer:
         self._key = RunKey(home.key, home.run.digest)
         self._unwritten: list[Move] = []
         self.database = home.database = _MemoryDatabase(home.database, self._note_written)
-        self.heads = Heads(home.run, Path("/dev/null/x"), is_listed=True)
+        self.heads = Heads(home.run, Path(os.devnull), is_listed=True)
         self._policies = _Policies(plan, home, self, rng)
         self.pipeline = pipeline = Pipeline(
             plan.config, home.run, home.key.seed, home.certified, loop_time, rng.random

@@ -1,4 +1,4 @@
-"""A plan: a run, and the machines for it, each as a few rates. `docs/planning.md` has the keys."""
+"""A plan: a run, and the machines for it, each as a few rates. `docs/reference.md` has the keys."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -45,6 +45,9 @@ class World:
         self.rng = random.Random(seed)
         self.heartbeat_seconds = heartbeat_seconds
         self.oracle = Oracle()
+        #: By key, whether each is deaf. With none, machines reach the trainer directly.
+        self.relays: dict[str, bool] = {}
+        random.seed(seed)  # `Peers` shuffles with the shared generator.
         #: Asked after each RPC is handled, before its effects are saved.
         self.before_saving: Callable[[], None] = lambda: None
 

@@ -1,9 +1,14 @@
 """The installed commands, run as a user runs them."""
 
+import io
 import json
 import subprocess
 import sys
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
+
+from node.cli.status import status
+from node.errors import UserError
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 
@@ -63,8 +68,11 @@ class Commands:
         return [json.loads(line) for line in result.stdout.splitlines()]
 
     def status(self, home):
-        result = self.run("node", "status", "--home", home, "--json")
-        return json.loads(result.stdout) if result.returncode == 0 else {}
+        """What `status --json` prints. A process for each poll would take a core from the run."""
+        with suppress(UserError), redirect_stdout(io.StringIO()) as printed:
+            status(self.folder / home, as_json=True)
+            return json.loads(printed.getvalue())
+        return {}
 
     def stop(self):
         for process in self._started:

@@ -11,7 +11,7 @@ from node.model.loading import build_model
 from node.proof.rollouts import Group
 from node.proof.sampling import Distributions
 from node.proof.thresholds import PROFILES, judge
-from node.proof.turns import interleaved
+from node.protocol.observations import interleaved
 from node.protocol.tasks import Assignment, Task
 
 

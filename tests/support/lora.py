@@ -1,15 +1,15 @@
 import torch
 from msgspec.structs import replace
 
-from node.model.files import read_object
 from node.model.loading import empty_model
 from node.model.lora import plan_lora
-from node.model.portable import as_json, portable_config
+from node.runtime.model_files import read_object
+from node.runtime.portable import as_json, portable_config
 from tests.support.tiny import tiny_config, write
 from trainer.config import LoraConfig
 from trainer.learner.learner import Learner
-from trainer.learner.policy_files import rewrite
-from trainer.lora_spec import LoraSpec
+from trainer.model.lora_spec import LoraSpec
+from trainer.model.policy_files import rewrite
 
 
 def lora_spec_for(config, base):

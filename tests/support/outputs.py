@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 
 from node.runtime.folders import update_folder
 from trainer.cli.app import app
-from trainer.learner.policy_files import rewrite
-from trainer.learner.starting_model import StartingModel
+from trainer.model.policy_files import rewrite
+from trainer.model.starting_model import StartingModel
 
 
 def untrained_result(start, folder):

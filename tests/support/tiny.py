@@ -35,7 +35,7 @@ class Tiny:
 
     def __init__(self, root):
         from trainer.learner.learner import Learner
-        from trainer.learner.starting_model import StartingModel
+        from trainer.model.starting_model import StartingModel
 
         self.description = root / "description"
         model = StartingModel("tiny").describe(self.description)

@@ -10,7 +10,7 @@ from node.protocol.assignments import TaskPages
 from tests.support.talker import allowing, rows_in
 from trainer.config import config_from
 from trainer.grading import open_grader
-from trainer.learner.starting_model import StartingModel
+from trainer.model.starting_model import StartingModel
 from trainer.pool.groups import FAILED_GRADING
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import answers_beside, reader_of

@@ -25,15 +25,16 @@ from node.runtime.child import Child
 from node.runtime.output import emit, print_table
 from trainer.cli import filtering
 from trainer.cli.tasks import SourceArgument, SourceOptions
-from trainer.config import GradingConfig, SamplingConfig, config_from, convert
-from trainer.learner.launch import start_sampler
+from trainer.config import GradingConfig, SamplingConfig, config_from
+from trainer.run.launch import start_sampler
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.rewards import owners_rewards
 from trainer.tasks.sampled import Sampled
 from trainer.tasks.sources import load_problems, read_source
+from trainer.toml_tables import convert
 
 if TYPE_CHECKING:
-    from trainer.learner.offline import Sampler
+    from trainer.run.offline import Sampler
 
 _EVAL_BATCH = 64
 _GRADING = GradingConfig()
@@ -123,7 +124,7 @@ def filter_tasks(
         with closing(rewards), sampling_options.sampler(model, capabilities) as child:
 
             def sample(problems: list[Problem], first: int) -> list[Sequence[float] | None]:
-                some = ProblemSet(problems, has_episodes=bool(source.plays))
+                some = ProblemSet(problems, has_episodes=bool(source.environment_name))
                 return sampling_options.scores(child.remote, rewards, some, first)
 
             journal = out.with_name(f"{out.name}.progress")

@@ -8,12 +8,12 @@ import typer
 
 from node.cli.command import HomeOption, JsonOption, make_folder, require_compute
 from node.errors import UserError
-from node.model.portable import make_portable
 from node.protocol.fields import short
 from node.protocol.run import recipe_of
 from node.runtime.folders import copy_files, updating
 from node.runtime.home import default_home, is_in_use, remembered_run
 from node.runtime.output import emit, print_table
+from node.runtime.portable import make_portable
 from trainer.learner.launch import export_policy, export_saved_state
 
 if TYPE_CHECKING:

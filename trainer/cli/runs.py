@@ -89,13 +89,15 @@ def start(
 def _check_plugins_are_used(config: Config, capabilities: Capabilities) -> None:
     """A config that names no reward would be graded by a built-in one, in the plug-in's place."""
     sources = config.tasks.sources
-    named = {name for each in sources for name in (each.source, each.plays, *each.weights)}
+    named = {
+        name for each in sources for name in (each.source, each.environment_name, *each.weights)
+    }
     for plugin in capabilities.plugins:
         if plugin.source and not named & {plugin.name, plugin.label}:
             said = (
                 f"the plug-in {plugin.name} is not used: name it in tasks.reward or tasks.rewards"
             )
-            if not any(each.weights or each.plays for each in sources):
+            if not any(each.weights or each.environment_name for each in sources):
                 raise UserError(f"{said}, or leave out its --plugin")
             log.warning("%s", said)
 

@@ -28,8 +28,8 @@ from node.rewards.rewards import Rewards
 from node.rewards.sandbox import sandbox_problem
 from node.rewards.scores import RewardFailed
 from node.runtime.nesting import parse_json
-from trainer.config import GradingConfig, SourceConfig, convert
-from trainer.learner.launch import load_tokenizer
+from trainer.config import GradingConfig, SourceConfig
+from trainer.run.launch import load_tokenizer
 from trainer.tasks.cells import cell
 from trainer.tasks.chat.template import ChatTemplate
 from trainer.tasks.chat.thinking import thinking_of
@@ -38,6 +38,7 @@ from trainer.tasks.gold import faults_of
 from trainer.tasks.problem import Problem
 from trainer.tasks.rewards import owners_rewards
 from trainer.tasks.sources import load_problems, read_numbered
+from trainer.toml_tables import convert
 
 _PLAIN_KEYS = (
     "prompt_column",
@@ -119,7 +120,7 @@ def tasks(
     _: JsonOption = True,
 ) -> None:
     """Print the tasks as they were understood, one JSON object a line."""
-    needs_sandbox = check or runs_code(source_options.source(name).plays or "")
+    needs_sandbox = check or runs_code(source_options.source(name).environment_name or "")
     capabilities = source_options.capabilities(needs_sandbox and not sandbox_problem(), name)
     problems = load_problems(source_options.source(name), 0, capabilities).problems
     if check:
@@ -156,7 +157,7 @@ def grade(
     _: JsonOption = True,
 ) -> None:
     """Print each row's reward, one JSON object a line. Code is run in the sandbox."""
-    if source_options.source(name).plays:
+    if source_options.source(name).environment_name:
         raise UserError("an episode cannot be graded from a text; use 'try' or 'eval'")
     capabilities = source_options.capabilities(allow_code or not sandbox_problem(), name)
     source = source_options.source(name)

@@ -14,8 +14,8 @@ from node.runtime.files import write_atomically
 from node.runtime.hardware import has_compute
 from node.runtime.output import emit
 from trainer.config import BUILT_IN_TASKS, PROPOSED_RANK, TINY_MODEL, config_from
-from trainer.learner.launch import plan_memory
-from trainer.learner.precision import choose_precision
+from trainer.model.precision import choose_precision
+from trainer.run.launch import plan_memory
 from trainer.tasks.rows import SUFFIXES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,7 +28,7 @@ _PRESETS: dict[str, dict[str, float]] = {
 }
 
 _TEMPLATE = """\
-# Start this run with: intellect-trainer start FILE --local 1. docs/config.md has every key.
+# Start this run with: intellect-trainer start FILE --local 1. docs/reference.md has every key.
 name = {name}
 # A Hugging Face name, a folder, or "tiny". Relative paths start from this file's folder.
 model = {model}
@@ -95,7 +95,7 @@ _LORA = f"""\
 # rank = {PROPOSED_RANK}
 """
 _NEEDED_LORA = f"""\
-# This machine cannot train the whole model, so only a small adapter learns. See docs/lora.md.
+# This machine cannot train the whole model, so only a small adapter learns. See docs/algorithms.md.
 [lora]
 rank = {PROPOSED_RANK}
 """

@@ -22,7 +22,7 @@ from node.runtime.child import Child
 from node.runtime.output import emit, quoted
 from node.runtime.scratch import ScratchFolder
 from trainer.config import BUILT_IN_TASKS, Config, load_config
-from trainer.learner.launch import start_sampler
+from trainer.run.launch import start_sampler
 from trainer.tasks.environments import owners_capabilities
 from trainer.tasks.prepared import Tasks, answers_beside, reader_of
 from trainer.tasks.rewards import owners_rewards

@@ -1,4 +1,4 @@
-"""The weights, the loss and the ranks. No other part of the trainer imports torch.
+"""The weights in training, their optimizer and the ranks. The loss is in `node.model`.
 
-Start with `learner.py` and `grpo.py`. Daemons come in through `launch.py`.
+Start with `learner.py`. The daemon calls it through `rank0.py`.
 """

@@ -13,23 +13,24 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from node.model.loading import knows_attention
-from node.model.logprobs import LogprobModel, enough_tokens
+from node.model.logprobs import LogprobModel
 from node.model.loss import Logprobs, compute_advantages, token_terms, token_weights
+from node.model.memory.footprint import enough_tokens
 from node.model.prefill import Pack, Sample, pack, samples_of
 from node.proof.logprobs import unpack_logprobs
 from node.proof.rollouts import Group
 from node.protocol.run import Sampling
 from trainer.config import Config
-from trainer.learner import saved_state, soundness
-from trainer.learner.adapter_files import write_adapted
-from trainer.learner.policy_files import write_policy
-from trainer.learner.precision import choose_precision
+from trainer.learner import saved_state, wreckage
 from trainer.learner.ranks import Ranks
 from trainer.learner.schedule import learning_rate
 from trainer.learner.settings import loss_settings, scoring_settings
-from trainer.learner.starting_model import StartingModel
 from trainer.learner.writing import write_when_possible
-from trainer.lora_spec import LoraSpec
+from trainer.model.adapter_files import write_adapted
+from trainer.model.lora_spec import LoraSpec
+from trainer.model.policy_files import write_policy
+from trainer.model.precision import choose_precision
+from trainer.model.starting_model import StartingModel
 
 _FILLER = Sample((0,), (0,))
 
@@ -146,7 +147,7 @@ class Learner:
                 reference = self._reference(each)[0] if self._reference else None
             new, entropy = self._policy(each)
             if not index:
-                probe = soundness.Probe(each, share.samples, new, self._limit)
+                probe = wreckage.Probe(each, share.samples, new, self._limit)
             logs = Logprobs(
                 new=new,
                 old=old[index] if old else new.detach(),
@@ -176,12 +177,12 @@ class Learner:
         before = time.perf_counter()
         self._until_written()
         self._waited += time.perf_counter() - before
-        size = soundness.norm_of(self.weights.values(), ranks)
+        size = wreckage.norm_of(self.weights.values(), ranks)
         self._decay(rate * rules.weight_decay)
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._check()
-        soundness.check_growth(size, soundness.norm_of(self.weights.values(), ranks))
+        wreckage.check_growth(size, wreckage.norm_of(self.weights.values(), ranks))
         probe.check(self._policy, self._temperature, ranks)
         return {
             "loss": loss,
@@ -196,8 +197,8 @@ class Learner:
         }
 
     def _check(self) -> None:
-        soundness.check_weights(self.weights.values(), self._precision, self._ranks)
-        soundness.check_moments(self._optimizer, self._ranks)
+        wreckage.check_weights(self.weights.values(), self._precision, self._ranks)
+        wreckage.check_moments(self._optimizer, self._ranks)
 
     def _until_written(self) -> None:
         """A policy that could not be written is no reason to lose the weights."""

@@ -14,10 +14,10 @@ from node.runtime.child import STOP_SIGNALS
 from node.runtime.folders import updating
 from node.runtime.watchdog import patiently
 from trainer.config import Config
-from trainer.learner.adapter_files import export_adapted
 from trainer.learner.learner import Learner
 from trainer.learner.ranks import Ranks
-from trainer.lora_spec import LoraSpec
+from trainer.model.adapter_files import export_adapted
+from trainer.model.lora_spec import LoraSpec
 
 
 class Rank0:

@@ -13,9 +13,9 @@ from node.errors import UserError
 from node.runtime.disk import full_disk_in, try_a_write
 from node.runtime.scratch import ScratchFolder
 from node.runtime.watchdog import patiently
-from trainer.learner.adapter_files import export_adapted, write_adapted
-from trainer.learner.policy_files import write_policy
-from trainer.lora_spec import LoraSpec
+from trainer.model.adapter_files import export_adapted, write_adapted
+from trainer.model.lora_spec import LoraSpec
+from trainer.model.policy_files import write_policy
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 

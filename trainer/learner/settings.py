@@ -4,8 +4,8 @@ from node.model.logprobs import ScoringSettings
 from node.model.loss import LossSettings
 from node.model.memory.training import TrainingLoad
 from trainer.config import Config, TrainingConfig
-from trainer.learner.precision import choose_precision
 from trainer.learner.ranks import Ranks
+from trainer.model.precision import choose_precision
 
 
 def loss_settings(rules: TrainingConfig) -> LossSettings:

@@ -13,7 +13,6 @@ from pathlib import Path
 import msgspec
 
 from node.errors import UserError
-from node.model.files import weight_files
 from node.network import Network, open_network
 from node.protocol.envelope import RunKey, verify
 from node.protocol.fields import GiB, digest_of
@@ -23,6 +22,7 @@ from node.protocol.run import Run, RunId
 from node.runtime.concurrency import background
 from node.runtime.disk import wait_for_room
 from node.runtime.files import write_atomically
+from node.runtime.model_files import weight_files
 from node.runtime.output import emit
 from node.runtime.stored import read_json
 from node.settings import Settings

@@ -9,20 +9,20 @@ from msgspec import UNSET
 from node.engines.choice import EngineChoice
 from node.model.lora import plan_lora
 from node.model.memory.needs import run_memory
-from node.model.portable import make_portable
 from node.protocol.episodes import EPISODE_VERSION
 from node.protocol.fields import Digest
 from node.protocol.run import GRADER_VERSION, Recipe, RunMemory, has_versions
 from node.rewards.capabilities import Capabilities
+from node.runtime.portable import make_portable
 from node.runtime.watchdog import patiently
 from trainer.config import Config
-from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Workload
-from trainer.learner.policy_files import rewrite
-from trainer.learner.precision import choose_precision
 from trainer.learner.saved_state import export_saved_state
-from trainer.learner.starting_model import StartingModel
-from trainer.lora_spec import LoraSpec
-from trainer.run.launch import MemoryShares
+from trainer.model.lora_spec import LoraSpec
+from trainer.model.policy_files import rewrite
+from trainer.model.precision import choose_precision
+from trainer.model.starting_model import StartingModel
+from trainer.run.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Workload
+from trainer.run.shares import MemoryShares
 from trainer.tasks.origin import SourceContents, contents_of_sources
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import Tasks
@@ -68,7 +68,7 @@ class Preparer:
         lora = config.lora and plan_lora(config.lora, starting.outline, starting.hub_name)
         chat = starting.chat(began)
         tasks = prepare_tasks(config, sets, chat, starting.context, self._capabilities, pages)
-        has_episodes = any(each.plays for each in tasks.sources)
+        has_episodes = any(each.has_environment for each in tasks.sources)
         is_versioned = any(has_versions(each.reward) for each in tasks.sources)
         recipe = Recipe(
             model=starting.describe(description),

@@ -12,12 +12,12 @@ from typing import ClassVar
 
 import msgspec
 
-from node.model.files import ADAPTER_WEIGHTS, has_adapter
-from node.model.portable import make_portable
 from node.protocol.run import Policy
 from node.runtime.disk import block_for_room
 from node.runtime.files import write_atomically
 from node.runtime.folders import copy_files, remove_export, updating
+from node.runtime.model_files import ADAPTER_WEIGHTS, has_adapter
+from node.runtime.portable import make_portable
 from node.runtime.stored import read_json, read_or_set_aside
 from node.transfer.checkpoints import Checkpoints
 from trainer.config import KeepConfig

@@ -19,7 +19,7 @@ from node.runtime.files import hash_file, sync, write_atomically
 from node.runtime.folders import export_folder
 from node.runtime.home import Home, bring_up_to_date, remembered_run
 from node.runtime.stored import MAX_STORED_SIZE, Damaged, read_json
-from trainer.lora_spec import LoraSpec
+from trainer.model.lora_spec import LoraSpec
 from trainer.tasks.origin import Origin
 from trainer.tasks.prepared import Tasks, answers_beside
 

@@ -18,8 +18,8 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from node.proof.turns import pack_observations
 from node.protocol.fields import MiB
+from node.protocol.observations import pack_observations
 from node.protocol.run import Sampling
 from node.runtime.disk import block_for_room
 from node.runtime.files import writing_atomically

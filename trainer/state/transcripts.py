@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from node.compute.grading import grading_tokenizer
 from node.errors import UserError
-from node.proof.turns import turns_of, unpack_observations
+from node.protocol.observations import turns_of, unpack_observations
 from node.protocol.run import Recipe
 from trainer.state.rollouts import VERSION, VERSION_KEY, RolloutFile, files_in
 

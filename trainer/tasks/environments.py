@@ -65,11 +65,15 @@ def owners_capabilities(
 
 
 def library_environments(sources: Iterable[SourceConfig]) -> list[str]:
-    return [each.plays for each in sources if each.plays and library_of(each.plays)]
+    return [
+        each.environment_name
+        for each in sources
+        if each.environment_name and library_of(each.environment_name)
+    ]
 
 
 def env_spec_of(source: SourceConfig, capabilities: Capabilities) -> EnvSpec | None:
-    name = source.plays
+    name = source.environment_name
     if not name:
         return None
     plugin = capabilities.environment(name)

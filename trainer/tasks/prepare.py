@@ -173,7 +173,7 @@ def _record_suites(
 
 def _refuse_functions_beside_episodes(source: SourceConfig) -> None:
     is_function = source.reward and source.reward not in (*BUILT_IN, "code")
-    if source.plays and is_function:
+    if source.environment_name and is_function:
         raise UserError('beside an environment, a reward function needs tasks.graded_by = "owner"')
 
 
@@ -264,7 +264,7 @@ def _sources(
             count=writer.count,
             index=writer.close(),
             package=plugin.package[:64] if plugin else "",
-            plays=True if writer.first_episodes else UNSET,
+            has_environment=True if writer.first_episodes else UNSET,
         )
         sources.append(source)
     return tuple(sources)

@@ -74,7 +74,9 @@ def _episode(
         source = replace_field(source, system=env.traits.instructions)
     if source.has_own_rows and not cells["prompt"]:
         if not (env.traits.has_reward or formula.plugins):
-            raise UserError(f"{source.plays} has no get_reward; name a reward in the config")
+            raise UserError(
+                f"{source.environment_name} has no get_reward; name a reward in the config"
+            )
         system = (ChatMessage("system", cells["system"]),) if cells.get("system") else ()
         problem = questions.styled(Problem("", "", "", history=system, place=place), source)
         row = json.dumps(cells | {"prompt": [{"role": "user", "content": ""}]})
@@ -82,8 +84,10 @@ def _episode(
         try:
             problem = _problem(place, cells, source, formula, columns, env.traits.has_reward)
         except NoAnswer as error:
-            if not (formula.built_in or source.plays == PYTHON):
-                raise Unearnable(f"{source.plays} has no get_reward, and {error}") from error
+            if not (formula.built_in or source.environment_name == PYTHON):
+                raise Unearnable(
+                    f"{source.environment_name} has no get_reward, and {error}"
+                ) from error
             raise
         name = questions.prompt_column(cells, source)
         row = _row_for_code(cells, name, columns)

@@ -36,7 +36,7 @@ def load_problems(
     """A source's problems. A built-in set heeds its rewards only if it is graded `by_owner`."""
     if source.source not in BUILT_IN_TASKS:
         read = (each for _, each in read_source(source, seed, capabilities))
-        return ProblemSet(read, has_episodes=bool(source.plays))
+        return ProblemSet(read, has_episodes=bool(source.environment_name))
     match source.source:
         case "lookup":
             found = built_in.lookup(seed)
@@ -93,7 +93,7 @@ def read_numbered(
             yield number, row, problem
     left_out.report(kept)
     if not kept:
-        raise UserError(f"{source.source or source.plays} holds no tasks")
+        raise UserError(f"{source.source or source.environment_name} holds no tasks")
     guess.conclude()
 
 
@@ -130,7 +130,9 @@ def _rows(source: SourceConfig, seed: int, capabilities: Capabilities) -> Iterat
     name = source.source
     env = env_spec_of(source, capabilities) if source.has_own_rows else None
     if env:
-        return ((f"{source.plays}, row {n}", row) for n, row in enumerate(env.rows(seed), 1))
+        return (
+            (f"{source.environment_name}, row {n}", row) for n, row in enumerate(env.rows(seed), 1)
+        )
     if generator := next((each for each in capabilities.generators if each.name == name), None):
         return _generated(generator, seed)
     if _is_file(name):

@@ -8,7 +8,7 @@ import torch
 from node.engines.interface import Request
 from node.proof.rollouts import Completion
 from node.proof.toploc import prove
-from node.proof.turns import Observation, interleaved
+from node.protocol.observations import Observation, interleaved
 from node.protocol.tasks import CHUNK_TOKENS
 
 

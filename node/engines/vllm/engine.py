@@ -21,12 +21,12 @@ from node.engines.interface import Engine, Request, Turn
 from node.engines.vllm.launch import memory_on_cpu, memory_on_gpus
 from node.engines.vllm.logits import SeededSequence
 from node.errors import UserError
-from node.model.files import has_adapter
 from node.model.loading import DTYPES, empty_model, safe_settings
 from node.proof.rollouts import Completion
-from node.proof.turns import Observation, interleaved
+from node.protocol.observations import Observation, interleaved
 from node.protocol.run import Precision, Sampling
 from node.runtime.hardware import visible_cards
+from node.runtime.model_files import has_adapter
 from node.runtime.scratch import ScratchFolder
 from node.runtime.watchdog import patiently
 

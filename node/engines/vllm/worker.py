@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from node.engines.vllm.logits import Row, SeededLogitsProcessor, SeededSequence
-from node.model.files import has_adapter
 from node.model.loading import empty_model
 from node.model.weights import merged_tensors
 from node.protocol.run import Precision
+from node.runtime.model_files import has_adapter
 from node.runtime.watchdog import report_progress
 
 #: The rows of the logits that are being computed.

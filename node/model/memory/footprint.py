@@ -148,3 +148,8 @@ def _computed(layer: torch.nn.Module, config: Any, size: int) -> int:
     recurrent = sum(each.out_channels for each in convolutions) * states
     # Norms work in fp32.
     return values * size + 12 * int(config.hidden_size) + recurrent * _BYTES_A_RECURRENT_VALUE
+
+
+def enough_tokens(device: torch.device) -> int | None:
+    """The size of a pass. On a CPU a larger one is no faster, and costs page faults."""
+    return TREE_TOKENS if device.type == "cpu" else None

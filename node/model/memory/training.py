@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch
 
-from node.model.loading import empty_model, knows_attention, layers_of
-from node.model.logprobs import enough_tokens, training_precision
+from node.model.loading import empty_model, knows_attention, layers_of, training_precision
 from node.model.lora import LoraSettings, plan_lora
-from node.model.memory.footprint import Footprint
+from node.model.memory.footprint import Footprint, enough_tokens
 from node.model.prefix_tree import TREE_TOKENS
 from node.protocol.run import Precision
 

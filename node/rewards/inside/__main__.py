@@ -12,6 +12,7 @@ limits = {
     resource.RLIMIT_AS: job["memory"],
     resource.RLIMIT_FSIZE: job["output"],
     resource.RLIMIT_NOFILE: 64,
+    # This bounds a program's threads. Root is exempt, and is then limited only by memory.
     resource.RLIMIT_NPROC: 32,
     resource.RLIMIT_CORE: 0,
 }

@@ -2,7 +2,7 @@
 
 A value is one of 64 symbols (0 to 3 exactly, then two to an octave) and some raw low bits. A table
 gives each symbol a 4-bit level, so that it costs a dozen bytes. Tables and raw bits go in one
-stream, and the symbols of all runs in another. `docs/transfer.md` has the layout.
+stream, and the symbols of all runs in another. `docs/protocol.md` has the layout.
 """
 
 import numpy as np

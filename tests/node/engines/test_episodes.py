@@ -14,7 +14,7 @@ from node.model.loading import build_model
 from node.model.memory.needs import cache_bytes_a_token
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
-from node.proof.turns import Observation
+from node.protocol.observations import Observation
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
 from tests.support.episodes import assert_plain_episodes, own_logits, respond

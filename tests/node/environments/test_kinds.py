@@ -277,6 +277,6 @@ def test_other_environments_of_verifiers_are_refused_by_cause(
     ],
 )
 def test_an_installed_library_is_not_yet_allowed_and_the_node_is_told_how(label, advice):
-    source = Source(label, 1, 1, Blob.of(b""), plays=True)
+    source = Source(label, 1, 1, Blob.of(b""), has_environment=True)
     assert advice in capabilities_from(False, []).lacks(source)
     assert Capabilities(code=True).environment(label) is None

@@ -12,9 +12,9 @@ from node.compute.launch import start_compute
 from node.errors import Refused
 from node.proof.rollouts import read_groups, write_groups
 from node.proof.thresholds import PROFILES
-from node.proof.turns import Observation
 from node.protocol.chat import Frame
 from node.protocol.episodes import Episode
+from node.protocol.observations import Observation
 from node.protocol.run import Source
 from node.protocol.tasks import Assignment, GroupFile, Task
 from sim.cheats.launch import start_behaviour
@@ -66,7 +66,7 @@ class Run:
         self.label = self.capabilities.plugins[-1].label
         limits = {"group_size": 4, "max_tokens": 24, "max_turns": 4, "max_turn_tokens": 3}
         self.sampling = replace_field(tiny.sampling, **limits)
-        source = Source(self.label, 1, 1, tiny.recipe.sources[0].index, plays=True)
+        source = Source(self.label, 1, 1, tiny.recipe.sources[0].index, has_environment=True)
         self.recipe = replace_field(
             tiny.recipe, sampling=self.sampling, sources=(source,), longest_prompt=9
         )

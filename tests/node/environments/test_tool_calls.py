@@ -10,8 +10,8 @@ from node.environments.kinds.tools import call_tools
 from node.environments.replies import read_reply
 from node.environments.tool_calls import MAX_CALLS, USUAL_FORMAT, written
 from node.proof.rollouts import Completion
-from node.proof.turns import Observation
 from node.protocol.episodes import Episode, Outcome
+from node.protocol.observations import Observation
 from tests.support.templates import chat_for, episode_task, template
 
 USUAL = Episode("", call_format=USUAL_FORMAT)

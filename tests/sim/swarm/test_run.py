@@ -31,7 +31,7 @@ def test_tiny_learns(commands):
     assert (answers == torch.arange(5)).sum() >= 4
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(1200)
 def test_the_demo_learns_and_slashes_its_cheater(commands):
     report = simulate(commands, "demo")

@@ -17,7 +17,7 @@ from node.transfer.catalog import Catalog
 from tests.support.bench import OWNER, SIGNAL, Bench
 from tests.support.browser import needs_chromium, open_browser
 from tests.support.tiny import tiny_config
-from trainer.dashboard.board import Dashboard
+from trainer.dashboard.dashboard import Dashboard
 from trainer.dashboard.samples import Samples
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline

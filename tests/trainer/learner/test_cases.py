@@ -14,8 +14,8 @@ from node.rewards.calling import TrainerState
 from node.rewards.capabilities import Capabilities
 from tests.support.folders import CASES
 from trainer.config import config_from
-from trainer.learner.offline import Sampler
-from trainer.learner.starting_model import StartingModel
+from trainer.model.starting_model import StartingModel
+from trainer.run.offline import Sampler
 from trainer.tasks.problem import ProblemSet
 from trainer.tasks.prompts import tokenise
 from trainer.tasks.rewards import owners_rewards

@@ -21,9 +21,9 @@ from tests.support.lora import lora_spec_for
 from tests.support.models import random_model
 from tests.support.tiny import tiny_config, write
 from trainer.config import LoraConfig
-from trainer.learner import policy_files
 from trainer.learner.learner import Learner
-from trainer.learner.starting_model import StartingModel
+from trainer.model import policy_files
+from trainer.model.starting_model import StartingModel
 
 RULES = {"groups_per_step": 4, "optimizer_steps": 2, "kl_coefficient": 0.3}
 

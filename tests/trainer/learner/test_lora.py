@@ -16,7 +16,7 @@ from node.model.prefill import Sample, pack
 from tests.support.lora import Adapted
 from tests.support.models import ARCHITECTURES, random_model
 from trainer import config
-from trainer.learner.adapter_files import export_adapted, with_its_base
+from trainer.model.adapter_files import export_adapted, with_its_base
 
 CPU = torch.device("cpu")
 TOKENS = torch.arange(9, 39)[None]

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, get_scheduler
 
 from node.proof.logprobs import pack_logprobs, unpack_logprobs
 from node.proof.rollouts import Completion, Group
-from node.proof.turns import Observation, interleaved
 from node.protocol.episodes import Outcome
+from node.protocol.observations import Observation, interleaved
 from sim.swarm.processes import torchrun
 from tests.support.gradients import last_update
 from tests.support.tiny import tiny_config
@@ -26,7 +26,7 @@ from trainer.learner.learner import Learner
 from trainer.learner.length import with_overlong_penalty
 from trainer.learner.ranks import Ranks
 from trainer.learner.schedule import learning_rate
-from trainer.learner.starting_model import StartingModel
+from trainer.model.starting_model import StartingModel
 
 COMMON = {
     "groups_per_step": 4,

@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from node.proof.rollouts import Completion, Group
-from node.proof.turns import Observation
 from node.protocol.episodes import Outcome
 from node.protocol.findings import Check, Finding
+from node.protocol.observations import Observation
 from tests.support.bench import SIGNAL, Bench
 from tests.support.network import RECIPE
 from trainer.pool.mismatches import FIRST_ROW, LATER_ROW
@@ -16,7 +16,7 @@ from trainer.pool.mismatches import FIRST_ROW, LATER_ROW
 EPISODES = replace(
     RECIPE,
     sampling=replace(RECIPE.sampling, max_turns=4),
-    sources=(replace(RECIPE.sources[0], reward="World@1", plays=True),),
+    sources=(replace(RECIPE.sources[0], reward="World@1", has_environment=True),),
 )
 DIFFERS = Finding("inconclusive", Check.ENVIRONMENT, "sample 0 has 'a'")
 

@@ -18,8 +18,8 @@ from node.rewards.capabilities import capabilities_from
 from node.runtime.home import Home
 from tests.support.folders import CASES, edit_json
 from tests.support.opening import correct_the_prompts, open_table
-from trainer.learner import model_hashes, precision
-from trainer.learner.adapter_files import _write_config, with_its_base
+from trainer.model import model_hashes, precision
+from trainer.model.adapter_files import _write_config, with_its_base
 from trainer.state.database import Database, saved_step
 from trainer.state.results import find_results
 

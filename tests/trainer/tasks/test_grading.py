@@ -11,7 +11,7 @@ from node.protocol.tasks import Index, Page
 from node.rewards.capabilities import capabilities_from
 from tests.support.sandbox import needs_sandbox
 from trainer.config import config_from
-from trainer.learner.starting_model import StartingModel
+from trainer.model.starting_model import StartingModel
 from trainer.tasks.gold import GoldSample
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.sources import load_problems

@@ -12,7 +12,7 @@ from node.rewards.capabilities import Capabilities
 from tests.support.tiny import tiny_config
 from trainer.config import LengthConfig, PoolConfig, SamplingConfig, SourceConfig, TasksConfig
 from trainer.learner.length import with_length_penalty
-from trainer.learner.starting_model import StartingModel
+from trainer.model.starting_model import StartingModel
 from trainer.tasks import built_in
 from trainer.tasks.chat.format import ChatFormat
 from trainer.tasks.prepare import prepare_tasks

@@ -14,7 +14,7 @@ from node.rewards.inputs import DecodedGroup, GradingSpec
 from node.rewards.pool import TimedOut
 from node.rewards.scores import RewardFailed
 from trainer.config import GradingConfig, SourceConfig
-from trainer.learner.starting_model import StartingModel
+from trainer.model.starting_model import StartingModel
 from trainer.tasks.rewards import owners_rewards
 from trainer.tasks.sources import read_source
 

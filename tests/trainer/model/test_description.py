@@ -11,16 +11,16 @@ from transformers import AutoTokenizer
 
 from node.cli.app import app as node
 from node.errors import UserError
-from node.model.portable import make_portable, signed_hash, signed_names
 from node.model.traits import is_mixture
 from node.runtime.files import hash_file
+from node.runtime.portable import make_portable, signed_hash, signed_names
 from tests.support.folders import edit_json, save_model
 from tests.support.frozen import digest_of_model, thaw
 from tests.support.loading import look
 from tests.support.outputs import export, says, untrained_result
 from tests.support.weights import read_files
-from trainer.learner.adapter_files import export_adapted, write_adapted
-from trainer.lora_spec import LoraSpec
+from trainer.model.adapter_files import export_adapted, write_adapted
+from trainer.model.lora_spec import LoraSpec
 from trainer.state.results import find_results
 
 

@@ -214,4 +214,4 @@ class MemoryPlan:
         if self.colocated and left >= 0:
             settings = {VALIDATOR: "pool.own_validator = false", EVALUATION: "tasks.held_out = 0"}
             advice.append(f"set {' and '.join(settings[name] for name in self.colocated)}")
-        return [*advice, "see docs/memory.md for the settings that take less"]
+        return [*advice, "see docs/models-and-hardware.md for the settings that take less"]

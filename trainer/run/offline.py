@@ -20,9 +20,9 @@ from node.runtime.files import hash_file
 from node.runtime.scratch import ScratchFolder
 from node.runtime.watchdog import patiently
 from trainer.config import Config
-from trainer.learner.adapter_files import with_its_base
-from trainer.learner.precision import choose_precision
-from trainer.learner.starting_model import StartingModel
+from trainer.model.adapter_files import with_its_base
+from trainer.model.precision import choose_precision
+from trainer.model.starting_model import StartingModel
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import Tasks
 from trainer.tasks.problem import Problem, ProblemSet

@@ -19,19 +19,19 @@ from transformers import (
 
 from node.errors import UserError
 from node.model.download import find_model
-from node.model.files import ADAPTED, ADAPTER_CONFIG, has_adapter, read_object
 from node.model.hub import is_folder, split_revision
 from node.model.loading import context_of, empty_model
 from node.model.settings import blaming, why_only_torch
 from node.protocol.fields import MAX_SENTENCE, Digest, digest_of
 from node.protocol.run import Model
 from node.runtime.files import hash_file
+from node.runtime.model_files import ADAPTED, ADAPTER_CONFIG, has_adapter, read_object
 from node.runtime.scratch import ScratchFolder
 from trainer.config import TINY_MODEL
-from trainer.learner.description import write_description
-from trainer.learner.model_hashes import hash_model
-from trainer.learner.policy_files import keep_buffers
-from trainer.learner.tokenizer import tokenizer_as_written, tokenizer_by_class
+from trainer.model.description import write_description
+from trainer.model.model_hashes import hash_model
+from trainer.model.policy_files import keep_buffers
+from trainer.model.tokenizer import tokenizer_as_written, tokenizer_by_class
 from trainer.tasks.chat.format import ChatFormat
 
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model")

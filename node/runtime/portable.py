@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from node.errors import UserError
-from node.model.files import read_object
 from node.protocol.fields import MiB, digest_of
 from node.runtime.files import hash_file, write_atomically
+from node.runtime.model_files import read_object
 from node.runtime.reading import read_limited
 
 Settings = dict[str, Any]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from node.errors import UserError
-from node.model.files import INDEX, weight_files
+from node.runtime.model_files import INDEX, weight_files
 
 
 def lay_out(folder, stems, index=None):

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from node.model.loading import build_model
 from tests.support.folders import CASES, SETTINGS, edit_tensors, save_model
-from trainer.learner import policy_files
 from trainer.learner.saved_state import export_state, save_state
-from trainer.learner.starting_model import StartingModel
+from trainer.model import policy_files
+from trainer.model.starting_model import StartingModel
 
 TOKENS = torch.tensor([[5, 9, 200, 31, 7, 7, 120]])
 

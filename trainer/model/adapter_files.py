@@ -11,22 +11,22 @@ from safetensors.torch import save_file
 
 from node.errors import UserError
 from node.model.download import find_model
-from node.model.files import (
+from node.model.hub import is_folder, split_revision
+from node.model.merging import PREFIX
+from node.protocol.run import Lora
+from node.runtime.folders import link_folder
+from node.runtime.model_files import (
     ADAPTED,
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     has_adapter,
     read_object,
 )
-from node.model.hub import is_folder, split_revision
-from node.model.merging import PREFIX
-from node.model.portable import make_portable, restore_signed
-from node.protocol.run import Lora
-from node.runtime.folders import link_folder
+from node.runtime.portable import make_portable, restore_signed
 from trainer.config import TINY_MODEL
-from trainer.learner.policy_files import finite, rewrite
-from trainer.learner.tokenizer import TOKENIZER_FILES, VOCABULARIES
-from trainer.lora_spec import LoraSpec
+from trainer.model.lora_spec import LoraSpec
+from trainer.model.policy_files import finite, rewrite
+from trainer.model.tokenizer import TOKENIZER_FILES, VOCABULARIES
 
 _BASE = "base_model_name_or_path"
 _NOTICE = """\

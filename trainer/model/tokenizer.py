@@ -8,9 +8,9 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from node.errors import UserError
-from node.model.files import read_object
 from node.model.settings import blaming
 from node.protocol.fields import MiB
+from node.runtime.model_files import read_object
 from node.runtime.reading import read_limited
 
 # Gemma's tokenizer.json, of 262,000 tokens, has 33 MB.

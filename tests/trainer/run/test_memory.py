@@ -14,8 +14,8 @@ from tests.support.allocations import step_memory
 from tests.support.models import random_model
 from tests.support.outlines import outline
 from trainer.config import load_config
-from trainer.learner.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Workload
 from trainer.learner.ranks import Ranks
+from trainer.run.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Workload
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 GPU, CPU = torch.device("cuda"), torch.device("cpu")

@@ -14,8 +14,10 @@ from transformers import PreTrainedModel
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from node.errors import UserError
-from node.model.files import read_object
-from node.model.portable import (
+from node.model.settings import read_settings
+from node.model.traits import is_mixture
+from node.runtime.model_files import read_object
+from node.runtime.portable import (
     MAX_SETTINGS_SIZE,
     Settings,
     as_json,
@@ -23,10 +25,8 @@ from node.model.portable import (
     portable_tokenizer_config,
     without_class,
 )
-from node.model.settings import read_settings
-from node.model.traits import is_mixture
 from node.runtime.reading import read_limited
-from trainer.learner.tokenizer import ROLES, tokenizer_by_class
+from trainer.model.tokenizer import ROLES, tokenizer_by_class
 
 # These hold data alone. Some tokenizer classes make their rules from a vocabulary's own files.
 _UNCHANGED = (

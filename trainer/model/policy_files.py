@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from node.errors import UserError
 from node.model.conversions import Tensors, plan_conversions, stored_form, tensors_of
-from node.model.files import INDEX, WHOLE
 from node.model.loading import empty_model
 from node.model.weights import load_weights, read_weight
 from node.protocol.fields import GiB
+from node.runtime.model_files import INDEX, WHOLE
 from node.runtime.watchdog import report_progress
 
 _FILE_SIZE = 4 * GiB

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from node.errors import UserError
 from tests.support.folders import CASES, edit_json
-from trainer.learner.starting_model import StartingModel
+from trainer.model.starting_model import StartingModel
 from trainer.tasks.problem import Problem
 from trainer.tasks.prompts import tokenise
 
