@@ -46,8 +46,8 @@ from node.runtime.concurrency import background
 from sim.swarm.processes import open_processes
 from trainer.cli.template import DEFAULT_MODEL
 from trainer.config import PoolConfig, config_from
-from trainer.pool.commands import Commands
-from trainer.pool.members import Pool
+from trainer.pool.membership.commands import Commands
+from trainer.pool.membership.members import Pool
 from trainer.publishing.publisher import build_publisher
 from trainer.service.dispatch import Dispatch
 from trainer.service.heartbeats import Heartbeats

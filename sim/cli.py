@@ -126,10 +126,10 @@ def scale(
         punching=punching,
         delta=delta * 1e9 if delta else None,
     )
-    figures = forecast(plan)
+    times = forecast(plan)
     # Generating takes one step, and the update must have arrived before that begins.
-    level = 1 + math.ceil(figures["seconds"] / 60 / step_minutes)
-    outcome = {"version": 1, **asdict(plan), **figures, "async_level": level}
+    level = 1 + math.ceil(times["seconds"] / 60 / step_minutes)
+    outcome = {"version": 1, **asdict(plan), **times, "async_level": level}
     if report:
         write_atomically(report, json.dumps(outcome, indent=2).encode())
     if as_json:
@@ -145,7 +145,7 @@ def scale(
         "relay_tree_seconds": "relay tree, at best",
         "origin_alone_seconds": "origin alone",
     }
-    print_table([[label, _duration(figures[name])] for name, label in labels.items()])
+    print_table([[label, _duration(times[name])] for name, label in labels.items()])
     beyond = (
         f"; the trainer allows {MAX_ASYNC_LEVEL}, so it would wait"
         if level > MAX_ASYNC_LEVEL

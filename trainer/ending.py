@@ -14,8 +14,8 @@ from node.transfer.checkpoints import Checkpoints
 from trainer.dashboard.dashboard import Dashboard
 from trainer.metrics.events import Events
 from trainer.pool.batches import Batches
-from trainer.pool.members import Pool
-from trainer.pool.views import describe_member
+from trainer.pool.membership.members import Pool
+from trainer.pool.membership.views import describe_member
 from trainer.publishing.heads import HeadPublisher
 from trainer.run.launch import ModelProcess
 from trainer.state.results import Results

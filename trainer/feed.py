@@ -7,7 +7,7 @@ from typing import Any
 
 from node.runtime.concurrency import Condition, background
 from trainer.pool.batches import AcceptedGroup
-from trainer.pool.commands import Commands
+from trainer.pool.membership.commands import Commands
 from trainer.pool.steps import Steps
 
 # While it waits, the log says so often what for.

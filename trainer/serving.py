@@ -34,7 +34,7 @@ from trainer.learning import Learning, NoLearning, OwnLearning
 from trainer.loop import TrainingLoop
 from trainer.metrics.evaluation import Evaluation
 from trainer.metrics.events import Events
-from trainer.pool.ledger import Ledger
+from trainer.pool.membership.ledger import Ledger
 from trainer.pool.pipeline import DurableState, Pipeline
 from trainer.publishing.base_model import BaseOffer, revision_of
 from trainer.publishing.cumulative import CumulativeDeltas

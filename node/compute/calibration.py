@@ -40,7 +40,7 @@ _OPENINGS = (
 _LONGEST_PROMPT = 1024
 # Samples of these lengths end in a short chunk, whose top values are smaller and round worse.
 _SHORT = (2, CHUNK_TOKENS + 1)
-# The groups and their samples' length in each round of `survey`.
+# The groups and their samples' length in each round of `sample`.
 _ROUNDS = ((32, 2), (16, 8), (16, CHUNK_TOKENS + 1), (16, 128), (4, 512), (2, 2048))
 # Other prompts and later policies reach further than a calibration does, so half is kept free.
 _FP16_REACH = torch.finfo(torch.float16).max / 2
@@ -93,7 +93,7 @@ class Calibration:
         honest = self._measure(self._load(self._precision, choice), assigned)
         return self._conclude(assigned, honest, choice)
 
-    def survey(self, prompts: Sequence[Prompt], longest: int, seconds: float) -> CalibrationSample:
+    def sample(self, prompts: Sequence[Prompt], longest: int, seconds: float) -> CalibrationSample:
         """Generate and check ever longer samples with one copy of the model, for about this long.
 
         The first round is three passes through the model, and runs however long they take. So a

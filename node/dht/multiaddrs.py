@@ -24,7 +24,7 @@ def check_bootstraps(addresses: list[str]) -> list[str]:
 
 
 def choose_endpoint(listen: str | None, bootstraps: list[str], port: int = 0) -> Endpoint:
-    """`listen` if given. Otherwise every interface, unless the whole swarm is on loopback."""
+    """Where to listen: as given, or on every interface unless the whole swarm is on loopback."""
     if listen is not None:
         match = _match(_LISTEN, listen, "--listen", "/ip4/0.0.0.0/tcp/4600")
         return Endpoint(match[1], int(match[2]))

@@ -21,7 +21,7 @@ from node.errors import UserError
 from node.protocol.episodes import Episode, EpisodeCase, runs_code
 from node.protocol.fields import digest_of
 from node.protocol.tasks import ConformanceSuite
-from node.rewards.conformance import Attempt, CaseRunner, check_conformance, record_cases
+from node.rewards.conformance import CaseResult, CaseRunner, check_conformance, record_cases
 from node.rewards.plugins import Plugin
 from node.runtime.excerpts import from_first_difference
 
@@ -127,7 +127,7 @@ class _EnvCases(CaseRunner[EpisodeCase]):
     def digests(self, modules: Collection[str]) -> dict[str, tuple[str, str]]:
         return self._process.host.digests(modules)
 
-    def run(self, cases: Sequence[EpisodeCase]) -> Iterator[Attempt[EpisodeCase]]:
+    def run(self, cases: Sequence[EpisodeCase]) -> Iterator[CaseResult[EpisodeCase]]:
         with ThreadPoolExecutor(_AT_ONCE) as threads:
             return threads.map(self._attempt, cases)
 
@@ -142,12 +142,12 @@ class _EnvCases(CaseRunner[EpisodeCase]):
     def describe(self, case: EpisodeCase) -> str:
         return f"with the seed {case.seed} and the row {case.episode.row:.200}"
 
-    def _attempt(self, case: EpisodeCase) -> Attempt[EpisodeCase]:
+    def _attempt(self, case: EpisodeCase) -> CaseResult[EpisodeCase]:
         try:
             with closing(self._process.fork(case.episode)) as worker:
-                return Attempt(replace(case, lines=tuple(self._lines(worker, case))))
+                return CaseResult(replace(case, lines=tuple(self._lines(worker, case))))
         except EnvFailed as error:
-            return Attempt(case, str(error))
+            return CaseResult(case, str(error))
 
     def _lines(self, worker: EnvWorkerProcess, case: EpisodeCase) -> Iterator[str]:
         opening = worker.begin(self._samples, case.seed)[-1]

@@ -162,7 +162,7 @@ class ChatCodec:
 
     @cached_property
     def _marks(self) -> set[int]:
-        """`<tool_call>` is an added token that is not special. So are some runs of blanks."""
+        """The added tokens, special or not, as `<tool_call>` is not. Runs of blanks are none."""
         added = self.tokenizer.get_added_tokens_decoder()
         return {number for number, each in added.items() if each.content.strip()}
 

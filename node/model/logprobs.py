@@ -74,7 +74,7 @@ class LogprobModel(torch.nn.Module):
             fully_shard(module, mesh=mesh, mp_policy=policy)
 
     def forward(self, pack: Pack) -> torch.Tensor:
-        """`Prefill.scores`. FSDP gathers the embeddings and the head only around this call."""
+        """Score a pack. FSDP gathers the embeddings and the head only around this call."""
         in_bf16 = partial(torch.autocast, self.model.device.type, torch.bfloat16, self._autocast)
         # The cache would keep a bf16 copy of the whole model, and only the head is used twice.
         with in_bf16(cache_enabled=False):

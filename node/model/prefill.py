@@ -64,7 +64,7 @@ class Prefill:
             yield hidden, inside, self.rows[inside] % size
 
     def scores(self, model: PreTrainedModel, temperature: float) -> torch.Tensor:
-        """`[2, tokens]`: each token's log-probability, and the entropy of what it was drawn from.
+        """Two rows: each token's log-probability, and the entropy of what it was drawn from.
 
         The backward pass makes large slices again, so as not to keep them.
         """

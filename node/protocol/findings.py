@@ -8,7 +8,7 @@ from msgspec import Meta, field
 from node.protocol.fields import Fields, Name, Sentence
 
 MAX_WITNESSES = 16
-#: The fewest marginal groups for which the sequential test, in `trainer.pool.trust`, slashes a key.
+#: The fewest marginal groups for which the owner's sequential test slashes a key.
 FEWEST_MARGINAL = 5
 
 Judgement = Literal["accepted", "inconclusive", "fraud"]

@@ -51,13 +51,14 @@ class Message(Fields, frozen=True):
 
 def open_message(data: bytes) -> Message:
     if len(data) > MAX_MESSAGE_SIZE:
-        raise Refused("oversized", f"a parcel of {len(data)} bytes; limit {MAX_MESSAGE_SIZE}")
+        raise Refused("oversized", f"a message of {len(data)} bytes; limit {MAX_MESSAGE_SIZE}")
     return decode(data, Message)
 
 
 class Heartbeat(Record, frozen=True):
-    """The first one asks for an invite. `rewards` are the graders that the node has.
+    """A member's word that it is there. The first one asks for an invite.
 
+    `rewards` are the graders that the node has.
     `setup` names its engine, device and dtype. A key practises once with each.
     """
 
@@ -76,8 +77,9 @@ class Heartbeat(Record, frozen=True):
 
 
 class Invite(Record, frozen=True):
-    """The salt is drawn after the key is seen, so nobody can make keys until the prompts suit.
+    """The owner's admission of a key.
 
+    The salt is drawn after the key is seen, so nobody can make keys until the prompts suit.
     `bans` is how many bans there had been when it was issued; see `Head.invites_from`.
     """
 
@@ -92,8 +94,9 @@ class Invite(Record, frozen=True):
 
 
 class LeaseRequest(Record, frozen=True):
-    """`made` gives, for each step, the slots that the worker has generated, sent or not.
+    """A worker's request for more slots.
 
+    `made` gives, for each step, the slots that the worker has generated, sent or not.
     `at_once` is how many groups it would like to generate together.
     """
 
@@ -169,7 +172,7 @@ class Totals(Fields, frozen=True):
 class MemberStatus(Record, frozen=True):
     """A member as the owner sees it.
 
-    An order is a name: `restart` or `send-log`. It answers one heartbeat, so cannot be replayed.
+    A command is a name: `restart` or `send-log`. It answers one heartbeat, so cannot be replayed.
     """
 
     # An owner of any protocol answers a heartbeat under this name, which is how a node learns
@@ -188,7 +191,7 @@ class MemberStatus(Record, frozen=True):
 
 
 class Log(Record, frozen=True):
-    """Answers the order to send the log. `lines` is None if the node's user has not allowed it."""
+    """A node's recent log, which the owner asked for. `lines` is None if it may not be shared."""
 
     KIND = "log"
     LIMIT = 512 * KiB
@@ -254,7 +257,7 @@ class Job(Record, frozen=True):
 
 
 class Verdict(Record, frozen=True):
-    """For each entry of the job, a finding for each of its groups."""
+    """A validator's answer to a job: for each entry, a finding for each of its groups."""
 
     KIND = "verdict"
     # A job's log-probabilities have under 6 MiB.

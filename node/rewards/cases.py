@@ -9,7 +9,7 @@ from node.errors import UserError
 from node.protocol.run import rewards_agree
 from node.protocol.tasks import ConformanceSuite, RewardCase
 from node.rewards.calling import Functions, RewardCall, TrainerState
-from node.rewards.conformance import Attempt, CaseRunner, check_conformance, record_cases
+from node.rewards.conformance import CaseResult, CaseRunner, check_conformance, record_cases
 from node.rewards.inputs import DecodedGroup
 from node.rewards.plugins import Plugin
 from node.rewards.pool import PLUGIN_SECONDS
@@ -68,7 +68,7 @@ class _RewardCases(CaseRunner[RewardCase]):
     def digests(self, modules: Collection[str]) -> dict[str, tuple[str, str]]:
         return self._child.remote.digests(modules)
 
-    def run(self, cases: Sequence[RewardCase]) -> Iterator[Attempt[RewardCase]]:
+    def run(self, cases: Sequence[RewardCase]) -> Iterator[CaseResult[RewardCase]]:
         return map(self._attempt, cases)
 
     def difference(self, one: RewardCase, other: RewardCase) -> str | None:
@@ -79,15 +79,15 @@ class _RewardCases(CaseRunner[RewardCase]):
     def describe(self, case: RewardCase) -> str:
         return f"on the row {case.answer:.300}"
 
-    def _attempt(self, case: RewardCase) -> Attempt[RewardCase]:
+    def _attempt(self, case: RewardCase) -> CaseResult[RewardCase]:
         name = self._plugin.name
         tokens = [[0] * len(text.split()) for text in case.texts]
         call = RewardCall(case.answer, DecodedGroup(case.texts, tokens), TrainerState())
         try:
             scores = self._child.remote.call(call, [name]).parts[name]
         except RewardFailed as error:
-            return Attempt(case, str(error))
+            return CaseResult(case, str(error))
         except ChildFailed as error:
-            return Attempt(case, f"{name} failed: {error}")
+            return CaseResult(case, f"{name} failed: {error}")
         # Nothing is trained on the 0 that stands here for no score.
-        return Attempt(replace(case, rewards=tuple(each or 0.0 for each in scores)))
+        return CaseResult(replace(case, rewards=tuple(each or 0.0 for each in scores)))

@@ -21,7 +21,7 @@ Case = TypeVar("Case")
 
 
 @dataclass(frozen=True)
-class Attempt(Generic[Case]):
+class CaseResult(Generic[Case]):
     """A case with the results that one process gave, or else with the `failure` that it met."""
 
     case: Case
@@ -48,7 +48,7 @@ class CaseRunner(ABC, Generic[Case]):
         """The path and the digest of each of these modules that is there."""
 
     @abstractmethod
-    def run(self, cases: Sequence[Case]) -> Iterator[Attempt[Case]]:
+    def run(self, cases: Sequence[Case]) -> Iterator[CaseResult[Case]]:
         """An attempt at each case, in their order."""
 
     @abstractmethod

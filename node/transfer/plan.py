@@ -31,7 +31,9 @@ def plans_for(
     has: Callable[[str], bool],
     first: Signed[Manifest] | None = None,
 ) -> list[DownloadPlan]:
-    """`lineage` ends with the target. `lacking` gives the bytes missing from each local copy.
+    """The ways to a checkpoint, cheapest first.
+
+    `lineage` ends with the target. `lacking` gives the bytes missing from each local copy.
 
     A half-done download is thus finished even when newer versions have appeared since.
     """

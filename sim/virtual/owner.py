@@ -29,7 +29,7 @@ from trainer.learning import OwnLearning
 from trainer.loop import TrainingLoop
 from trainer.pool.batches import AcceptedGroup
 from trainer.pool.groups import GroupState, PendingSubmission
-from trainer.pool.ledger import Ledger
+from trainer.pool.membership.ledger import Ledger
 from trainer.pool.pipeline import DurableState, Pipeline
 from trainer.publishing.heads import Cadence, HeadPublisher
 from trainer.publishing.publisher import sign_if_new

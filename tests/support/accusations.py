@@ -16,7 +16,7 @@ from node.runtime.concurrency import background
 from tests.support.weights import read_files
 from trainer.pool.groups import PendingSubmission
 from trainer.pool.jobs import Report
-from trainer.pool.member import Member
+from trainer.pool.membership.member import Member
 from trainer.state.evidence import EvidenceStore
 
 FP32 = PROFILES["fp32"]

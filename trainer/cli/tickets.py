@@ -17,7 +17,7 @@ from node.protocol.tickets import read_ticket
 from node.runtime.home import default_home, is_in_use, key_of
 from node.runtime.output import emit, print_table
 from trainer.cli.control import ask_trainer
-from trainer.pool.admission_limits import MAX_MEMBERS
+from trainer.pool.membership.admission_limits import MAX_MEMBERS
 from trainer.state.tickets import TICKETS_FILE, Holder, Issued, Tickets
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}

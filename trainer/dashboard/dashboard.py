@@ -23,9 +23,9 @@ from trainer.dashboard.samples import Samples
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
 from trainer.pool.jobs import Jobs
-from trainer.pool.members import Pool
+from trainer.pool.membership.members import Pool
+from trainer.pool.membership.views import describe_member
 from trainer.pool.steps import Steps
-from trainer.pool.views import describe_member
 
 _HTML, _JSON = "text/html; charset=utf-8", "application/json"
 _CHARTED = {

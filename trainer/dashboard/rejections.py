@@ -6,8 +6,8 @@ from typing import Any
 
 from node.proof.evidence import EARLIER_FOLDER
 from node.protocol.findings import Check
-from trainer.pool.member import Member
-from trainer.pool.members import Pool
+from trainer.pool.membership.member import Member
+from trainer.pool.membership.members import Pool
 
 _MOST = 50
 _MEANINGS = {

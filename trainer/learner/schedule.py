@@ -6,7 +6,7 @@ from trainer.config import TrainingConfig
 
 
 def learning_rate(rules: TrainingConfig, number: int, steps: int) -> float:
-    """`number` counts from 1. A falling rate would reach 0 at the update after the run's last."""
+    """The rate of update `number`, from 1. A falling one would reach 0 just after the last."""
     warmup = rules.warmup_steps
     if number <= warmup:
         return rules.learning_rate * (number / warmup)

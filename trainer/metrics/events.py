@@ -15,7 +15,7 @@ from node.runtime.files import append, drop_cut_line
 from node.runtime.output import emit
 from node.runtime.reading import read_log
 from trainer.metrics.collapse import CollapseWatch
-from trainer.pool.member import Member
+from trainer.pool.membership.member import Member
 
 _MAX_HISTORY = 50_000
 # The longest line is the last of a run, which describes every member.

@@ -43,7 +43,7 @@ _PROBE = " It's  2024!\n\n\tZoe\u0308's \ufb01 \u4e2d\u6587 x=3.14159;   END "
 
 
 def write_description(source: Path, outline: PreTrainedModel, tokenizer: Any, folder: Path) -> None:
-    """`outline` and `tokenizer` are what the run has made of the model in `source`."""
+    """Describe the model in `source`, of which the run has made this outline and tokenizer."""
     folder.mkdir(parents=True, exist_ok=True)
     for path in filter(Path.is_file, (source / name for name in _UNCHANGED)):
         if path.suffix == ".json":

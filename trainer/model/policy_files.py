@@ -56,7 +56,7 @@ def write_policy(
     description: Path,
     folder: Path,
 ) -> None:
-    """`read` is called once for each parameter, in order. `folder` appears whole or not at all."""
+    """Write `folder` whole or not at all. `read` is called once for each parameter, in order."""
     draft = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     shutil.copytree(description, draft, ignore=lambda *_: ["additional_chat_templates", _BUFFERS])

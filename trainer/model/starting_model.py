@@ -39,7 +39,7 @@ _TINY_VOCABULARY = ["0", "1", "2", "3", "4", "=", "<eos>", "<unk>"]
 
 
 class StartingModel:
-    """`name` is a folder, a Hugging Face name or `tiny`. No weights are loaded."""
+    """A model by its `name`: a folder, a Hugging Face name or `tiny`. No weights are loaded."""
 
     def __init__(self, name: str, seed: int = 0) -> None:
         self.name = name

@@ -1,6 +1,6 @@
 """The owner's decisions about members, leases, groups and batches. No I/O.
 
-Start with `groups.py`, which has the states of a group. Then follow one: `scheduler.py`,
+Start with `groups.py`, which has the states of a group. Then follow one through `leasing/`,
 `intake.py`, `triage.py`, `jobs.py`, `verdicts.py`, `settlement.py` and `batches.py`.
-`members.py` has who is in the run, and `pipeline.py` builds all the parts.
+`pipeline.py` builds all the parts.
 """

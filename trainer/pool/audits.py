@@ -15,9 +15,9 @@ from node.proof.audit import (
 )
 from node.protocol.findings import Finding
 from trainer.pool.jobs import PendingGroups, Report
-from trainer.pool.member import Member
-from trainer.pool.members import Pool
-from trainer.pool.practice import VALIDATORS_ROW, Practice
+from trainer.pool.membership.member import Member
+from trainer.pool.membership.members import Pool
+from trainer.pool.membership.practice import VALIDATORS_ROW, Practice
 from trainer.pool.practices import Practices
 from trainer.pool.slashing import Slashing, Strike
 

@@ -1,7 +1,7 @@
 """Whether a submission is let in, on its way to `trainer.pool.triage`. No I/O.
 
-Leased slots are taken in however far behind the validators are. It is `trainer.pool.scheduler` that
-holds workers back, before they have done the work.
+Leased slots are taken in however far behind the validators are. It is the scheduler that holds
+workers back, before they have done the work.
 """
 
 from collections.abc import Iterable
@@ -14,8 +14,8 @@ from node.protocol.pool import Receipt, Submission
 from trainer.pool.batches import Batches
 from trainer.pool.groups import GroupState, PendingSubmission
 from trainer.pool.jobs import Jobs
-from trainer.pool.leases import LeaseTable
-from trainer.pool.members import Pool
+from trainer.pool.leasing.leases import LeaseTable
+from trainer.pool.membership.members import Pool
 from trainer.pool.slots import Slots
 from trainer.pool.steps import Steps
 from trainer.pool.triage import Triage

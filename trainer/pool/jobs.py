@@ -13,9 +13,9 @@ from node.protocol.fields import GiB
 from node.protocol.findings import Finding
 from node.protocol.pool import MAX_FILES_SIZE, MAX_JOB_GROUPS, MAX_JOB_SUBMISSIONS, Job, Verdict
 from trainer.pool.groups import GroupState, GroupStates, PendingSubmission
-from trainer.pool.member import Member
-from trainer.pool.members import Pool
-from trainer.pool.practice import Practice
+from trainer.pool.membership.member import Member
+from trainer.pool.membership.members import Pool
+from trainer.pool.membership.practice import Practice
 from trainer.pool.requests import Requests
 from trainer.pool.speeds import Speeds
 

@@ -9,7 +9,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from node.protocol.findings import FEWEST_MARGINAL, Check, Finding
-from trainer.pool.member import Member
+from trainer.pool.membership.member import Member
 
 #: The row for which a key is slashed: if it has never earned credit, and if it has.
 #: With half its groups differing, an honest key has the first once in 4,000 times, and the second

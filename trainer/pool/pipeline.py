@@ -11,16 +11,16 @@ from node.protocol.run import Policy, Run, recipe_of
 from trainer.config import Config
 from trainer.pool.audits import Audits
 from trainer.pool.batches import Batches
-from trainer.pool.commands import Commands
 from trainer.pool.curriculum import Curriculum
 from trainer.pool.group_metrics import GroupMetrics
 from trainer.pool.groups import GroupStates, PendingSubmission
 from trainer.pool.intake import Intake
 from trainer.pool.jobs import Jobs
-from trainer.pool.leases import LeaseTable
-from trainer.pool.members import Pool
+from trainer.pool.leasing.leases import LeaseTable
+from trainer.pool.leasing.scheduler import LeaseScheduler
+from trainer.pool.membership.commands import Commands
+from trainer.pool.membership.members import Pool
 from trainer.pool.practices import Practices
-from trainer.pool.scheduler import LeaseScheduler
 from trainer.pool.settlement import Settlement
 from trainer.pool.slashing import Slashing
 from trainer.pool.slots import Slots

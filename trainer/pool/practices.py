@@ -15,9 +15,9 @@ from node.protocol.fields import MAX_SENTENCE, short
 from node.protocol.findings import Check, Finding
 from node.protocol.run import Recipe
 from node.protocol.thresholds import Thresholds
-from trainer.pool.member import Member
-from trainer.pool.members import Pool
-from trainer.pool.practice import ROW_GROUPS, Practice, as_rounding
+from trainer.pool.membership.member import Member
+from trainer.pool.membership.members import Pool
+from trainer.pool.membership.practice import ROW_GROUPS, Practice, as_rounding
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from trainer.pool.batches import AcceptedGroup, Batches
 from trainer.pool.curriculum import Curriculum
 from trainer.pool.groups import GroupState, GroupStates, PendingSubmission
 from trainer.pool.jobs import Jobs, PendingGroups
-from trainer.pool.member import Member
-from trainer.pool.members import Pool
+from trainer.pool.membership.member import Member
+from trainer.pool.membership.members import Pool
 from trainer.pool.speeds import Speeds
 
 # For each cause, the owner's log tells of a step's first dropped group and of every such one.

@@ -7,10 +7,10 @@ from node.protocol.findings import Finding
 from trainer.pool.batches import Batches
 from trainer.pool.groups import PendingSubmission
 from trainer.pool.jobs import Jobs, Report
-from trainer.pool.member import Member
-from trainer.pool.members import Pool
+from trainer.pool.membership.member import Member
+from trainer.pool.membership.members import Pool
+from trainer.pool.membership.trust import Trust
 from trainer.pool.settlement import Settlement
-from trainer.pool.trust import Trust
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from node.protocol.peer import Role
 from node.protocol.run import OpenStep, Policy
 from trainer.config import PoolConfig
 from trainer.pool.batches import AcceptedGroup, Batches
-from trainer.pool.commands import Commands
 from trainer.pool.groups import GroupState
 from trainer.pool.jobs import Jobs, PendingGroups
-from trainer.pool.members import Pool
+from trainer.pool.membership.commands import Commands
+from trainer.pool.membership.members import Pool
 from trainer.pool.settlement import Settlement
 from trainer.pool.slots import Slots
 

@@ -20,7 +20,7 @@ from trainer.config import VerificationConfig
 from trainer.pool.batches import AcceptedGroup, Batches
 from trainer.pool.groups import Grading, GroupState, PendingSubmission
 from trainer.pool.jobs import Jobs, PendingGroups
-from trainer.pool.members import Pool
+from trainer.pool.membership.members import Pool
 from trainer.pool.settlement import Settlement
 
 

@@ -10,10 +10,10 @@ from node.protocol.findings import Finding
 from node.protocol.pool import Job, Verdict
 from trainer.pool.audits import Audits
 from trainer.pool.jobs import Jobs, PendingGroups, Report
-from trainer.pool.member import Member
-from trainer.pool.members import Pool
+from trainer.pool.membership.member import Member
+from trainer.pool.membership.members import Pool
+from trainer.pool.membership.practice import Practice
 from trainer.pool.mismatches import Mismatches
-from trainer.pool.practice import Practice
 from trainer.pool.practices import Practices
 from trainer.pool.settlement import Settlement
 from trainer.pool.slashing import Slashing, Strike

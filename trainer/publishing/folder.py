@@ -29,8 +29,8 @@ from node.settings import Settings
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.layout import cut_file
 from trainer.config import PoolConfig
-from trainer.pool.commands import Commands
-from trainer.pool.members import Pool
+from trainer.pool.membership.commands import Commands
+from trainer.pool.membership.members import Pool
 from trainer.publishing.base_model import BaseOffer
 from trainer.publishing.cumulative import CumulativeDeltas
 from trainer.publishing.publisher import Publisher, build_publisher

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from node.protocol.peer import MAX_OWN_RELAYS
 from node.protocol.run import MAX_BANNED, Policy, RunMemory
-from trainer.pool.commands import Commands
-from trainer.pool.ledger import Ledger
-from trainer.pool.members import Pool
+from trainer.pool.membership.commands import Commands
+from trainer.pool.membership.ledger import Ledger
+from trainer.pool.membership.members import Pool
 from trainer.pool.practices import Practices
 from trainer.pool.steps import Steps
 from trainer.service.owner import OwnerService

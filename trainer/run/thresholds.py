@@ -82,7 +82,7 @@ async def _calibrated(
             tokenizer,
         ) as child:
             sample = await asyncio.to_thread(
-                child.remote.survey, prompts, sampling.max_tokens, _SECONDS
+                child.remote.sample, prompts, sampling.max_tokens, _SECONDS
             )
     except (ChildFailed, UserError) as failure:
         if isinstance(failure, UserError) and not results.database.exists():  # It must resume.

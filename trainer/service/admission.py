@@ -11,7 +11,7 @@ from node.protocol.pool import Acknowledgement, Message
 from node.protocol.run import Run
 from node.protocol.tickets import Join
 from node.protocol.version import PROTOCOL, upgrade_needed
-from trainer.pool.members import Pool
+from trainer.pool.membership.members import Pool
 from trainer.service.dispatch import IncomingRpc
 from trainer.state.tickets import Tickets
 

@@ -18,11 +18,11 @@ from node.errors import UserError
 from node.runtime.addresses import Endpoint
 from node.runtime.files import write_atomically
 from node.runtime.monitor import serve_locally
-from trainer.pool.commands import Commands
-from trainer.pool.members import Pool
+from trainer.pool.membership.commands import Commands
+from trainer.pool.membership.members import Pool
+from trainer.pool.membership.views import describe_member
 from trainer.pool.practices import Practices
 from trainer.pool.slashing import Slashing
-from trainer.pool.views import describe_member
 from trainer.service.logs import Logs
 from trainer.state.control_file import CONTROL_FILE, ControlFile
 from trainer.state.tickets import Tickets

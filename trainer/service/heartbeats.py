@@ -8,8 +8,8 @@ from node.protocol.envelope import RunKey, verify
 from node.protocol.fields import MAX_SENTENCE, short
 from node.protocol.pool import Heartbeat, MemberStatus, Message
 from node.protocol.version import PROTOCOL
-from trainer.pool.commands import Commands
-from trainer.pool.members import Pool
+from trainer.pool.membership.commands import Commands
+from trainer.pool.membership.members import Pool
 from trainer.service.dispatch import IncomingRpc
 
 log = logging.getLogger(__name__)

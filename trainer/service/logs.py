@@ -6,8 +6,8 @@ from node.errors import UserError
 from node.protocol.envelope import verify
 from node.protocol.pool import HEARTBEAT_SECONDS, Log, Message
 from node.runtime.concurrency import Condition
-from trainer.pool.commands import Commands
-from trainer.pool.members import Pool
+from trainer.pool.membership.commands import Commands
+from trainer.pool.membership.members import Pool
 from trainer.service.dispatch import IncomingRpc
 
 

@@ -32,7 +32,7 @@ from node.protocol.peer import MAX_OWN_RELAYS
 from node.protocol.pool import MAX_MESSAGE_SIZE
 from node.runtime.concurrency import loop_time, task_group
 from node.swarm import Swarm
-from trainer.pool.members import Pool
+from trainer.pool.membership.members import Pool
 
 _MAX_RELAYS = 16
 # A relay that brings no RPC for this long, not even its own heartbeat, gives up
@@ -214,7 +214,7 @@ def build_relays(
 
 
 async def join_as_owner(network: Network, relays: Relays, run_id: str | None) -> None:
-    """`run_id` is that of a public run. The relay of a private one needs a ticket."""
+    """Enter the network, and say if a relay is needed. `run_id` is given for a public run."""
     await network.join(lambda activity: log.info("%s", activity.text))
     joining = f"--run {run_id}" if run_id else "--ticket TICKET"
     relay = f"intellect-node start --role relay {joining}"

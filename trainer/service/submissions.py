@@ -11,8 +11,8 @@ from node.protocol.run import OpenStep
 from node.runtime.concurrency import Condition
 from trainer.metrics.timeline import Timeline
 from trainer.pool.intake import Intake
-from trainer.pool.members import Pool
-from trainer.pool.scheduler import LeaseScheduler
+from trainer.pool.leasing.scheduler import LeaseScheduler
+from trainer.pool.membership.members import Pool
 from trainer.pool.steps import Steps
 from trainer.service.dispatch import IncomingRpc
 from trainer.service.long_polls import LongPolls

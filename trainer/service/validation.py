@@ -11,7 +11,7 @@ from node.protocol.pool import Job, JobEntry, JobRequest, Message, Verdict
 from node.runtime.concurrency import Condition
 from trainer.metrics.timeline import Timeline
 from trainer.pool.jobs import Jobs, PendingGroups
-from trainer.pool.members import Pool
+from trainer.pool.membership.members import Pool
 from trainer.pool.practices import Practices
 from trainer.pool.slashing import Strike
 from trainer.pool.verdicts import Verdicts

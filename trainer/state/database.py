@@ -27,7 +27,7 @@ from node.runtime.disk import block_for_room, try_a_write
 from node.runtime.hardware import is_on_network
 from trainer.pool.batches import AcceptedGroup
 from trainer.pool.groups import GroupState, PendingSubmission
-from trainer.pool.member import Member
+from trainer.pool.membership.member import Member
 from trainer.pool.pipeline import DurableState, Pipeline
 
 _VERSION = 2

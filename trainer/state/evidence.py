@@ -33,7 +33,7 @@ from node.runtime.files import write_atomically
 from node.runtime.folders import link_folder
 from node.transfer.blobs import Blobs
 from node.transfer.checkpoints import Checkpoints
-from trainer.pool.member import Member
+from trainer.pool.membership.member import Member
 from trainer.pool.slashing import Strike
 from trainer.state.strikes import ANY_DIGEST, DraftEvidence, StrikeFiles, tolerating
 

@@ -13,7 +13,7 @@ from node.errors import NoRoom, Refused, Unavailable
 from node.proof.evidence import MAX_EARLIER_STRIKES, MAX_EVIDENCE_SIZE, Accusation, Evidence
 from node.protocol.fields import Fields, GiB, decode, encode
 from node.runtime.files import write_atomically
-from trainer.pool.member import Member
+from trainer.pool.membership.member import Member
 
 # Of all keys together. Honest keys have marginal groups too, and never come to a slash.
 _MAX_STRIKES = 1024

@@ -18,7 +18,7 @@ from typing import Any
 
 from node.errors import Refused, UserError
 from node.protocol.tickets import MAX_BOOTSTRAPS, SECRET_SIZE, Ticket
-from trainer.pool.admission_limits import MAX_MEMBERS
+from trainer.pool.membership.admission_limits import MAX_MEMBERS
 
 TICKETS_FILE = "tickets.db"
 #: A proof names no ticket, so each is tried in turn.

@@ -26,8 +26,9 @@ def overhead(device: torch.device) -> int:
 
 
 class MemoryBudget:
-    """`limit` is --max-memory, in bytes. Without one, the bound is what the device has free.
+    """The memory that this process may take of a device.
 
+    `limit` is --max-memory, in bytes. Without one, the bound is what the device has free.
     `graders` is what this process's children take of the machine's memory.
     """
 

@@ -1,7 +1,7 @@
 """The one estimate of the memory that generating and validating take.
 
 An engine goes by it when it loads a model, the trainer when it shares out its device, and a node
-when it chooses its role, by the figures that the owner puts in the run's head.
+when it chooses its role, by the estimate that the owner puts in the run's head.
 """
 
 from dataclasses import dataclass

@@ -88,7 +88,7 @@ def _put(bits: Values, position: int, value: int, count: int) -> int:
 
 @kernel
 def _get(bits: Values, position: int, count: int) -> int:
-    """`bits` ends in two words of padding, which is all that is read past its end."""
+    """Read a number. `bits` ends in two words of padding, which is all that is read past it."""
     word = np.uint64(min(position >> 5, len(bits) - 2))
     joined = np.int64(bits[word]) | (np.int64(bits[word + np.uint64(1)]) << 32)
     return (joined >> (position & 31)) & ((1 << count) - 1)  # type: ignore[return-value]

@@ -68,5 +68,5 @@ def test_a_folder_with_another_kind_of_tokenizer_borrows_the_runs(tmp_path):
     folder = whole_model("llama", tmp_path / "model")
     tokenizer = (folder / "tokenizer.json").rename(tmp_path / "tokenizer.json")
     borrowing = Calibration(str(folder), "fp32", EngineChoice(), tokenizer=tokenizer)
-    assert len(borrowing.survey([], 1, 0).honest) == 32
+    assert len(borrowing.sample([], 1, 0).honest) == 32
     assert not (folder / "tokenizer.json").exists()

@@ -8,7 +8,7 @@ from sim.virtual.faults import explore
 from sim.virtual.spec import load_plan
 from trainer.pool.intake import Intake
 from trainer.pool.jobs import Jobs
-from trainer.pool.members import Pool
+from trainer.pool.membership.members import Pool
 from trainer.state.database import Database
 
 

@@ -1,7 +1,7 @@
 from node.protocol.envelope import RunKey
 from node.protocol.ledger import Event
 from tests.support.bench import OWNER, Bench
-from trainer.pool.ledger import Ledger
+from trainer.pool.membership.ledger import Ledger
 
 
 def with_ledger():

@@ -6,7 +6,7 @@ from node.protocol.run import MAX_BANNED
 from node.protocol.version import PROTOCOL
 from tests.support.bench import SIGNAL, Bench
 from tests.support.waiting import refused
-from trainer.pool import admission_limits
+from trainer.pool.membership import admission_limits
 
 
 def test_a_subnet_has_only_so_many_admissions():

@@ -17,8 +17,8 @@ from node.protocol.findings import Check, Finding
 from node.protocol.pool import Totals
 from node.protocol.thresholds import Statistics
 from tests.support.bench import NONE, SIGNAL, Bench
-from trainer.pool.member import Member
-from trainer.pool.views import describe_member
+from trainer.pool.membership.member import Member
+from trainer.pool.membership.views import describe_member
 from trainer.state.database import Database
 
 TOKENS = 320

@@ -10,7 +10,7 @@ from node.protocol.tasks import GroupFile
 from sim.cheats.workers import QuantisedWeights
 from tests.support.bench import NONE, SIGNAL, Bench
 from trainer.pool.groups import GroupState
-from trainer.pool.trust import Trust
+from trainer.pool.membership.trust import Trust
 
 
 def staffed(**rules):

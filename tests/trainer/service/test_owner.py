@@ -19,7 +19,7 @@ from tests.support.network import RECIPE
 from tests.support.waiting import eventually
 from tests.support.weights import checkpoint
 from trainer.config import PoolConfig
-from trainer.pool.ledger import Ledger
+from trainer.pool.membership.ledger import Ledger
 from trainer.publishing.heads import HeadPublisher
 from trainer.service.owner import OwnerService
 

@@ -10,8 +10,8 @@ from node.proof.evidence import Evidence, ReplayResult, open_evidence
 from node.protocol.fields import decode, encode
 from node.protocol.findings import FEWEST_MARGINAL, Check, Finding
 from tests.support.accusations import open_court
+from trainer.pool.membership.trust import Trust
 from trainer.pool.slashing import Strike
-from trainer.pool.trust import Trust
 from trainer.state import evidence
 from trainer.state import strikes as strike_files
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from node.bounded import keep_newest
-from trainer.pool.admission_limits import MAX_MEMBERS
+from trainer.pool.membership.admission_limits import MAX_MEMBERS
 from trainer.pool.slots import Slots
 from trainer.pool.speeds import Speeds
 

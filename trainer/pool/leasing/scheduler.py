@@ -1,7 +1,7 @@
 """Which of the waiting workers get a lease. This sets the pace of a run. No I/O.
 
 A worker asks when it is ready for more, so a silent key costs nothing. One whose speed is known
-gets what `trainer.pool.pacing` plans for it, and any other a small probe.
+gets what `trainer.pool.leasing.pacing` plans for it, and any other a small probe.
 """
 
 from collections import defaultdict, deque
@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 from trainer.pool.batches import Batches
 from trainer.pool.jobs import Jobs, PendingGroups
-from trainer.pool.leases import IssuedLease, LeaseTable
-from trainer.pool.members import Pool
-from trainer.pool.pacing import LEAST_SIGNAL, Offer, RunView, WorkerView, plan_lease
-from trainer.pool.practice import Practice
+from trainer.pool.leasing.leases import IssuedLease, LeaseTable
+from trainer.pool.leasing.pacing import LEAST_SIGNAL, Offer, RunView, WorkerView, plan_lease
+from trainer.pool.leasing.supply import InFlight, SupplyForecast
+from trainer.pool.membership.members import Pool
+from trainer.pool.membership.practice import Practice
 from trainer.pool.requests import Requests
 from trainer.pool.speeds import Speeds
 from trainer.pool.steps import Steps
-from trainer.pool.supply import InFlight, SupplyForecast
 
 # A key of unknown speed gets as many groups as could have this many tokens, and at least one.
 _PROBE_TOKENS = 1024

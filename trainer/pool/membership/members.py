@@ -12,10 +12,10 @@ from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Invite
 from node.protocol.run import MAX_BANNED, Run
 from node.protocol.version import PROTOCOL, upgrade_needed
 from trainer.config import PoolConfig
-from trainer.pool.admission_limits import AdmissionLimits
-from trainer.pool.member import Member
-from trainer.pool.practice import Practice
-from trainer.pool.trust import Trust
+from trainer.pool.membership.admission_limits import AdmissionLimits
+from trainer.pool.membership.member import Member
+from trainer.pool.membership.practice import Practice
+from trainer.pool.membership.trust import Trust
 
 _DEAD_SECONDS = 3 * HEARTBEAT_SECONDS
 # Other graders draw other prompts, so each change is a little choice of them.

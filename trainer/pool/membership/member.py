@@ -11,8 +11,8 @@ from node.protocol.findings import Check
 from node.protocol.peer import Role
 from node.protocol.pool import PRACTICE, Heartbeat, Invite, Receipt, Totals
 from node.protocol.thresholds import Thresholds
-from trainer.pool.practice import Practice
-from trainer.pool.trust import Trust
+from trainer.pool.membership.practice import Practice
+from trainer.pool.membership.trust import Trust
 
 _KEPT_RECEIPTS = 16
 # Each is a practice in which the key risks nothing.

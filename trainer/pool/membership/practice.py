@@ -12,7 +12,7 @@ from node.proof.thresholds import is_beyond_noise, statistics_of
 from node.protocol.findings import Check, Finding
 from node.protocol.pool import PRACTICE
 from node.protocol.thresholds import Statistics, Thresholds
-from trainer.pool.trust import Trust
+from trainer.pool.membership.trust import Trust
 
 #: Practice is passed by a row of this many groups, or of fewer that have this many tokens.
 ROW_GROUPS = 8

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from trainer.pool.leases import IssuedLease
+from trainer.pool.leasing.leases import IssuedLease
 
 #: However few groups have had signal lately, slots are opened as if this share would.
 LEAST_SIGNAL = 0.05

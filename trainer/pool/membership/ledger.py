@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.fields import digest_of
 from node.protocol.ledger import COUNTS, MAX_EVENTS, Event, LedgerEntry
-from trainer.pool.member import Member
-from trainer.pool.members import Pool
+from trainer.pool.membership.member import Member
+from trainer.pool.membership.members import Pool
 
 _SEAL_SECONDS = 30.0
 _MOST_A_MEMBER = 4

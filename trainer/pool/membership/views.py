@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from trainer.pool.members import Pool
+from trainer.pool.membership.members import Pool
 
 
 def describe_member(pool: Pool, key: str) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""How the slots of a step are shared among the workers. Start with `scheduler.py`."""
