@@ -23,13 +23,13 @@ from trainer.run.memory import Devices
     ],
 )
 def test_init_chooses_the_tightest_precision(tmp_path, monkeypatch, gpu, model, kind, precision):
-    monkeypatch.setattr("trainer.model.precision.detect_hardware", lambda: Hardware(1, 1, gpu))
+    monkeypatch.setattr("node.runtime.hardware.detect_hardware", lambda: Hardware(1, 1, gpu))
     if kind:
         (model := tmp_path / model).mkdir()
         (model / "config.json").write_text(f'{{"model_type": "{kind}"}}')
     config = tomllib.loads(template.render_config("run", str(model), "lookup"))
     assert config["precision"] == precision
-    monkeypatch.setattr("trainer.model.precision.used_device", lambda: "cpu")
+    monkeypatch.setattr("node.runtime.hardware.used_device", lambda: "cpu")
     assert choose_precision("auto", model) == "fp32"
 
 
@@ -40,8 +40,8 @@ def test_init_chooses_the_tightest_precision(tmp_path, monkeypatch, gpu, model, 
 def test_init_proposes_an_adapter_where_only_that_fits(
     tmp_path, monkeypatch, caplog, gigabytes, rank, warning
 ):
-    monkeypatch.setattr("trainer.model.precision.detect_hardware", lambda: Hardware(1, 1, "a card"))
-    monkeypatch.setattr(Devices, "of", lambda _: Devices(torch.device("cuda"), gigabytes * 10**9))
+    monkeypatch.setattr("node.runtime.hardware.detect_hardware", lambda: Hardware(1, 1, "a card"))
+    monkeypatch.setattr(Devices, "here", lambda: Devices(torch.device("cuda"), gigabytes * 10**9))
     template.init(tmp_path / "run.toml", str(outline("Qwen/Qwen3-8B", tmp_path)))
     config = load_config(tmp_path / "run.toml")
     assert (config.lora and config.lora.rank) == rank

@@ -64,10 +64,10 @@ async def saved_page(tiny, folder):
     lines = (json.dumps(figures_of(step)) + "\n" for step in range(1, STEPS + 1))
     (metrics := folder / "metrics.jsonl").write_text("".join(lines))
     store = RolloutStore(folder / "rollouts", math.inf, tiny.sampling, lambda _: "twin", int)
-    submission = SimpleNamespace(record=bench.last, parts={0: {"exact": [1, 1, 0.5]}})
+    submission = SimpleNamespace(author="", record=bench.last, parts={0: {"exact": [1, 1, 0.5]}})
     for step, rewards in ((40, (1.0, 1.0, 0.5)), (STEPS, (0.0, 0.0, 0.0))):
         group = Group(0, (1, 5), (Completion((step % 3, 6), ()),) * 3, rewards)
-        await store.keep(step, [AcceptedGroup(submission, "", group)], "trained")
+        await store.keep(step, [AcceptedGroup(submission, group)], "trained")
     heads, newest = Heads(bench.run, folder / "head"), Policy(STEPS, "0" * 64)
     heads.take(OWNER.sign(Head(1, "running", newest, newest), bench.run.digest))
     bench.steps.is_awaited = True

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 from node.errors import UserError
 from node.protocol.fields import decode
-from node.protocol.peer import Hardware
 from node.protocol.tasks import Index, Page
 from node.rewards.capabilities import capabilities_from
 from node.runtime.home import Home
@@ -79,7 +78,7 @@ def change_a_weight(folder):
 
 
 def use_a_gpu(monkeypatch):
-    monkeypatch.setattr(precision, "detect_hardware", lambda: Hardware(1, 1, "a card"))
+    monkeypatch.setattr(precision, "computes_on_gpu", lambda: True)
 
 
 def stored_tasks(results):

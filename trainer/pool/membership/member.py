@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from node.bounded import keep_newest
 from node.errors import Refused
-from node.proof.rollouts import Group
 from node.protocol.fields import digest_of, encode, short
 from node.protocol.findings import Check
 from node.protocol.peer import Role
@@ -13,6 +13,9 @@ from node.protocol.pool import PRACTICE, Heartbeat, Invite, Receipt, Totals
 from node.protocol.thresholds import Thresholds
 from trainer.pool.membership.practice import Practice
 from trainer.pool.membership.trust import Trust
+
+if TYPE_CHECKING:  # `publish` keeps members too, and must not load pyarrow.
+    from node.proof.rollouts import Group
 
 _KEPT_RECEIPTS = 16
 # Each is a practice in which the key risks nothing.
@@ -98,7 +101,7 @@ class Member:
         for name, number in more.items():
             self.counts[name] = self.counts.get(name, 0) + number
 
-    def credit(self, groups: Sequence[Group]) -> None:
+    def credit(self, groups: Sequence["Group"]) -> None:
         """Count groups that it has generated or checked."""
         self.count(accepted=len(groups), credit=sum(each.token_count for each in groups))
 
