@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
 
+import smoke
 import torch
 
 from node.compute.launch import start_compute
@@ -28,7 +29,8 @@ from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.prompts import tokenise
 from trainer.tasks.sampling import sampling_for, targets_for
 
-SEEDS, GROUPS = range(5), 16
+SEEDS = range(smoke.pick(5, 2))
+GROUPS = smoke.pick(16, 2)
 
 
 def train(
@@ -46,15 +48,15 @@ def train(
     table = {"model": "tiny", "steps": steps, "seed": seed, "tasks": {"source": "tiny"}}
     paper = {"ratio": "step", "activation_checkpointing": False}
     table |= {"training": paper | rules, "length": length or {}}
-    config, rng = (
-        config_from(table | {"sampling": {"group_size": 8}}, Path("x")),
-        random.Random(seed),
-    )
-    model, problems = StartingModel("tiny", seed), problems or tiny()
+    config = config_from(table | {"sampling": {"group_size": 8}}, Path("run.toml"))
+    rng = random.Random(seed)
+    model = StartingModel("tiny", seed)
+    problems = problems or tiny()
     if length:  # The answer may be said as often as the target asks.
         longer = [Problem(p.question, p.answer, "majority", chat=False) for p in problems.problems]
         problems = ProblemSet(longer, max_tokens=6)
-    sampling = sampling_for(config, [problems], chat := model.chat(), model.context)
+    chat = model.chat()
+    sampling = sampling_for(config, [problems], chat, model.context)
     targets = targets_for(config, sampling, chat) or (None,)
     tasks = list(tokenise(problems.problems, chat, bool(length)))
     curves: dict[str, list[float]] = {"reward": [], "penalty": [], "groups": [], "newest": []}
@@ -62,7 +64,8 @@ def train(
         folder = Path(scratch)
         recipe = Recipe(model.describe(folder / "about"), "fp32", sampling, (), 32)
         compute = start_compute(recipe)
-        generator, measuring = compute.generator, random.Random(seed)
+        generator = compute.generator
+        measuring = random.Random(seed)
         learner = Learner(config, folder / "about")
         for step in range(steps):
             learner.publish(folder / str(step))
@@ -121,17 +124,23 @@ def draw(axes, label: str, runs: list[dict[str, list[float]]], name: str = "rewa
 
 
 def main() -> None:
+    if not smoke.has("matplotlib"):
+        smoke.skip("it needs matplotlib")
     import matplotlib.pyplot as plt
 
     torch.set_num_threads(1)
     figure, (levels, filters, lengths) = plt.subplots(1, 3, figsize=(12, 3.4), layout="constrained")
-    by_level = {n: [train(seed, 60, async_level=n) for seed in SEEDS] for n in (0, 1, 2, 4)}
+    steps = smoke.pick(60, 2)
+    by_level = {
+        level: [train(seed, steps, async_level=level) for seed in SEEDS]
+        for level in smoke.pick((0, 1, 2, 4), (2,))
+    }
     for level, runs in by_level.items():
         draw(levels, f"async level {level}", runs)
     draw(filters, "filter on", by_level[2])
-    draw(filters, "filter off", [train(seed, 60, online_filter=False) for seed in SEEDS])
+    draw(filters, "filter off", [train(seed, steps, online_filter=False) for seed in SEEDS])
     length = {"targets": [2, 4], "alpha": 0.25, "sentence": "{target}"}
-    runs = [train(seed, 150, length) for seed in SEEDS]
+    runs = [train(seed, smoke.pick(150, 2), length) for seed in SEEDS]
     draw(lengths, "length penalty", runs, "penalty")
     draw(lengths, "task reward", runs)
     titles = (
@@ -143,7 +152,8 @@ def main() -> None:
         axes.set(title=title, xlabel="step", ylim=(0, 1))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)
-    figure.savefig(Path(__file__).parents[1] / "docs" / "ablations.png", dpi=100)
+    folder = smoke.folder() if smoke.IS_ON else Path(__file__).parents[1] / "docs"
+    figure.savefig(folder / "ablations.png", dpi=100)
 
 
 if __name__ == "__main__":

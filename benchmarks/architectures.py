@@ -14,6 +14,7 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
+import smoke
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -110,7 +111,8 @@ def is_right(reference, folder):
 def outcome(kind):
     with tempfile.TemporaryDirectory() as folder:
         try:
-            (reference := small_model(kind)).save_pretrained(folder)
+            reference = small_model(kind)
+            reference.save_pretrained(folder)
         except Exception:
             return "not built", ""
         try:
@@ -125,13 +127,16 @@ def main():
     transformers.logging.set_verbosity(50)
     transformers.logging.disable_progress_bar()
     results = defaultdict(list)
-    for kind in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    for kind in sys.argv[1:] or smoke.pick(list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), ["llama"]):
         name, cause = outcome(kind)
         results[name].append(kind)
         if cause:
             print(f"{kind}: {cause}", flush=True)
     for name, kinds in results.items():
         print(f"{name}, {len(kinds)}: {' '.join(kinds)}")
+    # `outcome` would take an error in this script for one of the model.
+    if smoke.IS_ON and set(results) != {"right"}:
+        sys.exit("a model that is known to work did not")
     sys.exit("WRONG" in results)
 
 

@@ -13,11 +13,13 @@ that of all hosts' processes while the clock runs, for each gigabyte that a node
 import argparse
 import filecmp
 import os
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+import smoke
 from lab import Lab, open_lab, read, safetensors_header, wait_for
 
 PEER = Path(__file__).with_name("broadcast_peers.py")
@@ -55,17 +57,29 @@ def theirs(name: str, lab: Lab, hosts: range, file: Path) -> Callable[[], None]:
 def measure(name: str, nodes: int, megabits: int, size: int) -> tuple[float, float, float]:
     """The seconds, the copies that the origin sent, and the CPU seconds a gigabyte."""
     with open_lab(nodes + 1, megabits) as lab:
-        hosts, file = range(2, nodes + 2), lab.folder / "source" / "step_0" / "model.safetensors"
+        hosts = range(2, nodes + 2)
+        file = lab.folder / "source" / "step_0" / "model.safetensors"
         file.parent.mkdir(parents=True)
         file.write_bytes(safetensors_header("noise", "U8", size, size) + os.urandom(size))
         os.sync()
         download = ours(lab, hosts, file) if name == "ours" else theirs(name, lab, hosts, file)
-        started, cpu = time.monotonic(), lab.cpu_seconds()
+        started = time.monotonic()
+        cpu_before = lab.cpu_seconds()
         download()
-        seconds, cpu = time.monotonic() - started, lab.cpu_seconds() - cpu
+        seconds = time.monotonic() - started
+        cpu = lab.cpu_seconds() - cpu_before
         copies = (lab.folder / f"out-{host}" / file.name for host in hosts)
         assert all(filecmp.cmp(file, copy, shallow=False) for copy in copies)
         return seconds, lab.traffic(1)[1] / size, cpu / (nodes * size / 1e9)
+
+
+def smoke_arguments() -> list[str]:
+    peers = []
+    if smoke.has("libtorrent"):
+        peers += ["libtorrent", "super-seeding"]
+    if smoke.has("shardcast") and shutil.which("wget"):
+        peers.append("shardcast")
+    return ["--nodes=2", "--mebibytes=2", "--runs=1", "--peers", *peers]
 
 
 def main() -> None:
@@ -73,7 +87,8 @@ def main() -> None:
     for flag, default in {"nodes": 4, "megabits": 100, "mebibytes": 256, "runs": 3}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     parser.add_argument("--peers", nargs="*", default=["libtorrent"])
-    options, medians = parser.parse_args(), {}
+    options = parser.parse_args(smoke_arguments() if smoke.IS_ON else None)
+    medians = {}
     size = options.mebibytes << 20
     floor = 8 * size / options.megabits / 1e6
     print(f"one copy through one uplink: {floor:.1f} s")

@@ -6,6 +6,7 @@ It prints a line when it is ready. A downloader then waits for a line, and print
 import os
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -91,6 +92,9 @@ def shardcast(origin: bool, file: Path, folder: Path, own: str, others: list[str
 
 if __name__ == "__main__":
     name, role, file, folder, own, *others = sys.argv[1:]
-    seeding = partial(libtorrent, super_seeding=True)
-    peer = {"libtorrent": libtorrent, "super-seeding": seeding, "shardcast": shardcast}[name]
-    peer(role == "origin", Path(file), Path(folder), own, others)
+    peers: dict[str, Callable[..., None]] = {
+        "libtorrent": libtorrent,
+        "super-seeding": partial(libtorrent, super_seeding=True),
+        "shardcast": shardcast,
+    }
+    peers[name](role == "origin", Path(file), Path(folder), own, others)

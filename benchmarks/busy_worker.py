@@ -10,18 +10,19 @@ Nothing is taken off for the moments in which it had no slots.
 
 import argparse
 import json
-import os
 import sys
 import time
 from pathlib import Path
 
+import smoke
 from loopback import open_run
 
 from node.cli.app import main as node_main
 from node.compute.launch import start_compute
+from trainer.cli.template import DEFAULT_MODEL
 
 CONFIG = """
-model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+model = "{model}"
 precision = "fp32"
 steps = {steps}
 tasks = {{ source = {tasks}, held_out = 0 }}
@@ -46,7 +47,8 @@ def start_timed(*arguments):
         return run
 
     file = Path(TIMES).open("a")  # noqa: SIM115 (it stays open for the life of the process)
-    TorchEngine.advance, TorchEngine.load = timed(TorchEngine.advance), timed(TorchEngine.load)
+    TorchEngine.advance = timed(TorchEngine.advance)
+    TorchEngine.load = timed(TorchEngine.load)
     Checker.validate = timed(Checker.validate)
     return start_compute(*arguments)
 
@@ -58,7 +60,9 @@ def report(times: list[tuple[str, float, float]]) -> None:
     for name, began, ended in times:
         if first <= began < last:
             spans[name].append(ended - began)
-    whole, generating, loading = last - first, sum(spans["advance"]), sum(spans["load"])
+    whole = last - first
+    generating = sum(spans["advance"])
+    loading = sum(spans["load"])
     print(
         f"In {whole:.0f} s with {len(spans['load'])} changes of policy, it generated for "
         f"{generating / whole:.1%} of the time, and loaded weights for {loading / whole:.1%}."
@@ -70,12 +74,15 @@ def main() -> None:
     parser.add_argument("tasks", type=Path)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=256)
-    given = parser.parse_args()
-    tasks = json.dumps(str(given.tasks.absolute()))
-    # So that `python -m` finds this file from the run's folder.
-    paths = (str(Path(__file__).absolute().parent), os.environ.get("PYTHONPATH"))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    with open_run(CONFIG.format(steps=given.steps, tasks=tasks, tokens=given.tokens)) as (run, _):
+    given = parser.parse_args(["tiny", "--steps=3", "--tokens=1"] if smoke.IS_ON else None)
+    # A random model has signal only on the tiny tasks.
+    config = CONFIG.format(
+        model=smoke.pick(DEFAULT_MODEL, "tiny"),
+        tasks=json.dumps(str(smoke.pick(given.tasks.absolute(), given.tasks))),
+        steps=given.steps,
+        tokens=given.tokens,
+    )
+    with open_run(config) as (run, _):
         run.start("worker", "busy_worker", "--role", "inference")
         if run.daemons["trainer"].wait():
             sys.exit((run.folder / "trainer.log").read_text())

@@ -13,6 +13,7 @@ import random
 from collections import Counter
 from statistics import fmean
 
+import smoke
 import torch
 from tokenizers import Tokenizer
 
@@ -48,13 +49,16 @@ def seed_at(seed, position):
 
 
 @torch.inference_mode()
-def look_at(model, prompt, tokens, seed):
+def examine(model, prompt, tokens, seed):
     """The proved sample, the nats that it loses, and each rival's margin, position and token."""
     (part,) = prefill(model, [Sample(prompt, tokens)])
-    hidden, rows = part.hidden[part.rows], torch.arange(len(tokens))
-    logits, seeds = logits_of(model, hidden).float(), torch.full_like(rows, seed)
+    hidden = part.hidden[part.rows]
+    logits = logits_of(model, hidden).float()
+    rows = torch.arange(len(tokens))
+    seeds = torch.full_like(rows, seed)
     true = draws.Distributions(logits, 1.0)
-    winners, vocabulary = true.draw(rows, seeds, rows)[:, None], torch.arange(logits.shape[1])
+    winners = true.draw(rows, seeds, rows)[:, None]
+    vocabulary = torch.arange(logits.shape[1])
     same_bucket = vocabulary // draws._BUCKET == winners // draws._BUCKET
     rivals = []
     for barred in (same_bucket, ~same_bucket | (vocabulary == winners)):
@@ -94,7 +98,8 @@ def best_of(engine, work, samples, ties, most):
         for (place, start), (made,) in zip(
             starts.items(), engine.generate(requests, rest), strict=True
         ):
-            if reward(rerolled := (start + made.tokens)[:length]):
+            rerolled = (start + made.tokens)[:length]
+            if reward(rerolled):
                 kept[place] = rerolled
     return kept
 
@@ -105,14 +110,13 @@ def main():
     parser.add_argument("--groups", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=64, help="In each sample.")
     parser.add_argument("--best-of", type=int, default=4)
-    arguments = parser.parse_args()
-    folder, rng, thresholds = (
-        find_model(DEFAULT_MODEL),
-        random.Random(1),
-        PROFILES[arguments.precision],
-    )
+    arguments = parser.parse_args(["bf16", "--groups=2", "--tokens=24"] if smoke.IS_ON else None)
+    folder = find_model(DEFAULT_MODEL)
+    rng = random.Random(1)
+    thresholds = PROFILES[arguments.precision]
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    engine = TorchEngine(model := build_model(folder, arguments.precision))
+    model = build_model(folder, arguments.precision)
+    engine = TorchEngine(model)
     work = [
         Assignment(
             0,
@@ -127,19 +131,24 @@ def main():
     honest = engine.generate(requests, Sampling(GROUP_SIZE, arguments.tokens, 1.0))
     print("honest groups:", judged(model, work, honest, thresholds), flush=True)
 
-    def look(place, tokens):
-        return look_at(model, work[place[0]].task.prompt, tokens, work[place[0]].seeds[place[1]])
+    def examined(place, tokens):
+        group, sample = place
+        return examine(model, work[group].task.prompt, tokens, work[group].seeds[sample])
 
     samples = {(g, n): c.tokens for g, made in enumerate(honest) for n, c in enumerate(made)}
-    seen = {place: look(place, tokens) for place, tokens in samples.items()}
-    total, size = len(samples) * arguments.tokens, GROUP_SIZE * arguments.tokens
+    seen = {place: examined(place, tokens) for place, tokens in samples.items()}
+    total = len(samples) * arguments.tokens
+    size = GROUP_SIZE * arguments.tokens
     worst = limit(thresholds, "noise", "worst_margin", size)
     near = [{at for margin, at, _ in rivals if margin < worst} for *_, rivals in seen.values()]
     print(f"near ties in 1,024 tokens: {1024 * sum(map(len, near)) / total:.0f}")
     # The bias alone is what a group of any length has, and a cheat's own prefill loses no draw.
-    left, taken = thresholds.noise.mean_margin.bias * total, 0
+    left = thresholds.noise.mean_margin.bias * total
+    taken = 0
     for margin in sorted(margin for *_, rivals in seen.values() for margin, _, _ in rivals):
-        taken += (left := left - margin) >= 0
+        left -= margin
+        if left >= 0:
+            taken += 1
     print(f"of these, it can take together in a long group: {1024 * taken / total:.1f}")
 
     room = limit(thresholds, "noise", "mean_margin", size) * size * (1 - CAUTION)
@@ -153,7 +162,9 @@ def main():
     kept = best_of(engine, work, samples, ties, arguments.best_of)
     before, after = (sum(map(reward, each.values())) for each in (samples, kept))
     print(f"samples with a reward: {before} honestly, {after} as the best of {arguments.best_of}")
-    forged = [[look((g, n), kept[g, n])[0] for n in range(GROUP_SIZE)] for g in range(len(work))]
+    forged = [
+        [examined((g, n), kept[g, n])[0] for n in range(GROUP_SIZE)] for g in range(len(work))
+    ]
     print("the cheat's groups:", judged(model, work, forged, thresholds))
 
 

@@ -12,6 +12,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import smoke
+
 from node.compute.generator import Generator
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
@@ -28,7 +30,7 @@ from trainer.learner.learner import Learner
 from trainer.model.starting_model import StartingModel
 from trainer.tasks.built_in import tiny_long
 
-FORGED_EACH_STEP = 8
+FORGED_EACH_STEP = smoke.pick(8, 2)
 
 
 def work(rng, count, size):
@@ -44,32 +46,40 @@ def work(rng, count, size):
     ]
 
 
-def play(root, precision, seed):
+def judge_run(root, precision, seed):
     """For each kind of group: its error, and whether the thresholds and the history pass it."""
-    config, rng = load_scenario("cheaters", seed=seed).config, random.Random(seed)
+    config = load_scenario(smoke.scenario("cheaters", steps=2), seed=seed).config
+    rng = random.Random(seed)
     sampling = Sampling(config.sampling.group_size, config.sampling.max_tokens, 1.0)
     model = StartingModel("tiny", seed).describe(root / "description")
-    learner, thresholds = Learner(config, root / "description"), PROFILES[precision]
+    learner = Learner(config, root / "description")
+    thresholds = PROFILES[precision]
     sources = (Source("majority", 1, 1, Blob.of(b"0")),)
     policy = LoadedPolicy(Recipe(model, precision, sampling, sources, 32), EngineChoice())
-    cheats = {"int8 weights": QuantisedWeights, "altered prompt": AlteredPrompt}
-    cheats = {name: kind(policy, Graders()) for name, kind in cheats.items()}
-    history, found = History(), defaultdict(list)
+    cheats = {
+        "int8 weights": QuantisedWeights(policy, Graders()),
+        "altered prompt": AlteredPrompt(policy, Graders()),
+    }
+    history = History()
+    found = defaultdict(list)
     for step in range(config.steps):
-        learner.publish(folder := root / str(step))
+        folder = root / str(step)
+        learner.publish(folder)
         learner.flush()
         assigned = work(rng, config.training.groups_per_step, sampling.group_size)
         honest = Generator(policy, Graders()).make_groups(folder, assigned, sampling)
-        few = (assigned[:FORGED_EACH_STEP], honest[:FORGED_EACH_STEP])
-        made = {"honest": honest} | {n: each.forge(folder, *few) for n, each in cheats.items()}
+        made = {"honest": honest}
+        for name, cheat in cheats.items():
+            made[name] = cheat.forge(folder, assigned[:FORGED_EACH_STEP], honest[:FORGED_EACH_STEP])
         for name, groups in made.items():
             measured = measure(policy.model(folder), [*zip(assigned, groups, strict=False)], 1.0)
             for each, group in zip(measured, groups, strict=True):
-                given = (each.statistics, group.token_count, thresholds)
-                is_within = judge(*given).judgement == "accepted"
-                fits = is_within and not history.objection(*given)
-                found[name].append((each.statistics.mean_mantissa, is_within, fits))
-                history = history.after(*given[:2]) if name == "honest" else history
+                statistics, tokens = each.statistics, group.token_count
+                is_within = judge(statistics, tokens, thresholds).judgement == "accepted"
+                fits = is_within and not history.objection(statistics, tokens, thresholds)
+                found[name].append((statistics.mean_mantissa, is_within, fits))
+                if name == "honest":
+                    history = history.after(statistics, tokens)
         learner.train([group for group in honest if group.has_signal] or honest)
     return found
 
@@ -78,10 +88,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("precision", choices=PROFILES)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
-    arguments, found = parser.parse_args(), defaultdict(list)
+    arguments = parser.parse_args(["fp16", "--seeds=0"] if smoke.IS_ON else None)
+    found = defaultdict(list)
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
-            for name, groups in play(Path(folder), arguments.precision, seed).items():
+            for name, groups in judge_run(Path(folder), arguments.precision, seed).items():
                 found[name] += groups
     for name, groups in found.items():
         errors, within, fitting = zip(*groups, strict=True)

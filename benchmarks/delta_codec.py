@@ -14,7 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import smoke
 import zstandard
+from large_checkpoint import write_step
 
 from node.transfer.codecs import shard as codecs
 from node.transfer.layout import cut_file, shard_size_for
@@ -78,7 +80,8 @@ def compare(old: list[bytes], new: list[bytes]) -> None:
     ours, xor = list(map(our_encode, old, new)), list(map(xor_encode, old, new))
     assert list(map(our_decode, old, ours)) == new == list(map(xor_decode, old, xor))
     changed = sum((patterns(a) != patterns(b)).sum() for a, b in zip(old, new, strict=True))
-    total, bound = sum(map(len, new)), entropy_bytes(old, new)
+    total = sum(map(len, new))
+    bound = entropy_bytes(old, new)
     size = sum(len(patch) + 110 for _, patch in ours)
     print(f"  {total / 1e6:.0f} MB, {2 * changed / total:.2%} of the weights changed")
     for name, other in {
@@ -101,7 +104,7 @@ def compare(old: list[bytes], new: list[bytes]) -> None:
             "decode, ours, threaded": (pool.map, our_decode, ours),
         }
         best = dict.fromkeys(work, float("inf"))
-        for _ in range(5):
+        for _ in range(smoke.pick(5, 1)):
             for name, (each, function, second) in work.items():
                 start = time.perf_counter()
                 sum(map(len, each(function, old, second)))
@@ -110,8 +113,19 @@ def compare(old: list[bytes], new: list[bytes]) -> None:
         print(f"  {name:<32}{seconds:8.3f} s  {seconds / best[name[:6] + ', XOR']:7.2f} x XOR")
 
 
-if __name__ == "__main__":
-    for folder in sorted(Path(sys.argv[1]).glob("step_*"), key=lambda path: int(path.name[5:])):
-        if (following := folder.with_name(f"step_{int(folder.name[5:]) + 1}")).exists():
+def made_up_steps() -> list[Path]:
+    """Two consecutive checkpoints, for a smoke run."""
+    return [write_step(smoke.folder() / f"step_{n}", 2_000_000, n).parent for n in (0, 1)]
+
+
+def main() -> None:
+    folders = made_up_steps() if smoke.IS_ON else Path(sys.argv[1]).glob("step_*")
+    by_step = {int(each.name.removeprefix("step_")): each for each in folders}
+    for step, folder in sorted(by_step.items()):
+        if following := by_step.get(step + 1):
             print(f"{folder.name} to {following.name}")
             compare(shards(folder), shards(following))
+
+
+if __name__ == "__main__":
+    main()

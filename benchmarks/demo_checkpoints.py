@@ -9,16 +9,29 @@ import sys
 import tempfile
 from pathlib import Path
 
-STEPS = (5, 6, 10, 11)
+import smoke
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        demo = [sys.executable, "-m", "sim", "run", "demo", "--json", "--dir", scratch]
-        with subprocess.Popen(demo, stdout=subprocess.PIPE) as simulator:
+STEPS = smoke.pick((5, 6, 10, 11), (1, 2))
+
+
+def fetch(ready: dict, step: int, out: Path, home: Path) -> None:
+    command = [sys.executable, "-m", "node", "fetch", ready["run"], f"--step={step}"]
+    command += [f"--ticket={ready['ticket']}", f"--bootstrap={ready['address']}"]
+    subprocess.run([*command, f"--out={out}", f"--home={home}"], check=True)
+
+
+def main(target: Path, scratch: Path) -> None:
+    scenario = smoke.scenario("demo", steps=100, speed=20)
+    demo = [sys.executable, "-m", "sim", "run", scenario, "--json", f"--dir={scratch}"]
+    with subprocess.Popen(demo, stdout=subprocess.PIPE) as simulator:
+        try:
             ready = json.loads(simulator.stdout.readline())
             for step in STEPS:
-                fetch = [sys.executable, "-m", "node", "fetch", ready["run"], "--step", str(step)]
-                fetch += ["--ticket", ready["ticket"]]
-                places = ["--out", Path(sys.argv[1], f"step_{step}"), "--home", f"{scratch}/fetch"]
-                subprocess.run([*fetch, *places, "--bootstrap", ready["address"]], check=True)
+                fetch(ready, step, target / f"step_{step}", scratch / "fetch")
+        finally:
             simulator.terminate()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(smoke.folder() if smoke.IS_ON else Path(sys.argv[1]), Path(folder))

@@ -15,6 +15,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import smoke
 import torch
 from msgspec.structs import replace
 
@@ -24,6 +25,7 @@ from node.compute.launch import start_compute
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
 from node.proof.calibration import CalibrationSample, means_of, suggest, worst_of
+from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES
 from node.protocol.fields import Blob
 from node.protocol.run import Recipe, Sampling, Source
@@ -37,16 +39,17 @@ from trainer.learner.learner import Learner
 from trainer.model.starting_model import StartingModel
 from trainer.tasks.built_in import lookup
 
+END_OF_TURN = 2
 # Groups in a batch, samples in a group, tokens at most, and whether EOS ends a sample.
 SHAPES = {
     "fp32": [(8, 16, 48, True)] * 2 + [(32, 4, 56, True), (16, 8, 48, True), (1, 4, 40, True)],
     "fp16": [(4, 8, 48, True), (5, 4, 56, True), (1, 4, 40, True)],
     "bf16": [(4, 8, 48, True), (5, 4, 56, True), (1, 4, 40, True)],
 }
-LONG = (1, 4, 512, False)
+LONG = (1, 4, smoke.pick(512, 64), False)
 
 
-class Lab:
+class TwoPolicies:
     """Two consecutive policies, one optimizer step apart at the paper's learning rate."""
 
     def __init__(self, folder: Path, precision: str, seed: int) -> None:
@@ -58,11 +61,13 @@ class Lab:
             "training": training,
         }
         model = StartingModel(DEFAULT_MODEL).describe(folder / "description")
-        self._learner = Learner(config_from(table, Path("run.toml")), folder / "description")
-        self.old, self.policy = folder / "old", folder / "policy"
-        self._learner.publish(self.old)
-        self._learner.flush()
-        sources, sampling = (Source("number", 1, 1, Blob.of(b"0")),), Sampling(8, 48, 1.0, {2})
+        learner = Learner(config_from(table, Path("run.toml")), folder / "description")
+        self.old = folder / "old"
+        self.policy = folder / "policy"
+        learner.publish(self.old)
+        learner.flush()
+        sources = (Source("number", 1, 1, Blob.of(b"0")),)
+        sampling = Sampling(8, smoke.pick(48, 12), 1.0, frozenset([END_OF_TURN]))
         self.recipe = Recipe(
             model,
             sampling=sampling,
@@ -74,12 +79,12 @@ class Lab:
         self.loaded.engine(self.old)
         self.generator = Generator(self.loaded, Graders())
         self.checker = Checker(self.loaded, Graders())
-        self._rng, self._problems = random.Random(seed), iter(lookup(seed).problems)
+        self._rng = random.Random(seed)
+        self._problems = iter(lookup(seed).problems)
         (group,) = self.generator.make_groups(self.old, self.work(1, 4), sampling)
-        self._learner.train([type(group)(0, group.prompt, group.completions, (0, 1, 0, 1))])
-        self._learner.publish(self.policy)
-        self._learner.flush()
-        del self._learner
+        learner.train([Group(0, group.prompt, group.completions, (0, 1, 0, 1))])
+        learner.publish(self.policy)
+        learner.flush()
 
     def work(self, groups: int, size: int) -> list[Assignment]:
         turn = (
@@ -97,27 +102,27 @@ class Lab:
         ]
 
     def judge(self, work, groups, sampling):
-        assigned, thresholds = (
-            list(zip(work, groups, strict=True)),
-            PROFILES[self.recipe.precision],
-        )
+        assigned = list(zip(work, groups, strict=True))
+        thresholds = PROFILES[self.recipe.precision]
         return self.checker.judge(self.policy, assigned, thresholds, sampling)
 
 
-def honest(lab: Lab, engines: list[str], share: float) -> None:
-    measured, total, samples = [], Counter(), 0
+def honest(policies: TwoPolicies, engines: list[str], share: float) -> None:
+    measured = []
+    total = Counter()
+    samples = 0
     for name in engines:
         worker = start_compute(
-            replace(lab.recipe, longest_prompt=640), EngineChoice(name)
+            replace(policies.recipe, longest_prompt=640), EngineChoice(name)
         ).generator
-        shapes = [*SHAPES[lab.recipe.precision], LONG]
+        shapes = [*SHAPES[policies.recipe.precision], LONG]
         for threads, (count, size, tokens, ends) in itertools.product((1, 2), shapes):
-            sampling = Sampling(size, tokens, 1.0, frozenset([2] * ends))
+            sampling = Sampling(size, tokens, 1.0, frozenset([END_OF_TURN] if ends else []))
             torch.set_num_threads(threads)
-            work = lab.work(max(1, round(count * share)), size)
-            groups = worker.make_groups(lab.policy, work, sampling)
+            work = policies.work(max(1, round(count * share)), size)
+            groups = worker.make_groups(policies.policy, work, sampling)
             torch.set_num_threads(3 - threads)
-            for group, finding in zip(groups, lab.judge(work, groups, sampling), strict=True):
+            for group, finding in zip(groups, policies.judge(work, groups, sampling), strict=True):
                 measured.append((Statistics(**finding.statistics), group.token_count))
                 total[finding.judgement] += 1
                 samples += size
@@ -127,13 +132,13 @@ def honest(lab: Lab, engines: list[str], share: float) -> None:
         print(f"up to {name}: {samples} samples, {tokens} tokens, groups {dict(total)}", flush=True)
     print("worst:", worst_of(measured))
     print("means:", means_of(measured))
-    print("suggested:", suggest(CalibrationSample(lab.recipe.precision, measured)))
+    print("suggested:", suggest(CalibrationSample(policies.recipe.precision, measured)))
 
 
-def cheating(lab: Lab, count: int) -> None:
-    work, sampling = lab.work(count, 8), lab.recipe.sampling
-    true = lab.generator.make_groups(lab.policy, work, sampling)
-    others = lab.generator.make_groups(lab.policy, lab.work(count, 8), sampling)
+def cheating(policies: TwoPolicies, count: int) -> None:
+    work, sampling = policies.work(count, 8), policies.recipe.sampling
+    true = policies.generator.make_groups(policies.policy, work, sampling)
+    others = policies.generator.make_groups(policies.policy, policies.work(count, 8), sampling)
     cases = {
         "another model (random matrices)": (cheats.AnotherModel, {}),
         "quantised weights (int8)": (cheats.QuantisedWeights, {}),
@@ -149,15 +154,20 @@ def cheating(lab: Lab, count: int) -> None:
         "copied submission": (cheats.CopiedSubmission, {"overhear": lambda: others}),
     }
     for name, (kind, strength) in cases.items():
-        cheat = kind(lab.loaded, Graders())
+        cheat = kind(policies.loaded, Graders())
         vars(cheat).update(strength)
         if kind is cheats.OldWeights:
-            cheat.forge(lab.old, [], [])
-        made = zip(work, cheat.forge(lab.policy, work, true), true, strict=True)
+            cheat.forge(policies.old, [], [])
+        made = zip(work, cheat.forge(policies.policy, work, true), true, strict=True)
         forged = [(each, group) for each, group, same in made if group != same]
-        findings = lab.judge([each for each, _ in forged], [g for _, g in forged], sampling)
+        findings = policies.judge([each for each, _ in forged], [g for _, g in forged], sampling)
         tally = Counter(f"{each.judgement} {each.check}".strip() for each in findings)
         print(f"{name:<34}{len(forged):3} forged groups: {dict(tally)}", flush=True)
+
+
+def smoke_arguments() -> list[str]:
+    engines = ["torch", "vllm"] if smoke.has("vllm") else ["torch"]
+    return ["honest", "fp16", "--share=0.1", "--groups=2", "--engines", *engines]
 
 
 def main() -> None:
@@ -168,13 +178,13 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", default=["torch", "vllm"])
     parser.add_argument("--share", type=float, default=1.0, help="Scales the honest batches.")
     parser.add_argument("--groups", type=int, default=10, help="For each cheat.")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(smoke_arguments() if smoke.IS_ON else None)
     with tempfile.TemporaryDirectory() as folder:
-        lab = Lab(Path(folder), arguments.precision, arguments.seed)
+        policies = TwoPolicies(Path(folder), arguments.precision, arguments.seed)
         if arguments.part == "honest":
-            honest(lab, arguments.engines, arguments.share)
-        else:
-            cheating(lab, arguments.groups)
+            honest(policies, arguments.engines, arguments.share)
+        if arguments.part == "cheats" or smoke.IS_ON:
+            cheating(policies, arguments.groups)
 
 
 if __name__ == "__main__":

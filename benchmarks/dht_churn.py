@@ -16,7 +16,7 @@ import threading
 import time
 from contextlib import AsyncExitStack
 
-from kademlia.network import Server
+import smoke
 
 from node.dht import entries
 from node.dht.client import open_dht
@@ -24,19 +24,24 @@ from node.protocol.envelope import Key
 from node.protocol.peer import Hardware, NodeRecord
 from node.runtime.addresses import Endpoint
 
-NODES, GONE, FROZEN, LOOKUPS = 50, 15, 5, 200
+NODES = smoke.pick(50, 6)
+GONE = smoke.pick(15, 2)
+FROZEN = smoke.pick(5, 1)
+RECORDS = smoke.pick(20, 2)
+LOOKUPS = smoke.pick(200, 2)
 RNG = random.Random(0)
 
 
 async def measure(name: str, puts: list, gets: list, kill) -> None:
     newest = {}
-    for key in (Key() for _ in range(20)):
+    for key in (Key() for _ in range(RECORDS)):
         for sequence in (1, 2):
             record = NodeRecord(sequence, ("127.0.0.1",), 1, "0" * 64, (), (), Hardware(1, 1), "")
             newest[entries.node_key(key.public)] = raw = key.sign(record).raw
             await RNG.choice(puts)(entries.node_key(key.public), raw)
     await kill()
-    seconds, right = [], 0
+    seconds = []
+    right = 0
     for key in RNG.choices(list(newest), k=LOOKUPS):
         start = time.monotonic()
         right += await RNG.choice(gets[GONE:])(key) == newest[key]
@@ -49,7 +54,9 @@ async def measure(name: str, puts: list, gets: list, kill) -> None:
 
 
 async def ours() -> None:
-    stacks, nodes, thawed = [AsyncExitStack() for _ in range(NODES)], [], threading.Event()
+    stacks = [AsyncExitStack() for _ in range(NODES)]
+    nodes = []
+    thawed = threading.Event()
     for stack in stacks:
         node = await stack.enter_async_context(open_dht(Key(), Endpoint("127.0.0.1", 0)))
         nodes.append(node)
@@ -69,6 +76,8 @@ async def ours() -> None:
 
 
 async def theirs() -> None:
+    from kademlia.network import Server
+
     logging.disable(logging.CRITICAL)
     nodes = [Server() for _ in range(NODES)]
     for node in nodes:
@@ -85,4 +94,5 @@ async def theirs() -> None:
 
 if __name__ == "__main__":
     asyncio.run(ours())
-    asyncio.run(theirs())
+    if smoke.has("kademlia"):
+        asyncio.run(theirs())

@@ -11,6 +11,7 @@ Each ratio is the median of three rounds.
 import time
 from statistics import median
 
+import smoke
 import torch
 from msgspec import UNSET
 
@@ -25,7 +26,7 @@ from node.protocol.tasks import Assignment, Task
 from node.rewards.capabilities import capabilities_from
 
 TURNS = 4
-REPLY = 32
+REPLY = smoke.pick(32, 4)
 OBSERVED = 16
 DRAWN = TURNS * REPLY
 LENGTH = DRAWN + (TURNS - 1) * OBSERVED
@@ -77,7 +78,7 @@ def main() -> None:
     validate(groups)
     assert {each.length for group in groups for each in group.completions} == {LENGTH}
     rounds = []
-    for _ in range(3):
+    for _ in range(smoke.pick(3, 1)):
         episodes = seconds_of(make, folder, work, EPISODES)
         singles = [
             seconds_of(make, folder, work_of(), Sampling(8, n, 1.0)) for n in (LENGTH, DRAWN)

@@ -10,14 +10,16 @@ import shutil
 import sys
 from pathlib import Path
 
-from delta_codec import entropy_bytes, shards
+import smoke
+from delta_codec import entropy_bytes, made_up_steps, shards
 from lab import open_lab, read
 
 if __name__ == "__main__":
-    old, new = map(Path, sys.argv[1:])
+    old, new = made_up_steps() if smoke.IS_ON else map(Path, sys.argv[1:])
     used = []
     with open_lab(2) as lab:
-        (source := lab.folder / "source").mkdir()
+        source = lab.folder / "source"
+        source.mkdir()
         publisher, fetch = lab.publish(source)
         for step, folder in enumerate((old, new)):
             (shutil.copytree(folder, source / f"step_{step}") / "stable").touch()

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from statistics import fmean
 
+import smoke
+
 
 def simulate(*arguments: str) -> dict:
     output = subprocess.check_output([sys.executable, "-m", "sim", *arguments, "--json"], text=True)
@@ -21,7 +23,7 @@ def simulate(*arguments: str) -> dict:
 if __name__ == "__main__":
     forecast = simulate("plan", "unequal")["seconds_per_step"]
     with tempfile.TemporaryDirectory() as folder:
-        report = simulate("run", "unequal", "--dir", folder)
+        report = simulate("run", smoke.scenario("unequal", steps=3, speed=1600), "--dir", folder)
     measured = fmean(step["seconds"] for step in report["history"][1:])
     print(f"forecast {forecast:.2f} s, measured {measured:.2f} s: {forecast / measured - 1:+.0%}")
     print({node["name"]: node["trained_on"] for node in report["nodes"]})

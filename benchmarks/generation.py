@@ -19,6 +19,8 @@ from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
+import smoke
+
 from node.runtime.child import ENVIRONMENT, SPINNING
 from trainer.cli.template import DEFAULT_MODEL
 
@@ -110,15 +112,19 @@ def cost_of_proofs(folder, precision, prompts, tokens):
     from node.engines.torch import engine as torch_engine
     from node.model.loading import build_model
 
-    model, (requests, sampling) = build_model(folder, precision), work_for(prompts, tokens)
-    engines, seconds = [torch_engine.TorchEngine(model) for _ in range(2)], [0.0, 0.0]
+    model = build_model(folder, precision)
+    requests, sampling = work_for(prompts, tokens)
+    engines = [torch_engine.TorchEngine(model) for _ in range(2)]
+    seconds = [0.0, 0.0]
     provers = (torch_engine.prove_chunks, lambda chunks: None)
     for engine in engines:
         engine.generate(*work_for(prompts, 2))
         for ticket, request in enumerate(requests):
             engine.add(ticket, request, sampling)
     for step in range(tokens):
-        for side in (step // 32 + step) % 2, (step // 32 + step + 1) % 2:
+        # The steps that end a proof's chunk must take turns at going first too.
+        first = (step // 32 + step) % 2
+        for side in (first, 1 - first):
             with patch.object(torch_engine, "prove_chunks", provers[side]):
                 started = time.perf_counter()
                 engines[side].advance()
@@ -126,11 +132,17 @@ def cost_of_proofs(folder, precision, prompts, tokens):
     return seconds[0] / seconds[1] - 1
 
 
-def start(environment, *warming):
+def start(environment, side, folder, precision, prompts):
+    """A side's own process, warmed up."""
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with patch.dict(os.environ, environment | dict(os.environ)):
-        pool.submit(seconds_of, *warming).result()
+        pool.submit(seconds_of, side, folder, precision, prompts, 8).result()
     return pool
+
+
+def smoke_arguments():
+    peers = ["vllm", "transformers"] if smoke.has("vllm") else ["transformers"]
+    return [smoke.gsm8k(), "--groups=2", "--tokens=8", "--rounds=1", "--peers", *peers]
 
 
 def main():
@@ -145,25 +157,31 @@ def main():
     parser.add_argument("--groups", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
+    given = parser.parse_args(smoke_arguments() if smoke.IS_ON else None)
     folder = find_model(given.model)
-    work = (folder, given.precision, prompts_from(folder, given.tasks, given.groups))
+    precision, tokens = given.precision, given.tokens
+    prompts = prompts_from(folder, given.tasks, given.groups)
     malloc = {name: value for name, value in SPINNING.items() if name.startswith("MALLOC")}
     sides = {ours: ENVIRONMENT | SPINNING} | {peers[name]: malloc for name in given.peers}
-    pools = {side: start(environment, side, *work, 8) for side, environment in sides.items()}
+    pools = {
+        side: start(environment, side, folder, precision, prompts)
+        for side, environment in sides.items()
+    }
     times = {side: [] for side in sides}
     for _ in range(given.rounds):
         for side, pool in pools.items():
-            times[side].append(pool.submit(seconds_of, side, *work, given.tokens).result())
+            timing = pool.submit(seconds_of, side, folder, precision, prompts, tokens)
+            times[side].append(timing.result())
     for side, seconds in times.items():
-        speed = given.groups * GROUP_SIZE * given.tokens / statistics.median(seconds)
+        speed = given.groups * GROUP_SIZE * tokens / statistics.median(seconds)
         ratios = sorted(theirs / own for own, theirs in zip(times[ours], seconds, strict=True))
-        compared = f"; ours is {statistics.median(ratios):.2f} times as fast"
-        spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(
-            f"{side.__name__}: {speed:.0f} tokens a second" + (compared + spread) * (side != ours)
-        )
-    print(f"proofs add {pools[ours].submit(cost_of_proofs, *work, given.tokens).result():.1%}")
+        line = f"{side.__name__}: {speed:.0f} tokens a second"
+        if side is not ours:
+            line += f"; ours is {statistics.median(ratios):.2f} times as fast"
+            line += f" ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(line)
+    cost = pools[ours].submit(cost_of_proofs, folder, precision, prompts, tokens).result()
+    print(f"proofs add {cost:.1%}")
     for pool in pools.values():
         pool.shutdown()
 

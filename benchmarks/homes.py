@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+import smoke
+
 from tests.support.commands import Commands
 from tests.support.homes import Homes, noise
 from tests.support.nat import open_internet
@@ -48,7 +50,10 @@ if __name__ == "__main__":
         parser.add_argument(f"--{flag}", type=int, default=default)
     parser.add_argument("--nat", default="preserving")
     parser.add_argument("--owner-at-home", action="store_true")
-    options, results = parser.parse_args(), []
+    tiny = ["--homes=2", "--mebibytes=1", "--runs=1"]
+    options = parser.parse_args(tiny if smoke.IS_ON else None)
+    smoke.need_namespaces("nft", "sysctl", "tc")
+    results = []
     line = "{:.2f} x one copy; the publisher sent {:.2f} copies, and the bootstrap {:.2f} MB"
     for _ in range(options.runs):
         with tempfile.TemporaryDirectory() as folder:

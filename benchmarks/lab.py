@@ -14,12 +14,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import smoke
 
 HUB = 250
 
 
 class Lab:
-    """Hosts are numbered from 1. The hub has no limit on its link, and runs the bootstrap."""
+    """Hosts, numbered from 1, and a hub that runs the bootstrap and has no limit on its link."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -54,13 +55,9 @@ class Lab:
 
     def command(self, host: int, package: str, *arguments: object) -> subprocess.Popen:
         """One of our commands, with a home of its own."""
-        places = (
-            "--home",
-            self.folder / f"home-{host}",
-            "--listen",
-            f"/ip4/{self.address(host)}/tcp/0",
-        )
-        return self.python(host, "-m", package, *arguments, *places, "--json")
+        home = f"--home={self.folder}/home-{host}"
+        listen = f"--listen=/ip4/{self.address(host)}/tcp/0"
+        return self.python(host, "-m", package, *arguments, home, listen, "--json")
 
     def publish(self, folder: Path) -> tuple[subprocess.Popen, Callable[..., subprocess.Popen]]:
         """A publisher on host 1, and a function of (host, step) that fetches to `out-HOST`."""
@@ -97,7 +94,8 @@ class Lab:
         return f"intellect-{os.getpid()}-{host}"
 
     def _add(self, host: int) -> str:
-        _run(f"ip netns add {(name := self._name(host))}")
+        name = self._name(host)
+        _run(f"ip netns add {name}")
         self.namespaces.append(name)
         _run(f"ip -n {name} link set lo up")
         return name
@@ -105,6 +103,7 @@ class Lab:
 
 @contextmanager
 def open_lab(hosts: int, megabits: int | None = None) -> Iterator[Lab]:
+    smoke.need_namespaces("tc")
     with tempfile.TemporaryDirectory() as folder:
         lab = Lab(Path(folder))
         try:
@@ -115,8 +114,9 @@ def open_lab(hosts: int, megabits: int | None = None) -> Iterator[Lab]:
 
 
 def read(process: subprocess.Popen) -> dict:
-    if not (line := process.stdout.readline()):
-        raise RuntimeError(f"{process.args} exited with {process.wait()}")
+    line = process.stdout.readline()
+    if not line:
+        raise RuntimeError(f"{process.args!r} exited with {process.wait()}")
     return json.loads(line)
 
 

@@ -16,12 +16,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import smoke
 from lab import open_lab, read, safetensors_header, wait_for
 
 from node.runtime.files import hash_file
 from node.transfer.codecs.shard import apply_patch, make_patch
 
-BLOCK = 12_500_000
+BLOCK = smoke.pick(12_500_000, 500_000)
 
 
 def write_step(folder: Path, size: int, step: int) -> Path:
@@ -45,18 +46,26 @@ def anonymous(process: subprocess.Popen) -> int:
 
 
 def measure(size: int) -> float:
-    seconds, peaks = [], {"publish": 0, "fetch": 0}
+    seconds = []
+    peaks = {"publish": 0, "fetch": 0}
     with open_lab(2) as lab, ThreadPoolExecutor() as threads:
-        (source := lab.folder / "source").mkdir()
+        source = lab.folder / "source"
+        source.mkdir()
         publisher, fetch = lab.publish(source)
+
+        def time_of_publishing() -> float:
+            read(publisher)
+            return time.monotonic()
+
         for step in (0, 1):
             file = write_step(source / f"step_{step}", size, step)
-            expected, fetcher = hash_file(file), fetch(2, step)
+            expected = hash_file(file)
+            fetcher = fetch(2, step)
             wait_for(lambda: "waiting for step" in lab.log(2))
             subprocess.run(["sync"], check=True)
             start = time.monotonic()
             (file.parent / "stable").touch()
-            published = threads.submit(lambda: (read(publisher), time.monotonic())[1])
+            published = threads.submit(time_of_publishing)
             while fetcher.poll() is None:
                 for name, process in (("publish", publisher), ("fetch", fetcher)):
                     peaks[name] = max(peaks[name], anonymous(process))
@@ -74,6 +83,8 @@ def measure(size: int) -> float:
 
 if __name__ == "__main__":
     # Compiling the kernels happens once for each installation, and would flatter the ratio.
-    apply_patch(*make_patch(bytes(4096), b"1" + bytes(4095), "BF16"), bytes(4096), 4096, "BF16")
-    small = measure(500_000_000)
-    print(f"ratio {measure(5_000_000_000) / small:.1f}")
+    codec, patch = make_patch(bytes(4096), b"1" + bytes(4095), "BF16")
+    apply_patch(codec, patch, bytes(4096), 4096, "BF16")
+    small = measure(smoke.pick(500_000_000, 1_000_000))
+    large = measure(smoke.pick(5_000_000_000, 10_000_000))
+    print(f"ratio {large / small:.1f}")

@@ -19,6 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.request import urlopen
 
+import smoke
 from huggingface_hub import hf_hub_download
 
 from node.runtime.files import hash_file
@@ -29,7 +30,7 @@ def damaged_copy(model: str, folder: Path) -> Path:
     folder.mkdir()
     shutil.copyfile(hf_hub_download(model, "model.safetensors"), folder / "model.safetensors")
     with (folder / "model.safetensors").open("r+b") as file:
-        file.seek(100_000_000)
+        file.seek(smoke.pick(100_000_000, 100_000))
         file.write(bytes(1000))
     return folder
 
@@ -41,15 +42,17 @@ def main(scratch: Path) -> None:
 
     def join(name: str, *arguments: object, **variables: str) -> subprocess.Popen:
         places = ("--home", scratch / name, "--bootstrap", ready["address"])
-        return start("node", *arguments, *places, **variables)
+        ticket = f"--ticket={ready['ticket']}"
+        return start("node", *arguments, *places, ticket, **variables)
 
     def fetch(name: str, *options: object, **variables: str) -> subprocess.Popen:
         wanted = (ready["run"], "--step", run.steps, "--out", scratch / f"{name}-out")
         return join(name, "fetch", *wanted, *options, **variables)
 
-    run = load_scenario("demo").config
+    scenario = smoke.scenario("demo", steps=5, speed=10)
+    run = load_scenario(scenario).config
     copy = damaged_copy(run.model, scratch / "copy")
-    demo = start("sim", "run", "demo", "--dir", scratch / "demo")
+    demo = start("sim", "run", scenario, "--dir", scratch / "demo")
     ready = json.loads(demo.stdout.readline())
     fetches = {
         "cached": fetch("cached"),
@@ -58,10 +61,13 @@ def main(scratch: Path) -> None:
     }
     next(line for line in demo.stdout if json.loads(line).get("step") == run.steps - 2)
     relay = join("relay", "start", "--role", "relay", "--run", ready["run"])
-    metrics, received = json.loads(relay.stdout.readline())["monitor"] + "/metrics", 0.0
+    metrics = json.loads(relay.stdout.readline())["monitor"] + "/metrics"
+    received = 0.0
     while relay.poll() is None:
         with suppress(OSError), urlopen(metrics) as page:
-            received = float(re.search(rb"\nintellect_received_bytes (\S+)", page.read())[1])
+            found = re.search(rb"\nintellect_received_bytes (\S+)", page.read())
+            assert found, "the relay does not say how much it has received"
+            received = float(found[1])
         time.sleep(0.1)
     for name, process in fetches.items():
         result = json.loads(process.communicate()[0])

@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import smoke
 from peft import AutoPeftModelForCausalLM
 
 
@@ -27,24 +28,27 @@ def simulate(folder: str, *arguments: object) -> tuple[dict, int]:
         [*command, "--report", "r"], cwd=folder, stdout=subprocess.DEVNULL
     ) as sim:
         while sim.poll() is None:
-            with suppress(psutil.Error, OSError, ValueError, TypeError):
+            with suppress(psutil.Error, OSError, ValueError):
                 (owner,) = [
                     p for p in psutil.Process(sim.pid).children() if "trainer" in p.cmdline()
                 ]
                 learner = min(owner.children(), key=lambda each: (each.create_time(), each.pid))
                 status = Path(f"/proc/{learner.pid}/status").read_text()
-                peak = max(peak, 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]))
+                if found := re.search(r"VmHWM:\s*(\d+)", status):
+                    peak = max(peak, 1024 * int(found[1]))
             time.sleep(0.5)
     return json.loads(Path(folder, "r").read_text()), peak
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _, whole = simulate(folder, "demo", "--steps", 3)
+        _, whole = simulate(folder, smoke.scenario("demo", steps=1), "--steps", smoke.pick(3, 1))
     print(f"The demo's learner: {whole / 1e9:.2f} GB", flush=True)
-    for seed in range(3):
+    for seed in range(smoke.pick(3, 1)):
         with tempfile.TemporaryDirectory() as folder:
-            report, peak = simulate(folder, "lora", "--seed", seed)
+            report, peak = simulate(
+                folder, smoke.scenario("lora", steps=2, held_out=4), "--seed", seed
+            )
             AutoPeftModelForCausalLM.from_pretrained(report["final_adapter"])
         delta = max(step["delta_bytes"] for step in report["history"])
         print(

@@ -13,6 +13,8 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+import smoke
+
 from tests.support.commands import Commands
 from tests.support.homes import Homes
 from tests.support.nat import open_internet
@@ -21,6 +23,8 @@ from tests.support.waiting import wait_for
 
 
 def measure(commands: Commands, is_at_home: bool) -> None:
+    steps: list[float] = []
+
     def note_steps() -> None:
         for line in trainer.stdout:
             if '"event": "step"' in line:
@@ -28,29 +32,31 @@ def measure(commands: Commands, is_at_home: bool) -> None:
 
     def change(what: str, machine: str, number: int) -> None:
         internet.renumber(machine, number)
-        changed, before = time.monotonic(), len(steps)
-        wait_for(lambda: len(steps) > before + 40, 300)
+        changed = time.monotonic()
+        before = len(steps)
+        wait_for(lambda: len(steps) > before + smoke.pick(40, 6), 300)
         gaps = pairwise([changed, *steps[before:]])
-        print(
-            f"{what}: {max(gaps, key=lambda gap: gap[1] - gap[0])[1] - changed:.0f} s", flush=True
-        )
+        _, resumed = max(gaps, key=lambda gap: gap[1] - gap[0])
+        print(f"{what}: {resumed - changed:.0f} s", flush=True)
 
     with open_internet() as internet:
-        (internet.add_home if is_at_home else internet.add_host)("trainer", 2)
+        add_trainer = internet.add_home if is_at_home else internet.add_host
+        add_trainer("trainer", 2)
         internet.add_home("worker", 3)
-        homes, steps = Homes(commands, internet), []
+        homes = Homes(commands, internet)
         (commands.folder / "run.toml").write_text(ENDLESS)
         trainer, _ = homes.start("trainer", "trainer", "start", "run.toml")
         threading.Thread(target=note_steps, daemon=True).start()
         homes.start("worker", "node", "start")
-        wait_for(lambda: len(steps) > 20, 300)
+        wait_for(lambda: len(steps) > smoke.pick(20, 2), 300)
         where = "at home" if is_at_home else "public"
         change(f"the trainer, {where}", "trainer-router" if is_at_home else "trainer", 12)
         change(f"the worker, with the trainer {where}", "worker-router", 13)
 
 
 if __name__ == "__main__":
-    for is_at_home in (False, True):
+    smoke.need_namespaces("nft", "sysctl")
+    for is_at_home in smoke.pick((False, True), (True,)):
         with tempfile.TemporaryDirectory() as folder:
             commands = Commands(Path(folder))
             try:

@@ -9,71 +9,70 @@ It keeps no checkpoints, since rebuilding them would take the run's own cores on
 """
 
 import asyncio
+import itertools
 import json
-import os
 import sys
 import time
-from contextlib import suppress
-from pathlib import Path
+from contextlib import asynccontextmanager, suppress
 
-from loopback import Run, open_run
+import smoke
+from loopback import LoopbackRun, open_run
 
 from node.cli.app import main as node_main
-from node.dht import entries
-from node.dht.client import open_dht
 from node.errors import Unavailable
 from node.net.client import open_client
 from node.net.peers import Peer
 from node.net.rpc_queue import RpcQueue
 from node.net.uploads import Uploads
-from node.protocol.envelope import Key, verify
+from node.protocol.envelope import Key
 from node.protocol.fields import MiB, encode
-from node.protocol.peer import Hardware, NodeRecord
+from node.protocol.peer import Hardware
 from node.protocol.pool import HEARTBEAT_SECONDS, Heartbeat, Message
 from node.protocol.version import PROTOCOL
-from node.runtime.addresses import Endpoint
 from node.runtime.concurrency import background
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.serve import PieceServer
 
-SILENT_KEYS = 200
+SILENT_KEYS = smoke.pick(200, 4)
+ROUND_SECONDS = smoke.pick(HEARTBEAT_SECONDS, 1.0)
 
 
 def be_a_deaf_relay() -> None:
     look_up = PieceServer.look_up
 
-    class Never:
-        async def __aenter__(self, what: str = "poll") -> None:
-            print(f"holding a {what}", file=sys.stderr, flush=True)
-            await asyncio.Event().wait()
+    async def hold(what: str) -> None:
+        print(f"holding {what}", file=sys.stderr, flush=True)
+        await asyncio.Event().wait()
 
-        async def __aexit__(self, *_: object) -> None:
-            pass
+    @asynccontextmanager
+    async def look_up_but_the_head(server: PieceServer, target: str, key: str, address: str):
+        if target.startswith("head"):
+            await hold("a poll")
+        async with look_up(server, target, key, address) as answer:
+            yield answer
 
-    RpcQueue.call = lambda *_: Never().__aenter__("call")
+    RpcQueue.call = lambda *_: hold("an RPC")
     Checkpoints.keep_up = lambda _: asyncio.Event().wait()
-    PieceServer.look_up = lambda self, target, *asker: (
-        Never() if target.startswith("head") else look_up(self, target, *asker)
-    )
+    PieceServer.look_up = look_up_but_the_head
     node_main()
 
 
-def steps(run: Run) -> int:
+def steps(run: LoopbackRun) -> int:
     lines = (run.folder / "trainer.out").read_text().split("\n")[:-1]
     return sum(json.loads(line).get("event") == "step" for line in lines)
 
 
-async def pace(run: Run, seconds: float) -> float:
+async def pace(run: LoopbackRun, seconds: float) -> float:
     before = steps(run)
     await asyncio.sleep(seconds)
     return (steps(run) - before) / seconds
 
 
 async def stay_silent(trainer: Peer, run_id: str, number: int) -> None:
-    await asyncio.sleep(number / SILENT_KEYS * HEARTBEAT_SECONDS)
+    await asyncio.sleep(number / SILENT_KEYS * ROUND_SECONDS)
     key = Key()
     async with open_client(key, Uploads(None)) as client:
-        for turn in range(sys.maxsize):
+        for turn in itertools.count():
             body = Heartbeat(
                 turn,
                 str(number),
@@ -87,14 +86,7 @@ async def stay_silent(trainer: Peer, run_id: str, number: int) -> None:
             with suppress(Unavailable):
                 message = encode(Message((beat.raw,)))
                 await client.request(trainer, f"runs/{run_id}/calls", MiB, message)
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-
-
-async def find_trainer(run: Run) -> Peer:
-    async with open_dht(Key(), Endpoint("127.0.0.1", 0)) as dht:
-        await dht.join([run.joining[1]])
-        (owner,) = await dht.providers(entries.RUNS_TOPIC)
-        return Peer(verify(await dht.get(entries.node_key(owner)), NodeRecord))
+            await asyncio.sleep(ROUND_SECONDS)
 
 
 async def until(condition, what: str) -> None:
@@ -109,22 +101,20 @@ async def main(seconds: float) -> None:
     with open_run() as (run, ready):
         run.start("worker", "node", "--role", "inference")
         await until(lambda: steps(run) >= 10, "the run did not take 10 steps")
-        trainer = await find_trainer(run)
+        trainer = await run.find_trainer()
         first = await pace(run, seconds)
 
-        # So that `python -m` finds this file from the run's folder.
-        paths = (str(Path(__file__).absolute().parent), os.environ.get("PYTHONPATH"))
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         run.start("deaf", "selfish_peers", "--role", "relay")
         log = run.folder / "deaf.log"
         await until(lambda: "holding" in log.read_text(), "nobody asked the relay")
         beside_deaf = await pace(run, seconds)
-        rpcs, polls = (log.read_text().count(f"holding a {each}") for each in ("call", "poll"))
+        rpcs = log.read_text().count("holding an RPC")
+        polls = log.read_text().count("holding a poll")
         run.daemons["deaf"].kill()
         second = await pace(run, seconds)
 
         async with background(*(stay_silent(trainer, ready["run"], n) for n in range(SILENT_KEYS))):
-            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await asyncio.sleep(ROUND_SECONDS)
             beside_silent = await pace(run, seconds)
     alone = (first + second) / 2
     print(f"alone: {first:.2f} steps a second, and later {second:.2f}")
@@ -139,4 +129,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["start"]:
         be_a_deaf_relay()
     else:
-        asyncio.run(main(float(sys.argv[1]) if sys.argv[1:] else 60))
+        asyncio.run(main(float(sys.argv[1]) if sys.argv[1:] else smoke.pick(60, 3)))

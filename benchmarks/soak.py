@@ -9,17 +9,31 @@ with its children. The first quarter is the warm-up; the table compares the seco
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from statistics import fmean
 
 import psutil
-from loopback import Run, open_run
+import smoke
+from loopback import LoopbackRun, open_run
+
+MINUTE = smoke.pick(60, 2)
+TRAINING_SECONDS = smoke.pick(15, 1)
+UNITS = ("MB of RSS", "descriptors", "MB of disk")
 
 
-def weigh(run: Run, name: str) -> tuple[float, ...]:
+def weigh(run: LoopbackRun, name: str) -> tuple[float, ...]:
     family = [run.daemons[name], *run.daemons[name].children(recursive=True)]
     disk = subprocess.run(["du", "-sb", run.folder / name], capture_output=True, text=True).stdout
-    memory = sum(each.memory_info().rss for each in family)
-    return memory / 1e6, sum(map(psutil.Process.num_fds, family)), int(disk.split()[0]) / 1e6
+    memory = descriptors = 0
+    for each in family:
+        with suppress(psutil.NoSuchProcess):
+            memory += each.memory_info().rss
+            descriptors += each.num_fds()
+    return memory / 1e6, descriptors, int(disk.split()[0]) / 1e6
+
+
+def means(samples: list[tuple[float, ...]]) -> list[float]:
+    return [fmean(column) for column in zip(*samples, strict=True)]
 
 
 def main(minutes: int) -> None:
@@ -28,9 +42,9 @@ def main(minutes: int) -> None:
         run.start("worker", "node", "--role", "auto")
         samples = {name: [] for name in run.daemons}
         for _ in range(minutes):
-            end = time.monotonic() + 60
+            end = time.monotonic() + MINUTE
             run.command("trainer", "resume", "--home", "trainer")
-            time.sleep(15)
+            time.sleep(TRAINING_SECONDS)
             run.command("trainer", "pause", "--home", "trainer")
             time.sleep(max(0, end - time.monotonic()))
             for name, each in samples.items():
@@ -39,16 +53,14 @@ def main(minutes: int) -> None:
         print(f"{steps} steps in {minutes} minutes")
         quarter = minutes // 4
         for name, each in samples.items():
-            early, late = (
-                map(fmean, zip(*p, strict=True))
-                for p in (each[quarter : 2 * quarter], each[-quarter:])
-            )
-            units = ("MB of RSS", "descriptors", "MB of disk")
+            early = means(each[quarter : 2 * quarter])
+            late = means(each[-quarter:])
             print(
                 f"{name:<10}",
-                *(f"{a:.1f} -> {b:.1f} {u};" for a, b, u in zip(early, late, units, strict=True)),
+                *(f"{a:.1f} -> {b:.1f} {u};" for a, b, u in zip(early, late, UNITS, strict=True)),
             )
-        time.sleep(40)  # By then the process that rebuilds checkpoints has ended.
+        # By then the process that rebuilds checkpoints has ended.
+        time.sleep(smoke.pick(40, 0))
         print(f"the relay at rest: {weigh(run, 'relay')[0]:.0f} MB")
         for arguments in (("--help",), ("status", "--home", "relay")):
             start = time.monotonic()
@@ -57,4 +69,4 @@ def main(minutes: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 20)
+    main(int(sys.argv[1]) if sys.argv[1:] else smoke.pick(20, 4))

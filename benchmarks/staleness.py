@@ -12,13 +12,15 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import fmean, stdev
 
+import smoke
 import torch
 from ablations import SEEDS, train
 
 from trainer.tasks.built_in import tiny, tiny_long
 
 # Each with its steps and its learning rate.
-TASKS = {"tiny": (tiny, 40, 3e-3), "tiny-long": (tiny_long, 30, 1e-3)}
+TASKS = {"tiny": (tiny, smoke.pick(40, 3), 3e-3), "tiny-long": (tiny_long, smoke.pick(30, 2), 1e-3)}
+LEVELS = smoke.pick((0, 4, 8), (1,))
 
 
 def final_reward(task: str, level: int, ratio: str, seed: int) -> float:
@@ -30,7 +32,7 @@ def final_reward(task: str, level: int, ratio: str, seed: int) -> float:
 
 if __name__ == "__main__":
     with ProcessPoolExecutor() as pool:
-        for setting in itertools.product(TASKS, (0, 4, 8), ("step", "sampler")):
-            ends = [*pool.map(partial(final_reward, *setting), SEEDS)]
+        for task, level, ratio in itertools.product(TASKS, LEVELS, ("step", "sampler")):
+            ends = list(pool.map(partial(final_reward, task, level, ratio), SEEDS))
             each = " ".join(f"{end:.3f}" for end in ends)
-            print(*setting, f"{fmean(ends):.3f} ± {stdev(ends):.3f} ({each})", flush=True)
+            print(task, level, ratio, f"{fmean(ends):.3f} ± {stdev(ends):.3f} ({each})", flush=True)

@@ -21,15 +21,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import smoke
 import tomli_w
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GROUPS, SAMPLES, TOKENS, RATE = 2, 8, 128, 1e-6
+GROUPS = 2
+SAMPLES = 8
+TOKENS = smoke.pick(128, 8)
+RATE = 1e-6
 
 
 @dataclass
-class Mark:
-    """Taken as a step ends. `tokens` is the mean length of its answers."""
+class StepEnd:
+    """The clocks as a step ends. `tokens` is the mean length of its answers."""
 
     seconds: float
     cpu: float
@@ -40,7 +44,7 @@ def cpu_of(process: psutil.Process) -> float:
     return sum(sum(each.cpu_times()[:4]) for each in (process, *process.children(recursive=True)))
 
 
-def swarm(tasks: Path, steps: int, folder: Path) -> list[Mark]:
+def swarm(tasks: Path, steps: int, folder: Path) -> list[StepEnd]:
     training = {"groups_per_step": GROUPS, "learning_rate": RATE, "warmup_steps": 0}
     training |= {"async_level": 0, "max_staleness": 0, "online_filter": False}
     training |= {"kl_coefficient": 0, "activation_checkpointing": False, "save_every": 0}
@@ -57,13 +61,13 @@ def swarm(tasks: Path, steps: int, folder: Path) -> list[Mark]:
             if event.get("event") == "step":
                 daemons = psutil.Process(sim.pid).children()
                 (owner,) = [each for each in daemons if "trainer" in each.cmdline()]
-                marks.append(Mark(time.monotonic(), cpu_of(owner), event["completion_tokens"]))
+                marks.append(StepEnd(time.monotonic(), cpu_of(owner), event["completion_tokens"]))
     if sim.returncode:
         sys.exit("the swarm failed")
     return marks
 
 
-def trl(tasks: Path, steps: int, folder: Path) -> list[Mark]:
+def trl(tasks: Path, steps: int, folder: Path) -> list[StepEnd]:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from datasets import Dataset
     from transformers import PrinterCallback, TrainerCallback
@@ -73,7 +77,7 @@ def trl(tasks: Path, steps: int, folder: Path) -> list[Mark]:
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_, **__):
-            marks.append(Mark(time.monotonic(), time.process_time(), lengths[-1]))
+            marks.append(StepEnd(time.monotonic(), time.process_time(), lengths[-1]))
 
     def reward(completions, completion_ids, answer, **_):
         """Cheaper than our math grader."""
@@ -108,21 +112,26 @@ def trl(tasks: Path, steps: int, folder: Path) -> list[Mark]:
     return marks
 
 
+def smoke_arguments() -> list[str]:
+    arguments = [smoke.gsm8k(), "--steps=1"]
+    return arguments if smoke.has("trl") else [*arguments, "--only=swarm"]
+
+
 def main() -> None:
     sides = {"swarm": swarm, "trl": trl}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("tasks", type=Path)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--only", choices=sides)
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(smoke_arguments() if smoke.IS_ON else None)
     found = {}
-    for name in [arguments.only] if arguments.only else sides:
+    names = [arguments.only] if arguments.only else list(sides)
+    for name in names:
         with tempfile.TemporaryDirectory() as folder:
             first, *marks = sides[name](arguments.tasks.resolve(), arguments.steps, Path(folder))
-        seconds, cpu = found[name] = (
-            (marks[-1].seconds - first.seconds) / len(marks),
-            (marks[-1].cpu - first.cpu) / len(marks),
-        )
+        seconds = (marks[-1].seconds - first.seconds) / len(marks)
+        cpu = (marks[-1].cpu - first.cpu) / len(marks)
+        found[name] = (seconds, cpu)
         tokens = sum(each.tokens for each in marks) / len(marks)
         print(f"{name}: {seconds:.1f} s a step, {cpu:.1f} s of CPU, answers of {tokens:.0f} tokens")
     if not arguments.only:

@@ -16,6 +16,8 @@ import time
 import tracemalloc
 from pathlib import Path
 
+import smoke
+
 from node.protocol.assignments import Assignments
 from node.protocol.pool import Invite
 from node.protocol.run import Recipe
@@ -33,7 +35,7 @@ CASES = {"inputs": ["1 2 3 " * 60] * 10, "outputs": ["42"] * 10}
 def write_tasks(path: Path) -> None:
     rng = random.Random(0)
     with path.open("w") as file:
-        for number in range(285_000):
+        for number in range(smoke.pick(285_000, 570)):
             is_code = number % 285 < 26
             prompt = " ".join(rng.choices(WORDS, k=230 if is_code else 60))
             kind = "prime_rl_code" if is_code else "verifiable_math"

@@ -12,6 +12,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
+
+import smoke
 
 from sim.swarm.processes import torchrun
 from tests.support.allocations import step_memory
@@ -19,22 +22,33 @@ from tests.support.models import random_model
 from trainer.learner.ranks import Ranks
 
 SIZES = {"width": 128, "intermediate_size": 512, "num_hidden_layers": 6, "vocab_size": 2000}
-#: The architecture, the precision, a sample's tokens, whether activations are checkpointed, and
-#: for LoRA the rank.
-CASES = [
-    ("qwen3", "bf16", 32, True),
-    ("qwen3", "bf16", 1200, True),
-    ("qwen3", "bf16", 1200, False),
-    ("qwen3", "fp32", 1200, True),
-    ("gemma2", "bf16", 1200, True),
-    ("qwen3_moe", "bf16", 1200, True),
-    ("qwen3_5_text", "bf16", 600, True),
-    ("qwen3", "bf16", 32, True, 8),
-    ("qwen3", "bf16", 1200, True, 8),
-    ("qwen3", "bf16", 1200, False, 8),
-    ("qwen3", "fp32", 1200, True, 8),
-    ("llama", "bf16", 1200, True, 8),
+
+
+class MemoryCase(NamedTuple):
+    """A step to measure, on samples of so many `tokens`."""
+
+    architecture: str
+    precision: str
+    tokens: int
+    checkpointing: bool
+    lora_rank: int | None = None
+
+
+ALL_CASES = [
+    MemoryCase("qwen3", "bf16", 32, True),
+    MemoryCase("qwen3", "bf16", 1200, True),
+    MemoryCase("qwen3", "bf16", 1200, False),
+    MemoryCase("qwen3", "fp32", 1200, True),
+    MemoryCase("gemma2", "bf16", 1200, True),
+    MemoryCase("qwen3_moe", "bf16", 1200, True),
+    MemoryCase("qwen3_5_text", "bf16", 600, True),
+    MemoryCase("qwen3", "bf16", 32, True, 8),
+    MemoryCase("qwen3", "bf16", 1200, True, 8),
+    MemoryCase("qwen3", "bf16", 1200, False, 8),
+    MemoryCase("qwen3", "fp32", 1200, True, 8),
+    MemoryCase("llama", "bf16", 1200, True, 8),
 ]
+CASES = smoke.pick(ALL_CASES, [MemoryCase("qwen3", "fp32", 16, False, 8)])
 SETTINGS = {
     "qwen3": {"head_dim": 32},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"] * 3},
@@ -42,25 +56,25 @@ SETTINGS = {
 
 
 def main(scratch: Path) -> None:
-    for architecture in {case[0] for case in CASES}:
+    for architecture in {case.architecture for case in CASES}:
         settings = SIZES | SETTINGS.get(architecture, {})
         model = random_model(architecture, scratch / architecture, **settings)
         model.bfloat16().save_pretrained(scratch / architecture)
     subprocess.run([sys.executable, __file__, scratch], check=True)
-    launcher, settings = torchrun(2, scratch)
-    environment = {"OMP_NUM_THREADS": "1"} | os.environ | settings
+    launcher, variables = torchrun(2, scratch)
+    environment = {"OMP_NUM_THREADS": "1"} | os.environ | variables
     subprocess.run([sys.executable, *launcher, __file__, scratch], env=environment, check=True)
 
 
 def rank(scratch: Path) -> None:
     ranks = Ranks()
-    for architecture, precision, tokens, checkpoints, *lora in CASES:
+    for architecture, precision, tokens, checkpoints, lora_rank in CASES:
         folder = scratch / architecture
-        peak, estimate = step_memory(folder, precision, tokens, checkpoints, ranks, *lora)
+        peak, estimate = step_memory(folder, precision, tokens, checkpoints, ranks, lora_rank)
         if not ranks.own:
             print(
                 f"{architecture:13}{precision} {tokens:5} tokens, checkpointing {checkpoints!s:5}, "
-                f"{'LoRA, ' * len(lora)}ranks {ranks.count}: {peak / 1e6:4.0f} MB, "
+                f"{'LoRA, ' if lora_rank else ''}ranks {ranks.count}: {peak / 1e6:4.0f} MB, "
                 f"estimated {estimate / 1e6:4.0f}, {estimate / peak:.2f} x",
                 flush=True,
             )

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import smoke
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -29,7 +30,8 @@ from trainer.cli.template import DEFAULT_MODEL
 
 SAMPLING = Sampling(1, 32, 1.0)
 RNG = random.Random(0)
-REQUESTS = [Request(tuple(RNG.choices(range(100, 40000), k=8)), (n,)) for n in range(32)]
+TOKENS = range(100, smoke.pick(40000, smoke.VOCABULARY))
+REQUESTS = [Request(tuple(RNG.choices(TOKENS, k=8)), (n,)) for n in range(32)]
 # Student's t at 97.5%, by degrees of freedom. A count between two entries takes the lower.
 T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 15: 2.13, 30: 2.04}
 
@@ -38,13 +40,14 @@ Pair = tuple[Callable[[], object], Callable[[], object]]
 
 def validation_pair(folder: Path) -> Pair:
     sources = (Source("number", 1, 1, Blob.of(b"0")),)
-    compute = start_compute(Recipe(Model("", "", "", 0, 49152, 576), "fp32", SAMPLING, sources, 16))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    shape = Model("", "", "", 0, model.config.vocab_size, model.config.hidden_size)
+    compute = start_compute(Recipe(shape, "fp32", SAMPLING, sources, 16))
     work = [
         Assignment(0, n, Task(r.prompt, "1"), "number", r.seeds) for n, r in enumerate(REQUESTS)
     ]
     groups = compute.generator.make_groups(folder, work, SAMPLING)
     check = GroupFile(work, write_groups(groups))
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokens = torch.tensor([group.prompt + group.completions[0].tokens[:-1] for group in groups])
 
     @torch.inference_mode()
@@ -58,7 +61,8 @@ def validation_pair(folder: Path) -> Pair:
 def compare(name: str, pair: Pair, count: int) -> None:
     seconds: list[list[float]] = [[], []]
     for turn in range(count + 1):
-        for side in (0, 1) if turn % 2 else (1, 0):
+        order = (0, 1) if turn % 2 else (1, 0)
+        for side in order:
             start = time.perf_counter()
             pair[side]()
             seconds[side].append(time.perf_counter() - start)
@@ -73,7 +77,7 @@ def compare(name: str, pair: Pair, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--pairs", type=int, default=10)
+    parser.add_argument("--pairs", type=int, default=smoke.pick(10, 2))
     arguments = parser.parse_args()
     compare("validation", validation_pair(find_model(DEFAULT_MODEL)), arguments.pairs)
 

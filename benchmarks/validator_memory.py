@@ -29,6 +29,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
+import smoke
 
 from node.cli.options import JoinOptions
 from node.compute.launch import start_compute
@@ -49,14 +50,14 @@ from trainer.config import PoolConfig, config_from
 from trainer.pool.membership.commands import Commands
 from trainer.pool.membership.members import Pool
 from trainer.publishing.publisher import build_publisher
-from trainer.service.dispatch import Dispatch
+from trainer.service.dispatch import Dispatch, IncomingRpc
 from trainer.service.heartbeats import Heartbeats
 
 SHAPES = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 32,
+    "hidden_size": smoke.pick(2048, 64),
+    "intermediate_size": smoke.pick(8192, 64),
+    "num_attention_heads": smoke.pick(32, 2),
+    "num_key_value_heads": smoke.pick(32, 2),
 }
 GROUP_SIZE = 8
 
@@ -71,7 +72,8 @@ def make_run(scratch: Path, options: argparse.Namespace) -> Recipe:
     from trainer.tasks.prepare import prepare_tasks
     from trainer.tasks.sources import load_problems
 
-    shutil.copytree(find_model(options.tokenizer), folder := scratch / "outline")
+    folder = scratch / "outline"
+    shutil.copytree(find_model(options.tokenizer), folder)
     settings = json.loads((folder / "config.json").read_text()) | SHAPES
     settings["num_hidden_layers"] = options.layers
     (folder / "config.json").write_text(json.dumps(settings))
@@ -85,7 +87,8 @@ def make_run(scratch: Path, options: argparse.Namespace) -> Recipe:
 
     write_policy(shapes, weight, scratch / "description", scratch / "policy")
     rows = ({"question": f"What is {n} / 7?", "answer": rf"\frac{{{n}}}{{7}}"} for n in range(99))
-    (tasks := scratch / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    tasks = scratch / "tasks.jsonl"
+    tasks.write_text("\n".join(map(json.dumps, rows)))
     table = {
         "model": str(folder),
         "steps": 1,
@@ -100,15 +103,20 @@ def make_run(scratch: Path, options: argparse.Namespace) -> Recipe:
     return Recipe(model, "bf16", found.sampling, found.sources, found.longest_prompt)
 
 
-class Owner:
-    """Hands out one job, whenever `time` is called."""
+class StandInOwner:
+    """An owner that hands out one job, whenever `time` is called."""
 
     def __init__(self, key: RunKey, manifest: str, entry: JobEntry, file: bytes) -> None:
-        self._key, self._manifest, self._entry, self._file = key, manifest, entry, file
-        self._due, self._handed, self._verdicts = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
+        self._key = key
+        self._manifest = manifest
+        self._entry = entry
+        self._file = file
+        self._due = asyncio.Queue()
+        self._handed = asyncio.Queue()
+        self._verdicts = asyncio.Queue()
 
-    async def answer_request(self, call) -> Message:
-        request = verify(call.record, JobRequest, self._key.run)
+    async def answer_request(self, rpc: IncomingRpc) -> Message:
+        request = verify(rpc.record, JobRequest, self._key.run)
         await asyncio.sleep(0.2)
         if self._due.empty():
             return Message()
@@ -116,13 +124,14 @@ class Owner:
         self._handed.put_nowait(time.perf_counter())
         return Message((self._key.sign(job).raw,), (self._file,))
 
-    async def answer_verdict(self, call) -> Message:
-        self._verdicts.put_nowait(verify(call.record, Verdict, self._key.run).body.findings[0])
+    async def answer_verdict(self, rpc: IncomingRpc) -> Message:
+        self._verdicts.put_nowait(verify(rpc.record, Verdict, self._key.run).body.findings[0])
         return Message()
 
     async def time(self):
         self._due.put_nowait(PROFILES["bf16"])
-        started, findings = await self._handed.get(), await self._verdicts.get()
+        started = await self._handed.get()
+        findings = await self._verdicts.get()
         return time.perf_counter() - started, findings
 
 
@@ -146,10 +155,13 @@ def forget_checkpoints(home: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-async def measure(owner: Owner, scratch: Path, flags: list[str], kinds: list[str], rounds: int):
+async def measure(
+    owner: StandInOwner, scratch: Path, flags: list[str], kinds: list[str], rounds: int
+):
     """The seconds of each kind of job, the peak of each process, and the findings of every job."""
-    seconds, peaks = {kind: [] for kind in kinds}, {}
-    async with open_processes(scratch, os.cpu_count()) as processes:
+    seconds = {kind: [] for kind in kinds}
+    peaks = {}
+    async with open_processes(scratch, os.cpu_count() or 1) as processes:
         daemon = await processes.start("validator", "node", "start", "--role=validator", *flags)
         async with background(weigh(daemon, peaks)):
             findings = [(await owner.time())[1]]
@@ -171,7 +183,8 @@ async def compare(scratch: Path, address: str, options: argparse.Namespace) -> N
         async with open_network(settings) as network:
             home = network.home
             run = home.key.sign(Run("memory", secrets.token_hex(32), recipe))
-            swarm, key = await network.open_swarm(run), RunKey(home.key, run.digest)
+            swarm = await network.open_swarm(run)
+            key = RunKey(home.key, run.digest)
             for page in (scratch / "pages").iterdir():
                 swarm.store.put(page.read_bytes())
             invite = Invite(Key().public, "0" * 64, run.body.graders, False)
@@ -186,7 +199,9 @@ async def compare(scratch: Path, address: str, options: argparse.Namespace) -> N
             publisher = build_publisher(home, swarm, swarm.new_checkpoints(spare=1), is_public=True)
             manifest = await publisher.add(scratch / "policy", 0)
             publisher.announce()
-            owner = Owner(key, manifest.digest, JobEntry(invite, 0, slots, digest_of(file)), file)
+            owner = StandInOwner(
+                key, manifest.digest, JobEntry(invite, 0, slots, digest_of(file)), file
+            )
             pool = Pool(run, home.key.seed, (), PoolConfig(public=True), time.monotonic)
             handlers = {
                 Heartbeat.KIND: Heartbeats(key, swarm.heads, pool, Commands()).answer,
@@ -195,7 +210,8 @@ async def compare(scratch: Path, address: str, options: argparse.Namespace) -> N
             }
             await network.join(lambda _: None)
             async with network.serve(swarm, ("trainer",), Dispatch(key, handlers).answer):
-                size, flags = 2 * recipe.model.parameters / 1e9, [f"--bootstrap={address}"]
+                size = 2 * recipe.model.parameters / 1e9
+                flags = [f"--bootstrap={address}"]
                 limit = options.max_memory or int(size / 3 * 1000) / 1000
                 tokens = sum(group.token_count for group in groups)
                 print(f"A model of {size:.2f} GB, and jobs of {tokens} tokens", flush=True)
@@ -215,8 +231,8 @@ def report(whole, limited, limit: float) -> None:
             print(f"  {kind}: {median(each):.1f} s ({spread}), {median(each) / usual:.2f} x")
     first, *others = whole[2] + limited[2]
     if any(each != first for each in others) or {f.judgement for f in first} != {"accepted"}:
-        raise SystemExit(f"not every job was accepted with the same figures: {first}, {others}")
-    print("Every group was accepted, with the same figures in every job.")
+        raise SystemExit(f"not every job was accepted with the same statistics: {first}, {others}")
+    print("Every group was accepted, with the same statistics in every job.")
     if sum(limited[1]) > limit * 1e9:
         raise SystemExit("the limit was passed")
 
@@ -235,5 +251,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--max-memory", type=float, help="in GB; by default a third of the model")
     parser.add_argument("--tokenizer", default=DEFAULT_MODEL, help="SmolLM2's name or folder")
+    # The libraries alone take far more than a third of a small model.
+    tiny = ["--layers=2", "--groups=1", "--tokens=4", "--rounds=1", "--max-memory=2"]
+    options = parser.parse_args(tiny if smoke.IS_ON else None)
     with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(main(Path(folder), parser.parse_args()))
+        asyncio.run(main(Path(folder), options))
