@@ -49,7 +49,7 @@ SIZES = {
     0.1: "initializer_range",
 }
 HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
-OWN_SETTINGS = {
+OWN_SETTINGS: dict[str, dict] = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "blenderbot": {"encoder_layers": 4},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},

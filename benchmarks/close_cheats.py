@@ -50,6 +50,7 @@ def judge_run(root, precision, seed):
     """For each kind of group: its error, and whether the thresholds and the history pass it."""
     config = load_scenario(smoke.scenario("cheaters", steps=2), seed=seed).config
     rng = random.Random(seed)
+    assert config.sampling.max_tokens
     sampling = Sampling(config.sampling.group_size, config.sampling.max_tokens, 1.0)
     model = StartingModel("tiny", seed).describe(root / "description")
     learner = Learner(config, root / "description")

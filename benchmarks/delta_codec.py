@@ -10,6 +10,7 @@ over the whole model. Our size includes what the patches add to the manifest.
 
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -72,8 +73,9 @@ def our_encode(old: bytes, new: bytes) -> tuple[str, bytes]:
     return codecs.make_patch(old, new, "BF16")
 
 
-def our_decode(old: bytes, patch: tuple[str, bytes]) -> bytes:
-    return codecs.apply_patch(*patch, old, len(old), "BF16")
+def our_decode(old: bytes, encoded: tuple[str, bytes]) -> bytes | bytearray:
+    codec, patch = encoded
+    return codecs.apply_patch(codec, patch, old, len(old), "BF16")
 
 
 def compare(old: list[bytes], new: list[bytes]) -> None:
@@ -95,7 +97,7 @@ def compare(old: list[bytes], new: list[bytes]) -> None:
         print(f"  {name:<32}{other / 1e6:8.2f} MB {other / size:7.3f} x ours")
 
     with ThreadPoolExecutor() as pool:
-        work = {
+        work: dict[str, tuple[Callable, Callable, list]] = {
             "encode, ours": (map, our_encode, new),
             "encode, XOR": (map, xor_encode, new),
             "encode, ours, threaded": (pool.map, our_encode, new),

@@ -14,6 +14,7 @@ import random
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import Literal
 
 import smoke
 import torch
@@ -28,7 +29,7 @@ from node.proof.calibration import CalibrationSample, means_of, suggest, worst_o
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES
 from node.protocol.fields import Blob
-from node.protocol.run import Recipe, Sampling, Source
+from node.protocol.run import Precision, Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
 from node.protocol.thresholds import Statistics
 from node.rewards.grading import Graders
@@ -52,7 +53,7 @@ LONG = (1, 4, smoke.pick(512, 64), False)
 class TwoPolicies:
     """Two consecutive policies, one optimizer step apart at the paper's learning rate."""
 
-    def __init__(self, folder: Path, precision: str, seed: int) -> None:
+    def __init__(self, folder: Path, precision: Precision, seed: int) -> None:
         training = {"groups_per_step": 1, "warmup_steps": 0, "kl_coefficient": 0}
         table = {
             "model": DEFAULT_MODEL,
@@ -107,7 +108,7 @@ class TwoPolicies:
         return self.checker.judge(self.policy, assigned, thresholds, sampling)
 
 
-def honest(policies: TwoPolicies, engines: list[str], share: float) -> None:
+def honest(policies: TwoPolicies, engines: list[Literal["torch", "vllm"]], share: float) -> None:
     measured = []
     total = Counter()
     samples = 0
@@ -139,7 +140,7 @@ def cheating(policies: TwoPolicies, count: int) -> None:
     work, sampling = policies.work(count, 8), policies.recipe.sampling
     true = policies.generator.make_groups(policies.policy, work, sampling)
     others = policies.generator.make_groups(policies.policy, policies.work(count, 8), sampling)
-    cases = {
+    cases: dict[str, tuple[type[cheats.Cheat], dict]] = {
         "another model (random matrices)": (cheats.AnotherModel, {}),
         "quantised weights (int8)": (cheats.QuantisedWeights, {}),
         "quantised weights (int4)": (cheats.QuantisedWeights, {"bits": 4}),

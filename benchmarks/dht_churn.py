@@ -42,9 +42,9 @@ async def measure(name: str, puts: list, gets: list, kill) -> None:
     await kill()
     seconds = []
     right = 0
-    for key in RNG.choices(list(newest), k=LOOKUPS):
+    for wanted in RNG.choices(list(newest), k=LOOKUPS):
         start = time.monotonic()
-        right += await RNG.choice(gets[GONE:])(key) == newest[key]
+        right += await RNG.choice(gets[GONE:])(wanted) == newest[wanted]
         seconds.append(time.monotonic() - start)
     print(
         f"{name:<9}{right} of {LOOKUPS} newest; {sum(s < 3 for s in seconds)} within 3 s; median "

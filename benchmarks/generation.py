@@ -68,8 +68,13 @@ def transformers(folder, precision):
     def generate(prompts, tokens):
         longest = max(map(len, prompts))
         padded = torch.tensor([[-1] * (longest - len(each)) + each for each in prompts])
-        options = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP_SIZE}
-        options |= {"attention_mask": padded >= 0, "eos_token_id": None}
+        options = {
+            "do_sample": True,
+            "top_k": 0,
+            "num_return_sequences": GROUP_SIZE,
+            "attention_mask": padded >= 0,
+            "eos_token_id": None,
+        }
         made = model.generate(padded.clamp(min=0), max_new_tokens=tokens, **options)
         assert made.shape == (len(prompts) * GROUP_SIZE, longest + tokens)
 

@@ -63,6 +63,7 @@ async def member(owner: Peer, run_id: str, role: Role, delay: float) -> None:
     async def rpc(body) -> list[str]:
         message = encode(Message((key.sign(body, run_id).raw,)))
         reply = await client.request(owner, f"runs/{run_id}/calls", MiB, message, HEARTBEAT_SECONDS)
+        assert reply
         return [kind_of(each) for each in open_message(reply).records]
 
     async def beat() -> None:
@@ -107,5 +108,6 @@ async def measure(count: int) -> None:
 if __name__ == "__main__":
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    for each in map(int, sys.argv[1:] or smoke.pick((250, 500, 1000), (4,))):
+    counts = [int(each) for each in sys.argv[1:]] or smoke.pick([250, 500, 1000], [4])
+    for each in counts:
         asyncio.run(measure(each))

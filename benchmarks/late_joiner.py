@@ -14,8 +14,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -35,6 +33,13 @@ def damaged_copy(model: str, folder: Path) -> Path:
     return folder
 
 
+def received_by(monitor: str) -> float:
+    with urlopen(f"{monitor}/metrics") as page:
+        found = re.search(rb"\nintellect_received_bytes (\S+)", page.read())
+    assert found, "the node does not say how much it has received"
+    return float(found[1])
+
+
 def main(scratch: Path) -> None:
     def start(package: str, *arguments: object, **variables: str) -> subprocess.Popen:
         line = [sys.executable, "-m", package, *map(str, arguments), "--json"]
@@ -49,7 +54,7 @@ def main(scratch: Path) -> None:
         wanted = (ready["run"], "--step", run.steps, "--out", scratch / f"{name}-out")
         return join(name, "fetch", *wanted, *options, **variables)
 
-    scenario = smoke.scenario("demo", steps=5, speed=10)
+    scenario = smoke.scenario("demo", steps=7, speed=20)
     run = load_scenario(scenario).config
     copy = damaged_copy(run.model, scratch / "copy")
     demo = start("sim", "run", scenario, "--dir", scratch / "demo")
@@ -59,23 +64,23 @@ def main(scratch: Path) -> None:
         "damaged": fetch("damaged", "--base-model", copy),
         "without": fetch("without", HF_HUB_CACHE=str(scratch / "empty")),
     }
-    next(line for line in demo.stdout if json.loads(line).get("step") == run.steps - 2)
+    # Two small steps would be over before a relay has started.
+    joins_at = smoke.pick(run.steps - 2, 1)
+    next(line for line in demo.stdout if json.loads(line).get("step") == joins_at)
     relay = join("relay", "start", "--role", "relay", "--run", ready["run"])
-    metrics = json.loads(relay.stdout.readline())["monitor"] + "/metrics"
-    received = 0.0
-    while relay.poll() is None:
-        with suppress(OSError), urlopen(metrics) as page:
-            found = re.search(rb"\nintellect_received_bytes (\S+)", page.read())
-            assert found, "the relay does not say how much it has received"
-            received = float(found[1])
-        time.sleep(0.1)
+    try:
+        monitor = json.loads(relay.stdout.readline())["monitor"]
+        demo.communicate()
+        received = received_by(monitor)
+    finally:
+        relay.terminate()  # It would wait for the owner's next run.
+        relay.wait()
     for name, process in fetches.items():
         result = json.loads(process.communicate()[0])
         print(
             f"{name}: {result['received'] / 1e6:.1f} MB, {result['received'] / result['size']:.1%}"
         )
     print(f"relay: {received / 1e6:.1f} MB, {received / result['size']:.1%}")
-    demo.communicate()
     hashes = {hash_file(scratch / f"{name}-out" / "model.safetensors") for name in fetches}
     assert len(hashes) == 1
 

@@ -110,11 +110,11 @@ def memory(scratch: Path) -> None:
 class WaitingBatches(Feed):
     """A feed with no pool behind it, which always has a batch of one random group."""
 
-    def __init__(self) -> None:
+    def __init__(self, graders: tuple[str, ...]) -> None:
         self.is_interrupted = False
         self._slots = itertools.count()
-        invite = Invite("0" * 64, "0" * 64, ("number",), False)
-        record = Key().sign(Submission(0, invite.key, 0, 1, invite.key, ()))
+        invite = Invite("0" * 64, "0" * 64, graders, False)
+        record = Key().sign(Submission(0, invite.key, 0, 1, invite.key, invite.rewards))
         self._submission = PendingSubmission(record, invite, b"")
 
     def interrupt(self) -> None:
@@ -176,7 +176,7 @@ async def blocked(scratch: Path) -> None:
         await TrainingLoop(
             config=config,
             first=first,
-            feed=WaitingBatches(),
+            feed=WaitingBatches(results.run.body.graders),
             learning=learning,
             announce=lambda _: publisher.announce(),
             step_log=Events(False, results.metrics, track=steps.append),

@@ -50,7 +50,7 @@ def groups_of_each_shape(total):
 
 
 def tally(honest, thresholds):
-    return Counter(judge(*each, thresholds).judgement for each in honest)
+    return Counter(judge(statistics, tokens, thresholds).judgement for statistics, tokens in honest)
 
 
 def nearest(honest, thresholds, level):
@@ -109,7 +109,7 @@ def lengths(root, precision, _):
     worker = Worker(folder, precision)
     for size, tokens in LONG_SHAPES:
         honest = worker.statistics(worker.groups(1, size, tokens))
-        found = judge(*honest[0], own).judgement
+        (found,) = tally(honest, own)
         print(
             f"{precision}, {size} x {tokens}: {found},", nearest(honest, own, "noise"), flush=True
         )

@@ -44,6 +44,9 @@ def be_a_deaf_relay() -> None:
         print(f"holding {what}", file=sys.stderr, flush=True)
         await asyncio.Event().wait()
 
+    async def keep_nothing(_: Checkpoints) -> None:
+        await asyncio.Event().wait()
+
     @asynccontextmanager
     async def look_up_but_the_head(server: PieceServer, target: str, key: str, address: str):
         if target.startswith("head"):
@@ -52,7 +55,7 @@ def be_a_deaf_relay() -> None:
             yield answer
 
     RpcQueue.call = lambda *_: hold("an RPC")
-    Checkpoints.keep_up = lambda _: asyncio.Event().wait()
+    Checkpoints.keep_up = keep_nothing
     PieceServer.look_up = look_up_but_the_head
     node_main()
 

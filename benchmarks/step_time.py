@@ -57,6 +57,7 @@ def swarm(tasks: Path, steps: int, folder: Path) -> list[StepEnd]:
     environment = os.environ | {"OMP_NUM_THREADS": str(os.cpu_count())}
     marks = []
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as sim:
+        assert sim.stdout
         for event in map(json.loads, sim.stdout):
             if event.get("event") == "step":
                 daemons = psutil.Process(sim.pid).children()

@@ -49,7 +49,7 @@ ALL_CASES = [
     MemoryCase("llama", "bf16", 1200, True, 8),
 ]
 CASES = smoke.pick(ALL_CASES, [MemoryCase("qwen3", "fp32", 16, False, 8)])
-SETTINGS = {
+SETTINGS: dict[str, dict] = {
     "qwen3": {"head_dim": 32},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"] * 3},
 }
