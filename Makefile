@@ -9,13 +9,14 @@ UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode \
 
 .PHONY: install demo test test-slow soak test-gpu test-transformers test-vllm test-interop lint surface
 
+# Every process that a test starts would compile our code anew where Python writes no bytecode.
 install: $(STAMP)
+	@$(BIN)/python -m compileall -q bootstrap intellect_node node sim trainer tests/support
 
 $(STAMP): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; try make PYTHON=python3.11")'
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/python -m pip install --quiet uv; }
 	$(UV_INSTALL) --python .venv --constraint constraints.txt --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
-	$(BIN)/python -m compileall -q bootstrap intellect_node node sim trainer
 	@touch $@
 
 demo: install

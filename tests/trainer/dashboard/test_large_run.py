@@ -64,7 +64,10 @@ async def saved_page(tiny, folder):
     lines = (json.dumps(figures_of(step)) + "\n" for step in range(1, STEPS + 1))
     (metrics := folder / "metrics.jsonl").write_text("".join(lines))
     store = RolloutStore(folder / "rollouts", math.inf, tiny.sampling, lambda _: "twin", int)
-    submission = SimpleNamespace(author="", record=bench.last, parts={0: {"exact": [1, 1, 0.5]}})
+    gradings = {0: SimpleNamespace(parts={"exact": [1, 1, 0.5]})}
+    submission = SimpleNamespace(
+        author=keys[1].public, step=0, accepted_by={0: ""}, gradings=gradings
+    )
     for step, rewards in ((40, (1.0, 1.0, 0.5)), (STEPS, (0.0, 0.0, 0.0))):
         group = Group(0, (1, 5), (Completion((step % 3, 6), ()),) * 3, rewards)
         await store.keep(step, [AcceptedGroup(submission, group)], "trained")
