@@ -1,7 +1,8 @@
 """Lets aiohttp make its requests over links."""
 
+from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
@@ -19,6 +20,9 @@ class LinkConnector(aiohttp.BaseConnector):
     def __init__(self, hole_puncher: HolePuncher) -> None:
         super().__init__(limit=0, keepalive_timeout=KEEP_SECONDS)
         self._hole_puncher = hole_puncher
+        # aiohttp keeps connections by host, so each link has a host name that no other ever gets.
+        self._numbers = count()
+        self._names: WeakKeyDictionary[Link, str] = WeakKeyDictionary()
         self._links: WeakValueDictionary[str, Link] = WeakValueDictionary()
 
     def has_link(self, record: Signed[NodeRecord]) -> bool:
@@ -29,7 +33,7 @@ class LinkConnector(aiohttp.BaseConnector):
 
     async def reach(self, record: Signed[NodeRecord], is_needed: bool) -> str:
         link = await self._hole_puncher.reach(record, is_needed)
-        name = f"link-{id(link)}"
+        name = self._names.setdefault(link, f"link-{next(self._numbers)}")
         self._links[name] = link
         return f"http://{name}"  # The link is encrypted already.
 
@@ -38,9 +42,12 @@ class LinkConnector(aiohttp.BaseConnector):
         return self
 
     async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> ResponseHandler:
+        link = self._links.get(req.url.host)
+        if link is None:
+            raise aiohttp.ClientConnectionError("the link has closed")
         try:
             protocol = self._factory()
-            self._links[req.url.host].open(protocol)
+            link.open(protocol)
         except ConnectionError as error:
             raise aiohttp.ClientConnectionError(str(error)) from error
         return protocol

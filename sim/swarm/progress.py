@@ -52,7 +52,8 @@ class RunProgress:
                 self.ending = event
 
     def report(self) -> dict[str, Any]:
-        members = {member["name"]: member for member in self.ending["nodes"]}
+        # A member with no role has only fetched the model.
+        members = {member["name"]: member for member in self.ending["nodes"] if member["roles"]}
         specs = {spec.name: spec for spec in self.scenario.nodes}
         nodes = []
         harmful = self._forged_and_trained_on(members)

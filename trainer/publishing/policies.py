@@ -93,7 +93,6 @@ class Policies:
         self._database.advance(signed=step)
         keep = min(step - self._database.progress.saved + 1, _MAX_HELD_VERSIONS)
         downweighted = self._curriculum.now()
-        downweighted = self._curriculum.now()
         add = partial(self._publisher.add, folder, step, keep, downweighted)
         manifest = await wait_for_room(add, self._scratch)
         self._curriculum.published(manifest.digest, downweighted)

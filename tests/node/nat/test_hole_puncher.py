@@ -1,12 +1,14 @@
 """Hole punches through a real rendezvous server, and requests over their links. On loopback."""
 
 import asyncio
+import gc
 import secrets
 import socket
 import time
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
 
+import aiohttp
 import pytest
 from msgspec.structs import replace
 
@@ -264,6 +266,19 @@ async def test_a_peer_that_sends_nonsense_down_a_link_loses_it_and_can_punch_aga
         lambda: not owner.hole_puncher.served.links and not node.hole_puncher.asked.links
     )
     assert await ask(node, owner)
+
+
+async def test_a_link_that_ends_just_before_a_request_is_a_failed_connection(street):
+    owner, node = await street.node(is_owner=True), await street.node()
+    connector = LinkConnector(node.hole_puncher)
+    async with aiohttp.ClientSession(connector=connector) as session:
+        url = await connector.reach(owner.record, is_needed=True)
+        node.hole_puncher.link_to(owner.record).close()
+        await eventually(lambda: not node.hole_puncher.asked.links)
+        gc.collect()
+        with pytest.raises(aiohttp.ClientConnectionError, match="the link has closed"):
+            await session.get(f"{url}/v1/probe")
+        assert await connector.reach(owner.record, is_needed=True) != url
 
 
 async def test_peers_behind_nat_are_passed_on_only_first_hand(street, loopback):
