@@ -26,11 +26,10 @@ test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not slow and not soak and not transformers4 and not vllm and not interop' $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -n 2 --maxschedchunk 1 -m 'slow and not crowded' $(ARGS)
-	$(BIN)/pytest -m 'slow and crowded' $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 soak: install
-	$(BIN)/pytest -m soak $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m soak $(ARGS)
 
 # Installs nothing, so that it runs on a bare GPU machine; see docs/models-and-hardware.md.
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))

@@ -15,6 +15,8 @@ from tests.support.tiny import Tiny
 
 # So that a child process can run a factory from `tests.support`.
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+# Nodes lower their priority to 10. Far above them, one test would starve the nodes of the next.
+os.setpriority(os.PRIO_PROCESS, 0, max(9, os.getpriority(os.PRIO_PROCESS, 0)))
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 

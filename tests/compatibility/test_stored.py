@@ -21,6 +21,7 @@ def test_its_ledger_verifies(commands):
     assert commands.json("trainer", "ledger", "--home", "home") == EXPECTED["ledger"]
 
 
+@pytest.mark.slow
 def test_it_resumes_and_serves_the_checkpoints_that_it_had_published(commands, home):
     joining = commands.bootstrap()
     _, ready = commands.start("home", "trainer", "start", home / "run.toml", *joining)

@@ -3,6 +3,7 @@
 import json
 import signal
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,6 +21,7 @@ pool.public = true
 """
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_the_same_command_carries_on(commands):
     config, joining = commands.folder / "run.toml", commands.bootstrap()
     config.write_text(CONFIG.format(steps=100_000, wandb="off"))

@@ -11,8 +11,6 @@ from tests.support.waiting import wait_for
 
 # Well formed, and nothing listens there.
 NOBODY = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj4kx6nXTN"
-# At its usual low priority, a node would wait for the tests that run beside it.
-NORMAL_PRIORITY = ("--priority", "normal")
 
 
 @pytest.fixture
@@ -52,7 +50,7 @@ def test_a_port_in_use_is_named(called):
 
 def test_a_node_waits_for_its_bootstrap_and_says_so(commands, called):
     assert "no node has run" in called.mistake("node", "status", "--home", "home")
-    node, ready = commands.start("home", "node", "start", "--bootstrap", NOBODY, *NORMAL_PRIORITY)
+    node, ready = commands.start("home", "node", "start", "--bootstrap", NOBODY)
     wait_for(lambda: "waiting for a bootstrap" in called.status("home").get("activity", ""))
     assert "is in use" in commands.mistake("node", "start", "--home", "home", "--listen", LOOPBACK)
     assert called.status("home")["running"]
@@ -63,9 +61,10 @@ def test_a_node_waits_for_its_bootstrap_and_says_so(commands, called):
     assert ready["key"] in shown
 
 
+@pytest.mark.slow
 def test_a_public_run_started_by_hand_trains_through_a_certified_volunteer(commands, called):
     joining = commands.bootstrap()
-    volunteer = ("node", "start", *NORMAL_PRIORITY, *joining)
+    volunteer = ("node", "start", *joining)
     _, validator = commands.start("validator", *volunteer, "--role", "validator")
     commands.start("worker", *volunteer, "--role", "auto")
     assert called.run("trainer", "init", "--tasks", "tiny").returncode == 0

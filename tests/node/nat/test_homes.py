@@ -13,8 +13,6 @@ from tests.support.nat import open_internet
 from tests.support.runs import drain
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.slow
-
 LEARNS = """
 model = "tiny"
 steps = 100000
@@ -35,6 +33,7 @@ def no_tracebacks(commands):
     return not [each for each in commands.folder.glob("*.log") if "Traceback" in each.read_text()]
 
 
+@pytest.mark.slow
 def test_four_homes_share_one_copy_and_an_outbound_only_one_stays_unseen(commands):
     names = ["a", "b", "c", "d"]
     size = 24 << 20
@@ -72,6 +71,7 @@ def test_four_homes_share_one_copy_and_an_outbound_only_one_stays_unseen(command
     assert no_tracebacks(commands)
 
 
+@pytest.mark.slow
 def test_an_owner_at_home_needs_only_a_bootstrap_and_upnp_opens_a_symmetric_router(commands):
     """miniupnpd will not serve an address for documentation, so this internet has others."""
     with open_internet("11.0.0") as internet:
@@ -108,6 +108,7 @@ def test_an_owner_at_home_needs_only_a_bootstrap_and_upnp_opens_a_symmetric_rout
     assert no_tracebacks(commands)
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_a_run_on_every_kind_of_line_learns_and_follows_new_addresses(commands, capsys):
     workers = ["preserving", "symmetric", "six", "open"]

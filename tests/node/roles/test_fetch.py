@@ -80,6 +80,7 @@ def test_a_relay_serves_on_when_the_owner_is_gone(commands):
     assert (swarm.fetch()["step"], read_files(swarm.out)) == (1, checkpoint(1))
 
 
+@pytest.mark.slow
 def test_kill_9_of_either_side_ends_in_a_whole_model(commands):
     swarm = Published(commands, "--max-upload", 40, may_leave=True)
     files = [checkpoint(step, 12_000_000) for step in range(2)]
@@ -121,6 +122,7 @@ def test_a_private_run_is_fetched_by_invited_keys_only(commands):
     assert swarm.fetch()["step"] == 0
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_full_before_or_during_a_fetch_is_a_clear_error(commands):
     disk = commands.folder / "disk"
     disk.mkdir()

@@ -11,10 +11,10 @@ from tests.support.runs import simulate
 from tests.support.sandbox import needs_sandbox
 from tests.support.talker import EXAMPLES, build_talker, rows_in
 
-pytestmark = pytest.mark.slow
 KINDS = ("tools", "python", "textarena", "reasoning-gym", "verifiers")
 
 
+@pytest.mark.soak
 def test_the_model_learns_from_observations_and_three_cheats_are_slashed(commands):
     report = simulate(commands, "episodes")
     assert report["eval_before"] < 0.5 < 0.9 <= report["eval_after"]
@@ -34,6 +34,7 @@ def test_the_model_learns_from_observations_and_three_cheats_are_slashed(command
             expect(speakers).to_have_text(["model", "environment", "model"])
 
 
+@pytest.mark.slow
 @needs_sandbox
 @pytest.mark.timeout(900)
 def test_each_kind_of_environment_is_verified_and_trained_on(commands, monkeypatch):

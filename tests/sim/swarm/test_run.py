@@ -42,7 +42,6 @@ def test_the_demo_learns_and_slashes_its_cheater(commands):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.crowded
 def test_thirteen_cheats_are_slashed_with_evidence_and_the_model_still_learns(commands):
     report = simulate(commands, "cheaters")
     assert report["eval_after"] >= 0.9
@@ -148,7 +147,7 @@ def test_an_adapter_learns_through_a_crash_and_every_form_of_it_is_the_same_mode
     assert scores["pass@1"] == report["eval_after"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_two_fsdp_ranks_learn(commands):
     assert simulate(commands, "sharded")["eval_after"] >= 0.9
 
@@ -206,6 +205,7 @@ def test_no_process_outlives_the_simulator(commands, number):
         wait_for(lambda: all(map(has_ended, family)))
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_ends_the_run_quietly(commands):
     simulator = commands.spawn("sim", "sim", "run", "tiny", "--dir", "run")
     simulator.stdout.close()
@@ -229,7 +229,7 @@ def test_a_bad_scenario_says_why(tmp_path, nodes, message):
         load_scenario(str(tmp_path / "a.toml"))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_report_counts_what_a_false_validator_lets_through_if_it_is_certified(commands):
     with Home(commands.folder / "run" / "homes" / "blind") as home:
         pool = f'validators = ["{home.key.public}"], own_validator = false, start_with = 3'

@@ -42,7 +42,9 @@ def test_the_scarce_part_sets_the_pace_and_is_named(tmp_path, rates, part, secon
     )
 
 
-@pytest.mark.parametrize(("workers", "speedup"), [(1e4, 3), (8, 0.75)])
+@pytest.mark.parametrize(
+    ("workers", "speedup"), [(1e4, 3), pytest.param(8, 0.75, marks=pytest.mark.slow)]
+)
 def test_a_swarm_pays_only_if_it_generates_faster_than_the_owner_would(tmp_path, workers, speedup):
     path = write(tmp_path, learner="64, generates_per_second = 32", workers=workers, steps=30)
     outcome, _ = report_pace(load_plan(path), 0)

@@ -3,6 +3,7 @@
 import json
 import signal
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import needs_chromium, open_browser
@@ -11,6 +12,7 @@ from tests.support.runs import drain
 MARKUP = "</script><img src=x onerror=alert(1)>"
 
 
+@pytest.mark.slow
 @needs_chromium
 def test_the_live_page_follows_the_trainer_and_ctrl_c_saves_it(commands):
     joining = commands.bootstrap()

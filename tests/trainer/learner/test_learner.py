@@ -88,7 +88,7 @@ def test_packed_equals_unpacked_with_or_without_recomputation(batch, learn):
     ("architecture", "tied", "precision", "error", "lora"),
     [
         ("qwen3_moe", False, "fp32", 1e-3, None),
-        ("llama", True, "bf16", 0.1, None),
+        pytest.param("llama", True, "bf16", 0.1, None, marks=pytest.mark.slow),
         ("llama", True, "bf16", 0.1, LoraConfig(4)),
         pytest.param("qwen3_5_text", False, "fp32", 1e-3, None, marks=pytest.mark.slow),
     ],

@@ -6,9 +6,11 @@ import json
 import sys
 
 import psutil
+import pytest
 
 from node.protocol.envelope import Key, verify
 from node.protocol.run import Head
+from tests.support.in_process import InProcessCommands
 from tests.support.runs import ENDLESS, drain
 from tests.support.waiting import has_ended, wait_for
 
@@ -28,12 +30,15 @@ def fetch(url, path, method="GET", **headers):
     return response.status, response.read().decode()
 
 
+@pytest.mark.slow
 def test_the_owner_commands_the_pool_and_everyone_agrees_on_the_ledger(commands):
     def owner(*arguments):
         return commands.json("trainer", *arguments, "--home", "trainer")
 
     def members():
-        return {each["name"]: each for each in owner("nodes")}
+        """A process for each poll would take a core from the run."""
+        listed = InProcessCommands(commands.folder).json("trainer", "nodes", "--home", "trainer")
+        return {each["name"]: each for each in listed}
 
     (commands.folder / "run.toml").write_text(ENDLESS)
     joining = commands.bootstrap()
