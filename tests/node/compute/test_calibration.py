@@ -54,13 +54,13 @@ def test_a_model_that_overflows_in_fp16_or_nearly_does_is_refused(tmp_path, valu
     ("seconds", "longest", "lengths"),
     [(0, 32_000, [2]), (3.9, 32_000, [2, 3]), (1000, 12, [2, 8, 12]), (1000, 1, [1])],
 )
-def test_a_survey_keeps_to_its_time_and_to_the_runs_length(
+def test_sampling_keeps_to_its_time_and_to_the_runs_length(
     tmp_path, monkeypatch, seconds, longest, lengths
 ):
-    survey = Calibration(str(whole_model("llama", tmp_path)), "fp32", EngineChoice()).survey
+    sample = Calibration(str(whole_model("llama", tmp_path)), "fp32", EngineChoice()).sample
     clock = type("Clock", (), {"monotonic": itertools.count().__next__})  # A second a reading.
     monkeypatch.setattr(calibration, "time", clock)
-    honest = survey([(1, 2, 3)], longest, seconds).honest
+    honest = sample([(1, 2, 3)], longest, seconds).honest
     assert sorted({tokens // 4 for _, tokens in honest}) == lengths
 
 
