@@ -101,7 +101,7 @@ no_signal_weight = 0.1
 """
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_run_with_the_optional_parts_of_the_recipe_learns_through_a_crash(commands):
     (commands.folder / "a.toml").write_text(EVERY_OPTION)
     report = simulate(commands, "a.toml")
@@ -172,7 +172,7 @@ def test_a_swarm_on_auto_survives_churn(commands):
     assert log.count("joining run") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_example_plugin_trains(commands):
     report = simulate(commands, EXAMPLES / "plugin" / "scenario.toml")
     assert report["eval_after"] > max(0.6, report["eval_before"])

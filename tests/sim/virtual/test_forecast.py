@@ -43,7 +43,7 @@ def test_the_scarce_part_sets_the_pace_and_is_named(tmp_path, rates, part, secon
 
 
 @pytest.mark.parametrize(
-    ("workers", "speedup"), [(1e4, 3), pytest.param(8, 0.75, marks=pytest.mark.slow)]
+    ("workers", "speedup"), [(1e4, 3), pytest.param(8, 0.75, marks=pytest.mark.soak)]
 )
 def test_a_swarm_pays_only_if_it_generates_faster_than_the_owner_would(tmp_path, workers, speedup):
     path = write(tmp_path, learner="64, generates_per_second = 32", workers=workers, steps=30)
