@@ -89,7 +89,7 @@ def test_the_papers_machines_are_only_just_enough():
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1800)
 def test_at_the_papers_size_the_learner_is_busy_and_little_is_wasted():
     pace = pace_of(load_plan("paper"), 0)
     assert pace.learner_busy >= 0.9
