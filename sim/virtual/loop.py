@@ -41,6 +41,20 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def time(self) -> float:
         return self._selector.now
 
+    def call_at(  # type: ignore[override]
+        self, when: float, callback: Callable[..., object], *args: Any, **options: Any
+    ) -> asyncio.TimerHandle:
+        """asyncio runs a timer early by up to the clock's resolution, so the clock catches up.
+
+        Otherwise two tasks that each sleep for the rest could keep it still for ever.
+        """
+
+        def on_time() -> None:
+            self._selector.now = max(self._selector.now, when)
+            callback(*args)
+
+        return super().call_at(when, on_time, **options)
+
     def run_in_executor(
         self, executor: Any, func: Callable[[*Arguments], T], *args: *Arguments
     ) -> asyncio.Future[T]:

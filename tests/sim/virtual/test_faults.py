@@ -17,13 +17,14 @@ def failures(seeds):
 
 
 def test_no_schedule_of_faults_does_harm():
-    assert failures(range(4)) == []
+    """In 62, two hedged RPCs wait for a time that is nearer than the clock's resolution."""
+    assert failures([0, 1, 2, 62]) == []
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_a_hundred_more_schedules_do_no_harm():
-    assert failures(range(4, 104)) == []
+    assert failures(range(3, 103)) == []
 
 
 def forget_waiting_groups(monkeypatch):
