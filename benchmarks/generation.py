@@ -114,14 +114,15 @@ def seconds_of(side, folder, precision, prompts, tokens):
 
 def cost_of_proofs(folder, precision, prompts, tokens):
     """Two engines draw the same tokens, a step each in turn, and one of them proves nothing."""
-    from node.engines.torch import engine as torch_engine
+    from node.engines.torch import proving
+    from node.engines.torch.engine import TorchEngine
     from node.model.loading import build_model
 
     model = build_model(folder, precision)
     requests, sampling = work_for(prompts, tokens)
-    engines = [torch_engine.TorchEngine(model) for _ in range(2)]
+    engines = [TorchEngine(model) for _ in range(2)]
     seconds = [0.0, 0.0]
-    provers = (torch_engine.prove_chunks, lambda chunks: None)
+    provers = (proving.prove_chunks, lambda chunks: None)
     for engine in engines:
         engine.generate(*work_for(prompts, 2))
         for ticket, request in enumerate(requests):
@@ -130,7 +131,7 @@ def cost_of_proofs(folder, precision, prompts, tokens):
         # The steps that end a proof's chunk must take turns at going first too.
         first = (step // 32 + step) % 2
         for side in (first, 1 - first):
-            with patch.object(torch_engine, "prove_chunks", provers[side]):
+            with patch.object(proving, "prove_chunks", provers[side]):
                 started = time.perf_counter()
                 engines[side].advance()
                 seconds[side] += time.perf_counter() - started

@@ -24,7 +24,7 @@ from node.model.loading import build_model, empty_model
 from node.model.memory.training import LearnerFootprint
 from node.proof.rollouts import Completion, Group
 from node.protocol.run import Sampling
-from tests.gpu.test_device import findings, generate
+from tests.support.devices import findings, generate
 from tests.support.lora import lora_spec_for
 from tests.support.outlines import outline
 from tests.support.tiny import tiny_config, write

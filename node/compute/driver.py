@@ -75,7 +75,7 @@ class Driver:
         self._asked.clear()
 
     def advance(self) -> dict[int, Group]:
-        """About one more token of each sample that is not waiting. Returns the groups that end."""
+        """A few more tokens of each sample that is not waiting. Returns the groups that end."""
         while self._waiting and len(self._running) < _MAX_RUNNING:
             ticket, assignment = self._waiting.popleft()
             running = _RunningGroup(self._new_runner(assignment))

@@ -15,7 +15,7 @@ from node.engines.torch.fitting import fit_engine
 from node.engines.vllm.engine import VllmEngine
 from node.engines.vllm.launch import uses_vllm
 from node.environments.chat_codec import ChatCodec
-from node.model.loading import best_device
+from node.model.devices import best_device
 from node.model.memory.budget import MemoryBudget
 from node.protocol.run import Recipe, Sampling
 from node.rewards.grading import memory_of_graders

@@ -57,7 +57,7 @@ class Engine(ABC):
 
     @abstractmethod
     def advance(self) -> dict[int, list[Completion]]:
-        """Decode about one more token of each sample. Returns the requests that have ended."""
+        """Decode one more token of each sample, or a few. Returns the requests that have ended."""
 
     @abstractmethod
     def turns(self) -> list[Turn]:

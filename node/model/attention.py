@@ -14,6 +14,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from node.model.devices import lacks_bf16
 from node.runtime.watchdog import report_progress
 
 ATTENTION = "intellect_node"
@@ -96,7 +97,7 @@ def attend_in_line(
         return _attend_masked(rule, query, key, value, mask)
     window = min(rule.window or length, length)
     if window == length and not rule.softcap:
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=rule.scale)
+        return _fused(rule, query, key, value, None)
 
     def block(
         start: int, stop: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
@@ -133,7 +134,23 @@ def _attend_masked(
     rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
 ) -> torch.Tensor:
     if not rule.softcap:
-        return scaled_dot_product_attention(query, key, value, mask, scale=rule.scale)
+        return _fused(rule, query, key, value, mask)
     with torch.autocast(query.device.type, enabled=False):
         scores = rule.capped(query.float() * rule.scale @ key.float().mT)
         return (scores.masked_fill(~mask, -torch.inf).softmax(3) @ value.float()).to(value.dtype)
+
+
+def _fused(
+    rule: Rule,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+) -> torch.Tensor:
+    """torch's own attention. Without a mask it is causal."""
+    if value.dtype == torch.bfloat16 and lacks_bf16(value.device):
+        with torch.autocast("cuda", enabled=False):  # In bf16 it would make all the scores.
+            return _fused(rule, query.float(), key.float(), value.float(), mask).bfloat16()
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=rule.scale
+    )

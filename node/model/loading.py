@@ -20,6 +20,8 @@ from transformers.utils.generic import ModelOutput
 
 from node.errors import UserError
 from node.model.attention import ATTENTION, Attention
+from node.model.devices import ExactPowers, best_device, pin_numerics
+from node.model.norms import fuse_norms
 from node.model.settings import read_settings
 from node.model.weights import load_weights
 from node.protocol.run import Precision
@@ -55,13 +57,7 @@ DTYPES: dict[Precision, torch.dtype] = {
 _ENDLESS_CONTEXT = 1 << 20
 # A head is widened to fp32 this many weights at a time.
 _HEAD_SLICE = 1 << 20
-
-
-def best_device(name: str = "auto") -> torch.device:
-    """The device for `name`, which is what the user gave to --device."""
-    if name != "auto":
-        return torch.device(name)
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+_CPU = torch.device("cpu")
 
 
 def safe_settings(folder: Path) -> dict[str, Any]:
@@ -90,9 +86,11 @@ def context_of(config: PreTrainedConfig) -> int:
 def empty_model(folder: Path, precision: Precision, device: torch.device) -> PreTrainedModel:
     """The folder's model, with no weights loaded. On a CPU, those take no memory until written."""
     settings = safe_settings(folder)
+    pin_numerics()
     try:
         config = AutoConfig.for_model(**settings)
-        with device, no_init_weights():
+        # The position tables are made on the CPU, so that every device gets the same bits.
+        with device if device.type == "meta" else _CPU, no_init_weights(), ExactPowers():
             model: PreTrainedModel = cast(Any, AutoModelForCausalLM).from_config(
                 config, dtype=DTYPES[precision], attn_implementation=_attention_for(config)
             )
@@ -101,6 +99,11 @@ def empty_model(folder: Path, precision: Precision, device: torch.device) -> Pre
             raise
         raise UserError(f"cannot build a model from {folder / 'config.json'}: {error}") from error
     model.tie_weights()
+    if device.type not in ("cpu", "meta"):
+        _move_without_weights(model, device)
+    if model.config._experts_implementation == "auto":
+        # On CUDA the library might otherwise copy an expert's weights for each token.
+        model.set_experts_implementation("grouped_mm")
     # Never in training mode: dropout would make the trainer's policy differ from the workers'.
     model.train(False)
     for layer in layers_of(model):
@@ -109,6 +112,12 @@ def empty_model(folder: Path, precision: Precision, device: torch.device) -> Pre
         head = model.get_output_embeddings()
         head.forward = partial(_head_in_fp32, head)
     return model
+
+
+def _move_without_weights(model: torch.nn.Module, device: torch.device) -> None:
+    for weight in model.parameters():
+        weight.data = torch.empty_like(weight, device=device)
+    model.to(device)
 
 
 def _attention_for(config: PreTrainedConfig) -> str | None:
@@ -149,6 +158,8 @@ def build_model(
     """The model of a checkpoint, by default on the best device, with its weights loaded."""
     model = empty_model(folder, precision, device or best_device()).requires_grad_(False)
     load_weights(model, folder)
+    if model.device != _CPU and knows_attention(model):
+        fuse_norms(model)
     return model
 
 
@@ -176,12 +187,12 @@ def layers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
 
 
 def hidden_states(
-    model: PreTrainedModel, tokens: list[int], positions: list[int], attention: Attention
+    model: PreTrainedModel, tokens: torch.Tensor, positions: torch.Tensor, attention: Attention
 ) -> torch.Tensor:
     """The final hidden states, `[tokens, width]`, of tokens that `attention` relates."""
     output = model.base_model(
-        input_ids=torch.tensor([tokens], device=model.device),
-        position_ids=torch.tensor([positions], device=model.device),
+        input_ids=tokens[None],
+        position_ids=positions[None],
         use_cache=False,
         attention=attention,
     )

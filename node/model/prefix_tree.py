@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedModel
 
 from node.model.attention import Attention, Rule, attend_in_line, attend_in_tree, with_all_heads
+from node.model.devices import send
 from node.model.loading import hidden_states, knows_attention, run_body
 from node.runtime.watchdog import report_progress
 
@@ -90,7 +91,7 @@ class Tree:
         if size <= TREE_TOKENS and size**2 <= apart:
             mask = self.mask(device)
             return lambda rule, *inputs: attend_in_tree(rule, *with_all_heads(*inputs), mask)
-        seen = torch.tensor([node for path, _ in self.branches for node in path], device=device)
+        seen = send([node for path, _ in self.branches for node in path], device)
         lengths, news = zip(*((len(path), new) for path, new in self.branches), strict=True)
 
         def by_branch(
@@ -113,7 +114,7 @@ class Tree:
         for node, parent in enumerate(self._parents):
             if parent >= 0:
                 rows[node] |= rows[parent]
-        return mask.to(device)
+        return mask.to(device, non_blocking=device.type == "cuda")
 
 
 def grow_trees(
@@ -184,8 +185,9 @@ def run_trees(
         outputs = [attend(rule, *inputs) for attend, *inputs in parts]
         return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
 
-    tokens = [token for tree in trees for token in tree.tokens]
-    return hidden_states(model, tokens, [p for tree in trees for p in tree.positions], attention)
+    tokens = send([token for tree in trees for token in tree.tokens], model.device)
+    positions = send([position for tree in trees for position in tree.positions], model.device)
+    return hidden_states(model, tokens, positions, attention)
 
 
 @cache

@@ -81,5 +81,19 @@ class Distributions:
         return noise[:, : self._width], noise[:, self._width :]
 
 
+def draw_tokens(
+    logits: torch.Tensor,
+    temperature: float,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    rows: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """A token for each seed, from `rows` or else its own row. At 0 it is the likeliest."""
+    rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
+    if not temperature:
+        return logits.argmax(1)[rows]
+    return Distributions(logits, temperature).draw(rows, seeds, positions)
+
+
 def _behind(scores: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
     return scores.amax(1) - scores.gather(1, chosen[:, None])[:, 0]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from node.model.loading import best_device
+from node.model.devices import best_device
 from node.runtime.hardware import used_device
 from node.runtime.watchdog import patiently
 from trainer.config import INIT_VARIABLE

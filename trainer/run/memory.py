@@ -13,7 +13,7 @@ from msgspec.structs import replace as replace_field
 from node.engines.choice import EngineChoice
 from node.engines.torch.fitting import enough_for
 from node.errors import UserError
-from node.model.loading import best_device
+from node.model.devices import best_device
 from node.model.memory.budget import container_limit, overhead
 from node.model.memory.needs import PROCESS_MEMORY, Needs
 from node.model.memory.training import LearnerFootprint

@@ -1,5 +1,6 @@
 """Generation in plain torch. Start with `engine.py`, then `decoder.py`.
 
-`paged.py` decodes a model that takes our attention, and `library.py` any other.
-`suspended.py` keeps the episodes that wait for an observation.
+A model that takes our attention is decoded by `cuda.py` on an NVIDIA GPU, and by `paged.py`
+elsewhere. Both build on `rows.py`. `library.py` decodes any other model. `suspended.py` keeps the
+episodes that wait for an observation.
 """

@@ -7,7 +7,6 @@ import torch
 
 from node.engines.interface import Request
 from node.proof.rollouts import Completion
-from node.proof.toploc import prove
 from node.protocol.observations import Observation, interleaved
 from node.protocol.tasks import CHUNK_TOKENS
 
@@ -24,7 +23,8 @@ class Chunk:
 class Branch:
     """The samples of one request that have drawn the same tokens so far.
 
-    `samples` are places in the request's seeds, and `states` those that fill no chunk yet.
+    `samples` are places in the request's seeds. `states` are the hidden states that fill no chunk
+    yet, in pieces of `[tokens, width]`.
     """
 
     ticket: int
@@ -62,33 +62,42 @@ class Branch:
             chunks=list(self.chunks),
         )
 
-    def extended(self, drawn: Iterable[int], state: torch.Tensor) -> list["Branch"]:
-        """Add each sample's token, which gives a branch for each different one."""
-        self.states.append(state)
-        by_token: dict[int, list[int]] = {}
-        for sample, token in zip(self.samples, drawn, strict=False):
-            by_token.setdefault(token, []).append(sample)
-        forks = [self] if len(by_token) == 1 else list(map(self.part, by_token.values()))
-        for fork, token in zip(forks, by_token, strict=True):
-            fork.tokens.append(token)
-        return forks
+    def forks(self, drawn: Iterable[int], shares: bool) -> list[tuple["Branch", int]]:
+        """A branch for each different token that the samples drew, with that token.
 
-    def close_chunk(self, has_ended: bool) -> list[Chunk]:
-        """The chunk that is now due for a proof, if there is one."""
-        if len(self.states) < (1 if has_ended else CHUNK_TOKENS):
+        Unless it `shares`, each sample gets a branch of its own.
+        """
+        alike: dict[tuple[int, int], list[int]] = {}
+        for sample, token in zip(self.samples, drawn, strict=False):
+            alike.setdefault((token, 0 if shares else sample), []).append(sample)
+        forks = [self] if len(alike) == 1 else list(map(self.part, alike.values()))
+        return [(fork, token) for fork, (token, _) in zip(forks, alike, strict=True)]
+
+    def add(self, tokens: list[int], states: torch.Tensor) -> list[Chunk]:
+        """Adds tokens and the states that they were drawn from. Returns the chunks that fill."""
+        fitting = CHUNK_TOKENS - len(self.tokens) % CHUNK_TOKENS
+        if len(tokens) > fitting:
+            filled = self.add(tokens[:fitting], states[:fitting])
+            return filled + self.add(tokens[fitting:], states[fitting:])
+        self.tokens += tokens
+        self.states.append(states)
+        return self.close_chunk() if len(tokens) == fitting else []
+
+    def close_chunk(self) -> list[Chunk]:
+        """The chunk of the states that are in none yet, if there are any."""
+        if not self.states:
             return []
         self.chunks.append(Chunk(self.states))
         self.states = []
         return self.chunks[-1:]
 
+    def tokens_left(self, max_tokens: int) -> int:
+        """How many more it may draw before it ends, or its turn does."""
+        left = max_tokens - self.length
+        if most := self.request.turn_tokens:
+            return min(left, most - (len(self.tokens) - self.turn_start))
+        return left
+
     def completion(self) -> Completion:
         proofs = tuple(chunk.proof for chunk in self.chunks)
         return Completion(tuple(self.tokens), proofs, self.observations)
-
-
-def prove_chunks(chunks: list[Chunk]) -> None:
-    """Gives each chunk its proof. Many at once cost little more than one."""
-    proofs = prove([torch.stack(chunk.states) for chunk in chunks])
-    for chunk, proof in zip(chunks, proofs, strict=True):
-        chunk.proof = proof
-        chunk.states = []

@@ -3,23 +3,24 @@
 So one batched product reads them all in place, however unequal their sequences are.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
+from node.engines.torch.rows import Read, Write
+from node.model.devices import send
+
 
 class KvPages:
-    """A pool of pages of keys and values.
+    """A `KvCache` that is a pool of pages. `held` lists each holder's pages in order."""
 
-    Each page belongs to a holder, which is a number. `held` lists a holder's pages in order.
-    """
-
-    def __init__(self, size: int, dtype: torch.dtype) -> None:
+    def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
         self.size = size
         self.held: dict[int, list[int]] = {}
         #: For each page, its holder and its place in that holder's list.
         self.places: list[tuple[int, int]] = []
         self._dtype = dtype
+        self._device = device
         self._layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     @property
@@ -28,16 +29,37 @@ class KvPages:
         stride = 1 << max(0, len(self.places).bit_length() - 5)
         return -(-len(self.places) // stride) * stride
 
-    def extend(self, holder: int) -> int:
-        pages = self.held.setdefault(holder, [])
-        self.places.append((holder, len(pages)))
-        pages.append(len(self.places) - 1)
-        return pages[-1]
+    def reserve(self, lengths: Mapping[int, int]) -> None:
+        for holder, length in lengths.items():
+            while len(self.held.get(holder, ())) * self.size < length:
+                self._extend(holder)
+
+    def writer(self, spans: Iterable[tuple[int, int, int]]) -> Write:
+        places = [
+            (self.held[holder][token // self.size], token % self.size)
+            for holder, start, stop in spans
+            for token in range(start, stop)
+        ]
+        pages, slots = send(places, self._device).T
+
+        def write(layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
+            if layer not in self._layers:
+                empty = key.new_empty(0, len(key), self.size, key.shape[2], dtype=self._dtype)
+                self._layers[layer] = (empty.mT, empty)
+            for kept, new in zip(self.of_layer(layer), (key, value), strict=True):
+                kept[pages, :, slots] = new.transpose(0, 1).to(self._dtype)
+
+        return write
+
+    def reader(self, holder: int, length: int) -> Read:
+        pages = send(self.held[holder], self._device)
+        return lambda layer: [
+            each[pages].transpose(0, 1).flatten(1, 2)[:, :length] for each in self.of_layer(layer)
+        ]
 
     def copy(self, pairs: Iterable[tuple[int, int]]) -> None:
-        """Give the second holder of each pair a copy of all that the first one holds."""
         self._move(
-            {self.extend(new): page for old, new in pairs for page in self.held.get(old, ())}
+            {self._extend(new): page for old, new in pairs for page in self.held.get(old, ())}
         )
 
     def release(self, holders: Iterable[int]) -> None:
@@ -51,15 +73,17 @@ class KvPages:
             self.held[holder][place] = target
         del self.places[count:]
 
-    def of_layer(self, layer: int, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Keys and values, each `[span, heads, size, head width]` as `like` has them."""
+    def of_layer(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Keys and values, each `[span, heads, size, head width]`."""
         span = self.span
-        if layer not in self._layers:
-            shape = (0, like.shape[1], self.size, like.shape[-1])
-            empty = like.new_empty(shape, dtype=self._dtype)
-            self._layers[layer] = (empty.mT, empty)
         keys, values = self._with_room(layer)
         return keys[:span].mT, values[:span]
+
+    def _extend(self, holder: int) -> int:
+        pages = self.held.setdefault(holder, [])
+        self.places.append((holder, len(pages)))
+        pages.append(len(self.places) - 1)
+        return pages[-1]
 
     def _with_room(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
         """A layer at a time, so that growing takes little memory beside the pages themselves."""
@@ -74,9 +98,10 @@ class KvPages:
     def _move(self, sources: dict[int, int]) -> None:
         if not sources:
             return
+        targets, origins = send(list(sources.items()), self._device).T
         for layer in self._layers:
             for each in self._with_room(layer):
-                each[list(sources)] = each[list(sources.values())]
+                each[targets] = each[origins]
 
 
 def _resized(pages: torch.Tensor, capacity: int) -> torch.Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from node.engines.interface import Turn
 from node.engines.torch.branches import Branch
-from node.engines.torch.paged import PagedDecoder
+from node.engines.torch.rows import RowDecoder
 
 
 @dataclass
@@ -29,17 +29,17 @@ class SuspendedSequences:
         self._paused: dict[tuple[int, int], _Paused] = {}
         self._resumed: list[_Paused] = []
         self._turns: list[Turn] = []
-        self._decoder: PagedDecoder | None = None
+        self._decoder: RowDecoder | None = None
 
     def pause(self, rows: Sequence[tuple[Branch, int]], decoder: object, max_tokens: int) -> None:
-        """Takes branches whose turn has ended, each with its row. Only pages can be set aside."""
+        """Takes branches whose turn has ended, each with its row. Not every decoder keeps it."""
         alone = [(branch.part([sample]), row) for branch, row in rows for sample in branch.samples]
         for branch, _ in alone:
             sample = branch.samples[0]
             reply = tuple(branch.tokens[branch.turn_start :])
             self._paused[branch.ticket, sample] = _Paused(branch, None)
             self._turns.append(Turn(branch.ticket, sample, reply, max_tokens - branch.length))
-        if alone and isinstance(decoder, PagedDecoder):  # Last, since it may run out of memory.
+        if alone and isinstance(decoder, RowDecoder):  # Last, since it may run out of memory.
             numbers = decoder.hold([row for _, row in alone])
             self._decoder = decoder
             for (branch, _), held in zip(alone, numbers, strict=True):

@@ -64,11 +64,23 @@ class MemoryBudget:
 
     def _on_device(self) -> float:
         if _has_own_memory(self.device):
-            gpu = torch.get_device_module(self.device)
-            idle = gpu.memory_reserved(self.device) - gpu.memory_allocated(self.device)
-            return float(gpu.mem_get_info(self.device)[0] + idle - _GPU_SLACK // 2)
-        available = psutil.virtual_memory().available * _SHARE_OF_FREE
-        return min(available, container_limit() - self.used())
+            return free_on(self.device) - _GPU_SLACK // 2
+        return min(free_on(self.device) * _SHARE_OF_FREE, container_limit() - self.used())
+
+
+def free_on(device: torch.device) -> int:
+    """The bytes that this process could get now, its allocator's idle blocks among them."""
+    gpu = torch.get_device_module(device)
+    if _has_own_memory(device):
+        idle = gpu.memory_reserved(device) - gpu.memory_allocated(device)
+        return int(gpu.mem_get_info(device)[0] + idle)
+    available = psutil.virtual_memory().available
+    if device.type != "mps":
+        return available
+    # Metal gives a process only some of the machine's memory.
+    held = gpu.current_allocated_memory()
+    idle = gpu.driver_allocated_memory() - held
+    return int(min(available + idle, gpu.recommended_max_memory() - held))
 
 
 def container_limit() -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
+from node.model.devices import lacks_bf16
 from node.model.loading import empty_model
 from node.model.memory.footprint import Footprint, pack_tokens
 from node.protocol.fields import GiB
@@ -59,7 +60,8 @@ def run_memory(folder: Path, recipe: Recipe) -> RunMemory:
 
 def cache_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Only CUDA multiplies 16-bit numbers into fp32. Elsewhere they are widened once, as stored."""
-    return dtype if device.type == "cuda" else torch.float32
+    is_widened = device.type != "cuda" or (dtype == torch.bfloat16 and lacks_bf16(device))
+    return torch.float32 if is_widened else dtype
 
 
 def cache_bytes_a_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
@@ -70,7 +72,13 @@ def cache_bytes_a_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
     return sum(2 * _key_width(layer) * dtype.itemsize for layer in layers)
 
 
-def _key_width(config: PreTrainedConfig) -> int:
+def head_width(config: PreTrainedConfig) -> int:
     heads = getattr(config, "num_attention_heads", 1)
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int((getattr(config, "num_key_value_heads", None) or heads) * head_width)
+    return int(getattr(config, "head_dim", None) or config.hidden_size // heads)
+
+
+def _key_width(config: PreTrainedConfig) -> int:
+    heads = getattr(config, "num_key_value_heads", None) or getattr(
+        config, "num_attention_heads", 1
+    )
+    return int(heads) * head_width(config)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from node.engines.vllm.logits import SeededLogitsProcessor, SeededSequence
-from node.model.loading import best_device
+from node.model.devices import best_device
 from node.proof.sampling import Distributions
 from node.proof.toploc import build_proofs
 

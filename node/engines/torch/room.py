@@ -1,0 +1,77 @@
+"""How much of the torch engine's cache there is, and how much of it a sample will take."""
+
+from collections.abc import Iterable
+
+from transformers import PreTrainedModel
+
+from node.engines.batch_size import MAX_SAMPLES
+from node.engines.torch.branches import Branch
+from node.model.loading import knows_attention
+from node.model.memory.budget import free_on
+from node.model.memory.needs import cache_bytes_a_token, cache_type
+from node.protocol.run import Sampling
+
+# The rest is for a prefill's activations, the logits, and the cache's own slack.
+_CACHE_SHARE = 0.6
+_LOGITS_SHARE = 0.2
+# A logit in fp32 and the copies that a draw makes of it, once in a graph and once outside.
+_BYTES_A_LOGIT = 24
+_FEWEST_SAMPLES = 32
+
+
+class CacheRoom:
+    """Room in tokens of cache, out of `size` bytes.
+
+    A sample is expected to be as long as those before it were.
+    """
+
+    def __init__(self, model: PreTrainedModel, size: int) -> None:
+        self._device = model.device
+        self._shares_prompts = knows_attention(model)
+        dtype = cache_type(model.dtype, model.device)
+        self._bytes_a_token = cache_bytes_a_token(model.config, dtype)
+        self.tokens = self._most = self._tokens_in(size)
+        #: The most samples that are decoded at once. On a GPU their logits take much of the memory.
+        self.samples = MAX_SAMPLES
+        if model.device.type != "cpu":
+            vocabulary = model.get_input_embeddings().weight.shape[0]
+            fitting = int(size * _LOGITS_SHARE) // (vocabulary * _BYTES_A_LOGIT)
+            self.samples = min(MAX_SAMPLES, max(_FEWEST_SAMPLES, fitting))
+        #: The share of `max_tokens` that the samples of recent requests have taken.
+        self._filled = 1.0
+
+    def capacity(self, sampling: Sampling, longest_prompt: int) -> int:
+        """How many samples fit."""
+        sharers = sampling.group_size if self._shares_prompts else 1
+        each = self.usual_length(sampling) + longest_prompt // sharers
+        return max(1, min(self.samples, self.tokens // each))
+
+    def usual_length(self, sampling: Sampling) -> int:
+        return max(1, int(self._filled * sampling.max_tokens))
+
+    def need(self, branches: Iterable[Branch], length: int = 0) -> int:
+        """The tokens that these take once each has at least this length."""
+        total = 0
+        for branch in branches:
+            sharers = len(branch.request.seeds) if self._shares_prompts else 1
+            each = max(length, branch.length) + len(branch.request.prompt) / sharers
+            total += int(each * len(branch.samples))
+        return total
+
+    def observe(self, ended: list[Branch], sampling: Sampling) -> None:
+        """Learns from the samples of a request that has ended."""
+        mean = sum(each.length for each in ended) / len(ended)
+        self._filled += (mean / sampling.max_tokens - self._filled) / 8
+
+    def halve(self, needed: int) -> None:
+        """After the device ran out of memory for that many tokens."""
+        self.tokens = min(self.tokens, needed) // 2
+
+    def grow_back(self, cached: Iterable[Branch]) -> None:
+        """By an eighth, as far as the device has memory again. Another program may have left."""
+        if self.tokens < self._most:
+            possible = self.need(cached) + self._tokens_in(free_on(self._device))
+            self.tokens = max(self.tokens, min(self._most, possible, self.tokens * 9 // 8 + 1))
+
+    def _tokens_in(self, size: int) -> int:
+        return int(size * _CACHE_SHARE) // self._bytes_a_token
