@@ -51,6 +51,7 @@ def train(
     plugins: Sequence[str] = (),
     allow_code: bool = False,
     device: str = "auto",
+    engine: str = "auto",
     quiet: bool = False,
 ) -> Result:
     """Trains until the run ends. The same call resumes a run that was interrupted.
@@ -83,6 +84,7 @@ def train(
             plugin=[*plugins, *(relay.plugins if relay else ())],
             allow_code=allow_code,
             device=device,
+            engine=engine,
             json=True,
         )
 
@@ -120,6 +122,7 @@ def evaluate(
     plugins: Sequence[str] = (),
     allow_code: bool = False,
     device: str = "auto",
+    engine: str = "auto",
     quiet: bool = False,
 ) -> dict[str, float]:
     """Samples a model on this machine. Returns `mean_reward`, `pass@1`, `pass@N` and `count`."""
@@ -134,6 +137,7 @@ def evaluate(
             plugin=[*plugins, *(relay.plugins if relay else ())],
             allow_code=allow_code,
             device=device,
+            engine=engine,
             json=True,
         )
         (found,) = run_command(["trainer", "eval", os.fspath(model), *options], quiet, None, relay)

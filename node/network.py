@@ -171,7 +171,7 @@ class Network:
         record = NodeRecord(
             sequence=self.home.next_sequence(),
             hosts=hosts,
-            port=self.server.port,
+            port=self.nat.monitor.outer_port(self.server.port),
             certificate=self.server.certificate,
             roles=roles if self.hosts else tuple(role for role in roles if role != "relay"),
             runs=(contact.run.digest,),

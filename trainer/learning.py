@@ -8,13 +8,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
+from node.errors import GaveUp
 from node.proof.rollouts import Group
 from node.protocol.envelope import Signed
 from node.protocol.run import Policy, Run, recipe_of
 from node.protocol.tasks import Draw
 from node.runtime.concurrency import task_group
 from trainer.config import Config
-from trainer.learner.errors import Wrecked
+from trainer.learner.errors import OutOfMemory, Wrecked
 from trainer.learner.length import with_length_penalty, with_overlong_penalty
 from trainer.metrics.timeline import Timeline
 from trainer.pool.batches import AcceptedGroup
@@ -129,6 +130,8 @@ class OwnLearning(Learning):
             except Wrecked as wreck:
                 self._commits.vouch_for(step)  # The update itself was finite.
                 raise Wrecked(f"in step {step + 1}, {wreck}") from wreck
+            except OutOfMemory as lack:
+                raise GaveUp(str(lack)) from lack
         self._timeline.extend("training", step)
         self._timeline.begin("broadcast", step)
         if "loss" in metrics:

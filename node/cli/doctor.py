@@ -1,9 +1,10 @@
 """`intellect-node runs` and `doctor`, which inspect the network and this machine, and join none."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -20,16 +21,28 @@ from node.cli.options import (
     joins,
 )
 from node.cli.volunteer import Preferences
-from node.engines.choice import choose_engine, installed_vllm
+from node.compute.launch import start_trial
+from node.engines.choice import EngineChoice, choose_engine, installed_vllm
 from node.errors import UserError
 from node.protocol.fields import GiB
 from node.rewards.capabilities import capabilities_from
 from node.rewards.sandbox import sandbox_problem
-from node.runtime.hardware import detect_hardware, has_compute, use_device
+from node.runtime.child import Child, ChildFailed
+from node.runtime.hardware import (
+    detect_hardware,
+    has_apple_gpu,
+    has_compute,
+    use_device,
+    used_device,
+)
 from node.runtime.home import key_of, remembered_bootstraps, remembered_run
 from node.runtime.output import emit, print_table
 from node.runtime.scratch import ScratchFolder
+from node.runtime.unusable_cards import why_card_is_unusable
 from node.settings import Settings
+
+#: Prints a check by its name, whether it has passed, and what was found.
+Report = Callable[[str, bool, str], None]
 
 
 @joins
@@ -59,6 +72,9 @@ def doctor(
     device: DeviceOption = "auto",
     allow_code: AllowCodeOption = False,
     plugin: PluginOption = None,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Run the engine for a few seconds, and check it.")
+    ] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if a check fails.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -76,13 +92,15 @@ def doctor(
     ticket = check_ticket(ticket_text)
     options = options.by(ticket)
     use_device(device)
-    hardware = detect_hardware()
     problem = sandbox_problem()
     capabilities = capabilities_from(allow_code and not problem, plugin)
-    gpu = f"{hardware.gpu} with {hardware.gpu_memory / GiB:.0f} GiB" if hardware.gpu else "no GPU"
-    report("hardware", True, f"{hardware.cores} cores, {hardware.memory / GiB:.0f} GiB, {gpu}")
-    can_compute, engine = _engine()
-    report("engine", can_compute, engine)
+    report("hardware", True, _hardware())
+    if unusable := why_card_is_unusable():
+        report("gpu", False, unusable)
+        use_device("cpu")
+    choice = _check_engine(report)
+    if measure and choice:
+        _measure(choice, home, report)
     report("sandbox", not problem, problem or "works; pass --allow-code to take code tasks")
     report("rewards", True, ", ".join(capabilities.graders))
     if options.bootstrap or remembered_bootstraps(home):
@@ -114,13 +132,41 @@ def doctor(
         fail(f"these checks failed: {', '.join(dict.fromkeys(failed))}", 1)
 
 
-def _engine() -> tuple[bool, str]:
+def _hardware() -> str:
+    hardware = detect_hardware()
+    gpu = "an Apple GPU, which shares that memory" if has_apple_gpu() else "no GPU"
+    if hardware.gpu:
+        gpu = f"{hardware.gpu} with {hardware.gpu_memory / GiB:.0f} GiB"
+    return f"{hardware.cores} cores, {hardware.memory / GiB:.0f} GiB, {gpu}"
+
+
+def _check_engine(report: Report) -> EngineChoice | None:
     if not has_compute():
-        return False, "it can only relay; to generate, install intellect-node[compute]"
+        report("engine", False, "it can only relay; to generate, install intellect-node[compute]")
+        return None
+    choice = choose_engine("auto", 1, detect_hardware(), installed_vllm())
+    report("engine", True, choice.name)
+    return replace(choice, device=used_device())
+
+
+def _measure(choice: EngineChoice, home: Path, report: Report) -> None:
     try:
-        return True, choose_engine("auto", 1, detect_hardware(), installed_vllm()).name
-    except UserError as error:
-        return False, str(error)
+        with (
+            ScratchFolder(home if home.is_dir() else None) as folder,
+            Child(start_trial, folder, choice, spins=True) as child,
+        ):
+            speed, assigned = child.remote.generate()
+            report("speed", True, speed)
+            if choice.name == "vllm":
+                child.restart()
+            finding = child.remote.check(assigned)
+    except (ChildFailed, UserError) as failure:
+        report("output", False, f"the engine has failed: {failure}")
+        return
+    if finding.judgement == "accepted":
+        report("output", True, "it passes a validator's checks")
+    else:
+        report("output", False, f"it fails a validator's checks ({finding.detail})")
 
 
 @contextmanager

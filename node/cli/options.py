@@ -20,6 +20,7 @@ from node.protocol.tickets import TICKET_VARIABLE, Ticket, read_ticket
 from node.runtime.addresses import Endpoint
 from node.runtime.hardware import check_device, detect_hardware, use_device
 from node.runtime.home import Home, default_home
+from node.runtime.unusable_cards import why_card_is_unusable
 from node.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -172,6 +173,10 @@ PluginOption = Annotated[
 DeviceOption = Annotated[
     str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N, mps or xpu.")
 ]
+EngineOption = Annotated[
+    Literal["auto", "torch", "vllm"],
+    typer.Option(help="What generates. auto: vLLM if it is installed and there is a GPU."),
+]
 
 
 @dataclass(frozen=True)
@@ -188,12 +193,22 @@ class DeviceOptions:
 
     def choose(self) -> EngineChoice:
         """The torch engine. From here on, this process and its children see only the device."""
-        return EngineChoice(device=use_device(self.device), max_memory=self._bytes())
+        return EngineChoice(device=use_device(self._usable()), max_memory=self._bytes())
 
     def choose_beside_ranks(self) -> EngineChoice:
         """As `choose`, but the other cards stay visible, since torchrun's ranks need them."""
         check_device(self.device)
-        return EngineChoice(device=self.device, max_memory=self._bytes())
+        return EngineChoice(device=self._usable(), max_memory=self._bytes())
+
+    def _usable(self) -> str:
+        """The device that was asked for. In place of a card that torch cannot use, auto is cpu."""
+        problem = why_card_is_unusable() if self.device.startswith(("auto", "cuda")) else None
+        if not problem:
+            return self.device
+        if self.device != "auto":
+            raise UserError(problem)
+        log.warning("computing on the CPU, since %s", problem)
+        return "cpu"
 
     def _bytes(self) -> int | None:
         if self.max_memory is not None and not 1e-3 <= self.max_memory < 1e9:
@@ -205,10 +220,7 @@ class DeviceOptions:
 class EngineOptions(DeviceOptions):
     """Where a model computes, and what generates with it."""
 
-    engine: Annotated[
-        Literal["auto", "torch", "vllm"],
-        typer.Option(help="What generates. auto: vLLM if it is installed and there is a GPU."),
-    ] = "auto"
+    engine: EngineOption = "auto"
     tensor_parallel: Annotated[
         int, typer.Option(min=1, metavar="N", help="GPUs that vLLM splits the model over.")
     ] = 1
@@ -221,7 +233,7 @@ class EngineOptions(DeviceOptions):
         """As `choose`, with the engine that was asked for."""
         if self.gpu_share is not None and not 0 < self.gpu_share <= 1:
             raise UserError("--gpu-share takes a share above 0 and up to 1, such as 0.5")
-        device = use_device(self.device, self.tensor_parallel)
+        device = use_device(self._usable(), self.tensor_parallel)
         limit = self._bytes()
         found = choose_engine(
             self.engine, self.tensor_parallel, detect_hardware(), installed_vllm()

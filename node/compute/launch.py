@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from node.compute.calibration import Calibration
     from node.compute.checker import Checker
     from node.compute.generator import Generator
+    from node.compute.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,9 @@ def start_calibration(
     from node.compute.calibration import Calibration
 
     return Calibration(model, precision, choice, temperature, seed, tokenizer)
+
+
+def start_trial(folder: Path, choice: EngineChoice) -> "Trial":
+    from node.compute.trial import Trial
+
+    return Trial(folder, choice)

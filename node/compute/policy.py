@@ -1,6 +1,7 @@
 """The one policy that a compute process has loaded."""
 
 import gc
+import logging
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -12,9 +13,10 @@ from node.engines.interface import Engine
 from node.engines.threads import leave_busy_cores_alone
 from node.engines.torch.engine import TorchEngine
 from node.engines.torch.fitting import fit_engine
-from node.engines.vllm.engine import VllmEngine
+from node.engines.vllm.engine import VllmEngine, VllmRefused
 from node.engines.vllm.launch import uses_vllm
 from node.environments.chat_codec import ChatCodec
+from node.errors import UserError
 from node.model.devices import best_device
 from node.model.memory.budget import MemoryBudget
 from node.protocol.run import Recipe, Sampling
@@ -23,6 +25,8 @@ from node.runtime.watchdog import starting_engine
 
 # Prompts up to this many tokens take too little memory to be worth a second start.
 _SHORT = 256
+
+log = logging.getLogger(__name__)
 
 
 class LoadedPolicy:
@@ -93,9 +97,15 @@ class LoadedPolicy:
             self._generates_with = "torch"
             return
         longest = recipe.longest_prompt + recipe.sampling.max_tokens
-        with starting_engine():
-            engine = VllmEngine(folder, recipe.precision, longest, choice)
-        self._keep("vllm", engine, folder)
+        try:
+            with starting_engine():
+                self._keep("vllm", VllmEngine(folder, recipe.precision, longest, choice), folder)
+        except VllmRefused as refusal:
+            if not choice.falls_back:
+                raise UserError(f"{refusal}; --engine torch does without") from refusal
+            log.warning("generating with torch, since %s", refusal)
+            self._generates_with = "torch"
+        gc.collect()  # What a failed start has left on the device.
 
     def _keep(self, name: str, engine: Engine, folder: Path) -> None:
         self.tokenizer = grading_tokenizer(folder, self.recipe.sampling)

@@ -6,7 +6,7 @@ MAX_SAMPLES = 512
 _CPU_SAMPLES = 64
 _CPU_TOKENS = 1 << 12
 # Below 16 rows, a step takes as long as reading the weights does.
-_BUCKETS = (16, 32, 48, 64, 96, 128, 192, 256, 384, MAX_SAMPLES)
+_BUCKETS = (16, 32, 48, 64, 96, 128, 192, 256, 384)
 
 
 def most_samples(is_on_cpu: bool, max_tokens: int) -> int:
@@ -18,4 +18,4 @@ def most_samples(is_on_cpu: bool, max_tokens: int) -> int:
 
 def bucket_of(rows: int) -> int:
     """The size to which a batch is filled up, so that a device meets only a few shapes."""
-    return next(size for size in _BUCKETS if size >= rows)
+    return next((size for size in _BUCKETS if size >= rows), -(-rows // 256) * 256)

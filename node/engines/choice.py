@@ -1,6 +1,7 @@
 """Which engine generates."""
 
 import importlib.metadata
+import logging
 import os
 import shutil
 import sysconfig
@@ -12,7 +13,9 @@ from node.errors import UserError
 from node.protocol.peer import Hardware
 
 # The engine reaches into vLLM's model runner, which changes with every minor release.
-SUPPORTED_VLLM = "0.32"
+SUPPORTED_VLLM = "0.36"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,11 @@ def choose_engine(
         if tensor_parallel > 1:
             raise UserError("--tensor-parallel needs the vLLM engine")
         return EngineChoice()
-    if problem := _vllm_problem(vllm, hardware):
-        raise UserError(f"{problem}, or pass --engine torch")
     falls_back = wanted == "auto" and tensor_parallel == 1
+    problem = _vllm_problem(vllm, hardware)
+    if problem and falls_back:
+        log.warning("generating with torch: %s", problem)
+        return EngineChoice()
+    if problem:
+        raise UserError(f"{problem}, or pass --engine torch")
     return EngineChoice("vllm", tensor_parallel, falls_back=falls_back)

@@ -61,6 +61,11 @@ def _attend(
 AttentionInterface.register(ATTENTION, _attend)
 
 
+def makes_scores(device: torch.device) -> bool:
+    """Whether torch's own attention holds a score for each pair of tokens there."""
+    return device.type == "mps"
+
+
 def with_all_heads(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -96,7 +101,7 @@ def attend_in_line(
         mask = _line_mask(earlier, 0, length, rule.window or length, query.device)
         return _attend_masked(rule, query, key, value, mask)
     window = min(rule.window or length, length)
-    if window == length and not rule.softcap:
+    if window == length and not rule.softcap and not makes_scores(query.device):
         return _fused(rule, query, key, value, None)
 
     def block(

@@ -1,7 +1,10 @@
 """Which device computes, and what makes every device round as nearly alike as it can."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -9,14 +12,43 @@ import torch
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
+from node.runtime.hardware import visible_cards
+
 _POWERS = (torch.exp, torch.pow, torch.Tensor.pow, torch.Tensor.__pow__, torch.Tensor.__rpow__)
+_PASSES_KEPT = 32
+
+log = logging.getLogger(__name__)
+_passes = count(1)
 
 
 def best_device(name: str = "auto") -> torch.device:
     """The device for `name`, which is what the user gave to --device."""
     if name != "auto":
         return torch.device(name)
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None and torch.version.cuda:
+        _tell_why_not_cuda()
+    return device or torch.device("cpu")
+
+
+@cache
+def _tell_why_not_cuda() -> None:
+    """For the causes that show only once torch tries. `why_card_is_unusable` knows the others."""
+    if cards := visible_cards():
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            log.warning(
+                "computing on the CPU, since torch cannot use the %s (%s); restart the machine",
+                cards[0].name,
+                str(error).partition("\n")[0],
+            )
+
+
+def name_of(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"the {torch.cuda.get_device_name(device)}"
+    return {"cpu": "the CPU", "mps": "the Mac's GPU"}.get(device.type, device.type)
 
 
 def pin_numerics() -> None:
@@ -36,6 +68,20 @@ def lacks_bf16(device: torch.device) -> bool:
     """Whether it is a T4 or an RTX 20, which has bf16 in neither attention nor mixed products."""
     is_here = device.type == "cuda" and torch.cuda.is_available()
     return is_here and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def count_new_shapes(device: torch.device) -> None:
+    """Call it for a pass whose shapes will not repeat.
+
+    MPS compiles a graph for each shape, and keeps them all until it is told to empty its cache.
+    """
+    if device.type == "mps" and next(_passes) % _PASSES_KEPT == 0:
+        torch.mps.empty_cache()
+
+
+def allows_threads(device: torch.device) -> bool:
+    """Whether two threads may use it at once. MPS would abort the process."""
+    return device.type != "mps"
 
 
 def send(values: Sequence[object] | NDArray[np.int64], device: torch.device) -> torch.Tensor:

@@ -20,7 +20,7 @@ from transformers.utils.generic import ModelOutput
 
 from node.errors import UserError
 from node.model.attention import ATTENTION, Attention
-from node.model.devices import ExactPowers, best_device, pin_numerics
+from node.model.devices import ExactPowers, best_device, count_new_shapes, pin_numerics
 from node.model.norms import fuse_norms
 from node.model.settings import read_settings
 from node.model.weights import load_weights
@@ -201,6 +201,7 @@ def hidden_states(
 
 def run_body(model: PreTrainedModel, tokens: list[list[int]], **options: object) -> ModelOutput:
     """Sequences of one length, through all of the model but its head, in the library's own way."""
+    count_new_shapes(model.device)
     body = getattr(model, _body_name(model))
     inputs = torch.tensor(tokens, device=model.device)
     return cast(ModelOutput, body(input_ids=inputs, return_dict=True, **options))
@@ -243,4 +244,4 @@ def training_precision(precision: Precision, device: torch.device) -> Precision:
     """Gradients underflow in fp16, so only workers and validators compute in that."""
     if precision != "fp16":
         return precision
-    return "bf16" if device.type == "cuda" else "fp32"
+    return "fp32" if device.type == "cpu" else "bf16"

@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedModel
 
 from node.model.attention import Attention, Rule, attend_in_line, attend_in_tree, with_all_heads
-from node.model.devices import send
+from node.model.devices import count_new_shapes, send
 from node.model.loading import hidden_states, knows_attention, run_body
 from node.runtime.watchdog import report_progress
 
@@ -170,6 +170,7 @@ def run_trees(
         assert not any(tree.has_branches for tree in trees)
         outputs = [run_body(model, [tree.tokens], use_cache=False) for tree in trees]
         return torch.cat([each["last_hidden_state"][0] for each in outputs])
+    count_new_shapes(model.device)
     sizes = [len(tree.tokens) for tree in trees]
     own = [tree.attention(model.device) for tree in trees]
     flash = model.device.type == "cuda" and not any(t.has_branches for t in trees) and _flash()

@@ -57,16 +57,16 @@ def read_weight(outline: PreTrainedModel, folder: Path, name: str) -> torch.Tens
 def merged_tensors(
     outline: PreTrainedModel, folder: Path, device: torch.device
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """For another's loader: the tensors that the folder would store if its adapter were merged."""
+    """For another's loader: the tensors that the folder stores, with any adapter merged."""
     plan = _plan(outline, folder)
     dtype = outline.dtype
-    assert plan.adapter
-    changed = {key: name for name in plan.adapter.weights for key in plan.conversions[name].keys}
+    adapted = plan.adapter.weights if plan.adapter else ()
+    changed = {key: name for name in adapted for key in plan.conversions[name].keys}
     if any(plan.conversions[name].converter for name in changed.values()):
         raise UserError("the adapter changes weights that are stored fused; pass --engine torch")
     for key in plan.stored.files:
         (tensor,) = plan.stored.read([key], dtype)
-        if key in changed:
+        if plan.adapter and key in changed:
             tensor = plan.adapter.merged(changed[key], tensor, device).to(dtype)
         yield key, tensor
 

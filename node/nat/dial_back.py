@@ -47,16 +47,19 @@ def offer_dial_backs(host: Libp2pHost) -> None:
 
 
 async def ask_dial_back(
-    dht: Dht, https_port: int, certificate: str, version: int = 4
+    dht: Dht, ports: tuple[int, int], certificate: str, version: int = 4
 ) -> tuple[bool, str] | None:
-    """Whether a peer reached this node, and at which address. None if no peer would try."""
-    return await dht.call(_ask, dht.host, https_port, certificate, version)
+    """Whether a peer reached this node, and at which address. None if no peer would try.
+
+    `ports` are those to dial, of HTTPS and of the DHT.
+    """
+    return await dht.call(_ask, dht.host, ports, certificate, version)
 
 
 async def _ask(
-    host: Libp2pHost, https_port: int, certificate: str, version: int
+    host: Libp2pHost, ports: tuple[int, int], certificate: str, version: int
 ) -> tuple[bool, str] | None:
-    request = _REQUEST.pack(https_port, host.port, bytes.fromhex(certificate))
+    request = _REQUEST.pack(*ports, bytes.fromhex(certificate))
     for server in [each for each in await host.servers() if each.version == version][:3]:
         with trio.move_on_after(_DIAL_SECONDS + 2), suppress(Exception):
             await host.connect_over(server)

@@ -44,7 +44,8 @@ class _Unpunchable(Unavailable):
 class HolePuncher:
     """Makes and keeps a node's links: those that it has `asked` for, and those that it `served`.
 
-    `open_hosts` gives the addresses at which the node's `server` can be dialled.
+    `open_hosts` gives the addresses at which the node's `server` can be dialled, and `outer_port`
+    the port there for one of its own.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class HolePuncher:
         request_punch: RequestPunch,
         scope: Scope,
         blocklist: Blocklist,
+        outer_port: Callable[[int], int] = lambda own: own,
     ) -> None:
         self.asked = LinkTable(MAX_ASKED)
         self.served = LinkTable(MAX_SERVED)
@@ -63,6 +65,7 @@ class HolePuncher:
         self._key = key
         self._server = server
         self._open_hosts = open_hosts
+        self._outer_port = outer_port
         self._request_punch = request_punch
         self._scope = scope
         self._blocklist = blocklist
@@ -151,7 +154,8 @@ class HolePuncher:
         self._own_limit.spend("")
         key = record.signer
         observed = await binding_request(server)
-        port = self._server.port if observed.seen.ip in self._open_hosts() else None
+        is_open = observed.seen.ip in self._open_hosts()
+        port = self._outer_port(self._server.port) if is_open else None
         nonce = secrets.token_hex(32)
         body = PunchRequest(key, nonce, observed.seen, self._server.certificate, port)
         with self.acceptor.expecting(key) as arrival:

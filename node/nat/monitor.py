@@ -55,8 +55,12 @@ class ReachabilityMonitor:
     def outside(self) -> Endpoint | None:
         """The DHT's port from outside, where the user or the router has said so."""
         if self.mapping and self.mapping.ip and is_public(self.mapping.ip):
-            return Endpoint(self.mapping.ip, self._dht.port)
+            return Endpoint(self.mapping.ip, self.outer_port(self._dht.port))
         return self.settings.announce
+
+    def outer_port(self, own: int) -> int:
+        """The port at which peers reach this one of ours."""
+        return self.mapping.outer.get(own, own) if self.mapping and self.mapping.ip else own
 
     async def test(self, has_moved: bool = False) -> None:
         observed = await self._observe()
@@ -100,10 +104,10 @@ class ReachabilityMonitor:
                 last_move = loop_time()
                 await asyncio.sleep(calm)
             elif now >= self._due:
-                await self._renew_mapping()
+                has_other_ports = await self._renew_mapping()
                 if not place.observed and self._is_doubted:
                     await self._dht.start_afresh(self.settings.bootstraps)
-                await self.test()
+                await self.test(has_moved=has_other_ports)
             elif has_other_hosts:  # It is offline, or does not use that interface.
                 self._place = _Place(place.hosts, before.observed)
                 observe_at = now + 2 * _TICK_SECONDS
@@ -114,9 +118,13 @@ class ReachabilityMonitor:
         await self._dht.start_afresh(self.settings.bootstraps)
         await self.test(has_moved=True)
 
-    async def _renew_mapping(self) -> None:
+    async def _renew_mapping(self) -> bool:
+        """Whether peers must now dial other ports."""
+        own = (self._dht.port, self._server.port)
+        before = list(map(self.outer_port, own))
         if self.mapping:
             await self.mapping.renew()
+        return list(map(self.outer_port, own)) != before
 
     async def _observe(self) -> dict[int, ObservedAddress]:
         settings = self.settings
@@ -136,7 +144,9 @@ class ReachabilityMonitor:
             ips = tuple(await resolve(announce.host))
             return Reachability("as asked", (announce.host,), True, ips)
         if settings.bootstraps:
-            return await probe(self._dht, self._server, settings.endpoint, observed)
+            ports = (self.outer_port(self._server.port), self.outer_port(self._dht.port))
+            certificate = self._server.certificate
+            return await probe(self._dht, ports, certificate, settings.endpoint, observed)
         # Its only peers are strangers who came to it, and one could talk it out of serving.
         hosts = settings.endpoint.hosts()
         if self.outside:
@@ -145,7 +155,7 @@ class ReachabilityMonitor:
         return Reachability("no peer could test it", hosts, True, hosts)
 
     async def _adopt(self, reachability: Reachability) -> None:
-        port = self.outside.port if self.outside else self._dht.port
+        port = self.outside.port if self.outside else self.outer_port(self._dht.port)
         if reachability.is_dialled:
             await self._dht.serve([Endpoint(host, port) for host in reachability.hosts])
             await self._dht.explore()

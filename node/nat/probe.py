@@ -10,7 +10,6 @@ from node.dht.client import Dht
 from node.errors import Unavailable
 from node.nat.dial_back import ask_dial_back
 from node.nat.punching import ObservedAddress, binding_request
-from node.net.server import Server
 from node.protocol.peer import DhtServer
 from node.runtime.addresses import Endpoint, is_public, version_of
 
@@ -73,16 +72,20 @@ async def observe_each_version(
 
 
 async def probe(
-    dht: Dht, server: Server, endpoint: Endpoint, observed: dict[int, ObservedAddress]
+    dht: Dht,
+    ports: tuple[int, int],
+    certificate: str,
+    endpoint: Endpoint,
+    observed: dict[int, ObservedAddress],
 ) -> Reachability | None:
-    """None if no peer would test it."""
+    """None if no peer would test it. `ports` are the outer ones of HTTPS and of the DHT."""
     own = endpoint.hosts()
     statuses = []
     for version in endpoint.versions:
         # With no observed address at all, the servers that were asked may only have been down.
         if observed and version not in observed:
             continue
-        if answer := await ask_dial_back(dht, server.port, server.certificate, version):
+        if answer := await ask_dial_back(dht, ports, certificate, version):
             is_reached, seen = answer
             kind: NatKind
             if is_reached:
@@ -102,7 +105,7 @@ async def probe(
     first = statuses[0]
     why = "a peer has dialled back"
     if not first.is_open:
-        why = f"a peer could not dial back to {first.seen}, ports {dht.port}, {server.port}"
+        why = f"a peer could not dial back to {first.seen}, ports {ports[1]}, {ports[0]}"
     hosts = tuple(dict.fromkeys(hosts))[:8]
     return Reachability(why, hosts, first.is_open, seen_open, tuple(statuses))
 

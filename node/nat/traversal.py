@@ -68,6 +68,7 @@ async def open_nat_traversal(
                 request_punch=partial(request_punch, dht),
                 scope=scope,
                 blocklist=settings.blocklist,
+                outer_port=monitor.outer_port,
             )
             await stack.enter_async_context(aclosing(hole_puncher))
             links = LinkConnector(hole_puncher)

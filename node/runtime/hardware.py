@@ -5,6 +5,7 @@ The choice of a device is kept in the environment, where children, torch and vLL
 
 import importlib.util
 import os
+import platform
 import re
 import sys
 from dataclasses import dataclass
@@ -31,12 +32,14 @@ class Card:
     """An NVIDIA GPU.
 
     `entry` is how CUDA_VISIBLE_DEVICES names it. `memory` and `free` are in bytes.
+    `capability` is its compute capability, where the driver tells it.
     """
 
     entry: str
     name: str
     memory: int
     free: int
+    capability: tuple[int, int] | None = None
 
 
 @cache
@@ -48,6 +51,11 @@ def detect_hardware() -> Hardware:
     if not cards:
         return Hardware(cores, memory, "", 0)
     return Hardware(cores, memory, cards[0].name[:64], cards[0].memory)
+
+
+def has_apple_gpu() -> bool:
+    """It shares the machine's memory, so `Hardware` counts no GPU for it."""
+    return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
 def has_compute() -> bool:
@@ -77,7 +85,8 @@ def visible_cards() -> list[Card]:
             if handle is None:
                 break  # As CUDA does, at the first entry that names no card.
             memory, free = _memory_of(handle)
-            cards.append(Card(entry, pynvml.nvmlDeviceGetName(handle), memory, free))
+            name = pynvml.nvmlDeviceGetName(handle)
+            cards.append(Card(entry, name, memory, free, _capability_of(handle)))
     except pynvml.NVMLError:
         pass  # There is no driver, or no such card.
     return cards
@@ -123,7 +132,9 @@ def used_device() -> str:
 
 
 def computes_on_gpu() -> bool:
-    """Whether the device in use is an NVIDIA GPU."""
+    """Whether the device in use is an NVIDIA GPU, or that of a Mac."""
+    if has_apple_gpu():
+        return used_device() in ("auto", "mps")
     return bool(detect_hardware().gpu) and used_device().startswith(("auto", "cuda"))
 
 
@@ -146,3 +157,11 @@ def _memory_of(handle: Any) -> tuple[int, int]:
         shared = psutil.virtual_memory()
         return shared.total, shared.available
     return memory.total, memory.free
+
+
+def _capability_of(handle: Any) -> tuple[int, int] | None:
+    try:
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    except pynvml.NVMLError:  # A part of a card, under MIG, has none of its own.
+        return None
+    return major, minor

@@ -11,6 +11,22 @@ import transformers
 
 from tests.support.devices import DEVICE
 from tests.support.models import random_model
+from tests.support.simdev import card
+
+collect_ignore = [] if card.KIND else ["simulated"]
+
+
+def pytest_runtest_setup(item):
+    only = item.get_closest_marker("only_on")
+    if only and only.args[0] != DEVICE.type:
+        pytest.skip(f"it is about {only.args[0]}")
+
+
+@pytest.fixture(autouse=True)
+def _without_hazards():
+    card.reset()
+    yield
+    assert not card.hazards
 
 
 @pytest.fixture(scope="session")

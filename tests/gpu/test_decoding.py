@@ -21,8 +21,6 @@ RAGGED = [Request(tuple(range(9, 9 + n)), tuple(range(n, n + 6))) for n in (1, 7
 # Learned positions, a window, norms of two other kinds, a cap on the scores, and a mixture.
 UNLIKE = ["gpt2", "mistral", "olmo2", "gemma3_text", "gemma2", "qwen3_moe"]
 
-on_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="only CUDA has graphs")
-
 
 def tokens_of(results):
     return [[each.tokens for each in group] for group in results]
@@ -81,7 +79,7 @@ def test_hidden_states_that_overflow_raise_and_leave_the_device_usable(folder_of
     assert_as_on_a_cpu(folder_of("qwen2"), engine.generate(RAGGED[:1], STOPPING), RAGGED[:1])
 
 
-@on_cuda
+@pytest.mark.only_on("cuda")
 @pytest.mark.parametrize("fault", ["waits", "differs"])
 def test_a_graph_that_fails_gives_way_to_the_plain_step(fault, folder_of, monkeypatch, caplog):
     forward = CudaDecoder._forward

@@ -8,7 +8,15 @@ import torch
 from node.model.loading import build_model
 from node.proof.sampling import Distributions, gumbel
 from node.proof.thresholds import CHECKS, PROFILES, limit
-from tests.support.devices import CPU, DEVICE, findings, generate, judgements, pairs
+from tests.support.devices import (
+    CPU,
+    DEVICE,
+    assert_products_are_exact,
+    findings,
+    generate,
+    judgements,
+    pairs,
+)
 from tests.support.models import random_model
 
 ROPES = [
@@ -40,10 +48,7 @@ def test_the_position_tables_have_the_bits_of_a_cpus(rope, tmp_path):
 
 
 def test_a_container_that_turns_tf32_on_changes_nothing(folder_of):
-    torch.backends.cuda.matmul.allow_tf32 = True
-    assigned = generate(build_model(folder_of("qwen2"), "fp32", DEVICE))
-    validator = build_model(folder_of("qwen2"), "fp32", CPU)
-    assert judgements(validator, assigned, "fp32") == ["accepted"] * 2
+    assert_products_are_exact(folder_of("qwen2"))
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_a_long_honest_group_is_accepted(precision, length, folder, record_prope
     assert found.judgement == "accepted", found
 
 
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="it fills the card by CUDA's own count")
+@pytest.mark.only_on("cuda")
 def test_the_engine_survives_another_program_that_fills_the_card(folder):
     model = build_model(folder, "fp16", DEVICE)
     engine = TorchEngine(model)

@@ -9,6 +9,7 @@ from node.engines.interface import Request
 from node.engines.replay import measure
 from node.engines.torch.engine import TorchEngine
 from node.model.devices import best_device
+from node.model.loading import build_model
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
 from node.protocol.run import Sampling
@@ -49,3 +50,11 @@ def findings(model, assigned, precision):
 
 def judgements(model, assigned, precision):
     return [each.judgement for each in findings(model, assigned, precision)]
+
+
+def assert_products_are_exact(folder):
+    """In fp32, after TF32 was turned on as NVIDIA's containers do. That would leave 3 digits."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    here, there = (build_model(folder, "fp32", each).lm_head for each in (DEVICE, CPU))
+    hidden = torch.randn(64, here.in_features, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(here(hidden.to(DEVICE)).cpu(), there(hidden), atol=1e-5, rtol=0)

@@ -54,12 +54,12 @@ class Worker:
     def __init__(self, folder, precision, seed=1):
         self.engine, self._rng = torch_engine(folder, precision), random.Random(seed)
 
-    def groups(self, count, size, tokens):
-        """Each after its assignment."""
+    def groups(self, count, size, tokens, prompt=0):
+        """Each after its assignment. A prompt has a few tokens more than `prompt`."""
         rng = self._rng
         requests = [
             Request(
-                tuple(rng.choices(range(128), k=rng.randint(4, 40))),
+                tuple(rng.choices(range(128), k=prompt + rng.randint(4, 40))),
                 tuple(rng.getrandbits(63) for _ in range(size)),
             )
             for _ in range(count)

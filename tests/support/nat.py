@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -30,7 +31,7 @@ ext_ifname=wan
 listening_ip=lan
 enable_natpmp=no
 enable_upnp=yes
-secure_mode=yes
+secure_mode=no
 uuid=00000000-0000-0000-0000-000000000001
 upnp_table_name=upnp
 upnp_nat_table_name=upnp
@@ -42,6 +43,13 @@ table inet upnp {
     chain postrouting_miniupnpd {}
     chain before { type nat hook prerouting priority -100; jump prerouting_miniupnpd; }
 }
+"""
+_NEIGHBOUR = """
+import miniupnpc
+router = miniupnpc.UPnP()
+router.discover()
+router.selectigd()
+router.addportmapping({port}, "TCP", "192.168.0.3", {port}, "a neighbour", "", 600)
 """
 
 
@@ -127,6 +135,11 @@ class Internet:
                 yield lambda: subprocess.check_output(rules, text=True)
             finally:
                 daemon.terminate()
+
+    def take_outer_port(self, name, port):
+        """Has another machine of this home get the port from the gateway."""
+        script = _NEIGHBOUR.format(port=port)
+        subprocess.run([*self.inside(name), sys.executable, "-c", script], check=True)
 
     def renumber(self, name, number):
         """As a provider does, with no word to anybody. Of a home, name its router."""

@@ -10,7 +10,13 @@ import pytest
 _DRIVER = r"""
 #include <stdio.h>
 #include <string.h>
-int nvmlInitWithFlags(unsigned flags) { return 0; }
+int nvmlInitWithFlags(unsigned flags) { return FAULT; }
+int nvmlSystemGetCudaDriverVersion(int *version) { *version = 12040; return 0; }
+int nvmlDeviceGetCudaComputeCapability(long card, int *major, int *minor) {
+    *major = 8;
+    *minor = 9;
+    return card == 8 ? 2 : 0;
+}
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = CARDS; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *card) {
     *card = index + 1;
@@ -30,11 +36,11 @@ int nvmlDeviceGetMemoryInfo(long card, long *memory) {
 """
 
 
-def with_cards(count, folder):
-    """The environment of a process that is to see this many cards."""
+def with_cards(count, folder, fault=0):
+    """The environment of a process that is to see this many cards, or NVML's error `fault`."""
     if not shutil.which("cc"):
         pytest.skip("building a stand-in driver needs a compiler")
     build = ["cc", "-shared", "-fPIC", f"-DCARDS={count}", "-xc", "-", "-o", "libnvidia-ml.so.1"]
-    subprocess.run(build, input=_DRIVER, text=True, cwd=folder, check=True)
+    subprocess.run([*build, f"-DFAULT={fault}"], input=_DRIVER, text=True, cwd=folder, check=True)
     inherited = {name: value for name, value in os.environ.items() if "CUDA" not in name}
     return inherited | {"LD_LIBRARY_PATH": str(folder)}

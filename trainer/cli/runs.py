@@ -10,9 +10,19 @@ from typing import Annotated, Any
 import typer
 
 from node.cli.command import JsonOption, check_hex, require_compute, run_until_stopped, takes
-from node.cli.options import AllowCodeOption, DeviceOptions, JoinOptions, PluginOption, joins
+from node.cli.options import (
+    AllowCodeOption,
+    DeviceOptions,
+    EngineOption,
+    JoinOptions,
+    PluginOption,
+    joins,
+)
+from node.engines.choice import EngineChoice, choose_engine, installed_vllm
 from node.errors import UserError
+from node.protocol.peer import Hardware
 from node.rewards.capabilities import Capabilities
+from node.runtime.hardware import detect_hardware
 from trainer.cli.torchrun import outlive_torchrun
 from trainer.config import Config, config_from, keys_in, load_table
 from trainer.learner.launch import follow_rank0
@@ -41,6 +51,7 @@ def start(
     local: Annotated[
         int, typer.Option(min=0, max=64, metavar="N", help="Workers to run on this machine.")
     ] = 0,
+    engine: EngineOption = "auto",
     continue_from: Annotated[
         str | None, typer.Option(metavar="RUN", help="Begin with the weights of this earlier run.")
     ] = None,
@@ -61,7 +72,8 @@ def start(
     require_compute("the trainer")
     outlive_torchrun()
     is_sharded = os.environ.get("WORLD_SIZE", "1") != "1"
-    engine = computing.choose_beside_ranks() if is_sharded else computing.choose()
+    place = computing.choose_beside_ranks() if is_sharded else computing.choose()
+    choice = _with_engine(place, engine)
     if os.environ.get("RANK", "0") != "0":
         follow_rank0()
     if fresh and resume:
@@ -83,7 +95,19 @@ def start(
         from trainer.run.resuming import RunOptions
 
         run = RunOptions(config, capabilities, keys_in(table), fresh, resume, continue_from)
-        run_until_stopped(run_trainer(settings, StartOptions(run, engine, local, as_json)))
+        run_until_stopped(run_trainer(settings, StartOptions(run, choice, local, as_json)))
+
+
+def _with_engine(place: EngineChoice, wanted: str) -> EngineChoice:
+    """For the local workers and the evaluation."""
+    hardware = detect_hardware() if place.device.startswith(("auto", "cuda")) else Hardware(0, 0)
+    found = choose_engine(wanted, 1, hardware, installed_vllm())
+    # Beside ranks every card is visible, and vLLM would take the first for the one that was named.
+    if found.name == "vllm" and ":" in place.device:
+        if not found.falls_back:
+            raise UserError("under torchrun, --engine vllm cannot go with a card's number")
+        return place
+    return replace(place, name=found.name, falls_back=found.falls_back)
 
 
 def _check_plugins_are_used(config: Config, capabilities: Capabilities) -> None:

@@ -1,30 +1,32 @@
 """The weights and their optimizer. Every rank has one of these, and gets the same calls."""
 
+import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
+from typing import TypeVar
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from node.model.loading import knows_attention
+from node.errors import UserError
+from node.model.devices import allows_threads
+from node.model.loading import is_out_of_memory, knows_attention
 from node.model.logprobs import LogprobModel
-from node.model.loss import Logprobs, compute_advantages, token_terms, token_weights
-from node.model.memory.footprint import enough_tokens
-from node.model.prefill import Pack, Sample, pack, samples_of
-from node.proof.logprobs import unpack_logprobs
+from node.model.loss import Logprobs, compute_advantages, token_terms
+from node.model.prefill import Pack
 from node.proof.rollouts import Group
 from node.protocol.run import Sampling
 from trainer.config import Config
 from trainer.learner import saved_state, wreckage
+from trainer.learner.errors import OutOfMemory
 from trainer.learner.ranks import Ranks
 from trainer.learner.schedule import learning_rate
 from trainer.learner.settings import loss_settings, scoring_settings
+from trainer.learner.share import Judged, Share, share_of
 from trainer.learner.writing import write_when_possible
 from trainer.model.adapter_files import write_adapted
 from trainer.model.lora_spec import LoraSpec
@@ -32,26 +34,9 @@ from trainer.model.policy_files import write_policy
 from trainer.model.precision import choose_precision
 from trainer.model.starting_model import StartingModel
 
-_FILLER = Sample((0,), (0,))
+T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class _Share:
-    """This rank's part of one update: its packs, and what goes with each sample.
-
-    `total` is the sum of the weights of every rank's tokens.
-    """
-
-    packs: list[Pack]
-    samples: list[Sample]
-    advantages: list[float]
-    weights: list[float]
-    sampler: list[torch.Tensor]
-    total: float
-
-
-#: A group, and the advantage of each of its samples.
-_Judged = tuple[Group, list[float]]
+log = logging.getLogger(__name__)
 
 
 class Learner:
@@ -82,7 +67,12 @@ class Learner:
         self._lora_spec = lora_spec
         self._policy, self._reference = _models(config, description, ranks, lora_spec)
         # A limit of 0 gives each sequence a pass of its own.
-        self._limit = self._rules.micro_batch_tokens if knows_attention(self._policy.model) else 0
+        packs = knows_attention(self._policy.model)
+        self._limit = self._usual_limit = self._rules.micro_batch_tokens if packs else 0
+        #: The tokens of the latest pass.
+        self._pass_size = 0
+        #: Whether the step in hand has begun to change the weights.
+        self._has_changed = False
         parameters = self._policy.model.named_parameters()
         self.weights = {name: each for name, each in parameters if each.requires_grad}
         self._optimizer = torch.optim.AdamW(
@@ -99,15 +89,26 @@ class Learner:
         """
         started = time.perf_counter()
         self._waited = 0.0
+        self._has_changed = False
         advantages = compute_advantages(
             [group.rewards for group in batch], self._rules.reward_scale
         )
         judged = list(zip(batch, advantages, strict=True))
         parts = [judged[start :: self._rules.updates] for start in range(self._rules.updates)]
         # The old policy is the one before this step. For the first part that is the current one.
-        with torch.no_grad():
-            old = [[self._policy(each)[0] for each in self._share(p).packs] for p in parts[1:]]
-        results = [self._update(*pair) for pair in zip(parts, [None, *old], strict=True)]
+        try:
+            old = [self._in_smaller_passes(partial(self._old_logprobs, p)) for p in parts[1:]]
+            results = [self._update(*pair) for pair in zip(parts, [None, *old], strict=True)]
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._optimizer.zero_grad()
+            is_whole = not self._has_changed and self._ranks.count == 1
+            raise (OutOfMemory if is_whole else UserError)(
+                "the learner has run out of memory; close what else uses the device, and start "
+                "again to resume, or see docs/models-and-hardware.md for settings that take less"
+            ) from error
+        self._limit = min(self._usual_limit, 2 * self._limit + 1)  # The memory may be back.
         made = [each for each in results if each]
         names = dict.fromkeys(name for each in made for name in each)
         metrics = {name: fmean(each[name] for each in made if name in each) for name in names}
@@ -124,6 +125,8 @@ class Learner:
         self._writing = self._writer.submit(
             write_when_possible, self.weights, self._ranks, self._write_files, folder
         )
+        if not allows_threads(self._ranks.device):
+            self._until_written()
 
     def flush(self) -> None:
         if self._writing:
@@ -136,13 +139,40 @@ class Learner:
     def restore(self, folder: Path) -> None:
         saved_state.load_state(self.weights, self._optimizer, folder)
 
-    def _update(
-        self, groups: Sequence[_Judged], old: list[torch.Tensor] | None
-    ) -> dict[str, float]:
-        """Empty if the update was not finite, and so was not made."""
-        rules, ranks, share = self._rules, self._ranks, self._share(groups)
+    def _in_smaller_passes(self, work: Callable[[], T]) -> T:
+        """Repeats work that runs out of memory. A rank cannot, as the others wait in its pass."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                is_one_sequence = not 0 < self._pass_size <= self._limit
+                if not is_out_of_memory(error) or is_one_sequence or self._ranks.count > 1:
+                    raise
+            self._optimizer.zero_grad()
+            self._limit = self._pass_size // 2
+            log.warning("out of memory, so trying again with passes of %d tokens", self._limit)
+
+    def _passes(self, share: Share) -> Iterator[Pack]:
+        for each in share.packs:
+            self._pass_size = each.size
+            yield each
+
+    @torch.no_grad()
+    def _old_logprobs(self, groups: Sequence[Judged]) -> dict[int, torch.Tensor]:
+        """By the number of the sample in this rank's share."""
+        found: dict[int, torch.Tensor] = {}
+        for each in self._passes(self._share(groups)):
+            found.update(zip(each.numbers, self._policy(each)[0].split(each.lengths), strict=True))
+        return found
+
+    def _accumulate(
+        self, groups: Sequence[Judged], old: dict[int, torch.Tensor] | None
+    ) -> tuple[torch.Tensor, float, wreckage.Probe]:
+        """Gives the weights their gradients. Returns the sums of the metrics, and their weight."""
+        ranks = self._ranks
+        share = self._share(groups)
         totals = torch.zeros(7, device=ranks.device)
-        for index, each in enumerate(share.packs):
+        for index, each in enumerate(self._passes(share)):
             with torch.no_grad():
                 reference = self._reference(each)[0] if self._reference else None
             new, entropy = self._policy(each)
@@ -150,7 +180,7 @@ class Learner:
                 probe = wreckage.Probe(each, share.samples, new, self._limit)
             logs = Logprobs(
                 new=new,
-                old=old[index] if old else new.detach(),
+                old=torch.cat([old[n] for n in each.numbers]) if old else new.detach(),
                 reference=new.detach() if reference is None else reference,
                 sampler=torch.cat([share.sampler[n] for n in each.numbers]).to(ranks.device),
                 lengths=each.lengths,
@@ -164,9 +194,17 @@ class Learner:
             gaps = (logs.old - logs.sampler).abs()
             counts = torch.stack((gaps.nansum(), (~gaps.isnan()).sum(), (weights > 0).sum()))
             totals += torch.cat(((metrics * weights).sum(1), counts))
+        return totals, share.total, probe
 
+    def _update(
+        self, groups: Sequence[Judged], old: dict[int, torch.Tensor] | None
+    ) -> dict[str, float]:
+        """Empty if the update was not finite, and so was not made."""
+        rules = self._rules
+        ranks = self._ranks
+        totals, weight, probe = self._in_smaller_passes(partial(self._accumulate, groups, old))
         loss, *means, gap, known, tokens = ranks.total(totals).tolist()
-        kl, mean_entropy, clipped = (each / (share.total or 1) for each in means)
+        kl, mean_entropy, clipped = (each / (weight or 1) for each in means)
         norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), rules.max_grad_norm)
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         if not (norm + loss).isfinite():
@@ -178,6 +216,7 @@ class Learner:
         self._until_written()
         self._waited += time.perf_counter() - before
         size = wreckage.norm_of(self.weights.values(), ranks)
+        self._has_changed = True
         self._decay(rate * rules.weight_decay)
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -212,37 +251,8 @@ class Learner:
             if share and weight.ndim > 1:
                 weight.mul_(1 - share)
 
-    def _share(self, groups: Sequence[_Judged]) -> _Share:
-        ranks, rules, sampling = self._ranks, self._rules, self._sampling
-        samples = samples_of(group for group, _ in groups)
-        advantages = [each for _, of_group in groups for each in of_group]
-        sampler = [each for group, _ in groups for each in _sampler_logprobs(group)]
-        lengths = [
-            0
-            if sampling and rules.mask_truncated and each.is_cut_off(sampling)
-            else len(each.tokens)
-            for group, _ in groups
-            for each in group.completions
-        ]
-        weights = token_weights(lengths, sampling.max_tokens if sampling else 0, rules.loss)
-        # Each rank takes a stretch of about as many tokens, which keeps most groups together.
-        kept = [number for number, length in enumerate(lengths) if length]
-        ends = list(accumulate(samples[n].length for n in kept))
-        stretches = zip(kept, ends, strict=True)
-        own = [n for n, end in stretches if (end - 1) * ranks.count // ends[-1] == ranks.own]
-        packs = list(pack([samples[n] for n in own], self._limit, enough_tokens(ranks.device)))
-        # Every pass is a collective, so a rank with fewer packs adds some of no weight.
-        (filler,) = pack([_FILLER], self._limit)
-        filler.numbers = [len(own)]
-        packs += [filler] * (max(1, ranks.most(len(packs))) - len(packs))
-        return _Share(
-            packs,
-            [*(samples[n] for n in own), _FILLER],
-            [*(advantages[n] for n in own), 0],
-            [*(weights[n] for n in own), 0],
-            [*(sampler[n] for n in own), torch.tensor([torch.nan])],
-            sum(weight * length for weight, length in zip(weights, lengths, strict=True)),
-        )
+    def _share(self, groups: Sequence[Judged]) -> Share:
+        return share_of(groups, self._ranks, self._rules, self._sampling, self._limit)
 
     def _write_files(self, read: Callable[[str], torch.Tensor], folder: Path) -> None:
         shapes = {name: weight.shape for name, weight in self.weights.items()}
@@ -266,11 +276,3 @@ def _models(
     starting = StartingModel(config.model, config.seed)
     build = partial(LogprobModel, description, starting.folder, settings)
     return build(learns=True), build(learns=False) if is_wanted else None
-
-
-def _sampler_logprobs(group: Group) -> Sequence[torch.Tensor]:
-    if group.logprobs:
-        whole = torch.from_numpy(unpack_logprobs(group.logprobs))
-    else:
-        whole = torch.full((group.token_count,), torch.nan)
-    return torch.split(whole, [len(each.tokens) for each in group.completions])

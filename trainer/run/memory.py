@@ -14,7 +14,7 @@ from node.engines.choice import EngineChoice
 from node.engines.torch.fitting import enough_for
 from node.errors import UserError
 from node.model.devices import best_device
-from node.model.memory.budget import container_limit, overhead
+from node.model.memory.budget import container_limit, free_on, overhead
 from node.model.memory.needs import PROCESS_MEMORY, Needs
 from node.model.memory.training import LearnerFootprint
 from node.protocol.run import Precision, Recipe
@@ -35,7 +35,8 @@ log = logging.getLogger(__name__)
 class Devices:
     """What the trainer has to train on.
 
-    `memory` is the bytes of each GPU, or else of each machine. A machine has `local` ranks.
+    `memory` is the bytes that are free on each GPU, or else those of each machine. A machine has
+    `local` ranks.
     """
 
     kind: torch.device
@@ -48,9 +49,10 @@ class Devices:
     def here() -> "Devices":
         device = device_of_rank()
         ranks, local = count_ranks()
-        if device.type == "cuda":
-            memory = torch.cuda.get_device_properties(device).total_memory
-            return Devices(device, memory, ranks, local)
+        if device.type == "mps":  # macOS makes room up to this by compressing other programs.
+            return Devices(device, torch.mps.recommended_max_memory())
+        if device.type != "cpu":
+            return Devices(device, free_on(device), ranks, local)
         limit = container_limit()
         memory = int(min(psutil.virtual_memory().total, limit))
         swap = memory if psutil.MACOS else psutil.swap_memory().total  # macOS adds it as needed.
@@ -58,7 +60,7 @@ class Devices:
 
     @property
     def are_gpus(self) -> bool:
-        return self.kind.type == "cuda"
+        return self.kind.type != "cpu"
 
     @property
     def usable(self) -> int:
@@ -68,6 +70,16 @@ class Devices:
     def sharing(self) -> int:
         """The ranks that use each."""
         return 1 if self.are_gpus else self.local
+
+    def describe(self) -> str:
+        usable = f"{self.usable / 1e9:.1f}"
+        if self.kind.type == "mps":
+            return f"a Mac that lets its GPU use {usable}"
+        return (
+            f"a GPU that has {usable} free"
+            if self.are_gpus
+            else f"a machine that can hold {usable}"
+        )
 
     def include(self, name: str) -> bool:
         """Whether a rank uses the memory of the device that --device calls so."""
@@ -130,7 +142,7 @@ class MemoryPlan:
         self.colocated = {
             name: min(size, engine.max_memory or size) for name, size in whole.items()
         }
-        graders = 0 if devices.are_gpus else memory_of_graders(work.rewards)
+        graders = 0 if kind.type == "cuda" else memory_of_graders(work.rewards)
         smallest = min(needs.whole, needs.streamed) + max(caches.values(), default=0)
         self._least_limit = overhead(kind) + graders + smallest
 
@@ -160,7 +172,9 @@ class MemoryPlan:
         return self.spare() + sum(self.colocated.values())
 
     def fewest_ranks(self) -> int | None:
-        """On devices like these."""
+        """On devices like these. A Mac's GPU is never one of several."""
+        if self._devices.kind.type == "mps":
+            return None
         counts = range(self._devices.sharing, _MOST_RANKS + 1, self._devices.sharing)
         return next((count for count in counts if self.spare(count) >= 0), None)
 
@@ -177,8 +191,7 @@ class MemoryPlan:
         listed = ", ".join(f"{size / 1e9:.1f} for {what}" for what, size in parts.items())
         text = (
             f"training {self._name!r} takes {sum(parts.values()) / 1e9:.1f} GB on "
-            f"{'a GPU' if devices.are_gpus else 'a machine'} that can hold "
-            f"{devices.usable / 1e9:.1f} ({listed}); {'; or '.join(self._advice())}"
+            f"{devices.describe()} ({listed}); {'; or '.join(self._advice())}"
         )
         peak = self._learner.peak(devices.ranks)
         needed = (peak.state + peak.reference) * devices.sharing if has_run else sum(parts.values())

@@ -17,6 +17,7 @@ from node.protocol.fields import short
 from node.protocol.run import Recipe, RunMemory, recipe_of
 from node.protocol.thresholds import Thresholds
 from node.runtime.home import Home
+from trainer.config import TINY_MODEL
 from trainer.grading import OwnerGrader, open_grader
 from trainer.run.resuming import OpenedRun, RunOptions, open_run
 from trainer.run.thresholds import PROFILED, find_thresholds
@@ -94,7 +95,7 @@ async def prepare_run(
         engines = await asyncio.to_thread(
             _choose_engines, opened, memory, engine, local_workers, preparer
         )
-        thresholds = await _thresholds_of(opened, starting_model, engine)
+        thresholds = await _thresholds_of(opened, starting_model, engine, preparer, scratch)
         lora_spec = results.lora_spec
         if lora_spec and not lora_spec.base.exists():
             await asyncio.to_thread(
@@ -123,12 +124,19 @@ def _write_start(home: Home, results: Results, preparer: "Preparer") -> None:
 
 
 async def _thresholds_of(
-    opened: OpenedRun, starting_model: str, engine: EngineChoice
+    opened: OpenedRun, model: str, engine: EngineChoice, preparer: "Preparer", scratch: Path
 ) -> Thresholds:
+    device = await asyncio.to_thread(preparer.kind_of_device, engine.device)
     name, _ = split_revision(opened.config.model)
-    config = structs.replace(opened.config, model=name if name in PROFILED else starting_model)
+    if name in PROFILED and device == "cpu":
+        model = name
+    elif model == TINY_MODEL:  # It has no folder to be calibrated from.
+        folder = scratch / "calibrated"
+        await asyncio.to_thread(preparer.write_model, model, opened.results.description, folder)
+        model = str(folder)
+    config = structs.replace(opened.config, model=model)
     prompts = [task.prompt for _, task in opened.tasks.held_out]
-    return await find_thresholds(config, opened.results, engine, prompts)
+    return await find_thresholds(config, opened.results, engine, prompts, device)
 
 
 def _choose_engines(
@@ -140,7 +148,7 @@ def _choose_engines(
 ) -> Engines:
     results = opened.results
     if results.only_generates:
-        return Engines(engine, engine, [engine] * local_workers)
+        return Engines(_for_checking(engine), engine, [engine] * local_workers)
     recipe = recipe_of(results.run)
     evaluates = bool(opened.tasks.held_out)
     has_run = results.database.exists()
@@ -151,7 +159,11 @@ def _choose_engines(
         each = shares.spare // local_workers
         needed = memory.on(shares.is_on_gpu).generating
         engine = _engine_of_worker(engine, each, needed, shares.is_on_gpu)
-    return Engines(shares.validator, shares.evaluation, [engine] * local_workers)
+    return Engines(_for_checking(shares.validator), shares.evaluation, [engine] * local_workers)
+
+
+def _for_checking(engine: EngineChoice) -> EngineChoice:
+    return replace(engine, name="torch")
 
 
 def _engine_of_worker(

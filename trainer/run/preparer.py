@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import UNSET
 
 from node.engines.choice import EngineChoice
+from node.model.devices import best_device
 from node.model.lora import plan_lora
 from node.model.memory.needs import run_memory
 from node.protocol.episodes import EPISODE_VERSION
@@ -84,6 +85,10 @@ class Preparer:
             episode_version=EPISODE_VERSION if has_episodes else UNSET,
         )
         return recipe, tasks
+
+    def kind_of_device(self, name: str) -> str:
+        """Such as cpu, cuda or mps, for what the user gave to --device."""
+        return best_device(name).type
 
     def node_memory(self, description: Path, recipe: Recipe) -> RunMemory:
         return run_memory(description, recipe)

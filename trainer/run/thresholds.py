@@ -25,7 +25,7 @@ from node.runtime.stored import read_or_set_aside
 from trainer.config import TINY_MODEL, Config
 from trainer.state.results import Results
 
-#: The models that the built-in profiles were measured on.
+#: The models that the built-in profiles were measured on, on a CPU.
 PROFILED = (TINY_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct")
 _FILE = "thresholds.json"
 # A quarter of one of the paper's steps, and only at a run's first start.
@@ -35,37 +35,48 @@ log = logging.getLogger(__name__)
 
 
 class _StoredThresholds(msgspec.Struct):
+    """`devices` are the kinds of device on which they were measured."""
+
     thresholds: Thresholds
+    devices: tuple[str, ...] = ("cpu",)
     version: int = 1
 
 
 async def find_thresholds(
-    config: Config, results: Results, engine: EngineChoice, prompts: Sequence[tuple[int, ...]]
+    config: Config,
+    results: Results,
+    engine: EngineChoice,
+    prompts: Sequence[tuple[int, ...]],
+    device: str,
 ) -> Thresholds:
     """The thresholds for a run. Call it before the learner takes the device.
 
-    `prompts` are some of the run's, if it has any.
+    `prompts` are some of the run's, if it has any. `device` is the kind that `engine` computes on.
     """
     recipe = recipe_of(results.run)
     found = config.verification.thresholds
     sampling = recipe.sampling
     if found is None:
         found = at_temperature(PROFILES[recipe.precision], sampling.temperature)
-        if config.model not in PROFILED:
+        stored = read_or_set_aside(results.folder / _FILE, _StoredThresholds)
+        is_profiled = config.model in PROFILED and device == "cpu"
+        if not is_profiled and not (stored and device in stored.devices):
             own = await _calibrated(config, results, engine, prompts)
-            if own:  # One machine shows less noise than two between them, so it never narrows them.
-                found = widest(found, own)
+            stored = _store(results, stored, own, device) if own else stored
+        if stored:  # One machine shows less noise than two between them, so it never narrows them.
+            found = widest(found, stored.thresholds)
     settings = parse_json(read_limited(results.description / "config.json", 16 * MiB))
     return replace_field(found, mixture=True) if is_mixture(settings) else found
 
 
 async def _calibrated(
-    config: Config, results: Results, engine: EngineChoice, prompts: Sequence[tuple[int, ...]]
+    config: Config,
+    results: Results,
+    engine: EngineChoice,
+    prompts: Sequence[tuple[int, ...]],
+    device: str,
 ) -> Thresholds | None:
-    path = results.folder / _FILE
     recipe = recipe_of(results.run)
-    if stored := read_or_set_aside(path, _StoredThresholds):
-        return stored.thresholds
     precision = recipe.precision
     sampling = recipe.sampling
     log.info("measuring how the model rounds in %s, for up to about %g s", precision, _SECONDS)
@@ -93,7 +104,17 @@ async def _calibrated(
             failure,
         )
         return None
-    found = suggest(sample)
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(_StoredThresholds(found))))
-    log.info("calibrated on %d tokens; see %s", sum(tokens for _, tokens in sample.honest), path)
-    return found
+    tokens = sum(tokens for _, tokens in sample.honest)
+    log.info("calibrated on %d tokens; see %s", tokens, results.folder / _FILE)
+    return suggest(sample)
+
+
+def _store(
+    results: Results, earlier: _StoredThresholds | None, own: Thresholds, device: str
+) -> _StoredThresholds:
+    """A run that has moved to another kind of device keeps room for its earlier members."""
+    stored = _StoredThresholds(own, (device,))
+    if earlier:
+        stored = _StoredThresholds(widest(earlier.thresholds, own), (*earlier.devices, device))
+    write_atomically(results.folder / _FILE, msgspec.json.format(msgspec.json.encode(stored)))
+    return stored

@@ -9,9 +9,11 @@ from functools import cache
 
 import torch
 
+from node.engines.batch_size import bucket_of
 from node.model.loading import is_out_of_memory
 
-#: From a batch's state, which it advances in place, to the drawn tokens and their hidden states.
+#: From a batch's state, which has a column for each row and is advanced in place, to the drawn
+#: tokens and their hidden states.
 Step = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 # Of the hidden states' norm. The same kernels should agree to the bit, and a wrong read gives 1.
@@ -37,16 +39,17 @@ class StepGraphs:
     compared. If the capture or the comparison fails, all later steps run plainly.
     """
 
-    def __init__(self, is_wanted: bool = True) -> None:
-        self.is_in_use = is_wanted
-        self._graphs: dict[torch.Size, _Graph] = {}
+    def __init__(self) -> None:
+        self.is_in_use = True
+        self.forget()
 
     def forget(self) -> None:
         """Call it when a tensor that the step reads has moved."""
-        self._graphs = {}
+        self._graphs: dict[torch.Size, _Graph] = {}
+        self._too_large: set[torch.Size] = set()
 
     def run(self, step: Step, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self.is_in_use:
+        if not self.is_in_use or state.shape in self._too_large:
             return step(state)
         graph = self._graphs.get(state.shape)
         if graph is None:
@@ -75,8 +78,12 @@ class StepGraphs:
                 plain = step(state)
             self._graphs[state.shape] = self._capture(step, before.clone())
         except RuntimeError as error:
-            if is_out_of_memory(error):
+            # A smaller batch with a graph is faster than this one without.
+            if is_out_of_memory(error) and state.shape[1] > bucket_of(1):
                 raise
+            if is_out_of_memory(error):
+                self._too_large.add(state.shape)
+                return step(state.copy_(before))
             self._give_up(str(error).partition("\n")[0])
             return step(state.copy_(before))
         return plain

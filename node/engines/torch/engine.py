@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from node.engines.batch_size import most_samples
+from node.engines.batch_size import bucket_of, most_samples
 from node.engines.interface import Engine, Request, Turn
 from node.engines.threads import leave_busy_cores_alone
 from node.engines.torch.branches import Branch
@@ -121,7 +121,7 @@ class TorchEngine(Engine):
         try:
             with self._prepacked.in_use():
                 hidden = self._decode(resumed, entering)
-                drawn = iter(self._draw(branches, logits_of(self.model, hidden)))
+                drawn = iter(self._draw(branches, hidden))
             states = _on_host(hidden).split(1)
         except (RuntimeError, MemoryError) as error:
             return self._survive(error, [*running[:ahead], *branches])
@@ -240,15 +240,21 @@ class TorchEngine(Engine):
             return PagedDecoder(self.model, page)
         return LibraryDecoder(self.model)
 
-    def _draw(self, branches: list[Branch], logits: torch.Tensor) -> list[int]:
+    def _draw(self, branches: list[Branch], hidden: torch.Tensor) -> list[int]:
         """A token for each sample of each branch."""
         draws = [
             (row, branch.request.seeds[sample], len(branch.tokens))
             for row, branch in enumerate(branches)
             for sample in branch.samples
         ]
-        rows, seeds, positions = send(draws, logits.device).T
-        return draw_tokens(logits, self._sampling.temperature, seeds, positions, rows).tolist()
+        count = len(draws)
+        if not hidden.is_cpu:  # MPS compiles for each shape.
+            hidden = torch.nn.functional.pad(hidden, (0, 0, 0, bucket_of(count) - len(hidden)))
+            draws += draws[:1] * (len(hidden) - count)
+        rows, seeds, positions = send(draws, hidden.device).T
+        logits = logits_of(self.model, hidden)
+        tokens = draw_tokens(logits, self._sampling.temperature, seeds, positions, rows)
+        return tokens.tolist()[:count]
 
     def _end(self, branch: Branch) -> None:
         self._prover.add(branch.close_chunk())

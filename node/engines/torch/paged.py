@@ -13,6 +13,7 @@ from functools import lru_cache
 import torch
 from transformers import PreTrainedModel
 
+from node.engines.batch_size import bucket_of
 from node.engines.torch.pages import KvPages
 from node.engines.torch.rows import RowDecoder
 from node.model.attention import Rule
@@ -20,6 +21,8 @@ from node.model.loading import hidden_states
 from node.model.memory.needs import cache_type
 
 _PROMPT_PAGE = 64
+# The holder of the page to which the rows write that only fill a batch up.
+_SCRATCH = -1
 # A CPU's matrix product is slow with this few rows, and a weighted sum of rows is twice as fast.
 _FEW_QUERIES = 8
 # Powers of two are faster than those of e.
@@ -66,13 +69,17 @@ class PagedDecoder(RowDecoder):
         dtype = cache_type(model.dtype, model.device)
         self._prompts = KvPages(_PROMPT_PAGE, dtype, model.device)
         self._added = KvPages(page, dtype, model.device)
+        self._is_on_cpu = model.device.type == "cpu"
         super().__init__(model, self._prompts, self._added)
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> torch.Tensor:
         self.follow(parents)
         self._rows = rows = [row.longer(1) for row in self._rows]
-        self._added.reserve({row.added: row.added_length for row in rows})
-        write = self._added.writer((r.added, r.added_length - 1, r.added_length) for r in rows)
+        spans = [(row.added, row.added_length - 1, row.added_length) for row in rows]
+        fillers = self._batch_size() - len(rows)
+        spans += [(_SCRATCH, 0, 1)] * fillers
+        self._added.reserve({holder: stop for holder, _, stop in spans})
+        write = self._added.writer(spans)
         readings = (self._read_prompts(), self._read_added())
 
         def attention(
@@ -83,16 +90,24 @@ class PagedDecoder(RowDecoder):
             output = _attend(rule, queries, readings)
             return output.to(value.dtype).flatten(1, 2).transpose(0, 1)[None]
 
-        positions = self._tensor([row.length - 1 for row in rows])
-        return hidden_states(self._model, self._tensor(tokens), positions, attention)
+        positions = self._tensor([row.length - 1 for row in rows] + [0] * fillers)
+        inputs = self._tensor([*tokens, *[0] * fillers])
+        return hidden_states(self._model, inputs, positions, attention)[: len(rows)]
+
+    def _batch_size(self) -> int:
+        """On a GPU, rows that read nothing fill the batch up to one of a few sizes."""
+        return len(self._rows) if self._is_on_cpu else bucket_of(len(self._rows))
 
     def _read_prompts(self) -> _Reading:
         width = max(Counter(row.prompt for row in self._rows).values())
+        if not self._is_on_cpu:
+            width = 1 << (width - 1).bit_length()
+        nobody = self._batch_size()
         readers: dict[int, list[int]] = {}
         for number, row in enumerate(self._rows):
             readers.setdefault(row.prompt, []).append(number)
         for each in readers.values():
-            each += [len(self._rows)] * (width - len(each))
+            each += [nobody] * (width - len(each))
         return self._read(self._prompts, readers, [(0, row.prompt_length) for row in self._rows])
 
     def _read_added(self) -> _Reading:
@@ -107,13 +122,15 @@ class PagedDecoder(RowDecoder):
         `readers` has the rows of each holder, and `ranges` each row's positions there.
         """
         order = {holder: number for number, holder in enumerate(readers)}
-        nobody = [len(self._rows)] * len(next(iter(readers.values())))
+        size = self._batch_size()
+        nobody = [size] * len(next(iter(readers.values())))
         unused = [(len(order), 0)] * (pages.span - len(pages.places))
         held = [(order.get(holder, len(order)), place) for holder, place in pages.places]
         holder, place = self._tensor(held + unused).T
-        rows = self._tensor([*readers.values(), nobody])[holder]
+        rows = self._tensor([*readers.values(), *[nobody] * (size + 1 - len(readers))])[holder]
         facts = [(*each, row.length) for each, row in zip(ranges, self._rows, strict=True)]
-        start, stop, length = self._tensor([*facts, (0, 0, 0)])[rows, None].unbind(3)
+        facts += [(0, 0, 0)] * (size + 1 - len(facts))
+        start, stop, length = self._tensor(facts)[rows, None].unbind(3)
         offsets = place[:, None, None] * pages.size + torch.arange(pages.size, device=rows.device)
         positions = start + offsets
         return _Reading(pages, rows, torch.where(positions < stop, length - 1 - positions, -1))
@@ -139,7 +156,7 @@ def _attend(rule: Rule, queries: torch.Tensor, readings: Sequence[_Reading]) -> 
         scores.append(reading.masked(own, scale * _BITS_A_NAT, rule.window))
         best = scores[-1].amax(2)
         top.scatter_reduce_(0, readers[:, None].expand_as(best), best, "amax")
-    total = torch.zeros_like(top)
+    total = torch.full_like(top, torch.finfo(torch.float32).tiny)  # A row may read nothing.
     output = torch.zeros_like(queries, dtype=torch.float32)
     for readers, (_, values), own in zip(heads, stored, scores, strict=True):
         weights = own.sub_(top.index_select(0, readers)[..., None]).exp2_()

@@ -25,8 +25,9 @@ class KvPages:
 
     @property
     def span(self) -> int:
-        """The pages that are read: a few more than are held, since MPS compiles for each shape."""
-        stride = 1 << max(0, len(self.places).bit_length() - 5)
+        """The pages that are read: more than are held, since MPS compiles for each shape."""
+        kept_bits = 5 if self._device.type == "cpu" else 3
+        stride = 1 << max(0, len(self.places).bit_length() - kept_bits)
         return -(-len(self.places) // stride) * stride
 
     def reserve(self, lengths: Mapping[int, int]) -> None:

@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedModel
 
 from node.model.attention import Rule, attend_in_line, with_all_heads
-from node.model.devices import send
+from node.model.devices import count_new_shapes, send
 from node.model.loading import hidden_states
 from node.model.prefix_tree import TREE_TOKENS, grow_trees, pack_trees, paths_in, run_trees
 
@@ -125,6 +125,7 @@ class RowDecoder:
         return torch.cat(last)
 
     def _extend(self, old: list[Row], sequences: Sequence[tuple[int, ...]]) -> torch.Tensor:
+        count_new_shapes(self._model.device)
         prompts, added = self._caches
         sizes = list(map(len, sequences))
         rows = [row.longer(size) for row, size in zip(old, sizes, strict=True)]

@@ -3,6 +3,7 @@
 Each turn of an episode is a request of its own, which finds the earlier ones in the prefix cache.
 """
 
+import hashlib
 import json
 import os
 from contextlib import nullcontext
@@ -25,9 +26,8 @@ from node.model.loading import DTYPES, empty_model, safe_settings
 from node.proof.rollouts import Completion
 from node.protocol.observations import Observation, interleaved
 from node.protocol.run import Precision, Sampling
+from node.runtime.files import write_atomically
 from node.runtime.hardware import visible_cards
-from node.runtime.model_files import has_adapter
-from node.runtime.scratch import ScratchFolder
 from node.runtime.watchdog import patiently
 
 # These are read as vLLM is imported. The first two hold, whatever the user has set.
@@ -51,6 +51,10 @@ _CPU_DEFAULTS = {
     "VLLM_TARGET_DEVICE": "cpu",
 }
 _AS_MUCH_AS_FITS = -1
+
+
+class VllmRefused(UserError):
+    """vLLM cannot start with this model, or in this much memory."""
 
 
 @dataclass
@@ -89,6 +93,7 @@ class VllmEngine(Engine):
         choice = choice or EngineChoice("vllm")
         self.llm = _start(folder, precision, longest, choice, options)
         self.llm.collective_rpc("intellect_install")
+        self.llm.collective_rpc("intellect_remake_position_tables")
         self._config = self.llm.llm_engine.vllm_config
         # With several devices the hook runs in vLLM's own processes, whose reports nobody reads.
         self._stepping = patiently if choice.tensor_parallel > 1 else nullcontext
@@ -100,8 +105,7 @@ class VllmEngine(Engine):
         self._turns: list[Turn] = []
         self._whole: list[int] = []
         self._precision = precision
-        if has_adapter(folder):
-            self.load(folder)
+        self.load(folder)
 
     @patiently()
     def load(self, folder: Path) -> None:
@@ -253,26 +257,36 @@ def _start(
     context = getattr(AutoConfig.for_model(**settings), "max_position_embeddings", None)
     settings["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[settings["model_type"]]]
     settings["head_dtype"] = "float32" if precision == "fp16" else "model"
-    with ScratchFolder() as config:
-        (config / "config.json").write_text(json.dumps(settings))
-        try:
-            from vllm import LLM
+    try:
+        from vllm import LLM
 
-            return LLM(
-                str(folder),
-                hf_config_path=str(config),
-                dtype=DTYPES[precision],
-                # Its own loader would take an adapter's tensors for the model's.
-                load_format="dummy" if has_adapter(folder) else "safetensors",
-                generation_config="vllm",
-                skip_tokenizer_init=True,
-                # `filter` and `eval` allow any prompt. The whole context seldom fits a card.
-                max_model_len=_AS_MUCH_AS_FITS if longest == context else longest,
-                tensor_parallel_size=choice.tensor_parallel,
-                worker_extension_cls="node.engines.vllm.worker.Extension",
-                use_tqdm_on_load=False,
-                **({"enforce_eager": on_cpu} | _rounding(precision) | memory | options),
-            )
-        except (ImportError, ValueError) as error:  # Trying again would not help.
-            cause = " ".join(str(error).split())[:600]
-            raise UserError(f"vLLM cannot start ({cause}); --engine torch does without") from error
+        return LLM(
+            str(_description_of(settings)),
+            dtype=DTYPES[precision],
+            load_format="dummy",  # `load` brings the weights, those of the first policy too.
+            generation_config="vllm",
+            skip_tokenizer_init=True,
+            # `filter` and `eval` allow any prompt. The whole context seldom fits a card.
+            max_model_len=_AS_MUCH_AS_FITS if longest == context else longest,
+            tensor_parallel_size=choice.tensor_parallel,
+            worker_extension_cls="node.engines.vllm.worker.Extension",
+            use_tqdm_on_load=False,
+            **({"enforce_eager": on_cpu} | _rounding(precision) | memory | options),
+        )
+    except (ImportError, ValueError) as error:  # Trying again would not help.
+        cause = " ".join(str(error).split())[:600]
+        raise VllmRefused(f"vLLM cannot start ({cause})") from error
+
+
+def _description_of(settings: dict[str, Any]) -> Path:
+    """A folder with only these settings, whose path is the same for every policy and every start.
+
+    A model's path is in the key of vLLM's cache of compiled code, and compiling takes minutes.
+    """
+    from vllm.envs import VLLM_CACHE_ROOT
+
+    text = json.dumps(settings, sort_keys=True).encode()
+    folder = Path(VLLM_CACHE_ROOT, "intellect-node", hashlib.sha256(text).hexdigest()[:16])
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / "config.json", text)
+    return folder

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from node.engines.choice import EngineChoice
+from node.engines.vllm.logits import DRAW_MEMORY
 from node.errors import UserError
 from node.model.loading import safe_settings
 from node.model.memory.needs import PROCESS_MEMORY
@@ -22,7 +23,7 @@ TESTED = frozenset(
     | {"qwen2", "qwen3", "qwen3_moe", "smollm3"}
 )
 _NO_FP16 = ("gemma2", "gemma3_text", "glm4")
-# The rest is for what vLLM does not count: CUDA's own, the draws, and other programs' growth.
+# The rest is for what vLLM does not count: CUDA's own, and other programs' growth.
 _SHARE_OF_FREE = 0.9
 _CPU_CACHE = 2 * GiB
 
@@ -69,7 +70,7 @@ def memory_on_gpus(choice: EngineChoice, cards: Sequence[Card]) -> dict[str, Any
             f"--gpu-share asks for {share:.0%} of {fullest.name}, and {free:.0%} is free; "
             "lower it, or stop what else uses the card"
         )
-    return {"gpu_memory_utilization": share}
+    return {"gpu_memory_utilization": share - DRAW_MEMORY / fullest.memory}
 
 
 def memory_on_cpu(choice: EngineChoice, weights: int) -> dict[str, Any]:

@@ -10,7 +10,11 @@ from dataclasses import dataclass
 import torch
 
 from node.proof.recorder import Recorder
-from node.proof.sampling import Distributions
+from node.proof.sampling import draw_tokens
+
+_LOGITS_AT_ONCE = 1 << 24
+#: The bytes that the draws take, which the engine does not know of: four copies in fp32.
+DRAW_MEMORY = 16 * _LOGITS_AT_ONCE
 
 #: A sample's name and its tokens so far, the prompt's included. None if the logits are not used.
 Row = tuple[str, int] | None
@@ -74,6 +78,18 @@ class SeededLogitsProcessor:
         if self._recorder:
             self._recorder.add([(number, at) for *_, at, number in draws], hidden[indices])
         if self._temperature:
-            tokens = Distributions(logits, self._temperature).draw(indices, seeds, positions)
+            tokens = torch.cat(
+                [
+                    draw_tokens(
+                        logits[indices[part]], self._temperature, seeds[part], positions[part]
+                    )
+                    for part in _slices(len(draws), logits.shape[1])
+                ]
+            )
             # So would assigning a Python number, which is copied to the device.
             logits[indices, tokens] = logits.new_full((), torch.inf)
+
+
+def _slices(rows: int, vocabulary: int) -> list[slice]:
+    size = max(1, _LOGITS_AT_ONCE // vocabulary)
+    return [slice(start, start + size) for start in range(0, rows, size)]

@@ -1,7 +1,4 @@
-"""What runs inside each of vLLM's workers. This file alone knows the model runners' insides.
-
-vLLM takes its V2 runner wherever it has Triton, as on a GPU, and otherwise the older V1.
-"""
+"""What runs inside each of vLLM's workers. This file alone knows its model runner's insides."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,14 +7,17 @@ from typing import Any
 import torch
 
 from node.engines.vllm.logits import Row, SeededLogitsProcessor, SeededSequence
+from node.model.devices import ExactPowers, pin_numerics
 from node.model.loading import empty_model
 from node.model.weights import merged_tensors
 from node.protocol.run import Precision
-from node.runtime.model_files import has_adapter
 from node.runtime.watchdog import report_progress
 
 #: The rows of the logits that are being computed.
 Rows = Callable[[], list[Row]]
+
+# Each worker imports this before it captures its graphs, and calls nothing of ours until after.
+pin_numerics()
 
 
 class Extension:
@@ -27,13 +27,11 @@ class Extension:
     model_runner: Any
     rank: int
     reload_weights: Callable[..., None]
-    use_v2_model_runner: bool
 
     def intellect_install(self) -> None:
         processor = SeededLogitsProcessor(proves=self.rank == 0)
         self._intellect_processor = processor
-        rows_of = _rows_of_v2 if self.use_v2_model_runner else _rows_of_v1
-        rows = rows_of(self.model_runner)
+        rows = _rows_of(self.model_runner)
         model = self.model_runner.get_model()
         stock = model.compute_logits
 
@@ -56,31 +54,23 @@ class Extension:
 
     def intellect_load(self, folder: str, precision: Precision) -> None:
         path = Path(folder)
-        if has_adapter(path):
-            outline = empty_model(path, precision, torch.device("meta"))
-            self.reload_weights(weights_iterator=merged_tensors(outline, path, self.device))
-        else:
-            self.reload_weights(weights_path=folder)
+        outline = empty_model(path, precision, torch.device("meta"))
+        self.reload_weights(weights_iterator=merged_tensors(outline, path, self.device))
+        model = self.model_runner.get_model()
         # On a CPU the head is packed into a copy, which a tied head's reload leaves as it was.
-        if head := getattr(self.model_runner.get_model(), "lm_head", None):
+        if head := getattr(model, "lm_head", None):
             head.quant_method.process_weights_after_loading(head)
 
-
-def _rows_of_v1(runner: Any) -> Rows:
-    def rows() -> list[Row]:
-        lengths = runner.optimistic_seq_lens_cpu.numpy()
-        # A row is discarded while its prompt, or what was preempted, is still being prefilled.
-        discarded = runner.discard_request_mask.np
-        return [
-            None if discarded[row] else (name, int(lengths[row]))
-            for row, name in enumerate(runner.input_batch.req_ids)
-        ]
-
-    return rows
+    def intellect_remake_position_tables(self) -> None:
+        """vLLM makes them on the device. A validator's come from the CPU, with other last bits."""
+        for module in self.model_runner.get_model().modules():
+            if hasattr(module, "cos_sin_cache") and hasattr(module, "_compute_cos_sin_cache"):
+                with torch.device("cpu"), ExactPowers():
+                    module.cos_sin_cache.copy_(module._compute_cos_sin_cache())
 
 
-def _rows_of_v2(runner: Any) -> Rows:
-    """This runner keeps no batch, so they are noted as `sample` is given one."""
+def _rows_of(runner: Any) -> Rows:
+    """The runner keeps no batch, so they are noted as `sample` is given one."""
     stock = runner.sample
     noted: list[Row] = []
 

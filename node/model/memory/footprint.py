@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from transformers import PreTrainedModel
 
-from node.model.attention import BLOCK_SCORES
+from node.model.attention import BLOCK_SCORES, makes_scores
 from node.model.loading import knows_attention, layers_of
 from node.model.prefix_tree import TREE_TOKENS
 from node.protocol.fields import KiB
@@ -93,7 +93,7 @@ class Footprint:
             kept=weights - sum(each.nbytes for each in streamed),
             state=config.hidden_size * size,
             layer_token=max(_computed(layer, config, size) for layer in layers_of(model)),
-            attention=_pairs(model, config),
+            attention=_pairs(model, config, device),
             logits=logits_at_once(device) * _BYTES_A_SCORE,
         )
 
@@ -121,16 +121,16 @@ class Footprint:
         return max(layers * self.layer + self.working(tokens), self.end + self.scoring(tokens))
 
 
-def _pairs(model: PreTrainedModel, config: Any) -> Pairs:
+def _pairs(model: PreTrainedModel, config: Any, device: torch.device) -> Pairs:
     """A fused kernel keeps nothing for a pair. Windows need masks, and caps need the scores."""
     heads = getattr(config, "num_attention_heads", 0)
     slides = any(getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
     if knows_attention(model):
-        is_capped = bool(getattr(config, "attn_logit_softcapping", None))
-        in_blocks = 2 * BLOCK_SCORES // heads * (slides or is_capped)
-        scores = _BYTES_A_SCORE * (heads if is_capped else 1)
+        has_scores = bool(getattr(config, "attn_logit_softcapping", None)) or makes_scores(device)
+        in_blocks = 2 * BLOCK_SCORES // heads if slides or has_scores else 0
+        scores = _BYTES_A_SCORE * (heads if has_scores else 1)
         return Pairs(0, scores, max(TREE_TOKENS**2, in_blocks))
-    if model.config._attn_implementation == "eager" and heads:
+    if heads and (model.config._attn_implementation == "eager" or makes_scores(device)):
         return Pairs(model.dtype.itemsize * (1 + slides), _BYTES_A_SCORE * heads)
     return Pairs(1, _BYTES_A_SCORE // 2) if slides else Pairs()
 

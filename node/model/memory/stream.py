@@ -11,7 +11,7 @@ OpenMP threads and its own heap.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ import torch
 from transformers import PreTrainedModel
 
 from node.model.conversions import tensors_of
+from node.model.devices import allows_threads
 from node.model.memory.budget import MemoryBudget
 from node.model.memory.footprint import Footprint, stages_of, streamable
 from node.model.weights import load_weights
@@ -149,6 +150,8 @@ class Stream:
             torch.accelerator.synchronize(device)  # The last layer may still be using that memory.
         reading = self._reader.submit(self._read, self._folder, set(missing))
         self._held |= dict.fromkeys(missing, reading)
+        if not allows_threads(device):
+            wait([reading])
         return None
 
     def _read(self, folder: Path, names: set[str]) -> None:

@@ -150,3 +150,11 @@ def test_doctor_fails_only_if_it_is_strict(tmp_path):
     strict = commands.run(*arguments, "--strict")
     assert (commands.run(*arguments).returncode, strict.returncode) == (0, 1)
     assert "these checks failed:" in strict.stderr
+
+
+@pytest.mark.slow
+def test_doctor_measures_the_engine(commands):
+    checks = commands.json("node", "doctor", "--home", "home", "--measure")
+    found = {each["check"]: each for each in checks}
+    assert "tokens a second" in found["speed"]["detail"]
+    assert found["output"]["ok"], found["output"]

@@ -226,8 +226,9 @@ async def test_a_node_that_has_met_the_public_dials_only_its_own_private_bootstr
 
 async def test_a_dial_back_must_find_the_askers_own_certificate(swarm, loopback):
     server, node = (await loopback.node()).server, swarm[1][1]
-    assert await ask_dial_back(node, server.port, server.certificate) == (True, "127.0.0.1")
-    assert await ask_dial_back(node, server.port, "0" * 64) == (False, "127.0.0.1")
+    ports = (server.port, node.port)
+    assert await ask_dial_back(node, ports, server.certificate) == (True, "127.0.0.1")
+    assert await ask_dial_back(node, ports, "0" * 64) == (False, "127.0.0.1")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The real commands behind nftables routers, in network namespaces that lead nowhere else."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -86,14 +87,15 @@ def test_an_owner_at_home_needs_only_a_bootstrap_and_upnp_opens_a_symmetric_rout
             homes.publish("owner")
             files = noise(3 << 20)
             homes.add(0, files)
-            mapped = homes.fetch("mapped", "--upnp")
+            internet.take_outer_port("mapped", 4601)
+            mapped = homes.fetch("mapped", "--upnp", "--https-port", 4601)
             homes.until_logged(["mapped"], "the router forwards")
             assert rules().count("dnat ip to 192.168.0.2") == 2
             fetches = [mapped, homes.fetch("friend"), homes.fetch("open")]
             assert [each.wait(90) for each in fetches] == [0] * 3
             assert all(homes.fetched(name) == files for name in ("mapped", "friend", "open"))
             assert "serving peers, who will see the address 11.0.0.5" in commands.log("mapped")
-            assert "dnat ip to" not in rules()
+            assert re.findall(r"dnat ip to (\S+)", rules()) == ["192.168.0.3:4601"]
 
             homes.fetch("open", step=1)  # To tell a symmetric router takes a second public peer.
             homes.until_logged(["open"], "waiting for step 1")

@@ -1,6 +1,8 @@
 """A kernel for every op, which checks the device's rules, is counted, and runs the CPU's."""
 
 import threading
+import time
+from contextlib import contextmanager
 
 import torch
 
@@ -130,12 +132,24 @@ class _Kernel:
         return value
 
 
+@contextmanager
+def other_threads_slowed():
+    """Each kernel of another thread takes so long that one of this thread's would meet it."""
+    card.state.prompt_thread = threading.get_ident()
+    try:
+        yield
+    finally:
+        card.state.prompt_thread = None
+
+
 def _alone(compute, arguments, options):
     thread = threading.get_ident()
     _threads_inside.add(thread)
     try:
         if KIND == "mps" and len(_threads_inside) > 1:  # It aborts: pytorch issue 197805.
             card.hazard("two threads use mps at once")
+        if card.state.prompt_thread not in (None, thread):
+            time.sleep(0.01)
         return compute(*arguments, **options)
     finally:
         _threads_inside.discard(thread)

@@ -127,6 +127,7 @@ KERNELS = {
     "mm.dtype": _into_fp32,
     "bmm.dtype": _into_fp32,
     "histc": lambda values, *a, **k: torch.histc(values.float(), *a, **k).to(values.dtype),
+    "_softmax": lambda x, dim, widens: (x.float() if widens else x).softmax(dim),
     "pow.Scalar": _power_of_a_number,
     "_fused_rms_norm": _fused_rms_norm,
 }

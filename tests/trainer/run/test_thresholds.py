@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -25,7 +26,7 @@ def starting(tmp_path, folder, precision="fp32", **changes):
     with Home(tmp_path / "home") as home:
         results = create_results(home, Run("test", "0" * 64, recipe), 0, folder)
     config = replace(tiny_config(), **{"model": str(folder)} | changes)
-    return lambda: find_thresholds(config, results, EngineChoice(), [(1, 2, 3)])
+    return lambda on="cpu": find_thresholds(config, results, EngineChoice(), [(1, 2, 3)], on)
 
 
 async def test_another_model_widens_the_profile_once_and_a_resumed_run_keeps_that(tmp_path):
@@ -53,6 +54,15 @@ async def test_what_one_machine_finds_never_narrows_the_profile(tmp_path):
 async def test_a_model_that_the_profiles_were_made_for_is_not_calibrated(tmp_path, tiny, model):
     assert await starting(tmp_path, tiny.description, model=model)() == PROFILES["fp32"]
     assert not any(tmp_path.rglob("thresholds.json"))
+
+
+async def test_what_was_measured_on_a_cpu_does_not_serve_for_a_gpu(tmp_path):
+    start = starting(tmp_path, whole_model("llama", tmp_path / "model"))
+    (results,) = tmp_path.glob("home/results/*")
+    stored = {"version": 1, "thresholds": msgspec.to_builtins(PROFILES["fp16"])}
+    (results / "thresholds.json").write_text(json.dumps(stored))
+    assert widest(await start("cuda"), PROFILES["fp16"]) == await start("cuda")
+    assert json.loads((results / "thresholds.json").read_text())["devices"] == ["cpu", "cuda"]
 
 
 async def test_given_thresholds_stand_but_cannot_make_routing_slash(tmp_path):

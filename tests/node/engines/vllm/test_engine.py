@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+import intellect_node
 from node.engines.interface import Request
 from node.engines.replay import measure
 from node.engines.vllm.engine import VllmEngine
@@ -21,7 +22,7 @@ from tests.support.models import random_model
 pytestmark = pytest.mark.vllm
 
 REQUEST = Request(tuple(range(9, 29)), (1, 2, 3))
-# vLLM's kernels take no head of under 32.
+# vLLM takes no head of under 32.
 HEADS = {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
 
 
@@ -44,7 +45,7 @@ def test_greedy_text_is_that_of_transformers_and_a_group_is_accepted(architectur
 @pytest.mark.parametrize(
     ("precision", "eager"), [*((each, True) for each in PROFILES), ("bf16", False)]
 )
-def test_long_groups_are_accepted_under_thresholds_that_torch_calibrated(
+def test_late_tokens_are_accepted_under_thresholds_that_torch_calibrated(
     precision, eager, tmp_path
 ):
     """On a GPU, vLLM compiles the model."""
@@ -53,7 +54,31 @@ def test_long_groups_are_accepted_under_thresholds_that_torch_calibrated(
     worker = Worker(folder, precision)
     with Child(partial(VllmEngine, enforce_eager=eager), folder, precision, 8192) as child:
         worker.engine.generate = child.remote.generate
-        shapes = ((4, 125), (16, 2000), (1, 8000))
+        # Triton's interpreter takes too long to draw 8,000 tokens, so a prompt leads up to them.
+        shapes = ((4, 125, 0), (4, 125, 2000), (1, 125, 7800))
         assigned = [group for shape in shapes for group in worker.groups(1, *shape)]
     found = [judge(*each, thresholds) for each in worker.statistics(assigned)]
     assert [each.judgement for each in found] == ["accepted"] * 3, found
+
+
+@pytest.mark.timeout(900)
+def test_a_run_from_python_generates_and_evaluates_with_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    config = {
+        "model": str(whole_model("llama", tmp_path / "model", width=128, **HEADS)),
+        "steps": 2,
+        "tasks": {"held_out": 2},
+        "sampling": {"group_size": 4, "max_tokens": 4},
+        "training": {"groups_per_step": 2, "warmup_steps": 0},
+    }
+
+    def length(completions, **_):
+        return [float(sum(text.encode())) for text in completions]
+
+    tasks = [f"Say {n}." for n in range(20)]
+    result = intellect_node.train(
+        config, [length], 1, tmp_path / "home", tasks=tasks, engine="vllm"
+    )
+    assert (len(result.history), bool(result.held_out)) == (2, True)
+    # Every start and every policy has had one path, which is in the key of the compiled code.
+    assert len([*(tmp_path / "cache" / "intellect-node").iterdir()]) == 1

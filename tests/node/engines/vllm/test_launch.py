@@ -2,6 +2,7 @@ import pytest
 
 from node.engines.choice import EngineChoice
 from node.engines.vllm.launch import memory_on_cpu, memory_on_gpus, uses_vllm
+from node.engines.vllm.logits import DRAW_MEMORY
 from node.errors import UserError
 from node.protocol.fields import GiB
 from node.runtime.hardware import Card
@@ -24,7 +25,7 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_thet
 )
 def test_vllm_takes_what_is_free_and_allowed(cards, asked, share):
     found = memory_on_gpus(EngineChoice("vllm", **asked), cards)
-    assert found == {"gpu_memory_utilization": pytest.approx(share)}
+    assert found == {"gpu_memory_utilization": pytest.approx(share - DRAW_MEMORY / (80 * GiB))}
 
 
 def test_memory_that_is_not_there_is_refused():
