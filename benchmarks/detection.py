@@ -1,11 +1,12 @@
 """False alarms on honest groups, and the detection rate of each cheat, on SmolLM2-135M.
 
-    .venv-vllm/bin/python benchmarks/detection.py honest fp32     # after `make test-vllm`
+    .venv/bin/python benchmarks/detection.py honest fp32 --engines torch
     .venv/bin/python benchmarks/detection.py cheats bf16
 
 `honest --seed 0` is what the profiles were calibrated on; other seeds test them. Samples are drawn
-by both engines in batches of several shapes, and checked on torch in other batches. The torch
+by each engine in batches of several shapes, and checked on torch in other batches. The torch
 engine draws on one thread and is checked on two, and the reverse; vLLM fixes the process at two.
+For vLLM it needs a build with real kernels, which that of `make test-vllm` is not.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """The torch engine's speed beside vLLM and `transformers.generate`, and what its proofs cost.
 
-    .venv-vllm/bin/python benchmarks/generation.py TRAIN.jsonl   # after `make test-vllm`
+    PYTHONPATH=. python benchmarks/generation.py TRAIN.jsonl
+
+It needs an environment with a build of vLLM for this device. That of `make test-vllm` will not do,
+since its kernels are stand-ins. `--peers transformers` does without.
 
 TRAIN.jsonl is GSM8K's training file. Each side makes groups of 8 answers of 256 tokens with
 SmolLM2-135M-Instruct, in a process of its own, and the sides take turns. No answer ends early.
@@ -83,11 +86,18 @@ def transformers(folder, precision):
 
 @cache
 def vllm(folder, precision, eager=True):
-    from node.engines.vllm.engine import VllmEngine
+    import torch
 
-    # It rounds as it likes, and its own requests pass our hook by.
-    llm = VllmEngine(folder, precision, 1024, enforce_eager=eager, compilation_config=None).llm
-    from vllm import SamplingParams
+    from node.engines.vllm.engine import set_environment
+    from node.model.loading import DTYPES
+
+    on_cpu = not torch.accelerator.is_available()
+    set_environment(on_cpu)
+    from vllm import LLM, SamplingParams
+
+    memory = {"kv_cache_memory_bytes": 2 << 30} if on_cpu else {"gpu_memory_utilization": 0.3}
+    options = {"max_model_len": 1024, "enforce_eager": eager, "skip_tokenizer_init": True}
+    llm = LLM(str(folder), dtype=DTYPES[precision], **options, **memory)
 
     def generate(prompts, tokens):
         llm.reset_prefix_cache()

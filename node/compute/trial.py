@@ -7,6 +7,7 @@ import random
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -38,12 +39,12 @@ class Load:
     """What is generated: samples of a model with the shapes of a published one."""
 
     model: str
-    settings: dict[str, int | str]
+    settings: dict[str, Any]
     precision: Precision
     samples: int
 
 
-_SMOLLM2: dict[str, int | str] = {
+_SMOLLM2: dict[str, Any] = {
     "model_type": "llama",
     "vocab_size": 49152,
     "hidden_size": 576,
@@ -52,7 +53,7 @@ _SMOLLM2: dict[str, int | str] = {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
 }
-_QWEN: dict[str, int | str] = {
+_QWEN: dict[str, Any] = {
     "model_type": "qwen2",
     "vocab_size": 151936,
     "hidden_size": 896,

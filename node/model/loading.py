@@ -228,7 +228,11 @@ class _KnownBody:
     def __init__(self, body: torch.nn.Module, hidden: torch.Tensor) -> None:
         self._body = body
         self.last_hidden_state = hidden
-        self.decoder = self
+
+    @property
+    def decoder(self) -> "_KnownBody":
+        """As an attribute it would be a cycle, which keeps the hidden states alive."""
+        return self
 
     def __call__(self, *_: object, **options: object) -> "_KnownBody":
         return self

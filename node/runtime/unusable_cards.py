@@ -37,8 +37,8 @@ def why_card_is_unusable() -> str | None:
             pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
         ):
             return None
-        cause = _DRIVER_FAULTS.get(error.value, f"{error}; see what nvidia-smi says")
-        return f"NVIDIA's driver does not answer: {cause}"
+        fault = _DRIVER_FAULTS.get(error.value, f"{error}; see what nvidia-smi says")
+        return f"NVIDIA's driver does not answer: {fault}"
     cards = visible_cards()
     torch = importlib.util.find_spec("torch")
     if not (cards and torch and torch.origin):

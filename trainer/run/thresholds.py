@@ -70,11 +70,7 @@ async def find_thresholds(
 
 
 async def _calibrated(
-    config: Config,
-    results: Results,
-    engine: EngineChoice,
-    prompts: Sequence[tuple[int, ...]],
-    device: str,
+    config: Config, results: Results, engine: EngineChoice, prompts: Sequence[tuple[int, ...]]
 ) -> Thresholds | None:
     recipe = recipe_of(results.run)
     precision = recipe.precision

@@ -77,16 +77,15 @@ class StepGraphs:
             with _without_waits():
                 plain = step(state)
             self._graphs[state.shape] = self._capture(step, before.clone())
+            return plain
         except RuntimeError as error:
-            # A smaller batch with a graph is faster than this one without.
-            if is_out_of_memory(error) and state.shape[1] > bucket_of(1):
-                raise
-            if is_out_of_memory(error):
+            if not is_out_of_memory(error):
+                self._give_up(str(error).partition("\n")[0])
+            elif state.shape[1] > bucket_of(1):
+                raise  # A smaller batch with a graph is faster than this one without.
+            else:
                 self._too_large.add(state.shape)
-                return step(state.copy_(before))
-            self._give_up(str(error).partition("\n")[0])
-            return step(state.copy_(before))
-        return plain
+        return step(state.copy_(before))
 
     def _capture(self, step: Step, state: torch.Tensor) -> _Graph:
         torch.cuda.empty_cache()  # While it captures, the allocator cannot give idle blocks back.

@@ -34,7 +34,7 @@ class CacheRoom:
         #: The most samples that are decoded at once. On a GPU their logits take much of the memory.
         self.samples = MAX_SAMPLES
         if model.device.type != "cpu":
-            vocabulary = model.get_input_embeddings().weight.shape[0]
+            vocabulary = int(model.config.get_text_config(decoder=True).vocab_size)
             fitting = int(size * _LOGITS_SHARE) // (vocabulary * _BYTES_A_LOGIT)
             self.samples = min(MAX_SAMPLES, max(_FEWEST_SAMPLES, fitting))
         #: The share of `max_tokens` that the samples of recent requests have taken.

@@ -242,11 +242,16 @@ def _rounding(precision: Precision) -> dict[str, Any]:
     }
 
 
+def set_environment(on_cpu: bool) -> None:
+    """Call it before vLLM is imported."""
+    os.environ |= _DEFAULTS | (_CPU_DEFAULTS if on_cpu else {}) | dict(os.environ) | _REQUIRED
+
+
 def _start(
     folder: Path, precision: Precision, longest: int, choice: EngineChoice, options: dict[str, Any]
 ) -> Any:
     on_cpu = not torch.accelerator.is_available()
-    os.environ |= _DEFAULTS | (_CPU_DEFAULTS if on_cpu else {}) | dict(os.environ) | _REQUIRED
+    set_environment(on_cpu)
     if on_cpu:
         weights = empty_model(folder, precision, torch.device("meta")).parameters()
         memory = memory_on_cpu(choice, sum(each.nbytes for each in weights))

@@ -68,10 +68,13 @@ def test_the_engine_loses_nothing_and_its_room_grows_back(folder_of, leave):
     usual = engine._room.tokens
     leave(2_500_000)
     before = counter("allocated").value
+    rooms = []
+    advance = engine.advance
+    engine.advance = lambda: rooms.append(engine._room.tokens) or advance()
     made = engine.generate(requests, sampling)
     assert counter("allocated").value == before
     assert [[each.tokens for each in group] for group in made] == expected
-    assert engine._room.tokens < usual
+    assert min(rooms) <= usual / 2
     leave(None)
     engine.generate([Request((9,), (n,)) for n in range(40)], Sampling(1, 1, 1.0))
     assert engine._room.tokens == usual
