@@ -7,12 +7,14 @@ the hundreds, beside which a 16-bit score would lose the part that tells one tok
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from node.model.devices import lacks_bf16
 from node.runtime.watchdog import report_progress
@@ -58,7 +60,26 @@ def _attend(
     return attention(rule, query, key, value).transpose(1, 2), None
 
 
+def _attend_as_the_library(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *more: Any,
+    **named: Any,
+) -> tuple[torch.Tensor, None]:
+    """For the other architectures. The library would leave shared heads to torch, as they are.
+
+    Only FlashAttention takes those. Where that cannot run, CUDA would make all the scores.
+    """
+    if query.is_cuda and (value.dtype == torch.float32 or lacks_bf16(query.device)):
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+        query, key, value = with_all_heads(query, key, value)
+    return sdpa_attention_forward(module, query, key, value, *more, **named)
+
+
 AttentionInterface.register(ATTENTION, _attend)
+AttentionInterface.register("sdpa", _attend_as_the_library)
 
 
 def makes_scores(device: torch.device) -> bool:

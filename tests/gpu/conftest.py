@@ -55,7 +55,8 @@ def pytest_terminal_summary(terminalreporter, config):
     for outcome in ("passed", "failed", "error", "skipped"):
         for report in terminalreporter.stats.get(outcome, ()):
             outcomes[report.nodeid.partition("::")[0]][outcome] += 1
-            figures += getattr(report, "user_properties", ())
+            if getattr(report, "when", None) == "call":
+                figures += report.user_properties
     counts = [
         (name, ", ".join(f"{count} {outcome}" for outcome, count in counted.items()))
         for name, counted in sorted(outcomes.items())

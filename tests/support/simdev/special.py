@@ -30,7 +30,7 @@ def attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
     is_grouped = enable_gqa and (attn_mask is not None or query.dtype == torch.float32)
-    if is_grouped or _lacks(query.dtype):
+    if (KIND == "cuda" and is_grouped) or _lacks(query.dtype):
         card.hazard("quadratic attention")
     return _ATEN._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale
