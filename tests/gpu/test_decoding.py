@@ -1,6 +1,7 @@
 """The torch engine draws on a device what it draws on a CPU, however it is pressed."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ def assert_as_on_a_cpu(folder, results, requests=RAGGED, sampling=STOPPING):
 def test_samples_that_end_apart_are_those_of_a_cpu(architecture, folder_of, caplog):
     engine = TorchEngine(build_model(folder_of(architecture), "fp32", DEVICE))
     assert_as_on_a_cpu(folder_of(architecture), engine.generate(RAGGED, STOPPING))
+    assert "fused attention" not in caplog.text
     # The experts' kernel waits for the device, which a graph cannot do.
     assert "CUDA graph" not in caplog.text or architecture in ("mixtral", "qwen3_moe")
 
@@ -95,3 +97,29 @@ def test_a_graph_that_fails_gives_way_to_the_plain_step(fault, folder_of, monkey
     engine = TorchEngine(build_model(folder_of("qwen2"), "fp32", DEVICE))
     assert_as_on_a_cpu(folder_of("qwen2"), engine.generate(RAGGED[:1], STOPPING), RAGGED[:1])
     assert caplog.text.count("decoding without a CUDA graph") == 1
+
+
+@pytest.mark.only_on("cuda")
+def test_a_fused_attention_that_has_changed_is_found_and_left_alone(folder_of, monkeypatch, caplog):
+    kernel = torch.ops.aten._efficient_attention_forward
+
+    def in_bits(*arguments, **options):
+        outputs, masses, *rest = kernel(*arguments, **options)
+        return outputs, masses / math.log(2), *rest
+
+    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", in_bits)
+    engine = TorchEngine(build_model(folder_of("qwen2"), "fp32", DEVICE))
+    assert_as_on_a_cpu(folder_of("qwen2"), engine.generate(RAGGED[:1], STOPPING), RAGGED[:1])
+    assert "decoding without torch's fused attention" in caplog.text
+
+
+@pytest.mark.only_on("cuda")
+def test_a_child_that_only_replays_graphs_is_not_taken_for_hung(folder_of, monkeypatch):
+    engine = TorchEngine(build_model(folder_of("qwen2"), "fp32", DEVICE))
+    engine.add(0, RAGGED[0], Sampling(6, 99, 1.0))
+    for _ in range(2):
+        engine.advance()
+    reports = []
+    monkeypatch.setattr("node.engines.torch.cuda.report_progress", lambda: reports.append(1))
+    engine.advance()
+    assert reports

@@ -5,6 +5,7 @@ end, and only then does the host read the results. A step's shapes depend on not
 of rows, which is rounded up to one of a few buckets, and each bucket's step is a CUDA graph.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from node.engines.torch.branches import Branch
 from node.engines.torch.cuda_graphs import StepGraphs
 from node.engines.torch.rows import RowDecoder
 from node.engines.torch.segments import SCRATCH, KvSegments
-from node.engines.torch.split_attention import ALIGNMENT, Contexts, Splits
+from node.engines.torch.split_attention import Contexts, Splits, kernel_problem
 from node.model.attention import Rule
 from node.model.devices import send
 from node.model.loading import hidden_states, knows_attention, logits_of
@@ -24,10 +25,13 @@ from node.model.memory.needs import cache_type, head_width
 from node.model.memory.stream import stream_of
 from node.proof.sampling import draw_tokens
 from node.protocol.run import Sampling
+from node.runtime.watchdog import report_progress
 
 #: The steps between two looks by the host. A row that ends idles for half of them, on average.
 STEPS_AT_ONCE = 8
 _NO_TOKEN = -1
+
+log = logging.getLogger(__name__)
 
 
 class Draws(NamedTuple):
@@ -51,14 +55,17 @@ def decodes_on_cuda(model: PreTrainedModel) -> bool:
     Its kernel has no cap on scores and no twin for AMD's cards, and a graph needs weights that
     stay in place.
     """
-    return (
-        model.device.type == "cuda"
-        and not torch.version.hip
-        and knows_attention(model)
-        and not getattr(model.config, "attn_logit_softcapping", None)
-        and head_width(model.config) % ALIGNMENT == 0
-        and not stream_of(model)
-    )
+    config = model.config
+    if model.device.type != "cuda" or torch.version.hip or not knows_attention(model):
+        return False
+    if getattr(config, "attn_logit_softcapping", None) or stream_of(model):
+        return False
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    dtype = cache_type(model.dtype, model.device)
+    if problem := kernel_problem(heads, kv_heads, head_width(config), dtype, model.device):
+        log.warning("decoding without torch's fused attention, which is slower: %s", problem)
+    return not problem
 
 
 class CudaDecoder(RowDecoder):
@@ -88,6 +95,7 @@ class CudaDecoder(RowDecoder):
 
         With them come the hidden states that they were drawn from, as `[rows, steps, width]`.
         """
+        report_progress()  # A graph runs none of the hooks that would.
         steps = min(STEPS_AT_ONCE, max(each.left for each in draws))
         self._cache.reserve({row.added: row.added_length + steps for row in self._rows})
         if self._captured_size != self._cache.size:

@@ -15,8 +15,8 @@ _FEWEST_SPLITS = 2
 _MOST_SPLITS = 32
 # The kernel reads this many tokens at a time.
 _TILE = 128
-#: It needs a head's width to be a multiple of this.
-ALIGNMENT = 8
+# Of the output's norm. Rounding to bf16 gives 0.004, and a wrong read about 1.
+_TOLERANCE = 0.03
 
 
 @dataclass(frozen=True)
@@ -83,3 +83,29 @@ class Splits:
         joined = (outputs.view_as(queries) * weights.mT[..., None]).sum(1)
         result = query.new_empty(rows, kv_heads, sharers, width).copy_(joined.transpose(1, 2))
         return result.flatten(1, 2)
+
+
+def kernel_problem(
+    heads: int, kv_heads: int, width: int, dtype: torch.dtype, device: torch.device
+) -> str | None:
+    """Why the kernel cannot serve heads of this shape on this device, if it cannot.
+
+    It is tried against plain attention, since torch does not promise that it stays as it is.
+    """
+    generator = torch.Generator().manual_seed(0)
+    cache = torch.randn(2, 400, kv_heads, width, generator=generator).to(dtype)
+    query = torch.randn(2, heads, width, generator=generator).to(dtype)
+    contexts = Contexts(*torch.tensor([(390, 390), (9, 3), (5, 5), (305, 6)], device=device))
+    seen = ([*range(390, 395), *range(9, 309)], [*range(390, 395), 3])
+    try:
+        splits = Splits(contexts, None, heads, kv_heads)
+        outputs = splits.attend(query.to(device), cache.to(device), width**-0.5).cpu()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    for output, own, places in zip(outputs, query, seen, strict=True):
+        keys, values = cache[:, places].transpose(1, 2).float()
+        scores = own.float().unflatten(0, (kv_heads, -1)) @ keys.mT * width**-0.5
+        expected = (scores.softmax(2) @ values).flatten(0, 1)
+        if not (output - expected).norm() <= _TOLERANCE * expected.norm():
+            return "its result differs from plain attention's"
+    return None
