@@ -12,13 +12,16 @@ import torch
 
 def register():
     from vllm import _cpu_ops
-    from vllm.model_executor.custom_op import CustomOp
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
-    CustomOp.dispatch_forward = lambda op, *_, **__: op.forward_native
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = _store
     _cpu_ops.cpu_attention_with_kv_cache = _attend
+    _cpu_ops.cpu_prepack_moe_weight = lambda weight, isa: weight
+    _cpu_ops.cpu_fused_moe = _mix_experts
+    from vllm.model_executor.custom_op import CustomOp  # Last, since it may import those by name.
+
+    CustomOp.dispatch_forward = lambda op, *_, **__: op.forward_native
 
 
 def _store(key, value, key_cache, value_cache, slots, *_, **__):
@@ -59,3 +62,9 @@ def _attend(
         is_seen = (behind >= 0) & (behind < (sliding_window if sliding_window > 0 else length))
         weights = scores.masked_fill(~is_seen, -torch.inf).softmax(3)
         output[start:stop] = (weights @ values).flatten(0, 1).transpose(0, 1)
+
+
+def _mix_experts(output, hidden, gate_and_up, down, _bias, _down_bias, shares, chosen, *_, **__):
+    gate, up = torch.einsum("ti,tkoi->tko", hidden, gate_and_up[chosen]).chunk(2, 2)
+    each = torch.einsum("tki,tkoi->tko", torch.nn.functional.silu(gate) * up, down[chosen])
+    output.copy_((each * shares[..., None]).sum(1))
