@@ -52,7 +52,9 @@ def test_late_tokens_are_accepted_under_thresholds_that_torch_calibrated(
     folder = whole_model("qwen2", tmp_path, large_key_biases, width=128)
     thresholds = calibrated(folder, precision)
     worker = Worker(folder, precision)
-    with Child(partial(VllmEngine, enforce_eager=eager), folder, precision, 8192) as child:
+    # Its warm-up would compile the runner's Triton kernels, which are only interpreted here.
+    start = partial(VllmEngine, enforce_eager=eager, kernel_config={"enable_jit_warmup": False})
+    with Child(start, folder, precision, 8192) as child:
         worker.engine.generate = child.remote.generate
         # Triton's interpreter takes too long to draw 8,000 tokens, so a prompt leads up to them.
         shapes = ((4, 125, 0), (4, 125, 2000), (1, 125, 7800))
