@@ -8,12 +8,18 @@ from node.network import Network
 from node.protocol.peer import Hardware
 from node.protocol.run import Recipe, Run, RunMemory
 from node.rewards.capabilities import Capabilities
-from node.runtime.hardware import detect_hardware, has_compute
+from node.runtime.hardware import computes_on_gpu, detect_hardware, has_apple_gpu, has_compute
+
+# Metal allows at least this share. The exact limit is known only to torch, in the engine.
+_METAL_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
 class Machine:
-    """A node's machine. Checkpoints may take `disk` bytes, and `devices` GPUs share a model."""
+    """A node's machine. Checkpoints may take `disk` bytes, and `devices` GPUs share a model.
+
+    With `uses_apple_gpu`, a model gets only a part of the machine's memory.
+    """
 
     hardware: Hardware
     disk: int
@@ -22,6 +28,7 @@ class Machine:
     graders: tuple[str, ...]
     devices: int = 1
     max_memory: int | None = None
+    uses_apple_gpu: bool = False
 
 
 def machine_of(
@@ -39,6 +46,7 @@ def machine_of(
         graders=capabilities.graders,
         devices=engine.tensor_parallel,
         max_memory=engine.max_memory,
+        uses_apple_gpu=has_apple_gpu() and computes_on_gpu(),
     )
 
 
@@ -77,6 +85,8 @@ def why_not_generate(memory: RunMemory, machine: Machine) -> str | None:
 def _lack(work: str, needed: int, machine: Machine, devices: int) -> str | None:
     hardware = machine.hardware
     has, whose = hardware.gpu_memory or hardware.memory, f"{hardware.gpu or 'this machine'} has"
+    if machine.uses_apple_gpu:
+        has, whose = int(has * _METAL_SHARE), "this Mac lets its GPU use"
     if machine.max_memory and machine.max_memory < has:
         has, whose = machine.max_memory, "--max-memory allows"
     has *= devices if hardware.gpu_memory else 1

@@ -17,6 +17,7 @@ from node.model.devices import best_device
 from node.model.memory.budget import container_limit, free_on, overhead
 from node.model.memory.needs import PROCESS_MEMORY, Needs
 from node.model.memory.training import LearnerFootprint
+from node.protocol.fields import MiB
 from node.protocol.run import Precision, Recipe
 from node.rewards.grading import memory_of_graders
 from trainer.config import PROPOSED_RANK, Config, LoraConfig
@@ -27,6 +28,8 @@ VALIDATOR, EVALUATION = "the own validator", "the evaluation"
 # The rest of a GPU is lost between the allocator's blocks.
 _USABLE = 0.95
 _MOST_RANKS = 1024
+# Another process may start this much larger than the one that plans.
+_LARGER_PROCESS = 256 * MiB
 
 log = logging.getLogger(__name__)
 
@@ -137,12 +140,15 @@ class MemoryPlan:
             for name, is_there in is_present.items()
             if is_there and devices.include(engine.device)
         }
-        whole = {name: PROCESS_MEMORY + needs.whole + cache for name, cache in caches.items()}
+        graders = 0 if kind.type == "cuda" else memory_of_graders(work.rewards)
+        process = PROCESS_MEMORY
+        if kind.type == "mps":  # Each is held to its share, which there covers its libraries too.
+            process = overhead(kind) + graders + _LARGER_PROCESS
+        whole = {name: process + needs.whole + cache for name, cache in caches.items()}
         #: What each co-located process takes of the device.
         self.colocated = {
             name: min(size, engine.max_memory or size) for name, size in whole.items()
         }
-        graders = 0 if kind.type == "cuda" else memory_of_graders(work.rewards)
         smallest = min(needs.whole, needs.streamed) + max(caches.values(), default=0)
         self._least_limit = overhead(kind) + graders + smallest
 

@@ -78,7 +78,5 @@ def head_width(config: PreTrainedConfig) -> int:
 
 
 def _key_width(config: PreTrainedConfig) -> int:
-    heads = getattr(config, "num_key_value_heads", None) or getattr(
-        config, "num_attention_heads", 1
-    )
-    return int(heads) * head_width(config)
+    heads = getattr(config, "num_attention_heads", 1)
+    return int(getattr(config, "num_key_value_heads", None) or heads) * head_width(config)

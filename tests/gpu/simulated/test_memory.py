@@ -10,11 +10,14 @@ from msgspec.structs import replace as replace_field
 from node.engines.choice import EngineChoice
 from node.engines.interface import Request
 from node.engines.torch.engine import TorchEngine
+from node.engines.torch.fitting import fit_engine
 from node.errors import UserError
 from node.model.loading import build_model
+from node.model.memory.budget import MemoryBudget
 from node.model.memory.training import LearnerFootprint
 from node.proof.rollouts import Completion, Group
 from node.protocol.run import Sampling
+from node.rewards.grading import memory_of_graders
 from tests.support.devices import CPU, DEVICE
 from tests.support.models import random_model
 from tests.support.outlines import outline
@@ -24,7 +27,7 @@ from tests.support.tiny import tiny_config
 from trainer.learner.errors import OutOfMemory
 from trainer.learner.learner import Learner
 from trainer.learner.settings import training_load
-from trainer.run.memory import Devices, MemoryPlan, Workload
+from trainer.run.memory import VALIDATOR, Devices, MemoryPlan, Workload
 
 
 @pytest.fixture
@@ -126,6 +129,19 @@ def test_a_mac_is_planned_by_metals_limit_and_is_not_sent_to_torchrun(tmp_path, 
     with pytest.raises(UserError, match=r"a Mac that lets its GPU use 11\.4") as refusal:
         plan_for("Qwen/Qwen3-4B", tmp_path).check()
     assert "ranks" not in str(refusal.value)
+
+
+def test_the_own_validator_can_start_within_the_share_that_it_is_given(tmp_path):
+    random_model("qwen2", tmp_path)
+    config = replace_field(tiny_config(), model=str(tmp_path))
+    work = Workload("fp16", 100, 1000, ["math"])
+    plan = MemoryPlan(tmp_path, config, work, Devices.here(), EngineChoice(), False)
+    limit = plan.choice_of(VALIDATOR, shares_spare=False).max_memory
+    budget = MemoryBudget(DEVICE, limit, memory_of_graders(work.rewards))
+    try:
+        assert type(fit_engine(tmp_path, "fp16", budget, 1100, generates=False)) is TorchEngine
+    finally:
+        card.state.fraction = 1.0
 
 
 @pytest.mark.only_on("mps")

@@ -44,6 +44,14 @@ def test_a_machine_too_small_to_generate_validates():
     )
 
 
+def test_a_mac_counts_only_the_memory_that_its_gpu_may_use():
+    memory = replace_field(MEMORY, cpu=RoleMemory(14 * 10**9, 4 * 10**9))
+    machine = replace(H100, hardware=Hardware(8, 16 * GiB), reachable=False)
+    assert choose_roles(RUN, memory, machine, ())[0] == ("inference",)
+    roles, why = choose_roles(RUN, memory, replace(machine, uses_apple_gpu=True), ())
+    assert (roles, "this Mac lets its GPU use 11.5" in why) == (("validator",), True)
+
+
 def test_max_memory_counts_as_the_size_of_the_device():
     roles, why = choose_roles(RUN, MEMORY, replace(H100, max_memory=20 * 10**9), ("validator",))
     assert (roles, "and --max-memory allows 20.0" in why) == (("validator",), True)
