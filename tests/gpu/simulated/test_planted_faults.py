@@ -60,7 +60,7 @@ def turning_positions(folder, scratch):
 def publishing(folder, scratch):
     ((_, group),) = generate(build_model(folder, "fp32", CPU), REQUESTS[:1], SHORT)
     learner = Adapted(folder, scratch, optimizer_steps=1).learner
-    with kernels.other_threads_slowed():
+    with kernels.slowed():
         learner.publish(scratch / "policy")
         learner.train([replace(group, rewards=(1.0, 0.0, 0.0, 0.5))])
     learner.flush()
@@ -72,7 +72,7 @@ def streaming(folder, scratch):
     )
     stream.load(folder)
     assigned = generate(build_model(folder, "fp32", CPU), REQUESTS[:1], SHORT)
-    with kernels.other_threads_slowed():
+    with kernels.slowed():
         assert judgements(stream.model, assigned, "fp32") == ["accepted"]
 
 

@@ -26,8 +26,7 @@ state = SimpleNamespace(
     #: The bytes that other programs hold.
     taken=int(float(os.environ.get("SIMDEV_TAKEN_GB", 0)) * 1e9),
     refuses_waits=False,
-    #: If set, the only thread whose kernels are not slowed.
-    prompt_thread=None,
+    is_slowed=False,
     #: The graph that is being captured.
     capturing=None,
 )

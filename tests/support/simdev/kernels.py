@@ -133,13 +133,13 @@ class _Kernel:
 
 
 @contextmanager
-def other_threads_slowed():
-    """Each kernel of another thread takes so long that one of this thread's would meet it."""
-    card.state.prompt_thread = threading.get_ident()
+def slowed():
+    """Each kernel sleeps a little, so that the kernels of two busy threads are sure to meet."""
+    card.state.is_slowed = True
     try:
         yield
     finally:
-        card.state.prompt_thread = None
+        card.state.is_slowed = False
 
 
 def _alone(compute, arguments, options):
@@ -148,8 +148,8 @@ def _alone(compute, arguments, options):
     try:
         if KIND == "mps" and len(_threads_inside) > 1:  # It aborts: pytorch issue 197805.
             card.hazard("two threads use mps at once")
-        if card.state.prompt_thread not in (None, thread):
-            time.sleep(0.01)
+        if card.state.is_slowed:
+            time.sleep(0.001)
         return compute(*arguments, **options)
     finally:
         _threads_inside.discard(thread)
