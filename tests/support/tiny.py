@@ -10,7 +10,6 @@ from node.protocol.fields import Blob
 from node.protocol.run import Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
 from node.rewards.grading import Graders
-from sim.cheats.workers import LeaseByLease
 from trainer.config import config_from
 
 
@@ -63,6 +62,8 @@ class Tiny:
 
     def file_from(self, generator, work):
         """What a worker with this generator submits."""
+        from sim.cheats.workers import LeaseByLease  # `make test-gpu` does without the network.
+
         if isinstance(generator, LeaseByLease):
             return write_groups(generator.fill(self.folder, work))
         return write_groups(generator.make_groups(self.folder, work, self.sampling))

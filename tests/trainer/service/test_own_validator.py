@@ -31,6 +31,7 @@ def health(url):
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(900)
 def test_a_hung_child_shows_is_replaced_and_costs_no_worker_anything(commands):
     # A step is as quick as a group here, so with the usual limit one may go stale with no hang.
     config = EVALUATED.replace("training = {", "training = { max_staleness = 16,")

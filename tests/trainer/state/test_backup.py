@@ -25,6 +25,7 @@ def steps_in(lines):
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(900)
 def test_a_backup_resumes_the_run_and_a_worker_that_stayed_up_carries_on(commands):
     (commands.folder / "run.toml").write_text(ENDLESS)
     joining = commands.bootstrap()
@@ -38,7 +39,7 @@ def test_a_backup_resumes_the_run_and_a_worker_that_stayed_up_carries_on(command
         return commands.run("node", "ledger", "--home", home, "--json").stdout
 
     trainer, first, lines = start_trainer()
-    wait_for(lambda: len(steps_in(lines)) >= 3)
+    wait_for(lambda: len(steps_in(lines)) >= 3, 180)
     trainer.terminate()
     assert trainer.wait() == 0
     run_from_the_manual(commands, "tar -c")
