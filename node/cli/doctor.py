@@ -42,7 +42,7 @@ from node.runtime.unusable_cards import why_card_is_unusable
 from node.settings import Settings
 
 #: Prints a check by its name, whether it has passed, and what was found.
-Report = Callable[[str, bool, str], None]
+ReportCheck = Callable[[str, bool, str], None]
 
 
 @joins
@@ -140,7 +140,7 @@ def _hardware() -> str:
     return f"{hardware.cores} cores, {hardware.memory / GiB:.0f} GiB, {gpu}"
 
 
-def _check_engine(report: Report) -> EngineChoice | None:
+def _check_engine(report: ReportCheck) -> EngineChoice | None:
     if not has_compute():
         report("engine", False, "it can only relay; to generate, install intellect-node[compute]")
         return None
@@ -149,7 +149,7 @@ def _check_engine(report: Report) -> EngineChoice | None:
     return replace(choice, device=used_device())
 
 
-def _measure(choice: EngineChoice, home: Path, report: Report) -> None:
+def _measure(choice: EngineChoice, home: Path, report: ReportCheck) -> None:
     try:
         with (
             ScratchFolder(home if home.is_dir() else None) as folder,

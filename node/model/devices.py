@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
+from node.errors import cause_of
 from node.runtime.hardware import visible_cards
 
 _POWERS = (torch.exp, torch.pow, torch.Tensor.pow, torch.Tensor.__pow__, torch.Tensor.__rpow__)
@@ -41,7 +42,7 @@ def _tell_why_not_cuda() -> None:
             log.warning(
                 "computing on the CPU, since torch cannot use the %s (%s); restart the machine",
                 cards[0].name,
-                str(error).partition("\n")[0],
+                cause_of(error).partition("\n")[0],
             )
 
 

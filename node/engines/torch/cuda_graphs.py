@@ -10,6 +10,7 @@ from functools import cache
 import torch
 
 from node.engines.batch_size import bucket_of
+from node.errors import cause_of
 from node.model.loading import is_out_of_memory
 
 #: From a batch's state, which has a column for each row and is advanced in place, to the drawn
@@ -80,7 +81,7 @@ class StepGraphs:
             return plain
         except RuntimeError as error:
             if not is_out_of_memory(error):
-                self._give_up(str(error).partition("\n")[0])
+                self._give_up(cause_of(error).partition("\n")[0])
             elif state.shape[1] > bucket_of(1):
                 raise  # A smaller batch with a graph is faster than this one without.
             else:

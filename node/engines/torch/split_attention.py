@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from node.errors import cause_of
+
 # The kernel gives a block of threads to each head of each split. This many fill any GPU.
 _BLOCKS = 1024
 _FEWEST_SPLITS = 2
@@ -101,7 +103,7 @@ def kernel_problem(
         splits = Splits(contexts, None, heads, kv_heads)
         outputs = splits.attend(query.to(device), cache.to(device), width**-0.5).cpu()
     except RuntimeError as error:
-        return str(error).partition("\n")[0]
+        return cause_of(error).partition("\n")[0]
     for output, own, places in zip(outputs, query, seen, strict=True):
         keys, values = cache[:, places].transpose(1, 2).float()
         scores = own.float().unflatten(0, (kv_heads, -1)) @ keys.mT * width**-0.5
