@@ -65,6 +65,9 @@ class ReachabilityMonitor:
     async def test(self, has_moved: bool = False) -> None:
         observed = await self._observe()
         found = await self._find(observed)
+        if found and self._has_other_ports():
+            # A record has one port, and the router's is of no use at this machine's own addresses.
+            found = found.without(self.settings.endpoint.hosts())
         self._place = self._place_of(observed)
         known = self.reachability
         # A line that is full can fail a dial-back, so a node withdraws only after a second one.
@@ -117,6 +120,9 @@ class ReachabilityMonitor:
         await self._renew_mapping()
         await self._dht.start_afresh(self.settings.bootstraps)
         await self.test(has_moved=True)
+
+    def _has_other_ports(self) -> bool:
+        return any(self.outer_port(own) != own for own in (self._dht.port, self._server.port))
 
     async def _renew_mapping(self) -> bool:
         """Whether peers must now dial other ports."""

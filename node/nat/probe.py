@@ -1,9 +1,9 @@
 """One test of reachability: for each IP version, a binding request and a dial-back."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from node.dht.client import Dht
@@ -53,6 +53,11 @@ class Reachability:
     @property
     def closed_versions(self) -> list[int]:
         return [version_of(each.seen) for each in self.statuses if not each.is_open]
+
+    def without(self, hosts: Collection[str]) -> "Reachability":
+        """Unless they are all that it has."""
+        others = tuple(host for host in self.hosts if host not in hosts)
+        return replace(self, hosts=others or self.hosts)
 
 
 async def observe(servers: Sequence[DhtServer], port: int = 0) -> ObservedAddress | None:

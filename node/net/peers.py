@@ -199,12 +199,14 @@ class Peers:
         return any(not peer.quality.failures for peer in self.ready())
 
     def serves_behind_nat(self) -> bool:
-        """Whether this node is behind NAT, but in touch with a peer other than the owner."""
-        return self.own_reach == "punched" and any(
-            peer.quality.heard_at > -math.inf and not peer.quality.failures
-            for key, peer in self._peers.items()
-            if key != self._owner
-        )
+        """Whether this node is behind NAT, and has not found every peer but the owner out of reach.
+
+        One that has just started has met none. Were it taken for a dead end, the origin would send
+        its first pieces a second time.
+        """
+        others = [peer for key, peer in self._peers.items() if key != self._owner]
+        is_cut_off = bool(others) and all(peer.quality.failures for peer in others)
+        return self.own_reach == "punched" and not is_cut_off
 
     def to_pass_on(self, most: int) -> list[bytes]:
         """The owner and relays first. Then those that can be dialled and the others, in turn."""

@@ -2,7 +2,9 @@
 
 import pytest
 
+from node.cli.options import JoinOptions
 from node.nat.upnp import open_mapping
+from node.network import open_network
 
 OURS = "192.168.0.2"
 
@@ -47,3 +49,22 @@ async def test_a_taken_port_gets_another_which_stays_and_is_given_back(
         assert (mapping.ip, mapping.outer) == ("11.0.0.5", {4600: 4600, 4601: other})
         assert router.table == neighbours | {4600: (OURS, 4600, lease), other: (OURS, 4601, lease)}
     assert router.table == neighbours
+
+
+@pytest.mark.parametrize(
+    ("taken", "hosts"), [(False, ("11.0.0.5", "127.0.0.1")), (True, ("11.0.0.5",))]
+)
+async def test_the_routers_other_port_is_not_given_for_the_machines_own_address(
+    taken, hosts, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("miniupnpc.UPnP", lambda: router)
+    router = Router(only_permanent=False)
+    with JoinOptions(tmp_path, listen="/ip4/127.0.0.1/tcp/0", upnp=True).open("node") as settings:
+        async with open_network(settings) as network:
+            own = network.server.port
+            monitor = network.nat.monitor
+            if taken:
+                router.table[own] = ("192.168.0.3", own, 0)
+                await monitor.mapping.renew()
+            await monitor.test()
+            assert (network.hosts, monitor.outer_port(own) != own) == (hosts, taken)

@@ -46,18 +46,23 @@ async def test_an_outbound_only_member_asks_no_worker_while_it_has_another_way()
     assert asked() == {both.public, owner.public}
 
 
-async def test_a_node_behind_nat_claims_to_pass_pieces_on_only_once_it_has_heard_from_a_peer():
+async def test_a_node_behind_nat_claims_to_pass_pieces_on_until_every_peer_has_failed():
     owner = Key()
     peers = Peers("own", RUN, owner.public, Blocklist())
     peers.own_reach = "punched"
     peers.add(record(owner))
+    peers.succeeded(peers.owner()[0])
+    assert peers.serves_behind_nat()
     other = record(behind_nat=True)
     peers.add(other)
-    peers.succeeded(peers.owner()[0])
-    assert not peers.serves_behind_nat()
-    assert (peers.is_dialled(owner.public), peers.is_dialled(other.signer)) == (True, False)
-    peers.offer(other.raw, other.signer)
     assert peers.serves_behind_nat()
+    assert (peers.is_dialled(owner.public), peers.is_dialled(other.signer)) == (True, False)
+    peers.failed(next(peer for peer in peers.ready() if peer.key == other.signer))
+    assert not peers.serves_behind_nat()
+    peers.add(record(behind_nat=True))
+    assert peers.serves_behind_nat()
+    peers.own_reach = "none"
+    assert not peers.serves_behind_nat()
 
 
 async def test_an_owners_tunnel_lasts_until_it_can_be_dialled_again():
