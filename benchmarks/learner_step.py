@@ -53,7 +53,7 @@ from trainer.pool.curriculum import Curriculum
 from trainer.pool.groups import PendingSubmission
 from trainer.publishing.policies import Policies
 from trainer.publishing.publisher import build_publisher
-from trainer.run.launch import start_model_process
+from trainer.run.launch import ModelProcess
 from trainer.run.resuming import RunOptions, open_run
 from trainer.state.commits import Commits
 from trainer.state.database import Database
@@ -139,7 +139,7 @@ async def blocked(scratch: Path) -> None:
     config = config_for(DEFAULT_MODEL)
     capabilities = Capabilities()
     steps = []
-    with Home(scratch) as home, Child(start_model_process, capabilities, config.seed) as process:
+    with Home(scratch) as home, Child(ModelProcess, capabilities, config.seed) as process:
         options = RunOptions(config, capabilities)
         results = open_run(home, options, process.remote.preparer, scratch).results
         recipe = recipe_of(results.run)

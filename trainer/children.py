@@ -1,10 +1,12 @@
-"""The compute processes that a trainer runs itself, beside its learner."""
+"""The jobs that a trainer does itself beside training, each in the process that `Engines` says."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from node.compute.launch import Compute, start_compute
+from node.compute.launch import start_compute
+from node.compute.sharing import ComputeUser, Priority
 from node.engines.choice import EngineChoice
 from node.protocol.peer import Role
 from node.protocol.run import Recipe
@@ -12,7 +14,8 @@ from node.rewards.capabilities import Capabilities
 from node.runtime.child import Child
 from node.runtime.home import Home
 from node.runtime.status import Status
-from trainer.run.prepare import Engines
+from trainer.run.engines import Engines
+from trainer.run.launch import ModelProcess
 from trainer.service.own_members import OwnMember
 
 # The learner comes first.
@@ -21,34 +24,44 @@ _WORKERS_NICE = 10
 
 @dataclass(frozen=True)
 class Children:
-    """The evaluation has a process of its own, so that no job waits for it as long as a step."""
-
     validator: OwnMember
     workers: list[OwnMember]
-    evaluator: Child[Compute]
+    evaluator: ComputeUser
 
 
 @contextmanager
 def start_children(
-    home: Home, recipe: Recipe, engines: Engines, capabilities: Capabilities
+    home: Home,
+    recipe: Recipe,
+    engines: Engines,
+    capabilities: Capabilities,
+    learner: Child[ModelProcess],
 ) -> Iterator[Children]:
     with ExitStack() as stack:
 
-        def start(engine: EngineChoice, generates: bool = False) -> Child[Compute]:
-            nice = _WORKERS_NICE if generates else 0
-            child = Child(start_compute, recipe, engine, capabilities, nice=nice, spins=generates)
-            return stack.enter_context(child)
+        def start(engine: EngineChoice, nice: int = 0, spins: bool = False) -> partial[ComputeUser]:
+            child = Child(start_compute, recipe, engine, capabilities, nice=nice, spins=spins)
+            return partial(ComputeUser.of, stack.enter_context(child), lambda compute: compute)
 
-        def member(name: str, key_file: str, role: Role, engine: EngineChoice) -> OwnMember:
+        def member(name: str, key_file: str, role: Role, user: ComputeUser) -> OwnMember:
             key = home.load_key(key_file)
-            status = Status(key.public, name, roles=(role,))
-            return OwnMember(key, status, start(engine, generates=role == "inference"))
+            return OwnMember(key, Status(key.public, name, roles=(role,)), user)
 
+        if engines.is_with_learner:
+            main = partial(ComputeUser.of, learner, lambda process: process.compute)
+        else:
+            main = start(engines.main, spins=None in engines.workers)
+        evaluating = start(engines.evaluation) if engines.evaluation else main
+        generating = [
+            start(each, _WORKERS_NICE, True) if each else main for each in engines.workers
+        ]
         yield Children(
-            validator=member("own-validator", "validator-key", "validator", engines.validator),
-            evaluator=start(engines.evaluation),
+            validator=member(
+                "own-validator", "validator-key", "validator", main(Priority.CHECKING)
+            ),
+            evaluator=evaluating(Priority.EVALUATING),
             workers=[
-                member(f"local-{number}", f"local-{number}-key", "inference", engine)
-                for number, engine in enumerate(engines.workers, 1)
+                member(f"local-{n}", f"local-{n}-key", "inference", user(Priority.GENERATING))
+                for n, user in enumerate(generating, 1)
             ],
         )

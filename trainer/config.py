@@ -12,11 +12,12 @@ from msgspec import Meta, field
 from msgspec.structs import replace
 
 from node.errors import UserError
+from node.model.precision import TINY_MODEL
 from node.proof.thresholds import contradiction
 from node.protocol.episodes import MAX_TIMEOUT, MAX_TURNS, library_of
 from node.protocol.fields import GiB, Name, PublicKey
 from node.protocol.peer import Hardware
-from node.protocol.run import MAX_RANK
+from node.protocol.run import MAX_RANK, Quantization
 from node.protocol.thresholds import Thresholds
 from trainer.toml_tables import ConfigTable, convert, read_toml
 
@@ -28,10 +29,7 @@ _Factor = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _Beta = Annotated[float, Meta(ge=0, lt=1)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 BUILT_IN_TASKS = ("lookup", "tiny", "tiny-long")
-TINY_MODEL = "tiny"
 MAX_ASYNC_LEVEL = 8
-#: Of the adapter that is advised for a model that is too large to train whole.
-PROPOSED_RANK = 16
 # Lets ranks meet in a file, which opens no port. torchrun's own store listens on every interface.
 INIT_VARIABLE = "INTELLECT_INIT_METHOD"
 
@@ -253,6 +251,7 @@ class Config(ConfigTable, frozen=True, kw_only=True):
     steps: _Positive
     seed: _Natural = 0
     precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
+    quantization: Quantization | None = None
     evaluate_every: _Natural = 10
     generate_only: bool = False
     tasks: TasksConfig
@@ -347,6 +346,9 @@ def _contradiction_in(config: Config) -> str | None:
         ),
         "a run that is generate_only has no [lora] and no training.no_signal_weight": (
             config.generate_only and (config.lora or training.no_signal_weight < 1)
+        ),
+        'quantization = "int4" needs [lora], since weights in 4 bits cannot learn': (
+            config.quantization and not config.lora
         ),
         "length.sentence must hold {target}": "{target}" not in config.length.sentence,
         "pool.own_validator = false needs a key in pool.validators": (

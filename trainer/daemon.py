@@ -20,7 +20,7 @@ from trainer.children import start_children
 from trainer.metrics.events import Events
 from trainer.metrics.tracker import open_tracking
 from trainer.publishing.succession import final_heads
-from trainer.run.launch import ModelProcess, start_model_process
+from trainer.run.launch import ModelProcess
 from trainer.run.prepare import PreparedRun, prepare_run
 from trainer.run.provenance import save_provenance
 from trainer.run.resuming import RunOptions
@@ -51,9 +51,8 @@ async def run_trainer(settings: Settings, start: StartOptions) -> None:
         home.remember_port(network.dht.port)
 
         log.info("loading %s", options.config.model)
-        process = enter(
-            Child(start_model_process, options.capabilities, options.config.seed, restarts=False)
-        )
+        arguments = (options.capabilities, options.config.seed)
+        process = enter(Child(ModelProcess, *arguments, restarts=False, spins=start.local > 0))
         preparer = process.remote.preparer
         run = await enter_async(
             prepare_run(home, options, start.engine, start.local, preparer, scratch)
@@ -62,7 +61,9 @@ async def run_trainer(settings: Settings, start: StartOptions) -> None:
         swarm = await network.open_swarm(results.run)
         await asyncio.to_thread(_serve_pages, results.pages, swarm.store)
 
-        children = enter(start_children(home, run.recipe, run.engines, options.capabilities))
+        children = enter(
+            start_children(home, run.recipe, run.engines, options.capabilities, process)
+        )
         database = enter(closing(Database(results.database)))
         step = database.progress.saved
         if not results.only_generates:
@@ -98,9 +99,12 @@ async def run_trainer(settings: Settings, start: StartOptions) -> None:
 def _start_learner(process: ModelProcess, run: PreparedRun, step: int) -> None:
     """Load the weights of this step, in the run's precision, which `auto` here need not be."""
     results, recipe = run.results, run.recipe
-    config = replace(run.config, precision=recipe.precision, model=run.starting_model)
+    training = replace(run.config.training, micro_batch_tokens=run.pass_tokens)
+    config = replace(
+        run.config, precision=recipe.precision, model=run.starting_model, training=training
+    )
     saved = results.state(step) if step else None
-    process.learner.start(config, results.description, recipe.sampling, results.lora_spec, saved)
+    process.start(config, results.description, recipe, run.engines, results.lora_spec, saved)
 
 
 def _serve_pages(folder: Path, store: Store) -> None:

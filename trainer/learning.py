@@ -173,12 +173,13 @@ class OwnLearning(Learning):
         self._commits.go_back()
 
     def _with_penalties(self, accepted: AcceptedGroup) -> Group:
-        """The group as the learner takes it, with the log-probabilities that its validator sent."""
+        """The group as the learner takes it, with its validator's or engine's log-probabilities."""
         recipe, rules = recipe_of(self._run), self._config.length
         target = _draw(self._run, accepted).target(recipe.targets)
         group = with_length_penalty(accepted.group, target, rules.alpha)
         group = with_overlong_penalty(group, recipe.sampling, rules)
-        return replace(group, logprobs=accepted.submission.logprobs.get(group.slot, b""))
+        own = b"".join(each.logprobs for each in group.completions)
+        return replace(group, logprobs=accepted.submission.logprobs.get(group.slot, own))
 
 
 class NoLearning(Learning):

@@ -33,8 +33,6 @@ class StepLog(Protocol):
 class Evaluator(Protocol):
     """See `trainer.metrics.evaluation.Evaluation`."""
 
-    is_busy: bool
-
     async def of(self, policy: Policy) -> None: ...
 
 
@@ -109,6 +107,7 @@ class TrainingLoop:
             await self._commit()
         every = self._config.evaluate_every
         if every and step % every == 0:
+            await self._until_evaluated()
             self._evaluate_beside(group)
         await self._learning.keep(self._newest)
 
@@ -173,6 +172,11 @@ class TrainingLoop:
         if self._publishing:
             await self._publishing
 
+    async def _until_evaluated(self) -> None:
+        """A step's jobs go first on the device, so without this wait a busy one would never end."""
+        if self._evaluating:
+            await asyncio.wait(self._evaluating)
+
     async def _commit(self) -> None:
         """Make the last save count. Call it only once that step has its line in the metrics."""
         if step := await self._learning.commit():
@@ -180,8 +184,7 @@ class TrainingLoop:
 
     def _evaluate_beside(self, group: asyncio.TaskGroup) -> None:
         evaluator, policy = self._evaluator, self._newest
-        # One that is slower than training must not pile up.
-        if evaluator is None or evaluator.is_busy or self._feed.is_interrupted:
+        if evaluator is None or self._feed.is_interrupted:
             return
 
         async def evaluate() -> None:

@@ -1,5 +1,6 @@
 """Builds the parts of a prepared run, each from those before it, and runs them until it ends."""
 
+import asyncio
 import math
 import time
 from collections.abc import Coroutine, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from node.model.precision import TINY_MODEL
 from node.network import Network
 from node.proof.group_files import GroupFiles
 from node.protocol.envelope import RunKey, Signed
@@ -18,13 +20,12 @@ from node.protocol.run import Head, Policy
 from node.rewards.capabilities import Capabilities
 from node.roles.ledger_copy import LedgerCopy
 from node.runtime import disk
-from node.runtime.child import Child
+from node.runtime.child import Child, ChildFailed
 from node.runtime.concurrency import background
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.store import Store
 from trainer.children import Children
-from trainer.config import TINY_MODEL
 from trainer.dashboard.dashboard import Dashboard
 from trainer.dashboard.samples import Samples
 from trainer.ending import Closing, tell_of_result, write_result
@@ -206,6 +207,8 @@ async def serve_run(
 
     def chores() -> Iterator[Coroutine[Any, Any, None]]:
         """What goes on beside the training loop."""
+        if not results.only_generates:
+            yield _watch(process)
         yield ledger_copy.follow()
         yield head_publisher.run()
         yield checkpoints.keep_up()
@@ -266,9 +269,16 @@ async def serve_run(
     return ending
 
 
+async def _watch(process: Child[ModelProcess]) -> None:
+    """The batch that the loop is waiting for may have been this very process's to make."""
+    while process.is_running:
+        await asyncio.sleep(1.0)
+    raise ChildFailed("the learner's process has ended; the same command resumes")
+
+
 def _base_offer(run: PreparedRun) -> BaseOffer:
-    """Every policy of a LoRA run has the base model's weights. A continued run's have none."""
-    if run.config.model == TINY_MODEL or run.results.continues:
+    """A LoRA run's policies have the base model's weights. A continued or 4-bit run's do not."""
+    if run.config.model == TINY_MODEL or run.results.continues or run.config.quantization:
         return BaseOffer()
     return BaseOffer(revision_of(run.config.model), keeps_first=not run.results.lora_spec)
 
@@ -342,9 +352,9 @@ def _build_evaluation(
     async def on_measured(folder: Path, step: int, rewards: list[float | None]) -> None:
         await kept.measured(folder, Best.of(step, rewards, events.reward_edits))
 
-    parameters = run.recipe.model.parameters
+    is_alone = run.engines.evaluation is not None
     return Evaluation(
-        run.tasks, parameters, checkpoints, children.evaluator, events, run.grader, on_measured
+        run.tasks, checkpoints, children.evaluator, is_alone, events, run.grader, on_measured
     )
 
 

@@ -21,14 +21,16 @@ from node.cli.options import (
     joins,
 )
 from node.cli.volunteer import Preferences
-from node.compute.launch import start_trial
+from node.compute.launch import start_adviser, start_trial
 from node.engines.choice import EngineChoice, choose_engine, installed_vllm
 from node.errors import UserError
+from node.model.memory.setup import Setup
 from node.protocol.fields import GiB
 from node.rewards.capabilities import capabilities_from
 from node.rewards.sandbox import sandbox_problem
 from node.runtime.child import Child, ChildFailed
 from node.runtime.hardware import (
+    computes_on_gpu,
     detect_hardware,
     has_apple_gpu,
     has_compute,
@@ -75,6 +77,9 @@ def doctor(
     measure: Annotated[
         bool, typer.Option("--measure", help="Run the engine for a few seconds, and check it.")
     ] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Say how this machine could train it alone.")
+    ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if a check fails.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -101,6 +106,8 @@ def doctor(
     choice = _check_engine(report)
     if measure and choice:
         _measure(choice, home, report)
+    if choice and (model or computes_on_gpu()):
+        _check_training(model, report)
     report("sandbox", not problem, problem or "works; pass --allow-code to take code tasks")
     report("rewards", True, ", ".join(capabilities.graders))
     if options.bootstrap or remembered_bootstraps(home):
@@ -147,6 +154,18 @@ def _check_engine(report: ReportCheck) -> EngineChoice | None:
     choice = choose_engine("auto", 1, detect_hardware(), installed_vllm())
     report("engine", True, choice.name)
     return replace(choice, device=used_device())
+
+
+def _check_training(model: str | None, report: ReportCheck) -> None:
+    try:
+        with Child(start_adviser) as child:
+            advice = child.remote.advise(model, Setup())
+    except (ChildFailed, UserError) as failure:
+        return report("training", False, str(failure))
+    if advice.setup:
+        return report("training", True, f"{model} fits alone: {advice.setup}")
+    lack = f"{model} does not fit {advice.device}; " if model else ""
+    return report("training", bool(advice.largest and not model), lack + advice.instead())
 
 
 def _measure(choice: EngineChoice, home: Path, report: ReportCheck) -> None:

@@ -26,6 +26,7 @@ from node.proof.rollouts import Group
 from node.protocol.fields import MAX_SENTENCE, Blob
 from node.protocol.run import Model, Precision, Recipe, Sampling, Source
 from node.protocol.tasks import CHUNK_TOKENS, Assignment, Task
+from node.runtime.model_files import has_adapter
 from node.runtime.scratch import ScratchFolder
 
 _GROUP_SIZE = 4
@@ -142,7 +143,8 @@ class Calibration:
             longest_prompt=min(_LONGEST_OPENING, self._context - tokens),
             precision=precision,
         )
-        return LoadedPolicy(recipe, choice)
+        # A LoRA run holds one copy of its base, so it may have room for no more.
+        return LoadedPolicy(recipe, choice, packs=not has_adapter(self._folder))
 
     def _generate(
         self, policy: LoadedPolicy, prompts: Sequence[Prompt], groups: int, tokens: int

@@ -1,7 +1,7 @@
 """From files of groups to a finding for each group, by the checks of `node.proof.checks`."""
 
-from collections.abc import Container, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Container, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
@@ -26,26 +26,58 @@ from node.protocol.thresholds import Thresholds
 from node.rewards.grading import Graders, is_repeatable
 from node.rewards.rewards import Rewards
 from node.rewards.scores import RewardFailed, as_sentence
+from node.runtime.child import ChildFailed
 from node.runtime.watchdog import patiently
 
 # An environment mostly waits, for a sandbox or a service.
 _REPLAYS_AT_ONCE = 16
+# Enough for the conclusions where nothing is graded.
+_MOMENT_SECONDS = 0.02
 _GRAVEST_FIRST = {"fraud": 0, "inconclusive": 1, "accepted": 2}
 
 
 class Checker:
-    """The half of a compute process that checks groups. It runs on torch, whatever generates."""
+    """The part of a compute process that checks groups. It runs on torch, whatever generates."""
 
     def __init__(self, policy: LoadedPolicy, graders: Graders) -> None:
         self._recipe = policy.recipe
         self._policy = policy
         self._rewards = Rewards(graders)
         self._env_hosts = EnvHosts(graders.capabilities)
+        self._thread = ThreadPoolExecutor(1)
+        self._concluding: Future[list[list[Finding]]] | None = None
 
     def validate(
         self, folder: Path, files: list[GroupFile], thresholds: Thresholds
     ) -> list[list[Finding]]:
         """For each file, a finding for each of its groups."""
+        return self._measure_files(folder, files, thresholds)()
+
+    def begin(self, folder: Path, files: list[GroupFile], thresholds: Thresholds) -> None:
+        """As `validate`, for a device that has other work. It is free while graders run."""
+        self._concluding = self._thread.submit(self._measure_files(folder, files, thresholds))
+
+    def findings(self) -> list[list[Finding]] | None:
+        """Of the files that `begin` was last given. None while they are not yet known."""
+        if self._concluding is None:
+            raise ChildFailed("the compute process has been restarted")
+        done, _ = wait([self._concluding], _MOMENT_SECONDS)
+        return self._concluding.result() if done else None
+
+    def judge(
+        self,
+        folder: Path,
+        assigned: Sequence[checks.AssignedGroup],
+        thresholds: Thresholds,
+        sampling: Sampling,
+        witnessed: Container[int] = (),
+    ) -> list[Finding]:
+        """A finding for each group. Those at the places `witnessed` get witnesses, if they can."""
+        return self._measure(folder, assigned, thresholds, sampling, witnessed)()
+
+    def _measure_files(
+        self, folder: Path, files: list[GroupFile], thresholds: Thresholds
+    ) -> Callable[[], list[list[Finding]]]:
         assigned: list[checks.AssignedGroup] = []
         witnessed: set[int] = set()
         unread: dict[int, Finding] = {}
@@ -60,23 +92,28 @@ class Checker:
                 unread[number] = Finding(
                     "inconclusive", Check.UNREADABLE, str(refusal)[:MAX_SENTENCE]
                 )
-        findings = iter(self.judge(folder, assigned, thresholds, self._recipe.sampling, witnessed))
-        return [
-            [unread.get(number) or next(findings) for _ in file.assignments]
-            for number, file in enumerate(files)
-        ]
+        conclude = self._measure(folder, assigned, thresholds, self._recipe.sampling, witnessed)
 
-    def judge(
+        def by_file() -> list[list[Finding]]:
+            findings = iter(conclude())
+            return [
+                [unread.get(number) or next(findings) for _ in file.assignments]
+                for number, file in enumerate(files)
+            ]
+
+        return by_file
+
+    def _measure(
         self,
         folder: Path,
         assigned: Sequence[checks.AssignedGroup],
         thresholds: Thresholds,
         sampling: Sampling,
-        witnessed: Container[int] = (),
-    ) -> list[Finding]:
-        """The cheap checks come first, and only the groups that pass them are prefilled.
+        witnessed: Container[int],
+    ) -> Callable[[], list[Finding]]:
+        """Makes the cheap checks, and prefills the groups that pass them.
 
-        Of those, the ones at the places `witnessed` get witnesses.
+        Returns the rest of the work, which runs graders and environments, and needs no model.
         """
         model = self._policy.model(folder)
         spell = self._policy.chat_codec(sampling).spelled
@@ -94,12 +131,16 @@ class Checker:
             judge(measured.statistics, group.token_count, thresholds)
             for measured, (_, group) in zip(measurements, pairs, strict=True)
         ]
-        replayed = self._replay(pairs, numeric, sampling)
-        concluded = (
-            self._conclude(assignment, group, measurements[n], numeric[n], replayed[n], sampling)
-            for n, (assignment, group) in enumerate(pairs)
-        )
-        return [failure or next(concluded) for failure in failures]
+
+        def conclude() -> list[Finding]:
+            replayed = self._replay(pairs, numeric, sampling)
+            concluded = (
+                self._conclude(*pair, measurements[n], numeric[n], replayed[n], sampling)
+                for n, pair in enumerate(pairs)
+            )
+            return [failure or next(concluded) for failure in failures]
+
+        return conclude
 
     def _replay(
         self, pairs: Sequence[checks.AssignedGroup], numeric: Sequence[Finding], sampling: Sampling

@@ -55,11 +55,16 @@ class Driver:
     def is_busy(self) -> bool:
         return bool(self._plain or self._waiting or self._running)
 
+    @property
+    def is_decoding(self) -> bool:
+        """False while every group waits for its environment."""
+        return bool(self._plain) or any(each.decoding for each in self._running.values())
+
     def add(self, ticket: int, assignment: Assignment) -> None:
         if assignment.task.episode:
             self._waiting.append((ticket, assignment))
         else:
-            request = Request(assignment.task.prompt, assignment.seeds)
+            request = Request(assignment.task.prompt, assignment.seeds, None, assignment.is_trusted)
             self._engine.add(ticket, request, self._sampling)
             self._plain[ticket] = assignment
 
@@ -81,7 +86,7 @@ class Driver:
             running = _RunningGroup(self._new_runner(assignment))
             self._running[ticket] = running
             self._asked[running.thread.submit(running.runner.begin)] = (ticket, [])
-        if not self._plain and not any(each.decoding for each in self._running.values()):
+        if not self.is_decoding:
             report_progress()  # An environment has a time limit of its own.
             wait(self._asked, _IDLE_SECONDS, FIRST_COMPLETED)
             wait(self._asked, _LINGER_SECONDS)
@@ -122,10 +127,10 @@ class Driver:
         except EnvFailed as error:
             running.failure = running.runner.failure(error)
             return False
-        seeds = running.runner.assignment.seeds
-        sampling = self._sampling
-        self._engine.add(ticket, Request(running.prompt, seeds, sampling.turn_tokens), sampling)
-        running.decoding = len(seeds)
+        work = running.runner.assignment
+        request = Request(running.prompt, work.seeds, self._sampling.turn_tokens, work.is_trusted)
+        self._engine.add(ticket, request, self._sampling)
+        running.decoding = len(work.seeds)
         return True
 
     def _group(self, ticket: int, made: list[Completion]) -> Group:

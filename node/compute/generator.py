@@ -7,9 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec.structs import replace as replace_field
+
 from node.compute.driver import Driver
 from node.compute.grading import reported_rewards
 from node.compute.policy import LoadedPolicy
+from node.engines.interface import Engine
 from node.environments.processes import EnvHosts
 from node.environments.runner import EpisodeRunner
 from node.proof.rollouts import Completion, Group
@@ -27,13 +30,15 @@ log = logging.getLogger(__name__)
 
 
 class Generator:
-    """The half of a compute process that makes groups.
+    """The part of a compute process that makes groups.
 
-    A worker calls `load`, and then `advance` for as long as it has slots of that policy.
+    A worker calls `load`, and then `advance` for as long as it has slots of that policy. Other jobs
+    may run between those calls. One that `evaluates` draws the likeliest tokens.
     """
 
-    def __init__(self, policy: LoadedPolicy, graders: Graders) -> None:
+    def __init__(self, policy: LoadedPolicy, graders: Graders, evaluates: bool = False) -> None:
         self.recipe = policy.recipe
+        self._evaluates = evaluates
         self._policy = policy
         self._rewards = Rewards(graders)
         self._env_hosts = EnvHosts(graders.capabilities)
@@ -51,8 +56,11 @@ class Generator:
             grading.cancel()
         self._decoding = {}
         self._grading = {}
-        engine = self._policy.engine(folder)
+        self._loaded = folder
+        engine = self._engine(folder)
         sampling = self.recipe.sampling
+        if self._evaluates:
+            sampling = replace_field(sampling, temperature=0.0)
         self._driver = self._new_driver(folder, sampling, EpisodeRunner)
         return max(1, engine.capacity(sampling, self.recipe.longest_prompt) // sampling.group_size)
 
@@ -67,6 +75,7 @@ class Generator:
             for ticket, each in lease.items():
                 self._driver.add(ticket, each)
             self._decoding |= lease
+        self._engine(self._loaded)  # Another job may have had the device since the last call.
         deadline = time.monotonic() + _TURN_SECONDS
         while self._decoding and time.monotonic() < deadline:
             for ticket, group in self._driver.advance().items():
@@ -77,6 +86,10 @@ class Generator:
         wait(self._grading.values(), max(0.0, deadline - time.monotonic()))
         graded = [ticket for ticket, grading in self._grading.items() if grading.done()]
         return {ticket: self._grading.pop(ticket).result() for ticket in graded}
+
+    def is_decoding(self) -> bool:
+        """False while all that is in hand waits for environments or graders."""
+        return bool(self._driver and self._driver.is_decoding)
 
     def make_groups(
         self,
@@ -123,4 +136,7 @@ class Generator:
             chat_codec = self._policy.chat_codec(sampling)
             return runner_class(assignment, self._env_hosts, chat_codec, self.recipe.longest_prompt)
 
-        return Driver(self._policy.engine(folder), sampling, new_runner)
+        return Driver(self._engine(folder), sampling, new_runner)
+
+    def _engine(self, folder: Path) -> Engine:
+        return self._policy.engine(folder, self._evaluates)

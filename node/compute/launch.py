@@ -14,15 +14,19 @@ if TYPE_CHECKING:
     from node.compute.calibration import Calibration
     from node.compute.checker import Checker
     from node.compute.generator import Generator
+    from node.compute.policy import LoadedPolicy
     from node.compute.trial import Trial
+    from node.model.memory.choosing import Adviser
 
 
 @dataclass(frozen=True)
 class Compute:
-    """The two halves of a compute process. They share one loaded policy."""
+    """The parts of a compute process. They take turns at one copy of the model, in `policy`."""
 
+    policy: "LoadedPolicy"
     generator: "Generator"
     checker: "Checker"
+    evaluator: "Generator"
 
 
 #: `start_compute`, or what the simulator puts in its place.
@@ -38,7 +42,8 @@ def start_compute(
 
     policy = LoadedPolicy(recipe, choice or EngineChoice())
     graders = Graders(capabilities, recipe.grades_by)
-    return Compute(Generator(policy, graders), Checker(policy, graders))
+    evaluator = Generator(policy, graders, evaluates=True)
+    return Compute(policy, Generator(policy, graders), Checker(policy, graders), evaluator)
 
 
 def start_calibration(
@@ -58,3 +63,9 @@ def start_trial(folder: Path, choice: EngineChoice) -> "Trial":
     from node.compute.trial import Trial
 
     return Trial(folder, choice)
+
+
+def start_adviser() -> "Adviser":
+    from node.model.memory.choosing import Adviser
+
+    return Adviser()

@@ -1,12 +1,15 @@
-"""The one policy that a compute process has loaded."""
+"""The one copy of a model that a compute process holds, and the policy that is loaded into it."""
 
 import gc
 import logging
+import math
 from pathlib import Path
 
+import torch
 from tokenizers import Tokenizer
 from transformers import PreTrainedModel
 
+from node.bounded import keep_newest
 from node.compute.grading import grading_tokenizer
 from node.engines.choice import EngineChoice
 from node.engines.interface import Engine
@@ -18,7 +21,10 @@ from node.engines.vllm.launch import uses_vllm
 from node.environments.chat_codec import ChatCodec
 from node.errors import UserError
 from node.model.devices import best_device
-from node.model.memory.budget import MemoryBudget
+from node.model.loading import build_model
+from node.model.memory.budget import MemoryBudget, free_on
+from node.model.memory.footprint import Footprint, pack_tokens
+from node.model.memory.training import ADAPTER_BYTES
 from node.protocol.run import Recipe, Sampling
 from node.rewards.grading import memory_of_graders
 from node.runtime.watchdog import starting_engine
@@ -30,36 +36,80 @@ log = logging.getLogger(__name__)
 
 
 class LoadedPolicy:
-    """The engines of a process. A call names a policy's folder, whose weights are swapped in."""
+    """The model of a process, and its engines. A call names the folder of the policy that it wants.
+
+    Jobs take turns. The samples of one stay in hand while another runs, even on another policy.
+    Without `packs`, a CPU keeps no second copy of the weights for faster decoding.
+    """
 
     tokenizer: Tokenizer
 
-    def __init__(self, recipe: Recipe, choice: EngineChoice) -> None:
+    def __init__(self, recipe: Recipe, choice: EngineChoice, packs: bool = True) -> None:
         self.recipe = recipe
         self._choice = choice
+        self._packs = packs
         self._generates_with = choice.name
         self._longest_prompt = recipe.longest_prompt
         self._engines: dict[str, Engine] = {}
         self._loaded: dict[str, Path] = {}
-        self._chat_codec: ChatCodec | None = None
+        self._evaluating: Engine | None = None
+        self._chat_codecs: dict[Sampling, ChatCodec] = {}
+        # The torch engine's, once it has started.
+        self._budget: MemoryBudget | None = None
+        self._scoring_memory = 0
 
-    def engine(self, folder: Path) -> Engine:
+    def engine(self, folder: Path, evaluates: bool = False) -> Engine:
+        """With this policy, and with room to go on. An evaluation has samples of its own."""
         if self._generates_with == "vllm" and "vllm" not in self._engines:
             self._start_vllm(folder)
-        return self._ready(folder, self._generates_with, generates=True)
+        engine = self._ready(folder, self._generates_with, generates=True)
+        if evaluates and isinstance(engine, TorchEngine):
+            engine = self._evaluating = self._evaluating or engine.sibling()
+        self.make_room(engine.wanted_memory)
+        return engine
 
     def model(self, folder: Path) -> PreTrainedModel:
         """The model for prefills. One that is streamed needs the folder while it is used."""
         leave_busy_cores_alone()
         engine = self._ready(folder, "torch", generates=False)
         assert isinstance(engine, TorchEngine)
+        self.make_room(self._scoring_memory)
         return engine.model
 
+    def share_base(self, folder: Path) -> PreTrainedModel:
+        """Loads a LoRA run's base whole, for a learner and for every other job of the process.
+
+        A limit on memory then holds for the cache alone.
+        """
+        self._budget = MemoryBudget(best_device(self._choice.device), None)
+        model = build_model(folder, self.recipe.precision, self._budget.device)
+        free = free_on(model.device) - self.recipe.trained_parameters * ADAPTER_BYTES
+        room = int(min(free, self._choice.max_memory or math.inf))
+        self._keep("torch", TorchEngine(model, room, packs=False, longest=self._longest), folder)
+        return model
+
+    def make_room(self, needed: float) -> bool:
+        """Has the caches give way, unless this many bytes are free. Returns whether any did."""
+        holding = [each for each in (*self._engines.values(), self._evaluating) if each]
+        holding = [each for each in holding if each.has_cache]
+        if not (needed and holding and self._budget and self._budget.free() < needed):
+            return False
+        for engine in holding:
+            engine.set_aside()
+        if self._budget.device.type != "cpu":  # Some drivers would swap, and never run out.
+            torch.get_device_module(self._budget.device).empty_cache()
+        return True
+
     def chat_codec(self, sampling: Sampling) -> ChatCodec:
-        """The codec of the loaded policy. It is kept, since it holds a second tokenizer."""
-        if not self._chat_codec or self._chat_codec.sampling != sampling:
-            self._chat_codec = ChatCodec(self.tokenizer, sampling)
-        return self._chat_codec
+        """A run's and its evaluation's are kept, since each holds a second tokenizer."""
+        if sampling not in self._chat_codecs:
+            self._chat_codecs[sampling] = ChatCodec(self.tokenizer, sampling)
+            keep_newest(self._chat_codecs, 2)
+        return self._chat_codecs[sampling]
+
+    @property
+    def _longest(self) -> int:
+        return self._longest_prompt + self.recipe.sampling.max_tokens
 
     def expect_prompts(self, longest: int) -> None:
         """For a recipe that allows any prompt: memory is set aside only for those that come.
@@ -82,12 +132,14 @@ class LoadedPolicy:
     def _start_torch(self, folder: Path, generates: bool) -> None:
         recipe = self.recipe
         choice = self._choice
-        longest = self._longest_prompt + recipe.sampling.max_tokens
         # A recipe with no sources is `eval`'s, whose tasks may have any grader.
         graders = memory_of_graders([each.reward for each in recipe.sources] or ["math"])
         with starting_engine():
             budget = MemoryBudget(best_device(choice.device), choice.max_memory, graders)
-            engine = fit_engine(folder, recipe.precision, budget, longest, generates)
+            engine = fit_engine(
+                folder, recipe.precision, budget, self._longest, generates, self._packs
+            )
+        self._budget = budget
         self._keep("torch", engine, folder)
 
     def _start_vllm(self, folder: Path) -> None:
@@ -111,3 +163,8 @@ class LoadedPolicy:
         self.tokenizer = grading_tokenizer(folder, self.recipe.sampling)
         self._engines[name] = engine
         self._loaded[name] = folder
+        if isinstance(engine, TorchEngine):
+            device = engine.model.device
+            footprint = Footprint.of(engine.model, device)
+            tokens = max(self._longest, pack_tokens(device))
+            self._scoring_memory = footprint.whole(tokens) - footprint.weights

@@ -14,12 +14,14 @@ class Request:
     """A prompt, of which one completion is wanted for each seed.
 
     With `turn_tokens` each is an episode. It pauses at a stop token, after that many tokens of one
-    turn, and when it has `max_tokens`, its observations included.
+    turn, and when it has `max_tokens`, its observations included. A request that
+    `is_trusted` gets its tokens' log-probabilities in place of proofs.
     """
 
     prompt: tuple[int, ...]
     seeds: tuple[int, ...]
     turn_tokens: int | None = None
+    is_trusted: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ Respond = Callable[[Turn], tuple[int, ...] | None]
 class Engine(ABC):
     """What generates completions. It takes requests while it decodes, and returns each as it ends.
 
-    Tokens are drawn with `node.proof.sampling`, or greedily at temperature 0, and each completion
-    has its proofs. All the requests that are in hand at one time have the same `Sampling`.
+    Tokens are drawn with `node.proof.sampling`, or greedily at temperature 0. All the requests
+    that are in hand at one time have the same `Sampling`.
     """
 
     @abstractmethod
@@ -70,6 +72,19 @@ class Engine(ABC):
     @abstractmethod
     def clear(self) -> None:
         """Give up every request that is in hand."""
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether `set_aside` would free any memory."""
+        return False
+
+    @property
+    def wanted_memory(self) -> int:
+        """The bytes that the next `advance` will take, if it is to begin a cache."""
+        return 0
+
+    def set_aside(self) -> None:  # noqa: B027 (vLLM's cache is its own for good)
+        """Free the cache for another job. The samples go on from where they are."""
 
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, respond: Respond = lambda _: None

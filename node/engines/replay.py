@@ -65,7 +65,7 @@ def _replay(
         distributions = Distributions(logits_of(model, hidden), temperature)
         tokens = part.tokens[inside]
         margins[inside] = distributions.margins(rows, seed[inside], position[inside], tokens)
-        probabilities[inside] = distributions.probabilities(rows, tokens)
+        probabilities[inside] = distributions.logprobs(rows, tokens).exp()
     if margins.isnan().any():
         raise FloatingPointError("the validator's own logits are not finite")
     margins = margins.clamp(max=_MAX_MARGIN)

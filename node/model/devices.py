@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count
@@ -17,6 +18,10 @@ from node.runtime.hardware import visible_cards
 
 _POWERS = (torch.exp, torch.pow, torch.Tensor.pow, torch.Tensor.__pow__, torch.Tensor.__rpow__)
 _PASSES_KEPT = 32
+
+#: Held to capture a CUDA graph, during which no thread may wait for the device, and so also by a
+#: second thread while it reads from there.
+alone_on_device = threading.Lock()
 
 log = logging.getLogger(__name__)
 _passes = count(1)

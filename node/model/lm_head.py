@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from node.model.loading import knows_attention
 from node.model.memory.footprint import logits_at_once
+from node.model.products import multiply
 from node.runtime.watchdog import report_progress
 
 # Of the architectures that take our attention, these scale or cap their logits.
@@ -84,9 +85,9 @@ class _Scores(torch.autograd.Function):
             slopes = torch.addcmul(offset, of_entropy, logits, out=logits).mul_(shares)
             slopes.index_put_((rows, columns), by_token[0] * is_inside, accumulate=True)
             slopes = slopes.to(hidden.dtype)
-            to_hidden += slopes @ matrix
+            to_hidden += multiply(slopes, matrix.T)
             if to_weight is not None:
-                to_weight[block] = slopes.T @ hidden
+                to_weight[block] = multiply(slopes.T, hidden.T)
         return to_hidden.to(hidden.dtype), to_weight, None, None, None
 
 
@@ -99,7 +100,7 @@ def _blocks(
         report_progress()
         block = slice(start, min(start + size, len(weight)))
         matrix = weight[block].to(hidden.dtype)
-        logits = (hidden @ matrix.T).float()
+        logits = multiply(hidden, matrix).float()
         yield block, matrix, logits if temperature == 1 else logits.div_(temperature)
 
 

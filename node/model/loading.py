@@ -5,13 +5,13 @@ other runs one sequence at a time, through the library's own attention and cache
 """
 
 import copy
+import json
 import os
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch.nn.functional import linear
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers import __version__ as transformers_version
 from transformers.initialization import no_init_weights
@@ -19,11 +19,16 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils.generic import ModelOutput
 
 from node.errors import UserError
+from node.model import int4
 from node.model.attention import ATTENTION, Attention
+from node.model.conversions import plan_conversions, stored_form, tensors_of
 from node.model.devices import ExactPowers, best_device, count_new_shapes, pin_numerics
 from node.model.norms import fuse_norms
+from node.model.products import CpuLinear, multiply, through_frozen
 from node.model.settings import read_settings
-from node.model.weights import load_weights
+from node.model.tensors import holds_int4
+from node.model.traits import is_mixture
+from node.model.weights import load_policy
 from node.protocol.run import Precision
 from node.runtime.watchdog import report_progress
 
@@ -83,8 +88,13 @@ def context_of(config: PreTrainedConfig) -> int:
 
 
 @torch.inference_mode(False)  # Weights that are made in it cannot be loaded outside it.
-def empty_model(folder: Path, precision: Precision, device: torch.device) -> PreTrainedModel:
-    """The folder's model, with no weights loaded. On a CPU, those take no memory until written."""
+def empty_model(
+    folder: Path, precision: Precision, device: torch.device, in_int4: bool | None = None
+) -> PreTrainedModel:
+    """The folder's model, with no weights loaded. On a CPU, those take no memory until written.
+
+    Its layers are `in_int4` if the folder's are, unless the caller says otherwise.
+    """
     settings = safe_settings(folder)
     pin_numerics()
     try:
@@ -99,6 +109,13 @@ def empty_model(folder: Path, precision: Precision, device: torch.device) -> Pre
             raise
         raise UserError(f"cannot build a model from {folder / 'config.json'}: {error}") from error
     model.tie_weights()
+    if holds_int4(folder) if in_int4 is None else in_int4:
+        for name in quantisable(model):
+            model.set_submodule(name, int4.Int4Linear(cast(Any, model.get_submodule(name))))
+    if device.type == "cpu":
+        for module in model.modules():
+            if type(module) is torch.nn.Linear:
+                module.__class__ = CpuLinear
     if device.type not in ("cpu", "meta"):
         _move_without_weights(model, device)
     if model.config._experts_implementation == "auto":
@@ -112,6 +129,33 @@ def empty_model(folder: Path, precision: Precision, device: torch.device) -> Pre
         head = model.get_output_embeddings()
         head.forward = partial(_head_in_fp32, head)
     return model
+
+
+def quantisable(model: PreTrainedModel) -> list[str]:
+    """The layers that a 4-bit model has in 4 bits. The embeddings and the head are not."""
+    inside = {module for layer in layers_of(model) for module in layer.modules()}
+    return [name for name, each in model.named_modules() if each in inside and int4.can_hold(each)]
+
+
+def why_not_int4(model: PreTrainedModel) -> str | None:
+    """Of a model that is not in 4 bits yet."""
+    names = quantisable(model)
+    if is_mixture(json.loads(model.config.to_json_string())):
+        return "it is a mixture, whose experts are no linear layers"
+    if not names:
+        return f"it has no plain linear layer whose inputs are a multiple of {int4.GROUP}"
+    stored = stored_form(model, tensors_of(model))
+    plan = plan_conversions(model, stored)
+    if any(plan[f"{name}.weight"].converter for name in names):
+        return "its layers are stored in other shapes than they compute in"
+    return None
+
+
+def quantization_config(model: PreTrainedModel) -> dict[str, Any]:
+    """That of this model in 4 bits, whether or not it is so."""
+    taken = set(quantisable(model))
+    linears = (name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear))
+    return int4.quantization_config(name for name in linears if name not in taken)
 
 
 def _move_without_weights(model: torch.nn.Module, device: torch.device) -> None:
@@ -142,24 +186,29 @@ def _report_layer(_: torch.nn.Module, inputs: object, output: Any) -> None:
 
 def _head_in_fp32(head: Any, hidden: torch.Tensor) -> torch.Tensor:
     """The head's logits in fp32. Its weights stay in fp16, since they may be the embeddings too."""
+    logits = through_frozen(hidden, partial(_wide_product, head.weight), lambda: head.weight)
+    return logits if head.bias is None else logits + head.bias
+
+
+def _wide_product(weight: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
     if hidden.is_cuda:
-        product = torch.mm(hidden.flatten(0, -2), head.weight.T, out_dtype=torch.float32)
-        logits: torch.Tensor = product.unflatten(0, hidden.shape[:-1])
-    else:
-        wide = hidden.float()
-        slices = head.weight.split(max(1, _HEAD_SLICE // hidden.shape[-1]))
-        logits = torch.cat([linear(wide, each.float()) for each in slices], -1)
-    return logits if head.bias is None else logits.add_(head.bias)
+        product = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32)
+        return cast(torch.Tensor, product.unflatten(0, hidden.shape[:-1]))
+    wide = hidden.float()
+    slices = weight.split(max(1, _HEAD_SLICE // hidden.shape[-1]))
+    return torch.cat([multiply(wide, each) for each in slices], -1)
 
 
 def build_model(
     folder: Path, precision: Precision, device: torch.device | None = None
 ) -> PreTrainedModel:
-    """The model of a checkpoint, by default on the best device, with its weights loaded."""
+    """A checkpoint's model, by default on the best device, with its weights and any adapter."""
     model = empty_model(folder, precision, device or best_device()).requires_grad_(False)
-    load_weights(model, folder)
+    load_policy(model, folder)
     if model.device != _CPU and knows_attention(model):
         fuse_norms(model)
+    if model.device.type == "cuda" and holds_int4(folder):
+        int4.fused_product(model.dtype, model.device)  # Its check waits, which no graph may.
     return model
 
 
@@ -245,7 +294,7 @@ class _KnownBody:
 
 
 def training_precision(precision: Precision, device: torch.device) -> Precision:
-    """Gradients underflow in fp16, so only workers and validators compute in that."""
+    """For a learner with a model of its own. In fp16, gradients would have to be scaled."""
     if precision != "fp16":
         return precision
     return "fp32" if device.type == "cpu" else "bf16"

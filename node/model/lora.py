@@ -1,15 +1,14 @@
-"""LoRA: which layers get an adapter, and the adapter beside each of them."""
+"""LoRA: which layers get an adapter, and the weights that it starts from."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from transformers import PreTrainedModel
 
 from node.errors import UserError
+from node.model.adapters import Adapter, Pair, widths_of
 from node.model.loading import layers_of
-from node.model.merging import widths_of
 from node.protocol.run import Lora
 
 
@@ -41,37 +40,16 @@ def plan_lora(config: LoraSettings, outline: PreTrainedModel, base_name: str = "
     return Lora(config.rank, config.alpha, tuple(targets), config.rank * widths, base_name)
 
 
-class Adapters:
-    """Adds `alpha / rank * B A x` to the output of each target, with PEFT's names and start."""
-
-    def __init__(self, model: PreTrainedModel, lora: Lora, seed: int) -> None:
-        self._scale = lora.alpha / lora.rank
-        self._is_on = True
-        generator = torch.Generator().manual_seed(seed)  # Every rank must draw the same.
-        for name, (inputs, outputs) in _linears(model).items():
-            if _matches(name, lora.targets):
-                module, bound = model.get_submodule(name), inputs**-0.5
-                down = torch.empty(lora.rank, inputs).uniform_(-bound, bound, generator=generator)
-                module.lora_A = _linear(down.to(model.device))
-                module.lora_B = _linear(torch.zeros(outputs, lora.rank, device=model.device))
-                module.register_forward_hook(self._add)
-
-    @contextmanager
-    def off(self) -> Iterator[None]:
-        self._is_on = False
-        try:
-            yield
-        finally:
-            self._is_on = True
-
-    def _add(
-        self, module: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor
-    ) -> torch.Tensor:
-        if not self._is_on:
-            return output
-        down, up = module.get_submodule("lora_A"), module.get_submodule("lora_B")
-        # In place, since an output is the largest tensor of its layer and no gradient needs it.
-        return output.add_(up(down(inputs[0]) * self._scale))
+def new_adapter(model: PreTrainedModel, lora: Lora, seed: int) -> Adapter:
+    """In fp32, with PEFT's start, at which it changes nothing."""
+    generator = torch.Generator().manual_seed(seed)  # Every rank must draw the same.
+    pairs = {}
+    for name, (inputs, outputs) in _linears(model).items():
+        if _matches(name, lora.targets):
+            bound = inputs**-0.5
+            down = torch.empty(lora.rank, inputs).uniform_(-bound, bound, generator=generator)
+            pairs[name] = Pair(down, torch.zeros(outputs, lora.rank)).to(model.device)
+    return Adapter(lora.alpha / lora.rank, pairs)
 
 
 def _linears(model: PreTrainedModel) -> dict[str, tuple[int, int]]:
@@ -83,9 +61,3 @@ def _linears(model: PreTrainedModel) -> dict[str, tuple[int, int]]:
 
 def _matches(name: str, targets: Sequence[str]) -> bool:
     return any(f".{name}".endswith(f".{target}") for target in targets)
-
-
-def _linear(weight: torch.Tensor) -> torch.nn.Linear:
-    layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = torch.nn.Parameter(weight)
-    return layer

@@ -1,6 +1,7 @@
 """RMS norms in torch's fused kernel. The library's take eight kernels each.
 
 Each still rounds where its architecture's own does, so a GPU and a CPU agree as well as before.
+A pass that needs a gradient takes the library's, since not every device has the kernel for that.
 """
 
 from functools import partial
@@ -18,9 +19,14 @@ def fuse_norms(model: PreTrainedModel) -> None:
         if not type(module).__name__.endswith("RMSNorm"):
             continue
         if kind.startswith("gemma"):
-            vars(module)["_norm"] = partial(_without_weight, module)
+            vars(module)["_norm"] = partial(_either, module._norm, _without_weight, module)
         else:
-            module.forward = partial(_rounded_last if kind == "olmo2" else _rounded_first, module)
+            fused = _rounded_last if kind == "olmo2" else _rounded_first
+            module.forward = partial(_either, module.forward, fused, module)
+
+
+def _either(own: Any, fused: Any, norm: Any, hidden: torch.Tensor) -> Any:
+    return own(hidden) if hidden.requires_grad else fused(norm, hidden)
 
 
 def _rounded_first(norm: Any, hidden: torch.Tensor) -> torch.Tensor:

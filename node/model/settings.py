@@ -19,7 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from node.errors import UserError
 from node.model.conversions import plan_conversions
-from node.model.tensors import StoredTensors, quantisation_of, stored_tensors
+from node.model.tensors import StoredTensors, holds_int4, quantisation_of, stored_tensors
 from node.runtime.model_files import ADAPTER_CONFIG, read_object
 
 # Settings through which a config can make transformers fetch or run code.
@@ -75,8 +75,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def why_only_torch(folder: Path) -> str | None:
     """What keeps another engine, which is given `read_settings`, from reading these files."""
-    if quantisation_of(folder):
-        return "its weights are quantised"
+    if quantisation_of(folder) and not holds_int4(folder):
+        return "its weights are in FP8"
     return "it is multimodal" if "text_config" in read_object(folder / "config.json") else None
 
 

@@ -1,4 +1,4 @@
-"""The tensors that a folder stores, by the names in its files. Quantised ones come scaled."""
+"""The tensors that a folder stores, by the names in its files. Quantised ones come expanded."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from node.errors import UserError
+from node.model import int4
 from node.runtime.model_files import read_object, weight_files
 from node.runtime.watchdog import report_progress
 
@@ -27,6 +28,7 @@ class StoredTensors:
     """The tensors in a folder's files.
 
     A file is mapped only while a tensor of it is in use, so reading them all takes no room.
+    A matrix in 4 bits can be read as its stored parts, or expanded, under its usual name.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -39,6 +41,10 @@ class StoredTensors:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     self.files[key] = path
                     self.shapes[key] = torch.Size(file.get_slice(key).get_shape())
+        #: The usual names of the matrices that are in 4 bits.
+        self.in_int4: set[str] = set()
+        if int4.is_int4(self._quantisation):
+            self._add_expanded()
 
     def read(self, keys: Iterable[str], dtype: torch.dtype, rows: Rows = ...) -> list[torch.Tensor]:
         """Each in the type that it is stored in, or in `dtype` if it is quantised."""
@@ -46,7 +52,11 @@ class StoredTensors:
         for path, some in groupby(keys, self.files.__getitem__):
             with opened(path) as file:
                 for key in some:
-                    tensor = file.get_tensor(key)[rows]
+                    if key in self.in_int4:
+                        (scales,) = self.read([key + int4.SCALE], dtype, rows)
+                        tensor = int4.expand(file.get_tensor(key + int4.PACKED)[rows], scales)
+                    else:
+                        tensor = file.get_tensor(key)[rows]
                     is_plain = tensor.is_floating_point() and tensor.itemsize > 1
                     if dtype.is_floating_point and not is_plain:
                         tensor = (self._scales(key, tensor.dtype, rows) * tensor.float()).to(dtype)
@@ -59,6 +69,18 @@ class StoredTensors:
             return False
         pairs = (self.read([first, second], torch.float32, r) for r in pieces(self.shapes[first]))
         return all(torch.equal(one.float(), other.float()) for one, other in pairs)
+
+    def _add_expanded(self) -> None:
+        for packed in [key for key in self.files if key.endswith(int4.PACKED)]:
+            key = packed.removesuffix(int4.PACKED)
+            with opened(self.files[packed]) as file:
+                is_words = file.get_slice(packed).get_dtype() == "I32"
+            shape = int4.expanded_shape(self.shapes[packed], self.shapes.get(key + int4.SCALE))
+            if not is_words or shape is None:
+                raise UserError(f"{packed} in {self.files[packed]} does not go with its scales")
+            self.files[key] = self.files[packed]
+            self.shapes[key] = shape
+            self.in_int4.add(key)
 
     def _scales(self, key: str, dtype: torch.dtype, rows: Rows) -> torch.Tensor:
         """For each value in these rows. FP8 stores one for a matrix, or for each block of it."""
@@ -105,7 +127,7 @@ def stored_tensors(folder: Path) -> StoredTensors:
 
 
 def quantisation_of(folder: Path) -> dict[str, Any] | None:
-    """The `quantization_config` of an FP8 model. Any other method is refused."""
+    """The `quantization_config` of an FP8 model, or of a run's in 4 bits. Any other is refused."""
     path = folder / "config.json"
     if not path.exists():
         return None
@@ -115,13 +137,17 @@ def quantisation_of(folder: Path) -> dict[str, Any] | None:
         found = part.get("quantization_config")
         if found is not None:
             method = _method(found) if isinstance(found, dict) else None
-            if method != "fp8":
+            if method != "fp8" and not (method and int4.is_int4(found)):
                 raise UserError(
                     f"{folder} is quantised with {method or 'an unnamed method'!s:.40}, "
-                    f"and only fp8 can be read; {_UNQUANTISED}"
+                    f"and only fp8 and a run's own int4 can be read; {_UNQUANTISED}"
                 )
             return dict(found)
     return None
+
+
+def holds_int4(folder: Path) -> bool:
+    return int4.is_int4(quantisation_of(folder))
 
 
 def _method(quantisation: dict[str, Any]) -> object:

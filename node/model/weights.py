@@ -1,4 +1,4 @@
-"""From a model's folder to its weights. If the folder has an adapter, they come merged with it."""
+"""From a model's folder to its weights, and to its adapter if it has one."""
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
@@ -9,10 +9,11 @@ import torch
 from transformers import PreTrainedModel
 
 from node.errors import UserError
+from node.model.adapters import Adapter, Pair, slot_of
 from node.model.conversions import Conversion, Tensors, plan_conversions, tensors_of
-from node.model.merging import Adapter
-from node.model.tensors import Rows, StoredTensors, pieces, stored_tensors
-from node.runtime.model_files import has_adapter
+from node.model.stored_adapter import StoredAdapter
+from node.model.tensors import Rows, StoredTensors, opened, pieces, stored_tensors
+from node.runtime.model_files import has_adapter, weight_files
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,65 @@ class _Plan:
 
     stored: StoredTensors
     conversions: dict[str, Conversion]
-    adapter: Adapter | None
+    #: To be merged into the weights as they are read.
+    adapter: StoredAdapter | None
 
 
 # A validator that streams a model's layers loads from one folder many times.
 _plans = WeakKeyDictionary[PreTrainedModel, _Plan]()
 
 
+# The files from which each model has its base. The policies of a LoRA run are links to the same.
+_bases = WeakKeyDictionary[PreTrainedModel, frozenset[object]]()
+
+
+def load_policy(model: PreTrainedModel, folder: Path) -> None:
+    """Make the model the folder's. Of a policy on the same base, only the adapter is read."""
+    base = base_of(folder)
+    if _bases.pop(model, None) != base or not has_adapter(folder):
+        load_weights(model, folder)
+    _bases[model] = base
+    load_adapter(model, folder)
+
+
+def base_of(folder: Path) -> frozenset[object]:
+    """Equal for two folders whose weights are the very same files."""
+    found = [(path.name, path.stat()) for path in weight_files(folder)]
+    return frozenset((name, s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns) for name, s in found)
+
+
+@torch.inference_mode(False)
 @torch.no_grad()
-def load_weights(model: PreTrainedModel, folder: Path, names: Container[str] | None = None) -> None:
-    """Overwrite these parameters and persistent buffers in place, or all, a piece at a time."""
-    plan = _plan(model, folder)
+def load_adapter(model: PreTrainedModel, folder: Path) -> None:
+    """The folder's, or none. It overwrites one of its shapes, whose place a CUDA graph may know."""
+    slot = slot_of(model)
+    if not has_adapter(folder):
+        return slot.put(model, None)
+    stored = StoredAdapter(folder, model)
+    old = slot.adapter.pairs if slot.adapter else {}
+    pairs = {}
+    for name, down, up in stored.pairs():
+        pair = old.get(name)
+        if pair is None or pair.down.shape != down.shape:
+            empty = (
+                torch.empty_like(e, dtype=model.dtype, device=model.device) for e in (down, up)
+            )
+            pair = Pair(*empty).requires_grad_(False)
+        pairs[name] = pair
+        pair.down.copy_(down)
+        pair.up.copy_(up)
+    return slot.put(model, Adapter(stored.scale, pairs))
+
+
+@torch.no_grad()
+def load_weights(
+    model: PreTrainedModel, folder: Path, names: Container[str] | None = None, merges: bool = False
+) -> None:
+    """Overwrite these parameters and persistent buffers in place, or all, a piece at a time.
+
+    If it `merges`, they come merged with the folder's adapter.
+    """
+    plan = _plan(model, folder, merges)
     held = tensors_of(model)
     # Tied tensors are one tensor under several names, of which a checkpoint needs to have any one.
     aliases: dict[int, list[str]] = {}
@@ -45,8 +94,8 @@ def load_weights(model: PreTrainedModel, folder: Path, names: Container[str] | N
 
 
 def read_weight(outline: PreTrainedModel, folder: Path, name: str) -> torch.Tensor:
-    """One parameter of a meta model, on the CPU."""
-    plan = _plan(outline, folder)
+    """One parameter of a meta model, on the CPU, merged with the folder's adapter."""
+    plan = _plan(outline, folder, merges=True)
     held = tensors_of(outline)
     same = [each for each, tensor in held.items() if tensor is held[name]]
     read = torch.empty_like(held[name], device="cpu")
@@ -54,27 +103,21 @@ def read_weight(outline: PreTrainedModel, folder: Path, name: str) -> torch.Tens
     return read
 
 
-def merged_tensors(
-    outline: PreTrainedModel, folder: Path, device: torch.device
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """For another's loader: the tensors that the folder stores, with any adapter merged."""
-    plan = _plan(outline, folder)
-    dtype = outline.dtype
-    adapted = plan.adapter.weights if plan.adapter else ()
-    changed = {key: name for name in adapted for key in plan.conversions[name].keys}
-    if any(plan.conversions[name].converter for name in changed.values()):
-        raise UserError("the adapter changes weights that are stored fused; pass --engine torch")
-    for key in plan.stored.files:
-        (tensor,) = plan.stored.read([key], dtype)
-        if plan.adapter and key in changed:
-            tensor = plan.adapter.merged(changed[key], tensor, device).to(dtype)
-        yield key, tensor
-
-
-def _plan(model: PreTrainedModel, folder: Path) -> _Plan:
+def base_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """For another's loader: the tensors of the folder's base, as they are stored."""
     stored = stored_tensors(folder)
-    if model not in _plans or _plans[model].stored is not stored:
-        adapter = Adapter(folder, model) if has_adapter(folder) else None
+    for key in stored.files:
+        if key not in stored.in_int4:
+            with opened(stored.files[key]) as file:
+                yield key, file.get_tensor(key)
+
+
+def _plan(model: PreTrainedModel, folder: Path, merges: bool) -> _Plan:
+    stored = stored_tensors(folder)
+    merges = merges and has_adapter(folder)
+    known = _plans.get(model)
+    if not known or known.stored is not stored or bool(known.adapter) != merges:
+        adapter = StoredAdapter(folder, model) if merges else None
         _plans[model] = _Plan(stored, plan_conversions(model, stored.files), adapter)
     return _plans[model]
 

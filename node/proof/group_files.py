@@ -20,8 +20,8 @@ class GroupFiles:
 
         return write_groups(groups)
 
-    def read(self, file: bytes, slots: Sequence[int]) -> list["Group"]:
+    def read(self, file: bytes, slots: Sequence[int], is_trusted: bool = False) -> list["Group"]:
         """Raises `Refused` unless the file holds whole groups for exactly these slots."""
         from node.proof.rollouts import read_groups
 
-        return read_groups(file, slots, self.recipe)
+        return read_groups(file, slots, self.recipe, is_trusted=is_trusted)

@@ -7,6 +7,7 @@ the reader would allocate them before anything could be checked.
 The reward is NaN throughout a group in which no sample has a score.
 
 Version 2 has three more columns, for episodes and failures. In it a group that failed has one row.
+Version 3 is for trusted work. It adds the log-probabilities, and its proofs are empty.
 """
 
 import math
@@ -20,6 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from node.errors import Refused
+from node.proof.logprobs import TOKEN_SIZE
 from node.protocol.episodes import MAX_ATTRIBUTES, Outcome
 from node.protocol.fields import MAX_SENTENCE, KiB, decode, encode
 from node.protocol.observations import Observation, pack_observations, turns_of, unpack_observations
@@ -39,6 +41,9 @@ _COLUMNS = {
 _FOR_EPISODES = {"observations": pa.binary(), "outcome": pa.binary(), "failure": pa.string()}
 _SCHEMA = pa.schema(_COLUMNS, metadata={_VERSION_KEY: b"1"})
 _EPISODES_SCHEMA = pa.schema(_COLUMNS | _FOR_EPISODES, metadata={_VERSION_KEY: b"2"})
+_TRUSTED_SCHEMA = pa.schema(
+    _COLUMNS | _FOR_EPISODES | {"logprobs": pa.binary()}, metadata={_VERSION_KEY: b"3"}
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class Completion:
     #: In an episode, what came between them.
     observations: tuple[Observation, ...] = ()
     outcome: Outcome | None = None
+    #: Of its tokens, by the engine that drew them. Only trusted work has these, in place of proofs.
+    logprobs: bytes = field(default=b"", kw_only=True)
 
     @property
     def length(self) -> int:
@@ -88,6 +95,11 @@ class Group:
         """Whether any advantage is non-zero."""
         return len(set(self.rewards)) > 1
 
+    @property
+    def is_trusted(self) -> bool:
+        """Whether it has no proofs. `read_groups` takes such a group only from a trusted key."""
+        return any(completion.logprobs for completion in self.completions)
+
     def without_proofs(self) -> "Group":
         bare = tuple(replace(completion, proofs=()) for completion in self.completions)
         return Group(self.slot, self.prompt, bare, self.rewards)
@@ -113,28 +125,42 @@ def write_groups(groups: Sequence[Group]) -> bytes:
             "observations": pack_observations(completion.observations),
             "outcome": encode(completion.outcome) if completion.outcome else b"",
             "failure": group.failure,
+            "logprobs": completion.logprobs,
         }
         for group in groups
         for sample, completion in enumerate(group.completions or [Completion((), ())])
     ]
-    has_episodes = any(row["outcome"] or row["failure"] for row in rows)
+    schema = _EPISODES_SCHEMA if any(row["outcome"] or row["failure"] for row in rows) else _SCHEMA
+    if any(group.is_trusted for group in groups):
+        schema = _TRUSTED_SCHEMA
     sink = pa.BufferOutputStream()
-    table = pa.Table.from_pylist(rows, _EPISODES_SCHEMA if has_episodes else _SCHEMA)
+    table = pa.Table.from_pylist(rows, schema)
     pq.write_table(table, sink, compression="none", use_dictionary=False, write_statistics=False)
     return bytes(sink.getvalue())
 
 
 def read_groups(
-    data: bytes, slots: Sequence[int], recipe: Recipe, has_proofs: bool = True
+    data: bytes,
+    slots: Sequence[int],
+    recipe: Recipe,
+    has_proofs: bool = True,
+    is_trusted: bool = False,
 ) -> list[Group]:
-    """The whole groups of exactly these slots, with every value in bounds, or `Refused`."""
+    """The whole groups of exactly these slots, with every value in bounds, or `Refused`.
+
+    If its author `is_trusted`, the file may have log-probabilities in place of proofs.
+    """
     if len(data) > MAX_FILES_SIZE:
         raise Refused("oversized", f"a Parquet file of {len(data)} bytes; limit {MAX_FILES_SIZE}")
     size = recipe.sampling.group_size
     rows: list[dict[str, Any]] = []
     try:
-        may_fail = bool(recipe.sampling.max_turns) or not recipe.is_graded_by_owner
-        file = _open(data, len(slots) * size, may_fail)
+        schemas = [_SCHEMA]
+        if recipe.sampling.max_turns or not recipe.is_graded_by_owner:  # A group may then fail.
+            schemas.append(_EPISODES_SCHEMA)
+        if is_trusted:
+            schemas.append(_TRUSTED_SCHEMA)
+        file = _open(data, len(slots) * size, schemas)
         unpacked = 0
         for batch in file.iter_batches(batch_size=16, use_threads=False):
             unpacked += batch.nbytes
@@ -159,19 +185,18 @@ def _has_every_sample(rows: list[dict[str, Any]], size: int) -> bool:
     return [row["sample"] for row in rows] == list(range(expected))
 
 
-def _open(data: bytes, rows: int, may_fail: bool) -> pq.ParquetFile:
+def _open(data: bytes, rows: int, schemas: Sequence[pa.Schema]) -> pq.ParquetFile:
     file = pq.ParquetFile(
         pa.BufferReader(data), thrift_string_size_limit=64 * KiB, thrift_container_size_limit=1024
     )
     version = (file.metadata.metadata or {}).get(_VERSION_KEY)
-    has_episodes = may_fail and version == _EPISODES_SCHEMA.metadata[_VERSION_KEY]
-    schema = _EPISODES_SCHEMA if has_episodes else _SCHEMA
+    schema = next((each for each in schemas if each.metadata[_VERSION_KEY] == version), _SCHEMA)
     if not file.schema_arrow.equals(schema):
         raise Refused("schema", f"expected exactly the columns {', '.join(schema.names)}")
     expected = schema.metadata[_VERSION_KEY]
     if version != expected:
         raise Refused("version", f"the Parquet file is not in rollout format {expected.decode()}")
-    fewest = 1 if has_episodes else rows
+    fewest = 1 if "failure" in schema.names else rows
     if not fewest <= file.metadata.num_rows <= rows or file.metadata.num_row_groups != 1:
         raise Refused("whole-groups", f"expected one row group of {rows} rows")
     columns = file.metadata.row_group(0)
@@ -202,12 +227,16 @@ def _completion(row: dict[str, Any], recipe: Recipe, has_proofs: bool) -> Comple
     vocabulary = recipe.model.vocabulary
     proofs = row["proofs"]
     tokens = _unpack(row["completion"], most, vocabulary)
-    expected = math.ceil(len(tokens) / CHUNK_TOKENS) * PROOF_SIZE if has_proofs else 0
+    logprobs = row.get("logprobs", b"")
+    if "logprobs" in row and len(logprobs) != TOKEN_SIZE * len(tokens):
+        raise Refused("bounds", f"{len(logprobs)} bytes are not those of {len(tokens)} tokens")
+    is_proved = has_proofs and not logprobs
+    expected = math.ceil(len(tokens) / CHUNK_TOKENS) * PROOF_SIZE if is_proved else 0
     if len(proofs) != expected:
         raise Refused("proofs", f"{len(proofs)} bytes of proof for {len(tokens)} tokens")
     each = tuple(proofs[i : i + PROOF_SIZE] for i in range(0, len(proofs), PROOF_SIZE))
     if not row.get("outcome"):
-        return Completion(tokens, each)
+        return Completion(tokens, each, logprobs=logprobs)
     if not recipe.sampling.max_turns:
         raise Refused("schema", "the run has no episodes")
     if len(row["outcome"]) > MAX_ATTRIBUTES + 256:
@@ -216,7 +245,7 @@ def _completion(row: dict[str, Any], recipe: Recipe, has_proofs: bool) -> Comple
     if not abs(outcome.reward or 0.0) <= MAX_REWARD:
         raise Refused("bounds", f"an episode's reward is not within {MAX_REWARD:g} of 0")
     observed = unpack_observations(row["observations"], len(tokens), most - len(tokens), vocabulary)
-    return Completion(tokens, each, observed, outcome)
+    return Completion(tokens, each, observed, outcome, logprobs=logprobs)
 
 
 def _pack(tokens: tuple[int, ...]) -> bytes:

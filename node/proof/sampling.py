@@ -70,9 +70,8 @@ class Distributions:
             _behind(self._buckets[rows, bucket] + inner, tokens % self._width),
         )
 
-    def probabilities(self, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        logits = self._buckets[rows, tokens // self._width, tokens % self._width]
-        return (logits - self._masses.logsumexp(1)[rows]).exp()
+    def logprobs(self, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        return self._buckets.flatten(1)[rows, tokens] - self._masses.logsumexp(1)[rows]
 
     def _noise(
         self, seeds: torch.Tensor, positions: torch.Tensor
@@ -87,12 +86,18 @@ def draw_tokens(
     seeds: torch.Tensor,
     positions: torch.Tensor,
     rows: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """A token for each seed, from `rows` or else its own row. At 0 it is the likeliest."""
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A token for each seed, from `rows` or else its own row, and its log-probability.
+
+    At a temperature of 0 it is the likeliest, which is then certain.
+    """
     rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
     if not temperature:
-        return logits.argmax(1)[rows]
-    return Distributions(logits, temperature).draw(rows, seeds, positions)
+        return logits.argmax(1)[rows], torch.zeros_like(rows, dtype=torch.float32)
+    distributions = Distributions(logits, temperature)
+    # Logits that are not finite may give a token past the last, whose lookup would be fatal.
+    tokens = distributions.draw(rows, seeds, positions).clamp(max=logits.shape[1] - 1)
+    return tokens, distributions.logprobs(rows, tokens)
 
 
 def _behind(scores: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

@@ -109,7 +109,10 @@ class LeaseRequest(Record, frozen=True):
 
 
 class Lease(Record, frozen=True):
-    """The key may fill these slots of `open_step`. If there is none, `why` says why."""
+    """The key may fill these slots of `open_step`. If there is none, `why` says why.
+
+    If it `is_trusted`, nobody will check the groups, so they need no proofs.
+    """
 
     KIND = "lease"
     LIMIT = 2 * KiB
@@ -120,6 +123,7 @@ class Lease(Record, frozen=True):
     groups: Annotated[int, Meta(ge=0, le=MAX_SUBMISSION_GROUPS)] = 0
     why: Sentence = ""
     is_practice: bool = False
+    is_trusted: bool = False
 
     @property
     def slots(self) -> range:

@@ -43,6 +43,7 @@ VERSIONED_GRADERS = ("math", "code")
 OWNER = "owner"
 
 Precision = Literal["fp32", "bf16", "fp16"]
+Quantization = Literal["int4"]
 
 
 class Sampling(Fields, frozen=True):
@@ -130,6 +131,8 @@ class Model(Fields, frozen=True):
     parameters: Count
     vocabulary: Annotated[int, Meta(ge=1, le=1 << 24)]
     width: Annotated[int, Meta(ge=1, le=1 << 24)]
+    #: How the weights of its layers are published, if not in bf16.
+    quantization: Quantization | UnsetType = UNSET
 
 
 class Lora(Fields, frozen=True):

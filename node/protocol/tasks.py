@@ -94,13 +94,17 @@ class Index(Fields, frozen=True):
 
 @dataclass(frozen=True)
 class Assignment:
-    """One group's work: a task, its grader's name, and a seed for each sample's noise."""
+    """One group's work: a task, its grader's name, and a seed for each sample's noise.
+
+    Nobody will check work that `is_trusted`, so it needs no proofs.
+    """
 
     step: int
     slot: int
     task: Task
     grader: str
     seeds: tuple[int, ...]
+    is_trusted: bool = False
 
     @property
     def environment_seed(self) -> int:

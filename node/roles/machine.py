@@ -55,9 +55,13 @@ def disk_needed(recipe: Recipe) -> int:
 
     A LoRA run's policies share their weights, but up to 32 deltas are kept, and some adapters.
     """
+    model = recipe.model
     if recipe.lora:
-        return 2 * (recipe.model.parameters + 32 * recipe.lora.parameters)
-    return recipe.model.parameters * 5
+        base = 2 * model.parameters
+        if model.quantization:  # The embeddings and the head stay in bf16.
+            base = min(base, model.parameters * 9 // 16 + 3 * model.vocabulary * model.width)
+        return base + 64 * recipe.lora.parameters
+    return model.parameters * 5
 
 
 def why_not_validate(run: Run, memory: RunMemory | None, machine: Machine) -> str | None:

@@ -34,6 +34,7 @@ class HeldLease:
     policy: Policy
     slots: range
     is_practice: bool = False
+    is_trusted: bool = False
     rewards: tuple[str, ...] = ()
     assignments: Mapping[int, Assignment] = field(default_factory=dict)
     begun: set[int] = field(default_factory=set)

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -114,6 +115,8 @@ class Worker:
             assignments = await self._assignments.of(
                 invite, lease.step, lease.slots, lease.policy.manifest
             )
+            if lease.is_trusted:
+                assignments = [replace(each, is_trusted=True) for each in assignments]
             lease.assignments = dict(zip(lease.slots, assignments, strict=True))
             if outbox.losses == losses:
                 outbox.take(lease)
@@ -151,6 +154,7 @@ class Worker:
             return None
         lease = outbox.lease(reply.open_step, reply.slots)
         lease.is_practice = reply.is_practice
+        lease.is_trusted = reply.is_trusted
         if lease.is_practice:  # It tests more than a self-test, and the owner sees the result.
             self._self_test = None
         return lease

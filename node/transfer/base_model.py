@@ -124,6 +124,8 @@ class BaseModel:
         if self._options.folder or not self._recipe:
             return self._options.folder
         model = self._recipe.model
+        if model.quantization:  # Its bytes are nowhere else.
+            return None
         if self._options.may_download and not revision:
             log.warning("the run's owner names no revision of its model on Hugging Face")
         elif self._options.may_download:

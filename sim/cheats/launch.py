@@ -53,4 +53,5 @@ def start_behaviour(
     checker = NoSelfTest if name in workers else VALIDATORS.get(name, Checker)
     policy = LoadedPolicy(recipe, choice or EngineChoice())
     graders = Graders(capabilities, recipe.grades_by)
-    return Compute(generator(policy, graders), checker(policy, graders))
+    evaluator = Generator(policy, graders, evaluates=True)
+    return Compute(policy, generator(policy, graders), checker(policy, graders), evaluator)

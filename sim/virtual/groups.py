@@ -87,7 +87,7 @@ class PlannedFiles(GroupFiles):
         self._contents.append(groups)
         return _FILE.pack(len(self._contents) - 1, sum(map(_size_of, groups)))
 
-    def read(self, file: bytes, slots: Sequence[int]) -> list[Group]:
+    def read(self, file: bytes, slots: Sequence[int], is_trusted: bool = False) -> list[Group]:
         number, _ = _FILE.unpack(file)
         groups = list(self._contents[number])
         if [group.slot for group in groups] != list(slots):

@@ -15,7 +15,7 @@ from trainer.learner.learner import Learner
 from trainer.learner.ranks import Ranks
 
 # How far a training step's metrics may be from those of a CPU in fp32.
-ERRORS = {"fp32": 1e-3, "bf16": 0.1}
+ERRORS = {"bf16": 0.1, "fp16": 0.02, "fp32": 1e-3}
 
 
 def ranks_on_cpu():
@@ -45,10 +45,10 @@ def test_a_training_step_is_that_of_a_cpu_in_fp32(architecture, precision, folde
     assert not all(map(torch.equal, trained.parameters(), first.parameters()))
 
 
-@pytest.mark.parametrize("precision", ERRORS)
-def test_an_adapter_is_trained_and_merged_as_on_a_cpu(precision, folder_of, tmp_path):
-    exact = Adapted(folder_of("qwen2"), tmp_path / "cpu", ranks=ranks_on_cpu())
-    run = Adapted(folder_of("qwen2"), tmp_path / "here", precision=precision)
+@pytest.mark.parametrize(("precision", "in_int4"), pairs([*ERRORS], [False, True]))
+def test_an_adapter_is_trained_and_run_as_on_a_cpu(precision, in_int4, folder_of, tmp_path):
+    exact = Adapted(folder_of("qwen2"), tmp_path / "cpu", ranks=ranks_on_cpu(), in_int4=in_int4)
+    run = Adapted(folder_of("qwen2"), tmp_path / "here", precision=precision, in_int4=in_int4)
     policy = run.policy(1, 0.005)
     exact.policy(1, 0.005)
     assigned = generate(build_model(policy, precision, DEVICE))

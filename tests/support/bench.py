@@ -24,7 +24,9 @@ OWNER, VALIDATOR = Key(bytes(32)), Key(bytes([1]) * 32)
 
 
 class Bench:
-    def __init__(self, rules=None, pool=None, rng=None, recipe=RECIPE, steps=10, **training):
+    def __init__(
+        self, rules=None, pool=None, rng=None, recipe=RECIPE, steps=10, own=(), **training
+    ):
         self.now, self.validator, self.files = 0.0, VALIDATOR, {}
         #: What a node has unless told otherwise.
         self.graders = (recipe.sources[0].reward,)
@@ -37,7 +39,7 @@ class Bench:
         )
         self.run = OWNER.sign(Run("test", "0" * 64, recipe))
         parts = (config, self.run, OWNER.seed, [VALIDATOR.public], lambda: self.now)
-        self._build = partial(Pipeline, *parts, rng or random.Random(0).random)
+        self._build = partial(Pipeline, *parts, rng or random.Random(0).random, own)
         self.pipeline = self._build()
         self.join("validator", VALIDATOR)
         self.publish()
@@ -51,7 +53,9 @@ class Bench:
         database.record(self.durable)
         policies = [p for step, p in self.steps.policies.items() if step <= database.progress.saved]
         self.pipeline = self._build()
-        database.resume(self.pipeline, policies, SimpleNamespace(read=lambda n, _: self.files[n]))
+        database.resume(
+            self.pipeline, policies, SimpleNamespace(read=lambda n, *_, **__: self.files[n])
+        )
 
     def join(
         self,

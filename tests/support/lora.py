@@ -10,6 +10,7 @@ from trainer.config import LoraConfig
 from trainer.learner.learner import Learner
 from trainer.model.lora_spec import LoraSpec
 from trainer.model.policy_files import rewrite
+from trainer.model.quantising import write_int4
 
 
 def lora_spec_for(config, base):
@@ -20,7 +21,9 @@ def lora_spec_for(config, base):
 class Adapted:
     """A learner of an adapter for the model in `source`, whose folders lie in `root`."""
 
-    def __init__(self, source, root, lora=None, precision="fp32", ranks=None, **training):
+    def __init__(
+        self, source, root, lora=None, precision="fp32", ranks=None, in_int4=False, **training
+    ):
         self.root, self.description = root, root / "description"
         self.description.mkdir(parents=True)
         settings = portable_config(read_object(source / "config.json"))
@@ -28,6 +31,11 @@ class Adapted:
         rewrite(source, self.description, root / "base")
         config = replace(tiny_config(**training), lora=lora or LoraConfig(4), precision=precision)
         self.lora_spec = lora_spec_for(config, root / "base")
+        if in_int4:
+            write_int4(root / "base", self.description, root / "int4")
+            self.lora_spec = LoraSpec(self.lora_spec.lora, root / "base", root / "int4")
+            config = replace(config, quantization="int4")
+        self.config = config
         self.learner = Learner(config, self.description, ranks, lora_spec=self.lora_spec)
 
     @torch.no_grad()

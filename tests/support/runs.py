@@ -11,7 +11,6 @@ sampling = { group_size = 8, max_tokens = 1 }
 training = { groups_per_step = 4, learning_rate = 1e-6 }
 """
 ENDLESS = f"{PRIVATE}pool.public = true\n"
-# Evaluating takes a process of its own, which is seconds to start.
 EVALUATED = ENDLESS.replace("held_out = 0", "held_out = 20")
 
 

@@ -19,6 +19,7 @@ def register():
     _cpu_ops.cpu_attention_with_kv_cache = _attend
     _cpu_ops.cpu_prepack_moe_weight = lambda weight, isa: weight
     _cpu_ops.cpu_fused_moe = _mix_experts
+    _cpu_ops.cpu_gemm_wna16 = _multiply_by_int4
     from vllm.model_executor.custom_op import CustomOp  # Last, since it may import those by name.
 
     CustomOp.dispatch_forward = lambda op, *_, **__: op.forward_native
@@ -68,3 +69,14 @@ def _mix_experts(output, hidden, gate_and_up, down, _bias, _down_bias, shares, c
     gate, up = torch.einsum("ti,tkoi->tko", hidden, gate_and_up[chosen]).chunk(2, 2)
     each = torch.einsum("tki,tkoi->tko", torch.nn.functional.silu(gate) * up, down[chosen])
     output.copy_((each * shares[..., None]).sum(1))
+
+
+def _multiply_by_int4(*, input, q_weight, scales, bias, **_):
+    """A row of `q_weight` has 16 outputs' values for each input. A row of `scales` is a group."""
+    steps = (q_weight[..., None] >> torch.arange(0, 32, 4) & 15) - 8
+    steps = steps.view(len(q_weight), -1, 16).transpose(0, 1).flatten(1)
+    weight = (steps.unflatten(0, (len(scales), -1)).to(scales.dtype) * scales[:, None]).flatten(
+        0, 1
+    )
+    product = input.float() @ weight.float()
+    return (product if bias is None else product + bias).to(input.dtype)

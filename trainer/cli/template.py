@@ -1,21 +1,21 @@
-"""`intellect-trainer init`, and the commented config that it writes, sized for a laptop."""
+"""`intellect-trainer init`, and the commented config that it writes, sized for this machine."""
 
 import json
 import logging
-import tomllib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from node.cli.command import JsonOption
+from node.compute.launch import start_adviser
 from node.errors import UserError
+from node.model.memory.setup import PROPOSED_RANK, Setup
+from node.model.precision import TINY_MODEL, choose_precision
 from node.runtime.files import write_atomically
-from node.runtime.hardware import has_compute
+from node.runtime.hardware import computes_on_gpu, has_compute
 from node.runtime.output import emit
-from trainer.config import BUILT_IN_TASKS, PROPOSED_RANK, TINY_MODEL, config_from
-from trainer.model.precision import choose_precision
-from trainer.run.launch import plan_memory
+from trainer.config import BUILT_IN_TASKS
 from trainer.tasks.rows import SUFFIXES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,6 +26,7 @@ _PRESETS: dict[str, dict[str, float]] = {
     "tiny-long": {"steps": 16, "held": 100, "size": 8, "tokens": 40, "groups": 16, "rate": 4e-4},
     "file": {"steps": 2, "held": 0, "size": 16, "tokens": 64, "groups": 2, "rate": 1e-5},
 }
+_FILE_ON_GPU = {"steps": 100, "held": 100, "size": 8, "tokens": 1024, "groups": 8, "rate": 2e-6}
 
 _TEMPLATE = """\
 # Start this run with: intellect-trainer start FILE --local 1. docs/reference.md has every key.
@@ -37,6 +38,7 @@ seed = 0
 # What workers and validators compute in. "fp32" leaves a cheat least room, but is slow on a GPU.
 # "fp16" leaves less than "bf16", but some models overflow in it.
 precision = {precision}
+{quantization}
 # Held-out accuracy is measured at the start, at the end, and this often between (0: never).
 evaluate_every = 10
 
@@ -99,9 +101,13 @@ _NEEDED_LORA = f"""\
 [lora]
 rank = {PROPOSED_RANK}
 """
+_INT4 = """\
+# With [lora], a base in 4 bits takes a third of the memory, and answers a little worse.
+# quantization = "int4\""""
+_NEEDED_INT4 = """\
+# This machine has no room for the model in 16 bits, so the adapter learns on a base in 4.
+quantization = "int4\""""
 _LORA_RATE_FACTOR = 10
-# The tasks are not read yet. Few prompts are longer than this.
-_USUAL_PROMPT = 512
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +122,7 @@ def init(
     ] = "lookup",
     as_json: JsonOption = False,
 ) -> None:
-    """Write a commented config for a run that a laptop can train."""
+    """Write a commented config for a run that this machine can train."""
     if path.exists():
         raise UserError(f"{path} exists already; name another file, or move this one away")
     name = Path(source).stem[:64] or "run"
@@ -126,43 +132,64 @@ def init(
         raise UserError(f"the task file {source} does not exist")
     if model and Path(model).expanduser().is_dir():
         model = str(Path(model).expanduser().resolve())
-    text, adapted = (render_config(name, model, source, each) for each in (False, True))
-    adapts = bool(model and model != TINY_MODEL and _needs_lora(text, adapted, path))
+    setup = _usual_setup(source)
+    if model or computes_on_gpu():  # Any laptop has room for the default model.
+        setup = _fitting(model or _usual_model(source), setup)
     try:
-        write_atomically(path, (adapted if adapts else text).encode())
+        write_atomically(path, render_config(name, model, source, setup).encode())
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
-    said = ", with [lora], since the whole model would not fit this machine" if adapts else ""
-    next_step = f"Next: intellect-trainer start {path} --local 1"
-    emit(as_json, f"Wrote {path}{said}. {next_step}", config=str(path), lora=adapts)
-
-
-def render_config(name: str, model: str | None, source: str, adapts: bool = False) -> str:
-    model = model or (
-        TINY_MODEL if source.startswith("tiny") and source in _PRESETS else DEFAULT_MODEL
+    chosen = f" It trains {setup}." if setup.memory else ""
+    emit(
+        as_json,
+        f"Wrote {path}.{chosen} Next: intellect-trainer start {path} --local 1",
+        config=str(path),
+        lora=setup.has_lora,
+        quantization="int4" if setup.in_int4 else None,
+        max_tokens=setup.max_tokens,
+        memory=setup.memory or None,
     )
+
+
+def render_config(name: str, model: str | None, source: str, setup: Setup | None = None) -> str:
+    model = model or _usual_model(source)
+    setup = setup or _usual_setup(source)
     precision = choose_precision("auto", model)
     texts = {"name": name, "model": model, "source": source, "precision": precision}
     quoted = {key: json.dumps(text, ensure_ascii=False) for key, text in texts.items()}
-    preset = _PRESETS.get(source, _PRESETS["file"])
-    rate = float(f"{preset['rate'] * (_LORA_RATE_FACTOR if adapts else 1):g}")
-    memory = {"lora": _NEEDED_LORA if adapts else _LORA, "checkpoints": json.dumps(adapts)}
-    return _TEMPLATE.format(**quoted, **preset | {"rate": rate}, **memory)
+    preset = _preset(source)
+    rate = float(f"{preset['rate'] * (_LORA_RATE_FACTOR if setup.has_lora else 1):g}")
+    return _TEMPLATE.format(
+        **quoted,
+        **preset | {"rate": rate, "tokens": setup.max_tokens},
+        lora=_NEEDED_LORA if setup.has_lora else _LORA,
+        quantization=_NEEDED_INT4 if setup.in_int4 else _INT4,
+        checkpoints=json.dumps(setup.checkpoints_activations),
+    )
 
 
-def _needs_lora(whole: str, adapted: str, path: Path) -> bool:
-    """Of two configs. It warns of what would still keep the chosen one from starting here."""
-    if not has_compute():
-        return False
-    configs = (config_from(tomllib.loads(each), path) for each in (whole, adapted))
-    plans = (plan_memory(each, _USUAL_PROMPT) for each in configs)
-    is_needed = False
+def _usual_model(source: str) -> str:
+    return TINY_MODEL if source.startswith("tiny") and source in _PRESETS else DEFAULT_MODEL
+
+
+def _preset(source: str) -> dict[str, float]:
+    return _PRESETS.get(source, _FILE_ON_GPU if computes_on_gpu() else _PRESETS["file"])
+
+
+def _usual_setup(source: str) -> Setup:
+    preset = _preset(source)
+    return Setup(int(preset["groups"]), int(preset["size"]), int(preset["tokens"]))
+
+
+def _fitting(model: str, wanted: Setup) -> Setup:
+    """If none fits, it warns and gives the wanted one. The config may be for another machine."""
+    if model == TINY_MODEL or not has_compute():
+        return wanted
     try:
-        plan = next(plans)
-        if plan.spare() < 0:
-            other = next(plans)
-            is_needed = other.spare_alone() >= 0
-            (other if is_needed else plan).check()
+        advice = start_adviser().advise(model, wanted)
     except UserError as error:
         log.warning("%s", error)
-    return is_needed
+        return wanted
+    if not advice.setup:
+        log.warning("%s does not fit %s; %s", model, advice.device, advice.instead())
+    return advice.setup or wanted

@@ -1,6 +1,7 @@
 """The weights and their optimizer. Every rank has one of these, and gets the same calls."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,11 +13,16 @@ from typing import TypeVar
 import torch
 from torch.distributed.tensor import DTensor
 
+from node.compute.policy import LoadedPolicy
+from node.engines.threads import leave_busy_cores_alone
 from node.errors import UserError
 from node.model.devices import allows_threads
-from node.model.loading import is_out_of_memory, knows_attention
-from node.model.logprobs import LogprobModel
+from node.model.loading import build_model, is_out_of_memory, knows_attention
+from node.model.logprobs import LogprobModel, load_logprob_model, on_base
 from node.model.loss import Logprobs, compute_advantages, token_terms
+from node.model.loss_scaling import LossScaling
+from node.model.memory.training import LearnerFootprint
+from node.model.precision import choose_precision
 from node.model.prefill import Pack
 from node.proof.rollouts import Group
 from node.protocol.run import Sampling
@@ -25,13 +31,12 @@ from trainer.learner import saved_state, wreckage
 from trainer.learner.errors import OutOfMemory
 from trainer.learner.ranks import Ranks
 from trainer.learner.schedule import learning_rate
-from trainer.learner.settings import loss_settings, scoring_settings
+from trainer.learner.settings import loss_settings, scoring_settings, training_load
 from trainer.learner.share import Judged, Share, share_of
 from trainer.learner.writing import write_when_possible
 from trainer.model.adapter_files import write_adapted
 from trainer.model.lora_spec import LoraSpec
 from trainer.model.policy_files import write_policy
-from trainer.model.precision import choose_precision
 from trainer.model.starting_model import StartingModel
 
 T = TypeVar("T")
@@ -45,6 +50,7 @@ class Learner:
     `description` holds the files that go with every policy; see `StartingModel.describe`.
     `sampling` is the run's. Only a loss that goes by the limit on lengths needs it.
     `weights` are those that learn, which with `lora_spec` are the adapter's alone.
+    `host` has the process's other jobs. They share a LoRA run's base, and their caches give way.
     """
 
     def __init__(
@@ -54,6 +60,7 @@ class Learner:
         ranks: Ranks | None = None,
         sampling: Sampling | None = None,
         lora_spec: LoraSpec | None = None,
+        host: LoadedPolicy | None = None,
     ) -> None:
         assert sampling or not (config.training.mask_truncated or config.training.loss == "dr_grpo")
         self._sampling = sampling
@@ -65,7 +72,10 @@ class Learner:
         self._description = description
         self._ranks = ranks = ranks or Ranks()
         self._lora_spec = lora_spec
-        self._policy, self._reference = _models(config, description, ranks, lora_spec)
+        self._policy, self._reference = _models(config, description, ranks, lora_spec, host)
+        self._host = host
+        self._working_memory = _working_memory(host, config, description, ranks) if host else 0
+        self._scaling = LossScaling(self._policy.model.dtype)
         # A limit of 0 gives each sequence a pass of its own.
         packs = knows_attention(self._policy.model)
         self._limit = self._usual_limit = self._rules.micro_batch_tokens if packs else 0
@@ -73,8 +83,7 @@ class Learner:
         self._pass_size = 0
         #: Whether the step in hand has begun to change the weights.
         self._has_changed = False
-        parameters = self._policy.model.named_parameters()
-        self.weights = {name: each for name, each in parameters if each.requires_grad}
+        self.weights = self._policy.weights()
         self._optimizer = torch.optim.AdamW(
             self.weights.values(), betas=self._rules.betas, weight_decay=0.0, fused=True
         )
@@ -90,6 +99,7 @@ class Learner:
         started = time.perf_counter()
         self._waited = 0.0
         self._has_changed = False
+        self._make_room(self._working_memory)
         advantages = compute_advantages(
             [group.rewards for group in batch], self._rules.reward_scale
         )
@@ -145,15 +155,22 @@ class Learner:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                is_one_sequence = not 0 < self._pass_size <= self._limit
-                if not is_out_of_memory(error) or is_one_sequence or self._ranks.count > 1:
+                if not is_out_of_memory(error) or self._ranks.count > 1:
                     raise
+                has_more_room = self._make_room(math.inf)
+                if not has_more_room and not 0 < self._pass_size <= self._limit:
+                    raise  # The pass has only one sequence.
             self._optimizer.zero_grad()
-            self._limit = self._pass_size // 2
-            log.warning("out of memory, so trying again with passes of %d tokens", self._limit)
+            if not has_more_room:
+                self._limit = self._pass_size // 2
+                log.warning("out of memory, so trying again with passes of %d tokens", self._limit)
+
+    def _make_room(self, needed: float) -> bool:
+        return bool(self._host and self._host.make_room(needed))
 
     def _passes(self, share: Share) -> Iterator[Pack]:
         for each in share.packs:
+            leave_busy_cores_alone()
             self._pass_size = each.size
             yield each
 
@@ -169,32 +186,44 @@ class Learner:
         self, groups: Sequence[Judged], old: dict[int, torch.Tensor] | None
     ) -> tuple[torch.Tensor, float, wreckage.Probe]:
         """Gives the weights their gradients. Returns the sums of the metrics, and their weight."""
-        ranks = self._ranks
         share = self._share(groups)
-        totals = torch.zeros(7, device=ranks.device)
-        for index, each in enumerate(self._passes(share)):
-            with torch.no_grad():
-                reference = self._reference(each)[0] if self._reference else None
-            new, entropy = self._policy(each)
-            if not index:
-                probe = wreckage.Probe(each, share.samples, new, self._limit)
+        while True:
+            scale = self._scaling.scale_for(share.weights)
+            totals = torch.zeros(7, device=self._ranks.device)
+            for index, each in enumerate(self._passes(share)):
+                sums, new = self._backward(each, share, old, scale)
+                totals += sums
+                if not index:
+                    probe = wreckage.Probe(each, share.samples, new, self._limit)
+            if self._scaling.unscale(self.weights.values(), scale):
+                return totals, share.total, probe
+            self._optimizer.zero_grad()
+
+    def _backward(
+        self, pack: Pack, share: Share, old: dict[int, torch.Tensor] | None, scale: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """One pass. Returns its sums of the metrics, and its log-probabilities."""
+        device = self._ranks.device
+        with torch.no_grad():
+            reference = self._reference(pack)[0] if self._reference else None
+        with self._policy.learning():
+            new, entropy = self._policy(pack)
             logs = Logprobs(
                 new=new,
-                old=torch.cat([old[n] for n in each.numbers]) if old else new.detach(),
+                old=torch.cat([old[n] for n in pack.numbers]) if old else new.detach(),
                 reference=new.detach() if reference is None else reference,
-                sampler=torch.cat([share.sampler[n] for n in each.numbers]).to(ranks.device),
-                lengths=each.lengths,
+                sampler=torch.cat([share.sampler[n] for n in pack.numbers]).to(device),
+                lengths=pack.lengths,
             )
-            advantage = each.spread(share.advantages, torch.float32, ranks.device)
+            advantage = pack.spread(share.advantages, torch.float32, device)
             terms = token_terms(logs, entropy, advantage, self._loss)
-            weights = each.spread(share.weights, torch.float32, ranks.device)
+            weights = pack.spread(share.weights, torch.float32, device)
             # FSDP averages the gradients over the ranks, and the weights have done that already.
-            ((terms.loss * weights).sum() * ranks.count).backward()
-            metrics = torch.stack((terms.loss, terms.kl, entropy, terms.clipped)).detach()
-            gaps = (logs.old - logs.sampler).abs()
-            counts = torch.stack((gaps.nansum(), (~gaps.isnan()).sum(), (weights > 0).sum()))
-            totals += torch.cat(((metrics * weights).sum(1), counts))
-        return totals, share.total, probe
+            ((terms.loss * weights).sum() * self._ranks.count * scale).backward()
+        metrics = torch.stack((terms.loss, terms.kl, entropy, terms.clipped)).detach()
+        gaps = (logs.old - logs.sampler).abs()
+        counts = torch.stack((gaps.nansum(), (~gaps.isnan()).sum(), (weights > 0).sum()))
+        return torch.cat(((metrics * weights).sum(1), counts)), new.detach()
 
     def _update(
         self, groups: Sequence[Judged], old: dict[int, torch.Tensor] | None
@@ -263,16 +292,31 @@ class Learner:
 
 
 def _models(
-    config: Config, description: Path, ranks: Ranks, lora_spec: LoraSpec | None
+    config: Config,
+    description: Path,
+    ranks: Ranks,
+    lora_spec: LoraSpec | None,
+    host: LoadedPolicy | None,
 ) -> tuple[LogprobModel, Callable[[Pack], torch.Tensor] | None]:
     """The policy, and the reference if the loss has a use for one."""
     settings = scoring_settings(config, ranks)
     is_wanted = config.training.kl_coefficient > 0
-    if lora_spec:
-        policy = LogprobModel(
-            description, lora_spec.base, settings, learns=True, lora=lora_spec.lora
-        )
-        return policy, policy.without_adapters if is_wanted else None
-    starting = StartingModel(config.model, config.seed)
-    build = partial(LogprobModel, description, starting.folder, settings)
-    return build(learns=True), build(learns=False) if is_wanted else None
+    if not lora_spec:
+        starting = StartingModel(config.model, config.seed)
+        load = partial(load_logprob_model, description, starting.folder, settings)
+        return load(learns=True), load(learns=False) if is_wanted else None
+    folder, lora = lora_spec.published, lora_spec.lora
+    if ranks.count > 1:
+        policy = load_logprob_model(description, folder, settings, learns=True, lora=lora)
+    elif host:
+        policy = on_base(host.share_base(folder), lora, settings)
+    else:
+        policy = on_base(build_model(folder, settings.precision, ranks.device), lora, settings)
+    return policy, partial(policy, is_adapted=False) if is_wanted else None
+
+
+def _working_memory(host: LoadedPolicy, config: Config, description: Path, ranks: Ranks) -> int:
+    """What a step takes beyond what is held between steps."""
+    recipe = host.recipe
+    load = training_load(config, recipe.longest_prompt, recipe.sampling.max_tokens)
+    return LearnerFootprint(description, load, recipe.precision, ranks.device).peak(1).passing

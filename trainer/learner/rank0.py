@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from node.compute.policy import LoadedPolicy
 from node.errors import UserError
 from node.proof.rollouts import Group
 from node.protocol.run import Sampling
@@ -35,11 +36,12 @@ class Rank0:
         sampling: Sampling,
         lora_spec: LoraSpec | None = None,
         saved: Path | None = None,
+        host: LoadedPolicy | None = None,
     ) -> None:
         """Load the config's model on every rank, and then the `saved` state, if there is one."""
         with self._ranks.together():
             self._ranks.share((config, description, sampling, lora_spec))
-            self._learner = Learner(config, description, self._ranks, sampling, lora_spec)
+            self._learner = Learner(config, description, self._ranks, sampling, lora_spec, host)
         if saved:
             self._on_all_ranks("restore", saved)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from node.model.devices import best_device
+from node.model.devices import alone_on_device, best_device
 from node.runtime.hardware import used_device
 from node.runtime.watchdog import patiently
 from trainer.config import INIT_VARIABLE
@@ -88,7 +88,8 @@ class Ranks:
     def gather(self, weight: torch.Tensor) -> torch.Tensor:
         """A parameter in bf16 on the CPU: whole on rank 0, and empty on the others."""
         if self.count == 1:
-            return weight.detach().to("cpu", torch.bfloat16)
+            with alone_on_device:
+                return weight.detach().to("cpu", torch.bfloat16)
         rows = -(-len(weight) // self.count)
         own = torch.zeros(rows, *weight.shape[1:], dtype=torch.bfloat16)
         local = weight.detach().to_local()  # type: ignore[attr-defined]

@@ -3,9 +3,9 @@
 from node.model.logprobs import ScoringSettings
 from node.model.loss import LossSettings
 from node.model.memory.training import TrainingLoad
+from node.model.precision import choose_precision
 from trainer.config import Config, TrainingConfig
 from trainer.learner.ranks import Ranks
-from trainer.model.precision import choose_precision
 
 
 def loss_settings(rules: TrainingConfig) -> LossSettings:
@@ -43,4 +43,5 @@ def training_load(config: Config, prompt_tokens: int, answer_tokens: int) -> Tra
         checkpoints_activations=config.training.activation_checkpointing,
         has_kl_term=config.training.kl_coefficient > 0,
         lora=config.lora,
+        in_int4=bool(config.quantization),
     )

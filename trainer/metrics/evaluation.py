@@ -6,20 +6,15 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from statistics import fmean
 
-from msgspec.structs import replace
-
-from node.compute.launch import Compute
+from node.compute.sharing import ComputeUser
 from node.proof.rollouts import Group
 from node.protocol.run import Policy
 from node.protocol.tasks import Assignment
-from node.runtime.child import Child, ChildFailed
+from node.runtime.child import ChildFailed
 from node.transfer.checkpoints import Checkpoints
 from trainer.grading import OwnerGrader
 from trainer.metrics.events import Events
 from trainer.tasks.prepared import Tasks
-
-# A larger model gives its memory back after each evaluation, at the price of loading it anew.
-_KEPT_PARAMETERS = 50_000_000
 
 log = logging.getLogger(__name__)
 
@@ -28,29 +23,28 @@ class Evaluation:
     """Measures a policy on the held-out tasks, in a compute process.
 
     `grader` is there if the owner grades. `on_measured` gets a policy's folder, its step, and each
-    task's reward or None, if any has one.
+    task's reward or None, if any has one. If the process `is_alone`, it ends after each evaluation,
+    which gives its memory back.
     """
 
     def __init__(
         self,
         tasks: Tasks,
-        parameters: int,
         checkpoints: Checkpoints,
-        child: Child[Compute],
+        user: ComputeUser,
+        is_alone: bool,
         events: Events,
         grader: OwnerGrader | None,
         on_measured: Callable[[Path, int, list[float | None]], Awaitable[None]],
     ) -> None:
-        self.is_busy = False
         # Each has a seed of its own for its environment, and the same one every time.
         self._assignments = [
-            Assignment(0, 0, task, grader, (number << 32,))
+            Assignment(0, 0, task, grader, (number << 32,), is_trusted=True)
             for number, (grader, task) in enumerate(tasks.held_out)
         ]
-        self._greedy = replace(tasks.sampling, temperature=0.0)
         self._checkpoints = checkpoints
-        self._child = child
-        self._stays_loaded = parameters <= _KEPT_PARAMETERS
+        self._user = user
+        self._is_alone = is_alone
         self._events = events
         self._grader = grader
         self._on_measured = on_measured
@@ -59,17 +53,11 @@ class Evaluation:
     async def of(self, policy: Policy) -> None:
         if not self._assignments or policy == self._last:
             return
-        self.is_busy = True
         try:
             async with self._checkpoints.use(policy.manifest) as folder:
-                groups = await asyncio.to_thread(
-                    self._child.remote.generator.make_groups,
-                    folder,
-                    self._assignments,
-                    self._greedy,
-                )
-                if not self._stays_loaded:
-                    await asyncio.to_thread(self._child.restart)
+                groups = await self._user.evaluate(folder, self._assignments)
+                if self._is_alone:
+                    await asyncio.to_thread(self._user.restart)
                 self._last = policy
                 pairs = zip(self._assignments, groups, strict=True)
                 rewards = await asyncio.gather(
@@ -82,8 +70,6 @@ class Evaluation:
                     log.warning("could not evaluate policy %d: no task got a score", policy.step)
         except ChildFailed as error:
             log.warning("could not evaluate policy %d: %s", policy.step, error)
-        finally:
-            self.is_busy = False
 
     async def _reward(self, assignment: Assignment, group: Group, step: int) -> float | None:
         """The reward of its one sample. None if it got no score, or its env or grading failed."""

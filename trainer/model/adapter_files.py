@@ -12,7 +12,10 @@ from safetensors.torch import save_file
 from node.errors import UserError
 from node.model.download import find_model
 from node.model.hub import is_folder, split_revision
-from node.model.merging import PREFIX
+from node.model.loading import empty_model
+from node.model.lora import new_adapter
+from node.model.precision import TINY_MODEL
+from node.model.stored_adapter import PREFIX
 from node.protocol.run import Lora
 from node.runtime.folders import link_folder
 from node.runtime.model_files import (
@@ -23,12 +26,13 @@ from node.runtime.model_files import (
     read_object,
 )
 from node.runtime.portable import make_portable, restore_signed
-from trainer.config import TINY_MODEL
+from node.runtime.scratch import ScratchFolder
 from trainer.model.lora_spec import LoraSpec
 from trainer.model.policy_files import finite, rewrite
 from trainer.model.tokenizer import TOKENIZER_FILES, VOCABULARIES
 
 _BASE = "base_model_name_or_path"
+_STAND_IN_SPREAD = 0.005
 _NOTICE = """\
 This folder holds a base model and its LoRA adapter. Without the adapter the model is untrained.
 In Python, load both: PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(DIR), DIR)
@@ -41,19 +45,38 @@ def write_adapted(
     """As `write_policy`. The base's weights are hard links, so only the adapter is written."""
     tensors = {PREFIX + name: finite(name, read(name).bfloat16()) for name in names}
     with _drafting(folder) as draft:
-        link_folder(lora_spec.base, draft)
+        link_folder(lora_spec.published, draft)
         restore_signed(draft)
         save_file(tensors, draft / ADAPTER_WEIGHTS, {"format": "pt"})
         _write_config(lora_spec.lora, lora_spec.lora.base or None, draft)
         (draft / ADAPTED).write_text(_NOTICE)
 
 
+def write_stand_in(lora_spec: LoraSpec, folder: Path) -> None:
+    """A policy with a small random adapter, which rounds as the run's will once it has learned."""
+    outline = empty_model(lora_spec.base, "fp32", torch.device("meta"))
+    generator = torch.Generator().manual_seed(0)
+    weights = {
+        name: torch.randn(weight.shape, generator=generator) * _STAND_IN_SPREAD
+        for name, weight in new_adapter(outline, lora_spec.lora, seed=0).weights().items()
+    }
+    write_adapted(weights, weights.__getitem__, lora_spec, folder)
+
+
 def export_adapted(
     policy: Path, description: Path, lora_spec: LoraSpec, folder: Path, merged: bool
 ) -> None:
-    """One model, or the adapter alone, which names its base on the hub or else the run's copy."""
+    """One model, or the adapter alone, which names its base on the hub or else the run's copy.
+
+    Both are for the base in 16 bits, even if the adapter was trained on that in 4.
+    """
     if merged:
-        rewrite(policy, description, folder)
+        with ScratchFolder() as links:
+            adapter = (policy / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTED))
+            base = lora_spec.base if lora_spec.quantised else policy
+            for name, path in {each.name: each for each in (*base.iterdir(), *adapter)}.items():
+                (links / name).symlink_to(path.absolute())
+            rewrite(links, description, folder)
         make_portable(folder)
         return
     with _drafting(folder) as draft:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -57,35 +58,46 @@ def write_policy(
     folder: Path,
 ) -> None:
     """Write `folder` whole or not at all. `read` is called once for each parameter, in order."""
-    draft = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    shutil.copytree(description, draft, ignore=lambda *_: ["additional_chat_templates", _BUFFERS])
     buffers = load_file(path) if (path := description / _BUFFERS).exists() else {}
     outlines = {n: torch.empty(s, dtype=torch.bfloat16, device="meta") for n, s in shapes.items()}
     outlines |= {name: each.to("meta") for name, each in buffers.items()}
     layout = _layout_of(description, (description / "config.json").read_bytes())
-    stored = dict(layout.convert(outlines, outlines.__getitem__))
-    files = _plan(stored)
-    if len(files) > 1:
-        places = {name: file for file, header in files.items() for name in header}
-        size = sum(each.nbytes for each in stored.values())
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        (draft / INDEX).write_text(json.dumps(index, indent=2))
 
     def checked(name: str) -> torch.Tensor:
         return buffers[name] if name in buffers else finite(name, read(name).bfloat16())
 
-    tensors = layout.convert(outlines, checked)
+    with drafting(description, folder) as draft:
+        stored = dict(layout.convert(outlines, outlines.__getitem__))
+        write_tensors(stored, (each for _, each in layout.convert(outlines, checked)), draft)
+
+
+@contextmanager
+def drafting(description: Path, folder: Path) -> Iterator[Path]:
+    """A folder with the files of the description, which takes the name `folder` at the end."""
+    draft = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    shutil.copytree(description, draft, ignore=lambda *_: ["additional_chat_templates", _BUFFERS])
+    yield draft
+    draft.rename(folder)
+
+
+def write_tensors(outlines: Tensors, tensors: Iterator[torch.Tensor], folder: Path) -> None:
+    """The safetensors files for these outlines, from a tensor for each, in their order."""
+    files = _plan(outlines)
+    if len(files) > 1:
+        places = {name: file for file, header in files.items() for name in header}
+        size = sum(each.nbytes for each in outlines.values())
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
     for name, header in files.items():
         # The safetensors library would want every tensor of a file in memory at once.
         text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
         text += b" " * (-len(text) % 8)
-        with (draft / name).open("wb") as file:
+        with (folder / name).open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
-            for _, tensor in islice(tensors, len(header)):
+            for tensor in islice(tensors, len(header)):
                 file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
                 report_progress()
-    draft.rename(folder)
 
 
 def rewrite(source: Path, description: Path, folder: Path) -> None:

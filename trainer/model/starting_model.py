@@ -21,13 +21,13 @@ from node.errors import UserError
 from node.model.download import find_model
 from node.model.hub import is_folder, split_revision
 from node.model.loading import context_of, empty_model
+from node.model.precision import TINY_MODEL
 from node.model.settings import blaming, why_only_torch
 from node.protocol.fields import MAX_SENTENCE, Digest, digest_of
 from node.protocol.run import Model
 from node.runtime.files import hash_file
 from node.runtime.model_files import ADAPTED, ADAPTER_CONFIG, has_adapter, read_object
 from node.runtime.scratch import ScratchFolder
-from trainer.config import TINY_MODEL
 from trainer.model.description import write_description
 from trainer.model.model_hashes import hash_model
 from trainer.model.policy_files import keep_buffers
@@ -54,7 +54,7 @@ class StartingModel:
             _tiny_tokenizer().save_pretrained(self.folder)
         else:
             self.folder = find_model(name)
-        self.outline = empty_model(self.folder, "fp32", torch.device("meta"))
+        self.outline = empty_model(self.folder, "fp32", torch.device("meta"), in_int4=False)
         self.context = context_of(self.outline.config)
 
     @cached_property

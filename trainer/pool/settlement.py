@@ -49,7 +49,7 @@ class Settlement:
         self._speeds.note(submission.author, group.token_count, submission.seconds)
         if group.rewards:
             self._curriculum.see(submission, group)
-        is_confirmed = validator is not None and validator.invite.certified
+        is_confirmed = group.is_trusted or (validator is not None and validator.invite.certified)
         self._batches.add(AcceptedGroup(submission, group), is_confirmed)
 
     def reject(self, submission: PendingSubmission, group: Group, finding: Finding) -> None:

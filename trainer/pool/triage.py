@@ -1,8 +1,10 @@
 """Which groups are checked, and by which kind of validator. No I/O.
 
-A group with signal goes to a certified validator, since it may be trained on. The others only earn
-credit: those of a new key are all checked and those of a proven key at random, by an uncertified
-validator if one is idle. A key's practice goes to a certified validator too, and earns nothing.
+The owner's own groups are trusted, and go to none. Any other with signal goes to a certified
+validator, since it may be trained on. The others only earn credit: those of a new key are all
+checked and those of a proven key at random, by an uncertified validator if one is idle. A key's
+practice goes to a certified validator too, and earns nothing.
+
 Uncertified validators do not screen groups with signal: that would add a delay and save no prefill.
 """
 
@@ -111,7 +113,7 @@ class Triage:
         rate = 1.0 if checks_all else self._rules.spot_check_rate
         checked = []
         for group in groups:
-            if self._batches.wants(group) or self._rng() < rate:
+            if not group.is_trusted and (self._batches.wants(group) or self._rng() < rate):
                 checked.append(group)
             else:
                 self._settlement.accept(submission, group, validator=None)

@@ -29,6 +29,7 @@ _NO_BEARING = (
 )
 _KINDS: dict[str, Kind] = {
     "lora": "model",
+    "quantization": "model",
     "generate_only": "model",
     "precision": "recipe",
     "sampling": "recipe",

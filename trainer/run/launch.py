@@ -3,33 +3,49 @@
 A daemon or a command gives the first two to `Child`, so only the child calls them.
 """
 
-from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from node.compute.launch import Compute, start_compute
 from node.engines.choice import EngineChoice
+from node.protocol.run import Recipe
 from node.rewards.capabilities import Capabilities
 from trainer.config import Config
+from trainer.model.lora_spec import LoraSpec
+from trainer.run.engines import Engines
 
 if TYPE_CHECKING:
-    from trainer.learner.rank0 import Rank0
-    from trainer.run.memory import MemoryPlan
     from trainer.run.offline import Sampler
-    from trainer.run.preparer import Preparer
 
 
-@dataclass(frozen=True)
 class ModelProcess:
-    """The trainer's child. Its two parts share only the seconds that torch takes to import."""
+    """The trainer's child. It prepares the run, and then does every job on its device."""
 
-    preparer: "Preparer"
-    learner: "Rank0"
+    compute: Compute
 
+    def __init__(self, capabilities: Capabilities, seed: int) -> None:
+        from trainer.learner.rank0 import Rank0
+        from trainer.run.preparer import Preparer
 
-def start_model_process(capabilities: Capabilities, seed: int) -> ModelProcess:
-    from trainer.learner.rank0 import Rank0
-    from trainer.run.preparer import Preparer
+        self.preparer = Preparer(capabilities, seed)
+        self.learner = Rank0()
+        self._capabilities = capabilities
 
-    return ModelProcess(Preparer(capabilities, seed), Rank0())
+    def start(
+        self,
+        config: Config,
+        description: Path,
+        recipe: Recipe,
+        engines: Engines,
+        lora_spec: LoraSpec | None,
+        saved: Path | None,
+    ) -> None:
+        """Start the learner, and beside it the jobs that a volunteer's child does."""
+        host = None
+        if engines.is_with_learner:
+            self.compute = start_compute(recipe, engines.main, self._capabilities)
+            host = self.compute.policy
+        self.learner.start(config, description, recipe.sampling, lora_spec, saved, host)
 
 
 def start_sampler(config: Config, engine: EngineChoice, capabilities: Capabilities) -> "Sampler":
@@ -42,17 +58,3 @@ def load_tokenizer(model: str) -> Any:
     from trainer.model.starting_model import tokenizer_of
 
     return tokenizer_of(model)
-
-
-def plan_memory(config: Config, prompt: int) -> "MemoryPlan":
-    """For one rank on this machine, from the model's config alone."""
-    from node.model.download import find_model
-    from trainer.model.precision import choose_precision
-    from trainer.run.memory import Devices, MemoryPlan, Workload
-
-    folder = find_model(config.model, with_weights=False)
-    work = Workload(
-        choose_precision(config.precision, folder), prompt, config.sampling.max_tokens or 1
-    )
-    evaluates = config.tasks.held_out > 0
-    return MemoryPlan(folder, config, work, Devices.here(), EngineChoice(), evaluates)

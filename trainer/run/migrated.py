@@ -10,12 +10,13 @@ from pathlib import Path
 
 from node.errors import Refused, UserError
 from node.model.hub import is_folder, split_revision
+from node.model.precision import TINY_MODEL
 from node.protocol.fields import decode
 from node.protocol.run import Recipe, is_plugin, recipe_of
 from node.protocol.tasks import Index, Page, Task
 from node.rewards.capabilities import Capabilities
 from node.runtime.migration import digest_of_version_1
-from trainer.config import TINY_MODEL, Config
+from trainer.config import Config
 from trainer.run.changes import ROWS, Change, have_same_weights, other_model
 from trainer.run.requested import Draft, RequestedRun
 from trainer.state.results import Results

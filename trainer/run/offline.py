@@ -11,6 +11,7 @@ from node.compute.grading import decode_with_messages
 from node.compute.policy import LoadedPolicy
 from node.engines.choice import EngineChoice
 from node.errors import UserError
+from node.model.precision import choose_precision
 from node.protocol.fields import Digest, digest_of, encode
 from node.protocol.run import OWNER, Recipe, Sampling
 from node.protocol.tasks import Assignment, Task
@@ -21,7 +22,6 @@ from node.runtime.scratch import ScratchFolder
 from node.runtime.watchdog import patiently
 from trainer.config import Config
 from trainer.model.adapter_files import with_its_base
-from trainer.model.precision import choose_precision
 from trainer.model.starting_model import StartingModel
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import Tasks

@@ -4,21 +4,21 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from node.engines.choice import EngineChoice
-from node.errors import UserError
 from node.model.hub import split_revision
+from node.model.precision import TINY_MODEL
 from node.protocol.fields import short
 from node.protocol.run import Recipe, RunMemory, recipe_of
 from node.protocol.thresholds import Thresholds
 from node.runtime.home import Home
-from trainer.config import TINY_MODEL
 from trainer.grading import OwnerGrader, open_grader
+from trainer.run.engines import Engines
 from trainer.run.resuming import OpenedRun, RunOptions, open_run
 from trainer.run.thresholds import PROFILED, find_thresholds
 from trainer.state.database import saved_step
@@ -31,15 +31,6 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Engines:
-    """How each of the trainer's compute processes runs the model. `workers` has one for each."""
-
-    validator: EngineChoice
-    evaluation: EngineChoice
-    workers: list[EngineChoice]
-
-
-@dataclass(frozen=True)
 class PreparedRun(OpenedRun):
     """A run whose folder is complete, and that is known to fit this machine."""
 
@@ -49,6 +40,8 @@ class PreparedRun(OpenedRun):
     #: What a node needs, and how this machine's own processes get theirs.
     memory: RunMemory
     engines: Engines
+    #: The config's `micro_batch_tokens`, or less where that would not fit.
+    pass_tokens: int
     #: If the owner grades.
     grader: OwnerGrader | None
 
@@ -92,21 +85,23 @@ async def prepare_run(
         memory = await asyncio.to_thread(
             preparer.node_memory, results.description, recipe_of(results.run)
         )
-        engines = await asyncio.to_thread(
-            _choose_engines, opened, memory, engine, local_workers, preparer
+        engines, pass_tokens = await asyncio.to_thread(
+            _share_memory, opened, engine, local_workers, preparer
         )
-        thresholds = await _thresholds_of(opened, starting_model, engine, preparer, scratch)
-        lora_spec = results.lora_spec
-        if lora_spec and not lora_spec.base.exists():
+        if lora_spec := results.lora_spec:
+            if lora_spec.quantised and not lora_spec.quantised.exists():
+                log.info("quantising the base to 4 bits, which is done only once")
             await asyncio.to_thread(
                 preparer.write_base, starting_model, results.description, lora_spec
             )
+        thresholds = await _thresholds_of(opened, starting_model, engine, preparer, scratch)
         yield PreparedRun(
             **vars(opened),
             starting_model=starting_model,
             thresholds=thresholds,
             memory=memory,
             engines=engines,
+            pass_tokens=pass_tokens,
             grader=grader,
         )
 
@@ -128,10 +123,13 @@ async def _thresholds_of(
 ) -> Thresholds:
     device = await asyncio.to_thread(preparer.kind_of_device, engine.device)
     name, _ = split_revision(opened.config.model)
+    folder = scratch / "calibrated"
     if name in PROFILED and device == "cpu":
         model = name
+    elif lora_spec := opened.results.lora_spec:
+        await asyncio.to_thread(preparer.write_stand_in, lora_spec, folder)
+        model = str(folder)
     elif model == TINY_MODEL:  # It has no folder to be calibrated from.
-        folder = scratch / "calibrated"
         await asyncio.to_thread(preparer.write_model, model, opened.results.description, folder)
         model = str(folder)
     config = structs.replace(opened.config, model=model)
@@ -139,42 +137,12 @@ async def _thresholds_of(
     return await find_thresholds(config, opened.results, engine, prompts, device)
 
 
-def _choose_engines(
-    opened: OpenedRun,
-    memory: RunMemory,
-    engine: EngineChoice,
-    local_workers: int,
-    preparer: "Preparer",
-) -> Engines:
-    results = opened.results
+def _share_memory(
+    opened: OpenedRun, engine: EngineChoice, local: int, preparer: "Preparer"
+) -> tuple[Engines, int]:
+    config, results = opened.config, opened.results
     if results.only_generates:
-        return Engines(_for_checking(engine), engine, [engine] * local_workers)
-    recipe = recipe_of(results.run)
+        return Engines.arrange(engine, local, is_with_learner=False), 0
     evaluates = bool(opened.tasks.held_out)
     has_run = results.database.exists()
-    shares = preparer.share_memory(
-        opened.config, recipe, engine, evaluates, has_run, local_workers > 0
-    )
-    if local_workers:
-        each = shares.spare // local_workers
-        needed = memory.on(shares.is_on_gpu).generating
-        engine = _engine_of_worker(engine, each, needed, shares.is_on_gpu)
-    return Engines(_for_checking(shares.validator), shares.evaluation, [engine] * local_workers)
-
-
-def _for_checking(engine: EngineChoice) -> EngineChoice:
-    return replace(engine, name="torch")
-
-
-def _engine_of_worker(
-    engine: EngineChoice, spare: int, needed: int, is_on_gpu: bool
-) -> EngineChoice:
-    """On a GPU it gets only what is spare, or its cache would take what the learner needs later."""
-    if spare < needed:
-        lack = f"a local worker needs about {needed / 1e9:.1f} GB, and {spare / 1e9:.1f} are left"
-        if is_on_gpu:
-            raise UserError(f"{lack}; lower --local, or start nodes on other cards or machines")
-        log.warning("%s", lack)
-    if not is_on_gpu:
-        return engine
-    return replace(engine, max_memory=min(spare, engine.max_memory or spare))
+    return preparer.share_memory(config, recipe_of(results.run), engine, evaluates, has_run, local)

@@ -5,25 +5,28 @@ from datetime import datetime
 from pathlib import Path
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from node.engines.choice import EngineChoice
 from node.model.devices import best_device
 from node.model.lora import plan_lora
 from node.model.memory.needs import run_memory
+from node.model.precision import choose_precision
 from node.protocol.episodes import EPISODE_VERSION
-from node.protocol.fields import Digest
+from node.protocol.fields import Digest, digest_of
 from node.protocol.run import GRADER_VERSION, Recipe, RunMemory, has_versions
 from node.rewards.capabilities import Capabilities
 from node.runtime.portable import make_portable
 from node.runtime.watchdog import patiently
 from trainer.config import Config
 from trainer.learner.saved_state import export_saved_state
+from trainer.model.adapter_files import write_stand_in
 from trainer.model.lora_spec import LoraSpec
 from trainer.model.policy_files import rewrite
-from trainer.model.precision import choose_precision
+from trainer.model.quantising import int4_config, write_int4
 from trainer.model.starting_model import StartingModel
-from trainer.run.memory import EVALUATION, VALIDATOR, Devices, MemoryPlan, Workload
-from trainer.run.shares import MemoryShares
+from trainer.run.engines import Engines
+from trainer.run.memory import MemoryPlan, Workload, devices_here
 from trainer.tasks.origin import SourceContents, contents_of_sources
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import Tasks
@@ -71,8 +74,12 @@ class Preparer:
         tasks = prepare_tasks(config, sets, chat, starting.context, self._capabilities, pages)
         has_episodes = any(each.has_environment for each in tasks.sources)
         is_versioned = any(has_versions(each.reward) for each in tasks.sources)
+        model = starting.describe(description)
+        if config.quantization:
+            published = digest_of(int4_config(description))
+            model = replace(model, config=published, quantization=config.quantization)
         recipe = Recipe(
-            model=starting.describe(description),
+            model=model,
             precision=choose_precision(config.precision, starting.place),
             sampling=tasks.sampling,
             sources=tasks.sources,
@@ -100,28 +107,29 @@ class Preparer:
         engine: EngineChoice,
         evaluates: bool,
         has_run: bool,
-        has_workers: bool,
-    ) -> MemoryShares:
-        """Divide the device among the trainer's processes. Refuses a run that cannot fit."""
-        devices = Devices.here()
+        local: int,
+    ) -> tuple[Engines, int]:
+        """The trainer's engines, and the tokens of a pass. Refuses a run that cannot fit."""
         folder = self._model(config.model).folder
-        plan = MemoryPlan(folder, config, Workload.of(recipe), devices, engine, evaluates)
+        work = Workload.of(recipe)
+        plan = MemoryPlan(folder, config, work, devices_here(), engine, evaluates, local)
         plan.check(has_run)
-        return MemoryShares(
-            validator=plan.choice_of(VALIDATOR, shares_spare=not has_workers),
-            evaluation=plan.choice_of(EVALUATION, shares_spare=not has_workers),
-            spare=max(0, plan.spare()),
-            is_on_gpu=devices.are_gpus,
-        )
+        return plan.engines(), plan.pass_tokens()
 
     def write_model(self, name: str, description: Path, folder: Path) -> None:
         """Write a model as a policy of plain weights."""
         rewrite(self._model(name).folder, description, folder)
 
     def write_base(self, name: str, description: Path, lora_spec: LoraSpec) -> None:
-        """Write the base model of a LoRA run, which an exported adapter may name."""
-        self.write_model(name, description, lora_spec.base)
-        make_portable(lora_spec.base)
+        """Write what is missing of a LoRA run's base, which an exported adapter may name."""
+        if not lora_spec.base.exists():
+            self.write_model(name, description, lora_spec.base)
+            make_portable(lora_spec.base)
+        if lora_spec.quantised and not lora_spec.quantised.exists():
+            write_int4(lora_spec.base, description, lora_spec.quantised)
+
+    def write_stand_in(self, lora_spec: LoraSpec, folder: Path) -> None:
+        write_stand_in(lora_spec, folder)
 
     @patiently()
     def write_saved_state(

@@ -12,10 +12,11 @@ import msgspec
 from msgspec.structs import replace
 
 from node.model.hub import is_folder, split_revision
+from node.model.precision import TINY_MODEL
 from node.protocol.fields import Digest, encode
 from node.protocol.run import Precision, Run, recipe_of
 from node.transfer.local_model import in_cache
-from trainer.config import TINY_MODEL, Config, PoolConfig, VerificationConfig
+from trainer.config import Config, PoolConfig, VerificationConfig
 from trainer.run.changes import table_of
 from trainer.state.results import Results
 from trainer.tasks.origin import Contents, Origin, SourceContents

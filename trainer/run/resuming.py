@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from node.errors import UserError
+from node.model.precision import TINY_MODEL
 from node.protocol.fields import short
 from node.protocol.run import Recipe, Run, recipe_of
 from node.rewards.capabilities import Capabilities
 from node.runtime.home import Home
-from trainer.config import TINY_MODEL, Config
+from trainer.config import Config
 from trainer.run.changes import (
     ROWS,
     WEIGHTS,

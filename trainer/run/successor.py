@@ -34,7 +34,7 @@ def succeed(
             own.take_over(its)
             taken.append(earlier.state(own.progress.saved))
     if old.model == new.model:
-        taken.append(earlier.base)
+        taken += [earlier.base, earlier.quantised]
     if (old.precision, old.sampling) == (new.precision, new.sampling):
         taken.append(earlier.folder / "thresholds.json")
     if is_unchanged:

@@ -11,6 +11,7 @@ from msgspec.structs import replace as replace_field
 from node.compute.launch import start_calibration
 from node.engines.choice import EngineChoice
 from node.errors import UserError
+from node.model.precision import TINY_MODEL
 from node.model.traits import is_mixture
 from node.proof.calibration import suggest, widest
 from node.proof.thresholds import PROFILES, at_temperature
@@ -22,7 +23,7 @@ from node.runtime.files import write_atomically
 from node.runtime.nesting import parse_json
 from node.runtime.reading import read_limited
 from node.runtime.stored import read_or_set_aside
-from trainer.config import TINY_MODEL, Config
+from trainer.config import Config
 from trainer.state.results import Results
 
 #: The models that the built-in profiles were measured on, on a CPU.

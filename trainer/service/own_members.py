@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from node.compute.launch import Compute
+from node.compute.sharing import ComputeUser
 from node.net.rpc import LocalRoute, RpcClient
 from node.net.rpc_queue import AnswerRpc
 from node.proof.group_files import GroupFiles
@@ -18,7 +18,6 @@ from node.protocol.run import recipe_of
 from node.roles.membership import Membership, NodeInfo
 from node.roles.validator import Validator
 from node.roles.worker import Worker
-from node.runtime.child import Child
 from node.runtime.concurrency import background
 from node.runtime.status import Status
 from node.swarm import Swarm
@@ -31,7 +30,7 @@ class OwnMember:
 
     key: Key
     status: Status
-    child: Child[Compute]
+    user: ComputeUser
 
     async def run(
         self,
@@ -42,7 +41,7 @@ class OwnMember:
     ) -> None:
         logging.getLogger(Status.__module__).setLevel(logging.WARNING)  # The log is the trainer's.
         caller = RpcClient(swarm.run, self.key, next_sequence, LocalRoute(answer))
-        heads, status, child = swarm.heads, self.status, self.child
+        heads, status, user = swarm.heads, self.status, self.user
 
         def metrics() -> dict[str, int]:
             return {"policy": heads.current.newest.step}
@@ -55,10 +54,9 @@ class OwnMember:
 
         def new_role() -> Validator | Worker:
             if "validator" in status.roles:
-                checker = child.remote.checker
-                return Validator(caller, member, status, heads, checkpoints, assignments, checker)
-            # It needs no self-test: the validator has the same engine, on the same machine.
-            files, generator = GroupFiles(recipe_of(swarm.run)), child.remote.generator
+                return Validator(caller, member, status, heads, checkpoints, assignments, user)
+            # It needs no self-test, since its groups are not checked.
+            files, generator = GroupFiles(recipe_of(swarm.run)), user.compute.generator
             return Worker(caller, member, status, heads, checkpoints, assignments, files, generator)
 
         async with background(member.keep_beating()):
@@ -66,4 +64,4 @@ class OwnMember:
                 async with background(new_role().run()):
                     await member.changes.until(lambda: member.must_restart)
                 member.must_restart = False
-                await asyncio.to_thread(child.restart)
+                await asyncio.to_thread(user.restart)

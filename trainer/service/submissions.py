@@ -56,8 +56,14 @@ class Submissions:
             self._changes.notify()
         if given := await self._polls.wait(key):
             open_step, slots = given
-            is_practice = bool(self._pool.practising(key, "inference"))
-            reply = Lease(request.digest, open_step, slots.start, len(slots), "", is_practice)
+            reply = Lease(
+                request=request.digest,
+                open_step=open_step,
+                first_slot=slots.start,
+                groups=len(slots),
+                is_practice=bool(self._pool.practising(key, "inference")),
+                is_trusted=self._pool.goes_unchecked(key),
+            )
         else:
             reply = Lease(request.digest, None, why=self._scheduler.why_none(key))
         return Message((self._key.sign(reply).raw,))
@@ -70,7 +76,8 @@ class Submissions:
             if [digest_of(file) for file in rpc.files] != [body.parquet]:
                 raise Refused("damaged", "the Parquet file is not the one that was signed")
             (parquet,) = rpc.files
-            groups = await asyncio.to_thread(self._files.read, parquet, body.slots)
+            is_trusted = self._pool.goes_unchecked(submission.signer)
+            groups = await asyncio.to_thread(self._files.read, parquet, body.slots, is_trusted)
             receipt = self._intake.receive(submission, parquet, groups)
             self._timeline.extend("generation", body.step)
             self._changes.notify()

@@ -128,7 +128,9 @@ class Database:
             state.slots.allow(key, step, allowed)
         state.slots.edited.clear()
         waiting = (
-            (each, files.read(each.parquet, each.record.body.slots)) for each in self._waiting()
+            # A file without proofs was taken in only from a key that was trusted then.
+            (each, files.read(each.parquet, each.record.body.slots, is_trusted=True))
+            for each in self._waiting()
         )
         pipeline.resume(policies, self.progress.slots_from, waiting)
 

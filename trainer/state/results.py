@@ -125,9 +125,15 @@ class Results:
         return self.folder / "base"
 
     @property
+    def quantised(self) -> Path:
+        """The same in 4 bits, if the run publishes those."""
+        return self.folder / "base-int4"
+
+    @property
     def lora_spec(self) -> LoraSpec | None:
-        lora = recipe_of(self.run).lora
-        return LoraSpec(lora, self.base) if lora else None
+        recipe = recipe_of(self.run)
+        quantised = self.quantised if recipe.model.quantization else None
+        return LoraSpec(recipe.lora, self.base, quantised) if recipe.lora else None
 
     @property
     def start(self) -> Path:

@@ -160,7 +160,7 @@ class RolloutStore:
                     "observations": pack_observations(each.observations),
                     "reward": group.rewards[n],
                     "parts": json.dumps({name: part[n] for name, part in parts.items()}),
-                    "verified": bool(accepted.validator),
+                    "verified": bool(accepted.validator) or accepted.group.is_trusted,
                     "truncated": each.is_cut_off(self._sampling),
                 }
                 for n, each in enumerate(group.completions)

@@ -1,14 +1,23 @@
 """Samples while they are decoded. Those that agree so far are one branch, and are computed once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from node.engines.interface import Request
+from node.proof.logprobs import pack_logprobs
 from node.proof.rollouts import Completion
 from node.protocol.observations import Observation, interleaved
 from node.protocol.tasks import CHUNK_TOKENS
+
+#: A token, and its log-probability.
+Drawn = tuple[int, float]
+
+
+def beside_logprobs(tokens: torch.Tensor, logprobs: torch.Tensor) -> torch.Tensor:
+    """As `[draws, 2]`, so that one wait for the device brings both. Any token is exact in fp32."""
+    return torch.stack((tokens.float(), logprobs), 1)
 
 
 @dataclass(eq=False)
@@ -24,13 +33,14 @@ class Branch:
     """The samples of one request that have drawn the same tokens so far.
 
     `samples` are places in the request's seeds. `states` are the hidden states that fill no chunk
-    yet, in pieces of `[tokens, width]`.
+    yet, in pieces of `[tokens, width]`. A trusted request keeps `logprobs` in their place.
     """
 
     ticket: int
     request: Request
     samples: list[int]
     tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     states: list[torch.Tensor] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     observations: tuple[Observation, ...] = ()
@@ -58,27 +68,36 @@ class Branch:
             self,
             samples=samples,
             tokens=list(self.tokens),
+            logprobs=list(self.logprobs),
             states=list(self.states),
             chunks=list(self.chunks),
         )
 
-    def forks(self, drawn: Iterable[int], shares: bool) -> list[tuple["Branch", int]]:
+    def forks(self, drawn: Iterable[Drawn], shares: bool) -> list[tuple["Branch", Drawn]]:
         """A branch for each different token that the samples drew, with that token.
 
         Unless it `shares`, each sample gets a branch of its own.
         """
-        alike: dict[tuple[int, int], list[int]] = {}
+        alike: dict[tuple[Drawn, int], list[int]] = {}
         for sample, token in zip(self.samples, drawn, strict=False):
             alike.setdefault((token, 0 if shares else sample), []).append(sample)
         forks = [self] if len(alike) == 1 else list(map(self.part, alike.values()))
         return [(fork, token) for fork, (token, _) in zip(forks, alike, strict=True)]
 
-    def add(self, tokens: list[int], states: torch.Tensor) -> list[Chunk]:
+    def add(self, drawn: Sequence[Drawn], states: torch.Tensor) -> list[Chunk]:
         """Adds tokens and the states that they were drawn from. Returns the chunks that fill."""
+        tokens = [token for token, _ in drawn]
+        if not self.request.is_trusted:
+            return self._add_proved(tokens, states)
+        self.tokens += tokens
+        self.logprobs += (logprob for _, logprob in drawn)
+        return []
+
+    def _add_proved(self, tokens: list[int], states: torch.Tensor) -> list[Chunk]:
         fitting = CHUNK_TOKENS - len(self.tokens) % CHUNK_TOKENS
         if len(tokens) > fitting:
-            filled = self.add(tokens[:fitting], states[:fitting])
-            return filled + self.add(tokens[fitting:], states[fitting:])
+            filled = self._add_proved(tokens[:fitting], states[:fitting])
+            return filled + self._add_proved(tokens[fitting:], states[fitting:])
         self.tokens += tokens
         self.states.append(states)
         return self.close_chunk() if len(tokens) == fitting else []
@@ -100,4 +119,5 @@ class Branch:
 
     def completion(self) -> Completion:
         proofs = tuple(chunk.proof for chunk in self.chunks)
-        return Completion(tuple(self.tokens), proofs, self.observations)
+        logprobs = pack_logprobs(self.logprobs)
+        return Completion(tuple(self.tokens), proofs, self.observations, logprobs=logprobs)

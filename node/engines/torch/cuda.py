@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedModel
 
 from node.engines.batch_size import bucket_of
-from node.engines.torch.branches import Branch
+from node.engines.torch.branches import Branch, Drawn, beside_logprobs
 from node.engines.torch.cuda_graphs import StepGraphs
 from node.engines.torch.rows import RowDecoder
 from node.engines.torch.segments import SCRATCH, KvSegments
@@ -90,7 +90,7 @@ class CudaDecoder(RowDecoder):
         self._graphs = graphs
         self._captured_size = 0
 
-    def run(self, draws: Sequence[Draws]) -> tuple[list[list[int]], torch.Tensor]:
+    def run(self, draws: Sequence[Draws]) -> tuple[list[list[Drawn]], torch.Tensor]:
         """Some more tokens of every row, up to the one that ends it.
 
         With them come the hidden states that they were drawn from, as `[rows, steps, width]`.
@@ -104,7 +104,10 @@ class CudaDecoder(RowDecoder):
         state = self._state(draws)
         results = [self._graphs.run(self._step, state) for _ in range(steps)]
         drawn, hidden = (torch.stack(each, 1)[: len(draws)] for each in zip(*results, strict=True))
-        tokens = [[token for token in own if token != _NO_TOKEN] for own in drawn.tolist()]
+        tokens = [
+            [(int(token), logprob) for token, logprob in own if token != _NO_TOKEN]
+            for own in drawn.tolist()
+        ]
         self._rows = [row.longer(len(own)) for row, own in zip(self._rows, tokens, strict=True)]
         return tokens, hidden
 
@@ -125,9 +128,8 @@ class CudaDecoder(RowDecoder):
         contexts = Contexts(prompt_start, added_start, prompt_length, position + 1)
         hidden = self._forward(token, position, contexts)
         logits = logits_of(self._model, hidden)
-        # Logits that are not finite may give a token past the last, whose lookup would be fatal.
-        new = draw_tokens(logits, self._temperature, seed, drawn).clamp(max=len(self._stops) - 1)
-        result = torch.where(left > 0, new, _NO_TOKEN)
+        new, logprobs = draw_tokens(logits, self._temperature, seed, drawn)
+        result = beside_logprobs(torch.where(left > 0, new, _NO_TOKEN), logprobs)
         left.sub_(1).masked_fill_(self._stops[new], 0)
         goes_on = left > 0
         token.copy_(torch.where(goes_on, new, token))

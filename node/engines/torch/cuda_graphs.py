@@ -11,6 +11,7 @@ import torch
 
 from node.engines.batch_size import bucket_of
 from node.errors import cause_of
+from node.model.devices import alone_on_device
 from node.model.loading import is_out_of_memory
 
 #: From a batch's state, which has a column for each row and is advanced in place, to the drawn
@@ -74,10 +75,11 @@ class StepGraphs:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         before = state.clone()
         try:
-            # A wait would break the capture, and a broken one leaves torch's allocator unusable.
-            with _without_waits():
-                plain = step(state)
-            self._graphs[state.shape] = self._capture(step, before.clone())
+            with alone_on_device:
+                # A wait would break the capture, which leaves torch's allocator unusable.
+                with _without_waits():
+                    plain = step(state)
+                self._graphs[state.shape] = self._capture(step, before.clone())
             return plain
         except RuntimeError as error:
             if not is_out_of_memory(error):

@@ -4,6 +4,7 @@ If the cache fills up all the same, the newest branches leave it, and are prefil
 An episode that waits for an observation keeps its cache, and is the first to lose it.
 """
 
+import copy
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from transformers import PreTrainedModel
 from node.engines.batch_size import bucket_of, most_samples
 from node.engines.interface import Engine, Request, Turn
 from node.engines.threads import leave_busy_cores_alone
-from node.engines.torch.branches import Branch
+from node.engines.torch.branches import Branch, Drawn, beside_logprobs
 from node.engines.torch.cuda import CudaDecoder, Draws, decodes_on_cuda
 from node.engines.torch.cuda_graphs import StepGraphs
 from node.engines.torch.decoder import Decoder
@@ -28,7 +29,7 @@ from node.engines.torch.suspended import SuspendedSequences
 from node.model.devices import send
 from node.model.loading import is_out_of_memory, knows_attention, logits_of
 from node.model.memory.budget import free_on
-from node.model.weights import load_weights
+from node.model.weights import load_policy
 from node.proof.rollouts import Completion
 from node.proof.sampling import draw_tokens
 from node.protocol.run import Sampling
@@ -38,20 +39,30 @@ class TorchEngine(Engine):
     """An engine that batches continuously, on any device that torch has.
 
     `room` is the bytes that it may take beside the model. By default, that is what is free. Without
-    `packs`, it keeps no copy of any weight.
+    `packs`, it keeps no copy of any weight. `longest` is the most tokens that a sample may have.
     """
 
-    def __init__(self, model: PreTrainedModel, room: int | None = None, packs: bool = True) -> None:
+    def __init__(
+        self, model: PreTrainedModel, room: int | None = None, packs: bool = True, longest: int = 0
+    ) -> None:
         self.model = model
         self.graphs = StepGraphs()
         self._runs_ahead = decodes_on_cuda(model)
         room = free_on(model.device) if room is None else room
         self._prepacked = PrepackedLinears(model, room // 2 if packs else 0)
-        self._room = CacheRoom(model, room - self._prepacked.size)
+        self._room = CacheRoom(model, room - self._prepacked.size, longest, self._runs_ahead)
         self.clear()
 
+    def sibling(self) -> "TorchEngine":
+        """Another engine on the same weights and in the same room, for requests of its own."""
+        other = copy.copy(self)
+        other.graphs = StepGraphs()
+        other._room = copy.copy(self._room)
+        other.clear()
+        return other
+
     def load(self, folder: Path) -> None:
-        load_weights(self.model, folder)
+        load_policy(self.model, folder)
 
     def capacity(self, sampling: Sampling, longest_prompt: int) -> int:
         most = most_samples(self.model.device.type == "cpu", sampling.max_tokens)
@@ -71,6 +82,17 @@ class TorchEngine(Engine):
         self._suspended = SuspendedSequences()
         self._prover = Prover(in_thread=self.model.device.type != "cpu")
         self._drop_cache()
+
+    @property
+    def has_cache(self) -> bool:
+        return self._decoder is not None
+
+    @property
+    def wanted_memory(self) -> int:
+        return 0 if self.has_cache else self._room.bytes_for(self._usual_need([*self._waiting]))
+
+    def set_aside(self) -> None:
+        self._requeue(self._running_branches())
 
     def turns(self) -> list[Turn]:
         return self._suspended.turns()
@@ -160,6 +182,10 @@ class TorchEngine(Engine):
 
     def _halve_cache(self, running: list[Branch], pausing: Sequence[Branch] = ()) -> None:
         self._room.halve(self._usual_need([*running, *pausing, *self._suspended.cached()]))
+        self._requeue(running)
+
+    def _requeue(self, running: list[Branch]) -> None:
+        """They are the first to enter again, by a prefill of all that they have."""
         self._waiting.extendleft(reversed(running))
         self._running = []
         self._drop_cache()
@@ -206,7 +232,7 @@ class TorchEngine(Engine):
         return entering
 
     def _usual_need(self, branches: list[Branch]) -> int:
-        return self._room.need(branches, self._room.usual_length(self._sampling))
+        return self._room.need(branches, self._room.usual_length(self._sampling)) if branches else 0
 
     def _running_branches(self) -> list[Branch]:
         return [branch for branch, _ in self._running]
@@ -240,7 +266,7 @@ class TorchEngine(Engine):
             return PagedDecoder(self.model, page)
         return LibraryDecoder(self.model)
 
-    def _draw(self, branches: list[Branch], hidden: torch.Tensor) -> list[int]:
+    def _draw(self, branches: list[Branch], hidden: torch.Tensor) -> list[Drawn]:
         """A token for each sample of each branch."""
         draws = [
             (row, branch.request.seeds[sample], len(branch.tokens))
@@ -253,8 +279,10 @@ class TorchEngine(Engine):
             draws += draws[:1] * (len(hidden) - count)
         rows, seeds, positions = send(draws, hidden.device).T
         logits = logits_of(self.model, hidden)
-        tokens = draw_tokens(logits, self._sampling.temperature, seeds, positions, rows)
-        return tokens.tolist()[:count]
+        drawn = draw_tokens(logits, self._sampling.temperature, seeds, positions, rows)
+        return [
+            (int(token), logprob) for token, logprob in beside_logprobs(*drawn).tolist()[:count]
+        ]
 
     def _end(self, branch: Branch) -> None:
         self._prover.add(branch.close_chunk())

@@ -13,6 +13,7 @@ from node.model.memory.budget import MemoryBudget
 from node.model.memory.footprint import pack_tokens
 from node.model.memory.needs import Needs
 from node.model.memory.stream import Stream
+from node.model.stored_adapter import adapter_parameters
 from node.protocol.run import Precision
 
 log = logging.getLogger(__name__)
@@ -30,27 +31,34 @@ class StreamedEngine(TorchEngine):
 
 
 def fit_engine(
-    folder: Path, precision: Precision, budget: MemoryBudget, longest: int, generates: bool
+    folder: Path,
+    precision: Precision,
+    budget: MemoryBudget,
+    longest: int,
+    generates: bool,
+    packs: bool = True,
 ) -> TorchEngine:
     """An engine whose model is whole if there is room for that and for `longest` tokens.
 
     Only a limit that the user has set refuses a model. Without one the work is tried, since the
-    longest sample may never come.
+    longest sample may never come. Without `packs`, no weight is held twice.
     """
-    needs = Needs.of(folder, precision, budget.device, longest)
+    needs = Needs.of(folder, precision, budget.device, longest, adapter_parameters(folder))
     free = budget.free()
     footprint = needs.footprint
     cache = needs.cache if generates else 0
     if budget.limit:
-        _check_limit(budget, min(needs.whole, needs.streamed) + cache, longest)
-        if needs.whole + cache <= free:
+        whole = needs.generating if generates else needs.whole
+        _check_limit(budget, min(whole, needs.streamed + cache), longest)
+        if whole <= free:
             model = build_model(folder, precision, budget.device)
-            room = free - needs.whole
-            return TorchEngine(model, room, packs=room >= 4 * needs.cache)
+            # A cache on CUDA counts its own prefills. Elsewhere nothing but this keeps the limit.
+            room = free - (needs.model if budget.device.type == "cuda" else needs.whole)
+            return TorchEngine(model, room, packs and room >= 4 * needs.cache, longest)
     elif needs.whole <= free or (
         footprint.whole(pack_tokens(budget.device)) <= free and (generates or needs.streamed > free)
     ):
-        return TorchEngine(build_model(folder, precision, budget.device))
+        return TorchEngine(build_model(folder, precision, budget.device), None, packs, longest)
 
     log.warning(
         "the model needs %.1f GB and has room for %.1f, so its layers are streamed%s",

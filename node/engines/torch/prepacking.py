@@ -1,27 +1,23 @@
 """Faster products for a CPU, whose usual ones are tuned for many more rows than a decoder has.
 
-oneDNN multiplies several times faster by weights that it has laid out itself. That takes a second
+oneDNN multiplies half again as fast by weights that it has laid out itself. That takes a second
 copy of them, so it is done only where there is room, and the model's own are left as they are.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from node.model.loading import knows_attention
+from node.model.products import FEWEST_WEIGHTS, ONEDNN, CpuLinear, multiplies_in
 from node.runtime.watchdog import report_progress
 
-# A smaller matrix is multiplied in less time than a call to oneDNN takes.
-_FEWEST_WEIGHTS = 1 << 16
 _USUAL_ROWS = 64
 # Each architecture that takes our attention calls these layers in this order, with one input.
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-
-_ONEDNN: Any = torch.ops.mkldnn
 
 
 class PrepackedLinears:
@@ -38,7 +34,7 @@ class PrepackedLinears:
         products = [
             _Product(linears, stays_wide=linears[0] is head)
             for linears in groups
-            if sum(each.weight.numel() for each in linears) >= _FEWEST_WEIGHTS
+            if sum(each.weight.numel() for each in linears) >= FEWEST_WEIGHTS
         ]
         fits = sum(each.size for each in products) <= room
         self._products = products if fits else []
@@ -63,10 +59,10 @@ class PrepackedLinears:
                 attributes["forward"] = own
 
 
-def _linears_by_input(model: PreTrainedModel) -> Iterator[list[torch.nn.Linear]]:
+def _linears_by_input(model: PreTrainedModel) -> Iterator[list[CpuLinear]]:
     fusable = _SAME_INPUT if knows_attention(model) else ()
     for module in model.modules():
-        linears = {n: m for n, m in module.named_children() if type(m) is torch.nn.Linear}
+        linears = {n: m for n, m in module.named_children() if type(m) is CpuLinear}
         for names in fusable:
             if linears.keys() >= set(names) and len({linears[n].bias is None for n in names}) == 1:
                 yield [linears.pop(name) for name in names]
@@ -79,11 +75,11 @@ class _Product:
     Most CPUs lack 16-bit products. There the copy is fp32, and the result is rounded.
     """
 
-    def __init__(self, linears: list[torch.nn.Linear], stays_wide: bool) -> None:
+    def __init__(self, linears: list[CpuLinear], stays_wide: bool) -> None:
         self.linears = linears
         own = linears[0].weight.dtype
         self._result = torch.float32 if stays_wide else own
-        self._dtype = own if _is_native(self._result) else torch.float32
+        self._dtype = multiplies_in(self._result)
         self.size = sum(each.weight.numel() for each in linears) * self._dtype.itemsize
         self._widths = [each.out_features for each in linears]
         self._made_from: list[tuple[int, int]] = []
@@ -93,7 +89,7 @@ class _Product:
         now = [(p.data_ptr(), p._version) for m in self.linears for p in m.parameters(False)]
         if self._made_from != now:
             weight = torch.cat([each.weight.to(self._dtype) for each in self.linears])
-            self._packed = _ONEDNN._reorder_linear_weight(weight, _USUAL_ROWS)
+            self._packed = ONEDNN._reorder_linear_weight(weight, _USUAL_ROWS)
             biases = [each.bias.data for each in self.linears if each.bias is not None]
             self._bias = torch.cat(biases).to(self._dtype) if biases else None
             self._made_from = now
@@ -102,14 +98,8 @@ class _Product:
     def part(self, number: int, inputs: torch.Tensor) -> torch.Tensor:
         """The first layer's call makes the results of them all."""
         if number == 0:
-            product = _ONEDNN._linear_pointwise.default(
+            product = ONEDNN._linear_pointwise.default(
                 inputs.to(self._dtype), self._packed, self._bias, "none", [], ""
             )
             self._parts = list(product.to(self._result).split_with_sizes(self._widths, -1))
         return self._parts.pop(0)
-
-
-def _is_native(dtype: torch.dtype) -> bool:
-    if dtype == torch.bfloat16:
-        return bool(_ONEDNN._is_mkldnn_bf16_supported())
-    return dtype == torch.float16 and bool(_ONEDNN._is_mkldnn_fp16_supported())

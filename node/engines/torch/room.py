@@ -8,35 +8,40 @@ from node.engines.batch_size import MAX_SAMPLES
 from node.engines.torch.branches import Branch
 from node.model.loading import knows_attention
 from node.model.memory.budget import free_on
-from node.model.memory.needs import cache_bytes_a_token, cache_type
+from node.model.memory.footprint import Footprint
+from node.model.memory.needs import SEGMENTS_SLACK, cache_bytes_a_token, cache_type
 from node.protocol.run import Sampling
 
-# The rest is for a prefill's activations, the logits, and the cache's own slack.
+# Of a paged cache, the rest is for a prefill's activations, the logits, and its own slack.
 _CACHE_SHARE = 0.6
+# Of what a cache of segments could have, the rest is lost between the allocator's blocks.
+_SEGMENTS_SHARE = 0.9
 _LOGITS_SHARE = 0.2
-# A logit in fp32 and the copies that a draw makes of it, once in a graph and once outside.
-_BYTES_A_LOGIT = 24
 _FEWEST_SAMPLES = 32
 
 
 class CacheRoom:
     """Room in tokens of cache, out of `size` bytes.
 
-    A sample is expected to be as long as those before it were.
+    A sample is expected to be as long as those before it were, and has at most `longest` tokens.
     """
 
-    def __init__(self, model: PreTrainedModel, size: int) -> None:
+    def __init__(self, model: PreTrainedModel, size: int, longest: int, has_segments: bool) -> None:
         self._device = model.device
         self._shares_prompts = knows_attention(model)
         dtype = cache_type(model.dtype, model.device)
         self._bytes_a_token = cache_bytes_a_token(model.config, dtype)
-        self.tokens = self._most = self._tokens_in(size)
         #: The most samples that are decoded at once. On a GPU their logits take much of the memory.
         self.samples = MAX_SAMPLES
+        self.tokens = self._tokens_in(size)
         if model.device.type != "cpu":
-            vocabulary = int(model.config.get_text_config(decoder=True).vocab_size)
-            fitting = int(size * _LOGITS_SHARE) // (vocabulary * _BYTES_A_LOGIT)
+            footprint = Footprint.of(model, model.device)
+            fitting = int(size * _LOGITS_SHARE) // footprint.draw
             self.samples = min(MAX_SAMPLES, max(_FEWEST_SAMPLES, fitting))
+            if has_segments:  # Their size is known well, so a small card need leave little unused.
+                left = (size - footprint.decoding(longest, self.samples)) * _SEGMENTS_SHARE
+                self.tokens = max(self.tokens, int(left / SEGMENTS_SLACK) // self._bytes_a_token)
+        self._most = self.tokens
         #: The share of `max_tokens` that the samples of recent requests have taken.
         self._filled = 1.0
 
@@ -72,6 +77,10 @@ class CacheRoom:
         if self.tokens < self._most:
             possible = self.need(cached) + self._tokens_in(free_on(self._device))
             self.tokens = max(self.tokens, min(self._most, possible, self.tokens * 9 // 8 + 1))
+
+    def bytes_for(self, tokens: int) -> int:
+        """For a cache of as many of these as there is room for, and for the work beside it."""
+        return int(min(tokens, self.tokens) * self._bytes_a_token / _CACHE_SHARE)
 
     def _tokens_in(self, size: int) -> int:
         return int(size * _CACHE_SHARE) // self._bytes_a_token

@@ -15,7 +15,7 @@ from node.model.devices import send
 
 #: The place of a token that nobody holds. The rows that only fill a batch up write there.
 SCRATCH = 0
-# A segment has room for an eighth more than was asked for, and for at least this many more tokens.
+# A segment has room for a sixteenth more than was asked for, and for at least this many more.
 _LEAST_HEADROOM = 32
 
 
@@ -130,9 +130,9 @@ class KvSegments:
 
 
 def _with_headroom(length: int) -> int:
-    return length + max(_LEAST_HEADROOM, length // 8)
+    return length + max(_LEAST_HEADROOM, length // 16)
 
 
 def _with_slack(tokens: int) -> int:
     """Without some room at the end, the next segment to move would pack them all again."""
-    return tokens * 9 // 8
+    return tokens * 33 // 32

@@ -19,10 +19,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from node.engines.choice import EngineChoice
 from node.engines.interface import Engine, Request, Turn
+from node.engines.vllm.adapter import VllmAdapter, adapter_in, lora_options
 from node.engines.vllm.launch import memory_on_cpu, memory_on_gpus
 from node.engines.vllm.logits import SeededSequence
 from node.errors import UserError
-from node.model.loading import DTYPES, empty_model, safe_settings
+from node.model.loading import DTYPES, empty_model, quantization_config, safe_settings
+from node.model.tensors import holds_int4
+from node.model.weights import base_of
 from node.proof.rollouts import Completion
 from node.protocol.observations import Observation, interleaved
 from node.protocol.run import Precision, Sampling
@@ -104,12 +107,19 @@ class VllmEngine(Engine):
         self._running: dict[str, _Generation] = {}
         self._turns: list[Turn] = []
         self._whole: list[int] = []
-        self._precision = precision
+        self._base: frozenset[object] | None = None
+        self._adapter: VllmAdapter | None = None
         self.load(folder)
 
     @patiently()
     def load(self, folder: Path) -> None:
-        self.llm.collective_rpc("intellect_load", args=(str(folder), self._precision))
+        adapter = adapter_in(folder)
+        base = base_of(folder)
+        if base != self._base or not adapter:
+            self._base = None
+            self.llm.collective_rpc("intellect_load", args=(str(folder),))
+            self._base = base
+        self._adapter = VllmAdapter(adapter) if adapter else None
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM still holds keys and values of the last policy")
 
@@ -182,6 +192,7 @@ class VllmEngine(Engine):
         from vllm.sampling_params import RequestOutputKind
 
         sampling = self._sampling
+        lora = self._adapter.request if self._adapter else None
         samples = {}
         earlier = [each.name for each in generations if each.name]
         for each in generations:
@@ -199,12 +210,12 @@ class VllmEngine(Engine):
             key = str(next(self._names))
             prompt = [*each.request.prompt, *sequence]
             each.name = self.llm.llm_engine.add_request(
-                key, {"prompt_token_ids": prompt}, parameters
+                key, {"prompt_token_ids": prompt}, parameters, lora_request=lora
             )
             self._running[key] = each
             seed = each.request.seeds[each.sample]
             given = len(prompt) - len(each.tokens)
-            samples[each.name] = SeededSequence(each.number, seed, given)
+            samples[each.name] = SeededSequence(each.number, seed, given, each.request.is_trusted)
         self.llm.collective_rpc("intellect_add", args=(samples, sampling.temperature, earlier))
 
     def _end(self, generation: _Generation) -> None:
@@ -214,10 +225,10 @@ class VllmEngine(Engine):
 
     def _completions(self, held: list[_Generation]) -> list[Completion]:
         lengths = {each.name: len(each.tokens) for each in held}
-        proofs = self.llm.collective_rpc("intellect_finish", args=(lengths,))[0]
+        ended = self.llm.collective_rpc("intellect_finish", args=(lengths,))[0]
         return [
-            Completion(each.tokens, tuple(own), each.observations)
-            for each, own in zip(held, proofs, strict=True)
+            Completion(each.tokens, tuple(proofs), each.observations, logprobs=logprobs)
+            for each, (proofs, logprobs) in zip(held, ended, strict=True)
         ]
 
 
@@ -252,9 +263,9 @@ def _start(
 ) -> Any:
     on_cpu = not torch.accelerator.is_available()
     set_environment(on_cpu)
+    outline = empty_model(folder, precision, torch.device("meta"), in_int4=False)
     if on_cpu:
-        weights = empty_model(folder, precision, torch.device("meta")).parameters()
-        memory = memory_on_cpu(choice, sum(each.nbytes for each in weights))
+        memory = memory_on_cpu(choice, sum(each.nbytes for each in outline.parameters()))
     else:
         memory = memory_on_gpus(choice, visible_cards()[: choice.tensor_parallel])
     # vLLM is never shown a stranger's config, which could name other code to run.
@@ -262,6 +273,9 @@ def _start(
     context = getattr(AutoConfig.for_model(**settings), "max_position_embeddings", None)
     settings["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[settings["model_type"]]]
     settings["head_dtype"] = "float32" if precision == "fp16" else "model"
+    if holds_int4(folder):
+        settings["quantization_config"] = quantization_config(outline)
+    options = lora_options(adapter_in(folder)) | options
     try:
         from vllm import LLM
 

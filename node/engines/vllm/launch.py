@@ -8,14 +8,16 @@ from typing import Any
 from transformers import AutoConfig
 
 from node.engines.choice import EngineChoice
+from node.engines.vllm.adapter import RANKS, adapter_in
 from node.engines.vllm.logits import DRAW_MEMORY
 from node.errors import UserError
 from node.model.loading import safe_settings
 from node.model.memory.needs import PROCESS_MEMORY
 from node.model.settings import why_only_torch
+from node.model.tensors import holds_int4
 from node.protocol.fields import GiB
 from node.protocol.run import Precision
-from node.runtime.hardware import Card
+from node.runtime.hardware import Card, visible_cards
 
 #: Those whose groups `make test-vllm` has a validator accept. Others need --engine vllm.
 TESTED = frozenset(
@@ -51,6 +53,11 @@ def _why_not_vllm(folder: Path, precision: Precision, must_be_tested: bool) -> s
         return f"the architecture {kind} has not been tested with vLLM (--engine vllm tries it)"
     if precision == "fp16" and kind in _NO_FP16:
         return f"vLLM refuses {kind} in fp16"
+    adapter = adapter_in(folder)
+    if adapter and adapter.rank > RANKS[-1]:
+        return f"vLLM takes no adapter of a rank above {RANKS[-1]}"
+    if precision == "fp32" and (holds_int4(folder) or (adapter and visible_cards())):
+        return "vLLM's kernels for adapters and for 4-bit weights lack fp32"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "dynamic":
         return "vLLM scales dynamic RoPE unlike transformers"
     return None

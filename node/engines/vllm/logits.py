@@ -4,11 +4,14 @@ One call both records the hidden states and makes the draws, so the two cannot d
 position. It raises the drawn token's logit to infinity, and the engine picks that.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from node.proof.logprobs import pack_logprobs
 from node.proof.recorder import Recorder
 from node.proof.sampling import draw_tokens
 
@@ -30,6 +33,7 @@ class SeededSequence:
     number: int
     seed: int
     given: int
+    is_trusted: bool = False
 
 
 class SeededLogitsProcessor:
@@ -42,6 +46,8 @@ class SeededLogitsProcessor:
         self._samples: dict[str, SeededSequence] = {}
         self._temperature = 0.0
         self._recorder = Recorder() if proves else None
+        #: By a trusted sample's number and position: a step's log-probabilities, and which is its.
+        self._logprobs: defaultdict[int, dict[int, tuple[torch.Tensor, int]]] = defaultdict(dict)
 
     def add(
         self, samples: Mapping[str, SeededSequence], temperature: float, earlier: Sequence[str] = ()
@@ -55,39 +61,60 @@ class SeededLogitsProcessor:
         self._samples |= samples
         self._temperature = temperature
 
-    def finish(self, lengths: Mapping[str, int]) -> list[list[bytes]]:
-        """The proofs of these samples, given how long their completions came to be."""
-        ended = {self._samples.pop(name).number: length for name, length in lengths.items()}
-        return list(self._recorder.finish(ended).values()) if self._recorder else []
+    def finish(self, lengths: Mapping[str, int]) -> list[tuple[list[bytes], bytes]]:
+        """The proofs and the log-probabilities of these samples, given how long they came to be.
+
+        Each has one or the other.
+        """
+        ended = [(self._samples.pop(name), length) for name, length in lengths.items()]
+        proved = {each.number: length for each, length in ended if not each.is_trusted}
+        proofs = self._recorder.finish(proved) if self._recorder else {}
+        return [
+            (proofs.get(each.number, []), self._take_logprobs(each, length))
+            for each, length in ended
+        ]
 
     def step(self, rows: Sequence[Row], hidden: torch.Tensor, logits: torch.Tensor) -> None:
         """Draws for one step. It never waits for the device, so the engine can prepare its next."""
         draws = []
         for index, row in enumerate(rows):
             # An engine that schedules ahead may still decode a sample that has been finished.
-            if row is None:
-                continue
-            name, length = row
-            if sample := self._samples.get(name):
-                draws.append((index, sample.seed, length - sample.given, sample.number))
+            if row and (sample := self._samples.get(row[0])):
+                draws.append((index, row[1] - sample.given, sample))
         if not draws:
             return
+        draws.sort(key=lambda draw: draw[2].is_trusted)
         # A copy from memory that is not pinned would wait.
-        table = torch.tensor(draws, pin_memory=logits.is_cuda)
-        indices, seeds, positions, _ = table.to(logits.device, non_blocking=logits.is_cuda).T
-        if self._recorder:
-            self._recorder.add([(number, at) for *_, at, number in draws], hidden[indices])
-        if self._temperature:
-            tokens = torch.cat(
-                [
-                    draw_tokens(
-                        logits[indices[part]], self._temperature, seeds[part], positions[part]
-                    )
-                    for part in _slices(len(draws), logits.shape[1])
-                ]
-            )
-            # So would assigning a Python number, which is copied to the device.
-            logits[indices, tokens] = logits.new_full((), torch.inf)
+        table = [(index, sample.seed, position) for index, position, sample in draws]
+        pinned = torch.tensor(table, pin_memory=logits.is_cuda)
+        indices, seeds, positions = pinned.to(logits.device, non_blocking=logits.is_cuda).T
+        proved = [(sample.number, at) for _, at, sample in draws if not sample.is_trusted]
+        if self._recorder and proved:
+            self._recorder.add(proved, hidden[indices[: len(proved)]])
+        parts = [
+            draw_tokens(logits[indices[part]], self._temperature, seeds[part], positions[part])
+            for part in _slices(len(draws), logits.shape[1])
+        ]
+        tokens, logprobs = map(torch.cat, zip(*parts, strict=True))
+        # So would assigning a Python number, which is copied to the device.
+        logits[indices, tokens] = logits.new_full((), torch.inf)
+        if len(proved) < len(draws):
+            logprobs = logprobs.to("cpu", non_blocking=logits.is_cuda)
+            for place, (_, position, sample) in enumerate(draws[len(proved) :], len(proved)):
+                self._logprobs[sample.number][position] = (logprobs, place)
+
+    def _take_logprobs(self, sample: SeededSequence, length: int) -> bytes:
+        steps = self._logprobs.pop(sample.number, {})
+        if not sample.is_trusted:
+            return b""
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # The last of them may still be on their way.
+        values = [
+            of_step.numpy()[place] for of_step, place in map(steps.__getitem__, range(length))
+        ]
+        if not all(map(math.isfinite, values)):
+            raise FloatingPointError("the model's logits are not finite")
+        return pack_logprobs(values)
 
 
 def _slices(rows: int, vocabulary: int) -> list[slice]:

@@ -8,9 +8,7 @@ import torch
 
 from node.engines.vllm.logits import Row, SeededLogitsProcessor, SeededSequence
 from node.model.devices import ExactPowers, pin_numerics
-from node.model.loading import empty_model
-from node.model.weights import merged_tensors
-from node.protocol.run import Precision
+from node.model.weights import base_tensors
 from node.runtime.watchdog import report_progress
 
 #: The rows of the logits that are being computed.
@@ -49,13 +47,11 @@ class Extension:
     ) -> None:
         self._intellect_processor.add(samples, temperature, earlier)
 
-    def intellect_finish(self, lengths: dict[str, int]) -> list[list[bytes]]:
+    def intellect_finish(self, lengths: dict[str, int]) -> list[tuple[list[bytes], bytes]]:
         return self._intellect_processor.finish(lengths)
 
-    def intellect_load(self, folder: str, precision: Precision) -> None:
-        path = Path(folder)
-        outline = empty_model(path, precision, torch.device("meta"))
-        self.reload_weights(weights_iterator=merged_tensors(outline, path, self.device))
+    def intellect_load(self, folder: str) -> None:
+        self.reload_weights(weights_iterator=base_tensors(Path(folder)))
         model = self.model_runner.get_model()
         # On a CPU the head is packed into a copy, which a tied head's reload leaves as it was.
         if head := getattr(model, "lm_head", None):

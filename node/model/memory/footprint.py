@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from node.model.attention import BLOCK_SCORES, makes_scores
+from node.model.int4 import PACKED, Int4Linear
 from node.model.loading import knows_attention, layers_of
 from node.model.prefix_tree import TREE_TOKENS
 from node.protocol.fields import KiB
@@ -19,6 +20,8 @@ _SLICE_LOGITS, _GPU_SLICE_LOGITS = 1 << 22, 1 << 26
 _GPU_PACK_TOKENS = 8192
 # A logit or a score in fp32, and the three copies that a mask and a softmax make of it.
 _BYTES_A_SCORE = 16
+# A logit in fp32 and the copies that a draw makes of it, once in a graph and once outside.
+_BYTES_A_DRAWN_LOGIT = 24
 # A token's place in its tree, its row of the tree's mask, and its rotary angles.
 _BYTES_A_NODE = 3 * KiB
 # Linear attention and state-space layers work in fp32, on several copies of their inputs.
@@ -45,9 +48,13 @@ def streamable(model: PreTrainedModel) -> list[dict[str, torch.nn.Parameter]]:
     names = {each: name for name, each in model.named_parameters()}
     users = Counter(each for layer in layers_of(model) for each in layer.parameters())
     return [
-        {names[p]: p for p in stage.parameters() if users[p] <= 1 and p.is_floating_point()}
+        {names[p]: p for p in stage.parameters() if users[p] <= 1 and _is_weight(names[p], p)}
         for stage in stages_of(model)
     ]
+
+
+def _is_weight(name: str, parameter: torch.Tensor) -> bool:
+    return parameter.is_floating_point() or name.endswith(PACKED)
 
 
 @dataclass(frozen=True)
@@ -76,8 +83,11 @@ class Footprint:
     state: int
     #: What a layer computes for one token.
     layer_token: int
+    #: What a matrix in 4 bits takes while it is expanded.
+    expanded: int
     attention: Pairs
     logits: int
+    vocabulary: int
 
     @staticmethod
     def of(model: PreTrainedModel, device: torch.device) -> "Footprint":
@@ -93,9 +103,20 @@ class Footprint:
             kept=weights - sum(each.nbytes for each in streamed),
             state=config.hidden_size * size,
             layer_token=max(_computed(layer, config, size) for layer in layers_of(model)),
+            expanded=_expanded(model, size),
             attention=_pairs(model, config, device),
             logits=logits_at_once(device) * _BYTES_A_SCORE,
+            vocabulary=config.vocab_size,
         )
+
+    @property
+    def draw(self) -> int:
+        """The logits from which one sample draws a token."""
+        return self.vocabulary * _BYTES_A_DRAWN_LOGIT
+
+    def logits_of(self, tokens: int) -> int:
+        """A few tokens do not fill a slice."""
+        return min(self.logits, tokens * self.vocabulary * _BYTES_A_SCORE)
 
     def waiting(self, tokens: int) -> int:
         """What a pass holds between two layers: its embeddings, its hidden states and its masks."""
@@ -103,11 +124,16 @@ class Footprint:
 
     def working(self, tokens: int) -> int:
         """What it needs beside that while it is in a layer."""
-        return tokens * self.layer_token + self.attention.scores_of(tokens)
+        return tokens * self.layer_token + self.attention.scores_of(tokens) + self.expanded
 
     def scoring(self, tokens: int) -> int:
         """And while its logits are made, and its hidden states are compared with the proofs."""
         return self.logits + 2 * tokens * self.state
+
+    def decoding(self, longest: int, samples: int) -> int:
+        """What an engine needs beside its cache. A sample that was set aside is prefilled whole."""
+        tokens = max(longest, TREE_TOKENS)
+        return self.waiting(tokens) + self.working(tokens) + samples * self.draw
 
     def whole(self, tokens: int) -> int:
         """The model, and a pass of this many tokens."""
@@ -137,8 +163,9 @@ def _pairs(model: PreTrainedModel, config: Any, device: torch.device) -> Pairs:
 
 def _computed(layer: torch.nn.Module, config: Any, size: int) -> int:
     """The input and the output of each matrix that a token meets, as if all were kept."""
-    values = 0
-    for weight in layer.parameters():
+    packed = [each for each in layer.modules() if isinstance(each, Int4Linear)]
+    values = sum(each.in_features + each.out_features for each in packed)
+    for weight in {*layer.parameters()} - {p for each in packed for p in each.parameters()}:
         if weight.ndim == 2:
             values += sum(weight.shape)
         elif weight.ndim == 3 and 1 not in weight.shape:  # A matrix for each expert.
@@ -148,6 +175,12 @@ def _computed(layer: torch.nn.Module, config: Any, size: int) -> int:
     recurrent = sum(each.out_channels for each in convolutions) * states
     # Norms work in fp32.
     return values * size + 12 * int(config.hidden_size) + recurrent * _BYTES_A_RECURRENT_VALUE
+
+
+def _expanded(model: PreTrainedModel, size: int) -> int:
+    """The largest, with the byte that each of its values has on its way."""
+    packed = (each for each in model.modules() if isinstance(each, Int4Linear))
+    return max((each.in_features * each.out_features for each in packed), default=0) * (size + 1)
 
 
 def enough_tokens(device: torch.device) -> int | None:

@@ -24,7 +24,7 @@ from node.model.conversions import tensors_of
 from node.model.devices import allows_threads
 from node.model.memory.budget import MemoryBudget
 from node.model.memory.footprint import Footprint, stages_of, streamable
-from node.model.weights import load_weights
+from node.model.weights import load_adapter, load_weights
 
 T = TypeVar("T")
 #: A forward pass, after the number of its tokens.
@@ -63,6 +63,7 @@ class Stream:
         self._folder = folder
         stored, streamed = tensors_of(self.model), set(self._weights.values())
         load_weights(self.model, folder, {n for n, each in stored.items() if each not in streamed})
+        load_adapter(self.model, folder)
 
     def run(self, passes: Iterable[Pass[T]]) -> Iterator[T]:
         """Each pass's result, in order. A wave is as many passes as there is memory for."""
@@ -206,4 +207,5 @@ def _allocate(weight: torch.Tensor) -> torch.Tensor:
 @torch.inference_mode(False)
 def _absent(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Takes no memory. If a model uses it after all, the result is NaN, which blames nobody."""
-    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+    value = torch.nan if dtype.is_floating_point else 0  # Packed values have scales that are NaN.
+    return torch.full((), value, dtype=dtype, device=device).expand(shape)

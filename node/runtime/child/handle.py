@@ -1,7 +1,6 @@
 """`Child`, by which a parent calls its object, and which starts a new process after a failure."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Generic, TypeVar, TypeVarTuple, cast
 from node.errors import UserError
 from node.runtime.child.process import ChildProcess
 from node.runtime.child.rpc import ChildFailed, ChildLost, MethodCall, Proxy
+from node.runtime.child.turns import Turns
 from node.runtime.watchdog import patiently
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Child(Generic[T]):
         self._start = MethodCall(("start",), (factory, arguments, nice))
         self._timeout = timeout
         self._restarts = restarts
-        self._lock = threading.Lock()
+        self._turns = Turns()
         self._closed = False
         self._failed_starts = 0
         environment = ENVIRONMENT | (SPINNING if spins else {}) | dict(os.environ)
@@ -86,7 +86,7 @@ class Child(Generic[T]):
     def close(self) -> None:
         self._closed = True
         self._process.dismiss("was stopped")
-        with self._lock:
+        with self._turns.take():
             self._process.close()
 
     @property
@@ -99,22 +99,37 @@ class Child(Generic[T]):
         return self.is_running and self._process.vitals.lacks_room
 
     def restart(self) -> None:
-        """End the process, without waiting. A call in progress fails, and the next starts anew."""
-        self._process.dismiss("was restarted")
+        """End the process, without waiting. A call in progress fails, and the next starts anew.
+
+        One that cannot restart is left as it is.
+        """
+        if self._restarts:
+            self._process.dismiss("was restarted")
 
     def wait_until_ready(self) -> None:
         """Returns once the factory has."""
-        with self._lock:
+        with self._turns.take():
             self._set_up()
 
     def watched(self) -> AbstractContextManager[None]:
         """For awaiting what the child does between calls. If it hangs, `is_running` turns false."""
         return self._process.watched(None, is_patient=False)
 
-    def _call(self, call: MethodCall) -> object:
-        with self._lock:
+    def as_guest(self, priority: int) -> T:
+        """As `remote`, whose priority is 0. Its calls wait for all of a lower priority.
+
+        A guest's error does not end a child that cannot restart.
+        """
+        return cast(T, Proxy(partial(self._call, priority=priority), ("target",)))
+
+    def claim(self, priority: int) -> AbstractContextManager[None]:
+        """Around a series of calls, between which no less urgent one is to come."""
+        return self._turns.claim(priority)
+
+    def _call(self, call: MethodCall, priority: int = 0) -> object:
+        with self._turns.take(priority):
             self._set_up()
-            return self._exchange(call, self._timeout)
+            return self._exchange(call, self._timeout, is_fatal=self._restarts or not priority)
 
     def _set_up(self) -> None:
         if self._restarts and not self._closed and not self.is_running:
@@ -126,7 +141,7 @@ class Child(Generic[T]):
             self._exchange(self._start, None)
             self._process.is_ready = True
 
-    def _exchange(self, call: MethodCall, timeout: float | None) -> object:
+    def _exchange(self, call: MethodCall, timeout: float | None, is_fatal: bool = True) -> object:
         # This process may itself be a child, which has not hung while it watches its own.
         with patiently(), self._process.watched(timeout, is_patient=self._timeout is not None):
             reply = self._process.exchange(call)
@@ -134,7 +149,8 @@ class Child(Generic[T]):
         if has_started:
             self._failed_starts = 0
         if isinstance(reply.error, ChildFailed):
-            self._process.end(f"failed: {reply.error}")
+            if is_fatal:
+                self._process.end(f"failed: {reply.error}")
             if has_started is False and not self._process.was_dismissed:
                 self._failed_starts += 1
                 if self._failed_starts >= START_TRIES:

@@ -16,6 +16,7 @@ from node.engines.torch.paged import PagedDecoder
 from node.model.loading import build_model
 from node.protocol.run import Sampling
 from tests.support.devices import DEVICE, generate
+from tests.support.lora import Adapted
 from tests.support.models import random_model
 from tests.support.simdev import card
 
@@ -92,9 +93,27 @@ def test_a_plain_step_launches_no_more_than_transformers_and_seldom_waits(
     assert waits <= 2
 
 
+@pytest.fixture(params=["plain", "with an adapter", "in 4 bits with an adapter"])
+def policy(request, folder_of, tmp_path):
+    if request.param == "plain":
+        return folder_of("qwen2")
+    return Adapted(folder_of("qwen2"), tmp_path, in_int4="4 bits" in request.param).policy(1)
+
+
 @pytest.mark.only_on("cuda")
-def test_with_its_graph_a_step_is_a_few_launches(folder_of):
-    engine = TorchEngine(build_model(folder_of("qwen2"), "fp16", DEVICE))
+def test_eight_plain_steps_wait_twice(policy):
+    engine = TorchEngine(build_model(policy, "fp16", DEVICE))
+    engine.graphs.is_in_use = False
+    engine.add(0, Request((9, 10), (1, 2)), Sampling(2, 99, 1.0))
+    engine.advance()
+    card.reset()
+    engine.advance()
+    assert (len(engine._running[0][0].tokens), card.waits.total()) == (9, 2)
+
+
+@pytest.mark.only_on("cuda")
+def test_with_its_graph_a_step_is_a_few_launches(policy):
+    engine = TorchEngine(build_model(policy, "fp16", DEVICE))
     engine.add(0, Request((9, 10), (1, 2)), Sampling(2, 99, 1.0))
     for _ in range(2):
         engine.advance()

@@ -1,12 +1,14 @@
 """A device whose memory other programs share, and take at any time."""
 
 import gc
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 from msgspec.structs import replace as replace_field
 
+from node.compute.launch import start_compute
 from node.engines.choice import EngineChoice
 from node.engines.interface import Request
 from node.engines.torch.engine import TorchEngine
@@ -16,9 +18,11 @@ from node.model.loading import build_model
 from node.model.memory.budget import MemoryBudget
 from node.model.memory.training import LearnerFootprint
 from node.proof.rollouts import Completion, Group
-from node.protocol.run import Sampling
+from node.protocol.run import Model, Recipe, Sampling
 from node.rewards.grading import memory_of_graders
 from tests.support.devices import CPU, DEVICE
+from tests.support.honest import whole_model
+from tests.support.lora import Adapted
 from tests.support.models import random_model
 from tests.support.outlines import outline
 from tests.support.simdev import card
@@ -27,7 +31,7 @@ from tests.support.tiny import tiny_config
 from trainer.learner.errors import OutOfMemory
 from trainer.learner.learner import Learner
 from trainer.learner.settings import training_load
-from trainer.run.memory import VALIDATOR, Devices, MemoryPlan, Workload
+from trainer.run.memory import MAIN, MemoryPlan, Workload, devices_here
 
 
 @pytest.fixture
@@ -112,7 +116,7 @@ def test_a_learner_without_room_for_one_answer_stays_whole_and_says_what_to_do(t
 def plan_for(model, folder):
     config = replace_field(tiny_config(), model=model)
     work = Workload("fp16", 100, 1000)
-    return MemoryPlan(outline(model, folder), config, work, Devices.here(), EngineChoice(), False)
+    return MemoryPlan(outline(model, folder), config, work, devices_here(), EngineChoice(), False)
 
 
 @pytest.mark.only_on("cuda")
@@ -135,8 +139,10 @@ def test_the_own_validator_can_start_within_the_share_that_it_is_given(tmp_path)
     random_model("qwen2", tmp_path)
     config = replace_field(tiny_config(), model=str(tmp_path))
     work = Workload("fp16", 100, 1000, ["math"])
-    plan = MemoryPlan(tmp_path, config, work, Devices.here(), EngineChoice(), False)
-    limit = plan.choice_of(VALIDATOR, shares_spare=False).max_memory
+    plan = MemoryPlan(
+        tmp_path, config, work, devices_here(), EngineChoice(max_memory=1 << 40), False
+    )
+    limit = plan.colocated[MAIN]
     budget = MemoryBudget(DEVICE, limit, memory_of_graders(work.rewards))
     try:
         assert type(fit_engine(tmp_path, "fp16", budget, 1100, generates=False)) is TorchEngine
@@ -156,3 +162,38 @@ def test_a_long_answer_takes_a_mac_no_more_than_its_estimate(tmp_path, monkeypat
     assert peak <= LearnerFootprint(tmp_path, load, "fp32", DEVICE).peak(1).total
     all_scores = 4 * 2500**2 * torch.float32.itemsize
     assert peak < all_scores
+
+
+def test_a_gradient_gets_the_caches_room_and_no_sample_is_lost(tiny_lora, leave):
+    compute, learner, policy = tiny_lora
+    batch = groups_of(2, 150)
+    learner.train(batch)  # The optimizer then has its moments.
+    _, needed = peak_of(lambda: learner.train(batch))
+    sampling = Sampling(4, 24, 1.0)
+    requests = [Request((9 + n,) * 300, tuple(range(n, n + 4))) for n in range(8)]
+    engine = compute.policy.engine(policy)
+    expected = [[each.tokens for each in made] for made in engine.generate(requests, sampling)]
+    for ticket, request in enumerate(requests):
+        engine.add(ticket, request, sampling)
+    before = counter("allocated").value
+    made = engine.advance() | engine.advance()
+    cache = counter("allocated").value - before
+    leave(needed - cache // 2)
+    assert not learner.train(batch)["skipped"]
+    leave(None)
+    assert (engine.has_cache, learner._limit) == (False, learner._usual_limit)
+    while len(made) < len(requests):
+        made |= engine.advance()
+    assert [[each.tokens for each in made[n]] for n in range(len(requests))] == expected
+
+
+@pytest.fixture
+def tiny_lora(tmp_path):
+    source = whole_model("qwen2", tmp_path / "source", width=128, initializer_range=0.05)
+    run = Adapted(source, tmp_path / "run", optimizer_steps=1, micro_batch_tokens=150)
+    shutil.copy(source / "tokenizer.json", run.lora_spec.base)
+    model = Model("", "", "", 0, 300, 128)
+    recipe = Recipe(model, "fp32", Sampling(4, 150, 1.0), (), 300, lora=run.lora_spec.lora)
+    compute = start_compute(recipe)
+    learner = Learner(run.config, run.description, lora_spec=run.lora_spec, host=compute.policy)
+    return compute, learner, run.policy(1)

@@ -57,6 +57,10 @@ def turning_positions(folder, scratch):
     assert here.inv_freq.tolist() == there.inv_freq.tolist()
 
 
+def adapting(folder, scratch):
+    generating(Adapted(folder, scratch).policy(1), scratch)
+
+
 def publishing(folder, scratch):
     ((_, group),) = generate(build_model(folder, "fp32", CPU), REQUESTS[:1], SHORT)
     learner = Adapted(folder, scratch, optimizer_steps=1).learner
@@ -84,13 +88,13 @@ FAULTS = {
     "node.model.prefill:Pack.spread": (generating, ".to(device)", ""),
     "node.engines.replay:_replay": (generating, "probabilities.cpu()", "probabilities"),
     "node.engines.replay:_replay:empty": (generating, ", device=seed.device", ""),
-    "node.model.lora:Adapters.__init__": (
+    "node.model.lora:new_adapter": (
         training,
         "torch.empty(lora.rank, inputs)",
         "torch.empty(lora.rank, inputs, device=model.device)",
     ),
-    "trainer.learner.learner:Learner._accumulate": (training, ", device=ranks.device", ""),
-    "node.model.merging:Adapter.merged": (training, "base.to(device)", "base"),
+    "trainer.learner.learner:Learner._accumulate": (training, ", device=self._ranks.device", ""),
+    "node.model.weights:load_adapter": (adapting, ", device=model.device", ""),
     "node.model.loading:empty_model": (
         turning_positions,
         'device if device.type == "meta" else _CPU',

@@ -8,10 +8,13 @@ from datetime import datetime, timedelta
 
 import psutil
 import pytest
+import torch
 
 from node.errors import UserError
+from node.model.memory.devices import Devices
 from node.runtime.limits import Hours
-from tests.support.in_process import InProcessCommands
+from tests.support.in_process import InProcessCommands, child_in_process
+from tests.support.outlines import outline
 from tests.support.runs import ENDLESS, drain
 from tests.support.waiting import wait_for
 
@@ -150,6 +153,25 @@ def test_doctor_fails_only_if_it_is_strict(tmp_path):
     strict = commands.run(*arguments, "--strict")
     assert (commands.run(*arguments).returncode, strict.returncode) == (0, 1)
     assert "these checks failed:" in strict.stderr
+
+
+def test_doctor_says_how_a_model_would_be_trained(tmp_path, monkeypatch):
+    card = Devices(torch.device("cuda"), 12_600_000_000)
+    monkeypatch.setattr("node.model.memory.devices.Devices.like", lambda _: card)
+    monkeypatch.setattr("node.model.precision.computes_on_gpu", lambda: True)
+    monkeypatch.setattr("node.cli.doctor.Child", child_in_process)
+
+    def training(name):
+        arguments = ("doctor", "--home", "home", "--model", outline(name, tmp_path))
+        checks = InProcessCommands(tmp_path).json("node", *arguments)
+        return next((each["ok"], each["detail"]) for each in checks if each["check"] == "training")
+
+    fits, detail = training("Qwen/Qwen3-8B")
+    assert fits
+    assert "LoRA of rank 16 on a 4-bit base, with 8 groups of 8 answers of up to 1024" in detail
+    fits, detail = training("Qwen/QwQ-32B")
+    assert not fits
+    assert "the largest well-known model that fits is Qwen/Qwen3-8B" in detail
 
 
 @pytest.mark.slow

@@ -95,7 +95,7 @@ def test_each_completion_is_what_stock_transformers_would_draw(case):
 
 def test_prepacked_weights_change_no_token(case, monkeypatch):
     expected = [[each.tokens[:12] for each in group] for group in case.ragged]
-    monkeypatch.setattr("node.engines.torch.prepacking._FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr("node.engines.torch.prepacking.FEWEST_WEIGHTS", 1)
     assert PrepackedLinears(case.model, 1 << 30).size > 0
     made = TorchEngine(case.model).generate(RAGGED, replace_field(STOPPING, max_tokens=12))
     assert [[each.tokens for each in group] for group in made] == expected

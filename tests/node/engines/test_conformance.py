@@ -1,6 +1,7 @@
 """The conformance suite of engines. `make test-vllm` runs the same tests on real vLLM."""
 
 import dataclasses
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -12,12 +13,14 @@ from node.engines.replay import measure
 from node.engines.vllm.engine import VllmEngine
 from node.model.loading import build_model
 from node.proof.checks import check_form
+from node.proof.logprobs import unpack_logprobs
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
 from node.runtime.child import Child
 from tests.support import cramped_vllm
+from tests.support.devices import as_assigned
 from tests.support.episodes import assert_plain_episodes, respond
 from tests.support.in_process import child_in_process
 from tests.support.lora import Adapted
@@ -38,13 +41,13 @@ MODELS = {
 }
 
 
-def start(name, folder):
+def start(name, folder, precision="fp32"):
     """vLLM takes over the process that it starts in, so it gets a child."""
     if name == "vllm":
-        return Child(VllmEngine, folder, "fp32", 640)
+        return Child(VllmEngine, folder, precision, 640)
     if name == "vllm-cramped":  # Too small a budget for one prompt, and too few blocks for a batch.
-        return Child(cramped_vllm.start, folder, "fp32", 640)
-    return child_in_process(torch_engine, folder, "fp32")
+        return Child(cramped_vllm.start, folder, precision, 640)
+    return child_in_process(torch_engine, folder, precision)
 
 
 @pytest.fixture(
@@ -72,15 +75,15 @@ def rig(started):
     return started
 
 
-def judgements(folder, results, sampling=SAMPLING):
+def judgements(folder, results, sampling=SAMPLING, precision="fp32"):
     assigned = [
         (Assignment(0, 0, Task(r.prompt, ""), "", r.seeds), Group(0, r.prompt, tuple(done), ()))
         for r, done in zip(REQUESTS, results, strict=True)
     ]
     assert [check_form(work, group, sampling, str) for work, group in assigned] == [None] * 3
-    measured = measure(build_model(folder, "fp32"), assigned, sampling.temperature)
+    measured = measure(build_model(folder, precision), assigned, sampling.temperature)
     return {
-        judge(each.statistics, group.token_count, PROFILES["fp32"]).judgement
+        judge(each.statistics, group.token_count, PROFILES[precision]).judgement
         for each, (_, group) in zip(measured, assigned, strict=True)
     }
 
@@ -99,6 +102,39 @@ def test_an_adapter_counts_from_the_start_and_after_each_swap(name, tmp_path):
     for own, other, results in zip((first, second), (second, first), made, strict=True):
         found = [judgements(folder, results) for folder in (own, other, run.lora_spec.base)]
         assert found == [{"accepted"}, {"fraud"}, {"fraud"}]
+
+
+@pytest.mark.parametrize("name", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_a_4_bit_base_is_read_once_and_serves_each_adapter(name, tmp_path):
+    random_model("qwen2", tmp_path / "source", width=128, initializer_range=0.05)
+    run = Adapted(tmp_path / "source", tmp_path / "run", in_int4=True)
+    first, second = run.policy(1, 0.02), run.policy(2, 0.02)
+    weights = second / "model.safetensors"
+    before, stamp = weights.read_bytes(), weights.stat()
+    with start(name, first, "fp16") as child:
+        with weights.open("r+b") as file:  # Were it read again, every weight would be 0.
+            file.seek(start_of_data := 8 + int.from_bytes(before[:8], "little"))
+            file.write(bytes(len(before) - start_of_data))
+        os.utime(weights, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+        child.remote.load(second)
+        made = child.remote.generate(REQUESTS, SAMPLING)
+    weights.write_bytes(before)
+    assert [judgements(each, made, precision="fp16") for each in (second, first)] == [
+        {"accepted"},
+        {"fraud"},
+    ]
+
+
+def test_trusted_work_has_the_validators_logprobs_in_place_of_proofs(rig):
+    trusted = [dataclasses.replace(each, is_trusted=True) for each in REQUESTS]
+    made = rig.engine.generate([trusted[0], REQUESTS[0], trusted[2]], SAMPLING)
+    assert tokens(made)[0] == tokens(made)[1]
+    assert all(each.proofs and not each.logprobs for each in made[1])
+    for request, own in ((trusted[0], made[0]), (trusted[2], made[2])):
+        assert not any(each.proofs for each in own)
+        (measured,) = measure(build_model(rig.first, "fp32"), as_assigned([request], [own]), 1.0)
+        found = unpack_logprobs(b"".join(each.logprobs for each in own))
+        assert found == pytest.approx(unpack_logprobs(measured.logprobs), abs=2e-3)
 
 
 def tokens(results):

@@ -44,8 +44,12 @@ def fit(folder, limit, generates=False):
 
 
 @pytest.mark.parametrize("generates", [False, True])
-def test_a_model_is_streamed_only_if_it_does_not_fit_whole(folder, needs, generates):
-    enough = USED + needs.whole + (needs.cache if generates else 0)
+def test_a_model_is_streamed_only_if_it_does_not_fit_whole(tmp_path, generates):
+    random_model(
+        "qwen2", folder := tmp_path, width=128, intermediate_size=2048, num_hidden_layers=8
+    )
+    needs = Needs.of(folder, "fp32", CPU, LONGEST)
+    enough = USED + (needs.generating if generates else needs.whole)
     assert not isinstance(fit(folder, enough, generates), StreamedEngine)
     assert isinstance(fit(folder, enough - 1, generates), StreamedEngine)
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from node.errors import UserError
 from node.model import tensors
 from node.model.settings import PLAIN_WRAPPERS, read_settings, why_only_torch
-from node.model.weights import load_weights
+from node.model.weights import load_adapter, load_weights
 from tests.support.folders import SETTINGS, SIZES, edit_json, edit_tensors, save_model, scrambled
 
 TOKENS = torch.tensor([[5, 9, 200, 31, 7, 7, 120]])
@@ -152,7 +152,11 @@ def test_an_adapter_of_a_multimodal_model_changes_its_language_layers(tmp_path, 
     (tmp_path / "adapter.txt").touch()
     expected = adapted(input_ids=TOKENS).logits
     assert not torch.allclose(plain, expected, atol=1e-2)
-    torch.testing.assert_close(loaded(tmp_path)(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+    beside, merged = loaded(tmp_path), loaded(tmp_path)
+    load_adapter(beside, tmp_path)
+    load_weights(merged, tmp_path, merges=True)
+    for model in (beside, merged):
+        torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
 
 
 def quantise(folder, block):
@@ -184,7 +188,7 @@ def test_fp8_is_read_with_its_scales(tmp_path, architecture, block):
     edit_tensors(tmp_path / "plain", lambda stored: stored.update(meant))
     assert_same(loaded(tmp_path / "fp8"), AutoModelForCausalLM.from_pretrained(tmp_path / "plain"))
     reasons = [why_only_torch(tmp_path / name) for name in ("fp8", "plain")]
-    assert reasons == ["its weights are quantised", None]
+    assert reasons == ["its weights are in FP8", None]
 
 
 @pytest.mark.parametrize(

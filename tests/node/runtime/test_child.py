@@ -199,3 +199,13 @@ def test_ctrl_c_does_not_end_a_child_that_is_still_starting():
         first = child._process
         assert child.remote.pthread_sigmask(signal.SIG_BLOCK, ()) == set()
         assert child._process is first
+
+
+def test_a_guests_error_ends_only_a_child_that_can_restart():
+    for restarts in (False, True):
+        with module("os", restarts=restarts) as child:
+            guest = child.as_guest(1)
+            first = guest.getpid()
+            with pytest.raises(ChildFailed, match="TypeError"):
+                guest.getpid(0)
+            assert (guest.getpid() != first) == restarts

@@ -162,7 +162,7 @@ def test_a_trainer_that_is_killed_three_times_learns_and_counts_no_group_twice(c
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)  # Beside a swarm of cheats it has a tenth of the machine.
 def test_a_swarm_on_auto_survives_churn(commands):
     report = simulate(commands, "churn")
     assert report["eval_after"] >= 0.9
@@ -196,7 +196,7 @@ def test_no_process_outlives_the_simulator(commands, number):
     simulator = commands.spawn("sim", "sim", "run", "tiny", "--dir", "run", "--json")
     assert "run" in json.loads(simulator.stdout.readline())
     family = psutil.Process(simulator.pid).children(recursive=True)
-    assert len(family) >= 7
+    assert len(family) >= 6
     simulator.send_signal(number)
     if simulator.wait() == 130:
         assert all(map(has_ended, family))

@@ -23,6 +23,7 @@ from tests.support.tiny import tiny_config, write
 from trainer.config import LoraConfig
 from trainer.learner.learner import Learner
 from trainer.model import policy_files
+from trainer.model.quantising import write_int4
 from trainer.model.starting_model import StartingModel
 
 RULES = {"groups_per_step": 4, "optimizer_steps": 2, "kl_coefficient": 0.3}
@@ -89,7 +90,8 @@ def test_packed_equals_unpacked_with_or_without_recomputation(batch, learn):
     [
         ("qwen3_moe", False, "fp32", 1e-3, None),
         pytest.param("llama", True, "bf16", 0.1, None, marks=pytest.mark.slow),
-        ("llama", True, "bf16", 0.1, LoraConfig(4)),
+        pytest.param("llama", True, "bf16", 0.1, LoraConfig(4), marks=pytest.mark.slow),
+        ("qwen2", True, "fp32", 1e-3, LoraConfig(4)),
         pytest.param("qwen3_5_text", False, "fp32", 1e-3, None, marks=pytest.mark.slow),
     ],
 )
@@ -101,7 +103,11 @@ def test_two_ranks_equal_one_and_each_resumes_the_other(
     # Small packs, so that the ranks need different numbers of them.
     config = tiny_config(**RULES, micro_batch_tokens=64)
     config = replace_field(config, model=str(base), precision=precision, lora=lora)
-    one = Learner(config, description, lora_spec=(lora_spec := lora_spec_for(config, base)))
+    lora_spec = lora_spec_for(config, base)
+    if lora and precision == "fp32":
+        write_int4(base, description, tmp_path / "int4")
+        lora_spec = replace(lora_spec, quantised=tmp_path / "int4")
+    one = Learner(config, description, lora_spec=lora_spec)
     one.train(batch)
     one.save(tmp_path / "one")
     before = torch.cat([each.detach().flatten() for each in one.weights.values()])

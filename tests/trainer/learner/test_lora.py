@@ -53,8 +53,10 @@ def test_the_learner_an_engine_and_peft_compute_the_same(architecture, tmp_path)
     export_adapted(policy, run.description, run.lora_spec, tmp_path / "adapter", merged=False)
     expected = theirs(PeftModel.from_pretrained(stock(run.lora_spec.base), tmp_path / "adapter"))
     assert (expected - theirs(stock(run.lora_spec.base))).abs().max() > 0.05
-    for model in (run.learner._policy.model, build_model(policy, "fp32")):
-        torch.testing.assert_close(ours(model).cpu(), expected, atol=2e-4, rtol=0)
+    with torch.no_grad():
+        of_learner = run.learner._policy(*pack([SAMPLE], 0))[0]
+    for found in (of_learner, ours(build_model(policy, "fp32"))):
+        torch.testing.assert_close(found.cpu(), expected, atol=2e-4, rtol=0)
 
 
 def test_the_gradient_is_pefts_and_the_base_is_the_reference(tiny, tmp_path):
@@ -103,9 +105,9 @@ def test_the_exports_load_by_themselves(tmp_path):
     policy = run.policy(1, 0.2)
     for name in ("adapter", "merged"):
         export_adapted(policy, run.description, run.lora_spec, tmp_path / name, name == "merged")
-    expected = build_model(policy, "bf16", CPU)
+    expected = PeftModel.from_pretrained(stock(run.lora_spec.base), policy).merge_and_unload()
     merged = build_model(tmp_path / "merged", "bf16", CPU)
-    assert all(map(torch.equal, merged.parameters(), expected.parameters()))
+    torch.testing.assert_close([*merged.parameters()], [*expected.bfloat16().parameters()])
     assert {path.name for path in (tmp_path / "merged").iterdir()} == {
         "config.json",
         "model.safetensors",

@@ -11,13 +11,14 @@ from peft import PeftConfig
 from safetensors.torch import load_file, save_file
 
 from node.errors import UserError
+from node.model import precision
 from node.protocol.fields import decode
 from node.protocol.tasks import Index, Page
 from node.rewards.capabilities import capabilities_from
 from node.runtime.home import Home
 from tests.support.folders import CASES, edit_json
 from tests.support.opening import correct_the_prompts, open_table
-from trainer.model import model_hashes, precision
+from trainer.model import model_hashes
 from trainer.model.adapter_files import _write_config, with_its_base
 from trainer.state.database import Database, saved_step
 from trainer.state.results import find_results

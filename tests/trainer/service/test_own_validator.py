@@ -1,4 +1,4 @@
-"""The trainer's own validator and its evaluations, with their processes stopped from outside."""
+"""The trainer's own validator, in a process of its own that is stopped from outside."""
 
 import sys
 import urllib.error
@@ -38,7 +38,7 @@ def test_a_hung_child_shows_is_replaced_and_costs_no_worker_anything(commands):
     (commands.folder / "run.toml").write_text(config)
     joining = commands.bootstrap()
     trainer, ready = commands.start(
-        "trainer", "trainer", "start", "run.toml", *joining, before=IMPATIENT
+        "trainer", "trainer", "start", "run.toml", "--max-memory", 8, *joining, before=IMPATIENT
     )
     lines, daemon = drain(trainer), psutil.Process(trainer.pid)
     worker, its = commands.start(
@@ -50,14 +50,10 @@ def test_a_hung_child_shows_is_replaced_and_costs_no_worker_anything(commands):
 
     def train(steps):
         goal = count("step") + steps
-        wait_for(lambda: count("step") >= goal)
+        wait_for(lambda: count("step") >= goal, 300)
 
     train(3)
-    learner, validator, evaluator = sorted(daemon.children(), key=lambda each: each.pid)
-    evaluator.suspend()
-    train(12)  # An evaluation has begun meanwhile, and no job waits for it.
-    wait_for(lambda: "could not evaluate" in commands.log("trainer"))
-
+    learner, validator = sorted(daemon.children(), key=lambda each: each.pid)
     commands.json("trainer", "restart", "own-validator", "--home", "trainer")
     wait_for(lambda: has_ended(validator))
     train(8)

@@ -199,7 +199,11 @@ class Pool:
         )
 
     def is_proven(self, key: str) -> bool:
-        return self.members[key].trust.passed >= self._proven_after
+        return self.goes_unchecked(key) or self.members[key].trust.passed >= self._proven_after
+
+    def goes_unchecked(self, key: str) -> bool:
+        """Whether its groups need no proofs, as those of the owner's own workers do."""
+        return key in self._own
 
     def practice(self, key: str, role: Role, setup: str | None = None) -> Practice | None:
         """By default with its present setup. Certified keys and the owner's own need none."""

@@ -27,8 +27,8 @@ def test_only_the_rows_of_samples_in_hand_are_drawn_for_and_proved():
         drawn = Distributions(logits[first:, row], 0.7).draw(places, seeds, places)
         assert torch.equal(processed[first:, row].argmax(1), drawn)
     assert int((processed != logits).sum()) == 70
-    assert processor.finish({"late": 29}) == [build_proofs(hidden[10:39, 0])]
-    assert processor.finish({"early": 40}) == [build_proofs(hidden[:, 2])]
+    assert processor.finish({"late": 29}) == [(build_proofs(hidden[10:39, 0]), b"")]
+    assert processor.finish({"early": 40}) == [(build_proofs(hidden[:, 2]), b"")]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs an NVIDIA GPU")

@@ -1,4 +1,4 @@
-"""What a run computes in. No torch, since `init` asks too."""
+"""What a run computes in. No torch, since `init` and `doctor` ask too."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +11,9 @@ from node.protocol.run import Precision
 from node.runtime.hardware import computes_on_gpu
 from node.runtime.nesting import parse_json
 from node.runtime.reading import read_limited
-from trainer.config import TINY_MODEL
+
+#: The name of a random model of two small layers, for tests and first tries.
+TINY_MODEL = "tiny"
 
 
 def choose_precision(wanted: Precision | Literal["auto"], model: str | Path) -> Precision:

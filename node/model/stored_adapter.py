@@ -1,10 +1,7 @@
-"""A LoRA adapter in PEFT's format, which is merged into the base's weights as they are read.
-
-So every engine runs a plain model, at its usual speed, and rounds as it would without an adapter.
-"""
+"""A LoRA adapter as PEFT stores it, read for a model to run with, or merged into its weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +9,25 @@ import torch
 from transformers import Conv1D
 
 from node.errors import UserError
+from node.model.adapters import DOWN, UP, widths_of
 from node.model.conversions import in_text_part
 from node.model.tensors import Rows, opened
 from node.protocol.run import MAX_RANK
-from node.runtime.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_object
+from node.runtime.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_adapter, read_object
 
 #: PEFT stores a parameter under its name in the model, after this.
 PREFIX = "base_model.model."
-_DOWN = ".lora_A.weight"
-_UP = ".lora_B.weight"
 # With any of these set, the adapted weight is no longer the base's plus a product.
 _VARIANTS = ("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
 _MERGE_IT = "merge it into its base model with PEFT first"
 
 
-def widths_of(module: torch.nn.Module) -> tuple[int, int] | None:
-    """Of the input and the output, if it is a layer that an adapter can change."""
-    if isinstance(module, Conv1D):  # GPT-2's linear layer, which is stored transposed.
-        return module.nx, module.nf
-    if isinstance(module, torch.nn.Linear):
-        return module.in_features, module.out_features
-    return None
-
-
-class Adapter:
+class StoredAdapter:
     """The LoRA adapter in `folder`, checked against the shapes of `model`."""
 
     def __init__(self, folder: Path, model: torch.nn.Module) -> None:
         self._path = folder / ADAPTER_WEIGHTS
-        rank, self._scale = _rank_and_scale(folder / ADAPTER_CONFIG)
+        self.rank, self.scale = _rank_and_scale(folder / ADAPTER_CONFIG)
         with opened(self._path) as file:
             self._keys = _by_own_name(file.keys())
             shapes = {own: tuple(file.get_slice(k).get_shape()) for own, k in self._keys.items()}
@@ -50,18 +37,27 @@ class Adapter:
         for name, module in model.named_modules():
             widths = widths_of(module)
             if widths and module is not head:
-                down = PREFIX + name + _DOWN
-                up = PREFIX + name + _UP
+                down = PREFIX + name + DOWN
+                up = PREFIX + name + UP
                 inputs, outputs = widths
-                if shapes.get(down) == (rank, inputs) and shapes.get(up) == (outputs, rank):
+                if shapes.get(down) == (self.rank, inputs) and shapes.get(up) == (
+                    outputs,
+                    self.rank,
+                ):
                     self.weights[f"{name}.weight"] = isinstance(module, Conv1D)
                     del shapes[down], shapes[up]
         if shapes:
             key = self._keys[next(iter(shapes))]
             raise UserError(
-                f"{key!r:.200} in {self._path} is not half of a pair of rank {rank} "
+                f"{key!r:.200} in {self._path} is not half of a pair of rank {self.rank} "
                 f"for a linear layer of this model; if this is its model, {_MERGE_IT}"
             )
+
+    def pairs(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        """The name of each layer that it changes, with its matrices `down` and `up`."""
+        with opened(self._path) as file:
+            for name in self.weights:
+                yield name.removesuffix(".weight"), *self._pair(file, name)
 
     def merged(
         self, name: str, base: torch.Tensor, device: torch.device, rows: Rows = ...
@@ -70,11 +66,22 @@ class Adapter:
         if name not in self.weights:
             return base
         with opened(self._path) as file:
-            stem = PREFIX + name.removesuffix(".weight")
-            down, up = (file.get_tensor(self._keys[stem + half]) for half in (_DOWN, _UP))
+            down, up = self._pair(file, name)
         left, right = (down.T, up.T) if self.weights[name] else (up, down)
         change: torch.Tensor = left[rows].to(device).float() @ right.to(device).float()
-        return change.mul_(self._scale).add_(base.to(device))
+        return change.mul_(self.scale).add_(base.to(device))
+
+    def _pair(self, file: Any, weight: str) -> tuple[torch.Tensor, torch.Tensor]:
+        stem = PREFIX + weight.removesuffix(".weight")
+        return file.get_tensor(self._keys[stem + DOWN]), file.get_tensor(self._keys[stem + UP])
+
+
+def adapter_parameters(folder: Path) -> int:
+    """Of the folder's adapter, if it has one."""
+    if not has_adapter(folder):
+        return 0
+    with opened(folder / ADAPTER_WEIGHTS) as file:
+        return sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
 
 
 def _by_own_name(keys: Sequence[str]) -> dict[str, str]:
