@@ -106,7 +106,7 @@ def train(description: Path, base: Path, folder: Path) -> Path:
 
 def work(base: Path, policy: Path) -> None:
     model, seconds = timed(build_model, policy, "bf16", DEVICE)
-    print(f"Loading the base and merging the adapter: {seconds:.1f} s")
+    print(f"Loading the base and the adapter: {seconds:.1f} s")
     stock = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16, device_map=DEVICE)
     for groups in smoke.pick((1, 8, 32), (2,)):
         prompts = [tuple(range(n, n + PROMPT)) for n in range(groups)]

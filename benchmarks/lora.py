@@ -1,11 +1,12 @@
-"""The scenario `lora` on three seeds, and its learner's peak memory beside that of the demo's.
+"""The scenario `lora` or `qlora` on three seeds, and the peak memory of the trainer's child.
 
-    .venv/bin/python benchmarks/lora.py
+    .venv/bin/python benchmarks/lora.py [qlora]
 
-The peak is the most resident memory that Linux has recorded for the learner's process. The demo
-runs for three steps only, which can only make its peak lower.
+The peak is the most resident memory that Linux has recorded for that process, which trains, checks
+and evaluates.
 """
 
+import argparse
 import json
 import re
 import subprocess
@@ -41,20 +42,20 @@ def simulate(folder: str, *arguments: object) -> tuple[dict, int]:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        _, whole = simulate(folder, smoke.scenario("demo", steps=1), "--steps", smoke.pick(3, 1))
-    print(f"The demo's learner: {whole / 1e9:.2f} GB", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("scenario", nargs="?", choices=("lora", "qlora"), default="lora")
+    name = parser.parse_args().scenario
     for seed in range(smoke.pick(3, 1)):
         with tempfile.TemporaryDirectory() as folder:
             report, peak = simulate(
-                folder, smoke.scenario("lora", steps=2, held_out=4), "--seed", seed
+                folder, smoke.scenario(name, steps=2, held_out=4), "--seed", seed
             )
             AutoPeftModelForCausalLM.from_pretrained(report["final_adapter"])
         delta = max(step["delta_bytes"] for step in report["history"])
         print(
             f"seed {seed}: {report['eval_before']:.2f} -> {report['eval_after']:.2f} in "
-            f"{report['seconds']:.0f} s, deltas of up to {delta / 1e6:.1f} MB, the learner "
-            f"{peak / 1e9:.2f} GB ({peak / whole:.2f} x), slashed: "
+            f"{report['seconds']:.0f} s, deltas of up to {delta / 1e6:.1f} MB, the child "
+            f"{peak / 1e9:.2f} GB, slashed: "
             + ", ".join(node["behaviour"] for node in report["nodes"] if node["slashed"]),
             flush=True,
         )

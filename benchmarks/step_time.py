@@ -6,8 +6,9 @@ The file has GSM8K's `question` and `answer`. Both sides train SmolLM2-135M-Inst
 groups of 8 answers of up to 128 tokens, with no KL term, no asynchrony, no filter and no activation
 checkpointing. Both may use every core. Each leaves out its start and its first step.
 
-Ours is a swarm on this machine: a trainer, whose own validator checks every group, and one worker.
-The owner's CPU time is that of the trainer and all its children, that validator among them.
+Ours runs twice. Alone, the trainer's own device generates. As a swarm, one stranger on this machine
+does, and the trainer checks every group. The owner's CPU time is that of the trainer and its
+children.
 """
 
 import argparse
@@ -44,13 +45,33 @@ def cpu_of(process: psutil.Process) -> float:
     return sum(sum(each.cpu_times()[:4]) for each in (process, *process.children(recursive=True)))
 
 
-def swarm(tasks: Path, steps: int, folder: Path) -> list[StepEnd]:
+def config_of(tasks: Path, steps: int) -> dict:
     training = {"groups_per_step": GROUPS, "learning_rate": RATE, "warmup_steps": 0}
     training |= {"async_level": 0, "max_staleness": 0, "online_filter": False}
     training |= {"kl_coefficient": 0, "activation_checkpointing": False, "save_every": 0}
     run = {"model": MODEL, "steps": steps + 1, "precision": "fp32", "training": training}
     run["tasks"] = {"source": str(tasks), "held_out": 0}
     run["sampling"] = {"group_size": SAMPLES, "max_tokens": TOKENS}
+    return run
+
+
+def alone(tasks: Path, steps: int, folder: Path) -> list[StepEnd]:
+    (folder / "a.toml").write_text(tomli_w.dumps(config_of(tasks, steps)))
+    options = ["--local=1", "--home=home", "--listen=/ip4/127.0.0.1/tcp/0", "--json"]
+    command = [sys.executable, "-m", "trainer", "start", "a.toml", *options]
+    with psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE) as owner:
+        marks = [
+            StepEnd(time.monotonic(), cpu_of(owner), event["completion_tokens"])
+            for event in map(json.loads, owner.stdout)
+            if event.get("event") == "step"
+        ]
+    if owner.returncode:
+        sys.exit("the trainer failed")
+    return marks
+
+
+def swarm(tasks: Path, steps: int, folder: Path) -> list[StepEnd]:
+    run = config_of(tasks, steps)
     run["verification"] = {"spot_check_rate": 1.0}
     (folder / "a.toml").write_text(tomli_w.dumps({"nodes": [{"name": "worker"}], "run": run}))
     command = [sys.executable, "-m", "sim", "run", "a.toml", "--dir", ".", "--json"]
@@ -119,7 +140,7 @@ def smoke_arguments() -> list[str]:
 
 
 def main() -> None:
-    sides = {"swarm": swarm, "trl": trl}
+    sides = {"alone": alone, "swarm": swarm, "trl": trl}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("tasks", type=Path)
     parser.add_argument("--steps", type=int, default=4)
@@ -136,8 +157,9 @@ def main() -> None:
         tokens = sum(each.tokens for each in marks) / len(marks)
         print(f"{name}: {seconds:.1f} s a step, {cpu:.1f} s of CPU, answers of {tokens:.0f} tokens")
     if not arguments.only:
-        shares = [ours / theirs for ours, theirs in zip(*found.values(), strict=True)]
-        print("Ours over TRL's: the time {:.2f}, the owner's CPU {:.2f}".format(*shares))
+        for name in ("alone", "swarm"):
+            seconds, cpu = (a / b for a, b in zip(found[name], found["trl"], strict=True))
+            print(f"{name} over TRL: the time {seconds:.2f}, the owner's CPU {cpu:.2f}")
 
 
 if __name__ == "__main__":
