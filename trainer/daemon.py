@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
 from node.network import open_network
-from node.runtime.child import Child
+from node.runtime.child import Child, ChildFailed
 from node.settings import Settings
 from node.transfer.store import Store
 from trainer.children import start_children
@@ -78,6 +78,7 @@ async def run_trainer(settings: Settings, start: StartOptions) -> None:
         tickets = enter(closing(Tickets(home.path, home.key.public)))
         earlier = [each for each in stored_results(home.path) if each.folder != results.folder]
         ended_heads = final_heads(home, earlier, results.run.digest)
+        enter(_advising_to_resume())
         ending = await serve_run(
             run=run,
             network=network,
@@ -110,6 +111,15 @@ def _start_learner(process: ModelProcess, run: PreparedRun, step: int) -> None:
 def _serve_pages(folder: Path, store: Store) -> None:
     for path in folder.iterdir():
         store.put(path.read_bytes())
+
+
+@contextmanager
+def _advising_to_resume() -> Iterator[None]:
+    """The learner's process may have died in any of its calls, or between them."""
+    try:
+        yield
+    except ChildFailed as failure:
+        raise ChildFailed(f"{failure}; the same command resumes from the last save") from failure
 
 
 @contextmanager

@@ -273,7 +273,7 @@ async def _watch(process: Child[ModelProcess]) -> None:
     """The batch that the loop is waiting for may have been this very process's to make."""
     while process.is_running:
         await asyncio.sleep(1.0)
-    raise ChildFailed("the learner's process has ended; the same command resumes")
+    raise ChildFailed("the learner's process has ended")
 
 
 def _base_offer(run: PreparedRun) -> BaseOffer:

@@ -243,6 +243,6 @@ def test_the_owner_alone_has_one_child_checks_nothing_and_resumes_after_its_deat
     steps = [each for each in events if each["event"] == "step"]
     assert all(each["sampler_known"] == 1 and each["sampler_gap"] < 0.01 for each in steps)
     assert {0, 2, saved + 4} <= {each["step"] for each in events if each["event"] == "evaluation"}
-    kept = [folder / name for name in ("checkpoints/best", "adapter", "model")]
+    kept = [next(folder.glob("checkpoints/*/")), folder / "adapter", folder / "model"]
     options = ("--tasks", "tiny", "--held-out", 5, "--samples", 1, "--max-tokens", 1)
     assert len(commands.json("trainer", "eval", *kept, *options)) == 3

@@ -110,7 +110,7 @@ class Policies:
                 if self._learner.lacks_room:
                     raise DiskFull(f"the disk of {self._scratch} is too full for policy {step}")
                 if not self._learner.is_running:
-                    raise ChildFailed("the learner's process has ended; the same command resumes")
+                    raise ChildFailed("the learner's process has ended")
                 await asyncio.sleep(_POLL_SECONDS)
         return folder
 
