@@ -14,6 +14,7 @@ from pathlib import Path
 
 import smoke
 import torch
+from huggingface_hub import constants
 from transformers import AutoTokenizer
 
 from node.model import int4
@@ -29,6 +30,7 @@ def in_int4(weight: torch.Tensor) -> torch.Tensor:
 
 
 def in_nf4(weight: torch.Tensor) -> torch.Tensor:
+    constants.HF_HUB_OFFLINE = True  # It would ask the hub for a kernel.
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     return dequantize_4bit(*quantize_4bit(weight, blocksize=64, quant_type="nf4"))

@@ -112,6 +112,7 @@ def test_a_4_bit_base_is_read_once_and_serves_each_adapter(name, tmp_path):
     weights = second / "model.safetensors"
     before, stamp = weights.read_bytes(), weights.stat()
     with start(name, first, "fp16") as child:
+        child.remote.clear()  # A child starts at its first call.
         with weights.open("r+b") as file:  # Were it read again, every weight would be 0.
             file.seek(start_of_data := 8 + int.from_bytes(before[:8], "little"))
             file.write(bytes(len(before) - start_of_data))
