@@ -64,6 +64,12 @@ class StoredTensors:
                     report_progress()
         return tensors
 
+    def as_stored(self, key: str) -> torch.Tensor:
+        """With no scaling and no expanding."""
+        with opened(self.files[key]) as file:
+            tensor: torch.Tensor = file.get_tensor(key)
+        return tensor
+
     def are_equal(self, first: str, second: str) -> bool:
         if self.shapes[first] != self.shapes[second]:
             return False
@@ -90,8 +96,7 @@ class StoredTensors:
             raise UserError(f"{what}, but config.json has no quantization_config; {_UNQUANTISED}")
         if not dtype.is_floating_point or key + _SCALES not in self.files:
             raise UserError(f"{what}, but is not FP8 with a {key + _SCALES}; {_UNQUANTISED}")
-        with opened(self.files[key + _SCALES]) as file:
-            scales: torch.Tensor = file.get_tensor(key + _SCALES)
+        scales = self.as_stored(key + _SCALES)
         if not scales.is_floating_point():
             raise UserError(f"{what}, with scales of the type {scales.dtype}; {_UNQUANTISED}")
         if scales.numel() == 1:

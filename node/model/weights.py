@@ -12,7 +12,7 @@ from node.errors import UserError
 from node.model.adapters import Adapter, Pair, slot_of
 from node.model.conversions import Conversion, Tensors, plan_conversions, tensors_of
 from node.model.stored_adapter import StoredAdapter
-from node.model.tensors import Rows, StoredTensors, opened, pieces, stored_tensors
+from node.model.tensors import Rows, StoredTensors, pieces, stored_tensors
 from node.runtime.model_files import has_adapter, weight_files
 
 
@@ -108,8 +108,7 @@ def base_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
     stored = stored_tensors(folder)
     for key in stored.files:
         if key not in stored.in_int4:
-            with opened(stored.files[key]) as file:
-                yield key, file.get_tensor(key)
+            yield key, stored.as_stored(key)
 
 
 def _plan(model: PreTrainedModel, folder: Path, merges: bool) -> _Plan:

@@ -9,7 +9,7 @@ from node.errors import UserError
 from node.model import int4
 from node.model.conversions import Tensors, plan_conversions
 from node.model.loading import empty_model, quantisable, quantization_config, why_not_int4
-from node.model.tensors import StoredTensors, opened, pieces, stored_tensors
+from node.model.tensors import StoredTensors, pieces, stored_tensors
 from node.runtime.model_files import read_object
 from node.runtime.portable import as_json
 from node.runtime.watchdog import report_progress
@@ -35,7 +35,7 @@ def write_int4(base: Path, description: Path, folder: Path) -> None:
     chosen = {plan[f"{name}.weight"].keys[0] for name in quantisable(outline)}
     outlines: Tensors = {}
     for key in stored.files:
-        tensor = _read(stored, key).to(_META)
+        tensor = stored.as_stored(key).to(_META)
         outlines |= int4.stored_parts(key, tensor) if key in chosen else {key: tensor}
     try:
         with drafting(description, folder) as draft:
@@ -47,7 +47,7 @@ def write_int4(base: Path, description: Path, folder: Path) -> None:
 
 def _tensors(stored: StoredTensors, chosen: set[str]) -> Iterator[torch.Tensor]:
     for key in stored.files:
-        tensor = _read(stored, key)
+        tensor = stored.as_stored(key)
         if key in chosen:
             parts = [_quantised(tensor[rows]) for rows in pieces(tensor.shape)]
             yield from map(torch.cat, zip(*parts, strict=True))
@@ -59,9 +59,3 @@ def _tensors(stored: StoredTensors, chosen: set[str]) -> Iterator[torch.Tensor]:
 def _quantised(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     report_progress()
     return int4.quantise(rows)
-
-
-def _read(stored: StoredTensors, key: str) -> torch.Tensor:
-    with opened(stored.files[key]) as file:
-        tensor: torch.Tensor = file.get_tensor(key)
-    return tensor
