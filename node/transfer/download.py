@@ -89,10 +89,16 @@ class Download:
 
     def _is_hopeless(self, now: float) -> bool:
         """A newcomer's head is often a little old, and names a snapshot that has just moved on."""
-        if self._neighbours and self._past >= self._neighbours.keys():
+        waited = now - self._last_progress
+        past = self._past & self._neighbours.keys()
+        # A peer that never knew the version cannot say so. A small download is cheap to begin anew,
+        # and its run may be so fast that the next snapshot too would pass while it waited.
+        is_short = self._total <= _LARGE and waited > _PAST_SECONDS
+        is_offered = any(map(self._schedule.is_useful, self._neighbours))
+        if past and not is_offered and (is_short or past == self._neighbours.keys()):
             self._cause = "its peers no longer keep them"
             return True
-        return now - self._last_progress > PATIENCE_SECONDS
+        return waited > PATIENCE_SECONDS
 
     def _find_neighbours(self, group: asyncio.TaskGroup, now: float) -> None:
         for key in self._choice.to_drop(self._neighbours, now):

@@ -94,16 +94,20 @@ class PieceServer:
         def here() -> int:
             return self._store.which(f"{digest}/{part}", self._catalog.pieces(digest, part))
 
+        def has_news() -> bool:
+            return here().bit_count() != count or self._is_past(digest)
+
+        if not has_news():
+            # A snapshot may be passed before it was built. Its successor's arrival then ends this.
+            await self._store.arrivals.until(has_news, POLL_SECONDS)
         pieces = here()
-        if not pieces and self._is_past(digest):
+        # Pieces that all versions share, such as the tokenizer, are here for a past one too.
+        if pieces.bit_count() in (0, count) and self._is_past(digest):
             return None
-        if pieces.bit_count() == count:
-            await self._store.arrivals.until(lambda: here().bit_count() != count, POLL_SECONDS)
-            pieces = here()
         return pieces.to_bytes(max(1, (pieces.bit_length() + 7) // 8), "little")
 
     def _is_past(self, digest: str) -> bool:
-        """Whether no piece of this version will come. The origin builds only its snapshot anew."""
+        """Whether no more of this version will come. The origin builds only its snapshot anew."""
         if self._heads.signed is None:
             return False
         snapshot = self._heads.current.snapshot

@@ -1,6 +1,7 @@
 """From the owner's folder to another node's, over HTTPS."""
 
 import asyncio
+import itertools
 import os
 
 import pytest
@@ -9,10 +10,10 @@ from msgspec.structs import replace
 from safetensors.torch import save
 
 from node.errors import NoRoom, Unavailable
-from node.transfer import catalog, download
+from node.transfer import catalog, download, serve
 from tests.support.network import RECIPE
 from tests.support.waiting import eventually, refused
-from tests.support.weights import checkpoint, weights
+from tests.support.weights import checkpoint, weights, write_files
 
 SMALL = 100_000
 
@@ -254,17 +255,48 @@ async def test_what_a_store_offers_follows_each_arrival_loss_and_removal(loopbac
     assert store.which("shards", pieces) == 0
 
 
+@pytest.mark.parametrize("peer_knew_it", [True, False])
 async def test_a_late_joiner_does_not_wait_for_a_version_that_its_peers_have_dropped(
-    loopback, owner, monkeypatch
+    loopback, owner, monkeypatch, peer_knew_it
 ):
     monkeypatch.setattr(download, "PATIENCE_SECONDS", 1e9)
     first = await owner.publish(checkpoint(0, 1000), 0)
     late, peer = [(await loopback.node()).meets(owner) for _ in range(2)]
     await late.swarm.blobs.manifest(first.digest)
-    await peer.swarm.blobs.manifest(first.digest)
+    if peer_knew_it:
+        await peer.swarm.blobs.manifest(first.digest)
     for step in range(1, 24):
         newest = await owner.publish(checkpoint(step, 1000), step)
     late.swarm.peers.offer(peer.meets(owner).record.raw)
     with pytest.raises(Unavailable, match="its peers no longer keep them"):
         await asyncio.wait_for(late.get(first), 60)
     assert await late.meets(owner).get(newest) == checkpoint(23, 1000)
+
+
+async def test_a_snapshot_that_is_passed_before_it_was_built_is_not_waited_for(
+    loopback, owner, monkeypatch
+):
+    monkeypatch.setattr(download, "PATIENCE_SECONDS", 1e9)
+    monkeypatch.setattr(serve, "POLL_SECONDS", 1e9)
+    await owner.publish(checkpoint(0, 1000), 0)
+    steps = itertools.count(1)
+
+    async def move_the_snapshot():
+        before = owner.publisher.versions[0]
+        while owner.publisher.versions[0] is before:
+            step = next(steps)
+            folder = write_files(owner.swarm.store.root.parent / "next", checkpoint(step, 1000))
+            await owner.publisher.add(folder, step)
+            await owner.checkpoints.prune()
+        owner.publisher.announce()
+        return owner.publisher.versions[0]
+
+    skipped = await move_the_snapshot()
+    late = (await loopback.node()).meets(owner)
+    waiting = asyncio.create_task(late.get(skipped))
+    await asyncio.sleep(0.5)
+    assert not waiting.done()
+    await move_the_snapshot()
+    await owner.keep_up()
+    with pytest.raises(Unavailable, match="its peers no longer keep them"):
+        await asyncio.wait_for(waiting, 60)
