@@ -87,7 +87,6 @@ class Learner:
         self._optimizer = torch.optim.AdamW(
             self.weights.values(), betas=self._rules.betas, weight_decay=0.0, fused=True
         )
-        self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._waited = 0.0
 
@@ -132,9 +131,13 @@ class Learner:
         full disk it waits for room, and reports that to its parent.
         """
         self._until_written()
-        self._writing = self._writer.submit(
+        writer = ThreadPoolExecutor(1)
+        self._writing = writer.submit(
             write_when_possible, self.weights, self._ranks, self._write_files, folder
         )
+        # A thread that has run torch keeps OpenMP threads of its own. While there are more of those
+        # than cores, none spins, and a CPU decodes at half its speed.
+        writer.shutdown(wait=False)
         if not allows_threads(self._ranks.device):
             self._until_written()
 
