@@ -167,7 +167,7 @@ async def blocked(scratch: Path) -> None:
         learning = OwnLearning(
             config=config,
             run=results.run,
-            take_step=learner.step,
+            take_step=lambda _, __, *batch: asyncio.to_thread(learner.step, *batch),
             consume=lambda *_: None,
             policies=policies,
             commits=Commits(results, database, learner.save, recipe.trained_parameters),

@@ -217,7 +217,13 @@ async def _until_change(
         status.step = heads.current.newest.step if heads.signed else None
         if member.must_restart or resting():
             return False
-        if chooser and chooser.reconsider(_memory(heads), _wanted(heads), time.monotonic()):
+        # A certified node that generates does whatever the run is short of, as it is.
+        is_settled = member.is_certified and "inference" in status.roles
+        if (
+            chooser
+            and not is_settled
+            and chooser.reconsider(_memory(heads), _wanted(heads), time.monotonic())
+        ):
             _require_role(chooser)
             return False
     return True

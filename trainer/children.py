@@ -1,9 +1,11 @@
 """The jobs that a trainer does itself beside training, each in the process that `Engines` says."""
 
+import asyncio
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from node.compute.launch import start_compute
 from node.compute.sharing import ComputeUser, Priority
@@ -11,22 +13,38 @@ from node.engines.choice import EngineChoice
 from node.protocol.peer import Role
 from node.protocol.run import Recipe
 from node.rewards.capabilities import Capabilities
-from node.runtime.child import Child
+from node.runtime.child import Child, ChildFailed
 from node.runtime.home import Home
 from node.runtime.status import Status
 from trainer.run.engines import Engines
 from trainer.run.launch import ModelProcess
 from trainer.service.own_members import OwnMember
 
+if TYPE_CHECKING:
+    from node.compute.generator import Generator
+
 # The learner comes first.
 _WORKERS_NICE = 10
+_TIMING_SECONDS = 2.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Children:
+    """`timed` is the generator that shows how fast this machine would generate alone, if any."""
+
     validator: OwnMember
     workers: list[OwnMember]
     evaluator: ComputeUser
+    timed: "Generator | None"
+    #: In tokens a second, or 0 while it is not known.
+    generating_speed: float = 0.0
+
+    async def keep_timing(self) -> None:
+        while self.timed:
+            await asyncio.sleep(_TIMING_SECONDS)
+            with suppress(ChildFailed):
+                speed = await asyncio.to_thread(self.timed.speed)
+                self.generating_speed = speed or self.generating_speed
 
 
 @contextmanager
@@ -55,13 +73,18 @@ def start_children(
         generating = [
             start(each, _WORKERS_NICE, True) if each else main for each in engines.workers
         ]
+        evaluator = evaluating(Priority.EVALUATING)
+        workers = [
+            member(f"local-{n}", f"local-{n}-key", "inference", user(Priority.GENERATING))
+            for n, user in enumerate(generating, 1)
+        ]
+        # A process that only evaluates is ended after each evaluation.
+        timed = None if engines.evaluation else evaluator.compute.evaluator
         yield Children(
             validator=member(
                 "own-validator", "validator-key", "validator", main(Priority.CHECKING)
             ),
-            evaluator=evaluating(Priority.EVALUATING),
-            workers=[
-                member(f"local-{n}", f"local-{n}-key", "inference", user(Priority.GENERATING))
-                for n, user in enumerate(generating, 1)
-            ],
+            workers=workers,
+            evaluator=evaluator,
+            timed=workers[0].user.compute.generator if workers else timed,
         )

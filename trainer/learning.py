@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -23,8 +23,11 @@ from trainer.state.database import Database
 from trainer.state.kept import KeptPolicies
 from trainer.state.rollouts import RolloutStore
 
-#: Has the learner train on these groups, and begin to write the new policy to this folder.
-TakeStep = Callable[[Sequence[Group], Path], dict[str, float]]
+#: Trains the policy of a step on a batch, given also with its penalties, and begins to write the
+#: next policy to a folder. Returns metrics.
+TakeStep = Callable[
+    [int, Sequence[AcceptedGroup], Sequence[Group], Path], Awaitable[dict[str, float]]
+]
 #: Records that these groups are in the policy of this step.
 Consume = Callable[[int, list[AcceptedGroup]], None]
 
@@ -126,7 +129,7 @@ class OwnLearning(Learning):
             if self._rollouts:
                 beside.create_task(self._rollouts.keep(step + 1, batch, "trained"))
             try:
-                metrics = await asyncio.to_thread(self._take_step, groups, folder)
+                metrics = await self._take_step(step, batch, groups, folder)
             except Wrecked as wreck:
                 self._commits.vouch_for(step)  # The update itself was finite.
                 raise Wrecked(f"in step {step + 1}, {wreck}") from wreck

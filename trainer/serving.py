@@ -11,6 +11,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from node.compute.gradient_files import GradientFiles
+from node.compute.sharing import Priority
 from node.model.precision import TINY_MODEL
 from node.network import Network
 from node.proof.group_files import GroupFiles
@@ -35,6 +37,7 @@ from trainer.learning import Learning, NoLearning, OwnLearning
 from trainer.loop import TrainingLoop
 from trainer.metrics.evaluation import Evaluation
 from trainer.metrics.events import Events
+from trainer.metrics.gain import Gain
 from trainer.pool.membership.ledger import Ledger
 from trainer.pool.pipeline import DurableState, Pipeline
 from trainer.publishing.base_model import BaseOffer, revision_of
@@ -52,6 +55,7 @@ from trainer.service.grading import grade_submissions
 from trainer.service.own_members import OwnMember
 from trainer.service.owner import OwnerService
 from trainer.service.relays import build_relays, join_as_owner
+from trainer.shared_step import SharedStep
 from trainer.state.commits import Commits
 from trainer.state.database import Database
 from trainer.state.evidence import EvidenceStore
@@ -154,16 +158,29 @@ async def serve_run(
     kept = KeptPolicies(results.checkpoints, config.keep, checkpoints)
     evaluation = _build_evaluation(run, checkpoints, children, events, kept)
     consume = partial(database.consume, state=pipeline.durable)
+    own_keys = [worker.key.public for worker in children.workers]
+    gain = Gain(pool, pipeline.batches, own_keys, lambda: children.generating_speed)
+    events.shares = gain.shares
     learning: Learning
     if results.only_generates:
         learning = NoLearning(swarm.run, first.manifest, consume, database, rollouts)
     else:
         learner = process.remote.learner
         commits = Commits(results, database, learner.save, run.recipe.trained_parameters)
+        shared_step = SharedStep(
+            rules=config.training,
+            sampling=run.recipe.sampling,
+            learner=learner,
+            claim=partial(process.claim, Priority.GRADIENT),
+            files=GradientFiles(run.recipe),
+            jobs=pipeline.gradients,
+            service=service,
+            gain=gain,
+        )
         learning = OwnLearning(
             config,
             swarm.run,
-            learner.step,
+            shared_step.take,
             consume,
             policies,
             commits,
@@ -209,6 +226,7 @@ async def serve_run(
         """What goes on beside the training loop."""
         if not results.only_generates:
             yield _watch(process)
+            yield children.keep_timing()
         yield ledger_copy.follow()
         yield head_publisher.run()
         yield checkpoints.keep_up()

@@ -51,6 +51,7 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
             f"{found.peers}, which were sent {found.sent_bytes / 1e6:.1f} MB since the start",
         ),
         ("groups", f"{groups}, {totals.trained_on} trained on"),
+        ("gradients", f"of {totals.gradient_tokens} tokens" if totals.gradient_tokens else ""),
         ("credit", f"{totals.credit} tokens"),
         ("in all", f"{ever['credit']} tokens in {ever['accepted']} groups, in {ever['runs']} runs"),
         *((f"step {each.step + 1}", f"{each.outcome} {each.reason}") for each in found.receipts),

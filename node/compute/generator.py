@@ -47,6 +47,10 @@ class Generator:
         # A grader mostly waits for another process, so the engine decodes meanwhile.
         self._grading_thread = ThreadPoolExecutor(1)
         self._grading: dict[int, Future[Group]] = {}
+        # The time spent decoding, and the tokens and that time as of the last group that ended.
+        self._seconds = 0.0
+        self._tokens = 0
+        self._seconds_for_tokens = 0.0
 
     def load(self, folder: Path) -> int:
         """Gives up whatever is in hand. Returns how many groups keep the engine busy."""
@@ -76,16 +80,24 @@ class Generator:
                 self._driver.add(ticket, each)
             self._decoding |= lease
         self._engine(self._loaded)  # Another job may have had the device since the last call.
-        deadline = time.monotonic() + _TURN_SECONDS
+        began = time.monotonic()
+        deadline = began + _TURN_SECONDS
         while self._decoding and time.monotonic() < deadline:
             for ticket, group in self._driver.advance().items():
                 assignment = self._decoding.pop(ticket)
                 self._grading[ticket] = self._grading_thread.submit(
                     self._rewarded, assignment, group
                 )
+                self._tokens += group.token_count
+                self._seconds_for_tokens = self._seconds + time.monotonic() - began
+        self._seconds += time.monotonic() - began
         wait(self._grading.values(), max(0.0, deadline - time.monotonic()))
         graded = [ticket for ticket, grading in self._grading.items() if grading.done()]
         return {ticket: self._grading.pop(ticket).result() for ticket in graded}
+
+    def speed(self) -> float:
+        """In tokens a second, without the time that other jobs have had. At first it is 0."""
+        return self._tokens / self._seconds_for_tokens if self._tokens else 0.0
 
     def is_decoding(self) -> bool:
         """False while all that is in hand waits for environments or graders."""

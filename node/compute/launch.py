@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from node.compute.calibration import Calibration
     from node.compute.checker import Checker
     from node.compute.generator import Generator
+    from node.compute.gradients import Gradients
     from node.compute.policy import LoadedPolicy
     from node.compute.trial import Trial
     from node.model.memory.choosing import Adviser
@@ -27,6 +28,7 @@ class Compute:
     generator: "Generator"
     checker: "Checker"
     evaluator: "Generator"
+    gradients: "Gradients"
 
 
 #: `start_compute`, or what the simulator puts in its place.
@@ -38,12 +40,18 @@ def start_compute(
 ) -> Compute:
     from node.compute.checker import Checker
     from node.compute.generator import Generator
+    from node.compute.gradients import Gradients
     from node.compute.policy import LoadedPolicy
 
     policy = LoadedPolicy(recipe, choice or EngineChoice())
     graders = Graders(capabilities, recipe.grades_by)
-    evaluator = Generator(policy, graders, evaluates=True)
-    return Compute(policy, Generator(policy, graders), Checker(policy, graders), evaluator)
+    return Compute(
+        policy=policy,
+        generator=Generator(policy, graders),
+        checker=Checker(policy, graders),
+        evaluator=Generator(policy, graders, evaluates=True),
+        gradients=Gradients(policy),
+    )
 
 
 def start_calibration(

@@ -88,6 +88,12 @@ class LoadedPolicy:
         self._keep("torch", TorchEngine(model, room, packs=False, longest=self._longest), folder)
         return model
 
+    @property
+    def budget(self) -> MemoryBudget:
+        """The torch engine's. Ask for it only after `model`."""
+        assert self._budget
+        return self._budget
+
     def make_room(self, needed: float) -> bool:
         """Has the caches give way, unless this many bytes are free. Returns whether any did."""
         holding = [each for each in (*self._engines.values(), self._evaluating) if each]

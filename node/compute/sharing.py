@@ -30,8 +30,9 @@ _YIELD_SECONDS = 0.1
 
 
 class Priority(IntEnum):
-    """The lower goes first. A learner's calls have 0."""
+    """The lower goes first. A learner's calls have that of a gradient."""
 
+    GRADIENT = 0
     CHECKING = 1
     EVALUATING = 2
     GENERATING = 3

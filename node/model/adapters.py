@@ -53,6 +53,10 @@ class Adapter:
         }
 
 
+#: With this one, a model is its base.
+NO_ADAPTER = Adapter(0.0, {})
+
+
 class AdapterSlot:
     """The place of the adapter that a model computes with."""
 

@@ -1,6 +1,6 @@
 """A model that scores packed samples, on one device or sharded over the ranks with FSDP2."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -61,15 +61,22 @@ class LogprobModel(torch.nn.Module):
             return self.adapter.weights()
         return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
 
-    def forward(self, pack: Pack, is_adapted: bool = True) -> torch.Tensor:
-        """Score a pack. FSDP gathers the embeddings and the head only around this call."""
+    def forward(self, pack: Pack, instead: Adapter | None = None) -> torch.Tensor:
+        """Score a pack, with its own adapter or with another `instead`.
+
+        FSDP gathers the embeddings and the head only around this call.
+        """
         in_bf16 = partial(torch.autocast, self.model.device.type, torch.bfloat16, self._autocasts)
-        with adapted_by(self.model, self.adapter if is_adapted else None):
+        with adapted_by(self.model, instead or self.adapter):
             # The cache would keep a bf16 copy of the whole model, and only the head is used twice.
             with in_bf16(cache_enabled=False):
                 prefill = pack.run(self.model)
             with in_bf16():
                 return prefill.scores(self.model, self._settings.temperature)
+
+    def scorer(self, instead: Adapter | None = None) -> Callable[[Pack], torch.Tensor]:
+        """Gives only the log-probabilities."""
+        return lambda pack: self(pack, instead)[0]
 
     @contextmanager
     def learning(self) -> Iterator[None]:

@@ -1,31 +1,11 @@
 """GRPO with two-sided clipping, as in section 3.4 of the INTELLECT-2 paper, and its successors."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-# Keeps a group whose rewards barely differ from having huge advantages.
-_STD_FLOOR = 1e-4
-
-
-@dataclass(frozen=True)
-class LossSettings:
-    """All that the loss of a token depends on, beside the log-probabilities and the advantage."""
-
-    #: One of grpo, dapo, dr_grpo, gspo and cispo.
-    kind: str
-    #: The ratio is clipped this far below and above 1. For CISPO the second is the cap itself.
-    clip_low: float
-    clip_high: float
-    #: The paper's delta, which bounds the ratio where the advantage is negative.
-    ratio_cap: float
-    #: Whether a token is weighted by how stale its policy was, and the most that it then counts.
-    corrects_for_sampler: bool
-    max_correction: float
-    kl_coefficient: float
-    entropy_coefficient: float
+from node.protocol.gradients import LossSettings
 
 
 @dataclass(frozen=True)
@@ -48,35 +28,6 @@ class Terms:
     loss: torch.Tensor
     kl: torch.Tensor
     clipped: torch.Tensor
-
-
-def compute_advantages(
-    groups: Sequence[Sequence[float]], scale: str = "group"
-) -> list[list[float]]:
-    """Each reward less its group's mean, over the deviation in the `group` or the `batch`."""
-    of_batch = statistics.stdev([reward for group in groups for reward in group])
-    found = []
-    for rewards in groups:
-        mean = statistics.fmean(rewards)
-        deviation = statistics.stdev(rewards) if scale == "group" else of_batch
-        divisor = 1.0 if scale == "none" else deviation + _STD_FLOOR
-        found.append([(reward - mean) / divisor for reward in rewards])
-    return found
-
-
-def token_weights(lengths: Sequence[int], max_tokens: int, loss: str) -> list[float]:
-    """For each sample, what each of its tokens counts for. A masked one has the length 0."""
-
-    def divisor(length: int) -> int:
-        match loss:
-            case "dapo" | "cispo":  # Every token alike, so that long samples count for more.
-                return tokens
-            case "dr_grpo":  # By a constant, so that no length is favoured.
-                return max_tokens * len(lengths)
-        return length * len(lengths)  # The mean over a sample, and then over samples.
-
-    tokens = sum(lengths)
-    return [1 / divisor(length) if length else 0.0 for length in lengths]
 
 
 def token_terms(

@@ -13,7 +13,8 @@ from node.net.peers import Peers
 from node.net.rpc_queue import AnswerRpc
 from node.protocol.envelope import Key, R, Record, RunKey, Signed
 from node.protocol.fields import encode
-from node.protocol.pool import Job, JobRequest, LeaseRequest, Message, Refusal
+from node.protocol.gradients import GradientRequest, WeightsRequest
+from node.protocol.pool import JobRequest, LeaseRequest, Message, Refusal
 from node.protocol.replies import RpcReply, read_reply
 from node.protocol.run import Run, RunId
 from node.runtime.concurrency import loop_time
@@ -50,8 +51,8 @@ class RpcClient:
             message=encode(Message((record.raw,), () if file is None else (file,))),
             read=partial(read_reply, self._run, record, expected),
             kind=record.body.KIND,
-            is_held=isinstance(record.body, JobRequest | LeaseRequest),
-            brings_files=Job in expected,
+            is_held=isinstance(record.body, JobRequest | LeaseRequest | GradientRequest),
+            brings_files=isinstance(record.body, JobRequest | GradientRequest | WeightsRequest),
         )
         reply = await self._route.carry(rpc)
         if refusal := reply.get(Refusal):

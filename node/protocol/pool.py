@@ -165,12 +165,14 @@ class Receipt(Record, frozen=True):
 
 
 class Totals(Fields, frozen=True):
-    """Counts of groups, and credit, which is accepted tokens."""
+    """Counts of groups, and credit, which is the tokens that were generated, checked or trained."""
 
     accepted: Count = 0
     rejected: Count = 0
     trained_on: Count = 0
     credit: Count = 0
+    #: Those of the credit whose gradient it has computed.
+    gradient_tokens: Count = 0
 
 
 class MemberStatus(Record, frozen=True):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from node.errors import Refused
 from node.protocol.envelope import R, Record, Signed, kind_of, verify
 from node.protocol.fields import digest_of
+from node.protocol.gradients import GradientJob, WeightsRequest
 from node.protocol.pool import (
     Acknowledgement,
     Invite,
@@ -64,9 +65,9 @@ def read_reply(
     invites = Invite in expected and (is_welcome or reply.get(MemberStatus))
     if invites and reply.need(Invite).body.key != request.signer:
         raise Refused("replayed", "the invite is for another key")
-    job = reply.get(Job)
-    if job and not _are_its_files(job.body, message.files):
-        raise Refused("damaged", "the job's files are not those that the owner signed")
+    files = _files_named(request.body, reply)
+    if files is not None and files != [*map(digest_of, message.files)]:
+        raise Refused("damaged", "the reply's files are not those that were named")
     return reply
 
 
@@ -74,7 +75,7 @@ def _request_named_by(body: Record) -> str | None:
     match body:
         case Acknowledgement() | Refusal():
             return body.call
-        case Lease() | Job():
+        case Lease() | Job() | GradientJob():
             return body.request
         case Receipt():
             return body.submission
@@ -83,5 +84,12 @@ def _request_named_by(body: Record) -> str | None:
     return None
 
 
-def _are_its_files(job: Job, files: tuple[bytes, ...]) -> bool:
-    return [entry.parquet for entry in job.entries] == list(map(digest_of, files))
+def _files_named(request: Record, reply: RpcReply) -> list[str] | None:
+    """The digests of the files that must come with this reply, if any must."""
+    if job := reply.get(Job):
+        return [entry.parquet for entry in job.body.entries]
+    if gradient_job := reply.get(GradientJob):
+        return [gradient_job.body.samples]
+    if isinstance(request, WeightsRequest) and not reply.get(Refusal):
+        return [request.piece]
+    return None

@@ -1,4 +1,4 @@
-"""What a worker and a validator need of their node. The simulator has its own of each."""
+"""What the roles need of their node. The simulator has its own of each."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from node.protocol.findings import Finding
+from node.protocol.gradients import GradientJob, WeightedSample
 from node.protocol.tasks import Assignment, GroupFile
 from node.protocol.thresholds import Thresholds
+from node.runtime.status import Activity
 
 if TYPE_CHECKING:
+    from node.model.gradient import Gradient, Vector
     from node.proof.rollouts import Group
 
 
@@ -39,3 +42,26 @@ class GroupChecker(Protocol):
     def validate(
         self, folder: Path, files: list[GroupFile], thresholds: Thresholds, /
     ) -> list[list[Finding]]: ...
+
+
+class GradientMaker(Protocol):
+    """Its methods block. See `node.compute.gradients.Gradients`."""
+
+    def begin(
+        self,
+        folder: Path,
+        job: GradientJob,
+        weights: "Vector | None",
+        first_weights: "Vector | None",
+        /,
+    ) -> None: ...
+
+    def add(self, samples: Sequence[WeightedSample], /) -> float: ...
+
+    def take(self) -> "Gradient": ...
+
+
+class ActivityLine(Protocol):
+    """Where a role says what it is doing. See `node.runtime.status.Status`."""
+
+    def doing(self, activity: Activity, /) -> None: ...

@@ -62,6 +62,7 @@ class Membership:
         #: Notified of each new status.
         self.changes = Condition()
         self.must_restart = False
+        self.is_certified = False
         self._caller = caller
         self._heads = heads
         self._status = status
@@ -116,6 +117,7 @@ class Membership:
         self._on_invite(invite.raw)
         self._tell_of_dropped_groups(member_status)
         self.invite, self.member_status = invite.body, member_status
+        self.is_certified = invite.body.certified
         self._status.note(member_status)
         self.changes.notify()
         self.must_restart |= "restart" in member_status.commands

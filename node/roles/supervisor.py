@@ -1,9 +1,13 @@
 """Builds and runs a node's roles, and keeps its compute process when they change."""
 
 import asyncio
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from node.compute.gradient_files import GradientFiles
 from node.compute.launch import Compute, StartCompute
+from node.compute.sharing import ComputeUser, Priority
 from node.engines.choice import EngineChoice
 from node.environments.cases import check_env
 from node.errors import Refused, Unavailable
@@ -16,16 +20,20 @@ from node.protocol.run import Source, recipe_of
 from node.protocol.tasks import Index
 from node.rewards.capabilities import Capabilities
 from node.rewards.cases import check_reward
+from node.roles.gradient_worker import GradientWorker
+from node.roles.interfaces import ActivityLine, GroupChecker
 from node.roles.membership import Membership
 from node.roles.relay import mirror_tasks, report_relaying
 from node.roles.self_test import SelfTest
 from node.roles.validator import Validator
 from node.roles.worker import Worker
 from node.runtime.child import START_TRIES, CannotStart, Child, ChildFailed
-from node.runtime.concurrency import background
-from node.runtime.status import Activity, Status
+from node.runtime.concurrency import background, task_group
+from node.runtime.status import Activity, SideLine, Status
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ class Supervisor:
         rpc_queue: RpcQueue,
     ) -> None:
         self._work = work
+        self._engine = work.engine
         self._swarm = swarm
         self._checkpoints = checkpoints
         self._caller = caller
@@ -99,29 +108,70 @@ class Supervisor:
         # The owner counts on a member from its first heartbeat, so be able to work by then.
         child = await self._ready_child(role)
         await member.beat()
+        if member.is_certified and self._engine.falls_back and self._files.can_travel:
+            log.info("generating with torch, whose copy of the model can train too")
+            self._engine = replace(self._engine, name="torch", falls_back=False)
+            self.dismiss()
+            child = await self._ready_child(role)
         async with background(member.keep_beating()):
-            if role == "inference":
-                await Worker(
+            if role == "validator":
+                return await self._validator(self._status, child.remote.checker).run()
+            worker = Worker(
+                self._caller,
+                member,
+                self._status,
+                swarm.heads,
+                self._checkpoints,
+                swarm.new_assignments(),
+                GroupFiles(recipe_of(swarm.run)),
+                _user(child, Priority.GENERATING).compute.generator,
+                SelfTest(child, self._engine),
+            )
+            async with background(self._as_certified(child)):
+                return await worker.run()
+
+    async def _as_certified(self, child: Child[Compute]) -> None:
+        """Once the owner has certified it, a worker's device does the other kinds of job too."""
+        member, status = self._member, self._status
+        await member.changes.until(lambda: member.is_certified)
+        if self._engine.name == "vllm":
+            log.info("this node only generates, as vLLM's copy of the model can do nothing else")
+            return
+        async with task_group() as group:
+            if self._files.can_travel:
+                user = _user(child, Priority.GRADIENT)
+                gradient_worker = GradientWorker(
                     self._caller,
-                    member,
-                    self._status,
-                    swarm.heads,
+                    SideLine(status),
+                    self._swarm.heads,
                     self._checkpoints,
-                    swarm.new_assignments(),
-                    GroupFiles(recipe_of(swarm.run)),
-                    child.remote.generator,
-                    SelfTest(child, self._work.engine),
-                ).run()
-            else:
-                await Validator(
-                    self._caller,
-                    member,
-                    self._status,
-                    swarm.heads,
-                    self._checkpoints,
-                    swarm.new_assignments(),
-                    child.remote.checker,
-                ).run()
+                    self._files,
+                    user.compute.gradients,
+                    user.claim,
+                )
+                group.create_task(gradient_worker.run())
+            if self._work.role is None:
+                status.roles = (*status.roles, "validator")
+                status.why = "the owner has certified it"
+                await member.beat()
+                checker = _user(child, Priority.CHECKING)
+                group.create_task(self._validator(SideLine(status), checker).run())
+
+    def _validator(self, status: ActivityLine, checker: GroupChecker) -> Validator:
+        swarm = self._swarm
+        return Validator(
+            self._caller,
+            self._member,
+            status,
+            swarm.heads,
+            self._checkpoints,
+            swarm.new_assignments(),
+            checker,
+        )
+
+    @cached_property
+    def _files(self) -> GradientFiles:
+        return GradientFiles(recipe_of(self._swarm.run))
 
     async def _check_plugins(self) -> None:
         """Raises `UserError` if this node's copy of one is not the owner's."""
@@ -152,7 +202,7 @@ class Supervisor:
             self._child = Child(
                 work.start_compute,
                 recipe_of(self._swarm.run),
-                work.engine,
+                self._engine,
                 work.capabilities,
                 spins=role == "inference",
             )
@@ -169,3 +219,7 @@ class Supervisor:
                     raise CannotStart(error) from error
                 self._status.doing(Activity("stuck", f"waiting to start the engine again: {error}"))
                 await asyncio.sleep(5.0)
+
+
+def _user(child: Child[Compute], priority: Priority) -> ComputeUser:
+    return ComputeUser.of(child, lambda compute: compute, priority)

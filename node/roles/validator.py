@@ -14,11 +14,11 @@ from node.protocol.fields import MAX_SENTENCE
 from node.protocol.findings import Check, Finding
 from node.protocol.pool import Job, JobRequest, Verdict
 from node.protocol.tasks import GroupFile
-from node.roles.interfaces import GroupChecker, PolicyFolders
+from node.roles.interfaces import ActivityLine, GroupChecker, PolicyFolders
 from node.roles.membership import Membership
 from node.runtime.child import ChildFailed
 from node.runtime.concurrency import background
-from node.runtime.status import Activity, Status
+from node.runtime.status import Activity
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Validator:
         self,
         caller: RpcClient,
         member: Membership,
-        status: Status,
+        status: ActivityLine,
         heads: Heads,
         checkpoints: PolicyFolders,
         assignments: Assignments,

@@ -155,7 +155,8 @@ class Worker:
         lease = outbox.lease(reply.open_step, reply.slots)
         lease.is_practice = reply.is_practice
         lease.is_trusted = reply.is_trusted
-        if lease.is_practice:  # It tests more than a self-test, and the owner sees the result.
+        # Practice tests more than a self-test, and trusted groups have no proofs to test.
+        if lease.is_practice or lease.is_trusted:
             self._self_test = None
         return lease
 

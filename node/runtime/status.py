@@ -157,5 +157,24 @@ class Status(msgspec.Struct):
                 write_atomically(path, msgspec.json.encode(shown), durable=False)
 
 
+class SideLine:
+    """For a role beside a node's main one. It takes the status only while it is at work."""
+
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        self._shown: Activity | None = None
+        self._before = status.current
+
+    def doing(self, activity: Activity) -> None:
+        status = self._status
+        if status.current != self._shown:
+            self._before = status.current
+        if activity.state == "working":
+            self._shown = activity
+            status.doing(activity)
+        elif status.current == self._shown:
+            status.doing(self._before)
+
+
 def read_status(home: Path) -> Status | None:
     return read_json(home / _FILE, Status)

@@ -28,6 +28,7 @@ BEHAVIOURS = (
     "replayed-episode",
     "blind-approval",
     "false-accusation",
+    "faulty-gradients",
 )
 #: An honest worker in a run where another copies its groups.
 OVERHEARD = "overheard"
@@ -41,8 +42,10 @@ def start_behaviour(
 ) -> Compute:
     from node.compute.checker import Checker
     from node.compute.generator import Generator
+    from node.compute.gradients import Gradients
     from node.compute.policy import LoadedPolicy
     from sim.cheats.episodes import EPISODE_WORKERS
+    from sim.cheats.gradients import FaultyGradients
     from sim.cheats.validators import VALIDATORS, NoSelfTest
     from sim.cheats.workers import WORKERS, Overheard, Slowed
 
@@ -53,5 +56,10 @@ def start_behaviour(
     checker = NoSelfTest if name in workers else VALIDATORS.get(name, Checker)
     policy = LoadedPolicy(recipe, choice or EngineChoice())
     graders = Graders(capabilities, recipe.grades_by)
-    evaluator = Generator(policy, graders, evaluates=True)
-    return Compute(policy, generator(policy, graders), checker(policy, graders), evaluator)
+    return Compute(
+        policy=policy,
+        generator=generator(policy, graders),
+        checker=checker(policy, graders),
+        evaluator=Generator(policy, graders, evaluates=True),
+        gradients=(FaultyGradients if name == "faulty-gradients" else Gradients)(policy),
+    )

@@ -25,6 +25,7 @@ class NodeSpec(ConfigTable, frozen=True):
     name: Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
     role: Literal["auto", "inference", "validator", "relay"] = "inference"
     behaviour: str = "honest"
+    certified: bool = False
     allow_code: bool = False
     outbound_only: bool = False
     max_upload: Annotated[float, Meta(ge=1)] | None = None
@@ -88,6 +89,8 @@ def load_scenario(name: str, **overrides: int | str | None) -> Scenario:
         taken.add(node.name)
         if node.tokens_per_second and node.behaviour != "honest":
             raise UserError(f"{path}: tokens_per_second is for honest nodes, and not {node.name!r}")
+        if node.behaviour == "faulty-gradients" and not (node.certified and "lora" in file.run):
+            raise UserError(f"{path}: {node.name!r} trains only if it is certified, with run.lora")
         if node.behaviour not in BEHAVIOURS:
             known = ", ".join(BEHAVIOURS)
             raise UserError(f"{path}: unknown behaviour {node.behaviour!r}; known: {known}")

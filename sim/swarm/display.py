@@ -80,6 +80,11 @@ class Display:
             cells.append("yes" if node["slashed"] else "no")
             table.add_row(*map(_text, cells), style="red" if node["slashed"] else None)
         self._console.print(table)
+        for node in report["nodes"]:
+            if node["fault"]:
+                print(printable(f"{node['name']} was found faulty: {node['fault']}."))
+            elif node["gradient_tokens"]:
+                print(f"{node['name']} gave the gradients of {node['gradient_tokens']} tokens.")
         print(f"{report['steps']} steps in {report['seconds']:.0f} s: {report['ended_because']}.")
         if None not in (report["eval_before"], report["eval_after"]):
             print(f"Held-out accuracy: {report['eval_before']:.2f} -> {report['eval_after']:.2f}")

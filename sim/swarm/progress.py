@@ -12,7 +12,7 @@ from sim.cheats.confessions import Confession
 from sim.scenarios.loading import Scenario
 from trainer.state.database import Database
 
-_COUNTS = ("accepted", "rejected", "trained_on", "credit")
+_COUNTS = ("accepted", "rejected", "trained_on", "credit", "gradient_tokens")
 
 
 @dataclass
@@ -72,6 +72,7 @@ class RunProgress:
                     **{count: member.get(count, 0) for count in _COUNTS},
                     "rewards": member.get("rewards", []),
                     "slashed": name in self.slashed,
+                    "fault": member.get("fault"),
                     "reason": slash.get("reason"),
                     "evidence": slash.get("evidence"),
                     "forgeries": sum(map(bool, sent)),

@@ -25,9 +25,9 @@ class Stage:
         self._scenario = scenario
         self._processes = processes
         self._config = config
-        self._ticket = (
-            None if scenario.config.pool.public else _ticket_of(processes.home("trainer"))
-        )
+        home = processes.home("trainer")
+        self._ticket = None if scenario.config.pool.public else _ticket_of(home)
+        self._certifying = {n.name: _ticket_of(home, True) for n in scenario.nodes if n.certified}
         allowed = (*scenario.plugins, *library_environments(scenario.config.tasks.sources))
         self._plugins = [f"--plugin={each}" for each in allowed]
         cues: list[tuple[int, NodeSpec | Fault]] = [(n.joins_at, n) for n in scenario.nodes]
@@ -92,8 +92,8 @@ class Stage:
             options.append("--outbound-only")
         if spec.max_upload:
             options.append(f"--max-upload={spec.max_upload}")
-        if self._ticket:
-            options.append(f"--ticket={self._ticket}")
+        if ticket := self._certifying.get(spec.name, self._ticket):
+            options.append(f"--ticket={ticket}")
         if is_new:  # One that is restarted has only what its home remembers.
             options += self._joining()
         if is_new and "bootstrap" in self.down:  # Any node that serves is an entry to the DHT.
@@ -109,8 +109,9 @@ class Stage:
         return [f"--bootstrap={address}" for address in self.bootstraps.values()]
 
 
-def _ticket_of(trainers_home: Path) -> str:
-    """The standing ticket, made early so that nodes can start while the trainer loads its model."""
+def _ticket_of(trainers_home: Path, certifies: bool = False) -> str:
+    """It is made early, so that nodes can start while the trainer loads its model."""
     owner = key_of(trainers_home).public
     with closing(Tickets(trainers_home, owner)) as tickets:
-        return Ticket(owner, (), tickets.standing().secret).text()
+        issued = tickets.issue(True, 1, None) if certifies else tickets.standing()
+        return Ticket(owner, (), issued.secret).text()

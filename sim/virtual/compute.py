@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,39 +14,15 @@ from node.proof.rollouts import Group
 from node.protocol.findings import Finding
 from node.protocol.tasks import Assignment, GroupFile
 from node.protocol.thresholds import Thresholds
-from node.runtime.child import ChildFailed
 from node.runtime.concurrency import loop_time
+from sim.virtual.device import Device
 from sim.virtual.groups import PlannedFiles, PlannedGroup, draw_group, honest_finding
 from sim.virtual.loop import spend
 from sim.virtual.oracle import Oracle
-from sim.virtual.spec import Machines, PoolPlan, Workers
+from sim.virtual.spec import Friends, PoolPlan, Workers
 
 # An engine takes in new groups this often while the learner trains on one batch.
 _TURNS_A_BATCH = 20
-
-
-@dataclass
-class Device:
-    """A simulated machine's model. `flaw` gives what it lies with at the moment, if anything."""
-
-    rates: Machines
-    flaw: Callable[[], Finding | None]
-    #: `sim.virtual.faults` turns these two on and off.
-    slowdown: float = 1.0
-    is_failing: bool = False
-    manifest: str = ""
-
-    def load(self, folder: Path) -> None:
-        if folder.name != self.manifest:
-            spend(self.rates.load_seconds)
-            self.manifest = folder.name
-
-    @property
-    def tokens_per_second(self) -> float:
-        """Raises as a child that has crashed does."""
-        if self.is_failing:
-            raise ChildFailed("the compute process was killed")
-        return self.rates.tokens_per_second / self.slowdown
 
 
 @dataclass
@@ -66,30 +42,33 @@ class VirtualGenerator:
         self._oracle = oracle
         self._capacity = _groups_at_once(plan, cast(Workers, device.rates))
         self._decoding: list[_Decoding] = []
+        self._manifest = ""
+        seconds = plan.least_seconds if device.is_shared else plan.batch_seconds
+        self._turn_seconds = seconds / _TURNS_A_BATCH
 
     def load(self, folder: Path) -> int:
         self._decoding = []
-        self._device.load(folder)
+        self._manifest = folder.name
+        self._device.run_generating(self._device.load(folder))
         return self._capacity
 
     def advance(self, entering: Sequence[Mapping[int, Assignment]]) -> dict[int, Group] | None:
         """Decode until a group ends, or for one turn."""
         device = self._device
-        speed = device.tokens_per_second
+        speed = device.speed(device.rates.tokens_per_second)
         for lease in entering:
             for ticket, assignment in lease.items():
-                group = draw_group(
-                    self._plan, self._rng, assignment, device.manifest, device.flaw()
-                )
+                group = draw_group(self._plan, self._rng, assignment, self._manifest, device.flaw())
                 self._oracle.generated_tokens += group.token_count
                 self._decoding.append(_Decoding(ticket, group, group.token_count))
         batch = self._decoding[: self._capacity]
-        in_a_turn = speed * self._plan.batch_seconds / _TURNS_A_BATCH / len(batch)
+        in_a_turn = speed * self._turn_seconds / len(batch)
         tokens = min(max(1.0, in_a_turn), *(each.tokens_left for each in batch))
-        spend(len(batch) * tokens / speed)
+        device.run_generating(len(batch) * tokens / speed)
         for each in batch:
             each.tokens_left -= tokens
         self._decoding = [each for each in self._decoding if each.tokens_left > 0]
+        device.cached_tokens = sum(e.group.token_count - e.tokens_left for e in self._decoding)
         return {each.ticket: each.group for each in batch if each.tokens_left <= 0}
 
 
@@ -114,18 +93,17 @@ class VirtualChecker:
     def validate(
         self, folder: Path, files: list[GroupFile], thresholds: Thresholds
     ) -> list[list[Finding]]:
-        self._device.load(folder)
-        return [self._check(file) for file in files]
-
-    def _check(self, file: GroupFile) -> list[Finding]:
-        device = self._device
-        groups = self._files.read(file.parquet, [each.slot for each in file.assignments])
-        spend(
-            sum(len(each.prompt) + each.token_count for each in groups) / device.tokens_per_second
-        )
+        device, rates = self._device, self._device.rates
+        rate = rates.checks_per_second if isinstance(rates, Friends) else rates.tokens_per_second
+        read = [self._files.read(f.parquet, [each.slot for each in f.assignments]) for f in files]
+        tokens = sum(len(each.prompt) + each.token_count for groups in read for each in groups)
+        device.run_urgent(tokens / device.speed(rate) + device.load(folder))
         return [
-            device.flaw() or honest_finding(cast(PlannedGroup, group), assignment, device.manifest)
-            for group, assignment in zip(groups, file.assignments, strict=True)
+            [
+                device.flaw() or honest_finding(cast(PlannedGroup, group), assignment, folder.name)
+                for group, assignment in zip(groups, file.assignments, strict=True)
+            ]
+            for groups, file in zip(read, files, strict=True)
         ]
 
 

@@ -9,6 +9,7 @@ import asyncio
 import dataclasses
 import itertools
 import logging
+import math
 import random
 from collections.abc import Iterable, Iterator
 
@@ -18,7 +19,7 @@ from node.protocol.findings import Check, Finding
 from sim.virtual.forecast import pace_of
 from sim.virtual.invariants import violations, wronged
 from sim.virtual.machines import Behaviour, MachineSpec, VirtualMachine
-from sim.virtual.spec import PoolPlan
+from sim.virtual.spec import PoolPlan, Validators
 from sim.virtual.world import World, simulate
 
 _FRAUD = Finding("fraud", Check.SAMPLING)
@@ -54,6 +55,8 @@ class FaultSchedule:
                     machine.graders = ("math",)
         relays = rng.choice((0, 0, 1, 3))
         world.relays = {world.new_key().public: rng.random() < 0.5 for _ in range(relays)}
+        if world.plan.friends and rng.random() < 0.5:
+            self._add_broken_friend()
         world.start()
         self._add_strangers()
         for _ in range(rng.randint(1, 12)):
@@ -63,9 +66,19 @@ class FaultSchedule:
             return [f"hang: {world.trainer.pipeline.steps.activity}", *wronged(world, self._honest)]
         return list(violations(world, self._honest))
 
+    def _add_broken_friend(self) -> None:
+        world, rng = self._world, self._rng
+        error = rng.choice((-1.0, 0.0, 2.0, 1e6, math.nan, math.inf))
+        spec = MachineSpec(world.new_key(), "friend", rng.choice(world.plan.friends), error=error)
+        world.home.certified.append(spec.key.public)
+        world.machines.append(VirtualMachine(spec, world))
+
     def _add_strangers(self) -> None:
         world, rng, calm = self._world, self._rng, self._calm
-        worker, validator = rng.choice(world.plan.workers), rng.choice(world.plan.validators)
+        plan = world.plan
+        like_owners = plan.owner.as_friend
+        worker = rng.choice(plan.workers or plan.friends or (like_owners,))
+        validator = rng.choice(plan.validators or (Validators(like_owners.checks_per_second),))
         kinds: list[tuple[Behaviour, Finding | None]] = [
             ("worker", None),
             ("worker", None),
@@ -159,5 +172,7 @@ def _varied(plan: PoolPlan, rng: random.Random) -> PoolPlan:
         max_staleness=level + rng.choice((0, 2)),
         save_every=rng.choice((1, 3)),
     )
+    if plan.friends and training.groups_per_step % 2 == 0:
+        training = replace(training, optimizer_steps=rng.choice((1, 2)))
     pool = replace(config.pool, max_per_subnet=rng.choice((3, 64)))
     return dataclasses.replace(plan, config=replace(config, training=training, pool=pool))

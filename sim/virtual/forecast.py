@@ -67,7 +67,8 @@ def gains(plan: PoolPlan, seed: int, pace: StepTimes) -> dict[str, float]:
     steps = min(plan.config.steps, enough)
     plan = dataclasses.replace(plan, config=replace(plan.config, steps=steps))
     variants = _doubled(plan)
-    if pace.learner_busy > 1 - _WORTH_ADDING:  # Nothing else could gain more than its idle time.
+    # Nothing else could gain more than the learner's idle time, unless it shares its work.
+    if pace.learner_busy > 1 - _WORTH_ADDING and not plan.friends:
         variants = {"learner": variants["learner"]}
     now = fmean(pace.step_seconds[: steps - 1])
     return {part: 1 - pace_of(each, seed).seconds_per_step / now for part, each in variants.items()}
@@ -94,12 +95,24 @@ def _doubled(plan: PoolPlan) -> dict[str, PoolPlan]:
         )
 
     owner, change = plan.owner, partial(dataclasses.replace, plan)
-    sender = replace(owner, megabits=2 * owner.megabits, publish_seconds=owner.publish_seconds / 2)
+    sender = replace(
+        owner,
+        megabits=2 * owner.megabits,
+        megabits_down=2 * owner.megabits_down,
+        publish_seconds=owner.publish_seconds / 2,
+    )
+    checks = owner.checks_per_second
     return {
-        "workers": change(workers=more(plan.workers)),
-        "validators": change(validators=more(plan.validators)),
+        "workers": change(workers=more(plan.workers), friends=more(plan.friends)),
+        "validators": change(
+            validators=more(plan.validators),
+            owner=replace(owner, checks_per_second=checks and 2 * checks),
+        ),
         "broadcast": change(
-            owner=sender, workers=quicker(plan.workers), validators=quicker(plan.validators)
+            owner=sender,
+            workers=quicker(plan.workers),
+            validators=quicker(plan.validators),
+            friends=quicker(plan.friends),
         ),
         "learner": change(owner=replace(owner, tokens_per_second=2 * owner.tokens_per_second)),
     }

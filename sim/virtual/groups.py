@@ -43,6 +43,10 @@ class PlannedGroup(Group):
     def observed_count(self) -> int:
         return 0
 
+    @property
+    def is_trusted(self) -> bool:
+        return self.assignment.is_trusted
+
     def without_proofs(self) -> "PlannedGroup":
         return self
 
@@ -55,9 +59,10 @@ def draw_group(
     length = work.mean_tokens * rng.lognormvariate(-(work.spread**2) / 2, work.spread)
     tokens = cast(tuple[int, ...], range(min(sampling.max_tokens, max(1, round(length)))))
     has_signal = rng.random() < work.signal and not (flaw and flaw.check == Check.REWARD)
+    prompt = range(assignment.seeds[0], assignment.seeds[0] + work.prompt_tokens)
     return PlannedGroup(
         slot=assignment.slot,
-        prompt=cast(tuple[int, ...], range(work.prompt_tokens)),
+        prompt=cast(tuple[int, ...], prompt),
         completions=(Completion(tokens, _PROOFS),) * sampling.group_size,
         rewards=(float(has_signal), *[0.0] * (sampling.group_size - 1)),
         assignment=assignment,
@@ -85,14 +90,21 @@ class PlannedFiles(GroupFiles):
 
     def write(self, groups: Sequence[Group]) -> bytes:
         self._contents.append(groups)
-        return _FILE.pack(len(self._contents) - 1, sum(map(_size_of, groups)))
+        return stand_in(len(self._contents) - 1, sum(map(_size_of, groups)))
 
     def read(self, file: bytes, slots: Sequence[int], is_trusted: bool = False) -> list[Group]:
-        number, _ = _FILE.unpack(file)
-        groups = list(self._contents[number])
+        groups = list(self._contents[number_of(file)])
         if [group.slot for group in groups] != list(slots):
             raise AssertionError("a file does not hold the groups of its slots")
         return groups
+
+
+def stand_in(number: int, size: int) -> bytes:
+    return _FILE.pack(number, size)
+
+
+def number_of(file: bytes) -> int:
+    return int(_FILE.unpack(file)[0])
 
 
 def real_size(file: bytes) -> int:

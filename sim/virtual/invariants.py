@@ -19,6 +19,8 @@ def violations(world: World, honest: Collection[str]) -> Iterator[str]:
     yield from wronged(world, honest)
     yield from _wrong_credit(world)
     yield from _lost_or_doubled(world.oracle, honest)
+    if steps := world.oracle.miscounted:
+        yield f"wrong gradient: that of step {steps[0]} was not the sum over its samples, each once"
     trained = [group for batch in world.oracle.batches.values() for group in batch]
     is_forged = any(cast(PlannedGroup, group).flaw for group in trained)
     if is_forged or len(set(map(id, trained))) < len(trained):
@@ -30,6 +32,8 @@ def wronged(world: World, honest: Collection[str]) -> Iterator[str]:
     for key, member in world.trainer.pipeline.pool.members.items():
         if key in honest and member.slashed:
             yield f"honest slash: {short(key)} for {member.slashed}"
+        if key in honest and member.fault:
+            yield f"honest device called faulty: {short(key)}: {member.fault}"
         if key in honest and member.failures:
             yield f"honest key turned away: {short(key)}: {member.failures[0].failure}"
 
@@ -43,8 +47,9 @@ def _wrong_credit(world: World) -> Iterator[str]:
             in_ledger[event.key] += event.credit
     for key, member in world.trainer.pipeline.pool.members.items():
         credit = member.totals.credit
-        is_worker = "inference" in member.heartbeat.roles
-        if credit != in_ledger[key] or (is_worker and credit != earned[key]):
+        only_generates = member.heartbeat.roles == ("inference",)
+        is_short = credit - member.totals.gradient_tokens < earned[key]
+        if credit != in_ledger[key] or is_short or (only_generates and credit != earned[key]):
             yield f"wrong credit: {credit} in place of {earned[key]}; ledger: {in_ledger[key]}"
 
 

@@ -19,6 +19,7 @@ from node.protocol.pool import open_message
 from node.protocol.replies import RpcReply
 from node.protocol.run import Run
 from node.protocol.version import PROTOCOL
+from node.runtime.concurrency import loop_time
 from node.runtime.status import Status
 from sim.virtual.groups import real_size
 from sim.virtual.owner import VirtualTrainer
@@ -27,6 +28,19 @@ from sim.virtual.spec import Machines
 LATENCY_SECONDS = 0.04
 # How long it takes a sender to find that nothing comes back.
 _TIMEOUT_SECONDS = 5.0
+
+
+@dataclass
+class SharedLink:
+    """One direction of the owner's line, which the friends' files take in turn."""
+
+    megabits: float
+    _free_at: float = 0.0
+
+    def seconds_for(self, size: int) -> float:
+        now = loop_time()
+        self._free_at = max(now, self._free_at) + 8e-6 * size / self.megabits
+        return self._free_at - now if size else 0.0
 
 
 @dataclass
@@ -40,6 +54,9 @@ class Line:
     spawn: Callable[[Coroutine[Any, Any, None]], object]
     #: The longest that a relay keeps an RPC before it sends it again.
     replay_seconds: float
+    #: The owner's line, where this machine's files are large enough for that to count.
+    to_owner: SharedLink | None = None
+    from_owner: SharedLink | None = None
     #: `sim.virtual.faults` turns the rest on and off. The delay adds to the latency.
     is_cut_off: bool = False
     delay: float = 0.0
@@ -54,7 +71,7 @@ class Line:
 
     async def exchange(self, message: bytes) -> bytes:
         """Send a message and wait for the reply. Raises `Unavailable` if either is lost."""
-        await self._travel(message, self.rates.megabits_up)
+        await self._travel(message, self.rates.megabits_up, self.to_owner)
         trainer = self.trainer()
         if trainer.is_up and not self.is_cut_off:
             if self.replay and self.rng.random() < self.replay:
@@ -62,16 +79,17 @@ class Line:
             with suppress(Unavailable):  # The trainer was killed before it had saved.
                 reply = await trainer.service.answer(message, self.subnet)
                 was_sent = trainer.is_up
-                await self._travel(reply, self.rates.megabits_down)
+                await self._travel(reply, self.rates.megabits_down, self.from_owner)
                 is_lost = self.is_cut_off or (self.loss and self.rng.random() < self.loss)
                 if was_sent and not is_lost:
                     return reply
         await asyncio.sleep(_TIMEOUT_SECONDS)
         raise Unavailable("no reply came")
 
-    async def _travel(self, message: bytes, megabits: float) -> None:
+    async def _travel(self, message: bytes, megabits: float, shared: SharedLink | None) -> None:
         size = sum(map(real_size, open_message(message).files))
-        await asyncio.sleep(LATENCY_SECONDS + self.delay + 8e-6 * size / megabits)
+        seconds = max(8e-6 * size / megabits, shared.seconds_for(size) if shared else 0.0)
+        await asyncio.sleep(LATENCY_SECONDS + self.delay + seconds)
 
     async def _replay(self, message: bytes) -> None:
         await asyncio.sleep(self.rng.random() * self.rng.choice((0.001, 1)) * self.replay_seconds)

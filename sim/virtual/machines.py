@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -13,19 +13,21 @@ from node.net.heads import Heads
 from node.net.rpc import Route, RpcClient
 from node.protocol.envelope import Key
 from node.protocol.findings import Finding
-from node.protocol.peer import Role
+from node.protocol.peer import Role, Roles
+from node.roles.gradient_worker import GradientWorker
 from node.roles.membership import Membership, NodeInfo
 from node.roles.validator import Validator
 from node.roles.worker import Worker
-from node.runtime.concurrency import background
+from node.runtime.concurrency import background, task_group
 from node.runtime.status import Status
 from sim.virtual.compute import (
-    Device,
     HoardingGenerator,
     VirtualChecker,
     VirtualCheckpoints,
     VirtualGenerator,
 )
+from sim.virtual.device import Device
+from sim.virtual.gradients import VirtualGradients
 from sim.virtual.lines import Line, relayed_route
 from sim.virtual.spec import Machines
 
@@ -33,7 +35,8 @@ if TYPE_CHECKING:
     from sim.virtual.world import World
 
 #: A hoarder comes to take leases and fill none. A silent key only sends heartbeats, as a worker.
-Behaviour = Literal["worker", "validator", "hoarder", "silent"]
+Behaviour = Literal["worker", "validator", "friend", "hoarder", "silent"]
+_ROLES: dict[Behaviour, Roles] = {"validator": ("validator",), "friend": ("inference", "validator")}
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class MachineSpec:
     rates: Machines
     flaw: Finding | None = None
     subnet: str = ""
+    #: What a friend's broken card multiplies its gradients by.
+    error: float = 1.0
+    #: Whether it runs in the trainer's daemon, on the owner's device.
+    is_own: bool = False
 
 
 class VirtualMachine:
@@ -52,9 +59,10 @@ class VirtualMachine:
 
     def __init__(self, spec: MachineSpec, world: "World") -> None:
         self.key = spec.key.public
-        self.role: Role = "validator" if spec.behaviour == "validator" else "inference"
+        self.roles = _ROLES.get(spec.behaviour, ("inference",))
+        self.role: Role = self.roles[0]
         self.graders: tuple[str, ...] = world.run.body.graders
-        self.device = Device(spec.rates, self._flaw)
+        self.device = world.home.device if spec.is_own else Device(spec.rates, self._flaw)
         self.line = Line(
             rates=spec.rates,
             subnet=spec.subnet,
@@ -63,6 +71,8 @@ class VirtualMachine:
             spawn=world.spawn,
             replay_seconds=10 * world.plan.batch_seconds,
         )
+        if spec.behaviour == "friend":
+            self.line.to_owner, self.line.from_owner = world.to_owner, world.from_owner
         self.heads = Heads(world.run, Path(os.devnull), is_listed=True)
         self._spec = spec
         self._world = world
@@ -71,7 +81,8 @@ class VirtualMachine:
 
     def start(self) -> None:
         self.stop()
-        self.device.manifest = ""
+        if not self._spec.is_own:
+            self.device.restart()
         self._task = self._world.spawn(self._live())
 
     def stop(self) -> None:
@@ -81,7 +92,7 @@ class VirtualMachine:
     async def _live(self) -> None:
         """Work until it is slashed or turned away, as a daemon does."""
         world = self._world
-        status = Status(self.key, "", roles=(self.role,))
+        status = Status(self.key, "", roles=self.roles)
         caller = RpcClient(world.run, self._spec.key, self._next_sequence, self._route(status))
         member = Membership(caller, self.heads, status, NodeInfo(self.graders))
         await asyncio.sleep(world.rng.random())
@@ -93,24 +104,30 @@ class VirtualMachine:
 
     async def _work(self, caller: RpcClient, member: Membership, status: Status) -> None:
         world, heads, behaviour = self._world, self.heads, self._spec.behaviour
-        checkpoints = VirtualCheckpoints(
-            world.home.published, world.download_seconds(self._spec.rates)
-        )
-        assignments = world.assignments
-        if behaviour == "validator":
-            checker = VirtualChecker(self.device, world.files)
-            await Validator(caller, member, status, heads, checkpoints, assignments, checker).run()
-        elif behaviour != "silent":
-            new_generator = HoardingGenerator if behaviour == "hoarder" else VirtualGenerator
-            generator = new_generator(world.plan, self.device, world.rng, world.oracle)
-            await Worker(
-                caller, member, status, heads, checkpoints, assignments, world.files, generator
-            ).run()
+        seconds = 0.0 if self._spec.is_own else world.download_seconds(self._spec.rates)
+        checkpoints = VirtualCheckpoints(world.home.published, seconds)
+        common = (caller, member, status, heads, checkpoints, world.assignments)
+        async with task_group() as group:
+            if "validator" in self.roles:
+                group.create_task(
+                    Validator(*common, VirtualChecker(self.device, world.files)).run()
+                )
+            if "inference" in self.roles and behaviour != "silent":
+                new_generator = HoardingGenerator if behaviour == "hoarder" else VirtualGenerator
+                generator = new_generator(world.plan, self.device, world.rng, world.oracle)
+                group.create_task(Worker(*common, world.files, generator).run())
+            files = world.gradient_files
+            if behaviour == "friend" and files.can_travel:
+                device = VirtualGradients(world.plan, self.device, self._spec.error)
+                role = GradientWorker(
+                    caller, status, heads, checkpoints, files, device, nullcontext
+                )
+                group.create_task(role.run())
 
     def _route(self, status: Status) -> Route:
         """The real hedged route where the run has relays, and otherwise straight down its line."""
         world = self._world
-        if not world.relays:
+        if not world.relays or self._spec.is_own:
             return self.line
         return relayed_route(self.key, world.run, self.line, world.relays, status)
 

@@ -1,5 +1,6 @@
 """The simulator's own account of what became of every group, to hold the trainer's against."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +30,10 @@ class Oracle:
     batches: dict[int, list[Group]] = field(default_factory=dict)
     #: By step, when the learner began and ended it, the last time that it did.
     spans: dict[int, tuple[float, float]] = field(default_factory=dict)
+    #: The steps with an update whose gradient was not the sum over its samples, each once.
+    miscounted: list[int] = field(default_factory=list)
+    #: By key, the tokens whose gradient was in an update.
+    trained_by: Counter[str] = field(default_factory=Counter)
 
     def moves_to(self, *states: GroupState) -> list[Move]:
         return [move for move in self.moves if move.to in states]

@@ -9,31 +9,37 @@ import os
 import random
 import sqlite3
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from node.model.gradient import Gradient
 from node.net.heads import Heads
 from node.proof.rollouts import Group
 from node.protocol.envelope import Key, RunKey, Signed
 from node.protocol.ledger import LedgerEntry
 from node.protocol.run import Head, Policy, Run
 from node.runtime.concurrency import background, loop_time
+from sim.virtual.device import Device
+from sim.virtual.gradients import PlannedGradientFiles, VirtualLearner, gradient_of
 from sim.virtual.groups import PlannedFiles
-from sim.virtual.loop import spend
 from sim.virtual.oracle import Move, Oracle
 from sim.virtual.spec import PoolPlan
 from trainer.feed import Ending, Feed
 from trainer.learning import OwnLearning
 from trainer.loop import TrainingLoop
+from trainer.metrics.gain import Gain
 from trainer.pool.batches import AcceptedGroup
+from trainer.pool.gradients.tally import Tally
 from trainer.pool.groups import GroupState, PendingSubmission
 from trainer.pool.membership.ledger import Ledger
 from trainer.pool.pipeline import DurableState, Pipeline
 from trainer.publishing.heads import Cadence, HeadPublisher
 from trainer.publishing.publisher import sign_if_new
 from trainer.service.owner import OwnerService
+from trainer.shared_step import SharedStep
 from trainer.state.database import Database
 
 _KEPT_POLICIES = 8
@@ -68,10 +74,15 @@ class _MemoryDatabase(Database):
 class OwnersHome:
     """What outlives a simulated trainer's process."""
 
-    def __init__(self, key: Key, run: Signed[Run], certified: Collection[str]) -> None:
+    def __init__(
+        self, key: Key, run: Signed[Run], certified: list[str], own: Collection[str], device: Device
+    ) -> None:
         self.key = key
         self.run = run
         self.certified = certified
+        #: The keys of the trainer's own workers, and the device that they share with its learner.
+        self.own = own
+        self.device = device
         self.next_sequence = itertools.count().__next__
         self.database: _MemoryDatabase | None = None
         #: The policies that peers can get, and by manifest when each was published.
@@ -87,6 +98,7 @@ class VirtualTrainer:
         plan: PoolPlan,
         home: OwnersHome,
         files: PlannedFiles,
+        gradient_files: PlannedGradientFiles,
         rng: random.Random,
         oracle: Oracle,
     ) -> None:
@@ -95,6 +107,7 @@ class VirtualTrainer:
         self.before_saving: Callable[[], None] = lambda: None
         self._plan = plan
         self._home = home
+        self._gradient_files = gradient_files
         self._oracle = oracle
         self._key = RunKey(home.key, home.run.digest)
         self._unwritten: list[Move] = []
@@ -102,14 +115,14 @@ class VirtualTrainer:
         self.heads = Heads(home.run, Path(os.devnull), is_listed=True)
         self._policies = _Policies(plan, home, self, rng)
         self.pipeline = pipeline = Pipeline(
-            plan.config, home.run, home.key.seed, home.certified, loop_time, rng.random
+            plan.config, home.run, home.key.seed, home.certified, loop_time, rng.random, home.own
         )
         pipeline.durable.groups.on_move = self._note_move
         self.database.resume(
             pipeline, self._policies.go_back_to(self.database.progress.saved), files
         )
         self.service = OwnerService(
-            self._key, self.heads, pipeline, files, self._save, lambda _: None
+            self._key, self.heads, pipeline, files, self._save, lambda _: None, None, gradient_files
         )
         self._head_publisher = HeadPublisher(
             signer=self._policies,
@@ -124,10 +137,22 @@ class VirtualTrainer:
     async def run(self) -> Ending:
         config, pipeline = self._plan.config, self.pipeline
         first = self._home.chain[-1]
+        learner = VirtualLearner(self._plan, self._home.device, first.step)
+        shared_step = _WatchedStep(
+            rules=config.training,
+            sampling=self._plan.sampling,
+            learner=learner,
+            claim=nullcontext,
+            files=self._gradient_files,
+            jobs=pipeline.gradients,
+            service=self.service,
+            gain=Gain(pipeline.pool, pipeline.batches, self._home.own, lambda: 0.0),
+        )
+        shared_step.oracle = self._oracle
         learning = OwnLearning(
             config=config,
             run=self._home.run,
-            take_step=self._take_step,
+            take_step=shared_step.take,
             consume=self._consume,
             policies=self._policies,
             commits=_Commits(self.database),
@@ -137,7 +162,7 @@ class VirtualTrainer:
         announce = self._head_publisher.announce
         loop = TrainingLoop(config, first, feed, learning, announce, _NoLog())
         # A long step is looked at less often than by a real trainer, to save time here.
-        seconds = self._plan.batch_seconds
+        seconds = self._plan.least_seconds
         cadence = Cadence(max(0.01, seconds / 2000), max(1.0, seconds / 200), lambda: 0.0)
         announce(first)
         async with background(self._head_publisher.run(cadence)):
@@ -150,16 +175,6 @@ class VirtualTrainer:
         """Nothing that it does from now on reaches its home or the swarm."""
         self.is_up = False
         self.database.kill()
-
-    def _take_step(self, groups: Sequence[Group], folder: Path) -> dict[str, float]:
-        seconds = sum(each.token_count for each in groups) / self._plan.owner.tokens_per_second
-        spend(seconds)
-        if self.is_up:
-            self._oracle.spans[self.pipeline.steps.current - 1] = (
-                loop_time(),
-                loop_time() + seconds,
-            )
-        return {"loss": 0.0, "compute_seconds": seconds}
 
     def _consume(self, step: int, batch: list[AcceptedGroup]) -> None:
         self.database.consume(step, batch, self.pipeline.durable)
@@ -179,6 +194,28 @@ class VirtualTrainer:
     def _note_written(self) -> None:
         self._oracle.moves += self._unwritten
         self._unwritten = []
+
+
+class _WatchedStep(SharedStep):
+    """The real one, which tells the oracle when it ran, and whether each sum was right."""
+
+    oracle: Oracle
+
+    async def take(
+        self, step: int, accepted: Sequence[AcceptedGroup], batch: Sequence[Group], folder: Path
+    ) -> dict[str, float]:
+        began = loop_time()
+        metrics = await super().take(step, accepted, batch, folder)
+        self.oracle.spans[step] = (began, loop_time())
+        return metrics
+
+    async def _sum(self, tally: Tally) -> Gradient:
+        found = await super()._sum(tally)
+        right = gradient_of(tally.samples, tally.step * self._rules.updates + tally.number)
+        if (found.sums, found.values.tolist()) != (right.sums, right.values.tolist()):
+            self.oracle.miscounted.append(tally.step)
+        self.oracle.trained_by += tally.done_by
+        return found
 
 
 class _Policies:

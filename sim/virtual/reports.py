@@ -32,7 +32,7 @@ def report_pace(plan: PoolPlan, seed: int) -> tuple[dict[str, Any], list[str]]:
     }
     worth = "Give owner.generates_per_second to learn whether the swarm pays."
     if alone := plan.seconds_alone:
-        speedup, most = alone / seconds, alone / plan.batch_seconds
+        speedup, most = alone / seconds, alone / plan.least_seconds
         outcome |= {"speedup": speedup, "most_speedup": most}
         worth = f"It has {speedup:.2f} times the speed of the owner alone, of at most {most:.2f}."
     step = f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:,.1f} min"

@@ -3,22 +3,26 @@
 import asyncio
 import logging
 import random
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from node.proof.polynomial import TOP
 from node.protocol.assignments import Assignments
 from node.protocol.envelope import NO_RUN, Key
 from node.protocol.fields import Blob, encode
 from node.protocol.pool import HEARTBEAT_SECONDS
-from node.protocol.run import Model, Recipe, Run, Source
+from node.protocol.run import Lora, Model, Precision, Recipe, Run, Source
 from node.protocol.tasks import Index, Page, Task
 from node.runtime.concurrency import background
+from sim.virtual.device import Device
+from sim.virtual.gradients import PlannedGradientFiles
 from sim.virtual.groups import PlannedFiles
-from sim.virtual.lines import LATENCY_SECONDS
+from sim.virtual.lines import LATENCY_SECONDS, SharedLink
 from sim.virtual.loop import run_virtually
-from sim.virtual.machines import MachineSpec, VirtualMachine
+from sim.virtual.machines import Behaviour, MachineSpec, VirtualMachine
 from sim.virtual.oracle import Oracle
 from sim.virtual.owner import OwnersHome, VirtualTrainer
 from sim.virtual.signatures import free_signatures
@@ -51,38 +55,45 @@ class World:
         #: Asked after each RPC is handled, before its effects are saved.
         self.before_saving: Callable[[], None] = lambda: None
 
-        model = Model("planned", NO_RUN, NO_RUN, int(plan.work.parameters), 1, TOP)
-        recipe = Recipe(model, "bf16", plan.sampling, _SOURCES, plan.work.prompt_tokens)
-        owner = self.new_key()
+        owner, recipe = self.new_key(), _recipe_of(plan)
         self.run = owner.sign(Run("plan", NO_RUN, recipe))
         self.files = PlannedFiles(recipe)
+        self.gradient_files = PlannedGradientFiles(recipe)
         self.assignments = Assignments(self.run.digest, recipe, _fetch)
+        self.to_owner = SharedLink(plan.owner.megabits_down)
+        self.from_owner = SharedLink(plan.owner.megabits)
 
-        specs = [
-            MachineSpec(
-                self.new_key(), "validator" if isinstance(each, Validators) else "worker", each
-            )
-            for each in (*plan.workers, *plan.validators)
-            for _ in range(each.count)
-        ]
-        certified = [
-            spec.key.public
-            for spec in specs
-            if isinstance(spec.rates, Validators) and spec.rates.certified
-        ]
-        self.home = OwnersHome(owner, self.run, certified)
+        specs = [*self._specs()]
+        certified = [spec.key.public for spec in specs if _is_certified(spec)]
+        own = [spec.key.public for spec in specs if spec.is_own and spec.behaviour == "worker"]
+        self.home = OwnersHome(owner, self.run, certified, own, Device(plan.owner.as_friend))
         self.machines = [VirtualMachine(spec, self) for spec in specs]
-        self._copies = plan.owner.copies or len(specs)
+        self._copies = plan.owner.copies or plan.machines
         self._outcome: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def new_key(self) -> Key:
         return Key(self.rng.randbytes(32))
 
+    def _specs(self) -> Iterator[MachineSpec]:
+        plan = self.plan
+        kinds: dict[Behaviour, Sequence[Machines]] = {
+            "worker": plan.workers,
+            "validator": plan.validators,
+            "friend": plan.friends,
+        }
+        for behaviour, machines in kinds.items():
+            for each in machines:
+                yield from (MachineSpec(self.new_key(), behaviour, each) for _ in range(each.count))
+        if plan.owner.local:
+            yield MachineSpec(self.new_key(), "worker", plan.owner.as_friend, is_own=True)
+        if plan.owner.checks_per_second:
+            yield MachineSpec(self.new_key(), "validator", plan.owner.as_friend, is_own=True)
+
     def download_seconds(self, rates: Machines) -> float:
         """How long a delta takes to reach a machine: on its own line, or on the owner's."""
         work = self.plan.work
-        megabits = 8e-6 * 2 * work.parameters * work.delta_share
+        megabits = 8e-6 * 2 * (work.adapter_parameters or work.parameters) * work.delta_share
         return megabits * max(1 / rates.megabits_down, self._copies / self.plan.owner.megabits)
 
     def start(self) -> None:
@@ -96,7 +107,9 @@ class World:
         return self._outcome.result() if self._outcome.done() else None
 
     def start_trainer(self) -> None:
-        self.trainer = VirtualTrainer(self.plan, self.home, self.files, self.rng, self.oracle)
+        self.trainer = VirtualTrainer(
+            self.plan, self.home, self.files, self.gradient_files, self.rng, self.oracle
+        )
         self.trainer.before_saving = lambda: self.before_saving()
         self._training = self.spawn(self._train(self.trainer))
 
@@ -136,6 +149,23 @@ class World:
         error = None if task.cancelled() else task.exception()
         if error and not self._outcome.done():
             self._outcome.set_exception(error)
+
+
+def _recipe_of(plan: PoolPlan) -> Recipe:
+    config, work = plan.config, plan.work
+    model = Model("planned", NO_RUN, NO_RUN, int(work.parameters), 1, TOP)
+    precision: Precision = "fp32" if config.precision == "fp32" else "bf16"
+    recipe = Recipe(model, precision, plan.sampling, _SOURCES, work.prompt_tokens)
+    if not (config.lora and work.adapter_parameters):
+        return recipe
+    lora = Lora(config.lora.rank, config.lora.alpha, (), int(work.adapter_parameters))
+    return replace(recipe, lora=lora)
+
+
+def _is_certified(spec: MachineSpec) -> bool:
+    if isinstance(spec.rates, Validators):
+        return spec.rates.certified
+    return spec.behaviour != "worker"
 
 
 def simulate(main: Coroutine[Any, Any, T]) -> T:

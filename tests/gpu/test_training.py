@@ -3,16 +3,21 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace as replace_field
 
+from node.compute.launch import start_compute
 from node.model.loading import build_model
+from node.protocol.gradients import GradientJob
+from node.protocol.run import Policy
 from tests.support.devices import CPU, DEVICE, findings, generate, pairs
 from tests.support.lora import Adapted
 from tests.support.tiny import tiny_config
 from trainer.learner.learner import Learner
 from trainer.learner.ranks import Ranks
+from trainer.learner.updates import loss_settings, updates_of
 
 # How far a training step's metrics may be from those of a CPU in fp32.
 ERRORS = {"bf16": 0.1, "fp16": 0.02, "fp32": 1e-3}
@@ -59,3 +64,34 @@ def test_an_adapter_is_trained_and_run_as_on_a_cpu(precision, in_int4, folder_of
     metrics = run.learner.train(batch)
     for name in ("entropy", "kl", "grad_norm"):
         assert metrics[name] == pytest.approx(expected[name], rel=ERRORS[precision])
+
+
+@pytest.mark.parametrize(("precision", "in_int4"), pairs([*ERRORS], [False, True]))
+def test_a_friends_gradient_on_this_device_is_an_owners_on_a_cpu(
+    precision, in_int4, tiny, tmp_path
+):
+    """And the other way round, with a later update's ratios."""
+    settings = {"precision": precision, "in_int4": in_int4, "optimizer_steps": 2}
+    on_cpu = Adapted(tiny.folder, tmp_path / "cpu", ranks=ranks_on_cpu(), **settings)
+    here = Adapted(tiny.folder, tmp_path / "here", **settings)
+    shutil.copy(tiny.folder / "tokenizer.json", on_cpu.lora_spec.published)
+    policy = on_cpu.policy(1, 0.005)
+    here.policy(1, 0.005)
+    batch = [replace(group, rewards=(1.0, 0.0) * 4) for group in tiny.groups()]
+    first, second = updates_of(batch, on_cpu.config.training, tiny.sampling)
+    on_cpu.learner.add(first.samples, 0)
+    gradient = on_cpu.learner.take()
+    found = []
+    for learner in (on_cpu.learner, here.learner):
+        learner.apply(first, gradient)
+        learner.add(second.samples, 1)
+        found.append(learner.take().values)
+
+    recipe = replace_field(tiny.recipe, lora=on_cpu.lora_spec.lora, precision=precision)
+    friend = start_compute(recipe).gradients
+    job = GradientJob("", Policy(0, ""), 1, "", loss_settings(on_cpu.config.training), True)
+    friend.begin(policy, job, on_cpu.learner.vector(), None)
+    friend.add(second.samples)
+    expected = found[0]
+    for values in (found[1], friend.take().values):
+        assert np.linalg.norm(values - expected) < ERRORS[precision] * np.linalg.norm(expected)

@@ -5,7 +5,7 @@ from node.model.loading import empty_model
 from node.model.lora import plan_lora
 from node.runtime.model_files import read_object
 from node.runtime.portable import as_json, portable_config
-from tests.support.tiny import tiny_config, write
+from tests.support.tiny import Tiny, tiny_config, write
 from trainer.config import LoraConfig
 from trainer.learner.learner import Learner
 from trainer.model.lora_spec import LoraSpec
@@ -36,7 +36,7 @@ class Adapted:
             self.lora_spec = LoraSpec(self.lora_spec.lora, root / "base", root / "int4")
             config = replace(config, quantization="int4")
         self.config = config
-        self.learner = Learner(config, self.description, ranks, lora_spec=self.lora_spec)
+        self.learner = Learner(config, self.description, ranks, Tiny.sampling, self.lora_spec)
 
     @torch.no_grad()
     def policy(self, seed, size=0.02):

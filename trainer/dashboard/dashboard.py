@@ -6,7 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ _HTML, _JSON = "text/html; charset=utf-8", "application/json"
 _CHARTED = {
     *("step", "reward", "seconds", "delta_bytes", "completion_tokens", "completion_tokens_max"),
     *("truncated", "filtered", "grad_norm", "clip_ratio", "entropy", "kl"),
-    *("turns", "tool_calls", "tool_errors"),
+    *("turns", "tool_calls", "tool_errors", "speedup"),
 }
 _OF_MEMBERS = ("key", "name", "roles", "state", "trust", "activity")
 _COUNTS = ("credit", "accepted", "rejected", "trained_on")
@@ -105,6 +105,7 @@ class Dashboard:
             "policy": head.newest.step,
             "slashed": len(self.pool.banned),
             "nodes": self._members(),
+            "shares": [asdict(each) for each in self.events.shares()],
             "rejections": rejections(self.pool, self.evidence),
         }
 

@@ -5,11 +5,13 @@ import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from node.compute.policy import LoadedPolicy
 from node.errors import UserError
+from node.model.gradient import Gradient, Vector
 from node.proof.rollouts import Group
+from node.protocol.gradients import WeightedSample
 from node.protocol.run import Sampling
 from node.runtime.child import STOP_SIGNALS
 from node.runtime.folders import updating
@@ -17,6 +19,7 @@ from node.runtime.watchdog import patiently
 from trainer.config import Config
 from trainer.learner.learner import Learner
 from trainer.learner.ranks import Ranks
+from trainer.learner.updates import Update
 from trainer.model.adapter_files import export_adapted
 from trainer.model.lora_spec import LoraSpec
 
@@ -50,6 +53,18 @@ class Rank0:
         metrics: dict[str, float] = self._on_all_ranks("train", batch)
         self.publish(folder)
         return metrics
+
+    def add(self, samples: Sequence[WeightedSample], update: int) -> float:
+        return cast(float, self._on_all_ranks("add", samples, update))
+
+    def take(self) -> Gradient:
+        return cast(Gradient, self._on_all_ranks("take"))
+
+    def apply(self, update: Update, gradient: Gradient) -> dict[str, float]:
+        return cast(dict[str, float], self._on_all_ranks("apply", update, gradient))
+
+    def vector(self) -> Vector:
+        return cast(Vector, self._on_all_ranks("vector"))
 
     def publish(self, folder: Path) -> None:
         self._on_all_ranks("publish", folder)

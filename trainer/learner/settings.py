@@ -1,24 +1,10 @@
 """From a run's config to the plain settings that `node.model` takes."""
 
 from node.model.logprobs import ScoringSettings
-from node.model.loss import LossSettings
 from node.model.memory.training import TrainingLoad
 from node.model.precision import choose_precision
-from trainer.config import Config, TrainingConfig
+from trainer.config import Config
 from trainer.learner.ranks import Ranks
-
-
-def loss_settings(rules: TrainingConfig) -> LossSettings:
-    return LossSettings(
-        kind=rules.loss,
-        clip_low=rules.clip_low,
-        clip_high=rules.clip_high,
-        ratio_cap=rules.ratio_cap,
-        corrects_for_sampler=rules.ratio == "sampler",
-        max_correction=rules.max_correction,
-        kl_coefficient=rules.kl_coefficient,
-        entropy_coefficient=rules.entropy_coefficient,
-    )
 
 
 def scoring_settings(config: Config, ranks: Ranks) -> ScoringSettings:

@@ -14,10 +14,11 @@ from node.model.prefill import Pack, Sample, pack
 from node.protocol.run import Precision
 from trainer.learner.errors import Wrecked
 from trainer.learner.ranks import Ranks
+from trainer.learner.updates import PROBED_SAMPLES
 
 # The largest weight that is finite once it has been published in bf16 and loaded in the precision.
 _LARGEST_IN_FP16, _LARGEST = 65280.0, torch.finfo(torch.bfloat16).max
-_SAMPLES, _TOKENS = 8, 32
+_TOKENS = 32
 # In nats a token, at a temperature of 1. GRPO's clipping aims at 0.2.
 _MOST_FALL = 10.0
 # Of the norm of all the weights that learn. By then, nothing is left of what they were.
@@ -30,10 +31,20 @@ class Probe:
     def __init__(
         self, first: Pack, samples: Sequence[Sample], logprobs: torch.Tensor, limit: int
     ) -> None:
-        starts = [_start_of(samples[number]) for number in first.numbers[:_SAMPLES]]
+        starts = [_start_of(samples[number]) for number in first.numbers[:PROBED_SAMPLES]]
         self._pack = probed = next(pack(starts, limit))  # Every pass is a collective.
         before = logprobs.detach().split(first.lengths)
         self._before = torch.cat([before[n][: len(starts[n].completion)] for n in probed.numbers])
+
+    @staticmethod
+    @torch.no_grad()
+    def measured(
+        policy: Callable[[Pack], torch.Tensor], samples: Sequence[Sample], limit: int
+    ) -> "Probe":
+        """For samples that this process may not have scored."""
+        starts = [*map(_start_of, samples[:PROBED_SAMPLES])]
+        first = next(pack(starts, limit))
+        return Probe(first, starts, policy(first)[0], limit)
 
     @torch.no_grad()
     def check(

@@ -15,9 +15,11 @@ from node.runtime.files import append, drop_cut_line
 from node.runtime.output import emit
 from node.runtime.reading import read_log
 from trainer.metrics.collapse import CollapseWatch
+from trainer.metrics.gain import RECENT_STEPS, Share
 from trainer.pool.membership.member import Member
 
 _MAX_HISTORY = 50_000
+_NAMED_SHARES = 5
 # The longest line is the last of a run, which describes every member.
 _MAX_LINE_SIZE = 64 * MiB
 
@@ -49,6 +51,13 @@ def _checked(event: Any) -> dict[str, Any]:
     return dict(event)
 
 
+def _in_words(shares: list[Share]) -> str:
+    named, others = shares[:_NAMED_SHARES], shares[_NAMED_SHARES:]
+    text = ", ".join(f"{each.name} {each.share:.0%}" for each in named)
+    rest = sum(each.share for each in others)
+    return f"{text}, {len(others)} more {rest:.0%}" if others else text
+
+
 def read_events(path: Path) -> Iterator[dict[str, Any]]:
     return read_log(path, _MAX_LINE_SIZE, _checked)
 
@@ -66,6 +75,8 @@ class Events:
         self._as_json = as_json
         self._path = path
         self._watch = CollapseWatch()
+        #: Each machine's part of the work, which a step's line ends with.
+        self.shares: Callable[[], list[Share]] = list
         #: By step, for the weights that survive.
         self.history: dict[int, dict[str, float]] = {}
         self.accuracy: dict[int, float] = {}
@@ -123,6 +134,12 @@ class Events:
             text += f"mean |advantage| {metrics['advantage']:.2f}, "
             text += f"gradient norm {metrics['grad_norm']:.3g}, "
         text += f"delta {metrics['delta_bytes'] / 1e6:.2f} MB, {metrics['seconds']:.1f} s"
+        if "seconds_alone" in metrics:
+            metrics = metrics | {"speedup": self._speedup(step, metrics)}
+        if shares := self.shares():
+            if "speedup" in metrics:
+                text += f", {metrics['speedup']:.1f} times as fast as alone"
+            text += f"; work by {_in_words(shares)}"
         self._record(text, event="step", step=step, **metrics)
         self._track({"step": step, **metrics})
         warnings = [f"a sign of collapse: {each}" for each in self._watch.see(metrics)]
@@ -130,6 +147,12 @@ class Events:
             warnings.append(f"skipped {skipped:g} updates whose loss or gradient was not finite")
         for warning in warnings:
             self._record(f"step {step}: {warning}", event="warning", step=step, warning=warning)
+
+    def _speedup(self, step: int, metrics: dict[str, float]) -> float:
+        """Over the recent steps. The first is left out, as it also waits for nodes to start."""
+        earlier = (self.history.get(n, {}) for n in range(max(2, step - RECENT_STEPS + 1), step))
+        recent = [each for each in (*earlier, metrics) if "seconds_alone" in each]
+        return sum(each["seconds_alone"] for each in recent) / sum(e["seconds"] for e in recent)
 
     def saved(self, step: int) -> None:
         self._record(f"step {step}: saved", event="saved", step=step)

@@ -30,6 +30,8 @@ _SLOWEST_PREFILL = 200
 _LEAST_SECONDS = 5.0
 # An uncertified validator gets no job while this many of its verdicts await confirmation.
 _MAX_UNCONFIRMED = 2
+# A worker checks nothing while another would check all that waits this many times sooner.
+_QUICKER = 4.0
 # A validator is not given groups again on which its machine has failed this often.
 _MAX_FAILURES = 3
 
@@ -192,15 +194,27 @@ class Jobs:
             tokens, began = self._begun[validator]
             self._speeds.note(validator, tokens, self._clock() - began)
 
-    def match(self) -> dict[str, list[PendingGroups]]:
-        """A job for each waiting validator that can have one. Uncertified ones are served first."""
+    def busy_seconds(self, validator: str) -> float:
+        """What it should still need for its job."""
+        tokens, began = self._begun.get(validator, (0, 0.0))
+        speed = self._speeds.of(validator)
+        return max(0.0, began + tokens / speed - self._clock()) if tokens and speed else 0.0
+
+    def match(
+        self, is_computing: Callable[[str], bool] = lambda _: False
+    ) -> dict[str, list[PendingGroups]]:
+        """A job for each waiting validator that can have one. Uncertified ones are served first.
+
+        One whose device `is_computing` a gradient would only let the job wait.
+        """
         free = [pending for pending in self._queued if self._is_free(pending)]
         if not free:
             return {}
         free.sort(key=lambda each: (not each.submission.may_train, each.step))
         offered = [pending for pending in free if pending.state is GroupState.OFFERED]
         jobs = {}
-        for validator in sorted(self._waiting(), key=lambda each: each.invite.certified):
+        waiting = [each for each in self._waiting() if not is_computing(each.invite.key)]
+        for validator in sorted(waiting, key=lambda each: each.invite.certified):
             if job := self._assign(validator, free if validator.invite.certified else offered):
                 jobs[validator.invite.key] = job
                 free = [pending for pending in free if pending not in job]
@@ -217,7 +231,7 @@ class Jobs:
         unconfirmed = Counter({each.digest: each.signer for each in verdicts}.values())
         for key in self._requests.open():
             member = self._pool.members.get(key)
-            if member is None or member.slashed:
+            if member is None or member.slashed or member.fault:
                 continue
             practice = self._pool.practising(key, "validator")
             if practice and practice.failure:
@@ -228,7 +242,7 @@ class Jobs:
     def _assign(self, validator: Member, offered: list[PendingGroups]) -> list[PendingGroups]:
         key = validator.invite.key
         job = self._compose(key, [p for p in offered if _may_check(validator, p)])
-        if not job:
+        if not job or self._would_delay(validator, job, offered):
             return []
         tokens = sum(pending.tokens for pending in job)
         size = sum(len(pending.submission.parquet) for pending in job)
@@ -241,6 +255,18 @@ class Jobs:
         self._begun[key] = (tokens, self._clock())
         self._requests.remove(key)
         return job
+
+    def _would_delay(
+        self, validator: Member, job: list[PendingGroups], offered: list[PendingGroups]
+    ) -> bool:
+        """Whether one that generates too is better left to that, as others are so much quicker."""
+        own = self._speeds.of(validator.invite.key)
+        if not own or "inference" not in validator.heartbeat.roles:
+            return False
+        able = (each for each in self._pool.certified_validators() if _may_check(each, job[0]))
+        best = max((self._speeds.of(each.invite.key) or 0 for each in able), default=0) or own
+        own_seconds = sum(pending.tokens for pending in job) / own
+        return own_seconds > _QUICKER * sum(pending.tokens for pending in offered) / best
 
     def _compose(self, validator: str, offered: list[PendingGroups]) -> list[PendingGroups]:
         """The first on offer, and as many more of its policy as fit in one job.

@@ -12,6 +12,8 @@ from trainer.config import Config
 from trainer.pool.audits import Audits
 from trainer.pool.batches import Batches
 from trainer.pool.curriculum import Curriculum
+from trainer.pool.gradients.friends import Friends
+from trainer.pool.gradients.jobs import GradientJobs
 from trainer.pool.group_metrics import GroupMetrics
 from trainer.pool.groups import GroupStates, PendingSubmission
 from trainer.pool.intake import Intake
@@ -72,6 +74,7 @@ class Pipeline:
         speeds = Speeds(clock)
         states = GroupStates()
 
+        self.rules = config.training
         self.pool = Pool(run, secret, certified, config.pool, clock, rules.proven_after, own)
         self.commands = Commands()
         self.slots = Slots()
@@ -102,6 +105,8 @@ class Pipeline:
             self.batches,
             clock,
         )
+        friends = Friends(self.pool, recipe.precision, rng)
+        self.gradients = GradientJobs(self.pool, friends, lambda: self.steps.policies, clock)
         leases = LeaseTable(self.slots, speeds, clock)
         longest_group = recipe.sampling.group_size * recipe.sampling.max_tokens
         self.scheduler = LeaseScheduler(

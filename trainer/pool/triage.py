@@ -1,9 +1,9 @@
 """Which groups are checked, and by which kind of validator. No I/O.
 
-The owner's own groups are trusted, and go to none. Any other with signal goes to a certified
-validator, since it may be trained on. The others only earn credit: those of a new key are all
-checked and those of a proven key at random, by an uncertified validator if one is idle. A key's
-practice goes to a certified validator too, and earns nothing.
+The groups of the owner and of certified keys are trusted, and go to none. Any other with signal
+goes to a certified validator, since it may be trained on. The others only earn credit: those of a
+new key are all checked and those of a proven key at random, by an uncertified validator if one is
+idle. A key's practice goes to a certified validator too, and earns nothing.
 
 Uncertified validators do not screen groups with signal: that would add a delay and save no prefill.
 """

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from functools import lru_cache
 
+from node.compute.gradient_files import GradientFiles
 from node.net.heads import Heads
 from node.proof.group_files import GroupFiles
 from node.protocol.envelope import RunKey
+from node.protocol.gradients import GradientPiece, GradientRequest, WeightsRequest
 from node.protocol.pool import Heartbeat, JobRequest, LeaseRequest, Log, Submission, Verdict
 from node.protocol.tickets import Join
 from node.runtime.concurrency import Condition, loop_time
@@ -13,6 +15,7 @@ from trainer.metrics.timeline import Timeline
 from trainer.pool.pipeline import Pipeline
 from trainer.pool.slashing import Strike
 from trainer.service.dispatch import Dispatch, Handler
+from trainer.service.gradients import GradientService
 from trainer.service.heartbeats import Heartbeats
 from trainer.service.logs import Logs
 from trainer.service.submissions import Submissions
@@ -35,6 +38,7 @@ class OwnerService:
         save: Callable[[], None],
         on_strike: Callable[[Strike], None],
         answer_join: Handler | None = None,
+        gradient_files: GradientFiles | None = None,
     ) -> None:
         #: Notified of whatever may alter the head, or end a wait.
         self.changes = Condition()
@@ -71,6 +75,16 @@ class OwnerService:
             timeline=self.timeline,
             on_strike=on_strike,
         )
+        self._gradient_jobs = pipeline.gradients
+        self._gradients = GradientService(
+            key=key,
+            files=gradient_files or GradientFiles(files.recipe),
+            rules=pipeline.rules,
+            pool=pool,
+            jobs=pipeline.gradients,
+            checking=pipeline.jobs,
+            changes=self.changes,
+        )
         self.logs = Logs(key.run, pool, commands, self.changes.notify)
         handlers: dict[str, Handler] = {
             Heartbeat.KIND: heartbeats.answer,
@@ -78,6 +92,9 @@ class OwnerService:
             Submission.KIND: self._submissions.answer_submission,
             JobRequest.KIND: self._validation.answer_request,
             Verdict.KIND: self._validation.answer_verdict,
+            GradientRequest.KIND: self._gradients.answer_request,
+            WeightsRequest.KIND: self._gradients.answer_weights,
+            GradientPiece.KIND: self._gradients.answer_piece,
             Log.KIND: self.logs.answer,
         }
         if answer_join:
@@ -85,8 +102,9 @@ class OwnerService:
         self.answer = Dispatch(key, handlers, save).answer
 
     def hand_out(self) -> None:
-        """Give work to the members that are waiting for some."""
-        self._validation.hand_out()
+        """Give work to the members that are waiting for some, the most urgent kind first."""
+        self._gradients.hand_out()
+        self._validation.hand_out(self._gradient_jobs.is_computing)
         self._submissions.hand_out()
         self._save()
 

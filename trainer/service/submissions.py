@@ -50,7 +50,7 @@ class Submissions:
         request = verify(rpc.record, LeaseRequest, self._key.run)
         key, body = request.signer, request.body
         if not self._polls.has(request):
-            self._pool.take_request(key, body.sequence)
+            self._pool.take_request(key, body.sequence, body.KIND)
             self._scheduler.ask(key, body.made, body.at_once)
             self._polls.hold(request)
             self._changes.notify()

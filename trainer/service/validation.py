@@ -53,15 +53,15 @@ class Validation:
         self._polls = LongPolls[list[PendingGroups]]()
         self._handed_out: dict[str, _HandedOut] = {}
 
-    def hand_out(self) -> None:
-        for key, queued in self._jobs.match().items():
+    def hand_out(self, is_computing: Callable[[str], bool]) -> None:
+        for key, queued in self._jobs.match(is_computing).items():
             self._polls.answer(key, queued)
 
     async def answer_request(self, rpc: IncomingRpc) -> Message:
         request = verify(rpc.record, JobRequest, self._key.run)
         key = request.signer
         if not self._polls.has(request):
-            self._pool.take_request(key, request.body.sequence)
+            self._pool.take_request(key, request.body.sequence, request.body.KIND)
             self._handed_out.pop(key, None)
             self._jobs.ask(key)
             self._polls.hold(request)

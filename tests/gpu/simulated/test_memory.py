@@ -181,7 +181,7 @@ def test_a_gradient_gets_the_caches_room_and_no_sample_is_lost(tiny_lora, leave)
     leave(needed - cache // 2)
     assert not learner.train(batch)["skipped"]
     leave(None)
-    assert (engine.has_cache, learner._limit) == (False, learner._usual_limit)
+    assert (engine.has_cache, learner._backward.limit) == (False, learner._backward.usual_limit)
     while len(made) < len(requests):
         made |= engine.advance()
     assert [[each.tokens for each in made[n]] for n in range(len(requests))] == expected

@@ -93,7 +93,11 @@ FAULTS = {
         "torch.empty(lora.rank, inputs)",
         "torch.empty(lora.rank, inputs, device=model.device)",
     ),
-    "trainer.learner.learner:Learner._accumulate": (training, ", device=self._ranks.device", ""),
+    "node.compute.backward:Backward._accumulate": (
+        training,
+        ", device=self._weights[0].device",
+        "",
+    ),
     "node.model.weights:load_adapter": (adapting, ", device=model.device", ""),
     "node.model.loading:empty_model": (
         turning_positions,

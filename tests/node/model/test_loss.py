@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-from node.model.loss import Logprobs, compute_advantages, token_terms
+from node.model.loss import Logprobs, token_terms
 from trainer.config import TrainingConfig
-from trainer.learner.settings import loss_settings
+from trainer.learner.updates import compute_advantages, loss_settings
 
 
 def test_advantages_are_standardised_within_the_group():

@@ -148,7 +148,7 @@ def test_a_resumed_learner_goes_on_exactly_where_it_was(batch, learn, tmp_path):
 
 def test_a_loss_that_is_not_finite_never_reaches_the_weights_or_a_policy(batch, learn, tmp_path):
     learner = learn()
-    next(iter(learner._reference.parameters())).fill_(torch.nan)
+    learner._backward._reference = lambda pack: torch.full((sum(pack.lengths),), torch.nan)
     assert learner.train(batch)["skipped"] == 2
     assert_same_weights(learner.weights.values(), learn().weights.values(), atol=0)
     next(iter(learner.weights.values())).data[0, 0] = torch.inf

@@ -1,6 +1,7 @@
 // The pool: its table, which policy each member has, and whose work was turned down.
 
 const ROWS_AT_ONCE = 50;
+const SHARES_AT_ONCE = 12;
 const COUNTS = ["credit", "accepted", "rejected", "trained_on"];
 let rowsShown = ROWS_AT_ONCE;
 
@@ -26,6 +27,16 @@ function drawMembers(nodes) {
   fill("nodes", make("table", {}, make("thead", {}, make("tr", {}, ...titles)), make("tbody", {}, ...shown.map(memberRow))));
   fill("count", `${shown.length} of ${found.length} shown`);
   byId("more").hidden = shown.length === found.length;
+}
+
+function drawShares(shares) {
+  const rest = shares.slice(SHARES_AT_ONCE);
+  const others = { name: `${rest.length} more`, share: rest.reduce((sum, each) => sum + each.share, 0) };
+  fill("shares", ...[...shares.slice(0, SHARES_AT_ONCE), ...(rest.length ? [others] : [])].map((each) =>
+    make("div", { class: "row" },
+      make("span", {}, ...(each.key ? nameOf(each) : [each.name])),
+      make("div", {}, make("meter", { value: each.share }), ` ${Math.round(100 * each.share)}%`))));
+  byId("shares").parentElement.hidden = !shares.length;
 }
 
 function spread(state, history) {

@@ -49,6 +49,7 @@ function draw(state) {
     "task reward": last.reward?.toFixed(2) ?? "–",
     "held-out accuracy": state.accuracy.at(-1)?.[1].toFixed(2) ?? "–",
     "seconds a step": brief(median(steps.slice(-10).map((each) => each.seconds))),
+    ...(state.shares?.length && last.speedup ? { "speed, over alone": `${last.speedup.toFixed(1)} ×` } : {}),
     nodes: state.nodes.length,
     slashed: state.slashed,
   };
@@ -62,6 +63,7 @@ function draw(state) {
     `The last step took ${bytes(last.delta_bytes)} in place of ${bytes(state.checkpoint_bytes)}. ` +
     `Deltas have saved each node ${bytes(spared)}.`);
   fill("spread", ...spread(state, steps));
+  drawShares(state.shares ?? []);
   drawMembers(state.nodes);
   fill("rejections", ...(state.rejections.length ? state.rejections.map(rejection) : [quiet("None.")]));
   drawRollouts(state, steps);

@@ -31,7 +31,8 @@ class Member:
     heartbeat: Heartbeat
     last_seen: float
     subnet: str = ""
-    last_request: int = -1
+    #: For each kind of request for work, the sequence number of the last.
+    last_requests: dict[str, int] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     receipts: dict[str, Receipt] = field(default_factory=dict)
     trust: Trust = field(default_factory=Trust)
@@ -59,6 +60,14 @@ class Member:
     #: The check that it was slashed for, and whether that was only the last of many marginal ones.
     slashed_for: Check = Check.NONE
     slashed_in_sequence: bool = False
+    #: The `device` whose gradients were found wrong, and how.
+    faulty_device: str = ""
+    faulty_for: str = ""
+
+    @property
+    def fault(self) -> str:
+        """Why its present device is not relied on for gradients or verdicts, if it is not."""
+        return self.faulty_for if self.faulty_for and self.faulty_device == self.device else ""
 
     @property
     def device(self) -> str:

@@ -71,14 +71,14 @@ class Pool:
                 "replayed", "a newer heartbeat of this key has arrived; is it running twice?"
             )
         elif body.sequence != member.heartbeat.sequence:
-            if not self._is_trusted(key):
+            if not self.goes_unchecked(key):
                 member.take_setup(body)
             self._reinvite(member, body)
             self._admission_limits.take(
                 key, member.subnet, whether_or_not_full=member.invite.certified
             )
             if body.sequence < member.heartbeat.sequence:
-                member.last_request = body.sequence
+                member.last_requests = dict.fromkeys(member.last_requests, body.sequence)
             member.heartbeat, member.last_seen = body, self._clock()
         return member
 
@@ -137,6 +137,7 @@ class Pool:
     def certify(self, key: str) -> None:
         member = self.edit(key)
         member.certified_by_order = True
+        member.faulty_for = ""
         member.invite = replace(member.invite, certified=True)
         self._certified.add(key)
 
@@ -177,12 +178,15 @@ class Pool:
             raise Refused("slashed", member.slashed)
         return member
 
-    def take_request(self, key: str, sequence: int) -> Member:
-        """Check a request for work. A relay must not be able to make an old one again."""
+    def take_request(self, key: str, sequence: int, kind: str) -> Member:
+        """Check a request for work. A relay must not be able to make an old one again.
+
+        Requests of different kinds are under way together, and may overtake each other.
+        """
         member = self.in_good_standing(key)
-        if sequence <= member.last_request:
+        if sequence <= member.last_requests.get(kind, -1):
             raise Refused("replayed", "this request for work was made before")
-        member.last_request = sequence
+        member.last_requests[kind] = sequence
         return member
 
     def is_alive(self, key: str) -> bool:
@@ -202,12 +206,12 @@ class Pool:
         return self.goes_unchecked(key) or self.members[key].trust.passed >= self._proven_after
 
     def goes_unchecked(self, key: str) -> bool:
-        """Whether its groups need no proofs, as those of the owner's own workers do."""
-        return key in self._own
+        """Whether its groups need no proofs, as those of certified keys and the owner's do."""
+        return key in self._certified or key in self._own
 
     def practice(self, key: str, role: Role, setup: str | None = None) -> Practice | None:
         """By default with its present setup. Certified keys and the owner's own need none."""
-        if self._is_trusted(key):
+        if self.goes_unchecked(key):
             return None
         member = self.members[key]
         return member.practice(role, member.heartbeat.setup if setup is None else setup)
@@ -222,11 +226,9 @@ class Pool:
         return [key for key in at_work if self.members[key].invite.rewards]
 
     def certified_validators(self) -> list[Member]:
-        """Those that are alive."""
-        return [self.members[key] for key in self._certified if self.is_at_work(key, "validator")]
-
-    def _is_trusted(self, key: str) -> bool:
-        return key in self._certified or key in self._own
+        """Those that are alive, and whose devices are sound."""
+        alive = (self.members[key] for key in self._certified if self.is_at_work(key, "validator"))
+        return [member for member in alive if not member.fault]
 
     def _check_fit(self, key: str, heartbeat: Heartbeat) -> None:
         if advice := upgrade_needed(heartbeat.protocol, PROTOCOL):

@@ -26,8 +26,9 @@ def describe_member(pool: Pool, key: str) -> dict[str, Any]:
         "submissions": member.submissions,
         "rewards": member.invite.rewards,
         "slashed": member.slashed,
+        "fault": member.fault or None,
         "setup": beat.setup,
-        "activity": failure or beat.activity,
+        "activity": failure or member.fault or beat.activity,
         "hardware": asdict(beat.hardware),
         "metrics": beat.metrics,
     }
