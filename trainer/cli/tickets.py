@@ -26,7 +26,8 @@ _SHOWN_NODES = 8
 
 def invite(
     certify: Annotated[
-        bool, typer.Option("--certify", help="For one node, which you trust as your own machine.")
+        bool,
+        typer.Option("--certify", help="For one node that you trust as your own. It trains too."),
     ] = False,
     uses: Annotated[
         int | None,
