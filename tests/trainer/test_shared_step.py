@@ -30,8 +30,18 @@ def times(factor):
     return lambda gradient: Gradient(gradient.values * np.float32(factor), gradient.sums)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("friends", [1, 2, 3])
+def soaked(*values):
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
+@pytest.mark.parametrize(
+    ("loss", "friends"),
+    [
+        (loss, friends) if friends == 1 + number % 3 else soaked(loss, friends)
+        for number, loss in enumerate(LOSSES)
+        for friends in (1, 2, 3)
+    ],
+)
 @virtually
 async def test_the_update_is_a_lone_learners(tiny, tmp_path, loss, friends):
     """Two updates a step, so that the second has ratios and weights that were never published."""
@@ -53,7 +63,7 @@ async def test_the_update_is_a_lone_learners(tiny, tmp_path, loss, friends):
 
 @pytest.mark.parametrize(
     ("precision", "in_int4", "rounding"),
-    [("fp32", True, ROUNDING), ("fp16", False, 0.01), ("bf16", True, 0.05)],
+    [("fp32", True, ROUNDING), ("fp16", False, 0.01), soaked("bf16", True, 0.05)],
 )
 @virtually
 async def test_so_it_is_in_16_bits_and_on_a_base_in_4(tiny, tmp_path, precision, in_int4, rounding):
@@ -89,7 +99,7 @@ async def test_a_friend_that_falls_asleep_costs_little_and_then_nothing(tiny, tm
         assert later == pytest.approx([1, 1])
 
 
-@pytest.mark.parametrize("factor", [-1, 1.1, 0, math.nan])
+@pytest.mark.parametrize("factor", [soaked(-1), 1.1, soaked(0), soaked(math.nan)])
 @virtually
 async def test_a_broken_card_is_named_before_any_gradient_of_it_counts(
     tiny, tmp_path, caplog, factor
@@ -111,7 +121,7 @@ async def test_a_broken_card_is_named_before_any_gradient_of_it_counts(
         assert broken.member.totals.gradient_tokens
 
 
-@pytest.mark.parametrize("factor", [1e4, math.nan, math.inf])
+@pytest.mark.parametrize("factor", [1e4, math.nan, soaked(math.inf)])
 @virtually
 async def test_a_gradient_that_is_huge_or_not_finite_is_refused_at_once(tiny, tmp_path, factor):
     async with Club(tiny, tmp_path, 1).open() as club:
