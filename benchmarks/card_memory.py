@@ -27,6 +27,7 @@ from node.engines.replay import measure
 from node.model.loading import empty_model
 from node.model.lora import plan_lora
 from node.model.memory.estimate import DeviceEstimate
+from node.model.memory.footprint import pack_tokens
 from node.model.memory.needs import PROCESS_MEMORY, USUAL_SAMPLES
 from node.proof.rollouts import Completion
 from node.protocol.run import Model, Recipe, Sampling
@@ -106,6 +107,8 @@ def compare(name: str, layers: int, in_int4: bool, root: Path) -> None:
     train(2)  # The optimizer then has its moments.
     peak_since_last()
     engine = compute.policy.engine(policy)
+    # A simulated graph keeps every tensor that its step made, and a real one uses their room again.
+    engine.graphs.is_in_use = not os.environ.get("SIMDEV")
     for ticket in range(USUAL_SAMPLES // GROUP):
         engine.add(ticket, Request(tokens(PROMPT), tuple(range(GROUP))), sampling)
     for _ in range(2):
@@ -113,7 +116,12 @@ def compare(name: str, layers: int, in_int4: bool, root: Path) -> None:
     peaks = {"generating": peak_since_last()}
     engine.set_aside()
     peak_since_last()
-    measure(compute.policy.model(policy), assigned(GROUP - 1, ANSWER), 1.0)
+    # As many tokens as one pass ever has.
+    measure(
+        compute.policy.model(policy),
+        assigned(3, min(ANSWER, pack_tokens(DEVICE) // 3 - PROMPT)),
+        1.0,
+    )
     peaks["checking"] = peak_since_last()
     train(min(ANSWER, (PASS - PROMPT) // 2))
     peaks["training"] = peak_since_last()

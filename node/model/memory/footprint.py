@@ -16,8 +16,8 @@ from node.protocol.fields import KiB
 
 # Logits are made this many at a time, so that memory does not grow as length x vocabulary.
 # On a CPU, a slice of 32 MiB or more would get fresh pages from the kernel every time.
-_SLICE_LOGITS, _GPU_SLICE_LOGITS = 1 << 22, 1 << 26
-_GPU_PACK_TOKENS = 8192
+_SLICE_LOGITS, _GPU_SLICE_LOGITS = 1 << 22, 1 << 25
+_GPU_PACK_TOKENS = 4096
 # A logit or a score in fp32, and the three copies that a mask and a softmax make of it.
 _BYTES_A_SCORE = 16
 # A logit in fp32 and the copies that a draw makes of it, once in a graph and once outside.
