@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import wraps
 from pathlib import Path
@@ -24,6 +25,9 @@ from node.runtime.hardware import has_compute
 from node.runtime.logs import start_logging
 from node.runtime.output import print_whole, printable
 from node.runtime.scratch import clear_leftovers
+
+# Each job that waits for its turn at a device takes one, however few cores there are.
+_THREADS = 32
 
 Command = Callable[..., None]
 
@@ -183,6 +187,7 @@ def run_until_stopped(work: Coroutine[Any, Any, None], is_daemon: bool = True) -
     """
 
     async def main() -> bool:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         task = asyncio.ensure_future(work)
         is_stopping = False  # Not `task.cancelling()`, which any time-out inside it also sets.
 

@@ -31,5 +31,5 @@ def simulate(commands, *arguments):
     report = json.loads((commands.folder / "report.json").read_text())
     assert report["final_model"] in result.stdout
     for node in report["nodes"]:
-        assert node["slashed"] == (node["behaviour"] != "honest"), node
+        assert node["slashed"] == (node["behaviour"] not in ("honest", "faulty-gradients")), node
     return report

@@ -120,7 +120,7 @@ def pass_every_audit(monkeypatch):
     ("put_in", "found", "first"),
     [
         (count_whatever_comes, "wrong gradient", 0),
-        (wait_for_every_job, "hang", 0),
+        pytest.param(wait_for_every_job, "hang", 0, marks=pytest.mark.soak),
         (pass_every_audit, "wrong gradient", 0),
     ],
 )
