@@ -31,7 +31,7 @@ class Gradient:
         """A count sketch, which keeps lengths and distances in a few kilobytes."""
         signed = np.pad(self.values, (0, -len(self.values) % _BUCKETS)).reshape(-1, _BUCKETS)
         signed *= _signs(len(signed))
-        return signed.sum(0, dtype=np.float64)
+        return np.asarray(signed.sum(0, dtype=np.float64))
 
     def sketched(self) -> "Gradient":
         """Itself, once its `sketch` is made. That reads all the values, so it suits a thread."""
@@ -46,4 +46,5 @@ class Gradient:
 
 @cache
 def _signs(rows: int) -> NDArray[np.int8]:
-    return np.random.default_rng(0).integers(0, 2, (rows, _BUCKETS), np.int8) * np.int8(2) - 1
+    bits = np.random.default_rng(0).integers(0, 2, (rows, _BUCKETS), np.int8)
+    return np.asarray(2 * bits - 1, np.int8)

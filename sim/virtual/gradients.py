@@ -26,7 +26,7 @@ def gradient_of(samples: Sequence[WeightedSample], version: float) -> Gradient:
     """Its one value counts the samples. Its sums tell any other set, or weights, from these."""
     marks = [hash((id(each), version)) % (1 << 24) for each in samples]
     sums = (float(sum(marks)), *[0.0] * (len(SUMS) - 1))
-    return Gradient(np.float32([len(samples)]), sums)
+    return Gradient(np.array([len(samples)], np.float32), sums)
 
 
 class PlannedGradientFiles(GradientFiles):
@@ -115,7 +115,7 @@ class VirtualLearner:
         return {"loss": 0.0}
 
     def vector(self) -> Vector:
-        return np.float32([self.version])
+        return np.array([self.version], np.float32)
 
     def publish(self, folder: Path) -> None:
         """The time that it takes is the plan's `publish_seconds`."""

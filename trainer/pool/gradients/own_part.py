@@ -40,13 +40,17 @@ class OwnPart:
 
         A late friend may yet deliver the `contested` ones, and would make a mixed sum useless.
         """
-        free = sorted(free, key=contested.__contains__)
-        first = (self.holds or free or [None])[0]
-        alike = [place for place in free if (place in contested) == (first in contested)]
+        if not free or not tally.wants(self.holds):
+            return []
+        if self.holds:
+            takes_contested = self.holds[0] in contested
+        else:
+            takes_contested = all(place in contested for place in free)
+        alike = [place for place in free if (place in contested) == takes_contested]
         enough = min(_CHUNK_TOKENS, sum(tally.costs) / (2 * machines))
         chunk: list[int] = []
         tokens = 0
-        for place in alike if tally.wants(self.holds) else ():
+        for place in alike:
             in_a_group = chunk and tally.samples[place].prompt is tally.samples[chunk[-1]].prompt
             if tokens >= (_CHUNK_TOKENS if in_a_group else enough):
                 break
