@@ -14,7 +14,7 @@ from node.protocol.gradients import GradientJob
 from node.protocol.run import Policy
 from tests.support.devices import CPU, DEVICE, findings, generate, pairs
 from tests.support.lora import Adapted
-from tests.support.tiny import tiny_config
+from tests.support.tiny import Tiny, tiny_config
 from trainer.learner.learner import Learner
 from trainer.learner.ranks import Ranks
 from trainer.learner.updates import loss_settings, updates_of
@@ -67,10 +67,9 @@ def test_an_adapter_is_trained_and_run_as_on_a_cpu(precision, in_int4, folder_of
 
 
 @pytest.mark.parametrize(("precision", "in_int4"), pairs([*ERRORS], [False, True]))
-def test_a_friends_gradient_on_this_device_is_an_owners_on_a_cpu(
-    precision, in_int4, tiny, tmp_path
-):
+def test_a_friends_gradient_on_this_device_is_an_owners_on_a_cpu(precision, in_int4, tmp_path):
     """And the other way round, with a later update's ratios."""
+    tiny = Tiny(tmp_path / "tiny")
     settings = {"precision": precision, "in_int4": in_int4, "optimizer_steps": 2}
     on_cpu = Adapted(tiny.folder, tmp_path / "cpu", ranks=ranks_on_cpu(), **settings)
     here = Adapted(tiny.folder, tmp_path / "here", **settings)

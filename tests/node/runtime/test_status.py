@@ -4,7 +4,7 @@ import pytest
 
 from node.errors import UserError
 from node.runtime.concurrency import background
-from node.runtime.status import Activity, State, Status, read_status
+from node.runtime.status import Activity, SideLine, State, Status, read_status
 from tests.support.damage import DAMAGE
 from tests.support.waiting import eventually
 
@@ -46,3 +46,21 @@ async def test_a_status_from_a_newer_release_is_left_alone(tmp_path):
     with pytest.raises(UserError, match="newer release"):
         await Status("key", "name").keep_written(tmp_path)
     assert (tmp_path / "status.json").read_text() == '{"version": 2}'
+
+
+def test_a_side_role_shows_only_while_it_works_and_hides_no_news_of_the_main_one():
+    status = Status("key", "name")
+    side = SideLine(status)
+    generating, training = Activity("working", "generating"), Activity("working", "training")
+    idle, stuck = Activity("waiting", "waiting for a job"), Activity("stuck", "the disk is full")
+    for role, activity, shown in [
+        (status, generating, generating),
+        (side, idle, generating),
+        (side, training, training),
+        (side, idle, generating),
+        (side, training, training),
+        (status, stuck, stuck),
+        (side, idle, stuck),
+    ]:
+        role.doing(activity)
+        assert status.current == shown

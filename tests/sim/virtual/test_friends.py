@@ -2,10 +2,12 @@
 
 import dataclasses
 import random
+from importlib.resources import files
 
 import pytest
 from msgspec.structs import replace
 
+from node.errors import UserError
 from sim.virtual.faults import explore
 from sim.virtual.forecast import pace_of
 from sim.virtual.spec import Friends, Workers, load_plan
@@ -129,3 +131,18 @@ def test_it_finds_a_fault_that_is_put_in(monkeypatch, put_in, found, first):
     schedules = explore(small(), range(first, first + 100))
     put_in(monkeypatch)
     assert any(text.startswith(found) for _, texts in schedules for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("adapter_parameters = 21.8e6", "friends that train need work.adapter_parameters"),
+        ("generates_per_second = 750", "owner.local needs owner.generates_per_second"),
+        ("trains_per_second = 720", "trains_per_second"),
+    ],
+)
+def test_a_plan_that_lacks_a_rate_says_which(tmp_path, line, message):
+    text = (files("sim.virtual") / "plans" / "equals.toml").read_text()
+    (path := tmp_path / "plan.toml").write_text(text.replace(line, ""))
+    with pytest.raises(UserError, match=message):
+        load_plan(str(path))

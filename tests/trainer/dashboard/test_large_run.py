@@ -20,6 +20,7 @@ from tests.support.tiny import tiny_config
 from trainer.dashboard.dashboard import Dashboard
 from trainer.dashboard.samples import Samples
 from trainer.metrics.events import Events
+from trainer.metrics.gain import Share
 from trainer.metrics.timeline import Timeline
 from trainer.pool.batches import AcceptedGroup
 from trainer.state.rollouts import RolloutStore
@@ -37,6 +38,7 @@ def figures_of(step):
         "completion_tokens_max": 40,
         "delta_bytes": 9,
         "seconds": 60,
+        "speedup": 4.26,
     }
     spike = {"grad_norm": 987.6543 if step == SPIKE else 1.0, "kl": math.nan}
     return {"event": "step", "step": step, "reward": reward, **parts, **others, **spike}
@@ -74,9 +76,12 @@ async def saved_page(tiny, folder):
     heads, newest = Heads(bench.run, folder / "head"), Policy(STEPS, "0" * 64)
     heads.take(OWNER.sign(Head(1, "running", newest, newest), bench.run.digest))
     bench.steps.is_awaited = True
+    events = Events(False, metrics, STEPS)
+    friends = [Share(bench.member(key).heartbeat.name, key.public, 0.04) for key in keys[:20]]
+    events.shares = lambda: [Share("this machine", "", 0.2), *friends]
     await Dashboard(
         *(tiny_config(STEPS), bench.steps, bench.run, heads, Catalog({}), bench.pool, bench.jobs),
-        *(Timeline(), Events(False, metrics, STEPS)),
+        *(Timeline(), events),
         *(Samples(Transcripts(folder / "rollouts", tiny.description, tiny.recipe)), evidence, str),
     ).save(path := folder / "dashboard.html", "finished")
     return path, keys
@@ -126,6 +131,14 @@ def test_the_parts_of_the_reward_the_lengths_and_the_wait_are_shown(page):
     expect(page.locator("#lengths .u-value")).to_have_text(["5000", "17.5", "40"])
     expect(page.locator("#activity")).to_contain_text("step 1 is waiting for 2 more groups")
     expect(page.locator("#episodes")).to_be_hidden()
+
+
+def test_the_gain_and_who_does_the_work_are_shown(page):
+    expect(page.get_by_text("4.3 \N{MULTIPLICATION SIGN}")).to_be_visible()
+    rows = page.locator("#shares .row")
+    expect(rows).to_have_count(13)
+    expect(rows.first).to_have_text("this machine 20%")
+    expect(rows.last).to_have_text("9 more 36%")
 
 
 def test_every_member_can_be_reached_and_found(page, opened):

@@ -122,3 +122,19 @@ def test_groups_that_went_stale_behind_a_validators_crash_are_not_held_against_t
     bench.steps.take_batch()
     (receipt,) = bench.member(unlucky).receipts.values()
     assert (receipt.outcome, bench.totals(unlucky)) == ("stale", Totals())
+
+
+@pytest.mark.parametrize(("seconds", "checks"), [(0.2, True), (4, False)])
+def test_a_friend_far_slower_at_checking_than_another_is_left_to_generate(seconds, checks):
+    bench = Bench()
+    worker, friend = bench.join(), bench.join()
+    bench.pool.certify(friend.public)
+    member = bench.member(friend)
+    member.heartbeat = replace(member.heartbeat, roles=("inference", "validator"))
+    for slot, (validator, taken) in enumerate([(bench.validator, 0.1), (friend, seconds)]):
+        bench.submit(worker, 0, slot, SIGNAL)
+        job = bench.take_job(validator)
+        bench.wait(taken)
+        bench.answer(job, validator, lambda _: Finding("accepted"))
+    bench.submit(worker, 1, 0, SIGNAL)
+    assert bool(bench.take_job(friend)) == checks
