@@ -70,6 +70,8 @@ def gains(plan: PoolPlan, seed: int, pace: StepTimes) -> dict[str, float]:
     # Nothing else could gain more than the learner's idle time, unless it shares its work.
     if pace.learner_busy > 1 - _WORTH_ADDING and not plan.friends:
         variants = {"learner": variants["learner"]}
+    elif not plan.workers:  # Nothing is checked.
+        del variants["validators"]
     now = fmean(pace.step_seconds[: steps - 1])
     return {part: 1 - pace_of(each, seed).seconds_per_step / now for part, each in variants.items()}
 

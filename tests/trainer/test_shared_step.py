@@ -2,6 +2,7 @@
 
 import logging
 import math
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from node.errors import Refused
 from node.model.gradient import Gradient
 from node.protocol.fields import digest_of
 from node.protocol.gradients import SUMS, GradientPiece, GradientRequest, WeightsRequest
+from node.runtime.child import ChildFailed
 from tests.support.friends import Club
 from tests.support.network import virtually
 
@@ -156,6 +158,18 @@ async def test_a_friend_with_too_little_memory_says_so_to_both_sides(tiny, tmp_p
         await steps(club, 3)
         assert (club.trained(), friend.member.fault) == (trained, "")
         assert caplog.text.count("more than --max-memory allows") == 2
+
+
+@virtually
+async def test_a_friend_whose_first_job_fails_is_soon_tried_again(tiny, tmp_path):
+    async with Club(tiny, tmp_path, 1).open() as club:
+        (friend,) = club.friends
+        friend.device.before_adding = Mock(side_effect=ChildFailed("it was killed"))
+        await steps(club, 1)
+        assert club.trained() == [0]
+        friend.device.before_adding = lambda: None
+        await steps(club, 3)
+        assert friend.key.public in club._shared._done_by
 
 
 @virtually

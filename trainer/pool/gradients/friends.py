@@ -27,6 +27,8 @@ _STRIKES = 2.0
 _FORGIVEN = 0.25
 # A pace is the median of this many jobs, so that one accident does not change it.
 _TIMED_JOBS = 3
+# After this many failures in a row, a friend is only tried when an audit is drawn.
+_TRIES = 3
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +63,8 @@ class Friend:
     timings: Timings = field(default_factory=Timings)
     has_passed: bool = False
     strikes: float = 0.0
-    #: Why its last job failed, by its own word.
-    failure: str = ""
+    #: Why each of its latest jobs failed, by its own word, since the last that did not.
+    failures: deque[str] = field(default_factory=lambda: deque(maxlen=_TRIES))
     #: Whether it has had a job in the latest step.
     is_in_use: bool = False
 
@@ -99,7 +101,7 @@ class Friends:
         friend = self[key]
         was_in_use, friend.is_in_use = friend.is_in_use, False
         is_unknown = not friend.has_passed or not (was_in_use or friend.timings.is_settled)
-        return self._rng() < AUDIT_RATE or (is_unknown and not friend.failure)
+        return self._rng() < AUDIT_RATE or (is_unknown and len(friend.failures) < _TRIES)
 
     def audit(self, key: str, found: NDArray[np.float64], expected: NDArray[np.float64]) -> bool:
         """Judge a friend's gradient by the owner's of the same samples, each as its sketch."""
@@ -136,12 +138,12 @@ class Friends:
         )
 
     def fail(self, key: str, cause: str) -> None:
-        """Note that it could not do its job. From now on it is only tried with an audit."""
+        """Note that it could not do its job. After a second failure it must pass an audit again."""
         friend = self[key]
-        if cause != friend.failure:
+        if cause not in friend.failures:
             log.warning("%s could not do a gradient job: %s", self._name(key), cause)
-        friend.has_passed = friend.has_passed and not friend.failure
-        friend.failure = cause
+        friend.has_passed = friend.has_passed and not friend.failures
+        friend.failures.append(cause)
 
     def _name(self, key: str) -> str:
         return f"{self._pool.members[key].heartbeat.name} (key {short(key)})"

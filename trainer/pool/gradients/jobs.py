@@ -204,7 +204,7 @@ class GradientJobs:
             return
         del self.issued[key]
         friend = self._friends[key]
-        friend.failure = ""
+        friend.failures.clear()
         friend.timings.note(tally.cost_of(job.places), seconds, self._clock() - job.since - seconds)
         if job.audit:
             assert job.audit.expected is not None
