@@ -23,6 +23,7 @@ from tokenizers import Tokenizer, models
 
 from node.compute.launch import start_compute
 from node.engines.interface import Request
+from node.engines.torch.engine import TorchEngine
 from node.engines.replay import measure
 from node.model.loading import empty_model
 from node.model.lora import plan_lora
@@ -107,6 +108,7 @@ def compare(name: str, layers: int, in_int4: bool, root: Path) -> None:
     train(2)  # The optimizer then has its moments.
     peak_since_last()
     engine = compute.policy.engine(policy)
+    assert isinstance(engine, TorchEngine)
     # A simulated graph keeps every tensor that its step made, and a real one uses their room again.
     engine.graphs.is_in_use = not os.environ.get("SIMDEV")
     for ticket in range(USUAL_SAMPLES // GROUP):
