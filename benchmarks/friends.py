@@ -3,7 +3,7 @@
     .venv/bin/python benchmarks/friends.py
 
 Each machine is a network namespace with one core, and sends at most 20 Mbit/s. The model is
-SmolLM2-135M-Instruct in fp32, with an adapter of rank 8. A step has 8 groups of 8 answers of 64
+SmolLM2-135M-Instruct in fp32, with an adapter of rank 8. A step has 16 groups of 8 answers of 32
 tokens, with no KL term, no filter and no activation checkpointing. The owner's device generates
 too. The friend is certified in one run, and in the other its groups are checked.
 
@@ -32,7 +32,7 @@ from sim.virtual.spec import load_plan
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEGABITS = 20
 ADAPTER_PARAMETERS = 2_442_240
-GROUPS, SAMPLES, TOKENS = smoke.pick((8, 8, 64), (2, 2, 4))
+GROUPS, SAMPLES, TOKENS = smoke.pick((16, 8, 32), (2, 2, 4))
 LEFT_OUT = smoke.pick(2, 1)
 REWARD = "def length(completions, **_):\n    return [len(str(each)) % 7 for each in completions]\n"
 RUN = {
@@ -110,7 +110,7 @@ def forecast(friend: str, alone: Measured, checks: float, folder: Path) -> float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--steps", type=int, default=smoke.pick(8, 2))
+    parser.add_argument("--steps", type=int, default=smoke.pick(6, 2))
     steps = parser.parse_args().steps
     find_model(MODEL)  # The namespaces have no way out.
     os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
