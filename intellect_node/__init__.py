@@ -13,6 +13,15 @@ if sys.platform == "win32":
     )
 
 from intellect_node._api import Result, evaluate, fetch, train
-from intellect_node._command import Error
+from intellect_node._errors import Error
+from intellect_node._trl.fields import trl_config_class
+from intellect_node._trl.trainer import GRPOTrainer
 
-__all__ = ["Error", "Result", "evaluate", "fetch", "train"]
+__all__ = ["Error", "GRPOTrainer", "Result", "evaluate", "fetch", "train"]
+
+
+def __getattr__(name: str) -> object:
+    """TRL's own `GRPOConfig`, so that one line imports both. It takes seconds to load."""
+    if name != "GRPOConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return trl_config_class()

@@ -1,9 +1,10 @@
 """`train`, `evaluate` and `fetch`, which each run a command and read its lines of JSON."""
 
+import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +12,11 @@ from typing import Any
 
 import tomli_w
 
-from intellect_node._command import Error, Event, flags, run_command
+from intellect_node._command import Event, flags, run_command
+from intellect_node._errors import Error
 from intellect_node._relay import Relay, Rewards
 from intellect_node._scratch import scratch_folder
+from intellect_node._tools import TOOLS, Tool, source_of
 
 PathLike = str | os.PathLike[str]
 #: A file or a data set by its name; or rows, as in a list or a `datasets.Dataset`; or prompts.
@@ -43,6 +46,9 @@ def train(
     home: PathLike | None = None,
     *,
     tasks: Tasks | None = None,
+    validation: Tasks | None = None,
+    tools: Sequence[Tool] = (),
+    friends: bool = False,
     bootstrap: str | Sequence[str] = (),
     listen: str | None = None,
     fresh: bool = False,
@@ -53,16 +59,19 @@ def train(
     device: str = "auto",
     engine: str = "auto",
     quiet: bool = False,
+    on_event: Callable[[Event], None] | None = None,
 ) -> Result:
     """Trains until the run ends. The same call resumes a run that was interrupted.
 
     `config` has the keys of a config file, or is the path of one. `rewards` are functions with
     TRL's signature, or a dict of them with their weights, and take the place of the tasks' own.
-    `local` workers run on this machine. Friends can join if there is a `bootstrap` or a `listen`.
+    `tools` are functions that the model may call. `local` workers run on this machine. Others can
+    join with `friends`, a `bootstrap` or a `listen`. `on_event` takes the place of the printing.
 
     Other settings begin a new run, unless only `steps` has changed or `resume` is given.
     """
-    with _workspace(rewards) as (folder, relay):
+    is_open = bool(friends or bootstrap or listen)
+    with _workspace(rewards, () if is_open else tools) as (folder, relay):
         changes: dict[str, object] = {}
         if isinstance(config, Mapping):
             config, own_tasks = _write_config(config, folder)
@@ -70,9 +79,14 @@ def train(
                 tasks = own_tasks
         if tasks is not None:
             changes["source"] = _source_of(tasks, folder)
-        if relay:
+        if validation is not None:
+            changes["validation"] = _source_of(validation, folder, "validation")
+        if relay and relay.weights:
             changes |= {"rewards": relay.weights, "graded_by": "owner"}
-        is_open = bool(bootstrap or listen)
+        if tools:
+            changes["environment"] = TOOLS
+        if tools and is_open:
+            plugins = [*plugins, f"{_write_tools(tools, quiet)}:{TOOLS}"]
         options = flags(
             local=local,
             home=home,
@@ -95,7 +109,7 @@ def train(
 
         arguments = ["trainer", "start", os.path.abspath(config), *options]
         caller = {"tasks": changes, "keeps_apart": not is_open}
-        events = run_command(arguments, quiet, caller, relay, show)
+        events = run_command(arguments, quiet, caller, relay, on_event or show)
     ending = next((each for each in events if each.get("event") == "finished"), None)
     if not ending:
         raise Error("the trainer was stopped before the run had ended; the same call resumes it")
@@ -118,6 +132,11 @@ def evaluate(
     samples: int = 8,
     max_tokens: int | None = None,
     temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    stop: Sequence[str] = (),
+    tools: Sequence[Tool] = (),
     seed: int = 0,
     plugins: Sequence[str] = (),
     allow_code: bool = False,
@@ -126,22 +145,49 @@ def evaluate(
     quiet: bool = False,
 ) -> dict[str, float]:
     """Samples a model on this machine. Returns `mean_reward`, `pass@1`, `pass@N` and `count`."""
-    with _workspace(rewards) as (folder, relay):
-        options = flags(
+    found = sample_and_grade(
+        model,
+        tasks,
+        rewards,
+        tools,
+        plugins,
+        quiet,
+        samples=samples,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        stop=stop,
+        seed=seed,
+        allow_code=allow_code,
+        device=device,
+        engine=engine,
+    )
+    return {name: each for name, each in found.items() if name not in ("model", "tasks", "samples")}
+
+
+def sample_and_grade(
+    model: PathLike,
+    tasks: Tasks,
+    rewards: Rewards | None,
+    tools: Sequence[Tool],
+    plugins: Sequence[str] = (),
+    quiet: bool = False,
+    **options: object,
+) -> Event:
+    """The line that `intellect-trainer eval` prints, given these further flags."""
+    with _workspace(rewards, tools) as (folder, relay):
+        words = flags(
             tasks=_source_of(tasks, folder),
             reward=[f"{name}={weight}" for name, weight in relay.weights.items()] if relay else [],
-            samples=samples,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            seed=seed,
+            environment=TOOLS if tools else None,
             plugin=[*plugins, *(relay.plugins if relay else ())],
-            allow_code=allow_code,
-            device=device,
-            engine=engine,
             json=True,
+            **options,
         )
-        (found,) = run_command(["trainer", "eval", os.fspath(model), *options], quiet, None, relay)
-    return {name: value for name, value in found.items() if name not in ("model", "tasks")}
+        (found,) = run_command(["trainer", "eval", os.fspath(model), *words], quiet, None, relay)
+    return found
 
 
 def fetch(
@@ -164,14 +210,28 @@ def fetch(
 
 
 @contextmanager
-def _workspace(rewards: Rewards | None) -> Iterator[tuple[Path, Relay | None]]:
+def _workspace(
+    rewards: Rewards | None, tools: Sequence[Tool]
+) -> Iterator[tuple[Path, Relay | None]]:
     with scratch_folder() as folder:
-        if rewards is None:
+        if rewards is None and not tools:
             yield folder, None
         else:
             given = [rewards] if callable(rewards) or isinstance(rewards, str) else rewards
-            with closing(Relay(given, folder)) as relay:
+            with closing(Relay(given or (), folder, tools)) as relay:
                 yield folder, relay
+
+
+def _write_tools(tools: Sequence[Tool], quiet: bool) -> Path:
+    """Into the current folder, under a name that no file with other contents has."""
+    source = source_of(tools).encode()
+    path = Path(f"tools_{hashlib.sha256(source).hexdigest()[:8]}.py").absolute()
+    with scratch_folder(path.parent) as folder:
+        (folder / path.name).write_bytes(source)
+        (folder / path.name).replace(path)
+    if not quiet:
+        print(f"Friends need the tools too. Read {path}, and send it with the line.", flush=True)
+    return path
 
 
 def _write_config(config: Mapping[str, Any], folder: Path) -> tuple[Path, Tasks | None]:
@@ -180,6 +240,12 @@ def _write_config(config: Mapping[str, Any], folder: Path) -> tuple[Path, Tasks 
     Tasks that are no table of keys are returned, and not written.
     """
     table = dict(config)
+    if table.get("output_dir"):
+        table["output_dir"] = _absolute(table["output_dir"])
+    if "{{" not in str(table.get("chat_template") or "{{"):
+        table["chat_template"] = _absolute(table["chat_template"])
+    if isinstance(table.get("lora"), Mapping) and table["lora"].get("adapter"):
+        table["lora"] = {**table["lora"], "adapter": _absolute(table["lora"]["adapter"])}
     tasks = None
     if not isinstance(table.setdefault("tasks", {}), Mapping):
         tasks = table["tasks"]
@@ -196,6 +262,11 @@ def _write_config(config: Mapping[str, Any], folder: Path) -> tuple[Path, Tasks 
     return path, tasks
 
 
+def _absolute(path: PathLike) -> str:
+    """The config's file lies in a temporary folder, from which no path of the caller's starts."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(each) for key, each in value.items() if each is not None}
@@ -206,12 +277,12 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _source_of(tasks: Tasks, folder: Path) -> str:
+def _source_of(tasks: Tasks, folder: Path, name: str = "tasks") -> str:
     if isinstance(tasks, str | os.PathLike):
         return os.path.abspath(tasks) if os.path.exists(tasks) else os.fspath(tasks)
     if isinstance(tasks, Mapping) or hasattr(tasks, "iterrows"):
         raise Error("tasks must be rows: pass one split of a data set, or a table's records")
-    path = folder / "tasks.jsonl"
+    path = folder / f"{name}.jsonl"
     with path.open("w", encoding="utf-8") as file:
         for number, row in enumerate(tasks, 1):
             try:

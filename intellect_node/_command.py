@@ -10,14 +10,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from intellect_node._errors import Error
 from intellect_node._relay import ADDRESS_VARIABLE, Relay
 
 Event = dict[str, Any]
 _TICKET_VARIABLE = "INTELLECT_TICKET"
-
-
-class Error(Exception):
-    """A mistake in the arguments, or a failure. Its text is what the command would print."""
 
 
 def flags(**options: object) -> list[str]:

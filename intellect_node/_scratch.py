@@ -9,11 +9,12 @@ from tempfile import TemporaryDirectory
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """If this process is killed, its lock goes, and the next command clears the folder."""
     while True:
         with ExitStack() as stack:
-            path = Path(stack.enter_context(TemporaryDirectory(prefix=".intellect-scratch-")))
+            made = TemporaryDirectory(prefix=".intellect-scratch-", dir=parent)
+            path = Path(stack.enter_context(made))
             with suppress(OSError):  # It may be cleared in the instant before it has its lock.
                 descriptor = os.open(path, os.O_RDONLY)
                 stack.callback(os.close, descriptor)

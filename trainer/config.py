@@ -17,8 +17,10 @@ from node.proof.thresholds import contradiction
 from node.protocol.episodes import MAX_TIMEOUT, MAX_TURNS, library_of
 from node.protocol.fields import GiB, Name, PublicKey
 from node.protocol.peer import Hardware
-from node.protocol.run import MAX_RANK, Quantization
+from node.protocol.run import MAX_RANK, Quantization, StopStringList
 from node.protocol.thresholds import Thresholds
+from trainer.config_files import with_named_files
+from trainer.neighbours import NEIGHBOURS_KEYS
 from trainer.toml_tables import ConfigTable, convert, read_toml
 
 _Positive = Annotated[int, Meta(ge=1, le=1 << 30)]
@@ -48,6 +50,8 @@ class SourceConfig(ConfigTable, frozen=True):
     system: str | None = None
     opening: str | None = None
     chat: bool | None = None
+    #: Whether a prompt keeps its blanks, and takes nothing from the row's other columns.
+    verbatim: bool | None = None
     template: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
     environment: Name | None = None
@@ -77,6 +81,7 @@ class SourceConfig(ConfigTable, frozen=True):
             "system",
             "opening",
             "chat",
+            "verbatim",
             "template",
             "tools",
             "environment",
@@ -92,6 +97,12 @@ class TasksConfig(SourceConfig, frozen=True):
 
     mix: Annotated[tuple[SourceConfig, ...], Meta(max_length=16)] = ()
     held_out: _Natural = 100
+    #: A source that is read as the first is, and whose tasks take the place of held-out ones.
+    validation: str | None = None
+    validation_split: str | None = None
+    max_prompt_tokens: _Positive | None = None
+    #: Read `Config.task_order`.
+    order: Literal["random", "shuffled", "given"] | None = None
     #: What "auto" comes to depends on the rows; see `trainer.tasks.grading`.
     graded_by: Literal["auto", "worker", "owner"] = "auto"
 
@@ -107,6 +118,13 @@ class TasksConfig(SourceConfig, frozen=True):
 
         return tuple(map(filled, self.mix)) or (self,)
 
+    @property
+    def validation_source(self) -> SourceConfig | None:
+        if not self.validation:
+            return None
+        split = self.validation_split or "test"
+        return replace(self.sources[0], source=self.validation, split=split)
+
 
 class GradingConfig(ConfigTable, frozen=True):
     parallel: Annotated[int, Meta(ge=1, le=256)] = 4
@@ -117,6 +135,10 @@ class SamplingConfig(ConfigTable, frozen=True):
     group_size: Annotated[int, Meta(ge=2, le=256)] = 16
     max_tokens: Annotated[int, Meta(ge=1, le=1 << 17)] | None = None
     temperature: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    top_k: Annotated[int, Meta(ge=0, le=1 << 24)] = 0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: _Share = 0.0
+    stop: StopStringList = ()
     max_turns: Annotated[int, Meta(ge=1, le=MAX_TURNS)] | None = None
     max_turn_tokens: Annotated[int, Meta(ge=1, le=1 << 17)] | None = None
 
@@ -125,7 +147,11 @@ class TrainingConfig(ConfigTable, frozen=True):
     groups_per_step: _Positive = 256
     optimizer_steps: _Positive | None = None
     learning_rate: _Rate = 3e-7
+    min_learning_rate: _Weight = 0.0
     warmup_steps: _Natural = 25
+    #: Of all updates. It takes the place of `warmup_steps`.
+    warmup_share: _Share | None = None
+    warmup_from_zero: bool = False
     max_grad_norm: _Rate = 0.1
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     betas: tuple[_Beta, _Beta] = (0.9, 0.99)
@@ -145,6 +171,7 @@ class TrainingConfig(ConfigTable, frozen=True):
     online_filter: bool = True
     no_signal_weight: Annotated[float, Meta(gt=0, le=1)] = 1.0
     kl_coefficient: _Weight = 0.001
+    unbiased_kl: bool = False
     entropy_coefficient: _Weight = 1e-4
     micro_batch_tokens: _Positive = 8192
     activation_checkpointing: bool = True
@@ -190,6 +217,8 @@ class LoraConfig(ConfigTable, frozen=True):
     targets: (
         Literal["all-linear"] | Annotated[tuple[Name, ...], Meta(min_length=1, max_length=64)]
     ) = "all-linear"
+    #: The folder of an adapter to go on from, which gives the other keys.
+    adapter: str | None = None
 
 
 class LengthConfig(ConfigTable, frozen=True):
@@ -248,11 +277,18 @@ class Config(ConfigTable, frozen=True, kw_only=True):
 
     name: Annotated[str, Meta(min_length=1, max_length=64)] = "run"
     model: Annotated[str, Meta(min_length=1)]
-    steps: _Positive
+    #: Once its tasks are known, a run that goes by `epochs` has its steps here too.
+    steps: _Natural = 0
+    epochs: _Rate | None = None
     seed: _Natural = 0
     precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
     quantization: Quantization | None = None
+    #: The text of one. In a file it may also be a path.
+    chat_template: str | None = None
+    output_dir: str | None = None
     evaluate_every: _Natural = 10
+    #: For each held-out task. With none, the likeliest tokens are taken.
+    evaluate_samples: Annotated[int, Meta(ge=1, le=256)] | None = None
     generate_only: bool = False
     tasks: TasksConfig
     grading: GradingConfig = field(default_factory=GradingConfig)
@@ -264,6 +300,10 @@ class Config(ConfigTable, frozen=True, kw_only=True):
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     pool: PoolConfig = field(default_factory=PoolConfig)
     verification: VerificationConfig = field(default_factory=VerificationConfig)
+
+    @property
+    def task_order(self) -> str:
+        return self.tasks.order or ("shuffled" if self.epochs else "random")
 
 
 def load_config(path: Path) -> Config:
@@ -299,7 +339,7 @@ def keys_in(table: dict[str, Any]) -> frozenset[str]:
 
 def config_from(table: dict[str, Any], path: Path) -> Config:
     """The table as a checked config. Its paths start from the folder of `path`, if they exist."""
-    config = convert(table, Config, path)
+    config = convert(with_named_files(table, path), Config, path, NEIGHBOURS_KEYS)
     if wrong := _contradiction_in(config):
         raise UserError(f"{path}: {wrong}")
     if config.generate_only:  # Every group is wanted, and so every group is verified.
@@ -311,6 +351,24 @@ def _contradiction_in(config: Config) -> str | None:
     training = config.training
     sources = config.tasks.sources
     contradictions = {
+        "give steps or epochs, above 0": not (config.steps or config.epochs),
+        'a weight, or training.no_signal_weight, needs tasks.order = "random"': (
+            config.task_order != "random"
+            and (training.no_signal_weight < 1 or any(each.weight for each in config.tasks.mix))
+        ),
+        "tasks.validation_split needs a tasks.validation": (
+            config.tasks.validation_split and not config.tasks.validation
+        ),
+        "training.min_learning_rate needs a schedule that falls, from a rate above it": (
+            training.min_learning_rate
+            and (
+                training.schedule == "constant"
+                or training.min_learning_rate > training.learning_rate
+            )
+        ),
+        "a run that is generate_only has no result for an output_dir": (
+            config.generate_only and config.output_dir
+        ),
         "give either tasks.source, or a source in each [[tasks.mix]]": (
             (config.tasks.mix and config.tasks.source)
             or not all(each.source or each.environment_name for each in sources)
@@ -371,5 +429,12 @@ def _with_paths_from(folder: Path, config: Config) -> Config:
 
     tasks = config.tasks
     mix = tuple(replace(each, source=locate(each.source, BUILT_IN_TASKS)) for each in tasks.mix)
-    tasks = replace(tasks, source=locate(tasks.source, BUILT_IN_TASKS), mix=mix)
-    return replace(config, model=locate(config.model, (TINY_MODEL,)), tasks=tasks)
+    validation = tasks.validation and locate(tasks.validation, BUILT_IN_TASKS)
+    source = locate(tasks.source, BUILT_IN_TASKS)
+    output = config.output_dir and str((folder / os.path.expanduser(config.output_dir)).absolute())
+    return replace(
+        config,
+        model=locate(config.model, (TINY_MODEL,)),
+        tasks=replace(tasks, source=source, mix=mix, validation=validation),
+        output_dir=output,
+    )

@@ -6,10 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from node.net.heads import Heads
+from node.protocol.run import Policy
 from node.roles.ledger_copy import LedgerCopy
 from node.runtime import disk
 from node.runtime.files import write_atomically
-from node.runtime.folders import update_folder
+from node.runtime.folders import copy_files, update_folder, updating
+from node.runtime.portable import make_portable
 from node.transfer.checkpoints import Checkpoints
 from trainer.dashboard.dashboard import Dashboard
 from trainer.metrics.events import Events
@@ -17,6 +19,7 @@ from trainer.pool.batches import Batches
 from trainer.pool.membership.members import Pool
 from trainer.pool.membership.views import describe_member
 from trainer.publishing.heads import HeadPublisher
+from trainer.run.card import write_card
 from trainer.run.launch import ModelProcess
 from trainer.state.results import Results
 from trainer.state.rollouts import RolloutStore
@@ -57,17 +60,38 @@ class Closing:
 
 
 async def write_result(
-    results: Results, checkpoints: Checkpoints, manifest: str, process: ModelProcess
+    results: Results,
+    checkpoints: Checkpoints,
+    last: Policy,
+    process: ModelProcess,
+    pool: Pool,
+    output_dir: str | None,
 ) -> None:
-    """Write the last policy into the run's folder, as a model and any adapter."""
+    """Write the last policy into the run's folder, as a model and any adapter, each with its card.
+
+    `output_dir` gets the adapter if there is one, and otherwise the model.
+    """
+    nodes = [describe_member(pool, key) for key in pool.members]
 
     def write(policy: Path) -> None:
+        folders = [results.folder / "model"]
         if lora_spec := results.lora_spec:
             process.learner.export(policy, results.description, lora_spec, results.folder)
+            folders.append(results.folder / "adapter")
         else:
-            update_folder(policy, results.folder / "model")
+            update_folder(policy, folders[0])
+        if output_dir:
+            with updating(Path(output_dir)) as draft:
+                if lora_spec:
+                    process.preparer.write_adapter(policy, results.description, lora_spec, draft)
+                else:
+                    copy_files(policy, draft)
+                    make_portable(draft)
+            folders.append(Path(output_dir))
+        for folder in () if results.only_generates else folders:
+            write_card(folder, results, last.step, nodes)
 
-    async with checkpoints.use(manifest) as policy:
+    async with checkpoints.use(last.manifest) as policy:
         await disk.wait_for_room(partial(asyncio.to_thread, write, policy), results.folder)
 
 

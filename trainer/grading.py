@@ -79,8 +79,11 @@ class OwnerGrader:
         scores = await self.score(task, group, step)
         if scores is None:
             return FAILED_GRADING
-        metrics = [("reward_failures", 0.0), *_metrics(scores, self._logged_names)]
+        metrics = [("reward_failures", 0.0), *self.metrics_of(scores)]
         return Grading(scores.for_training, scores.result.parts, metrics)
+
+    def metrics_of(self, scores: Scores) -> list[tuple[str, float]]:
+        return metrics_of(scores, self._logged_names)
 
     async def score(self, task: Task, group: Group, step: int) -> Scores | None:
         """The group's scores. If grading fails, that is logged and the result is None."""
@@ -140,7 +143,8 @@ def _try_once(rewards: Rewards, spec: GradingSpec, steps: int) -> None:
             raise UserError(f"{error}; it was tried on the completions '1' and '2'") from error
 
 
-def _metrics(scores: Scores, logged: set[str]) -> list[tuple[str, float]]:
+def metrics_of(scores: Scores, logged: set[str]) -> list[tuple[str, float]]:
+    """Each part of each reward, and what functions have logged. `logged` gets those names."""
     parts = scores.result.parts.items()
     metrics = [(f"rewards/{name}", r) for name, part in parts for r in part if r is not None]
     metrics += [("unscored", float(each is None)) for each in scores.totals]

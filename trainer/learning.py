@@ -239,7 +239,7 @@ def _count_by_grader(run: Signed[Run], batch: list[AcceptedGroup]) -> dict[str, 
     """Each one's groups, and of an environment also the observations that were no tool's error."""
     counts = Counter[str]()
     for accepted in batch:
-        source, _ = _draw(run, accepted).task(recipe_of(run).sources)
+        source, _ = _draw(run, accepted).task(recipe_of(run))
         counts[f"groups/{source.reward}"] += 1
         for each in accepted.group.completions:
             if each.outcome:

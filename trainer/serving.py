@@ -278,9 +278,8 @@ async def serve_run(
             raise
 
         await evidence.strikes.join()
-        await write_result(
-            results, checkpoints, swarm.heads.current.newest.manifest, process.remote
-        )
+        last = swarm.heads.current.newest
+        await write_result(results, checkpoints, last, process.remote, pool, config.output_dir)
         await closing.finish(ending.reason)
         tell_of_result(events, results, pool, database.progress.saved, ending.reason)
         await _tell_swarm_of_end(network, swarm)
@@ -372,7 +371,14 @@ def _build_evaluation(
 
     is_alone = run.engines.evaluation is not None
     return Evaluation(
-        run.tasks, checkpoints, children.evaluator, is_alone, events, run.grader, on_measured
+        run.tasks,
+        checkpoints,
+        children.evaluator,
+        is_alone,
+        events,
+        run.grader,
+        on_measured,
+        run.config.evaluate_samples,
     )
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -36,6 +37,8 @@ class StepTaker(Protocol):
     def apply(self, update: Update, gradient: Gradient, /) -> dict[str, float]: ...
 
     def vector(self) -> Vector: ...
+
+    def reference(self) -> Vector | None: ...
 
     def publish(self, folder: Path, /) -> None: ...
 
@@ -90,9 +93,12 @@ class SharedStep:
         results = []
         # Friends have a published adapter anyway. It will do unless it has lost bits that count.
         first = await self._packed_weights() if self._files.is_exact else []
+        reference = await asyncio.to_thread(lambda: self._packed_reference)
         for update in updates:
-            later = update.number > 0
-            weights = Weights(await self._packed_weights(), first) if later else Weights(first)
+            if update.number:
+                weights = Weights(await self._packed_weights(), first, reference)
+            else:
+                weights = Weights(first, reference=reference)
             gradient = await self._sum(Tally(step, update.number, update.samples, weights))
             probed = replace(update, samples=update.samples[:PROBED_SAMPLES])
             results.append(await asyncio.to_thread(self._learner.apply, probed, gradient))
@@ -139,3 +145,8 @@ class SharedStep:
 
     async def _packed_weights(self) -> list[bytes]:
         return await asyncio.to_thread(lambda: self._files.write_vector(self._learner.vector()))
+
+    @cached_property
+    def _packed_reference(self) -> list[bytes]:
+        values = self._learner.reference()
+        return [] if values is None else self._files.write_vector(values)

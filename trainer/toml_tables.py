@@ -4,8 +4,10 @@ import difflib
 import json
 import re
 import tomllib
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -44,8 +46,14 @@ def read_toml(path: Path) -> dict[str, Any]:
 T = TypeVar("T", bound=ConfigTable)
 
 
-def convert(table: dict[str, Any], shape: type[T], path: Path) -> T:
-    _check_keys(table, msgspec.inspect.type_info(shape), path, "")
+def convert(
+    table: dict[str, Any], shape: type[T], path: Path, hints: Mapping[str, str] | None = None
+) -> T:
+    """`hints` say what to write in the place of some unknown keys."""
+    info = msgspec.inspect.type_info(shape)
+    if unknown := next(_unknown_keys(table, info, ""), None):
+        advice = _advice(unknown, {**_places_in(info), **(hints or {})})
+        raise UserError(f"{path}: unknown key {advice}")
     try:
         return msgspec.convert(table, shape)
     except msgspec.ValidationError as error:
@@ -57,18 +65,56 @@ def convert(table: dict[str, Any], shape: type[T], path: Path) -> T:
         raise UserError(f"{path}: {problem}") from error
 
 
-def _check_keys(value: object, shape: msgspec.inspect.Type, path: Path, prefix: str) -> None:
+class _Unknown(NamedTuple):
+    """A key and its value, after the `prefix` of a table in which these others are `known`."""
+
+    prefix: str
+    key: str
+    value: object
+    known: Collection[str]
+
+
+def _unknown_keys(value: object, shape: msgspec.inspect.Type, prefix: str) -> Iterator[_Unknown]:
     if isinstance(shape, msgspec.inspect.UnionType):
         for choice in shape.types:
-            _check_keys(value, choice, path, prefix)
+            yield from _unknown_keys(value, choice, prefix)
     if isinstance(shape, msgspec.inspect.VarTupleType) and isinstance(value, list):
         for item in value:
-            _check_keys(item, shape.item_type, path, prefix)
+            yield from _unknown_keys(item, shape.item_type, prefix)
     if isinstance(shape, msgspec.inspect.StructType) and isinstance(value, dict):
         known = {each.name: each.type for each in shape.fields}
         for key, item in value.items():
-            if key not in known:
-                close = difflib.get_close_matches(key, known, 1)
-                hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
-                raise UserError(f"{path}: unknown key {prefix + key[:80]!r}; {hint}")
-            _check_keys(item, known[key], path, f"{prefix}{key}.")
+            if key in known:
+                yield from _unknown_keys(item, known[key], f"{prefix}{key}.")
+            else:
+                yield _Unknown(prefix, key, item, known)
+
+
+def _advice(unknown: _Unknown, hints: Mapping[str, str]) -> str:
+    """In a table that is unknown as a whole, as verl's are, its first key may be known."""
+    name, key, value = unknown.prefix + unknown.key[:80], unknown.key, unknown.value
+    close = difflib.get_close_matches(key, unknown.known, 1, cutoff=0.8)
+    inner = name
+    while key not in hints and not close and isinstance(value, dict) and value:
+        key, value = next(iter(value.items()))
+        inner += f".{key[:80]}"
+    if key in hints:
+        return f"{inner!r}; {hints[key]}"
+    close = difflib.get_close_matches(unknown.key, unknown.known, 1)
+    return f"{name!r}; " + (
+        f"did you mean {close[0]!r}?" if close else f"known: {', '.join(unknown.known)}"
+    )
+
+
+def _places_in(shape: msgspec.inspect.Type) -> dict[str, str]:
+    """For each key that a file's tables have, the hint for one who has put it elsewhere."""
+    assert isinstance(shape, msgspec.inspect.StructType)
+    places = defaultdict[str, list[str]](list)
+    for table in shape.fields:
+        kinds = getattr(table.type, "types", [table.type])
+        keys = [each.name for kind in kinds for each in getattr(kind, "fields", ())]
+        for key in keys:
+            places[key].append(f"under [{table.name}]")
+        if not keys:
+            places[table.name].append("at the top, before any table")
+    return {key: f"it belongs {' or '.join(found)}" for key, found in places.items()}

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from msgspec import UNSET
 from msgspec.structs import replace as replace_field
 from tokenizers import Tokenizer
 from transformers import PreTrainedModel
@@ -24,7 +25,7 @@ from node.proof.calibration import CalibrationSample, Honest
 from node.proof.checks import AssignedGroup
 from node.proof.rollouts import Group
 from node.protocol.fields import MAX_SENTENCE, Blob
-from node.protocol.run import Model, Precision, Recipe, Sampling, Source
+from node.protocol.run import CandidateRule, Model, Precision, Recipe, Sampling, Source
 from node.protocol.tasks import CHUNK_TOKENS, Assignment, Task
 from node.runtime.model_files import has_adapter
 from node.runtime.scratch import ScratchFolder
@@ -63,6 +64,7 @@ class Calibration:
         temperature: float = 1.0,
         seed: int = 0,
         tokenizer: Path | None = None,
+        candidates: CandidateRule | None = None,
     ) -> None:
         self._folder = find_model(name)
         if not (self._folder / "tokenizer.json").is_file():
@@ -73,6 +75,7 @@ class Calibration:
         self._precision = precision
         self._choice = choice
         self._temperature = temperature
+        self._candidates = candidates
         self._rng = random.Random(seed)
         self._tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
         self._config = empty_model(self._folder, precision, torch.device("meta")).config
@@ -138,7 +141,9 @@ class Calibration:
         model = Model(self._name[:MAX_SENTENCE], "", "", 0, config.vocab_size, config.hidden_size)
         recipe = Recipe(
             model,
-            sampling=Sampling(_GROUP_SIZE, tokens, self._temperature),
+            sampling=Sampling(
+                _GROUP_SIZE, tokens, self._temperature, candidate_rule=self._candidates or UNSET
+            ),
             sources=(Source("number", 1, 1, Blob("", 1)),),
             longest_prompt=min(_LONGEST_OPENING, self._context - tokens),
             precision=precision,
@@ -174,7 +179,8 @@ class Calibration:
     def _measure(self, policy: LoadedPolicy, assigned: list[AssignedGroup]) -> Honest:
         model = policy.model(self._folder)
         with self._refusing_overflow(), _watching_range(model):
-            pairs = zip(measure(model, assigned, self._temperature), assigned, strict=True)
+            found = measure(model, assigned, self._temperature, candidates=self._candidates)
+        pairs = zip(found, assigned, strict=True)
         return [(measured.statistics, group.token_count) for measured, (_, group) in pairs]
 
     @contextmanager

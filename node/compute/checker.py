@@ -126,7 +126,7 @@ class Checker:
         sound = [place for place, failure in enumerate(failures) if not failure]
         due = {number for number, place in enumerate(sound) if place in witnessed}
         pairs = [assigned[place] for place in sound]
-        measurements = measure(model, pairs, sampling.temperature, due)
+        measurements = measure(model, pairs, sampling.temperature, due, sampling.candidates)
         numeric = [
             judge(measured.statistics, group.token_count, thresholds)
             for measured, (_, group) in zip(measurements, pairs, strict=True)

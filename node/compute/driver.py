@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from node.engines.interface import Engine, Request, Turn
+from node.environments.chat_codec import ChatCodec
 from node.environments.env import EnvFailed
 from node.environments.runner import EpisodeRunner
 from node.proof.rollouts import Completion, Group
-from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment
 from node.runtime.watchdog import report_progress
 
@@ -40,10 +40,14 @@ class Driver:
     """Takes assignments with or without an environment, and gives their groups with no rewards."""
 
     def __init__(
-        self, engine: Engine, sampling: Sampling, new_runner: Callable[[Assignment], EpisodeRunner]
+        self,
+        engine: Engine,
+        chat_codec: ChatCodec,
+        new_runner: Callable[[Assignment], EpisodeRunner],
     ) -> None:
         self._engine = engine
-        self._sampling = sampling
+        self._sampling = chat_codec.sampling
+        self._stop_strings = chat_codec.stop_strings
         self._new_runner = new_runner
         self._plain: dict[int, Assignment] = {}
         self._waiting = deque[tuple[int, Assignment]]()
@@ -64,8 +68,7 @@ class Driver:
         if assignment.task.episode:
             self._waiting.append((ticket, assignment))
         else:
-            request = Request(assignment.task.prompt, assignment.seeds, None, assignment.is_trusted)
-            self._engine.add(ticket, request, self._sampling)
+            self._start(ticket, assignment, assignment.task.prompt, None)
             self._plain[ticket] = assignment
 
     def clear(self) -> None:
@@ -128,10 +131,15 @@ class Driver:
             running.failure = running.runner.failure(error)
             return False
         work = running.runner.assignment
-        request = Request(running.prompt, work.seeds, self._sampling.turn_tokens, work.is_trusted)
-        self._engine.add(ticket, request, self._sampling)
+        self._start(ticket, work, running.prompt, self._sampling.turn_tokens)
         running.decoding = len(work.seeds)
         return True
+
+    def _start(
+        self, ticket: int, work: Assignment, prompt: tuple[int, ...], turn_tokens: int | None
+    ) -> None:
+        request = Request(prompt, work.seeds, turn_tokens, work.is_trusted, self._stop_strings)
+        self._engine.add(ticket, request, self._sampling)
 
     def _group(self, ticket: int, made: list[Completion]) -> Group:
         if assignment := self._plain.pop(ticket, None):

@@ -33,7 +33,7 @@ class Generator:
     """The part of a compute process that makes groups.
 
     A worker calls `load`, and then `advance` for as long as it has slots of that policy. Other jobs
-    may run between those calls. One that `evaluates` draws the likeliest tokens.
+    may run between those calls. One that `evaluates` has its samples apart from a worker's.
     """
 
     def __init__(self, policy: LoadedPolicy, graders: Graders, evaluates: bool = False) -> None:
@@ -52,7 +52,7 @@ class Generator:
         self._tokens = 0
         self._seconds_for_tokens = 0.0
 
-    def load(self, folder: Path) -> int:
+    def load(self, folder: Path, is_greedy: bool = False) -> int:
         """Gives up whatever is in hand. Returns how many groups keep the engine busy."""
         if self._driver:
             self._driver.clear()
@@ -63,7 +63,7 @@ class Generator:
         self._loaded = folder
         engine = self._engine(folder)
         sampling = self.recipe.sampling
-        if self._evaluates:
+        if is_greedy:
             sampling = replace_field(sampling, temperature=0.0)
         self._driver = self._new_driver(folder, sampling, EpisodeRunner)
         return max(1, engine.capacity(sampling, self.recipe.longest_prompt) // sampling.group_size)
@@ -144,11 +144,13 @@ class Generator:
     def _new_driver(
         self, folder: Path, sampling: Sampling, runner_class: type[EpisodeRunner]
     ) -> Driver:
+        engine = self._engine(folder)  # The tokenizer comes with it.
+        chat_codec = self._policy.chat_codec(sampling)
+
         def new_runner(assignment: Assignment) -> EpisodeRunner:
-            chat_codec = self._policy.chat_codec(sampling)
             return runner_class(assignment, self._env_hosts, chat_codec, self.recipe.longest_prompt)
 
-        return Driver(self._engine(folder), sampling, new_runner)
+        return Driver(engine, chat_codec, new_runner)
 
     def _engine(self, folder: Path) -> Engine:
         return self._policy.engine(folder, self._evaluates)

@@ -11,13 +11,13 @@ import torch
 from node.compute.backward import Backward, Packed, Scorer
 from node.compute.policy import LoadedPolicy
 from node.errors import UserError
-from node.model.adapters import NO_ADAPTER, Adapter, Pair
+from node.model.adapters import NO_ADAPTER, Adapter
 from node.model.gradient import Gradient, Vector
 from node.model.loading import is_out_of_memory
 from node.model.logprobs import LogprobModel, ScoringSettings
+from node.model.lora import stored_adapter
 from node.model.memory.stream import stream_of
 from node.model.memory.training import LearnerFootprint, TrainingLoad
-from node.model.stored_adapter import StoredAdapter
 from node.model.vectors import adapter_like, gradients_of
 from node.protocol.gradients import GradientJob, WeightedSample
 from node.runtime.child import ChildFailed
@@ -57,7 +57,12 @@ class Gradients:
         self._footprints: dict[bool, LearnerFootprint] = {}
 
     def begin(
-        self, folder: Path, job: GradientJob, weights: Vector | None, first_weights: Vector | None
+        self,
+        folder: Path,
+        job: GradientJob,
+        weights: Vector | None,
+        first_weights: Vector | None,
+        reference: Vector | None = None,
     ) -> None:
         """`folder` is the job's policy, and the vectors are those that it names, if any."""
         self._job = None
@@ -66,9 +71,7 @@ class Gradients:
         if stream_of(model):
             raise UserError("the model does not fit this device whole")
         passes = self._choose_passes(folder, model.device, job.checkpoints_activations)
-        stored = StoredAdapter(folder, model)
-        pairs = {name: Pair(down.float(), up.float()) for name, down, up in stored.pairs()}
-        published = Adapter(stored.scale, {n: each.to(model.device) for n, each in pairs.items()})
+        published = stored_adapter(folder, model, model.device)
 
         def adapter(values: Vector | None) -> Adapter:
             return published if values is None else adapter_like(published, values)
@@ -80,8 +83,9 @@ class Gradients:
             checkpoints_activations=passes.checkpoints_activations,
         )
         policy = LogprobModel(model, settings, adapter(weights))
-        reference = policy.scorer(NO_ADAPTER) if job.loss.kl_coefficient else None
-        backward = Backward(policy, reference, job.loss, passes.tokens, host.make_room)
+        at_the_start = NO_ADAPTER if reference is None else adapter(reference)
+        scorer = policy.scorer(at_the_start) if job.loss.kl_coefficient else None
+        backward = Backward(policy, scorer, job.loss, passes.tokens, host.make_room)
         old = policy.scorer(adapter(first_weights)) if job.update else None
         self._job = _JobInHand(policy, backward, old)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.engines.choice import EngineChoice
-from node.protocol.run import Precision, Recipe
+from node.protocol.run import CandidateRule, Precision, Recipe
 from node.rewards.capabilities import Capabilities
 from node.rewards.grading import Graders
 
@@ -61,10 +61,11 @@ def start_calibration(
     temperature: float,
     seed: int,
     tokenizer: Path | None = None,
+    candidates: CandidateRule | None = None,
 ) -> "Calibration":
     from node.compute.calibration import Calibration
 
-    return Calibration(model, precision, choice, temperature, seed, tokenizer)
+    return Calibration(model, precision, choice, temperature, seed, tokenizer, candidates)
 
 
 def start_trial(folder: Path, choice: EngineChoice) -> "Trial":

@@ -65,10 +65,12 @@ class ComputeUser:
             findings = checker.findings()
         return findings
 
-    async def evaluate(self, folder: Path, assignments: Sequence[Assignment]) -> list["Group"]:
-        """A group of each, from the likeliest tokens."""
+    async def evaluate(
+        self, folder: Path, assignments: Sequence[Assignment], is_greedy: bool = True
+    ) -> list["Group"]:
+        """A group of each."""
         evaluator = self.compute.evaluator
-        await asyncio.to_thread(evaluator.load, folder)
+        await asyncio.to_thread(evaluator.load, folder, is_greedy)
         entering = [dict(enumerate(assignments))]
         made: dict[int, Group] = {}
         while True:

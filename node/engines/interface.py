@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from node.proof.rollouts import Completion
+from node.proof.stop_strings import StopStrings
 from node.protocol.run import Sampling
 
 
@@ -15,13 +16,15 @@ class Request:
 
     With `turn_tokens` each is an episode. It pauses at a stop token, after that many tokens of one
     turn, and when it has `max_tokens`, its observations included. A request that
-    `is_trusted` gets its tokens' log-probabilities in place of proofs.
+    `is_trusted` gets its tokens' log-probabilities in place of proofs. An engine has no tokenizer,
+    so a request brings the rule for its sampling's `stop_strings`.
     """
 
     prompt: tuple[int, ...]
     seeds: tuple[int, ...]
     turn_tokens: int | None = None
     is_trusted: bool = False
+    stop_strings: StopStrings | None = None
 
 
 @dataclass(frozen=True)

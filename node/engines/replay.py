@@ -13,6 +13,7 @@ from node.proof.polynomial import Distance
 from node.proof.rollouts import Completion
 from node.proof.sampling import Distributions
 from node.protocol.findings import MAX_WITNESSES
+from node.protocol.run import CandidateRule
 from node.protocol.tasks import CHUNK_TOKENS
 
 # The worst that a margin is reported as; records hold no infinities.
@@ -25,6 +26,7 @@ def measure(
     assigned: Sequence[AssignedGroup],
     temperature: float,
     witnessed: Container[int] = (),
+    candidates: CandidateRule | None = None,
 ) -> list[Measurement]:
     """Run well-formed groups through the model, and compare their proofs and draws with its own.
 
@@ -40,7 +42,7 @@ def measure(
     completions = [completion for _, group in assigned for completion in group.completions]
     seeds = [seed for assignment, _ in assigned for seed in assignment.seeds]
     for part in prefill(model, samples_of(group for _, group in assigned)):
-        margins, probabilities = _replay(model, part, seeds, temperature)
+        margins, probabilities = _replay(model, part, seeds, temperature, candidates)
         own = [completions[number] for number in part.pack.numbers]
         distances, witnesses = _against_proofs(part, own, [due[n] for n in part.pack.numbers])
         for place, number in enumerate(part.pack.numbers):
@@ -55,14 +57,18 @@ def measure(
 
 
 def _replay(
-    model: PreTrainedModel, part: Prefill, seeds: Sequence[int], temperature: float
+    model: PreTrainedModel,
+    part: Prefill,
+    seeds: Sequence[int],
+    temperature: float,
+    candidates: CandidateRule | None,
 ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
     """For each sample, the margin and the probability of each token."""
     seed = part.pack.spread(seeds, torch.int64, model.device)
     position = torch.cat([torch.arange(length) for length in part.pack.lengths]).to(seed.device)
     margins, probabilities = torch.empty(2, len(seed), device=seed.device)
     for hidden, inside, rows in part.slices(model.config.vocab_size):
-        distributions = Distributions(logits_of(model, hidden), temperature)
+        distributions = Distributions(logits_of(model, hidden), temperature, candidates)
         tokens = part.tokens[inside]
         margins[inside] = distributions.margins(rows, seed[inside], position[inside], tokens)
         probabilities[inside] = distributions.logprobs(rows, tokens).exp()

@@ -15,6 +15,7 @@ from node.environments.env import EnvResponse
 from node.environments.replies import Message, ModelReply, read_reply
 from node.prefixes import shared_length
 from node.proof.rollouts import Completion
+from node.proof.stop_strings import StopStrings
 from node.protocol.chat import LAST_TOOL_NAME, TOOL_NAME, Frame
 from node.protocol.episodes import Episode
 from node.protocol.run import Sampling
@@ -46,6 +47,13 @@ class ChatCodec:
     def __init__(self, tokenizer: Tokenizer, sampling: Sampling) -> None:
         self.sampling = sampling
         self.tokenizer = tokenizer
+        strings = sampling.stop_strings
+        self.stop_strings = StopStrings(strings, self.spelled) if strings else None
+
+    def is_cut_off(self, reply: Tokens) -> bool:
+        """Whether this turn ended only because it had reached a limit."""
+        has_stop_string = self.stop_strings and self.stop_strings.end_of(reply, seen=len(reply) - 1)
+        return not (has_stop_string or self.sampling.stops_at(reply[-1]))
 
     def prompt(self, task: Task, added: str) -> Tokens:
         """The task's prompt, with the text that its environment has added to the question."""

@@ -37,6 +37,7 @@ class EnvTraits(NamedTuple):
     needs_own_rows: bool
     instructions: str | None
     columns: frozenset[str] | None
+    runs_only_here: bool
 
 
 class Env(ABC):
@@ -71,6 +72,8 @@ class EnvFactory(ABC):
     instructions: str | None = None
     #: Those of a row that it reads, if not all.
     columns: frozenset[str] | None = None
+    #: Whether no other machine can have it. It then need not be repeatable.
+    runs_only_here = False
 
     @abstractmethod
     def new_env(self) -> Env: ...

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 from node.environments.env import EnvFactory, EnvFailed, EnvTraits, Row
-from node.environments.kinds.classes import ClassFactory
+from node.environments.kinds.classes import factory_of
 from node.environments.kinds.python import PythonTool
 from node.environments.worker import EnvWorker
 from node.errors import UserError
@@ -55,6 +55,7 @@ class EnvHost:
             factory.needs_own_rows,
             factory.instructions,
             factory.columns,
+            factory.runs_only_here,
         )
 
     def rows(self, seed: int) -> list[Row]:
@@ -106,4 +107,4 @@ def _loader_of(plugin: Plugin) -> Callable[[Row], EnvFactory]:
             return lambda options: Verifiers(inner, options)
     if plugin.target == PYTHON:
         return lambda _: PythonTool()
-    return lambda options: ClassFactory(plugin, options)
+    return lambda options: factory_of(plugin, options)

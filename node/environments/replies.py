@@ -52,7 +52,7 @@ def read_reply(text: str, episode: Episode, marks: Thinking = THINK) -> ModelRep
     if calls and marks.headers:  # The model may name the channel of a call before its opener.
         content = _CHANNEL.sub("", content)
     answer = after_thinking(answer_in(text, marks))
-    if content != text:
+    if content != text or episode.call_format:
         content = content.strip()
     return ModelReply(text, answer, content, thinking.strip(), calls)
 

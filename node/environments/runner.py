@@ -79,7 +79,7 @@ class EpisodeRunner:
                 outcome,
                 tool_calls=self._calls[sample],
                 tool_errors=self._errors[sample],
-                is_truncated=bool(answers[sample]) or chat_codec.sampling.cuts_off(replies[sample]),
+                is_truncated=bool(answers[sample]) or chat_codec.is_cut_off(replies[sample]),
             )
         return observations
 

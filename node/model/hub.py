@@ -13,3 +13,11 @@ def split_revision(name: str) -> tuple[str, str]:
         return name, ""
     repository, _, revision = name.partition("@")
     return repository, revision
+
+
+def name_of_snapshot(folder: Path) -> str:
+    """The NAME@REVISION of a folder in Hugging Face's cache, and for any other, nothing."""
+    match folder.resolve().parts[-3:]:
+        case (model, "snapshots", revision) if model.startswith("models--"):
+            return f"{model.removeprefix('models--').replace('--', '/')}@{revision}"
+    return ""

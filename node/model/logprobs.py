@@ -34,6 +34,8 @@ class ScoringSettings:
     checkpoints_activations: bool = True
     #: Of an adapter's first weights.
     seed: int = 0
+    #: The folder of the adapter to start from, in their place.
+    first_adapter: Path | None = None
 
 
 class LogprobModel(torch.nn.Module):
@@ -94,7 +96,9 @@ class LogprobModel(torch.nn.Module):
 
 def on_base(base: PreTrainedModel, lora: Lora, settings: ScoringSettings) -> LogprobModel:
     """A new adapter on a model that is loaded already, in whatever precision that has."""
-    return LogprobModel(base, settings, new_adapter(base, lora, settings.seed))
+    return LogprobModel(
+        base, settings, new_adapter(base, lora, settings.seed, settings.first_adapter)
+    )
 
 
 def load_logprob_model(
@@ -115,7 +119,7 @@ def load_logprob_model(
     in_int4 = bool(lora) and holds_int4(weights)
     model = empty_model(description, precision if is_frozen else "fp32", device, in_int4)
     model.requires_grad_(not is_frozen)
-    adapter = new_adapter(model, lora, settings.seed) if lora else None
+    adapter = new_adapter(model, lora, settings.seed, settings.first_adapter) if lora else None
     scorer = LogprobModel(model, settings, adapter, autocasts=precision == "bf16" and is_alone)
     if is_alone:
         load_weights(model, weights, merges=True)

@@ -1,6 +1,7 @@
 """LoRA: which layers get an adapter, and the weights that it starts from."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 from node.errors import UserError
 from node.model.adapters import Adapter, Pair, widths_of
 from node.model.loading import layers_of
+from node.model.stored_adapter import StoredAdapter
 from node.protocol.run import Lora
 
 
@@ -40,8 +42,31 @@ def plan_lora(config: LoraSettings, outline: PreTrainedModel, base_name: str = "
     return Lora(config.rank, config.alpha, tuple(targets), config.rank * widths, base_name)
 
 
-def new_adapter(model: PreTrainedModel, lora: Lora, seed: int) -> Adapter:
-    """In fp32, with PEFT's start, at which it changes nothing."""
+def targets_of(folder: Path, outline: PreTrainedModel) -> tuple[str, ...]:
+    """The kinds of layer that a stored adapter changes. It must change every one of each."""
+    changed = {name.removesuffix(".weight") for name in StoredAdapter(folder, outline).weights}
+    targets = tuple(sorted({name.rpartition(".")[2] for name in changed}))
+    if not changed or changed != {name for name in _linears(outline) if _matches(name, targets)}:
+        raise UserError(
+            f"lora.adapter: {folder} does not have the same linear layers in every one of the "
+            "model's layers; merge it into its base with PEFT, and train a new adapter on that"
+        )
+    return targets
+
+
+def stored_adapter(folder: Path, model: PreTrainedModel, device: torch.device) -> Adapter:
+    """In fp32."""
+    stored = StoredAdapter(folder, model)
+    pairs = {name: Pair(down.float(), up.float()).to(device) for name, down, up in stored.pairs()}
+    return Adapter(stored.scale, pairs)
+
+
+def new_adapter(
+    model: PreTrainedModel, lora: Lora, seed: int, start: Path | None = None
+) -> Adapter:
+    """In fp32. Without a stored one to `start` from, it has PEFT's start, and changes nothing."""
+    if start:
+        return stored_adapter(start, model, model.device)
     generator = torch.Generator().manual_seed(seed)  # Every rank must draw the same.
     pairs = {}
     for name, (inputs, outputs) in _linears(model).items():

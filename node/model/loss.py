@@ -52,6 +52,8 @@ def token_terms(
         correction = (logs.old - logs.sampler).nan_to_num(0.0).exp()
         objective = objective * correction.clamp(max=rules.max_correction)
     kl = (reference - new).exp() - (reference - new) - 1
+    if rules.unbiased_kl:
+        kl = kl * change.exp()
     loss = -objective + rules.kl_coefficient * kl - rules.entropy_coefficient * entropy
     return Terms(loss, kl.detach(), clipped)
 

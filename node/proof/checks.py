@@ -1,7 +1,7 @@
 """The checks that a validator runs on a group. Each has a name, which shows in the finding.
 
     assignment   the prompt is the one that the slot's draw gives
-    termination  each turn ends at its first stop token, or at a limit on its length
+    termination  each turn ends at its first stop token or stop string, or at a limit on its length
     toploc       the proofs match the hidden states of this policy
     sampling     each token is the one that the sample's seed draws
     reward       each reward is the grader's
@@ -12,7 +12,7 @@
 answer and prove it, and a close copy of the policy draws mostly the same tokens.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -21,6 +21,7 @@ import torch
 from node.proof.logprobs import pack_logprobs
 from node.proof.polynomial import Distance, is_well_formed
 from node.proof.rollouts import Completion, Group
+from node.proof.stop_strings import Spell, StopStrings
 from node.protocol.findings import Check, Finding
 from node.protocol.run import Sampling, rewards_agree
 from node.protocol.tasks import Assignment
@@ -61,22 +62,25 @@ class Measurement:
 
 
 def check_form(
-    assignment: Assignment, group: Group, sampling: Sampling, spell: Callable[[Sequence[int]], str]
+    assignment: Assignment, group: Group, sampling: Sampling, spell: Spell
 ) -> Finding | None:
     """The checks that need no model. Rounding cannot explain a failure of these."""
     if not assignment.task.may_become(group.prompt, spell):
         return Finding("fraud", Check.ASSIGNMENT, "the prompt is not the assigned one")
+    stop_strings = StopStrings(sampling.stop_strings, spell) if sampling.stop_strings else None
     for sample, completion in enumerate(group.completions):
         if (completion.outcome is None) == bool(assignment.task.episode):
             return Finding("fraud", Check.ASSIGNMENT, f"sample {sample} is of another kind of task")
-        if fault := _fault_of_turns(completion, sampling):
+        if fault := _fault_of_turns(completion, sampling, stop_strings):
             return Finding("fraud", Check.TERMINATION, f"sample {sample} {fault}")
         if not all(map(is_well_formed, completion.proofs)):
             return Finding("fraud", Check.TOPLOC, f"sample {sample} has an impossible modulus")
     return None
 
 
-def _fault_of_turns(completion: Completion, sampling: Sampling) -> str | None:
+def _fault_of_turns(
+    completion: Completion, sampling: Sampling, stop_strings: StopStrings | None
+) -> str | None:
     if len(completion.observations) >= sampling.turns:
         return "has too many turns"
     room = sampling.max_tokens
@@ -84,9 +88,12 @@ def _fault_of_turns(completion: Completion, sampling: Sampling) -> str | None:
         most = min(room, sampling.turn_tokens) if completion.outcome else room
         if any(map(sampling.stops_at, reply[:-1])):
             return "goes on past a stop token"
+        end = stop_strings.end_of(reply) if stop_strings else None
+        if end and end < len(reply):
+            return "goes on past a stop string"
         if len(reply) > most:
             return "has a turn that is too long"
-        if len(reply) < most and not sampling.stops_at(reply[-1]):
+        if len(reply) < most and not (end or sampling.stops_at(reply[-1])):
             return "ends early"
         room -= len(reply) + len(observed or ())
     return None

@@ -100,6 +100,9 @@ class Group:
         """Whether it has no proofs. `read_groups` takes such a group only from a trusted key."""
         return any(completion.logprobs for completion in self.completions)
 
+    def cut_off(self, sampling: Sampling) -> list[bool]:
+        return [each.is_cut_off(sampling) for each in self.completions]
+
     def without_proofs(self) -> "Group":
         bare = tuple(replace(completion, proofs=()) for completion in self.completions)
         return Group(self.slot, self.prompt, bare, self.rewards)

@@ -67,7 +67,7 @@ class Assignments(TaskPages):
             downweighted = (await self._manifests(manifest)).body.downweighted or None
         for slot in slots:
             draw = Draw(self._run_id, invite, step, slot)
-            source, number = draw.task(self._recipe.sources, downweighted)
+            source, number = draw.task(self._recipe, downweighted)
             seeds = draw.seeds(self._recipe.sampling.group_size)
             task = (await self.task(source, number)).asking_for(draw.target(self._recipe.targets))
             assignments.append(Assignment(step, slot, task, source.reward, seeds))

@@ -44,6 +44,8 @@ class LossSettings(Fields, frozen=True):
     max_correction: float
     kl_coefficient: float
     entropy_coefficient: float
+    #: Whether the KL term is weighted by the ratio, as in DeepSeek-V3.2.
+    unbiased_kl: bool
 
 
 class WeightedSample(Fields, frozen=True, array_like=True):
@@ -82,10 +84,11 @@ class GradientJob(Record, frozen=True):
 
     It is taken at `weights`, or if there are none at the adapter of `policy`, which is the step's.
     An `update` after the step's first holds its ratios against `first_weights`, or again that one.
+    The KL term is against the adapter `reference`, or else against the base.
     """
 
     KIND = "gradient-job"
-    LIMIT = 16 * KiB
+    LIMIT = 32 * KiB
 
     request: Digest
     policy: Policy
@@ -95,6 +98,7 @@ class GradientJob(Record, frozen=True):
     checkpoints_activations: bool
     weights: _Pieces = ()
     first_weights: _Pieces = ()
+    reference: _Pieces = ()
     #: The owner computes the same, and compares. So it is wanted even after its step has ended.
     is_audit: bool = False
 

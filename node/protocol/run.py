@@ -11,6 +11,7 @@ from node.errors import Refused, UserError
 from node.protocol.chat import THINK, Thinking
 from node.protocol.envelope import NO_RUN, Record, Signed, verify
 from node.protocol.episodes import EPISODE_VERSION, MAX_TURNS
+from node.protocol.epochs import Epochs
 from node.protocol.fields import (
     Blob,
     Count,
@@ -46,11 +47,25 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Quantization = Literal["int4"]
 
 
+StopStringList = Annotated[
+    tuple[Annotated[str, Meta(min_length=1, max_length=64)], ...], Meta(max_length=16)
+]
+
+
+class CandidateRule(Fields, frozen=True):
+    """Which tokens may be drawn. Each default leaves its rule out. See `node.proof.candidates`."""
+
+    top_k: Annotated[int, Meta(ge=0, le=1 << 24)] = 0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+
+
 class Sampling(Fields, frozen=True):
     """How a group's completions are drawn, and where they end.
 
-    A completion ends with a token in `stop`, or outside `stop_unless`, or at `max_tokens`. In an
-    episode such a token ends only a turn, and `max_tokens` counts the observations too.
+    A completion ends with a token in `stop`, or outside `stop_unless`, or with one that completes
+    one of the `stop_strings`, or at `max_tokens`. In an episode such a token ends only a turn, and
+    `max_tokens` counts the observations too.
     """
 
     group_size: Annotated[int, Meta(ge=1, le=256)]
@@ -66,6 +81,14 @@ class Sampling(Fields, frozen=True):
     max_turn_tokens: Annotated[int, Meta(ge=1, le=1 << 17)] | UnsetType = UNSET
     #: Read `thinking_marks`.
     thinking: Thinking | UnsetType = UNSET
+    #: Read `candidates`.
+    candidate_rule: CandidateRule | UnsetType = UNSET
+    stop_strings: StopStringList | UnsetType = UNSET
+
+    @property
+    def candidates(self) -> CandidateRule | None:
+        """None if any token may be drawn."""
+        return self.candidate_rule or None
 
     @property
     def thinking_marks(self) -> Thinking:
@@ -80,7 +103,12 @@ class Sampling(Fields, frozen=True):
         return self.max_turn_tokens or self.max_tokens
 
     def cuts_off(self, tokens: Sequence[int]) -> bool:
-        """Whether this whole completion ended only because it had reached the limit."""
+        """Whether this whole completion ended only because it had reached the limit.
+
+        There is no tokenizer here, so a stop string in the very last token goes unseen.
+        """
+        if self.stop_strings and len(tokens) < self.max_tokens:
+            return False
         return not self.stops_at(tokens[-1])
 
     def stops_at(self, token: int) -> bool:
@@ -165,6 +193,8 @@ class Recipe(Fields, frozen=True):
     owner_grades: bool | UnsetType = UNSET
     #: Only a run with episodes has one.
     episode_version: Count | UnsetType = UNSET
+    #: Without these, each group's task is drawn by itself.
+    epochs: Epochs | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         if self.dtype == "fp16":

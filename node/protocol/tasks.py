@@ -14,7 +14,7 @@ from node.protocol.episodes import MAX_ATTRIBUTES, Episode, EpisodeCase
 from node.protocol.fields import Blob, Count, Digest, Fields, KiB, Name, Sentence, TokenId
 from node.protocol.manifest import DownweightedTasks
 from node.protocol.pool import Invite
-from node.protocol.run import Sampling, Source, Target
+from node.protocol.run import Recipe, Sampling, Source, Target
 
 MAX_PROMPT_TOKENS = 1 << 17
 # A TOPLOC proof of `PROOF_SIZE` bytes covers `CHUNK_TOKENS` tokens.
@@ -142,26 +142,26 @@ class Draw:
 
     def __init__(self, run_id: str, invite: Invite, step: int, slot: int) -> None:
         self._rewards = invite.rewards
-        self._root = hashlib.sha256(
-            b"intellect-node/assignment\0"
-            + bytes.fromhex(run_id + invite.key + invite.salt)
-            + step.to_bytes(8)
-            + slot.to_bytes(8)
-        ).digest()
+        self._step = step
+        self._slot = slot
+        member = bytes.fromhex(run_id + invite.key + invite.salt)
+        self._of_step = b"intellect-node/assignment\0" + member + step.to_bytes(8)
+        self._root = hashlib.sha256(self._of_step + slot.to_bytes(8)).digest()
 
     def task(
-        self, sources: Sequence[Source], downweighted: DownweightedTasks | None = None
+        self, recipe: Recipe, downweighted: DownweightedTasks | None = None
     ) -> tuple[Source, int]:
-        source, number = self.place(sources, downweighted)
-        return sources[source], number
+        source, number = self.place(recipe, downweighted)
+        return recipe.sources[source], number
 
-    def place(
-        self, sources: Sequence[Source], downweighted: DownweightedTasks | None
-    ) -> tuple[int, int]:
+    def place(self, recipe: Recipe, downweighted: DownweightedTasks | None) -> tuple[int, int]:
         """A source's number, by weight among those that the invite allows, and a task's in it.
 
         `downweighted` is that of the policy's manifest, and has no bearing on the source.
         """
+        if found := self._by_epochs(recipe):
+            return found
+        sources = recipe.sources
         allowed = {n: each for n, each in enumerate(sources) if each.reward in self._rewards}
         point = self._number("source") % max(1, sum(each.weight for each in allowed.values()))
         for number, source in allowed.items():
@@ -169,6 +169,20 @@ class Draw:
                 return number, self._within(source.count, number, downweighted)
             point -= source.weight
         raise Refused("no-tasks", "the invite allows none of the run's reward functions")
+
+    def _by_epochs(self, recipe: Recipe) -> tuple[int, int] | None:
+        """A key goes once round its step's batch, from a start of its own. Then it draws."""
+        epochs = recipe.epochs
+        if not epochs or self._slot >= epochs.batch:
+            return None
+        start = int.from_bytes(hashlib.sha256(self._of_step).digest()[:8])
+        tasks = sum(each.count for each in recipe.sources)
+        number = epochs.task(tasks, self._step, (start + self._slot) % epochs.batch)
+        for place, source in enumerate(recipe.sources):
+            if number < source.count:
+                return (place, number) if source.reward in self._rewards else None
+            number -= source.count
+        raise AssertionError("the task is in no source")
 
     def _within(self, count: int, source: int, downweighted: DownweightedTasks | None) -> int:
         number = self._number("task") % count

@@ -47,7 +47,7 @@ class Plugin:
         """What a run calls it."""
         return f"{self.name}@{self.version}"
 
-    def load(self) -> Callable[..., Any]:
+    def load(self, may_be_list: bool = False) -> Callable[..., Any]:
         place, _, name = self.target.rpartition(":")
         try:
             if self.package:
@@ -56,7 +56,7 @@ class Plugin:
                 function = getattr(self._module(Path(place)), name, None)
         except (Exception, SystemExit) as error:  # A user's code may raise anything.
             raise UserError(f"cannot load the plug-in {self.target}: {explain(error)}") from error
-        if not callable(function):
+        if not (callable(function) or (may_be_list and isinstance(function, list))):
             raise UserError(f"{place} has no function or class {name!r}")
         return function  # type: ignore[no-any-return]
 

@@ -59,6 +59,8 @@ class GradientWorker:
         # Why the last job failed, for the owner, and the last cause that the log has.
         self._failure = ""
         self._told = ""
+        self._reference: Vector | None = None
+        self._reference_digests: tuple[str, ...] = ()
 
     async def run(self) -> None:
         await self._heads.first()
@@ -106,6 +108,10 @@ class GradientWorker:
             await self._fetch(job.weights),
             await self._fetch(job.first_weights),
         )
+        if job.reference != self._reference_digests:  # It is the same for the whole run.
+            self._reference = await self._fetch(job.reference)
+            self._reference_digests = job.reference
+        vectors = (weights, first_weights, self._reference)
         what = "an audit" if job.is_audit else f"step {job.policy.step + 1}"
         seconds = 0.0
         async with self._checkpoints.use(job.policy.manifest) as folder:
@@ -114,7 +120,7 @@ class GradientWorker:
             )
             try:
                 with self._claim():
-                    await asyncio.to_thread(self._device.begin, folder, job, weights, first_weights)
+                    await asyncio.to_thread(self._device.begin, folder, job, *vectors)
                     for some in _in_parts(samples):
                         if self._heads.current.newest.step > job.policy.step and not job.is_audit:
                             return None

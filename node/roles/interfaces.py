@@ -53,6 +53,7 @@ class GradientMaker(Protocol):
         job: GradientJob,
         weights: "Vector | None",
         first_weights: "Vector | None",
+        reference: "Vector | None",
         /,
     ) -> None: ...
 

@@ -38,7 +38,7 @@ class LeaseByLease(Generator):
     def fill(self, folder: Path, assignments: list[Assignment]) -> list[Group]:
         raise NotImplementedError
 
-    def load(self, folder: Path) -> int:
+    def load(self, folder: Path, is_greedy: bool = False) -> int:
         self._folder = folder
         self._leases = deque[Mapping[int, Assignment]]()
         return super().load(folder)

@@ -69,7 +69,12 @@ class VirtualGradients:
         self._version = 0.0
 
     def begin(
-        self, folder: Path, job: GradientJob, weights: Vector | None, first_weights: Vector | None
+        self,
+        folder: Path,
+        job: GradientJob,
+        weights: Vector | None,
+        first_weights: Vector | None,
+        reference: Vector | None = None,
     ) -> None:
         self._samples = []
         self._version = job.policy.step * self._updates if weights is None else float(weights[0])
@@ -116,6 +121,9 @@ class VirtualLearner:
 
     def vector(self) -> Vector:
         return np.array([self.version], np.float32)
+
+    def reference(self) -> None:
+        return None
 
     def publish(self, folder: Path) -> None:
         """The time that it takes is the plan's `publish_seconds`."""

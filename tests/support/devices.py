@@ -1,6 +1,7 @@
 """What the tests of a device share. It imports nothing of the network."""
 
 import os
+from dataclasses import replace
 from itertools import cycle, product
 
 import torch
@@ -11,6 +12,7 @@ from node.engines.torch.engine import TorchEngine
 from node.model.devices import best_device
 from node.model.loading import build_model
 from node.proof.rollouts import Group
+from node.proof.stop_strings import StopStrings
 from node.proof.thresholds import PROFILES, judge
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
@@ -58,3 +60,13 @@ def assert_products_are_exact(folder):
     here, there = (build_model(folder, "fp32", each).lm_head for each in (DEVICE, CPU))
     hidden = torch.randn(64, here.in_features, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(here(hidden.to(DEVICE)).cpu(), there(hidden), atol=1e-5, rtol=0)
+
+
+def as_letters(tokens):
+    """A tokenizer's `decode` for any model, by which a short string soon comes up."""
+    return "".join("abcde"[each % 5] for each in tokens)
+
+
+def with_stop_strings(requests, sampling):
+    rule = StopStrings(sampling.stop_strings, as_letters) if sampling.stop_strings else None
+    return [replace(each, stop_strings=rule) for each in requests]

@@ -46,7 +46,10 @@ def assert_plain_episodes(folder, requests, results, sampling):
                 reply = each.tokens[start:after]
                 start, room = after, room - len(reply)
                 assert not any(map(sampling.stops_at, reply[:-1]))
-                assert sampling.stops_at(reply[-1]) or len(reply) == request.turn_tokens or not room
+                end = request.stop_strings and request.stop_strings.end_of(reply)
+                assert end in (None, len(reply))
+                has_stopped = end or sampling.stops_at(reply[-1])
+                assert has_stopped or len(reply) == request.turn_tokens or not room
                 assert len(reply) <= request.turn_tokens
                 assert observed == respond(Turn(0, 0, reply, room))
                 room -= len(observed or ())

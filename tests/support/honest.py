@@ -16,6 +16,7 @@ from node.proof.rollouts import Completion, Group
 from node.proof.toploc import build_proofs
 from node.protocol.run import Sampling
 from node.protocol.tasks import Assignment, Task
+from tests.support.devices import with_stop_strings
 from tests.support.models import random_model, torch_engine
 
 
@@ -40,22 +41,25 @@ def large_key_biases(weights):
             bias.view(2, 2, -1)[:, :, -1] = 300
 
 
-def surveyed(folder, precision, groups=16, tokens=128):
+def surveyed(folder, precision, groups=16, tokens=128, candidates=None):
     """What `intellect-node calibrate` sees."""
-    calibration = Calibration(str(folder), precision, EngineChoice())
+    calibration = Calibration(str(folder), precision, EngineChoice(), candidates=candidates)
     return calibration.check(calibration.generate(groups, tokens))
 
 
-def calibrated(folder, precision):
-    return suggest(surveyed(folder, precision))
+def calibrated(folder, precision, candidates=None):
+    return suggest(surveyed(folder, precision, candidates=candidates))
 
 
 class Worker:
     def __init__(self, folder, precision, seed=1):
         self.engine, self._rng = torch_engine(folder, precision), random.Random(seed)
 
-    def groups(self, count, size, tokens, prompt=0):
-        """Each after its assignment. A prompt has a few tokens more than `prompt`."""
+    def groups(self, count, size, tokens, prompt=0, **rules):
+        """Each after its assignment. A prompt has a few tokens more than `prompt`.
+
+        `rules` are further fields of the sampling.
+        """
         rng = self._rng
         requests = [
             Request(
@@ -64,7 +68,8 @@ class Worker:
             )
             for _ in range(count)
         ]
-        made = self.engine.generate(requests, Sampling(size, tokens, 1.0))
+        sampling = Sampling(size, tokens, 1.0, **rules)
+        made = self.engine.generate(with_stop_strings(requests, sampling), sampling)
         return [
             (
                 Assignment(0, slot, Task(request.prompt, ""), "number", request.seeds),
@@ -82,6 +87,8 @@ class Worker:
         completions = (forged, *group.completions[1:])
         return assignment, Group(group.slot, group.prompt, completions, group.rewards)
 
-    def statistics(self, assigned):
-        pairs = zip(measure(self.engine.model, assigned, 1.0), assigned, strict=True)
+    def statistics(self, assigned, candidates=None):
+        pairs = zip(
+            measure(self.engine.model, assigned, 1.0, (), candidates), assigned, strict=True
+        )
         return [(measured.statistics, group.token_count) for measured, (_, group) in pairs]

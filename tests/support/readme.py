@@ -1,4 +1,4 @@
-"""The README's first screen, with the tiny model in the place of the one that it downloads."""
+"""The README's first screen, for three steps of the tiny model."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 
 _TEXT = (Path(__file__).parents[2] / "README.md").read_text()
 _TEXT = _TEXT.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny")
+_TEXT = re.sub(r'(steps"?(?::| =)) 20', r"\1 3", _TEXT)
 
 
 def block(language, holding=""):

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import msgspec
@@ -6,6 +7,7 @@ import pytest
 from node.errors import UserError
 from trainer.cli.template import render_config
 from trainer.config import Config, load_config
+from trainer.neighbours import NEIGHBOURS_KEYS
 from trainer.toml_tables import ConfigTable
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +32,18 @@ GOOD = 'model = "tiny"\nsteps = 1\n[tasks]\nsource = "tiny"\n'
         (GOOD + "[[tasks.mix]]\nsource = 'a'", "either tasks.source, or a source in each"),
         (GOOD + "[length]\nsentence = 'Think.'", "length.sentence must hold"),
         (GOOD + "[verification.thresholds]\nnose = 1", "'verification.thresholds.nose'"),
+        (GOOD + "[training]\nbeta = 0.1", "'training.beta'; TRL's key is training.kl_coefficient"),
+        ("num_generations = 8\n" + GOOD, "TRL's key is sampling.group_size here"),
+        (GOOD + "[actor_rollout_ref.rollout]\nn = 8", "rollout.n'; verl's key is sampling.group_s"),
+        ("learning_rate = 1\n" + GOOD, r"'learning_rate'; it belongs under \[training\]"),
+        (GOOD + "epochs = 1", "'tasks.epochs'; it belongs at the top"),
+        (GOOD + "[trainin]\nbeta = 0.1", "did you mean 'training'"),
+        (GOOD.replace("steps = 1", ""), "give steps or epochs"),
+        (GOOD + "[training]\nmin_learning_rate = 1e-8", "needs a schedule that falls"),
+        (GOOD + "order = 'given'\n[training]\nno_signal_weight = 0.1", 'tasks.order = "random"'),
+        (GOOD + "[sampling]\nstop = ['']", r"sampling.stop\[0\]"),
+        (GOOD + "[lora]\nadapter = 'absent'", "must be a folder with adapter_model"),
+        ("chat_template = 'absent.jinja'\n" + GOOD, "absent.jinja"),
         (GOOD + "steps = = 2", r"not valid TOML.*line 5"),
         (GOOD + "split =\xa0'test'", "line 5.*no-break spaces"),
     ],
@@ -102,3 +116,20 @@ def test_the_limits_leave_room_for_a_full_pool_and_dotted_comments(tmp_path):
     keys = [f"{number:064x}" for number in range(20_000)]
     (tmp_path / "run.toml").write_text(f"{GOOD}# {'a.' * 99}\n[pool]\ninvited = {keys}")
     assert list(load_config(tmp_path / "run.toml").pool.invited) == keys
+
+
+def test_every_hint_names_a_key_that_exists():
+    tables = {each.name: each.type for each in msgspec.inspect.type_info(Config).fields}
+    for hint in NEIGHBOURS_KEYS.values():
+        table, _, key = re.search(r" is (\S+?),? ", hint)[1].partition(".")
+        assert table in (*tables, "the"), hint
+        if key:
+            kind = getattr(tables[table], "types", [tables[table]])[0]
+            assert key in {each.name for each in kind.fields}, hint
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_chat_template_is_the_same_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "mine.jinja").write_text("é:\n{{ messages }}", encoding, newline="\r\n")
+    (tmp_path / "run.toml").write_text("chat_template = 'mine.jinja'\n" + GOOD)
+    assert load_config(tmp_path / "run.toml").chat_template == "é:\n{{ messages }}"

@@ -15,7 +15,9 @@ from node.protocol.fields import digest_of
 from node.protocol.gradients import SUMS, GradientPiece, GradientRequest, WeightsRequest
 from node.runtime.child import ChildFailed
 from tests.support.friends import Club
+from tests.support.lora import Adapted
 from tests.support.network import virtually
+from trainer.config import LoraConfig
 
 ROUNDING = 1e-4
 LOSSES = ("grpo", "dapo", "dr_grpo", "gspo", "cispo")
@@ -75,6 +77,17 @@ async def test_so_it_is_in_16_bits_and_on_a_base_in_4(tiny, tmp_path, precision,
         audited = club.trained()
         await steps(club, 1, rounding)
         assert club.trained() > audited
+
+
+@virtually
+async def test_so_it_is_where_the_kl_term_is_against_an_adapter_that_the_run_began_with(
+    tiny, tmp_path
+):
+    first = Adapted(tiny.folder, tmp_path / "first").policy(1)
+    settings = {"lora": LoraConfig(4, adapter=str(first)), "kl_coefficient": 1, "unbiased_kl": True}
+    async with Club(tiny, tmp_path / "run", 1, **settings).open() as club:
+        await steps(club, 3)
+        assert club.friends[0].key.public in club._shared._done_by
 
 
 @virtually

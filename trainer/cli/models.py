@@ -20,7 +20,7 @@ from node.engines.choice import EngineChoice
 from node.errors import GaveUp, UserError
 from node.rewards.calling import TrainerState
 from node.rewards.capabilities import Capabilities
-from node.rewards.rewards import Rewards
+from node.rewards.rewards import Rewards, Scores
 from node.runtime.child import Child
 from node.runtime.output import emit, print_table
 from trainer.cli import filtering
@@ -41,6 +41,8 @@ _GRADING = GradingConfig()
 
 log = logging.getLogger(__name__)
 
+Scored = tuple[Sampled, Scores]
+
 
 @dataclass(frozen=True)
 class SamplingOptions(EngineOptions):
@@ -53,31 +55,55 @@ class SamplingOptions(EngineOptions):
     temperature: Annotated[
         float, typer.Option(min=0, max=100, metavar="T", help="0 is greedy.")
     ] = 1.0
+    top_k: Annotated[int, typer.Option(min=0, metavar="K", help="0 is all.")] = 0
+    top_p: Annotated[float, typer.Option(min=0, max=1, metavar="P")] = 1.0
+    min_p: Annotated[float, typer.Option(min=0, max=1, metavar="P")] = 0.0
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Repeatable.")] = None
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="FILE", help="In the place of the model's own.")
+    ] = None
+    precision: Annotated[str, typer.Option(metavar="auto|fp32|fp16|bf16")] = "auto"
     seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0
     allow_code: AllowCodeOption = False
 
     def sampler(self, model: str, capabilities: Capabilities) -> "Child[Sampler]":
         require_compute("sampling a model")
         table = {"model": model, "seed": self.seed, "steps": 1, "tasks": {"source": "tiny"}}
+        table |= {"chat_template": self.chat_template, "precision": self.precision}
         config = config_from(table, Path("options"))
-        turns = {"max_turns": self.max_turns, "max_turn_tokens": self.max_turn_tokens}
-        sampling = convert({"max_tokens": self.max_tokens} | turns, SamplingConfig, Path("options"))
-        config = replace_field(config, sampling=sampling)
+        limits = {"max_tokens": self.max_tokens, "max_turn_tokens": self.max_turn_tokens}
+        rules = limits | {"max_turns": self.max_turns} | self.candidates_and_stops
+        config = replace_field(config, sampling=convert(rules, SamplingConfig, Path("options")))
         return Child(start_sampler, config, self._engine, capabilities, spins=True)
 
+    @property
+    def candidates_and_stops(self) -> dict[str, object]:
+        """Those of the keys that are set."""
+        given = {"top_k": self.top_k, "top_p": self.top_p, "min_p": self.min_p}
+        usual = SamplingConfig()
+        found: dict[str, object] = {k: v for k, v in given.items() if v != getattr(usual, k)}
+        return found | ({"stop": self.stop} if self.stop else {})
+
     def scores(
-        self, sampler: "Sampler", rewards: Rewards, some: ProblemSet, first: int
+        self,
+        sampler: "Sampler",
+        rewards: Rewards,
+        some: ProblemSet,
+        first: int,
+        seen: list[Scored] | None = None,
     ) -> list[Sequence[float] | None]:
         """For each problem, the scores that its samples got, or None if its prompt is too long.
 
-        `first` numbers the first problem.
+        `first` numbers the first problem. `seen` gets each group, with all its scores.
         """
 
         def totals(problem: Problem, sampled: Sampled | None) -> Sequence[float] | None:
             if not sampled:
                 return None
-            found = rewards.score(problem.grading_spec(), sampled.group, TrainerState(0, 1)).totals
-            return [each for each in found if each is not None]
+            found = rewards.score(problem.grading_spec(), sampled.group, TrainerState(0, 1))
+            if seen is not None:
+                seen.append((sampled, found))
+            return [each for each in found.totals if each is not None]
 
         groups = sampler.sample(some, first, self.samples, self.temperature)
         threads = ThreadPoolExecutor(_GRADING.parallel)
@@ -135,7 +161,8 @@ def filter_tasks(
                 sampling_options.temperature,
             )
             turns = (sampling_options.max_turns, sampling_options.max_turn_tokens)
-            settings = (child.remote.digest(), rewards.versions(), drawn, turns)
+            settings: tuple[object, ...] = (child.remote.digest(), rewards.versions(), drawn, turns)
+            settings += tuple(sampling_options.candidates_and_stops.items())
             rated = filtering.rates_from_model(tasks, sample, settings, journal)
             counts = filtering.write_kept(rated, low, high, out)
     text = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items())
@@ -160,6 +187,9 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure pass@k and the mean reward of each model on each set of tasks, side by side."""
+    from trainer.grading import metrics_of
+    from trainer.pool.group_metrics import GroupMetrics
+
     ks = sorted({*(ks or (1, sampling_options.samples))})
     if max(ks) > sampling_options.samples:
         raise UserError(f"-k cannot be above --samples, which is {sampling_options.samples}")
@@ -181,10 +211,17 @@ def evaluate(
                     problems = child.remote.held_out(problems, held_out)
                     loaded[name] = replace(loaded[name], problems=problems)
                 results = []
+                details = GroupMetrics()
                 for first in range(0, len(problems), _EVAL_BATCH):
                     some = replace(loaded[name], problems=problems[first : first + _EVAL_BATCH])
-                    results += sampling_options.scores(child.remote, rewards, some, first)
-                _report(as_json, model, name, results, sampling_options.samples, ks, scores)
+                    seen: list[Scored] = []
+                    results += sampling_options.scores(child.remote, rewards, some, first, seen)
+                    for sampled, scored in seen:
+                        group = replace(sampled.tokens, rewards=scored.for_training)
+                        details.see(group, sampled.are_cut_off, metrics_of(scored, set()))
+                figures = _measure(model, name, results, sampling_options.samples, ks, scores)
+                if as_json:
+                    emit(True, "", model=model, tasks=name, **figures, samples=details.summary())
     if not as_json:
         _print_table(models, scores)
 
@@ -195,15 +232,14 @@ def pass_at(k: int, rewards: Sequence[float]) -> float:
     return 1 - math.comb(sum(each < 1 for each in rewards), k) / math.comb(len(rewards), k)
 
 
-def _report(
-    as_json: bool,
+def _measure(
     model: str,
     name: str,
     results: list[Sequence[float] | None],
     samples: int,
     ks: list[int],
     scores: dict[tuple[str, str], list[float]],
-) -> None:
+) -> dict[str, float]:
     sampled = [each for each in results if each is not None]
     if not sampled:
         raise UserError(f"no task of {name} fits the context of {model}; lower --max-tokens")
@@ -221,8 +257,7 @@ def _report(
         counts["unscored"] = unscored
     for what, score in metrics.items():
         scores.setdefault((name, what), []).append(score)
-    if as_json:
-        emit(True, "", model=model, tasks=name, **counts, **metrics)
+    return counts | metrics
 
 
 def _print_table(models: list[str], scores: dict[tuple[str, str], list[float]]) -> None:

@@ -105,17 +105,23 @@ def export(
     merged: Annotated[
         bool, typer.Option("--merged", help="Of a LoRA run, the whole model and not the adapter.")
     ] = False,
+    in_fp32: Annotated[
+        bool, typer.Option("--fp32", help="The last saved step with every bit, and not in bf16.")
+    ] = False,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a run's weights as a Hugging Face folder, or its adapter as PEFT's."""
     require_compute("export")
+    from trainer.run.card import write_card
     from trainer.state.results import find_results
 
     if best and step is not None:
         raise UserError("give either --best or --step")
     results = find_results(trainers_home(home), run)
     step, policy = _chosen(results, best, step)
+    if in_fp32 and (policy or merged):
+        raise UserError("--fp32 is only for the last saved step, and not with --merged")
     out = out.expanduser().resolve()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists already; name a new folder")
@@ -127,12 +133,15 @@ def export(
         with updating(out) as draft:
             description = results.description
             if not policy:
-                export_saved_state(results.state(step), description, draft, lora_spec, merged)
+                export_saved_state(
+                    results.state(step), description, draft, lora_spec, merged, in_fp32
+                )
             elif lora_spec:
                 export_policy(policy, description, draft, lora_spec, merged)
             else:
                 copy_files(policy, draft)
             make_portable(draft)
+            write_card(draft, results, step)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error}") from error
     emit(as_json, f"Step {step} is in {out}", run=results.run.digest, step=step, out=str(out))

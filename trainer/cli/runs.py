@@ -94,7 +94,9 @@ def start(
         from trainer.daemon import StartOptions, run_trainer
         from trainer.run.resuming import RunOptions
 
-        run = RunOptions(config, capabilities, keys_in(table), fresh, resume, continue_from)
+        run = RunOptions(
+            config, capabilities, keys_in(table), fresh, resume, continue_from, caller.keeps_apart
+        )
         run_until_stopped(run_trainer(settings, StartOptions(run, choice, local, as_json)))
 
 

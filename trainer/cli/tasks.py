@@ -74,6 +74,9 @@ class SourceOptions:
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None
     opening: Annotated[str | None, typer.Option(metavar="TEXT", help="Begins each reply.")] = None
     no_chat: Annotated[bool, typer.Option("--no-chat", help="Use no chat template.")] = False
+    verbatim: Annotated[
+        bool, typer.Option("--verbatim", help="Take each prompt exactly as it is.")
+    ] = False
     template: Annotated[
         str | None, typer.Option(metavar="JSON", help="Options and tools for the chat template.")
     ] = None
@@ -95,6 +98,7 @@ class SourceOptions:
         rewards = self.reward or [each for each in given if each not in taken]
         keys = {key: value for key, value in asdict(self).items() if key in _PLAIN_KEYS}
         keys |= {"source": os.path.expanduser(name), "chat": False if self.no_chat else None}
+        keys["verbatim"] = self.verbatim or None
         try:
             if len(rewards) == 1 and "=" not in rewards[0]:
                 keys["reward"] = rewards[0]

@@ -12,11 +12,16 @@ def follow_rank0() -> None:
 
 
 def export_saved_state(
-    folder: Path, description: Path, target: Path, lora_spec: LoraSpec | None, merged: bool
+    folder: Path,
+    description: Path,
+    target: Path,
+    lora_spec: LoraSpec | None,
+    merged: bool,
+    in_fp32: bool,
 ) -> None:
     from trainer.learner import saved_state
 
-    saved_state.export_saved_state(folder, description, target, lora_spec, merged)
+    saved_state.export_saved_state(folder, description, target, lora_spec, merged, in_fp32)
 
 
 def export_policy(

@@ -18,6 +18,7 @@ from node.model.devices import allows_threads
 from node.model.gradient import Gradient, Vector
 from node.model.loading import build_model, is_out_of_memory
 from node.model.logprobs import LogprobModel, load_logprob_model, on_base
+from node.model.lora import stored_adapter
 from node.model.memory.training import LearnerFootprint
 from node.model.precision import choose_precision
 from node.model.vectors import adapter_like, as_vector, give_gradients, gradients_of
@@ -69,6 +70,7 @@ class Learner:
         self._description = description
         self._ranks = ranks = ranks or Ranks()
         self._lora_spec = lora_spec
+        self._first_adapter = scoring_settings(config, ranks).first_adapter
         self._policy, self._reference = _models(config, description, ranks, lora_spec, host)
         self._host = host
         self._working_memory = _working_memory(host, config, description, ranks) if host else 0
@@ -155,6 +157,13 @@ class Learner:
     def vector(self) -> Vector:
         """The weights that learn."""
         return as_vector(self.weights)
+
+    def reference(self) -> Vector | None:
+        """The KL term's adapter, if the run began with one."""
+        if not (self._first_adapter and self._reference):
+            return None
+        cpu = torch.device("cpu")
+        return as_vector(stored_adapter(self._first_adapter, self._policy.model, cpu).weights())
 
     def publish(self, folder: Path) -> None:
         """Begin to write the policy, beside whatever comes next. Weights wait for it to end.
@@ -302,7 +311,11 @@ def _models(
         policy = on_base(host.share_base(folder), lora, settings)
     else:
         policy = on_base(build_model(folder, settings.precision, ranks.device), lora, settings)
-    return policy, policy.scorer(NO_ADAPTER) if is_wanted else None
+    if not is_wanted:
+        return policy, None
+    first = settings.first_adapter
+    reference = stored_adapter(first, policy.model, ranks.device) if first else NO_ADAPTER
+    return policy, policy.scorer(reference)
 
 
 def _working_memory(host: LoadedPolicy, config: Config, description: Path, ranks: Ranks) -> int:

@@ -66,6 +66,9 @@ class Rank0:
     def vector(self) -> Vector:
         return cast(Vector, self._on_all_ranks("vector"))
 
+    def reference(self) -> Vector | None:
+        return self._learner.reference()
+
     def publish(self, folder: Path) -> None:
         self._on_all_ranks("publish", folder)
 

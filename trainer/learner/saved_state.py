@@ -47,9 +47,14 @@ def load_state(weights: Weights, optimizer: torch.optim.Optimizer, folder: Path)
 
 
 def export_state(
-    folder: Path, description: Path, target: Path, lora_spec: LoraSpec | None = None
+    folder: Path,
+    description: Path,
+    target: Path,
+    lora_spec: LoraSpec | None = None,
+    in_fp32: bool = False,
 ) -> None:
-    """As the policy that was published of it."""
+    """As the policy that was published of it, unless it is to keep every bit."""
+    dtype = torch.float32 if in_fp32 else torch.bfloat16
     try:
         stored = _dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     except OSError as error:
@@ -61,22 +66,27 @@ def export_state(
         return tensor
 
     if lora_spec:
-        write_adapted(shapes, read, lora_spec, target)
+        write_adapted(shapes, read, lora_spec, target, dtype)
     else:
-        write_policy(shapes, read, description, target)
+        write_policy(shapes, read, description, target, dtype)
 
 
 def export_saved_state(
-    folder: Path, description: Path, target: Path, lora_spec: LoraSpec | None, merged: bool
+    folder: Path,
+    description: Path,
+    target: Path,
+    lora_spec: LoraSpec | None,
+    merged: bool,
+    in_fp32: bool = False,
 ) -> None:
     """As a model. Of a LoRA run it is the adapter alone, unless that is to be `merged`."""
     if lora_spec:
         with ScratchFolder(lora_spec.base.parent) as scratch:  # Where links can be made.
             policy = scratch / "policy"
-            export_state(folder, description, policy, lora_spec)
+            export_state(folder, description, policy, lora_spec, in_fp32)
             export_adapted(policy, description, lora_spec, target, merged)
     else:
-        export_state(folder, description, target)
+        export_state(folder, description, target, None, in_fp32)
 
 
 def count_updates(optimizer: torch.optim.Optimizer) -> int:

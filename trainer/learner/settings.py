@@ -1,5 +1,7 @@
 """From a run's config to the plain settings that `node.model` takes."""
 
+from pathlib import Path
+
 from node.model.logprobs import ScoringSettings
 from node.model.memory.training import TrainingLoad
 from node.model.precision import choose_precision
@@ -15,6 +17,7 @@ def scoring_settings(config: Config, ranks: Ranks) -> ScoringSettings:
         ranks=ranks.count,
         checkpoints_activations=config.training.activation_checkpointing,
         seed=config.seed,
+        first_adapter=Path(config.lora.adapter) if config.lora and config.lora.adapter else None,
     )
 
 

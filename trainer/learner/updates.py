@@ -59,6 +59,7 @@ def loss_settings(rules: TrainingConfig) -> LossSettings:
         max_correction=rules.max_correction,
         kl_coefficient=rules.kl_coefficient,
         entropy_coefficient=rules.entropy_coefficient,
+        unbiased_kl=rules.unbiased_kl,
     )
 
 

@@ -157,11 +157,16 @@ class Events:
     def saved(self, step: int) -> None:
         self._record(f"step {step}: saved", event="saved", step=step)
 
-    def evaluation(self, step: int, accuracy: float, unscored: int = 0) -> None:
+    def evaluation(
+        self, step: int, accuracy: float, unscored: int = 0, metrics: dict[str, float] | None = None
+    ) -> None:
         text = f"step {step}: held-out accuracy {accuracy:.3f}"
         if unscored:
             text += f", without {unscored} tasks that got no score"
-        self._record(text, event="evaluation", step=step, accuracy=accuracy, unscored=unscored)
+        fields = {"accuracy": accuracy, "unscored": unscored} | (
+            {"samples": metrics} if metrics else {}
+        )
+        self._record(text, event="evaluation", step=step, **fields)
         self._track({"step": step, "accuracy": accuracy})
 
     def slashed(self, member: Member, evidence: Path) -> None:

@@ -40,10 +40,14 @@ In Python, load both: PeftModel.from_pretrained(AutoModelForCausalLM.from_pretra
 
 
 def write_adapted(
-    names: Iterable[str], read: Callable[[str], torch.Tensor], lora_spec: LoraSpec, folder: Path
+    names: Iterable[str],
+    read: Callable[[str], torch.Tensor],
+    lora_spec: LoraSpec,
+    folder: Path,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> None:
     """As `write_policy`. The base's weights are hard links, so only the adapter is written."""
-    tensors = {PREFIX + name: finite(name, read(name).bfloat16()) for name in names}
+    tensors = {PREFIX + name: finite(name, read(name).to(dtype)) for name in names}
     with _drafting(folder) as draft:
         link_folder(lora_spec.published, draft)
         restore_signed(draft)
@@ -66,7 +70,7 @@ def write_stand_in(lora_spec: LoraSpec, folder: Path) -> None:
 def export_adapted(
     policy: Path, description: Path, lora_spec: LoraSpec, folder: Path, merged: bool
 ) -> None:
-    """One model, or the adapter alone, which names its base on the hub or else the run's copy.
+    """One model, or the adapter with the tokenizer. That names its base on the hub, if it is there.
 
     Both are for the base in 16 bits, even if the adapter was trained on that in 4.
     """
@@ -82,6 +86,9 @@ def export_adapted(
     with _drafting(folder) as draft:
         shutil.copyfile(policy / ADAPTER_WEIGHTS, draft / ADAPTER_WEIGHTS)
         _write_config(lora_spec.lora, lora_spec.lora.base or str(lora_spec.base.absolute()), draft)
+        for name in TOKENIZER_FILES & {path.name for path in description.iterdir()}:
+            shutil.copyfile(description / name, draft / name)
+        make_portable(draft)
 
 
 def with_its_base(name: str, scratch: Path) -> str:

@@ -16,7 +16,8 @@ from node.model.conversions import Tensors, plan_conversions, stored_form, tenso
 from node.model.loading import empty_model
 from node.model.weights import load_weights, read_weight
 from node.protocol.fields import GiB
-from node.runtime.model_files import INDEX, WHOLE
+from node.runtime.model_files import INDEX, WHOLE, read_object
+from node.runtime.portable import as_json
 from node.runtime.watchdog import report_progress
 
 _FILE_SIZE = 4 * GiB
@@ -56,19 +57,23 @@ def write_policy(
     read: Callable[[str], torch.Tensor],
     description: Path,
     folder: Path,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> None:
     """Write `folder` whole or not at all. `read` is called once for each parameter, in order."""
     buffers = load_file(path) if (path := description / _BUFFERS).exists() else {}
-    outlines = {n: torch.empty(s, dtype=torch.bfloat16, device="meta") for n, s in shapes.items()}
+    outlines = {n: torch.empty(s, dtype=dtype, device="meta") for n, s in shapes.items()}
     outlines |= {name: each.to("meta") for name, each in buffers.items()}
     layout = _layout_of(description, (description / "config.json").read_bytes())
 
     def checked(name: str) -> torch.Tensor:
-        return buffers[name] if name in buffers else finite(name, read(name).bfloat16())
+        return buffers[name] if name in buffers else finite(name, read(name).to(dtype))
 
     with drafting(description, folder) as draft:
         stored = dict(layout.convert(outlines, outlines.__getitem__))
         write_tensors(stored, (each for _, each in layout.convert(outlines, checked)), draft)
+        if dtype != torch.bfloat16:
+            named = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+            (draft / "config.json").write_bytes(as_json(read_object(draft / "config.json") | named))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The model that a run starts from: its folder, its tokenizer, and what a run says of it."""
 
+import copy
 import json
 from datetime import datetime
 from functools import cached_property
@@ -19,7 +20,7 @@ from transformers import (
 
 from node.errors import UserError
 from node.model.download import find_model
-from node.model.hub import is_folder, split_revision
+from node.model.hub import is_folder, name_of_snapshot, split_revision
 from node.model.loading import context_of, empty_model
 from node.model.precision import TINY_MODEL
 from node.model.settings import blaming, why_only_torch
@@ -65,6 +66,15 @@ class StartingModel:
             raise UserError(f"the model {self.name!r} has no tokenizer files")
         return tokenizer
 
+    def with_chat_template(self, template: str | None) -> "StartingModel":
+        """The same model, whose tokenizer has this template in the place of its own."""
+        if template is None:
+            return self
+        other = copy.copy(self)
+        other.tokenizer = copy.copy(self.tokenizer)
+        other.tokenizer.chat_template = template
+        return other
+
     def chat(self, now: datetime | None = None) -> ChatFormat:
         """A chat template that prints the date takes `now`."""
         listed = self._generation.eos_token_id
@@ -78,9 +88,9 @@ class StartingModel:
     @property
     def hub_name(self) -> str:
         """Under which anyone can load these very modules and weights, or else empty."""
-        is_local = self.name == TINY_MODEL or is_folder(self.name)
-        is_converted = why_only_torch(self.folder) or has_adapter(self.folder)
-        return "" if is_local or is_converted else self.pinned_name
+        if self.name == TINY_MODEL or why_only_torch(self.folder) or has_adapter(self.folder):
+            return ""
+        return name_of_snapshot(self.folder) if is_folder(self.name) else self.pinned_name
 
     @property
     def place(self) -> str | Path:

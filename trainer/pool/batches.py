@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from node.proof.rollouts import Group
-from node.protocol.run import Policy
+from node.protocol.run import Policy, Sampling
 from trainer.config import TrainingConfig
 from trainer.pool.group_metrics import GroupMetrics
 from trainer.pool.groups import Grading, GroupState, GroupStates, PendingSubmission
@@ -48,7 +48,7 @@ class Batches:
     """Holds accepted groups until a step takes them, and knows what each step still lacks."""
 
     def __init__(
-        self, rules: TrainingConfig, steps: int, states: GroupStates, metrics: GroupMetrics
+        self, rules: TrainingConfig, steps: int, states: GroupStates, sampling: Sampling
     ) -> None:
         #: The step whose batch is taken next.
         self.step = 0
@@ -59,7 +59,8 @@ class Batches:
         #: The share of groups that a batch can use, and the tokens in a group, as moving averages.
         self.signal_share = 1.0
         self.group_tokens = 0.0
-        self.metrics = metrics
+        self.metrics = GroupMetrics()
+        self._sampling = sampling
         #: Hears of each graded group that no batch will take, and of the step that counts it.
         self.on_unused: Callable[[AcceptedGroup, int], None] = lambda *_: None
         self._rules = rules
@@ -212,8 +213,15 @@ class Batches:
                 lacking[step] = need
         return lacking
 
+    def take_metrics(self, batch: Iterable[AcceptedGroup]) -> dict[str, float]:
+        return self.metrics.take((each.group for each in batch), self._sampling)
+
     def _see(self, accepted: AcceptedGroup) -> None:
-        self.metrics.see(accepted.group, accepted.grading.metrics if accepted.grading else ())
+        self.metrics.see(
+            accepted.group,
+            accepted.group.cut_off(self._sampling),
+            accepted.grading.metrics if accepted.grading else (),
+        )
 
     def _keep(self, accepted: AcceptedGroup) -> None:
         """Hold a group for a batch, unless none could take it."""

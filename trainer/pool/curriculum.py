@@ -56,7 +56,7 @@ class Curriculum:
         if not downweighted:
             return
         draw = Draw(self._run_id, submission.invite, submission.step, group.slot)
-        source, number = draw.place(self._recipe.sources, downweighted)
+        source, number = draw.place(self._recipe, downweighted)
         bits = self._bits[source]
         byte, bit = divmod(number, 8)
         if byte >= len(bits):

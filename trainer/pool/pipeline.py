@@ -14,7 +14,6 @@ from trainer.pool.batches import Batches
 from trainer.pool.curriculum import Curriculum
 from trainer.pool.gradients.friends import Friends
 from trainer.pool.gradients.jobs import GradientJobs
-from trainer.pool.group_metrics import GroupMetrics
 from trainer.pool.groups import GroupStates, PendingSubmission
 from trainer.pool.intake import Intake
 from trainer.pool.jobs import Jobs
@@ -80,7 +79,7 @@ class Pipeline:
         self.slots = Slots()
         self.durable = DurableState(self.pool, self.slots, states)
         self.jobs = Jobs(self.pool, states, recipe.model.parameters, clock)
-        self.batches = Batches(config.training, config.steps, states, GroupMetrics(recipe.sampling))
+        self.batches = Batches(config.training, config.steps, states, recipe.sampling)
         self.curriculum = Curriculum(run, config.training.no_signal_weight)
         thresholds = rules.thresholds or PROFILES[recipe.precision]
         self.practices = Practices(recipe, thresholds, self.pool)

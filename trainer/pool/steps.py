@@ -182,7 +182,7 @@ class Steps:
             "stale",
             "no validator reached it in time",
         )
-        metrics = self._batches.metrics.take(each.group for each in batch)
+        metrics = self._batches.take_metrics(batch)
         metrics["staleness"] = fmean(step - self._batches.policy_for(each.step) for each in batch)
         if speed := self._jobs.speed:
             metrics["tokens_per_second/validation"] = speed

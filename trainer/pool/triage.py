@@ -124,7 +124,7 @@ class Triage:
         alike = defaultdict[tuple[str, GroupState], list[Group]](list)
         for group in groups:
             draw = Draw(self._run_id, submission.invite, submission.step, group.slot)
-            source, _ = draw.task(self._recipe.sources)
+            source, _ = draw.task(self._recipe)
             is_for_anyone = self._may_go_to_uncertified(submission, group)
             state = GroupState.OFFERED if is_for_anyone else GroupState.QUEUED
             alike[source.reward, state].append(group)

@@ -16,7 +16,11 @@ Kind = Literal["model", "reward", "recipe", "record", "training"]
 # A key bears on the result unless it is listed here, or its table is.
 _NO_BEARING = (
     "steps",
+    "epochs",
+    "output_dir",
     "evaluate_every",
+    "evaluate_samples",
+    "lora.adapter",
     "grading",
     "keep",
     "metrics",
@@ -32,6 +36,7 @@ _KINDS: dict[str, Kind] = {
     "quantization": "model",
     "generate_only": "model",
     "precision": "recipe",
+    "chat_template": "recipe",
     "sampling": "recipe",
     "tasks": "recipe",
     "length.targets": "recipe",
@@ -75,7 +80,7 @@ def changed_contents(before: Contents, now: Contents) -> list[Change]:
     found = {
         WEIGHTS: not same_weights,
         Change("recipe", "the model's other files"): same_weights and before.model != now.model,
-        ROWS: differ("rows"),
+        ROWS: differ("rows") or before.validation != now.validation,
         Change("recipe", "the kind of reward"): _kinds_of_reward(before) != _kinds_of_reward(now),
         Change("reward", "the reward's code"): differ("plugins", "modules"),
         Change("record", "the environment's code"): differ("environment", "environment_modules"),
@@ -136,7 +141,13 @@ def _bearing(config: Config) -> dict[str, Any]:
     }
     sources = [_bearing_of(each) for each in config.tasks.sources]
     mix = {"mix": dict(enumerate(sources, 1))} if len(sources) > 1 else sources[0]
-    table["tasks"] = mix | {"held_out": config.tasks.held_out, "graded_by": config.tasks.graded_by}
+    tasks = config.tasks
+    table["tasks"] = mix | {
+        "held_out": tasks.held_out,
+        "graded_by": tasks.graded_by,
+        "max_prompt_tokens": tasks.max_prompt_tokens or "none",
+        "order": config.task_order,
+    }
     found = {
         key: value
         for key, value in _flat(table)

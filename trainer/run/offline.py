@@ -41,7 +41,7 @@ class Sampler:
         self._capabilities = capabilities
         self._links = ScratchFolder()
         name = with_its_base(config.model, self._links.path)
-        starting = StartingModel(name, config.seed)
+        starting = StartingModel(name, config.seed).with_chat_template(config.chat_template)
         self._starting = starting
         with ScratchFolder() as folder:
             model = starting.describe(folder)
@@ -62,7 +62,8 @@ class Sampler:
     def digest(self) -> Digest:
         """Stands for the model's files, its weights included."""
         weights = [*map(hash_file, sorted(self._starting.folder.glob("*.safetensors")))]
-        return digest_of(encode((self._starting.digest(), weights, self._policy.recipe.precision)))
+        parts = (self._starting.digest(), weights, self._policy.recipe.precision)
+        return digest_of(encode((*parts, *filter(None, [self._config.chat_template]))))
 
     @patiently()
     def held_out(self, problems: list[Problem], count: int) -> list[Problem]:
@@ -111,6 +112,7 @@ class Sampler:
             found[group.slot - 1] = Sampled(
                 chat_codec.spelled(group.prompt),
                 decode_with_messages(chat_codec, tasks[group.slot - 1], group),
-                [each.is_cut_off(sampling) for each in group.completions],
+                group.cut_off(sampling),
+                group,
             )
         return found

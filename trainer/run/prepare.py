@@ -19,8 +19,9 @@ from node.protocol.thresholds import Thresholds
 from node.runtime.home import Home
 from trainer.grading import OwnerGrader, open_grader
 from trainer.run.engines import Engines
+from trainer.run.output import check_output
 from trainer.run.resuming import OpenedRun, RunOptions, open_run
-from trainer.run.thresholds import PROFILED, find_thresholds
+from trainer.run.thresholds import find_thresholds, has_profile, known_thresholds
 from trainer.state.database import saved_step
 from trainer.state.results import Results, find_results
 
@@ -60,6 +61,7 @@ async def prepare_run(
     scratch: Path,
 ) -> AsyncIterator[PreparedRun]:
     """Find or begin the run. What is quick to refuse is tried before what takes minutes."""
+    check_output(options.config)
     opened = await asyncio.to_thread(open_run, home, options, preparer, scratch)
     config, results, tasks = opened.config, opened.results, opened.tasks
     log.log(logging.WARNING if opened.is_notable else logging.INFO, "%s", opened.news)
@@ -94,7 +96,11 @@ async def prepare_run(
             await asyncio.to_thread(
                 preparer.write_base, starting_model, results.description, lora_spec
             )
-        thresholds = await _thresholds_of(opened, starting_model, engine, preparer, scratch)
+        # With nobody to check, a calibration is only of use to see whether fp16 overflows.
+        if options.is_alone and recipe_of(results.run).precision != "fp16":
+            thresholds = known_thresholds(config, results)
+        else:
+            thresholds = await _thresholds_of(opened, starting_model, engine, preparer, scratch)
         yield PreparedRun(
             **vars(opened),
             starting_model=starting_model,
@@ -124,7 +130,7 @@ async def _thresholds_of(
     device = await asyncio.to_thread(preparer.kind_of_device, engine.device)
     name, _ = split_revision(opened.config.model)
     folder = scratch / "calibrated"
-    if name in PROFILED and device == "cpu":
+    if has_profile(name, opened.tasks.sampling, device):
         model = name
     elif lora_spec := opened.results.lora_spec:
         await asyncio.to_thread(preparer.write_stand_in, lora_spec, folder)

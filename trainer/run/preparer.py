@@ -4,30 +4,31 @@ import os
 from datetime import datetime
 from pathlib import Path
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from node.engines.choice import EngineChoice
 from node.model.devices import best_device
-from node.model.lora import plan_lora
+from node.model.lora import plan_lora, targets_of
 from node.model.memory.needs import run_memory
 from node.model.precision import choose_precision
 from node.protocol.episodes import EPISODE_VERSION
+from node.protocol.epochs import Epochs
 from node.protocol.fields import Digest, digest_of
-from node.protocol.run import GRADER_VERSION, Recipe, RunMemory, has_versions
+from node.protocol.run import GRADER_VERSION, Lora, Recipe, RunMemory, has_versions
 from node.rewards.capabilities import Capabilities
 from node.runtime.portable import make_portable
 from node.runtime.watchdog import patiently
-from trainer.config import Config
+from trainer.config import Config, LoraConfig
 from trainer.learner.saved_state import export_saved_state
-from trainer.model.adapter_files import write_stand_in
+from trainer.model.adapter_files import export_adapted, write_stand_in
 from trainer.model.lora_spec import LoraSpec
 from trainer.model.policy_files import rewrite
 from trainer.model.quantising import int4_config, write_int4
 from trainer.model.starting_model import StartingModel
 from trainer.run.engines import Engines
 from trainer.run.memory import MemoryPlan, Workload, devices_here
-from trainer.tasks.origin import SourceContents, contents_of_sources
+from trainer.tasks.origin import SourceContents, contents_of_sources, hash_validation
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.prepared import Tasks
 from trainer.tasks.sources import load_problems
@@ -51,8 +52,10 @@ class Preparer:
         return model.pinned_name, model.hashes(cache)
 
     @patiently()
-    def identify_sources(self, config: Config) -> list[SourceContents]:
-        return contents_of_sources(config, self._capabilities)
+    def identify_sources(self, config: Config) -> tuple[list[SourceContents], str]:
+        """What the sources of tasks stand for, and what the validation set does."""
+        capabilities = self._capabilities
+        return contents_of_sources(config, capabilities), hash_validation(config, capabilities)
 
     @patiently()
     def derive(
@@ -68,8 +71,8 @@ class Preparer:
             load_problems(source, config.seed, self._capabilities, by_owner)
             for source in config.tasks.sources
         ]
-        starting = self._model(config.model)
-        lora = config.lora and plan_lora(config.lora, starting.outline, starting.hub_name)
+        starting = self._model(config.model).with_chat_template(config.chat_template)
+        lora = config.lora and _plan_lora(config.lora, starting)
         chat = starting.chat(began)
         tasks = prepare_tasks(config, sets, chat, starting.context, self._capabilities, pages)
         has_episodes = any(each.has_environment for each in tasks.sources)
@@ -90,6 +93,7 @@ class Preparer:
             lora=lora or UNSET,
             owner_grades=True if tasks.answers and has_episodes else UNSET,
             episode_version=EPISODE_VERSION if has_episodes else UNSET,
+            epochs=_epochs_of(config),
         )
         return recipe, tasks
 
@@ -128,6 +132,11 @@ class Preparer:
         if lora_spec.quantised and not lora_spec.quantised.exists():
             write_int4(lora_spec.base, description, lora_spec.quantised)
 
+    def write_adapter(
+        self, policy: Path, description: Path, lora_spec: LoraSpec, folder: Path
+    ) -> None:
+        export_adapted(policy, description, lora_spec, folder, merged=False)
+
     def write_stand_in(self, lora_spec: LoraSpec, folder: Path) -> None:
         write_stand_in(lora_spec, folder)
 
@@ -143,3 +152,16 @@ class Preparer:
             model = StartingModel(name, self._seed)
             self._models[name] = self._models[model.pinned_name] = model
         return self._models[name]
+
+
+def _plan_lora(config: LoraConfig, starting: StartingModel) -> Lora:
+    if config.adapter:
+        config = replace(config, targets=targets_of(Path(config.adapter), starting.outline))
+    return plan_lora(config, starting.outline, starting.hub_name)
+
+
+def _epochs_of(config: Config) -> Epochs | UnsetType:
+    if config.task_order == "random":
+        return UNSET
+    seed = config.seed if config.task_order == "shuffled" else None
+    return Epochs(config.training.groups_per_step, seed)

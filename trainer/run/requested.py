@@ -15,6 +15,8 @@ from node.model.hub import is_folder, split_revision
 from node.model.precision import TINY_MODEL
 from node.protocol.fields import Digest, encode
 from node.protocol.run import Precision, Run, recipe_of
+from node.runtime.files import hash_file
+from node.runtime.model_files import ADAPTER_WEIGHTS
 from node.transfer.local_model import in_cache
 from trainer.config import Config, PoolConfig, VerificationConfig
 from trainer.run.changes import table_of
@@ -57,7 +59,7 @@ class RequestedRun:
         self._scratch = scratch
         self._cache = cache
         self._models: dict[str, tuple[str, dict[str, Digest]]] = {}
-        self._sources: dict[bytes, list[SourceContents]] = {}
+        self._sources: dict[bytes, tuple[list[SourceContents], str]] = {}
         self._drafts: dict[tuple[str, str], list[Draft]] = {}
 
     def as_meant_for(self, results: Results) -> Config:
@@ -85,7 +87,7 @@ class RequestedRun:
         key = encode(config.tasks)
         if key not in self._sources:
             self._sources[key] = self._preparer.identify_sources(config)
-        return Contents(self.files_of(config.model), self._sources[key])
+        return Contents(self.files_of(config.model) | _adapters_file(config), *self._sources[key])
 
     def origin(self, config: Config, defaults: dict[str, str], began: datetime) -> Origin:
         """The keys that may be many, and bear on nothing, are left at their defaults."""
@@ -125,6 +127,13 @@ class RequestedRun:
             found = self._preparer.identify_model(name, self._cache)
             self._models[name] = self._models[found[0]] = found
         return self._models[name]
+
+
+def _adapters_file(config: Config) -> dict[str, Digest]:
+    """An adapter that a run starts from counts among its model's weights."""
+    if not (config.lora and config.lora.adapter):
+        return {}
+    return {f"start/{ADAPTER_WEIGHTS}": hash_file(Path(config.lora.adapter, ADAPTER_WEIGHTS))}
 
 
 def stored_config(results: Results) -> Config | None:

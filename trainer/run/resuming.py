@@ -5,6 +5,7 @@ has only edited the reward in mid-run, or asks for it with `--resume`. It keeps 
 record still says what is to be done, and otherwise a successor takes over.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 
 from node.errors import UserError
 from node.model.precision import TINY_MODEL
+from node.protocol.epochs import Epochs
 from node.protocol.fields import short
 from node.protocol.run import Recipe, Run, recipe_of
 from node.rewards.capabilities import Capabilities
@@ -54,6 +56,8 @@ class RunOptions:
     fresh: bool = False
     resume: bool = False
     continue_from: str | None = None
+    #: Whether no other machine can join.
+    is_alone: bool = False
 
 
 @dataclass(frozen=True)
@@ -202,6 +206,7 @@ class _Chooser:
         config = self._requested.as_meant_for(results)
         origin = self._requested.origin(config, results.origin.defaults, results.began)
         found, tasks = self._carried_on(results, changes, is_unchanged, config, origin)
+        config, origin = _with_steps(config, origin, tasks)
         step = saved_step(found.database)
         what, notes = f"resuming run {short(results.run.digest)} at step {step}", []
         if found.folder != results.folder:
@@ -234,6 +239,9 @@ class _Chooser:
         """The run itself, with its stored tasks if they still hold, or else its successor."""
         recipe = recipe_of(results.run)
         is_as_recorded = _is_announced_as(results.run.body, config)
+        is_as_recorded &= (
+            not recipe.epochs or recipe.epochs.batch == config.training.groups_per_step
+        )
         is_as_recorded &= not (recipe.has_outdated_graders or recipe.has_outdated_episodes)
         unrecorded = {"training", "reward"} if recipe.is_graded_by_owner else {"training"}
         are_tasks_right = is_as_recorded and all(each.kind in unrecorded for each in changes)
@@ -256,6 +264,7 @@ class _Chooser:
         config, source = self._options.config, self._source
         now = datetime.now()
         draft, origin = self._requested.draft(config, now), self._requested.origin(config, {}, now)
+        config, origin = _with_steps(config, origin, draft.tasks)
         run = _continuing(draft.run, source) if source else draft.run
         last = self._runs[0] if self._runs else None
         why = self._why_not(last) if last else ""
@@ -276,6 +285,18 @@ class _Chooser:
             changes.insert(0, Change("model", "the run to continue from"))
         why = f"this has changed: {as_words(changes)}" if changes else "nothing has changed"
         return f", in the place of {short(last.run.digest)}; {why}"
+
+
+def _with_steps(config: Config, origin: Origin, tasks: Tasks) -> tuple[Config, Origin]:
+    """A run ends after its `steps` or its `epochs`, whichever come first."""
+    if not config.epochs:
+        return config, origin
+    count = sum(each.count for each in tasks.sources)
+    steps = math.ceil(config.epochs * Epochs(config.training.groups_per_step).steps_in_one(count))
+    steps = min(steps, config.steps or steps)
+    return replace(config, steps=steps), replace(
+        origin, settings=origin.settings | {"steps": steps}
+    )
 
 
 def _is_announced_as(run: Run, config: Config) -> bool:

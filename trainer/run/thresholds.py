@@ -16,7 +16,7 @@ from node.model.traits import is_mixture
 from node.proof.calibration import suggest, widest
 from node.proof.thresholds import PROFILES, at_temperature
 from node.protocol.fields import MiB
-from node.protocol.run import recipe_of
+from node.protocol.run import Sampling, recipe_of
 from node.protocol.thresholds import Thresholds
 from node.runtime.child import Child, ChildFailed
 from node.runtime.files import write_atomically
@@ -43,6 +43,11 @@ class _StoredThresholds(msgspec.Struct):
     version: int = 1
 
 
+def has_profile(model: str, sampling: Sampling, device: str) -> bool:
+    """Whether the built-in thresholds were measured on this very case."""
+    return model in PROFILED and device == "cpu" and not sampling.candidates
+
+
 async def find_thresholds(
     config: Config,
     results: Results,
@@ -54,17 +59,23 @@ async def find_thresholds(
 
     `prompts` are some of the run's, if it has any. `device` is the kind that `engine` computes on.
     """
+    sampling = recipe_of(results.run).sampling
+    if not (config.verification.thresholds or has_profile(config.model, sampling, device)):
+        stored = read_or_set_aside(results.folder / _FILE, _StoredThresholds)
+        is_measured = stored and device in stored.devices
+        if not is_measured and (own := await _calibrated(config, results, engine, prompts)):
+            _store(results, stored, own, device)
+    return known_thresholds(config, results)
+
+
+def known_thresholds(config: Config, results: Results) -> Thresholds:
+    """Those that need no further measurement."""
     recipe = recipe_of(results.run)
     found = config.verification.thresholds
-    sampling = recipe.sampling
     if found is None:
-        found = at_temperature(PROFILES[recipe.precision], sampling.temperature)
-        stored = read_or_set_aside(results.folder / _FILE, _StoredThresholds)
-        is_profiled = config.model in PROFILED and device == "cpu"
-        if not is_profiled and not (stored and device in stored.devices):
-            own = await _calibrated(config, results, engine, prompts)
-            stored = _store(results, stored, own, device) if own else stored
-        if stored:  # One machine shows less noise than two between them, so it never narrows them.
+        found = at_temperature(PROFILES[recipe.precision], recipe.sampling.temperature)
+        # One machine shows less noise than two between them, so it never narrows them.
+        if stored := read_or_set_aside(results.folder / _FILE, _StoredThresholds):
             found = widest(found, stored.thresholds)
     settings = parse_json(read_limited(results.description / "config.json", 16 * MiB))
     return replace_field(found, mixture=True) if is_mixture(settings) else found
@@ -88,6 +99,7 @@ async def _calibrated(
             sampling.temperature,
             config.seed,
             tokenizer,
+            sampling.candidates,
         ) as child:
             sample = await asyncio.to_thread(
                 child.remote.sample, prompts, sampling.max_tokens, _SECONDS
@@ -108,10 +120,9 @@ async def _calibrated(
 
 def _store(
     results: Results, earlier: _StoredThresholds | None, own: Thresholds, device: str
-) -> _StoredThresholds:
+) -> None:
     """A run that has moved to another kind of device keeps room for its earlier members."""
     stored = _StoredThresholds(own, (device,))
     if earlier:
         stored = _StoredThresholds(widest(earlier.thresholds, own), (*earlier.devices, device))
     write_atomically(results.folder / _FILE, msgspec.json.format(msgspec.json.encode(stored)))
-    return stored

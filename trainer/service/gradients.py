@@ -130,6 +130,7 @@ class GradientService:
         samples = self._files.write_samples(issued.samples)
         current = [*map(digest_of, tally.weights.current)]
         first = [*map(digest_of, tally.weights.first)]
+        reference = [*map(digest_of, tally.weights.reference)]
         job = GradientJob(
             request=request.digest,
             policy=issued.policy,
@@ -139,10 +140,11 @@ class GradientService:
             checkpoints_activations=self._rules.activation_checkpointing,
             weights=tuple(current),
             first_weights=tuple(first),
+            reference=tuple(reference),
             is_audit=bool(issued.audit),
         )
-        pieces = (*tally.weights.current, *tally.weights.first)
-        weights = dict(zip(current + first, pieces, strict=True))
+        pieces = (*tally.weights.current, *tally.weights.first, *tally.weights.reference)
+        weights = dict(zip(current + first + reference, pieces, strict=True))
         return _HandedOut(issued, self._key.sign(job), samples, weights)
 
     def _read(self, handed: _HandedOut, sums: tuple[float, ...]) -> Gradient:

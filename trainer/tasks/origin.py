@@ -37,6 +37,8 @@ class Contents(msgspec.Struct, frozen=True):
 
     model: dict[str, Digest]
     sources: list[SourceContents]
+    #: Stands for the rows of any validation set.
+    validation: str = ""
 
 
 class Traces(msgspec.Struct, frozen=True):
@@ -80,3 +82,8 @@ def contents_of_sources(config: Config, capabilities: Capabilities) -> list[Sour
         )
 
     return [contents(source) for source in config.tasks.sources]
+
+
+def hash_validation(config: Config, capabilities: Capabilities) -> str:
+    source = config.tasks.validation_source
+    return hash_source(source, config.seed, capabilities) if source else ""

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from node.errors import UserError
 from node.protocol.episodes import Episode
 from node.protocol.fields import Blob, KiB, encode
 from node.protocol.pool import MAX_FILES_SIZE
-from node.protocol.run import OWNER, Source
+from node.protocol.run import OWNER, Sampling, Source
 from node.protocol.tasks import (
     MAX_PROMPT_TOKENS,
     ConformanceSuite,
@@ -31,14 +32,17 @@ from trainer.tasks.environments import env_spec_of
 from trainer.tasks.gold import GoldSample
 from trainer.tasks.grading import who_grades
 from trainer.tasks.prepared import Tasks, answers_beside
-from trainer.tasks.problem import ProblemSet
+from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.prompts import tokenise
 from trainer.tasks.sampling import sampling_for, targets_for
+from trainer.tasks.sources import load_problems
 from trainer.tasks.split import HeldOutSplit
 
 _PAGE_SIZE = 256 * KiB
 _WEIGHT_SCALE = 1 << 30
 _CASES = 8
+# They are all held in memory, and every evaluation generates them.
+_MAX_VALIDATION = 20_000
 # An environment may add this to a prompt, beyond twice the most that it added in its cases.
 _OPENING_TOKENS = 256
 
@@ -82,7 +86,9 @@ def _prepare(
     targets = targets_for(config, sampling, chat)
     sentence = max((len(each.sentence) for each in targets), default=0)
     room = min(context - sampling.max_tokens, MAX_PROMPT_TOKENS)
-    split = HeldOutSplit[_Section](config.tasks.held_out, config.seed, chat.template.is_dated)
+    validation = config.tasks.validation_source
+    count = 0 if validation else config.tasks.held_out
+    split = HeldOutSplit[_Section](count, config.seed, chat.template.is_dated)
     public = defaultdict[_Section, _PageWriter](lambda: _PageWriter(folder))
     private = defaultdict[_Section, _PageWriter](lambda: _PageWriter(answers_beside(folder)))
 
@@ -94,35 +100,26 @@ def _prepare(
             else:
                 public[section].add(task)
 
-    longest = too_long = 0
-    has_code = False
-    golds = GoldSample(config.seed, capabilities)
+    reader = _TaskReader(config, chat, capabilities, by_owner, sampling.turns, sentence, room)
     for number, problems in enumerate(sets):
         if not by_owner:
             _refuse_functions_beside_episodes(config.tasks.sources[number])
-        env = env_spec_of(config.tasks.sources[number], capabilities)
-        for problem, task in tokenise(problems.problems, chat, bool(targets), sampling.turns):
-            length = len(task.prompt) + sentence
-            if length > room:
-                too_long += 1
-                continue
-            longest = max(longest, length)
-            has_code = has_code or problem.grader == "code"
-            golds.offer(problem)
-            if by_owner:
-                task = replace(task, answer=problem.grading_spec(number).as_answer())
-            grader = OWNER if by_owner else problem.grader
-            if episode := task.episode:
-                row = env.as_it_reads(episode.row) if env and by_owner else episode.row
-                task = replace(task, episode=replace(episode, grader=grader, row=row))
-            section = _Section(number, episode.environment if episode else grader)
-            keep(split.offer(section, problem, task))
+        for each in reader.tasks(number, problems):
+            keep(split.offer(*each))
     keep(split.trim())
     if not public:
-        raise UserError(
-            f"no prompt fits beside sampling.max_tokens = {sampling.max_tokens} "
-            f"in the model's context of {context} tokens"
-        )
+        raise UserError(f"no prompt fits {_limit_in_words(config, sampling, context)}")
+    held_out = split.held_out()
+    if validation:
+        problems = load_problems(validation, config.seed, capabilities, by_owner)
+        found = islice(reader.tasks(0, problems), _MAX_VALIDATION + 1)
+        held_out = [(section, task) for section, _, task in found]
+        if not 0 < len(held_out) <= _MAX_VALIDATION:
+            raise UserError(
+                f"tasks.validation must have from 1 to {_MAX_VALIDATION} tasks whose prompts fit "
+                + _limit_in_words(config, sampling, context)
+            )
+    longest = reader.longest
     warnings, openings = _record_suites(config, public, capabilities)
     if openings:
         added = max(len(chat.tokenizer.tokenize(each)) for each in openings)
@@ -136,18 +133,77 @@ def _prepare(
     target = max(targets, key=lambda each: each.tokens, default=None)
     tasks = Tasks(
         sources=_sources(config, public, capabilities),
-        held_out=[(section.grader, task.asking_for(target)) for section, task in split.held_out()],
+        held_out=[(section.grader, task.asking_for(target)) for section, task in held_out],
         sampling=sampling,
         targets=targets,
         longest_prompt=longest,
-        too_long=too_long,
+        too_long=reader.too_long,
         gold_report=[],
         answers=_sources(config, private, capabilities),
-        has_code=has_code,
+        has_code=reader.has_code,
         is_dated=chat.template.is_dated,
     )
     refuse_to_run_code(config, capabilities, tasks)
-    return dataclasses.replace(tasks, gold_report=golds.check() + warnings)
+    return dataclasses.replace(tasks, gold_report=reader.golds.check() + warnings)
+
+
+def _limit_in_words(config: Config, sampling: Sampling, context: int) -> str:
+    most = config.tasks.max_prompt_tokens
+    if most and most < context - sampling.max_tokens:
+        return f"in tasks.max_prompt_tokens = {most}"
+    return (
+        f"beside sampling.max_tokens = {sampling.max_tokens} "
+        f"in the model's context of {context} tokens"
+    )
+
+
+class _TaskReader:
+    """Makes tasks of problems, and notes what it has met.
+
+    A prompt has `room` for so many tokens, of which a length target's `sentence` takes some.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        chat: ChatFormat,
+        capabilities: Capabilities,
+        by_owner: bool,
+        turns: int,
+        sentence: int,
+        room: int,
+    ) -> None:
+        self.longest = self.too_long = 0
+        self.has_code = False
+        self.golds = GoldSample(config.seed, capabilities)
+        self._config = config
+        self._chat = chat
+        self._capabilities = capabilities
+        self._by_owner = by_owner
+        self._turns = turns
+        self._sentence = sentence
+        self._room = min(room, config.tasks.max_prompt_tokens or room)
+
+    def tasks(self, number: int, problems: ProblemSet) -> Iterator[tuple[_Section, Problem, Task]]:
+        """`number` is that of the config's source by whose rules they are graded."""
+        config, by_owner = self._config, self._by_owner
+        env = env_spec_of(config.tasks.sources[number], self._capabilities)
+        is_spliced = bool(config.length.targets)
+        for problem, task in tokenise(problems.problems, self._chat, is_spliced, self._turns):
+            length = len(task.prompt) + self._sentence
+            if length > self._room:
+                self.too_long += 1
+                continue
+            self.longest = max(self.longest, length)
+            self.has_code = self.has_code or problem.grader == "code"
+            self.golds.offer(problem)
+            if by_owner:
+                task = replace(task, answer=problem.grading_spec(number).as_answer())
+            grader = OWNER if by_owner else problem.grader
+            if episode := task.episode:
+                row = env.as_it_reads(episode.row) if env and by_owner else episode.row
+                task = replace(task, episode=replace(episode, grader=grader, row=row))
+            yield _Section(number, episode.environment if episode else grader), problem, task
 
 
 def _record_suites(
@@ -161,6 +217,8 @@ def _record_suites(
     openings: list[str] = []
     for section, writer in writers.items():
         if env := env_spec_of(config.tasks.sources[section.source], capabilities):
+            if env.traits.runs_only_here:
+                continue
             recorded = record_env_suite(env.plugin, writer.first_episodes, env.traits.tools)
             writer.suite = recorded.suite
             warnings += recorded.warnings

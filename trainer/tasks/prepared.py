@@ -37,7 +37,7 @@ class Tasks:
             counts = f"{sum(source.count for source in self.sources)}, graded by the owner"
         lines = [f"tasks to train on: {counts}; held out: {len(self.held_out)}"]
         if self.too_long:
-            lines.append(f"left out {self.too_long} tasks whose prompts are too long for the model")
+            lines.append(f"left out {self.too_long} tasks whose prompts are too long")
         return lines + self.gold_report
 
 

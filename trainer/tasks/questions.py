@@ -42,7 +42,7 @@ def as_messages(value: Any) -> Any:
 def asked(cells: Cells, source: SourceConfig, more: list[str]) -> Problem:
     """A problem with no answer yet. `more` follows the question, unless it is there already."""
     name = prompt_column(cells, source)
-    *history, last = turns_in(cells, name, strips=source.chat is not False)
+    *history, last = turns_in(cells, name, source.chat is not False, bool(source.verbatim))
     opening = ""
     if last.role == "assistant" and history and (name == "prompt" or source.prompt_column):
         opening = last.content
@@ -54,6 +54,11 @@ def asked(cells: Cells, source: SourceConfig, more: list[str]) -> Problem:
         )
     if not last.content.strip():
         raise ValueError(f"the last message of {name!r} is empty")
+    asker = ChatMessage(last.role, "", last.more)
+    if source.verbatim:
+        return styled(
+            Problem(last.content, "", "", opening, history=(*history,), asker=asker), source
+        )
     is_open = name in (*_PROMPTS, *_RARER) and name not in _FINISHED
     has_passage = is_open and first_cell(cells, _PASSAGES) is not None
     before = [prose(cell(cells, each)) for each in _PASSAGES] if has_passage else []
@@ -65,7 +70,6 @@ def asked(cells: Cells, source: SourceConfig, more: list[str]) -> Problem:
     system = prose(first_cell(cells, _SYSTEM))
     if system and not _has_system(history):
         history.insert(0, ChatMessage("system", system))
-    asker = ChatMessage(last.role, "", last.more)
     problem = Problem(
         question, "", "", opening, history=(*history,), asker=asker, options=_options(cells)
     )
@@ -104,7 +108,7 @@ def unused_columns(
 ) -> list[str]:
     """The columns that look like a part of the question, and are not in the prompt."""
     alike = [name for name in _look_alikes(tuple(cells)) if cells[name]]
-    if not alike:
+    if not alike or source.verbatim:
         return []
     whole = "\n".join((*(turn.content for turn in problem.history), problem.question))
     used = {prompt_column(cells, source)}
@@ -121,8 +125,12 @@ def _holds_choices(name: str) -> bool:
     return column_name(name) in ("choices", "options") or is_choice_column(name)
 
 
-def turns_in(cells: Cells, name: str, strips: bool = True) -> list[ChatMessage]:
+def turns_in(
+    cells: Cells, name: str, strips: bool = True, is_verbatim: bool = False
+) -> list[ChatMessage]:
     value = cell(cells, name)
+    if is_verbatim and isinstance(value, str):
+        return [ChatMessage("user", value)]
     is_sharegpt = isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["']from""", value)
     value = decoded(value) if is_sharegpt else as_messages(value)
     if not isinstance(value, list):
@@ -130,10 +138,10 @@ def turns_in(cells: Cells, name: str, strips: bool = True) -> list[ChatMessage]:
         return [ChatMessage("user", value if isinstance(value, str) and not strips else text)]
     if not value or not all(isinstance(m, dict) and first_cell(m, ("role", "from")) for m in value):
         raise ValueError(f"{name!r} must be text, or a list of messages with role and content")
-    return [_turn(message, message is value[-1]) for message in value]
+    return [_turn(message, message is value[-1], is_verbatim) for message in value]
 
 
-def _turn(message: Cells, is_last: bool) -> ChatMessage:
+def _turn(message: Cells, is_last: bool, is_verbatim: bool) -> ChatMessage:
     role = str(first_cell(message, ("role", "from")))
     role = _ROLES.get(role, role)
     content = first_cell(message, ("content", "value")) or ""
@@ -144,7 +152,8 @@ def _turn(message: Cells, is_last: bool) -> ChatMessage:
             raise ValueError("a message has a part that is not text, such as an image")
         content = "".join(part["text"] for part in content)
     # The space at the end of a reply that is begun decides its next token.
-    is_kept = content == "" or (is_last and role == "assistant" and isinstance(content, str))
+    keeps_blanks = is_verbatim or (is_last and role == "assistant")
+    is_kept = content == "" or (keeps_blanks and isinstance(content, str))
     more = {k: v for k, v in message.items() if k not in ("role", "from", "content", "value")}
     text = content if is_kept else text_of(content, "content")
     return ChatMessage(role, text, json.dumps(_without_nulls(more), default=str))

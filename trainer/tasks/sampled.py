@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from node.rewards.inputs import DecodedGroup
+
+if TYPE_CHECKING:
+    from node.proof.rollouts import Group
 
 
 @dataclass(frozen=True)
@@ -13,3 +17,5 @@ class Sampled:
     prompt: str
     group: DecodedGroup
     are_cut_off: Sequence[bool]
+    #: The same as tokens, with no rewards.
+    tokens: "Group"

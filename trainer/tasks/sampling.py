@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from node.environments.chat_codec import continuation
 from node.errors import UserError
-from node.protocol.run import Sampling, Target
+from node.protocol.run import CandidateRule, Sampling, Target
 from trainer.config import Config
 from trainer.tasks.chat.format import ChatFormat
 from trainer.tasks.problem import ProblemSet
@@ -27,6 +27,7 @@ def sampling_for(
     usual = min(max(each.max_tokens for each in sets), context // 2)
     most = config.sampling.max_tokens or usual
     has_episodes = any(each.has_episodes for each in sets)
+    rule = CandidateRule(config.sampling.top_k, config.sampling.top_p, config.sampling.min_p)
     sampling = Sampling(
         config.sampling.group_size,
         most,
@@ -38,6 +39,8 @@ def sampling_for(
         max_turn_tokens=min(most, config.sampling.max_turn_tokens or most)
         if has_episodes
         else UNSET,
+        candidate_rule=UNSET if rule == CandidateRule() else rule,
+        stop_strings=config.sampling.stop or UNSET,
     )
     sampling = chat.applied_to(sampling)
     return replace(sampling, stop=frozenset()) if all(s.ignore_eos for s in sets) else sampling

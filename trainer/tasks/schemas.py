@@ -94,7 +94,11 @@ def _episode(
         # What the environment adds follows at once, as in TRL, so the space at the end matters.
         asked = questions.as_messages(cell(cells, name))
         asked = asked[-1].get("content") if isinstance(asked, list) else asked
-        if isinstance(asked, str) and problem.question.endswith(asked.rstrip()):
+        if (
+            isinstance(asked, str)
+            and not source.verbatim
+            and problem.question.endswith(asked.rstrip())
+        ):
             blanks = asked.removeprefix(asked.rstrip())
             problem = replace(problem, question=problem.question + blanks)
     if is_plugin(problem.grader):  # Only the owner runs those.
@@ -110,7 +114,8 @@ def _problem(
     columns: Sequence[str],
     has_reward: bool = False,
 ) -> Problem:
-    _leave_out_summary(cells, source)
+    if not source.verbatim:
+        _leave_out_summary(cells, source)
     name = questions.prompt_column(cells, source)
     prompt = "\n".join(turn.content for turn in questions.turns_in(cells, name))
     row = _row_for_code(cells, name, columns) if formula.plugins else ""

@@ -9,6 +9,7 @@ from node.engines.interface import Request
 from node.proof.logprobs import pack_logprobs
 from node.proof.rollouts import Completion
 from node.protocol.observations import Observation, interleaved
+from node.protocol.run import Sampling
 from node.protocol.tasks import CHUNK_TOKENS
 
 #: A token, and its log-probability.
@@ -109,6 +110,21 @@ class Branch:
         self.chunks.append(Chunk(self.states))
         self.states = []
         return self.chunks[-1:]
+
+    def up_to_a_stop_string(self, drawn: list[Drawn]) -> list[Drawn]:
+        """Those of some further tokens that it may keep."""
+        if not (rule := self.request.stop_strings):
+            return drawn
+        seen = len(self.tokens)
+        end = rule.end_of(self.tokens + [token for token, _ in drawn], self.turn_start, seen)
+        return drawn[: end - seen] if end else drawn
+
+    def goes_on(self, sampling: Sampling) -> bool:
+        """Whether its turn does, after the token that it has just drawn."""
+        rule, tokens = self.request.stop_strings, self.tokens
+        if sampling.stops_at(tokens[-1]) or not self.tokens_left(sampling.max_tokens):
+            return False
+        return not (rule and rule.end_of(tokens, self.turn_start, seen=len(tokens) - 1))
 
     def tokens_left(self, max_tokens: int) -> int:
         """How many more it may draw before it ends, or its turn does."""

@@ -85,17 +85,18 @@ class CudaDecoder(RowDecoder):
         dtype = cache_type(model.dtype, model.device)
         self._cache = KvSegments(expected, most, dtype, model.device)
         super().__init__(model, self._cache, self._cache)
-        self._temperature = sampling.temperature
+        self._sampling = sampling
         self._stops = _stop_table(sampling, model.config.vocab_size).to(model.device)
         self._graphs = graphs
         self._captured_size = 0
 
-    def run(self, draws: Sequence[Draws]) -> tuple[list[list[Drawn]], torch.Tensor]:
+    def run(self, branches: Sequence[Branch]) -> tuple[list[list[Drawn]], torch.Tensor]:
         """Some more tokens of every row, up to the one that ends it.
 
         With them come the hidden states that they were drawn from, as `[rows, steps, width]`.
         """
         report_progress()  # A graph runs none of the hooks that would.
+        draws = [Draws.of(each, self._sampling) for each in branches]
         steps = min(STEPS_AT_ONCE, max(each.left for each in draws))
         self._cache.reserve({row.added: row.added_length + steps for row in self._rows})
         if self._captured_size != self._cache.size:
@@ -104,9 +105,10 @@ class CudaDecoder(RowDecoder):
         state = self._state(draws)
         results = [self._graphs.run(self._step, state) for _ in range(steps)]
         drawn, hidden = (torch.stack(each, 1)[: len(draws)] for each in zip(*results, strict=True))
+        # Only the host can read a stop string. What a row drew after one is forgotten.
         tokens = [
-            [(int(token), logprob) for token, logprob in own if token != _NO_TOKEN]
-            for own in drawn.tolist()
+            branch.up_to_a_stop_string([(int(t), logprob) for t, logprob in own if t != _NO_TOKEN])
+            for branch, own in zip(branches, drawn.tolist(), strict=True)
         ]
         self._rows = [row.longer(len(own)) for row, own in zip(self._rows, tokens, strict=True)]
         return tokens, hidden
@@ -128,7 +130,7 @@ class CudaDecoder(RowDecoder):
         contexts = Contexts(prompt_start, added_start, prompt_length, position + 1)
         hidden = self._forward(token, position, contexts)
         logits = logits_of(self._model, hidden)
-        new, logprobs = draw_tokens(logits, self._temperature, seed, drawn)
+        new, logprobs = draw_tokens(logits, self._sampling, seed, drawn)
         result = beside_logprobs(torch.where(left > 0, new, _NO_TOKEN), logprobs)
         left.sub_(1).masked_fill_(self._stops[new], 0)
         goes_on = left > 0

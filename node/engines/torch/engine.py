@@ -16,7 +16,7 @@ from node.engines.batch_size import bucket_of, most_samples
 from node.engines.interface import Engine, Request, Turn
 from node.engines.threads import leave_busy_cores_alone
 from node.engines.torch.branches import Branch, Drawn, beside_logprobs
-from node.engines.torch.cuda import CudaDecoder, Draws, decodes_on_cuda
+from node.engines.torch.cuda import CudaDecoder, decodes_on_cuda
 from node.engines.torch.cuda_graphs import StepGraphs
 from node.engines.torch.decoder import Decoder
 from node.engines.torch.library import LibraryDecoder
@@ -121,10 +121,9 @@ class TorchEngine(Engine):
     def _run_ahead(self, decoder: CudaDecoder) -> None:
         """Several tokens of each running branch, which this decoder draws by itself."""
         branches = self._running_branches()
-        draws = [Draws.of(each, self._sampling) for each in branches]
         try:
             decoder.follow([row for _, row in self._running])
-            drawn, hidden = decoder.run(draws)
+            drawn, hidden = decoder.run(branches)
             states = _on_host(hidden)
         except (RuntimeError, MemoryError) as error:
             return self._survive(error, branches)
@@ -160,7 +159,7 @@ class TorchEngine(Engine):
         sampling = self._sampling
         pausing = []
         for branch, row in rows:
-            if branch.tokens_left(sampling.max_tokens) and not sampling.stops_at(branch.tokens[-1]):
+            if branch.goes_on(sampling):
                 self._running.append((branch, row))
             elif branch.request.turn_tokens:
                 pausing.append((branch, row))
@@ -279,7 +278,7 @@ class TorchEngine(Engine):
             draws += draws[:1] * (len(hidden) - count)
         rows, seeds, positions = send(draws, hidden.device).T
         logits = logits_of(self.model, hidden)
-        drawn = draw_tokens(logits, self._sampling.temperature, seeds, positions, rows)
+        drawn = draw_tokens(logits, self._sampling, seeds, positions, rows)
         return [
             (int(token), logprob) for token, logprob in beside_logprobs(*drawn).tolist()[:count]
         ]

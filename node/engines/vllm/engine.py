@@ -147,8 +147,10 @@ class VllmEngine(Engine):
         with self._stepping():
             outputs = self.llm.llm_engine.step() if self._running else []
             for output in outputs:
+                reply = self._whole_reply(output)
+                if reply is None:
+                    continue
                 generation = self._running.pop(output.request_id)
-                reply = tuple(output.outputs[0].token_ids)
                 generation.tokens += reply
                 if generation.request.turn_tokens:
                     room = self._sampling.max_tokens - len(generation.sequence())
@@ -205,7 +207,9 @@ class VllmEngine(Engine):
                 ignore_eos=True,
                 detokenize=False,
                 skip_clone=True,
-                output_kind=RequestOutputKind.FINAL_ONLY,
+                output_kind=RequestOutputKind.CUMULATIVE
+                if each.request.stop_strings
+                else RequestOutputKind.FINAL_ONLY,
             )
             key = str(next(self._names))
             prompt = [*each.request.prompt, *sequence]
@@ -216,7 +220,18 @@ class VllmEngine(Engine):
             seed = each.request.seeds[each.sample]
             given = len(prompt) - len(each.tokens)
             samples[each.name] = SeededSequence(each.number, seed, given, each.request.is_trusted)
-        self.llm.collective_rpc("intellect_add", args=(samples, sampling.temperature, earlier))
+        self.llm.collective_rpc("intellect_add", args=(samples, sampling, earlier))
+
+    def _whole_reply(self, output: Any) -> tuple[int, ...] | None:
+        """None while its turn goes on. With stop strings, vLLM shows each token as it comes."""
+        generation, tokens = self._running[output.request_id], output.outputs[0].token_ids
+        if output.finished:
+            return tuple(tokens)
+        assert generation.request.stop_strings
+        if not generation.request.stop_strings.end_of(tokens, seen=len(tokens) - 1):
+            return None
+        self.llm.llm_engine.abort_request([generation.name], internal=True)
+        return tuple(tokens)
 
     def _end(self, generation: _Generation) -> None:
         generation.has_ended = True

@@ -14,10 +14,11 @@ import torch
 from node.proof.logprobs import pack_logprobs
 from node.proof.recorder import Recorder
 from node.proof.sampling import draw_tokens
+from node.protocol.run import Sampling
 
 _LOGITS_AT_ONCE = 1 << 24
-#: The bytes that the draws take, which the engine does not know of: four copies in fp32.
-DRAW_MEMORY = 16 * _LOGITS_AT_ONCE
+#: The bytes that the draws take, which the engine does not know of: six copies in fp32.
+DRAW_MEMORY = 24 * _LOGITS_AT_ONCE
 
 #: A sample's name and its tokens so far, the prompt's included. None if the logits are not used.
 Row = tuple[str, int] | None
@@ -44,13 +45,12 @@ class SeededLogitsProcessor:
 
     def __init__(self, proves: bool = True) -> None:
         self._samples: dict[str, SeededSequence] = {}
-        self._temperature = 0.0
         self._recorder = Recorder() if proves else None
         #: By a trusted sample's number and position: a step's log-probabilities, and which is its.
         self._logprobs: defaultdict[int, dict[int, tuple[torch.Tensor, int]]] = defaultdict(dict)
 
     def add(
-        self, samples: Mapping[str, SeededSequence], temperature: float, earlier: Sequence[str] = ()
+        self, samples: Mapping[str, SeededSequence], sampling: Sampling, earlier: Sequence[str] = ()
     ) -> None:
         """Takes these samples in hand.
 
@@ -59,7 +59,7 @@ class SeededLogitsProcessor:
         for name in earlier:
             del self._samples[name]
         self._samples |= samples
-        self._temperature = temperature
+        self._sampling = sampling
 
     def finish(self, lengths: Mapping[str, int]) -> list[tuple[list[bytes], bytes]]:
         """The proofs and the log-probabilities of these samples, given how long they came to be.
@@ -92,7 +92,7 @@ class SeededLogitsProcessor:
         if self._recorder and proved:
             self._recorder.add(proved, hidden[indices[: len(proved)]])
         parts = [
-            draw_tokens(logits[indices[part]], self._temperature, seeds[part], positions[part])
+            draw_tokens(logits[indices[part]], self._sampling, seeds[part], positions[part])
             for part in _slices(len(draws), logits.shape[1])
         ]
         tokens, logprobs = map(torch.cat, zip(*parts, strict=True))

@@ -9,6 +9,7 @@ import torch
 from node.engines.vllm.logits import Row, SeededLogitsProcessor, SeededSequence
 from node.model.devices import ExactPowers, pin_numerics
 from node.model.weights import base_tensors
+from node.protocol.run import Sampling
 from node.runtime.watchdog import report_progress
 
 #: The rows of the logits that are being computed.
@@ -43,9 +44,9 @@ class Extension:
         model.compute_logits = compute_logits
 
     def intellect_add(
-        self, samples: dict[str, SeededSequence], temperature: float, earlier: list[str]
+        self, samples: dict[str, SeededSequence], sampling: Sampling, earlier: list[str]
     ) -> None:
-        self._intellect_processor.add(samples, temperature, earlier)
+        self._intellect_processor.add(samples, sampling, earlier)
 
     def intellect_finish(self, lengths: dict[str, int]) -> list[tuple[list[bytes], bytes]]:
         return self._intellect_processor.finish(lengths)

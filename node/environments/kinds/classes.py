@@ -1,4 +1,6 @@
-"""A user's class: `reset`, and then either `step` or, as in TRL, public methods that are tools."""
+"""A user's own environment. It is a class with `reset`, and then either `step` or, as in TRL,
+public methods that are tools. Or it is a list of functions, as TRL's `tools`.
+"""
 
 import inspect
 import json
@@ -15,6 +17,47 @@ from node.rewards.plugins import Plugin
 from node.rewards.scores import as_score
 
 _NO_TOOLS = ("reset", "get_reward")
+
+
+def factory_of(plugin: Plugin, options: Row) -> EnvFactory:
+    loaded = plugin.load(may_be_list=True)
+    return ToolList(plugin, loaded) if isinstance(loaded, list) else ClassFactory(plugin, options)
+
+
+class ToolList(EnvFactory, Env):
+    """Functions that the model may call. They have no state of an episode's, and give no reward.
+
+    One that stands for a function in a Python caller's process has that one's `json_schema`.
+    """
+
+    has_reward = False
+    speaks = False
+    columns = frozenset()
+
+    def __init__(self, plugin: Plugin, functions: Sequence[Callable[..., Any]]) -> None:
+        self._plugin = plugin
+        self._tools = {each.__name__: each for each in functions}
+        self.runs_only_here = any(hasattr(each, "json_schema") for each in functions)
+
+    def new_env(self) -> Env:
+        return self
+
+    def code(self) -> Sequence[Plugin]:
+        return (self._plugin,)
+
+    def tools(self) -> list[Row]:
+        return [
+            getattr(each, "json_schema", None) or _schema_of(each) for each in self._tools.values()
+        ]
+
+    def begin(self, seed: int, row: Row) -> str:
+        return ""
+
+    def answer(self, reply: ModelReply) -> EnvResponse | None:
+        return call_tools(self._tools, reply.calls) if reply.calls else None
+
+    def reward(self) -> float:
+        return 0.0
 
 
 class ClassFactory(EnvFactory):
@@ -45,10 +88,8 @@ class ClassFactory(EnvFactory):
     def tools(self) -> list[Row]:
         if not self._tools:
             return []
-        from transformers.utils.chat_template_utils import get_json_schema
-
         instance = self._factory(**self._options)
-        return [get_json_schema(getattr(instance, name)) for name in self._tools]
+        return [_schema_of(getattr(instance, name)) for name in self._tools]
 
 
 class ClassEnv(Env):
@@ -92,6 +133,12 @@ class ClassEnv(Env):
             if room > 0:
                 kept[name] = json.loads(texts[name])
         return kept
+
+
+def _schema_of(function: Callable[..., Any]) -> Row:
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    return get_json_schema(function)
 
 
 def _parameters_of(reset: Callable[..., Any]) -> frozenset[str] | None:

@@ -16,11 +16,11 @@ from node.proof.checks import check_form
 from node.proof.logprobs import unpack_logprobs
 from node.proof.rollouts import Group
 from node.proof.thresholds import PROFILES, judge
-from node.protocol.run import Sampling
+from node.protocol.run import CandidateRule, Sampling
 from node.protocol.tasks import Assignment, Task
 from node.runtime.child import Child
 from tests.support import cramped_vllm
-from tests.support.devices import as_assigned
+from tests.support.devices import as_assigned, as_letters, with_stop_strings
 from tests.support.episodes import assert_plain_episodes, respond
 from tests.support.in_process import child_in_process
 from tests.support.lora import Adapted
@@ -80,8 +80,10 @@ def judgements(folder, results, sampling=SAMPLING, precision="fp32"):
         (Assignment(0, 0, Task(r.prompt, ""), "", r.seeds), Group(0, r.prompt, tuple(done), ()))
         for r, done in zip(REQUESTS, results, strict=True)
     ]
-    assert [check_form(work, group, sampling, str) for work, group in assigned] == [None] * 3
-    measured = measure(build_model(folder, precision), assigned, sampling.temperature)
+    assert [check_form(work, group, sampling, as_letters) for work, group in assigned] == [None] * 3
+    measured = measure(
+        build_model(folder, precision), assigned, sampling.temperature, (), sampling.candidates
+    )
     return {
         judge(each.statistics, group.token_count, PROFILES[precision]).judgement
         for each, (_, group) in zip(measured, assigned, strict=True)
@@ -152,12 +154,22 @@ def tokens(results):
         {"stop": frozenset(), "max_tokens": 33},
         {"stop_unless": frozenset(range(250))},
         {"max_tokens": 1},
+        {"candidate_rule": CandidateRule(20, 0.8, 0.05), "temperature": 0.7},
+        {"stop_strings": ("ab", "cde")},
     ],
 )
 def test_a_validator_accepts_what_the_engine_makes(rig, change):
     sampling = replace(SAMPLING, **change)
-    results = rig.engine.generate(REQUESTS, sampling)
+    results = rig.engine.generate(with_stop_strings(REQUESTS, sampling), sampling)
     assert judgements(rig.first, results, sampling) == {"accepted"}
+
+
+@pytest.mark.parametrize(
+    "rule", [CandidateRule(top_k=20), CandidateRule(top_p=0.9), CandidateRule(min_p=0.1)]
+)
+def test_a_worker_that_ignores_the_candidates_is_caught(rig, rule):
+    results = rig.engine.generate(REQUESTS, SAMPLING)
+    assert judgements(rig.first, results, replace(SAMPLING, candidate_rule=rule)) == {"fraud"}
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(rig):
@@ -191,6 +203,14 @@ def test_episodes_are_drawn_and_proved_as_one_sequence(rig):
     results = rig.engine.generate(EPISODES, SAMPLING, respond)
     assert_plain_episodes(rig.first, EPISODES, results, SAMPLING)
     assert max(len(each.observations) for group in results for each in group) >= 3
+
+
+def test_a_stop_string_ends_a_turn_and_the_episode_goes_on(rig):
+    sampling = replace(SAMPLING, stop_strings=("ab", "c"))
+    requests = with_stop_strings(EPISODES, sampling)
+    assert_plain_episodes(
+        rig.first, requests, rig.engine.generate(requests, sampling, respond), sampling
+    )
 
 
 def test_a_sample_that_waits_for_its_observation_holds_up_no_other(rig):

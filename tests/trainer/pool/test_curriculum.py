@@ -15,7 +15,8 @@ INVITE = Invite("0" * 64, "0" * 64, ("number",), False)
 
 def drawn(downweighted, count=6000):
     return Counter(
-        Draw("0" * 64, INVITE, 0, n).task(SOURCES, downweighted)[1] for n in range(count)
+        Draw("0" * 64, INVITE, 0, n).task(replace(RECIPE, sources=SOURCES), downweighted)[1]
+        for n in range(count)
     )
 
 
@@ -39,7 +40,9 @@ def test_a_task_rests_from_a_group_without_signal_until_one_with():
     curriculum.published(f"{0:064}", first := curriculum.now())
     invite, last = bench.member(worker).invite, {}
     for slot in range(30):
-        last[Draw(bench.run.digest, invite, 0, slot).task(SOURCES, first)[1]] = slot % 3 == 0
+        last[
+            Draw(bench.run.digest, invite, 0, slot).task(replace(RECIPE, sources=SOURCES), first)[1]
+        ] = slot % 3 == 0
         bench.submit(worker, 0, slot, SIGNAL if slot % 3 == 0 else NONE)
         bench.judge()
     downweighted = {number for number in range(10) if curriculum.now().has(0, number)}

@@ -97,3 +97,17 @@ def test_nothing_is_handed_out_while_the_run_is_paused():
     bench = Bench()
     bench.commands.is_paused = True
     assert (bench.ask(bench.join()), bench.open()) == ([None], {})
+
+
+def test_a_lone_worker_is_never_asked_for_what_it_has_in_hand():
+    bench = Bench(groups_per_step=8, async_level=0)
+    worker = bench.join()
+    (probe,) = bench.ask(worker)
+    bench.scheduler._speeds.note(worker.public, 6, 1)
+    bench.batches.group_tokens = 6
+    (rest,) = bench.ask(worker, made={0: probe.slots.stop})
+    assert rest.slots.stop == 8
+    bench.fill(worker, probe)
+    bench.judge()
+    bench.wait(1000)
+    assert bench.ask(worker, made={0: 8}) == [None]

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import constants
 from peft import PeftConfig
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from node.errors import UserError
 from node.model import precision
@@ -124,6 +125,11 @@ CHANGES = {
     "length.overlong_penalty": {"length": {"overlong_penalty": 1}},
     "lora.rank": {"lora": {"rank": 2}},
     "sampling.temperature": {"sampling": {"temperature": 0.5}},
+    "sampling.top_k": {"sampling": {"top_k": 5}},
+    "sampling.stop": {"sampling": {"stop": ["."]}},
+    "chat_template": {"chat_template": "Q: {{ messages[-1].content }}"},
+    "tasks.order": {"keys": {"order": "given"}},
+    "the tasks": {"keys": {"validation": "tasks.jsonl"}},
     "length.targets": {"length": {"targets": [4], "sentence": "{target}"}},
     "verification.eos_floor": {"verification": {"eos_floor": 0.1}},
 }
@@ -312,3 +318,25 @@ def test_a_template_that_prints_the_date_keeps_the_day_on_which_the_run_began(ow
     places = [[json.loads(t.answer)["place"] for _, t in e.tasks.held_out] for e in (first, fresh)]
     assert places[0] == places[1]
     assert fresh.tasks.held_out[0][1].prompt != first.tasks.held_out[0][1].prompt
+
+
+def test_epochs_give_the_steps_and_more_of_them_go_on_with_the_run(owner):
+    changes = {"steps": 0, "training": {"groups_per_step": 3}}
+    first, longer = (owner.open(epochs=each, **changes) for each in (1.5, 4))
+    assert (first.config.steps, longer.config.steps) == (3, 8)  # 8 tasks fill 2 steps.
+    assert first.results.run == longer.results.run
+    assert owner.open(epochs=4, **changes | {"steps": 5}).config.steps == 5
+
+
+def test_a_validation_set_and_a_longest_prompt_and_a_template_shape_the_tasks(owner):
+    rows = [{"question": "9" * length, "answer": 1} for length in (1, 2, 3, 30)]
+    (owner.folder / "mine.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    template = "Q{{ messages[-1].content }}A"
+    keys = {"validation": "mine.jsonl", "max_prompt_tokens": 20}
+    opened = owner.open(keys=keys, chat_template=template)
+    tasks, tokenizer = opened.tasks, AutoTokenizer.from_pretrained(opened.results.description)
+    assert (sum(each.count for each in tasks.sources), tasks.too_long) == (len(ROWS), 1)
+    assert [tokenizer.decode(task.prompt) for _, task in tasks.held_out] == ["Q9A", "Q99A", "Q999A"]
+    assert tokenizer.chat_template == template
+    with pytest.raises(UserError, match=r"no prompt fits in tasks\.max_prompt_tokens = 1"):
+        owner.open(keys={"max_prompt_tokens": 1})

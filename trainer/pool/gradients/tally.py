@@ -17,6 +17,7 @@ class Weights:
 
     current: Sequence[bytes] = ()
     first: Sequence[bytes] = ()
+    reference: Sequence[bytes] = ()
 
 
 class Tally:

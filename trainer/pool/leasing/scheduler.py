@@ -6,7 +6,7 @@ gets what `trainer.pool.leasing.pacing` plans for it, and any other a small prob
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.pool.batches import Batches
 from trainer.pool.jobs import Jobs, PendingGroups
@@ -227,12 +227,16 @@ class LeaseScheduler:
                 self._leases.keep(key, lambda _: False)
 
     def _in_flight(self) -> list[InFlight]:
-        return [
-            self._as_in_flight(key, lease)
-            for key, leases in self._leases.by_key.items()
-            for lease in leases
-            if lease.due is not None
-        ]
+        """A worker cannot overtake itself, so with only one, even a late lease or a probe counts."""
+        is_alone = len({*self._requests.open(), *self._leases.by_key}) == 1
+        found = []
+        for key, leases in self._leases.by_key.items():
+            for lease in leases:
+                if is_alone:
+                    found.append(replace(self._as_in_flight(key, lease), at=self._clock()))
+                elif lease.due is not None:
+                    found.append(self._as_in_flight(key, lease))
+        return found
 
     def _as_in_flight(self, key: str, lease: IssuedLease) -> InFlight:
         groups = self._leases.unfilled(key, lease) * max(self._batches.signal_share, LEAST_SIGNAL)

@@ -5,6 +5,7 @@ from node.engines.vllm.logits import SeededLogitsProcessor, SeededSequence
 from node.model.devices import best_device
 from node.proof.sampling import Distributions
 from node.proof.toploc import build_proofs
+from node.protocol.run import Sampling
 
 
 def test_only_the_rows_of_samples_in_hand_are_drawn_for_and_proved():
@@ -15,7 +16,8 @@ def test_only_the_rows_of_samples_in_hand_are_drawn_for_and_proved():
     processor = SeededLogitsProcessor()
     processed = logits.clone()
     processor.add(
-        {"early": SeededSequence(0, 11, 5), "late": SeededSequence(1, (1 << 63) - 1, 9)}, 0.7
+        {"early": SeededSequence(0, 11, 5), "late": SeededSequence(1, (1 << 63) - 1, 9)},
+        Sampling(1, 40, 0.7),
     )
     for step in range(40):
         late = ("late", 9 + step - 10) if step >= 10 else None
@@ -36,7 +38,7 @@ def test_a_step_does_not_wait_for_the_gpu():
     hidden = torch.randn(2, 16, device="cuda")
     logits = torch.randn(2, 600, device="cuda")
     processor = SeededLogitsProcessor()
-    processor.add({"only": SeededSequence(0, 11, 5)}, 1.0)
+    processor.add({"only": SeededSequence(0, 11, 5)}, Sampling(1, 1, 1.0))
     torch.cuda.set_sync_debug_mode("error")
     try:
         processor.step([None, ("only", 5)], hidden, logits)
