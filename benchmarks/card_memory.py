@@ -23,8 +23,8 @@ from tokenizers import Tokenizer, models
 
 from node.compute.launch import start_compute
 from node.engines.interface import Request
-from node.engines.torch.engine import TorchEngine
 from node.engines.replay import measure
+from node.engines.torch.engine import TorchEngine
 from node.model.loading import empty_model
 from node.model.lora import plan_lora
 from node.model.memory.estimate import DeviceEstimate

@@ -227,7 +227,7 @@ class LeaseScheduler:
                 self._leases.keep(key, lambda _: False)
 
     def _in_flight(self) -> list[InFlight]:
-        """A worker cannot overtake itself, so with only one, even a late lease or a probe counts."""
+        """A worker cannot overtake itself, so a lone one's late leases and probes count too."""
         is_alone = len({*self._requests.open(), *self._leases.by_key}) == 1
         found = []
         for key, leases in self._leases.by_key.items():
