@@ -77,8 +77,8 @@ class History:
                     return self._of_steps(recent) | self.moment(event["step"])
             case "evaluation" if "samples" in event:
                 step = event["step"]
-                is_wanted = clock.every("eval") if step else args.eval_on_start
-                if is_wanted:
+                is_of_the_start = not self.steps or step < self.steps[0]["step"]
+                if args.eval_on_start if is_of_the_start else clock.every("eval"):
                     return prefixed(as_trls(event["samples"]), "eval") | self.moment(step)
         return None
 

@@ -47,10 +47,10 @@ class Generator:
         # A grader mostly waits for another process, so the engine decodes meanwhile.
         self._grading_thread = ThreadPoolExecutor(1)
         self._grading: dict[int, Future[Group]] = {}
-        # The time spent decoding, and the tokens and that time as of the last group that ended.
+        # Since the engine was last idle.
         self._seconds = 0.0
         self._tokens = 0
-        self._seconds_for_tokens = 0.0
+        self._best_speed = 0.0
 
     def load(self, folder: Path, is_greedy: bool = False) -> int:
         """Gives up whatever is in hand. Returns how many groups keep the engine busy."""
@@ -75,6 +75,9 @@ class Generator:
         """
         if self._driver is None:
             return None
+        if not self._decoding:
+            self._seconds = 0.0
+            self._tokens = 0
         for lease in entering:
             for ticket, each in lease.items():
                 self._driver.add(ticket, each)
@@ -89,15 +92,19 @@ class Generator:
                     self._rewarded, assignment, group
                 )
                 self._tokens += group.token_count
-                self._seconds_for_tokens = self._seconds + time.monotonic() - began
+                seconds = self._seconds + time.monotonic() - began
+                self._best_speed = max(self._best_speed, self._tokens / seconds)
         self._seconds += time.monotonic() - began
         wait(self._grading.values(), max(0.0, deadline - time.monotonic()))
         graded = [ticket for ticket, grading in self._grading.items() if grading.done()]
         return {ticket: self._grading.pop(ticket).result() for ticket in graded}
 
     def speed(self) -> float:
-        """In tokens a second, without the time that other jobs have had. At first it is 0."""
-        return self._tokens / self._seconds_for_tokens if self._tokens else 0.0
+        """The most tokens a second that it has made since any time when it was idle, or else 0.
+
+        A mean would be too low for a machine alone: in a swarm, its batches are seldom full.
+        """
+        return self._best_speed
 
     def is_decoding(self) -> bool:
         """False while all that is in hand waits for environments or graders."""

@@ -3,7 +3,6 @@
 A daemon or a command gives the first two to `Child`, so only the child calls them.
 """
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +24,6 @@ class ModelProcess:
     compute: Compute
 
     def __init__(self, capabilities: Capabilities, seed: int) -> None:
-        # Without huge pages, a tenth of a CPU's step goes to faults on its fresh activations.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from trainer.learner.rank0 import Rank0
         from trainer.run.preparer import Preparer
 

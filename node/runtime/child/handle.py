@@ -19,6 +19,8 @@ Arguments = TypeVarTuple("Arguments")
 ENVIRONMENT = {
     # Threads that spin while they wait are ten times slower once another program takes a core.
     "OMP_WAIT_POLICY": "PASSIVE",
+    # Without huge pages, a tenth of a CPU's gradient goes to faults on its fresh activations.
+    "THP_MEM_ALLOC_ENABLE": "1",
     # Libraries would otherwise draw progress bars over our output, or phone home.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

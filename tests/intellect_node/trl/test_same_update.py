@@ -9,9 +9,10 @@ import intellect_node
 from tests.support.beside_trl import replaying, run_script, update_in
 
 TIMES = ("time", "per_second", "flos")
+TRUNCATION = ("clipped_ratio", "terminated_length")
 
 
-def assert_alike(ours, theirs):
+def assert_alike(ours, theirs, but=TIMES):
     ours.save_model("ours")
     theirs.save_model("theirs")
     found, expected = (update_in(Path(each), theirs) for each in ("ours", "theirs"))
@@ -21,7 +22,9 @@ def assert_alike(ours, theirs):
         if "eval_reward" in other:  # Each has drawn its own.
             assert own.keys() >= {n for n in other if n.startswith(("eval_reward", "eval_compl"))}
         else:
-            wanted = {n: v for n, v in other.items() if not any(each in n for each in TIMES)}
+            wanted = {n: v for n, v in other.items() if not any(each in n for each in but)}
+            # TRL's has been given only the rows that were drawn.
+            wanted["epoch"] *= len(theirs.train_dataset) / len(ours.train_dataset)
             # Over an update's passes, TRL takes a mean of means, and we one of all their tokens.
             for name in {"entropy", "kl"} & wanted.keys():
                 assert own[name] == pytest.approx(wanted.pop(name), rel=0.3, abs=1e-6)
@@ -39,7 +42,8 @@ def assert_alike(ours, theirs):
 def test_an_example_with_either_import(script, model, tmp_path):
     ours = run_script(script, model, intellect_node.GRPOTrainer, tmp_path)["trainer"]
     theirs = run_script(script, model, replaying(ours.result), tmp_path)["trainer"]
-    assert_alike(ours, theirs)
+    # Only we count a call that has no room for its result as truncated.
+    assert_alike(ours, theirs, TIMES + (TRUNCATION if script == "tools.py" else ()))
     assert script != "tools.py" or any(
         each.get("tools/call_frequency") for each in ours.state.log_history
     )

@@ -120,7 +120,7 @@ def test_prose_is_no_call(staged, name):
     reply = 'Write f(a), print(b=1) or {"name": "x"}.\n'
     assert read_reply(reply, staged[name][1].episode).as_message() == {
         "role": "assistant",
-        "content": reply,
+        "content": reply.strip(),  # As TRL's reward functions get it where there are tools.
     }
 
 

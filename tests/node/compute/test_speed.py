@@ -1,0 +1,24 @@
+"""The speed by which an owner estimates what it would take alone."""
+
+from itertools import count
+from types import SimpleNamespace
+
+from node.compute import generator as module
+from node.compute.launch import start_compute
+
+
+def test_a_small_batch_does_not_lower_the_speed_of_a_full_one(tiny, monkeypatch):
+    """As on a GPU, a turn takes as long with few samples as with many."""
+    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=count(step=0.01).__next__))
+    generator = start_compute(tiny.recipe).generator
+    generator.load(tiny.folder)
+
+    def speed_after(groups):
+        ended = generator.advance([dict.fromkeys(range(groups), tiny.assignments()[0])])
+        while len(ended) < groups:
+            ended |= generator.advance([])
+        return generator.speed()
+
+    assert generator.speed() == 0
+    small, full, later = speed_after(1), speed_after(4), speed_after(1)
+    assert 0 < 2 * small < full == later
