@@ -7,7 +7,7 @@ SmolLM2-135M-Instruct in fp32, with an adapter of rank 8. A step has 16 groups o
 tokens, with no KL term and no activation checkpointing. The owner's device generates too. The
 friend is certified in one run, and in the other its groups are checked.
 
-Public logs give generating 57% to 93% of a step on a GPU. On a CPU it is only 35 to 40%, unless
+Public logs give generating 57% to 93% of a step on a GPU. On a CPU it is about a third, unless
 groups are filtered. So in every second group, all answers score the same. `--signal 1` shows the
 other case, in which a friend that only generates has little to take over.
 
