@@ -33,9 +33,8 @@ def with_named_files(table: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def _template_in(path: Path) -> str:
     data = read_limited(path, _MAX_TEMPLATE_SIZE)
-    encoding = "utf-16" if json.detect_encoding(data) == "utf-16" else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise UserError(f"cannot read {path}: save it as UTF-8") from error
 
