@@ -20,21 +20,24 @@ def stored_owner(path: Path, run_id: str) -> str | None:
 class Heads:
     """The newest head of a run, and a way to wait for the next.
 
-    `path` keeps the last one, so that no peer can replay an older head after a restart.
+    A `path` keeps the last one, so that no peer can replay an older head after a restart.
     `is_listed` says that the run was found in the DHT, which counts until a head says otherwise.
     """
 
-    def __init__(self, run: Signed[Run] | RunId, path: Path, is_listed: bool = False) -> None:
+    def __init__(
+        self, run: Signed[Run] | RunId, path: Path | None = None, is_listed: bool = False
+    ) -> None:
         self.signed: Signed[Head] | None = None
         self.changes = Condition()
         self.is_public = is_listed
         self._run = run
         self._path = path
         self._floor = 0
-        with suppress(OSError, Refused):
-            stored = self.open(path.read_bytes()).body
-            self._floor = stored.sequence
-            self.is_public = is_listed and stored.public
+        if path:
+            with suppress(OSError, Refused):
+                stored = self.open(path.read_bytes()).body
+                self._floor = stored.sequence
+                self.is_public = is_listed and stored.public
 
     @property
     def current(self) -> Head:
@@ -70,7 +73,7 @@ class Heads:
         if head.body.sequence <= self.sequence or head.body.sequence < self._floor:
             return False
         is_another = not self.signed or self.current.newest != head.body.newest
-        if is_another or self.is_public != head.body.public:
+        if self._path and (is_another or self.is_public != head.body.public):
             with suppress(OSError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(self._path, head.raw, durable=False)

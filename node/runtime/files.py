@@ -1,5 +1,6 @@
 """Files and lines that are either whole or absent."""
 
+import errno
 import hashlib
 import mmap
 import os
@@ -40,6 +41,8 @@ def writing_atomically(
     With `durable=False` the file survives a killed process but perhaps not a power cut, which
     suits whatever is checked against its hash on reading, or is rewritten every second.
     """
+    if path.exists() and not (path.is_file() or path.is_dir()):  # Root could replace /dev/null.
+        raise OSError(errno.EINVAL, "it is a device, a pipe or a socket, and not a file", str(path))
     if durable:  # The others are in a home, which is cleared when it is opened.
         clear_leftovers(path.parent)
     descriptor, scratch = scratch_file(path.parent)

@@ -1,11 +1,9 @@
 """One machine of the virtual swarm: the real `Download` and `PieceServer`, on a simulated line."""
 
 import asyncio
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from node.errors import Busy, Refused, Unavailable
 from node.net.blocklist import Blocklist
@@ -70,7 +68,7 @@ class VirtualHost:
         self._peers.own_reach = spec.reach
         self._store = HollowStore(update, is_whole=spec.key == ORIGIN)
         self.server = PieceServer(
-            Heads(RunId(NO_RUN, ORIGIN), Path(os.devnull)),
+            Heads(RunId(NO_RUN, ORIGIN)),
             LyingStore(update) if spec.lies else self._store,
             Catalog([update.manifest]),
             self._peers,

@@ -2,10 +2,8 @@
 
 import asyncio
 import itertools
-import os
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from node.errors import UserError
@@ -73,7 +71,7 @@ class VirtualMachine:
         )
         if spec.behaviour == "friend":
             self.line.to_owner, self.line.from_owner = world.to_owner, world.from_owner
-        self.heads = Heads(world.run, Path(os.devnull), is_listed=True)
+        self.heads = Heads(world.run, is_listed=True)
         self._spec = spec
         self._world = world
         self._next_sequence = itertools.count().__next__

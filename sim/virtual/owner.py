@@ -5,7 +5,6 @@ Its learner is a rate, and its policies are only names.
 
 import asyncio
 import itertools
-import os
 import random
 import sqlite3
 from collections.abc import Callable, Collection, Sequence
@@ -112,7 +111,7 @@ class VirtualTrainer:
         self._key = RunKey(home.key, home.run.digest)
         self._unwritten: list[Move] = []
         self.database = home.database = _MemoryDatabase(home.database, self._note_written)
-        self.heads = Heads(home.run, Path(os.devnull), is_listed=True)
+        self.heads = Heads(home.run, is_listed=True)
         self._policies = _Policies(plan, home, self, rng)
         self.pipeline = pipeline = Pipeline(
             plan.config, home.run, home.key.seed, home.certified, loop_time, rng.random, home.own
@@ -239,7 +238,7 @@ class _Policies:
         return home.chain[-_KEPT_POLICIES:]
 
     async def folder_for(self, step: int) -> Path:
-        return Path(os.devnull)
+        return Path(f"policy-{step}")  # Nothing is written.
 
     async def publish(self, step: int) -> tuple[Policy, int]:
         await asyncio.sleep(self._seconds)

@@ -6,11 +6,9 @@ Only the time that a device takes is made up, so that every run goes the same wa
 import asyncio
 import copy
 import itertools
-import os
 import random
 import shutil
 from contextlib import asynccontextmanager, nullcontext
-from pathlib import Path
 
 import torch
 from msgspec.structs import replace
@@ -143,7 +141,7 @@ class Club:
         self.owner = Timed(learner)
         self._key = Key()
         self.run = self._key.sign(Run("club", "0" * 64, self.recipe))
-        self.heads = Heads(self.run, Path(os.devnull), is_listed=True)
+        self.heads = Heads(self.run, is_listed=True)
         self.files = GradientFiles(self.recipe)
         self.friends = [Friend(self, f"friend-{number}") for number in range(count)]
         certified = [each.key.public for each in self.friends]
