@@ -12,12 +12,13 @@ if sys.platform == "win32":
         "install it in the Linux that this opens, where your NVIDIA card works too."
     )
 
-from intellect_node._api import Result, evaluate, fetch, train
+from intellect_node._api import Result, diagnose, evaluate, fetch, train
+from intellect_node._diagnosis import Diagnosis
 from intellect_node._errors import Error
 from intellect_node._trl.fields import trl_config_class
 from intellect_node._trl.trainer import GRPOTrainer
 
-__all__ = ["Error", "GRPOTrainer", "Result", "evaluate", "fetch", "train"]
+__all__ = ["Diagnosis", "Error", "GRPOTrainer", "Result", "diagnose", "evaluate", "fetch", "train"]
 
 
 def __getattr__(name: str) -> object:

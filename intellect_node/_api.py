@@ -13,6 +13,7 @@ from typing import Any
 import tomli_w
 
 from intellect_node._command import Event, flags, run_command
+from intellect_node._diagnosis import Diagnosis
 from intellect_node._errors import Error
 from intellect_node._relay import Relay, Rewards
 from intellect_node._scratch import scratch_folder
@@ -122,6 +123,14 @@ def train(
         run=events[0]["run"],
         folder=model.parent,
     )
+
+
+def diagnose(home: PathLike | None = None) -> Diagnosis:
+    """Why the home's run is as fast or as stuck as it is, or else how it ended."""
+    (status,) = run_command(["trainer", "status", *flags(home=home, json=True)], quiet=True)
+    if not status.get("diagnosis"):
+        raise Error(f"no trainer has run in {home}")
+    return Diagnosis.of(status["diagnosis"])
 
 
 def evaluate(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from intellect_node._errors import Error
+from intellect_node._live_line import live_line
 from intellect_node._relay import ADDRESS_VARIABLE, Relay
 
 Event = dict[str, Any]
@@ -53,8 +54,11 @@ def run_command(
     log: deque[str] = deque(maxlen=20)
 
     def hear(text: str) -> None:
-        events.append(json.loads(text))
-        on_event(events[-1])
+        event = json.loads(text)
+        if event.get("event") == "progress":
+            return show_progress(event["text"])
+        events.append(event)
+        return on_event(event)
 
     def note(text: str) -> None:
         log.append(text)
@@ -62,14 +66,17 @@ def run_command(
             print(text, file=sys.stderr, flush=True)
 
     # In a session of its own, so that Ctrl-C reaches it only through us.
-    with subprocess.Popen(
-        line,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env=environment,
-        start_new_session=True,
-    ) as process:
+    with (
+        live_line(quiet) as show_progress,
+        subprocess.Popen(
+            line,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,
+        ) as process,
+    ):
         assert process.stdin
         assert process.stdout
         assert process.stderr

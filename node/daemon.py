@@ -6,19 +6,21 @@ import random
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from node.errors import NoRoom, Refused, Unavailable, UserError
+from node import commands
+from node.errors import NoRoom, Refused, Unavailable
 from node.net.heads import Heads
 from node.network import Network, open_network
 from node.protocol.fields import short
 from node.protocol.peer import Roles
-from node.protocol.run import Head, Run, RunMemory
+from node.protocol.run import Head, RunMemory
 from node.protocol.tickets import Ticket
 from node.roles.choice import Chooser
+from node.roles.declining import check_fit, declining, require_role
 from node.roles.discovery import Wanted, find_swarm
 from node.roles.joining import JoinCredentials
 from node.roles.ledger_copy import LedgerCopy
@@ -29,17 +31,20 @@ from node.runtime.concurrency import background
 from node.runtime.disk import wait_for_room
 from node.runtime.folders import update_folder
 from node.runtime.hardware import detect_hardware
-from node.runtime.limits import Hours, guard_memory, why_resting
-from node.runtime.progress import log_progress
+from node.runtime.limits import PAUSE_FILE, Hours, guard_memory, why_resting
+from node.runtime.live_line import showing
+from node.runtime.progress import current_task, new_report
 from node.runtime.status import Activity, Status
 from node.settings import Settings
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
 from node.transfer.local_model import BaseModelOptions
+from node.wording import time_in_words
 
 # The range of seconds for which a run must be short of a role before this node takes it.
 _PATIENCE_SECONDS = (30.0, 300.0)
 _FIRST_HEAD_SECONDS = 5.0
+_PROGRESS_SECONDS = 0.25
 _KEEP_TRIES = 3
 # Policies kept whole beside the snapshot: the one in use, and one that a reopened step asks for.
 _SPARE_POLICIES = 2
@@ -68,10 +73,13 @@ async def run_daemon(
 ) -> None:
     home = settings.home
     guards = [guard_memory(options.max_ram)] if options.max_ram else []
-    async with (
-        open_network(settings, status) as network,
-        background(status.keep_written(home.path), _keep_reporting(network, status), *guards),
-    ):
+    async with AsyncExitStack() as stack:
+        stack.enter_context(showing(lambda: status.progress or _doing_for(status)))
+        network = await stack.enter_async_context(open_network(settings, status))
+        reports = (_keep_reporting(network, status), _follow_progress(status))
+        await stack.enter_async_context(
+            background(status.keep_written(home.path), *reports, *guards)
+        )
         status.address = network.address
         status.monitor = network.monitor.url
         ready()
@@ -113,6 +121,16 @@ async def _keep_reporting(network: Network, status: Status) -> None:
         await network.nat.monitor.changes.next(1.0)
 
 
+async def _follow_progress(status: Status) -> None:
+    while True:
+        status.progress = str(current_task() or "")
+        await asyncio.sleep(_PROGRESS_SECONDS)
+
+
+def _doing_for(status: Status) -> str:
+    return f"{status.activity} ({time_in_words(max(0.0, time.time() - status.since))})"
+
+
 async def _work_in(
     network: Network, swarm: Swarm, work: WorkSettings, options: NodeOptions, status: Status
 ) -> None:
@@ -122,7 +140,6 @@ async def _work_in(
     status.enter(run.digest, run.body.name)
     status.doing(Activity("working", "joining the run"))
     log.info("joining run %s (%s)", run.digest, run.body.name)
-    _check_fit(run.body, work, network)
     await _take_roles(network, swarm, work, options, status)
     if not status.slashed:
         await asyncio.to_thread(shutil.rmtree, swarm.store.root, ignore_errors=True)
@@ -134,8 +151,7 @@ async def _take_roles(
     resting = partial(why_resting, network.home.path, options.hours)
     heads = swarm.heads
     rpc_queue = swarm.contact.rpc_queue
-    chooser = await _new_chooser(network, swarm, work) if work.role is None else None
-    checkpoints = swarm.new_checkpoints(_SPARE_POLICIES, log_progress(), options.base)
+    checkpoints = swarm.new_checkpoints(_SPARE_POLICIES, new_report(), options.base)
     rpc_client, member = join_pool(
         network, swarm, checkpoints, status, work.capabilities.graders, work.shares_log, work.engine
     )
@@ -143,12 +159,16 @@ async def _take_roles(
         LedgerCopy, network.home.path, swarm.run, heads, swarm.blobs, swarm.bans
     )
     supervisor = Supervisor(work, swarm, checkpoints, rpc_client, member, status, rpc_queue)
-    try:
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(declining(network, swarm, member, status))
+        stack.callback(supervisor.dismiss)
+        check_fit(swarm.run.body, work, network)
+        chooser = await _new_chooser(network, swarm, work) if work.role is None else None
         while True:
-            while why := resting():
+            if resting():
                 supervisor.dismiss()
-                status.doing(Activity("waiting", why))
-                await asyncio.sleep(1.0)
+                await _rest(network, swarm, member, status, resting)
+            member.declines = chooser.declines if chooser else ""
             status.roles = roles = chooser.roles if chooser else (work.role or "relay",)
             status.why = chooser.why if chooser else "as asked"
             log.info("taking the role %s: %s", " and ".join(roles), status.why)
@@ -157,7 +177,7 @@ async def _take_roles(
                 network.serve(swarm, roles, rpc_queue=relaying),
                 background(ledger.follow(), _warn_of_memory(heads, work)),
             ):
-                async with background(supervisor.run(roles)):
+                async with background(supervisor.run(roles), member.keep_telling()):
                     over = await _until_change(network, swarm, member, status, chooser, resting)
                 if over:
                     supervisor.dismiss()
@@ -170,8 +190,23 @@ async def _take_roles(
                 log.info("restarting the work, as the run's owner has commanded")
                 member.must_restart = False
                 supervisor.dismiss()
-    finally:
-        supervisor.dismiss()
+
+
+async def _rest(
+    network: Network,
+    swarm: Swarm,
+    member: Membership,
+    status: Status,
+    resting: Callable[[], str | None],
+) -> None:
+    """Serve nobody and do no work, but let the owner know that the node is still there."""
+    status.phase = "paused"
+    if (network.home.path / PAUSE_FILE).exists():
+        log.info("to go on, run `%s`", commands.resume_node())
+    async with background(network.presence(swarm).discover(), member.keep_telling()):
+        while why := resting():
+            status.doing(Activity("waiting", why))
+            await asyncio.sleep(1.0)
 
 
 async def _new_chooser(network: Network, swarm: Swarm, work: WorkSettings) -> Chooser:
@@ -181,13 +216,8 @@ async def _new_chooser(network: Network, swarm: Swarm, work: WorkSettings) -> Ch
     machine = machine_of(network, work.capabilities, work.engine, held)
     patience = random.uniform(*_PATIENCE_SECONDS)
     chooser = Chooser(swarm.run.body, _memory(swarm.heads), machine, _wanted(swarm.heads), patience)
-    _require_role(chooser)
+    require_role(chooser)
     return chooser
-
-
-def _require_role(chooser: Chooser) -> None:
-    if not chooser.roles:
-        raise UserError(f"this machine can take no role in the run: {chooser.why}")
 
 
 async def _warn_of_memory(heads: Heads, work: WorkSettings) -> None:
@@ -224,7 +254,7 @@ async def _until_change(
             and not is_settled
             and chooser.reconsider(_memory(heads), _wanted(heads), time.monotonic())
         ):
-            _require_role(chooser)
+            require_role(chooser)
             return False
     return True
 
@@ -258,6 +288,7 @@ async def _leave(
         async with asyncio.timeout(2.0):
             await asyncio.gather(member.beat(), ledger.catch_up())
     status.owners_activity = ""
+    status.diagnosis = None
     status.doing(Activity("waiting", f"the run has finished: {heads.current.note}"))
     await network.linger()
 
@@ -269,22 +300,3 @@ def _memory(heads: Heads) -> RunMemory | None:
 def _wanted(heads: Heads) -> Roles:
     """With no head to be had, the owner is probably waiting for a relay."""
     return heads.current.wanted if heads.signed else ("relay",)
-
-
-def _check_fit(run: Run, work: WorkSettings, network: Network) -> None:
-    """Refuses a role that cannot work, and says which tasks the node will miss."""
-    if work.role == "relay":
-        if not network.hosts:
-            raise UserError(
-                "a relay must accept connections; see --listen, --https-port, --announce"
-            )
-        return
-    lack = detect_hardware().lacks(run.needs) if work.role else None
-    if lack:
-        raise UserError(f"this machine cannot take the {work.role} role: {lack}")
-    lacks = [work.capabilities.lacks(source) for source in run.sources]
-    advice = "; ".join(dict.fromkeys(filter(None, lacks)))
-    if work.role and lacks and all(lacks):
-        raise UserError(f"this node can grade none of the run's tasks: {advice}")
-    if advice:
-        log.warning("this node is not given some of the run's tasks: %s", advice)

@@ -5,6 +5,10 @@ class UserError(Exception):
     """A mistake that the user can put right. Commands print the message alone and exit with 2."""
 
 
+class Declined(UserError):
+    """This machine cannot work for a run. Its owner is told too, so the message has no path."""
+
+
 class NoRoom(UserError):
     """The disk, or the share of it that the user allows, is full."""
 

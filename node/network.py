@@ -1,7 +1,7 @@
 """A daemon's two planes, libp2p for discovery and HTTPS for the rest, and how it enters a run."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ from node.runtime.addresses import Endpoint, Scope
 from node.runtime.concurrency import background
 from node.runtime.hardware import detect_hardware
 from node.runtime.home import Home
-from node.runtime.monitor import Monitor, open_monitor
+from node.runtime.monitor import Document, Monitor, open_monitor
 from node.runtime.status import Status, Waiting
 from node.settings import Settings
 from node.swarm import Swarm
@@ -188,8 +188,10 @@ class Network:
 
 
 @asynccontextmanager
-async def open_network(settings: Settings, status: Status | None = None) -> AsyncIterator[Network]:
-    """The monitor reports on `status` too, if there is one."""
+async def open_network(
+    settings: Settings, status: Status | None = None, pages: Mapping[str, Document] | None = None
+) -> AsyncIterator[Network]:
+    """The monitor reports on `status` too, if there is one, and has these standing `pages`."""
     home = settings.home
     https = Endpoint(settings.endpoint.host, settings.https_port)
     uploads = Uploads(settings.max_upload)
@@ -205,8 +207,7 @@ async def open_network(settings: Settings, status: Status | None = None) -> Asyn
         dht = await enter(open_dht(home.key, settings.endpoint, scope, services=NatServices()))
         nat = await enter(open_nat_traversal(settings, dht, server, scope))
         client = await enter(open_client(settings.key, uploads, scope, nat.links))
-        monitor = await enter(
-            open_monitor(settings.monitor, [gauges], lambda: status.trouble() if status else None)
-        )
+        trouble = status.trouble if status else lambda: None
+        monitor = await enter(open_monitor(settings.monitor, [gauges], trouble, pages))
         await enter(background(dht.stay_joined(settings.bootstraps, home.remember_peers)))
         yield Network(settings, dht, server, client, uploads, scope, monitor, nat)

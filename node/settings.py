@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from node import commands
 from node.errors import UserError
 from node.net.blocklist import Blocklist
 from node.protocol.envelope import Key
@@ -35,5 +36,5 @@ class Settings:
         if not self.bootstraps:
             raise UserError(
                 "no bootstrap is known; pass the --ticket or the --bootstrap that the run's owner "
-                "gave you, or the address of your own 'intellect-bootstrap start'"
+                f"gave you, or the address of your own `{commands.start_bootstrap()}`"
             )

@@ -269,7 +269,7 @@ class VerificationConfig(ConfigTable, frozen=True):
     train_on_volunteers: bool = False
     eos_floor: _Share = 0.0
     thresholds: Thresholds | None = None
-    keep_checkpoints: _Natural = 3
+    keep_checkpoints: _Natural | None = None
 
 
 class Config(ConfigTable, frozen=True, kw_only=True):

@@ -7,16 +7,20 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
 from node.network import open_network
-from node.runtime.child import Child, ChildFailed
+from node.runtime.child import Child
+from node.runtime.status import Status
 from node.settings import Settings
 from node.transfer.store import Store
 from trainer.children import start_children
+from trainer.dashboard.news import standing_pages
+from trainer.diagnosis.bulletin import Bulletin, telling
 from trainer.metrics.events import Events
 from trainer.metrics.tracker import open_tracking
 from trainer.publishing.succession import final_heads
@@ -47,17 +51,24 @@ async def run_trainer(settings: Settings, start: StartOptions) -> None:
     async with AsyncExitStack() as stack:
         enter, enter_async = stack.enter_context, stack.enter_async_context
         scratch = enter(_emptied(home.path / "scratch"))
-        network = await enter_async(open_network(settings))
+        name = options.config.name
+        bulletin = Bulletin(Status(home.key.public, name, run_name=name, roles=("trainer",)))
+        network = await enter_async(open_network(settings, pages=standing_pages(bulletin)))
         home.remember_port(network.dht.port)
+        home.remember_dashboard_port(urlsplit(network.monitor.url).port or 0)
+        bulletin.status.monitor = network.monitor.url
+        await enter_async(telling(bulletin, home.path))
 
-        log.info("loading %s", options.config.model)
+        log.info("loading %s; the dashboard is at %s", options.config.model, network.monitor.url)
         arguments = (options.capabilities, options.config.seed)
         process = enter(Child(ModelProcess, *arguments, restarts=False, spins=start.local > 0))
+        bulletin.learners_crash = lambda: process.crash
         preparer = process.remote.preparer
         run = await enter_async(
             prepare_run(home, options, start.engine, start.local, preparer, scratch)
         )
         config, results = run.config, run.results
+        bulletin.status.run = results.run.digest
         swarm = await network.open_swarm(results.run)
         await asyncio.to_thread(_serve_pages, results.pages, swarm.store)
 
@@ -78,7 +89,6 @@ async def run_trainer(settings: Settings, start: StartOptions) -> None:
         tickets = enter(closing(Tickets(home.path, home.key.public)))
         earlier = [each for each in stored_results(home.path) if each.folder != results.folder]
         ended_heads = final_heads(home, earlier, results.run.digest)
-        enter(_advising_to_resume())
         ending = await serve_run(
             run=run,
             network=network,
@@ -88,6 +98,7 @@ async def run_trainer(settings: Settings, start: StartOptions) -> None:
             database=database,
             tickets=tickets,
             events=events,
+            bulletin=bulletin,
             scratch=scratch,
             capabilities=options.capabilities,
             ended_heads=ended_heads,
@@ -111,15 +122,6 @@ def _start_learner(process: ModelProcess, run: PreparedRun, step: int) -> None:
 def _serve_pages(folder: Path, store: Store) -> None:
     for path in folder.iterdir():
         store.put(path.read_bytes())
-
-
-@contextmanager
-def _advising_to_resume() -> Iterator[None]:
-    """The learner's process may have died in any of its calls, or between them."""
-    try:
-        yield
-    except ChildFailed as failure:
-        raise ChildFailed(f"{failure}; the same command resumes from the last save") from failure
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 """What a trainer leaves behind when its run finishes, or is stopped."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from node.net.heads import Heads
+from node.protocol.fields import short
 from node.protocol.run import Policy
 from node.roles.ledger_copy import LedgerCopy
 from node.runtime import disk
@@ -43,7 +46,7 @@ class Closing:
         with tolerating("bring the ledger up to date"):
             self.head_publisher.seal()
             await self.ledger_copy.catch_up()
-        await self._save("stopped")
+        await self.rollouts.close(self.batches.step)
 
     async def finish(self, reason: str) -> None:
         self.head_publisher.finish(reason)
@@ -51,12 +54,22 @@ class Closing:
         write_atomically(self.results.last_head, self.heads.signed.raw)
         await self.ledger_copy.catch_up()
         self.batches.give_up()
-        await self._save("finished")
-
-    async def _save(self, state: str) -> None:
         await self.rollouts.close(self.batches.step)
+
+    @asynccontextmanager
+    async def saving_the_page(self) -> AsyncIterator[None]:
+        """Around all of a run's tasks. To each of them, another's failure looks like a stop."""
+        try:
+            yield
+        except BaseException as error:
+            self.dashboard.bulletin.end_with(error)
+            await self.save_page()
+            raise
+
+    async def save_page(self) -> None:
+        """Once it is known how the trainer has ended."""
         with tolerating("save the dashboard"):
-            await self.dashboard.save(self.results.folder / "dashboard.html", state)
+            await self.dashboard.save(self.results.folder / "dashboard.html")
 
 
 async def write_result(
@@ -98,5 +111,5 @@ async def write_result(
 def tell_of_result(events: Events, results: Results, pool: Pool, steps: int, reason: str) -> None:
     adapter = results.folder / "adapter" if results.lora_spec else None
     nodes = [describe_member(pool, key) for key in pool.members]
-    has_trained = not results.only_generates
-    events.finished(steps, reason, results.folder / "model", adapter, nodes, has_trained)
+    only_generated = short(results.run.digest) if results.only_generates else ""
+    events.finished(steps, reason, results.folder / "model", adapter, nodes, only_generated)

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
+from node import commands
 from node.errors import DiskFull, GaveUp, NoRoom, Unavailable
 from node.protocol.run import Policy
 from node.runtime.concurrency import loop_time, task_group
@@ -123,10 +124,11 @@ class TrainingLoop:
             except Wrecked as wreck:
                 await self._until_published()
                 self._learning.go_back()
+                command = commands.start_again("--resume")
+                how = f"`{command}`" if command else "the flag --resume, or resume=True in Python"
                 raise GaveUp(
                     f"training has wrecked the weights: {wreck}. The run has gone back to step "
-                    f"{self._learning.saved}; lower training.learning_rate, and go on with "
-                    "'start --resume'"
+                    f"{self._learning.saved}; lower training.learning_rate, and go on with {how}"
                 ) from wreck
             await self._until_published()
             await self._commit()
@@ -143,7 +145,7 @@ class TrainingLoop:
             try:
                 return await asyncio.shield(task)
             except asyncio.CancelledError:
-                log.info("saving before it stops; the same command resumes")
+                log.info("saving before it stops")
                 self._interrupt()
                 await task
                 raise

@@ -17,6 +17,7 @@ from node.model.precision import TINY_MODEL
 from node.network import Network
 from node.proof.group_files import GroupFiles
 from node.protocol.envelope import RunKey, Signed
+from node.protocol.fields import short
 from node.protocol.ledger import LedgerEntry
 from node.protocol.run import Head, Policy
 from node.rewards.capabilities import Capabilities
@@ -30,9 +31,11 @@ from node.transfer.store import Store
 from trainer.children import Children
 from trainer.dashboard.dashboard import Dashboard
 from trainer.dashboard.samples import Samples
+from trainer.diagnosis.bulletin import Bulletin
+from trainer.diagnosis.diagnoser import Diagnoser
+from trainer.diagnosis.signal import SignalWatch
 from trainer.ending import Closing, tell_of_result, write_result
 from trainer.feed import Ending, Feed
-from trainer.grading import OwnerGrader
 from trainer.learning import Learning, NoLearning, OwnLearning
 from trainer.loop import TrainingLoop
 from trainer.metrics.evaluation import Evaluation
@@ -58,7 +61,7 @@ from trainer.service.relays import build_relays, join_as_owner
 from trainer.shared_step import SharedStep
 from trainer.state.commits import Commits
 from trainer.state.database import Database
-from trainer.state.evidence import EvidenceStore
+from trainer.state.evidence import EvidenceStore, replay_command
 from trainer.state.kept import Best, KeptPolicies
 from trainer.state.rollouts import RolloutStore
 from trainer.state.strikes import tolerating
@@ -79,6 +82,7 @@ async def serve_run(
     database: Database,
     tickets: Tickets,
     events: Events,
+    bulletin: Bulletin,
     scratch: Path,
     capabilities: Capabilities,
     ended_heads: list[Signed[Head]],
@@ -101,15 +105,18 @@ async def serve_run(
     pipeline = _build_pipeline(run, home.key.seed, children)
     pool, steps, commands = pipeline.pool, pipeline.steps, pipeline.commands
     rollouts = _open_rollouts(run, pipeline, database.progress.saved)
+    evidence_folder = results.folder / "evidence"
+    code = capabilities.flags(swarm.run.body.graders)
+    replay = partial(replay_command, folder=evidence_folder, code=code)
     evidence = EvidenceStore(
-        folder=results.folder / "evidence",
+        folder=evidence_folder,
         keep=config.verification.keep_checkpoints,
         run=swarm.run,
         key=key,
         thresholds=lambda: pipeline.practices.thresholds,
         blobs=swarm.blobs,
         checkpoints=checkpoints,
-        on_kept=events.slashed,
+        on_kept=lambda member, path: events.slashed(member, path, replay(member) or ""),
     )
 
     # The service, which answers the members, and the head, which tells them what is wanted.
@@ -123,6 +130,7 @@ async def serve_run(
         save=partial(database.record, pipeline.durable),
         on_strike=evidence.strikes.put_nowait,
         answer_join=admission.answer,
+        diagnosis=lambda: bulletin.diagnosis,
     )
     relays = build_relays(swarm, pool, service.answer, config.pool.relays, admission.admits_relay)
     head_publisher = HeadPublisher(
@@ -193,7 +201,20 @@ async def serve_run(
     loop = TrainingLoop(config, first, feed, learning, head_publisher.announce, events, evaluator)
 
     # What the owner sees and commands.
-    trouble = partial(_trouble, own_members, run.grader)
+    signal = SignalWatch(short(key.run), run.recipe.sampling, config.training.filtered_limit)
+    pipeline.batches.on_graded = signal.see
+    diagnoser = Diagnoser(
+        config=config,
+        bulletin=bulletin,
+        pool=pool,
+        steps=steps,
+        commands=commands,
+        gradients=pipeline.gradients,
+        events=events,
+        signal=signal,
+        own_trouble=partial(_own_trouble, own_members),
+        reward_trouble=lambda: run.grader.trouble if run.grader else None,
+    )
     dashboard = Dashboard(
         config=config,
         steps=steps,
@@ -205,8 +226,8 @@ async def serve_run(
         timeline=service.timeline,
         events=events,
         samples=Samples(Transcripts(results.rollouts, results.description, run.recipe)),
-        evidence=results.folder / "evidence",
-        trouble=trouble,
+        replay=replay,
+        bulletin=bulletin,
     )
     control = Control(
         pool,
@@ -227,6 +248,7 @@ async def serve_run(
         if not results.only_generates:
             yield _watch(process)
             yield children.keep_timing()
+        yield diagnoser.run()
         yield ledger_copy.follow()
         yield head_publisher.run()
         yield checkpoints.keep_up()
@@ -248,7 +270,10 @@ async def serve_run(
             yield member.run(home.next_sequence, swarm, checkpoints, service.answer)
 
     async with AsyncExitStack() as stack:
-        stack.enter_context(network.monitor.showing(dashboard.pages(), dashboard.gauges, trouble))
+        stack.enter_context(
+            network.monitor.showing(dashboard.pages(), dashboard.gauges, diagnoser.trouble)
+        )
+        await stack.enter_async_context(closing.saving_the_page())
         await stack.enter_async_context(open_control(home.path, control))
         directions = directions_to(network, swarm.run.body, capabilities)
         join, ticket = invitation(network, swarm.run, tickets, directions, config.pool.public)
@@ -261,6 +286,7 @@ async def serve_run(
             join,
             ticket,
         )
+        bulletin.prints_json = events.as_json
         if run.grader:
             events.reward(first.step, run.grader.functions)
         await join_as_owner(network, relays, key.run if config.pool.public else None)
@@ -281,6 +307,8 @@ async def serve_run(
         last = swarm.heads.current.newest
         await write_result(results, checkpoints, last, process.remote, pool, config.output_dir)
         await closing.finish(ending.reason)
+        bulletin.end(diagnoser.ending(ending.reason, has_failed=bool(ending.failure)))
+        await closing.save_page()
         tell_of_result(events, results, pool, database.progress.saved, ending.reason)
         await _tell_swarm_of_end(network, swarm)
     return ending
@@ -382,14 +410,11 @@ def _build_evaluation(
     )
 
 
-def _trouble(own_members: list[OwnMember], grader: OwnerGrader | None) -> str | None:
-    """What keeps the trainer from being well, if anything."""
-    if trouble := disk.trouble():
-        return trouble
+def _own_trouble(own_members: list[OwnMember]) -> str | None:
     for member in own_members:
         if trouble := member.status.trouble():
             return f"{member.status.name}: {trouble}"
-    return grader.trouble if grader else None
+    return None
 
 
 async def _tell_swarm_of_end(network: Network, swarm: Swarm) -> None:

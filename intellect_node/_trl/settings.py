@@ -118,7 +118,7 @@ def mistakes_in(args: Any) -> Iterator[str]:
         "report_to": ({*args.report_to} <= {"wandb"}, "it may be 'wandb' or 'none'"),
         "save_strategy": (
             plain(args.save_strategy) != "best",
-            "see 'intellect-trainer export --best'",
+            "the trainer's command export gives the best step afterwards",
         ),
         "data_seed": (args.data_seed in (None, args.seed), "seed also orders the tasks"),
     }

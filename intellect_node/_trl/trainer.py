@@ -184,7 +184,7 @@ class GRPOTrainer:
             if adapter.exists() and os.path.isabs(_base_named_in(adapter)):
                 raise Error(
                     "the adapter's base is not on the Hub, so nobody could load it; upload the "
-                    "whole model, which 'intellect-trainer export --merged' writes"
+                    "whole model, which the trainer's command export writes with --merged"
                 )
             repository = hub.create_repo(name, private=args.hub_private_repo, exist_ok=True).repo_id
             return hub.upload_folder(

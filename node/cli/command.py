@@ -22,6 +22,7 @@ from node.errors import GaveUp, UserError, cause_of
 from node.runtime import disk
 from node.runtime.child import STOP_SIGNALS, ChildFailed
 from node.runtime.hardware import has_compute
+from node.runtime.live_line import Draw, live_line
 from node.runtime.logs import start_logging
 from node.runtime.output import print_whole, printable
 from node.runtime.scratch import clear_leftovers
@@ -134,7 +135,11 @@ def _print_failure(message: str) -> None:
 
 
 def run_app(
-    app: typer.Typer, *, show_failure: Callable[[str], None] = _print_failure, **context: Any
+    app: typer.Typer,
+    *,
+    show_failure: Callable[[str], None] = _print_failure,
+    show_progress: Draw | None = None,
+    **context: Any,
 ) -> None:
     """Runs one of the app's commands. A user's mistake exits with 2, and a failure with 1."""
     with suppress(ValueError, OSError):  # A trainer holds a connection for each member.
@@ -143,7 +148,8 @@ def run_app(
     start_logging()
     clear_leftovers()
     try:
-        _run_or_fail(app, context)
+        with live_line(show_progress):
+            _run_or_fail(app, context)
     except CommandFailed as failure:
         with suppress(OSError):  # The log may be on the disk that is full.
             show_failure(printable(failure.message))

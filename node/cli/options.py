@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from node import commands
 from node.cli.command import BootstrapOption, HomeOption, ListenOption, takes
 from node.dht.multiaddrs import check_announce, check_bootstraps, choose_endpoint
 from node.engines.choice import EngineChoice, choose_engine, installed_vllm
@@ -99,10 +100,15 @@ class JoinOptions:
             raise UserError("--upnp cannot go with --outbound-only or --announce")
         monitor = check_monitor(self.monitor)
         with Home(self.home_of(command)) as home:
+            is_default = home.path == default_home(command)
+            commands.invocation.home = "" if is_default else str(home.path)
+            if not monitor.port and home.dashboard_port:
+                monitor = _as_before(monitor, home.dashboard_port, "the dashboard has moved")
             bootstraps = home.bootstraps(given)
             endpoint = choose_endpoint(self.listen, bootstraps)
             if not bootstraps and not endpoint.port and home.port:
-                endpoint = _as_before(endpoint, home.port)
+                # A trainer with no bootstrap is its friends', and they know only its address.
+                endpoint = _as_before(endpoint, home.port, "friends will need the new address")
             settings = Settings(
                 home=home,
                 bootstraps=bootstraps,
@@ -121,16 +127,13 @@ class JoinOptions:
             yield settings
 
 
-def _as_before(endpoint: Endpoint, port: int) -> Endpoint:
-    """The endpoint with the port that it had last time, if that is free.
-
-    A trainer that has no bootstrap is its friends' bootstrap, and they know only its address.
-    """
+def _as_before(endpoint: Endpoint, port: int, warning: str) -> Endpoint:
+    """The endpoint with the port that it had last time, if that is free."""
     try:
         before = Endpoint(endpoint.host, port)
         before.bind().close()
     except (UserError, OverflowError) as error:
-        log.warning("friends will need the new address: %s", error)
+        log.warning("%s: %s", warning, error)
         return endpoint
     return before
 

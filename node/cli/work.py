@@ -36,6 +36,7 @@ from node.runtime.hardware import detect_hardware
 from node.runtime.limits import Hours, confine
 from node.runtime.model_files import weight_files
 from node.runtime.output import emit
+from node.runtime.progress import new_report
 from node.runtime.status import Status
 from node.transfer.local_model import BaseModelOptions
 
@@ -180,11 +181,9 @@ def fetch(
     with options.by(ticket).open("fetch") as settings:
         settings.require_bootstrap()
         from node.roles.fetch import Fetch
-        from node.runtime.progress import progress_bar
 
-        with progress_bar() as report:
-            work = Fetch(run_id, step, out, patience, report, base_model, ticket)
-            finished = run_until_stopped(work.run(settings), is_daemon=False)
+        work = Fetch(run_id, step, out, patience, new_report(), base_model, ticket)
+        finished = run_until_stopped(work.run(settings), is_daemon=False)
     if not finished:
         fail("interrupted; the same command resumes", 130)
     emit(as_json, f"Step {work.result['step']} is in {out}", **work.result)

@@ -1,17 +1,36 @@
 """From a model's name to its folder, by way of Hugging Face if need be."""
 
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 
 from node.errors import UserError
 from node.model.hub import split_revision
 from node.runtime.model_files import ADAPTER_WEIGHTS, INDEX, WHOLE, indexed_files
-from node.runtime.watchdog import patiently
+from node.runtime.watchdog import measuring, patiently, report_bytes
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _LOG_IN = "log in with 'hf auth login', or set HF_TOKEN"
+
+
+class _Reporter(tqdm):
+    """Takes the place of the library's bars, and draws nothing.
+
+    The library adds to the total as it begins each file, so the total of a large model grows.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+        # A second bar counts the bytes on the wire, which a cache or compression makes fewer.
+        self._counts_files = options.get("name") == "huggingface_hub.snapshot_download"
+
+    def update(self, n: float | None = 1) -> None:
+        if self._counts_files:
+            self.n += n or 0
+            report_bytes("downloading the model", int(self.n), int(self.total or 0))
 
 
 def find_model(name: str, with_weights: bool = True) -> Path:
@@ -33,13 +52,14 @@ def find_model(name: str, with_weights: bool = True) -> Path:
 
 def _download(name: str, repository: str, revision: str, wanted: list[str]) -> Path:
     try:
-        with patiently():
+        with patiently(), measuring():
             return Path(
                 snapshot_download(
                     repository,
                     revision=revision or None,
                     allow_patterns=wanted,
                     ignore_patterns=["*/*"],
+                    tqdm_class=_Reporter,
                 )
             )
     except GatedRepoError as error:

@@ -14,6 +14,7 @@ from node.model.conversions import Conversion, Tensors, plan_conversions, tensor
 from node.model.stored_adapter import StoredAdapter
 from node.model.tensors import Rows, StoredTensors, pieces, stored_tensors
 from node.runtime.model_files import has_adapter, weight_files
+from node.runtime.watchdog import measuring, report_bytes
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ def load_weights(
     for same in aliases.values():
         if names is None or any(name in names for name in same):
             waiting[_stored_name(plan, same)] = held[same[0]]
-    _fill(model, plan, waiting)
+    with measuring():
+        _fill(model, plan, waiting, is_shown=names is None)
 
 
 def read_weight(outline: PreTrainedModel, folder: Path, name: str) -> torch.Tensor:
@@ -128,8 +130,11 @@ def _stored_name(plan: _Plan, aliases: list[str]) -> str:
     return given[0]
 
 
-def _fill(model: PreTrainedModel, plan: _Plan, waiting: Tensors) -> None:
+def _fill(model: PreTrainedModel, plan: _Plan, waiting: Tensors, is_shown: bool = False) -> None:
+    done, total = 0, sum(each.nbytes for each in waiting.values())
     while waiting:
+        if is_shown:
+            report_bytes("loading the model", done, total)
         conversion = plan.conversions[next(iter(waiting))]
         targets = {name: waiting.pop(name) for name in conversion.names if name in waiting}
         for name, rows, values in _read(model, plan.stored, conversion, targets):
@@ -140,6 +145,7 @@ def _fill(model: PreTrainedModel, plan: _Plan, waiting: Tensors) -> None:
                 values = plan.adapter.merged(name, values, target.device, rows)
             target.copy_(values)
             del values  # It keeps its file mapped.
+        done += sum(each.nbytes for each in targets.values())
 
 
 def _read(

@@ -81,6 +81,8 @@ class PeerRoute:
         return reply
 
     def _cut_off(self, cause: str) -> None:
+        if self._status.phase in ("paused", "declined"):  # It has no need of the owner.
+            return
         if self._status.state != "cut-off":
             self._before = self._status.current
         elif loop_time() - self._cause_shown_at < _CAUSE_SECONDS:

@@ -87,8 +87,9 @@ class EvidenceItem:
         step = self.manifest.body.step
         raise UserError(
             f"the checkpoint of step {step} was not found "
-            f"({'; '.join(differences[: len(given) or 1])}); pass --model DIR, after "
-            f"'intellect-node fetch {self.run.digest} --step {step} --out DIR' if you lack it"
+            f"({'; '.join(differences[: len(given) or 1])}). The trainer keeps it beside the "
+            "evidence as far as verification.keep_checkpoints allows, and peers drop old steps; "
+            "pass --model with a copy of it"
         )
 
     def _first_difference(self, folder: Path) -> str | None:

@@ -15,6 +15,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from node.errors import Refused
+from node.protocol.diagnosis import Diagnosis, Progress
 from node.protocol.envelope import Record
 from node.protocol.fields import Count, Digest, Fields, KiB, MiB, Name, PublicKey, Sentence, decode
 from node.protocol.findings import Check, Finding
@@ -36,6 +37,12 @@ MAX_MESSAGE_SIZE = MAX_FILES_SIZE + 4 * MiB
 ReceiptOutcome = Literal[
     "pending", "accepted", "stale", "duplicate", "inconclusive", "fraud", "practice"
 ]
+#: In the first phases a node takes no work, and nothing is expected of it.
+Phase = Literal["starting", "paused", "declined", "ready"]
+#: What a ready node's work waits for: its first policy, its engine, a later policy, or its line.
+Wait = Literal["downloading", "loading", "updating", "uploading"]
+#: What keeps a ready node from its work: a `Wait`, or a failure.
+Hindrance = Literal["", Wait, "stuck", "crashed"]
 #: The reason of the refusal that a node gets once it has failed its practice.
 PRACTICE = "practice"
 _Rewards = Annotated[tuple[Name, ...], Meta(max_length=64)]
@@ -60,6 +67,7 @@ class Heartbeat(Record, frozen=True):
 
     `rewards` are the graders that the node has.
     `setup` names its engine, device and dtype. A key practises once with each.
+    `declines` says why it cannot generate for this run, if it cannot.
     """
 
     KIND = "heartbeat"
@@ -74,6 +82,10 @@ class Heartbeat(Record, frozen=True):
     metrics: Annotated[dict[Name, Count], Meta(max_length=16)] = {}  # noqa: RUF012 (msgspec copies)
     protocol: Count = UNNUMBERED
     setup: Annotated[str, Meta(max_length=MAX_SETUP)] = ""
+    phase: Phase = "ready"
+    hindrance: Hindrance = ""
+    declines: Sentence = ""
+    progress: Progress | None = None
 
 
 class Invite(Record, frozen=True):
@@ -194,6 +206,7 @@ class MemberStatus(Record, frozen=True):
     #: What the run as a whole is doing, or waiting for.
     activity: Sentence = ""
     protocol: Count = UNNUMBERED
+    diagnosis: Diagnosis | None = None
 
 
 class Log(Record, frozen=True):

@@ -1,10 +1,12 @@
 """Which graders and environments a node has, as its own command line decides."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from node.errors import UserError
-from node.protocol.episodes import PYTHON, runs_code
+from node.protocol.episodes import PYTHON, library_of, runs_code
 from node.protocol.run import OWNER, Source, is_plugin
 from node.rewards.plugins import (
     ENVIRONMENTS_GROUP,
@@ -41,6 +43,21 @@ class Capabilities:
 
     def environment(self, name: str) -> Plugin | None:
         return _PYTHON if self.code and name in (PYTHON, _PYTHON.label) else self.plugin(name)
+
+    def flags(self, graders: Sequence[str] | None = None, with_folders: bool = True) -> list[str]:
+        """Those that give another command these graders, or by default all that this one has."""
+        if graders is None:
+            has_code, plugins = self.code, list(self.plugins)
+        else:
+            has_code = any(each == "code" or runs_code(each) for each in graders)
+            plugins = [each for each in map(self.plugin, graders) if each]
+        flags = ["--allow-code"] if has_code else []
+        for plugin in plugins:
+            if plugin.source:
+                flags += ["--plugin", plugin.target if with_folders else Path(plugin.target).name]
+            elif library_of(plugin.name):
+                flags += ["--plugin", plugin.name]
+        return flags
 
     def lacks(self, source: Source) -> str | None:
         """What to do in order to get these tasks."""

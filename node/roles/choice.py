@@ -52,6 +52,13 @@ class Chooser:
         self._proposed = self.roles
         self._proposed_at = 0.0
 
+    @property
+    def declines(self) -> str:
+        """Why the machine cannot generate, if it cannot."""
+        if obstacle := why_not_validate(self._run, self._memory, self._machine):
+            return obstacle
+        return (self._memory and why_not_generate(self._memory, self._machine)) or ""
+
     def reconsider(self, memory: RunMemory | None, wanted: Roles, now: float) -> bool:
         """Whether the roles have changed. The run's first head is acted on at once."""
         if memory != self._memory:

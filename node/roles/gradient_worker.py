@@ -24,6 +24,7 @@ from node.protocol.gradients import (
 from node.roles.interfaces import ActivityLine, GradientMaker, PolicyFolders
 from node.runtime.child import CannotStart, ChildFailed
 from node.runtime.status import Activity
+from node.wording import counted
 
 # After about this many tokens, it looks whether the job is still wanted.
 _TOKENS_AT_ONCE = 16384
@@ -116,7 +117,7 @@ class GradientWorker:
         seconds = 0.0
         async with self._checkpoints.use(job.policy.manifest) as folder:
             self._status.doing(
-                Activity("working", f"training on {len(samples)} samples for {what}")
+                Activity("working", f"training on {counted(len(samples), 'sample')} for {what}")
             )
             try:
                 with self._claim():

@@ -68,7 +68,7 @@ def why_not_validate(run: Run, memory: RunMemory | None, machine: Machine) -> st
     """A machine that cannot validate cannot generate either. `memory` is the head's, if known."""
     recipe = run.recipe
     if recipe is None:
-        return "the run only publishes checkpoints, which `intellect-node fetch` gets"
+        return "the run only publishes checkpoints, which are for the command fetch"
     if not machine.has_compute:
         return "the 'compute' extra is not installed"
     if not any(source.reward in machine.graders for source in recipe.sources):

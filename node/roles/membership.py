@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from node.engines.choice import EngineChoice
@@ -15,19 +16,38 @@ from node.net.rpc import PeerRoute, RpcClient
 from node.network import Network
 from node.protocol.envelope import Signed
 from node.protocol.fields import MAX_SENTENCE
-from node.protocol.pool import HEARTBEAT_SECONDS, PRACTICE, Heartbeat, Invite, Log, MemberStatus
+from node.protocol.pool import (
+    HEARTBEAT_SECONDS,
+    PRACTICE,
+    Heartbeat,
+    Hindrance,
+    Invite,
+    Log,
+    MemberStatus,
+    Phase,
+    Wait,
+)
 from node.protocol.run import Head
 from node.protocol.version import PROTOCOL, upgrade_needed
 from node.rewards.capabilities import BUILT_IN
-from node.runtime.concurrency import Condition
+from node.runtime import disk
+from node.runtime.child.family import family
+from node.runtime.concurrency import Condition, loop_time
 from node.runtime.hardware import detect_hardware
 from node.runtime.logs import RECENT_LOG
+from node.runtime.progress import current_task
 from node.runtime.status import Activity, Status
 from node.swarm import Swarm
 from node.transfer.checkpoints import Checkpoints
 
 #: After these refusals the same call would only be refused again, until the user has acted.
 FINAL_REFUSALS = ("upgrade", "ticket", PRACTICE)
+# Shorter waits and failures are a part of all work, and not worth a heartbeat.
+_NOTICEABLE_SECONDS = 1.0
+_STUCK_SECONDS = 5.0
+_LOOK_SECONDS = 0.5
+# While it is hindered, so that the owner sees its progress.
+_HINDERED_HEARTBEAT_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +83,14 @@ class Membership:
         self.changes = Condition()
         self.must_restart = False
         self.is_certified = False
+        #: Why this node cannot generate for the run, if it cannot.
+        self.declines = ""
+        self._waits: dict[Wait, float] = {}
+        self._last_well = math.inf
+        self._told: tuple[Phase, Hindrance] | None = None
+        self._told_at = 0.0
+        # So that heartbeats arrive in their order.
+        self._beating = asyncio.Lock()
         self._caller = caller
         self._heads = heads
         self._status = status
@@ -73,7 +101,8 @@ class Membership:
         """Tell the owner how things are, and learn the invite and status. Waits until it can."""
         while True:
             try:
-                return await self._exchange(self._caller.sign(self._heartbeat()))
+                async with self._beating:
+                    return await self._exchange(self._caller.sign(self._heartbeat()))
             except Refused as refusal:
                 if refusal.reason in FINAL_REFUSALS:
                     raise UserError(refusal.detail) from refusal
@@ -92,6 +121,38 @@ class Membership:
             await heads.changes.until(is_called, seconds - 1.0)
             await self.beat()
 
+    async def keep_telling(self) -> None:
+        """Tell the owner at once of each new phase or hindrance, also while the node rests."""
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if self._status.state != "stuck":
+                self._last_well = loop_time()
+            phase, hindrance = self._status.phase, self._hindrance()
+            seconds = HEARTBEAT_SECONDS if phase != "ready" else math.inf
+            if hindrance:
+                seconds = _HINDERED_HEARTBEAT_SECONDS
+            if (phase, hindrance) != self._told or loop_time() - self._told_at > seconds:
+                await self.beat()
+
+    @contextmanager
+    def waiting(self, wait: Wait) -> Iterator[None]:
+        """Around what the node's work waits for. The owner hears of it if it takes long."""
+        self._waits[wait] = loop_time()
+        try:
+            yield
+        finally:
+            self._waits.pop(wait, None)
+
+    def _hindrance(self) -> Hindrance:
+        now = loop_time()
+        if family.recent_crash():
+            return "crashed"
+        is_stuck = self._status.state == "stuck" and now - self._last_well > _STUCK_SECONDS
+        if is_stuck or disk.awaited():
+            return "stuck"
+        long = (wait for wait, since in self._waits.items() if now - since > _NOTICEABLE_SECONDS)
+        return next(long, "")
+
     def _heartbeat(self) -> Heartbeat:
         status, info = self._status, self._info
         seconds = max(0, int(time.time() - status.since))
@@ -101,10 +162,14 @@ class Membership:
             status.roles,
             info.graders,
             detect_hardware(),
-            status.activity[:MAX_SENTENCE],
+            "waiting for room on its disk" if disk.awaited() else status.activity[:MAX_SENTENCE],
             {"peers": status.peers, "seconds_at_it": seconds} | info.metrics(),
             PROTOCOL,
             info.setup,
+            status.phase,
+            self._hindrance(),
+            self.declines[:MAX_SENTENCE],
+            current_task(),
         )
 
     async def _exchange(self, heartbeat: Signed[Heartbeat]) -> None:
@@ -114,6 +179,8 @@ class Membership:
             raise Refused("upgrade", advice)
         if head := reply.get(Head):
             self._heads.offer(head.raw)
+        self._told = (heartbeat.body.phase, heartbeat.body.hindrance)
+        self._told_at = loop_time()
         self._on_invite(invite.raw)
         self._tell_of_dropped_groups(member_status)
         self.invite, self.member_status = invite.body, member_status

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from node import commands
 from node.compute.launch import Compute
 from node.engines.choice import EngineChoice
 from node.errors import GaveUp
@@ -46,7 +47,8 @@ class SelfTest:
             worst = (fraud or failures)[0]
             raise GaveUp(
                 f"declining the work: this machine's own groups fail the run's checks ({worst}). "
-                "Try another --engine, or show the owner what 'intellect-node calibrate' prints"
+                "Try another --engine, or show the owner what "
+                f"`{commands.measure_machine()}` prints"
             )
 
     def _make_room(self) -> None:

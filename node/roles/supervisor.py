@@ -88,6 +88,7 @@ class Supervisor:
             self.dismiss()  # The engines of the two roles would not both fit a GPU.
         self._lead = lead
         self._checkpoints.is_frugal = lead == "relay"
+        self._status.phase = "ready" if lead == "relay" else "starting"
         if swarm.run.body.members_only or lead == "relay":
             await member.beat()
         beside = [self._checkpoints.keep_up()]
@@ -105,8 +106,8 @@ class Supervisor:
         swarm = self._swarm
         member = self._member
         await self._check_plugins()
-        # The owner counts on a member from its first heartbeat, so be able to work by then.
         child = await self._ready_child(role)
+        self._status.phase = "ready"
         await member.beat()
         if member.is_certified and self._engine.falls_back and self._files.can_travel:
             log.info("generating with torch, whose copy of the model can train too")

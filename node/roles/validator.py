@@ -19,6 +19,7 @@ from node.roles.membership import Membership
 from node.runtime.child import ChildFailed
 from node.runtime.concurrency import background
 from node.runtime.status import Activity
+from node.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ class Validator:
             self._newest_job = job.body
             self._has_new_job.set()
             what = "practice" if job.body.is_practice else f"step {entries[0].step + 1}"
-            self._doing(Activity("working", f"validating {groups} groups for {what}"))
+            self._doing(Activity("working", f"validating {counted(groups, 'group')} for {what}"))
             thresholds = job.body.thresholds
             try:
                 findings = await asyncio.to_thread(self._checker.validate, folder, work, thresholds)

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +30,7 @@ from node.roles.self_test import SelfTest
 from node.runtime.child import ChildFailed
 from node.runtime.concurrency import Condition, background
 from node.runtime.status import Activity, State, Status
+from node.wording import counted
 
 if TYPE_CHECKING:
     from node.proof.rollouts import Group
@@ -195,8 +197,11 @@ class Worker:
         """Generate until no slots of this policy are next. A group is made wholly under one."""
         if policy.manifest not in self._checkpoints.whole():
             self._doing("working", f"fetching policy {policy.step}")
-        async with self._checkpoints.use(policy.manifest) as folder:
-            self._outbox.capacity = await asyncio.to_thread(self._generator.load, folder)
+        async with AsyncExitStack() as stack:
+            with self._member.waiting("updating" if self._is_sized else "downloading"):
+                folder = await stack.enter_async_context(self._checkpoints.use(policy.manifest))
+            with nullcontext() if self._is_sized else self._member.waiting("loading"):
+                self._outbox.capacity = await asyncio.to_thread(self._generator.load, folder)
             self._is_sized = True
             self._changes.notify()
             test = self._self_test
@@ -231,7 +236,7 @@ class Worker:
             entering.append({ticket: lease.assignments[slot] for ticket, (_, slot) in new.items()})
             if self._status.state != "cut-off":
                 what = "practice" if lease.is_practice else f"step {lease.step + 1}"
-                self._doing("working", f"generating {len(slots)} groups for {what}")
+                self._doing("working", f"generating {counted(len(slots), 'group')} for {what}")
         return entering
 
     async def _advance(self, entering: list[dict[int, Assignment]]) -> dict[int, "Group"]:
@@ -268,7 +273,9 @@ class Worker:
 
     async def _send(self, submission: Signed[Submission], parquet: bytes) -> Receipt | Refused:
         try:
-            return (await self._caller.call(submission, Receipt, file=parquet)).need(Receipt).body
+            with self._member.waiting("uploading"):
+                reply = await self._caller.call(submission, Receipt, file=parquet)
+            return reply.need(Receipt).body
         except Refused as refusal:
             return refusal
 

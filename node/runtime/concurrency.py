@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 A = TypeVar("A")
@@ -81,6 +81,31 @@ def in_daemon_thread(function: Callable[[], B]) -> asyncio.Future[B]:
 
     threading.Thread(target=work, daemon=True).start()
     return asyncio.wrap_future(result)
+
+
+@asynccontextmanager
+async def in_own_loop(manager: AbstractAsyncContextManager[B]) -> AsyncIterator[B]:
+    """Holds `manager` open in another thread, where it goes on while this loop is held still."""
+    entered: Future[B] = Future()
+    left: Future[None] = Future()
+    for each in (entered, left):
+        each.set_running_or_notify_cancel()
+
+    async def hold() -> None:
+        async with manager as value:
+            entered.set_result(value)
+            await asyncio.wrap_future(left)
+
+    ended = in_daemon_thread(lambda: asyncio.run(hold()))
+    try:
+        either: list[asyncio.Future[Any]] = [asyncio.wrap_future(entered), ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not entered.done():
+            await ended
+        yield entered.result()
+    finally:
+        left.set_result(None)
+        await ended
 
 
 async def map_in_threads(function: Callable[[A], B], items: Iterable[A]) -> AsyncIterator[B]:

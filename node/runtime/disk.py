@@ -72,7 +72,13 @@ def has_heard_a_stop() -> bool:
 
 def trouble() -> str | None:
     """What is being waited for, if anything is."""
-    return next((f"waiting for room: {each}" for each in list(_patience.waits.values())), None)
+    full = awaited()
+    return f"waiting for room: {full}" if full else None
+
+
+def awaited() -> DiskFull | None:
+    """The full disk that some writer is waiting on, if one is."""
+    return next(iter(list(_patience.waits.values())), None)
 
 
 def full_disk_in(error: BaseException | None, place: object) -> DiskFull | None:

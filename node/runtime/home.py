@@ -44,6 +44,7 @@ class _Memory(msgspec.Struct):
     peers: list[str] = []
     run: str | None = None
     port: int = 0
+    dashboard_port: int = 0
     version: int = _MEMORY_VERSION
 
 
@@ -201,6 +202,15 @@ class Home:
     def port(self) -> int:
         """Where a trainer's DHT listened last, or 0."""
         return 0 if self._is_apart else self._memory.port
+
+    @property
+    def dashboard_port(self) -> int:
+        """Where a trainer's dashboard was last, or 0. A page that is still open looks there."""
+        return self._memory.dashboard_port
+
+    def remember_dashboard_port(self, port: int) -> None:
+        self._memory.dashboard_port = port
+        self._save()
 
     def remember_port(self, port: int) -> None:
         if not self._is_apart:

@@ -108,5 +108,5 @@ class Hours:
 
 def why_resting(home: Path, hours: Hours) -> str | None:
     if (home / PAUSE_FILE).exists():
-        return "paused, until 'intellect-node resume'"
+        return "paused by its user"
     return None if hours.include(datetime.now()) else f"waiting for its hours, {hours.text}"

@@ -31,7 +31,7 @@ class _Log(logging.Handler):
             self._unwritten.append("".join(traceback.format_exception(*record.exc_info)).rstrip())
         with suppress(OSError):
             while self._unwritten:
-                # `sys.stderr` is looked up each time, since a progress bar stands in for it.
+                # `sys.stderr` is looked up each time, since the live line stands in for it.
                 print_whole(self._unwritten[0], sys.stderr)
                 self._unwritten.popleft()
 

@@ -1,31 +1,54 @@
-"""A daemon's plain HTTP server, by default on loopback: `/health`, `/metrics` and its pages."""
+"""A daemon's plain HTTP server, by default on loopback: `/health`, `/metrics` and its pages.
 
+It has a thread of its own, since a full disk may hold the daemon's event loop still.
+"""
+
+import asyncio
 import ipaddress
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, TypeVar
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
 from prometheus_client import generate_latest as render
 from prometheus_client.core import GaugeMetricFamily
 
+from node.runtime import disk
 from node.runtime.addresses import Endpoint
+from node.runtime.concurrency import in_own_loop
 
+T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 #: Gives some gauges, by name.
 Gauges = Callable[[], Mapping[str, float]]
 #: Gives the reason why the daemon cannot do its work just now, if it cannot.
 Trouble = Callable[[], str | None]
 #: From a query's parameters to a content type and a body.
-Document = Callable[[Mapping[str, str]], Awaitable[tuple[str, bytes]]]
+Document = Callable[[Mapping[str, str]], Coroutine[Any, Any, tuple[str, bytes]]]
 
 
 class Monitor:
-    """What a daemon's HTTP server shows: its health, its gauges and its pages."""
+    """What a daemon's HTTP server shows: its health, its gauges and its pages.
 
-    def __init__(self, gauges: Sequence[Gauges], trouble: Trouble) -> None:
+    The `standing` pages are made in the server's thread, and all else in the daemon's event loop.
+    """
+
+    def __init__(
+        self, gauges: Sequence[Gauges], trouble: Trouble, standing: Mapping[str, Document]
+    ) -> None:
         self.url = ""
+        self._loop = asyncio.get_running_loop()
+        self._standing = standing
         self._gauges = list(gauges)
         self._troubles = [trouble]
         self._pages: dict[str, Document] = {}
@@ -59,14 +82,16 @@ class Monitor:
         if request.method not in ("GET", "HEAD"):
             raise web.HTTPMethodNotAllowed(request.method, ["GET"])
         if request.path == "/health":
-            trouble = next(filter(None, (each() for each in self._troubles)), None)
+            trouble = disk.trouble() or await self._in_daemon(self._trouble())
             body = {"ok": trouble is None, "trouble": trouble}
             return web.json_response(body, status=503 if trouble else 200)
         if request.path == "/metrics":
             kind = CONTENT_TYPE_LATEST
-            content = render(self._registry)
-        elif request.path in self._pages:
-            kind, content = await self._pages[request.path](request.query)
+            content = await self._in_daemon(self._metrics())
+        elif page := self._pages.get(request.path):
+            kind, content = await self._in_daemon(page(request.query))
+        elif page := self._standing.get(request.path):
+            kind, content = await page(request.query)
         else:
             raise web.HTTPNotFound
         headers = {
@@ -76,13 +101,25 @@ class Monitor:
         }
         return web.Response(body=content, headers=headers)
 
+    async def _trouble(self) -> str | None:
+        return next(filter(None, (each() for each in self._troubles)), None)
+
+    async def _metrics(self) -> bytes:
+        return render(self._registry)
+
+    async def _in_daemon(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
 
 @asynccontextmanager
 async def open_monitor(
-    endpoint: Endpoint, gauges: Sequence[Gauges], trouble: Trouble = lambda: None
+    endpoint: Endpoint,
+    gauges: Sequence[Gauges],
+    trouble: Trouble = lambda: None,
+    standing: Mapping[str, Document] | None = None,
 ) -> AsyncIterator[Monitor]:
-    monitor = Monitor(gauges, trouble)
-    async with serve_locally(endpoint, monitor.handle) as url:
+    monitor = Monitor(gauges, trouble, standing or {})
+    async with in_own_loop(serve_locally(endpoint, monitor.handle)) as url:
         monitor.url = url
         yield monitor
 

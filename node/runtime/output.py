@@ -27,7 +27,9 @@ def print_whole(line: str, stream: TextIO) -> None:
         stream.flush()
         write_whole(stream.fileno(), f"{line}\n".encode(stream.encoding, "backslashreplace"))
     else:
-        print(line, file=stream, flush=True)
+        print(
+            f"{line}\n", end="", file=stream, flush=True
+        )  # In one write, for other threads' sake.
 
 
 def _is_a_file(stream: TextIO | None) -> bool:

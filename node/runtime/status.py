@@ -1,4 +1,4 @@
-"""What a daemon is doing, kept in its home for `intellect-node status` to read."""
+"""What a daemon is doing, kept in its home for the command `status` to read."""
 
 import asyncio
 import logging
@@ -15,16 +15,17 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from node.errors import DiskFull
+from node.protocol.diagnosis import Diagnosis
 from node.protocol.fields import KiB
 from node.protocol.peer import Roles
-from node.protocol.pool import MemberStatus, Receipt, Totals
+from node.protocol.pool import MemberStatus, Phase, Receipt, Totals
 from node.runtime import disk
 from node.runtime.files import write_atomically
 from node.runtime.stored import read_json, read_or_set_aside
 
 #: A node is `waiting` for something that is normal, such as open slots. It is `cut-off` from the
-#: owner, or `stuck` on something else that should have worked.
-State = Literal["working", "waiting", "cut-off", "stuck", "slashed"]
+#: owner, or `stuck` on something else that should have worked. A trainer notes when it has `ended`.
+State = Literal["working", "waiting", "cut-off", "stuck", "slashed", "ended"]
 _FILE = "status.json"
 # Given up on a full disk, so that the status can still say that it is full.
 _SPARE_FILE = ".status.spare"
@@ -88,6 +89,11 @@ class Status(msgspec.Struct):
     #: The owners' last word. A run that was left for another may never enter it in its ledger.
     by_run: dict[str, Totals] = {}
     line: NatReport = NatReport()
+    phase: Phase = "ready"
+    #: The run's, as its owner last told it.
+    diagnosis: Diagnosis | None = None
+    #: The download, the load or the step that is under way, with the time left.
+    progress: str = ""
     version: int = 1
 
     def metrics(self) -> dict[str, float]:
@@ -112,6 +118,7 @@ class Status(msgspec.Struct):
         self.receipts = member_status.receipts
         self.slashed = member_status.slashed
         self.owners_activity = member_status.activity
+        self.diagnosis = member_status.diagnosis
         if self.run:
             by_run = self.by_run | {self.run: self.totals}
             self.by_run = dict(list(by_run.items())[-_MOST_RUNS:])
@@ -124,6 +131,7 @@ class Status(msgspec.Struct):
         self.totals = Totals()
         self.receipts = ()
         self.owners_activity = ""
+        self.diagnosis = None
 
     async def keep_written(self, home: Path) -> None:
         path = home / _FILE
@@ -151,7 +159,8 @@ class Status(msgspec.Struct):
 
     def _write(self, path: Path, trouble: str | None) -> None:
         """Compares with the disk and not with what it last wrote, so that damage is mended."""
-        shown = replace(self, state="stuck", activity=trouble) if trouble else self
+        is_stuck = trouble and self.state != "ended"
+        shown = replace(self, state="stuck", activity=trouble) if is_stuck else self
         with disk.writing_to(path.parent):
             if read_or_set_aside(path, Status) != shown:
                 write_atomically(path, msgspec.json.encode(shown), durable=False)

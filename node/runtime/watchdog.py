@@ -14,7 +14,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Literal, get_args
 
 import psutil
 
@@ -33,8 +33,11 @@ _SOME_CPU_SHARE = 0.02
 _SOME_BYTES = 64 * KiB
 
 # The places of the counters.
-_REPORTS, _PATIENT, _STARTS_BEGUN, _STARTS_ENDED, _LACKS_ROOM = range(5)
-_SIZE = 40
+_REPORTS, _PATIENT, _STARTS_BEGUN, _STARTS_ENDED, _LACKS_ROOM, _TASK, _DONE, _TOTAL = range(8)
+_SIZE = 64
+
+Task = Literal["downloading the model", "quantising the model", "loading the model"]
+_TASKS: tuple[Task, ...] = get_args(Task)
 
 
 class Vitals:
@@ -53,6 +56,12 @@ class Vitals:
     def lacks_room(self) -> bool:
         return bool(self.counts[_LACKS_ROOM])
 
+    @property
+    def task(self) -> tuple[Task, int, int] | None:
+        """What the child is `measuring`, with the bytes that are done and the bytes in all."""
+        task, done, total = self.counts[_TASK:]
+        return (_TASKS[task], min(done, total), total) if total else None
+
 
 # In a process that is nobody's child, it is written and never read.
 _own = Vitals()
@@ -67,6 +76,21 @@ def report_progress() -> None:
 def report_room(is_lacking: bool) -> None:
     """Whether work that goes on between calls is waiting for room on a disk, which is no hang."""
     _own.counts[_LACKS_ROOM] = is_lacking
+
+
+def report_bytes(task: Task, done: int, total: int) -> None:
+    """Says how far a long task has come, for the progress line. Call it within `measuring`."""
+    _own.counts[_TASK] = _TASKS.index(task)
+    _own.counts[_DONE] = done
+    _own.counts[_TOTAL] = total
+
+
+@contextmanager
+def measuring() -> Iterator[None]:
+    try:
+        yield
+    finally:
+        _own.counts[_TOTAL] = 0
 
 
 @contextmanager

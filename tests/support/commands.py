@@ -21,7 +21,7 @@ class Commands:
 
     def run(self, command, *arguments):
         return subprocess.run(
-            self._line(command, arguments),
+            self.line(command, arguments),
             cwd=self.folder,
             capture_output=True,
             text=True,
@@ -39,7 +39,7 @@ class Commands:
     def spawn(self, name, command, *arguments, before=()):
         with (self.folder / f"{name}.log").open("w") as log:
             process = subprocess.Popen(
-                [*before, *self._line(command, arguments)],
+                [*before, *self.line(command, arguments)],
                 cwd=self.folder,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -67,6 +67,10 @@ class Commands:
         assert result.returncode == 0, result.stderr
         return [json.loads(line) for line in result.stdout.splitlines()]
 
+    def as_printed(self, command, folder):
+        """A line for a shell in another folder, with which the installed commands are found."""
+        return ["sh", "-c", f'cd "$0" && PATH="$1:$PATH" && exec {command}', folder, self._programs]
+
     def status(self, home):
         """What `status --json` prints. A process for each poll would take a core from the run."""
         with suppress(UserError), redirect_stdout(io.StringIO()) as printed:
@@ -85,5 +89,5 @@ class Commands:
                 process.wait()
             process.stdout.close()
 
-    def _line(self, command, arguments):
+    def line(self, command, arguments):
         return [self._programs / f"intellect-{command}", *map(str, arguments)]

@@ -2,6 +2,7 @@
 
 from node.cli.command import new_app, run_app
 from node.cli.ledger import ledger_command
+from node.cli.status import trainers_status
 from trainer.cli.control import add_commands
 from trainer.cli.models import evaluate, filter_tasks
 from trainer.cli.results import export, runs
@@ -18,6 +19,7 @@ app = new_app("Own a run: train with GRPO on the swarm's rollouts, and publish e
 app.command()(init)
 app.command("try")(try_config)
 app.command()(start)
+app.command("status")(trainers_status)
 app.command()(invite)
 app.command()(tickets)
 app.command()(revoke)

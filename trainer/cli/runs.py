@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from node import commands
 from node.cli.command import JsonOption, check_hex, require_compute, run_until_stopped, takes
 from node.cli.options import (
     AllowCodeOption,
@@ -87,6 +88,10 @@ def start(
         raise UserError("a run that is generate_only has no learner, so start it without torchrun")
     if config.metrics.wandb != "off" and not importlib.util.find_spec("wandb"):
         raise UserError("metrics.wandb needs the 'wandb' extra: install intellect-node[wandb]")
+    if not context.obj:
+        commands.invocation.config = str(path.expanduser().absolute())
+        commands.invocation.code = capabilities.flags()
+        commands.invocation.flags = None if "RANK" in os.environ else _other_flags(context)
     with options.open("trainer") as settings:
         if caller.keeps_apart:
             settings.home.keep_apart()
@@ -98,6 +103,20 @@ def start(
             config, capabilities, keys_in(table), fresh, resume, continue_from, caller.keeps_apart
         )
         run_until_stopped(run_trainer(settings, StartOptions(run, choice, local, as_json)))
+
+
+def _other_flags(context: typer.Context) -> list[str]:
+    """Those that were given, less any that `node.commands` has by itself, or that begin a run."""
+    flags = []
+    for option in context.command.params:
+        name = option.name or ""
+        value = context.params[name]
+        if name in ("path", "home", "plugin", "allow_code", "fresh", "resume"):
+            continue
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if each not in (None, option.default):
+                flags += [option.opts[0]] if each is True else [option.opts[0], str(each)]
+    return flags
 
 
 def _with_engine(place: EngineChoice, wanted: str) -> EngineChoice:

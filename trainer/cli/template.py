@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from node import commands
 from node.cli.command import JsonOption
 from node.compute.launch import start_adviser
 from node.errors import UserError
@@ -142,7 +143,7 @@ def init(
     chosen = f" It trains {setup}." if setup.memory else ""
     emit(
         as_json,
-        f"Wrote {path}.{chosen} Next: intellect-trainer start {path} --local 1",
+        f"Wrote {path}.{chosen} Next: {commands.start_run(str(path))}",
         config=str(path),
         lora=setup.has_lora,
         quantization="int4" if setup.in_int4 else None,

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from node import commands
 from node.cli.command import HomeOption, JsonOption
 from node.errors import UserError
 from node.protocol.fields import short
@@ -84,7 +85,7 @@ def revoke(
 ) -> None:
     """Let no more nodes join with a ticket."""
     with _open(home) as (folder, store):
-        issued = _find(store, which)
+        issued = _find(store, which, str(folder.absolute()) if home else "")
         own = [each for each in store.holders() if each.ticket == issued.id]
         if nodes and own and not is_in_use(folder):
             raise UserError("--nodes needs a running trainer, which signs their bans; start it")
@@ -111,14 +112,14 @@ def _open(home: Path | None) -> Iterator[tuple[Path, Tickets]]:
         yield folder, store
 
 
-def _find(store: Tickets, which: str) -> Issued:
+def _find(store: Tickets, which: str, home: str) -> Issued:
     if re.fullmatch("[0-9]{1,18}", which.strip()):
         found = [each for each in store.issued() if each.id == int(which)]
     else:
         secret = read_ticket(which).secret
         found = [each for each in store.issued() if each.secret == secret]
     if not found:
-        raise UserError("this home has no such ticket; 'intellect-trainer tickets' lists them")
+        raise UserError(f"this home has no such ticket; `{commands.list_tickets(home)}` lists them")
     return found[0]
 
 

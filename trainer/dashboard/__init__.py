@@ -1,1 +1,1 @@
-"""The read-only page on a run. Start with `board.py`, which gathers what it shows."""
+"""The read-only page on a run. Start with `dashboard.py`, which gathers what it shows."""

@@ -1,33 +1,36 @@
 """Gathers what the page shows, from the parts of a running trainer."""
 
 import asyncio
-import json
 import math
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from node import commands
 from node.net.heads import Heads
 from node.protocol.envelope import Signed
+from node.protocol.fields import short
 from node.protocol.run import Run, recipe_of
 from node.runtime.files import write_atomically
-from node.runtime.monitor import Document, Trouble
+from node.runtime.monitor import Document
 from node.transfer.catalog import Catalog
 from trainer.config import Config
+from trainer.dashboard.news import as_json, news_of
 from trainer.dashboard.rejections import rejections
 from trainer.dashboard.render import render_page
 from trainer.dashboard.samples import Samples
+from trainer.diagnosis.bulletin import Bulletin
 from trainer.metrics.events import Events
 from trainer.metrics.timeline import Timeline
 from trainer.pool.jobs import Jobs
+from trainer.pool.membership.member import Member
 from trainer.pool.membership.members import Pool
 from trainer.pool.membership.views import describe_member
 from trainer.pool.steps import Steps
 
-_HTML, _JSON = "text/html; charset=utf-8", "application/json"
 _CHARTED = {
     *("step", "reward", "seconds", "delta_bytes", "completion_tokens", "completion_tokens_max"),
     *("truncated", "filtered", "grad_norm", "clip_ratio", "entropy", "kl"),
@@ -41,7 +44,7 @@ _REPORT_SECONDS = 30.0
 
 @dataclass
 class Dashboard:
-    """Serves the page, its state and the gauges. `evidence` is the folder of evidence files."""
+    """Serves the page, its state and the gauges. `replay` gives the command for a slash."""
 
     config: Config
     steps: Steps
@@ -53,32 +56,28 @@ class Dashboard:
     timeline: Timeline
     events: Events
     samples: Samples
-    evidence: Path
-    trouble: Trouble
+    replay: Callable[[Member], str | None]
+    bulletin: Bulletin
 
     def __post_init__(self) -> None:
         # After a restart the history may have gone back, and a page must ask for all of it again.
         self._life = secrets.token_hex(8)
 
     def pages(self) -> dict[str, Document]:
-        async def page(_: Mapping[str, str]) -> tuple[str, bytes]:
-            return _HTML, render_page()
-
         async def state(query: Mapping[str, str]) -> tuple[str, bytes]:
             after = _number(query, "after") if query.get("life") == self._life else 0
-            return _JSON, json.dumps(self.state(after)).encode()
+            return as_json(self.state(after))
 
         async def group(query: Mapping[str, str]) -> tuple[str, bytes]:
             place = (_number(query, "step"), _number(query, "group"))
-            return _JSON, json.dumps(await asyncio.to_thread(self.samples.group, *place)).encode()
+            return as_json(await asyncio.to_thread(self.samples.group, *place))
 
-        return {"/": page, "/state": state, "/rollouts": group}
+        return {"/state": state, "/rollouts": group}
 
-    async def save(self, path: Path, ending: str) -> None:
+    async def save(self, path: Path) -> None:
         rollouts = await asyncio.to_thread(self.samples.for_saving)
-        record = self.state() | {"state": ending, "rollouts": rollouts, "trouble": None}
-        if ending != "finished":
-            record["activity"] = "The trainer was stopped. The same command resumes the run."
+        record = self.state() | {"news": news_of(self.bulletin), "rollouts": rollouts}
+        record["rollouts_command"] = commands.show_rollouts(short(self.run.digest))
         write_atomically(path, render_page(record))
 
     def state(self, after: int = 0) -> dict[str, Any]:
@@ -86,14 +85,11 @@ class Dashboard:
         head, recipe, history = self.heads.current, recipe_of(self.run), self.events.history
         size = 2 * recipe.model.parameters
         return {
-            "version": 2,
+            "version": 3,
             "life": self._life,
             "run": self.run.digest,
             "name": self.run.body.name,
             "model": recipe.model.name,
-            "state": head.state,
-            "activity": self.steps.activity,
-            "trouble": self.trouble(),
             "step": max(history, default=head.newest.step),
             "steps": self.config.steps,
             "after": after,
@@ -106,7 +102,7 @@ class Dashboard:
             "slashed": len(self.pool.banned),
             "nodes": self._members(),
             "shares": [asdict(each) for each in self.events.shares()],
-            "rejections": rejections(self.pool, self.evidence),
+            "rejections": rejections(self.pool, self.replay),
         }
 
     def gauges(self) -> dict[str, float]:
@@ -137,7 +133,9 @@ class Dashboard:
             behind = newest - (policy or 0) if lags else 0
             told = {name: node[name] for name in (*_OF_MEMBERS, *_COUNTS)}
             shown.append(told | {"policy": policy, "behind": behind})
-        return sorted(shown, key=lambda node: (node["state"] == "dead", -node["credit"]))
+        return sorted(
+            shown, key=lambda node: (node["state"] in ("dead", "declined"), -node["credit"])
+        )
 
     def _policy_due(self) -> int:
         """The oldest that a node would have reported by now if it kept up."""

@@ -1,10 +1,8 @@
 """Why keys were slashed and groups dropped, in words for the owner."""
 
-import shlex
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from node.proof.evidence import EARLIER_FOLDER
 from node.protocol.findings import Check
 from trainer.pool.membership.member import Member
 from trainer.pool.membership.members import Pool
@@ -34,12 +32,14 @@ _MEANINGS = {
 }
 
 
-def rejections(pool: Pool, evidence: Path) -> list[dict[str, Any]]:
+def rejections(pool: Pool, replay: Callable[[Member], str | None]) -> list[dict[str, Any]]:
     """The slashed keys, and then each other key's failed practice or last dropped group."""
     found = [(member, told) for member in pool.members.values() if (told := _rejection(member))]
     found.sort(key=lambda each: not each[0].slashed)
     return [
-        {"name": member.heartbeat.name, "key": member.invite.key} | told | _replay(member, evidence)
+        {"name": member.heartbeat.name, "key": member.invite.key}
+        | told
+        | {"command": replay(member)}
         for member, told in found[:_MOST]
     ]
 
@@ -62,12 +62,3 @@ def _rejection(member: Member) -> dict[str, str] | None:
 
 def _meaning(check: Check) -> str:
     return _MEANINGS.get(check, "It failed a check.")
-
-
-def _replay(member: Member, folder: Path) -> dict[str, Any]:
-    path = folder.absolute() / f"{member.invite.key}.evidence"
-    if not (member.slashed and member.evidence and path.exists()):
-        return {}
-    policy, places = member.evidence_policy, (folder, folder / EARLIER_FOLDER)
-    is_gone = policy is not None and not any((place / policy).is_dir() for place in places)
-    return {"command": shlex.join(["intellect-node", "verify", str(path)]), "is_gone": is_gone}

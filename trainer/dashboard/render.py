@@ -15,6 +15,7 @@ _SCRIPTS = (
     "charts.js",
     "members.js",
     "rollouts.js",
+    "diagnosis.js",
     "page.js",
 )
 

@@ -25,8 +25,10 @@ class Samples:
     def __init__(self, kept: Transcripts) -> None:
         self._kept = kept
 
-    def group(self, step: int, number: int) -> Shown | None:
-        return self._group([file for file in self._kept.files() if file.step == step], number)
+    def group(self, step: int, number: int) -> Shown:
+        """That `group` of a step, or None if it is not kept, and the `count` of those that are."""
+        files = [file for file in self._kept.files() if file.step == step]
+        return {"group": self._group(files, number), "count": self._kept.count(files)}
 
     def for_saving(self) -> dict[int, Shown]:
         """The first group of as many steps as fit, spread over the run, and the last among them."""

@@ -8,12 +8,14 @@ from typing import Any
 
 import msgspec
 
+from node import commands
 from node.bounded import keep_newest
 from node.protocol.fields import MiB, short
 from node.runtime.disk import block_for_room
 from node.runtime.files import append, drop_cut_line
 from node.runtime.output import emit
 from node.runtime.reading import read_log
+from node.wording import counted
 from trainer.metrics.collapse import CollapseWatch
 from trainer.metrics.gain import RECENT_STEPS, Share
 from trainer.pool.membership.member import Member
@@ -72,7 +74,7 @@ class Events:
         self, as_json: bool, path: Path, first_step: int = 0, track: Track = lambda _: None
     ) -> None:
         self._track = track
-        self._as_json = as_json
+        self.as_json = as_json
         self._path = path
         self._watch = CollapseWatch()
         #: Each machine's part of the work, which a step's line ends with.
@@ -102,7 +104,7 @@ class Events:
         if step:
             text += f", resumed at step {step}"
         emit(
-            self._as_json,
+            self.as_json,
             f"{text}. Dashboard: {url}",
             address=address,
             run=run_id,
@@ -113,7 +115,7 @@ class Events:
             join=join,
             ticket=ticket,
         )
-        if not self._as_json:
+        if not self.as_json:
             emit(False, "Send this line to a friend:")
             emit(False, f"  {join}")
 
@@ -162,17 +164,20 @@ class Events:
     ) -> None:
         text = f"step {step}: held-out accuracy {accuracy:.3f}"
         if unscored:
-            text += f", without {unscored} tasks that got no score"
+            text += f", without {counted(unscored, 'task')} that got no score"
         fields = {"accuracy": accuracy, "unscored": unscored} | (
             {"samples": metrics} if metrics else {}
         )
         self._record(text, event="evaluation", step=step, **fields)
         self._track({"step": step, "accuracy": accuracy})
 
-    def slashed(self, member: Member, evidence: Path) -> None:
+    def slashed(self, member: Member, evidence: Path, command: str = "") -> None:
+        """`command` replays the evidence, if all that it needs was kept."""
         name = member.heartbeat.name
         key = member.invite.key
         text = f"slashed {name} (key {short(key)}): {member.slashed}. Evidence: {evidence}"
+        if command:
+            text += f". To replay it: `{command}`"
         self._record(
             text, event="slashed", name=name, key=key, reason=member.slashed, evidence=str(evidence)
         )
@@ -184,11 +189,13 @@ class Events:
         model: Path,
         adapter: Path | None,
         nodes: list[dict[str, Any]],
-        has_trained: bool = True,
+        only_generated: str = "",
     ) -> None:
+        """A run that has `only_generated` gives the start of its id there."""
         text = f"Finished: {reason}. The model is in {model}"
-        if not has_trained:
-            text = f"Finished: {reason}. Write the data set with 'intellect-trainer rollouts --out'"
+        if only_generated:
+            command = commands.write_rollouts(only_generated)
+            text = f"Finished: {reason}. Write the data set with `{command}`"
         paths = {"model": str(model)}
         if adapter:
             text += f", and its adapter in {adapter}"
@@ -199,7 +206,7 @@ class Events:
         line = json.dumps({"version": 1, **fields}).encode() + b"\n"
         block_for_room(lambda: append(self._path, line), self._path)
         self._remember(fields)
-        emit(self._as_json, text, **fields)
+        emit(self.as_json, text, **fields)
 
     def _remember(self, event: dict[str, Any]) -> None:
         match event["event"]:

@@ -12,7 +12,7 @@ from node.model.loading import empty_model, quantisable, quantization_config, wh
 from node.model.tensors import StoredTensors, pieces, stored_tensors
 from node.runtime.model_files import read_object
 from node.runtime.portable import as_json
-from node.runtime.watchdog import report_progress
+from node.runtime.watchdog import measuring, report_bytes, report_progress
 from trainer.model.policy_files import drafting, write_tensors
 
 _META = torch.device("meta")
@@ -38,7 +38,7 @@ def write_int4(base: Path, description: Path, folder: Path) -> None:
         tensor = stored.as_stored(key).to(_META)
         outlines |= int4.stored_parts(key, tensor) if key in chosen else {key: tensor}
     try:
-        with drafting(description, folder) as draft:
+        with measuring(), drafting(description, folder) as draft:
             (draft / "config.json").write_bytes(int4_config(description))
             write_tensors(outlines, _tensors(stored, chosen), draft)
     except (OSError, FloatingPointError) as error:
@@ -46,8 +46,11 @@ def write_int4(base: Path, description: Path, folder: Path) -> None:
 
 
 def _tensors(stored: StoredTensors, chosen: set[str]) -> Iterator[torch.Tensor]:
+    done, total = 0, sum(stored.as_stored(key).nbytes for key in stored.files)
     for key in stored.files:
         tensor = stored.as_stored(key)
+        report_bytes("quantising the model", done, total)
+        done += tensor.nbytes
         if key in chosen:
             parts = [_quantised(tensor[rows]) for rows in pieces(tensor.shape)]
             yield from map(torch.cat, zip(*parts, strict=True))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
+from node import commands
 from node.errors import UserError
 from node.proof.calibration import CalibrationSample, Honest, suggest, widest
 from node.proof.thresholds import CHECKS, PROFILES, Level, at_temperature, is_beyond_noise, limit
@@ -52,7 +53,7 @@ class Practices:
     ) -> Finding:
         """A certified validator's finding on a member's work, in the light of its earlier work."""
         if practice is None:
-            advice = "see 'intellect-node calibrate' on that machine"
+            advice = f"see `{commands.measure_machine()}` on that machine"
             return as_rounding(finding, advice) if is_beyond_noise(finding) else finding
         weighed = practice.fitted(practice.downgraded(finding, by.device), tokens, self.thresholds)
         if practice.doubt.is_broken and not practice.failure:
@@ -71,9 +72,9 @@ class Practices:
             remedy = " That is more than rounding explains."
             if self._may_be_rounding(measured):
                 practice.fitting = suggest(CalibrationSample(self._recipe.precision, measured))
-                command = f"'intellect-trainer widen {key}'"
-                advice = f" Try another --engine, or start again after the owner has run {command}."
-                remedy = f" If you trust it, {command} widens the thresholds to let it in."
+                advice = " Try another --engine, or start again once the owner lets it in by widen."
+                command = commands.widen(key)
+                remedy = f" If you trust it, `{command}` widens the thresholds to let it in."
         told = f"this machine has failed its practice ({why}). That is not held against it.{advice}"
         practice.failure = told[:MAX_SENTENCE]
         practice.failed = self.thresholds

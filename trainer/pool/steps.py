@@ -3,11 +3,13 @@
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
+from enum import Enum, auto
 from statistics import fmean, median
 
 from node.bounded import keep_newest
 from node.protocol.peer import Role
 from node.protocol.run import OpenStep, Policy
+from node.wording import counted
 from trainer.config import PoolConfig
 from trainer.pool.batches import AcceptedGroup, Batches
 from trainer.pool.groups import GroupState
@@ -19,6 +21,15 @@ from trainer.pool.slots import Slots
 
 # More than the oldest policy that a group may be of, with the steps that are open beside it.
 _REMEMBERED_STEPS = 32
+
+
+class Obstacle(Enum):
+    MEMBERS = auto()
+    PRACTICES = auto()
+    POLICY = auto()
+    GROUPS = auto()
+    REWARDS = auto()
+    VERDICTS = auto()
 
 
 class Steps:
@@ -101,7 +112,7 @@ class Steps:
         coming: Mapping[int, Mapping[int, float]] | None = None,
     ) -> dict[int, float]:
         """The groups that each step lacks, if it is open to workers. See `Batches.shortfall`."""
-        if self.ending is not None or self._commands.is_paused or self._missing_members > 0:
+        if self.ending is not None or self._commands.is_paused or self.missing_members > 0:
             return {}
         if pending is None:
             pending = self.pending(self._jobs.expected())
@@ -124,30 +135,46 @@ class Steps:
         if self.ending is not None or self._commands.is_paused:
             return self.ending or f"paused before step {self.current + 1}"
         if self.is_awaited:
-            return f"step {self.current + 1} is waiting for {self._obstacle()}"
+            return f"step {self.current + 1} is waiting for {self._obstacle_in_words()}"
         return f"training step {self.current}"
 
-    def _obstacle(self) -> str:
-        if self._missing_members > 0:
-            return f"{self._missing_members} more members, as pool.start_with asks"
+    @property
+    def obstacle(self) -> Obstacle:
+        """What the current step's batch is waiting for."""
+        if self.missing_members > 0:
+            return Obstacle.MEMBERS
         if self.awaited_practices:
-            return f"{self.awaited_practices} more members to end practice, as pool.start_with asks"
+            return Obstacle.PRACTICES
         if self.current not in self._batches.open_steps:
-            return "its policy to be published"
-        lacking = self.shortfall().get(self.current)
-        if lacking is None:
-            if ungraded := sum(len(each.groups) for each in self._jobs.ungraded()):
-                return f"the owner's rewards on {ungraded} groups"
-            return f"a certified validator to check {self._jobs.groups} groups"
+            return Obstacle.POLICY
+        if self.current in self.shortfall():
+            return Obstacle.GROUPS
+        return Obstacle.REWARDS if any(self._jobs.ungraded()) else Obstacle.VERDICTS
+
+    def _obstacle_in_words(self) -> str:
+        match self.obstacle:
+            case Obstacle.MEMBERS:
+                return f"{counted(self.missing_members, 'more member')}, as pool.start_with asks"
+            case Obstacle.PRACTICES:
+                members = counted(self.awaited_practices, "more member")
+                return f"{members} to end practice, as pool.start_with asks"
+            case Obstacle.POLICY:
+                return "its policy to be published"
+            case Obstacle.REWARDS:
+                ungraded = sum(len(each.groups) for each in self._jobs.ungraded())
+                return f"the owner's rewards on {counted(ungraded, 'group')}"
+            case Obstacle.VERDICTS:
+                return f"a certified validator to check {counted(self._jobs.groups, 'group')}"
         if workers := len(self._pool.workers()):
-            return f"{lacking:.0f} more groups with signal from {workers} inference nodes"
-        if any(self._pool.is_at_work(key, "inference") for key in self._pool.members):
-            return "an inference node with a grader that a certified validator has too"
-        return "an inference node to join"
+            groups = counted(max(1, self.shortfall()[self.current]), "more group")
+            return f"{groups} with signal from {counted(workers, 'worker')}"
+        return "a worker"
 
     @property
-    def _missing_members(self) -> int:
-        return self._rules.start_with - len(self._pool.members)
+    def missing_members(self) -> int:
+        if not self._rules.start_with:
+            return 0
+        return self._rules.start_with - sum(m.has_been_ready for m in self._pool.members.values())
 
     @property
     def awaited_practices(self) -> int:
@@ -156,7 +183,7 @@ class Steps:
             return 0
         practices = (self._pool.practising(key, "inference") for key in self._pool.workers())
         under_way = sum(1 for practice in practices if practice and not practice.failure)
-        return max(0, self._missing_members + under_way)
+        return max(0, self.missing_members + under_way)
 
     @property
     def has_no_signal(self) -> bool:

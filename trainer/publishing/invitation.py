@@ -1,11 +1,8 @@
 """The one line that a friend needs in order to join an owner."""
 
-import shlex
-from pathlib import Path
-
+from node import commands
 from node.network import Network
 from node.protocol.envelope import Signed
-from node.protocol.episodes import library_of, runs_code
 from node.protocol.run import Run
 from node.protocol.tickets import MAX_BOOTSTRAPS
 from node.rewards.capabilities import Capabilities
@@ -13,24 +10,19 @@ from trainer.state.tickets import Directions, Tickets
 
 
 def directions_to(network: Network, run: Run, capabilities: Capabilities) -> Directions:
-    options = []
-    if any(each == "code" or runs_code(each) for each in run.graders):
-        options.append("--allow-code")
-    for plugin in filter(None, map(capabilities.plugin, run.graders)):
-        if plugin.source or library_of(plugin.name):
-            options += ["--plugin", Path(plugin.target).name if plugin.source else plugin.name]
+    options = capabilities.flags(run.graders, with_folders=False)
     bootstraps = network.settings.bootstraps[:MAX_BOOTSTRAPS] or [network.address]
     return Directions(tuple(bootstraps), tuple(options))
 
 
 def public_line(network: Network, run: Signed[Run], directions: Directions) -> str:
     """The line for a public run. It holds no secret, so it may be posted anywhere."""
-    words = ["intellect-node", "start", "--follow", run.signer]
+    words = ["--follow", run.signer]
     if network.settings.bootstraps:  # The owner may be out of reach, and its run then not on offer.
         words += ["--run", run.digest]
     for address in directions.bootstraps:
         words += ["--bootstrap", address]
-    return shlex.join([*words, *directions.options])
+    return commands.join(*words, *directions.options)
 
 
 def invitation(

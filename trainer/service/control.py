@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from node.commands import list_nodes
 from node.errors import UserError
 from node.runtime.addresses import Endpoint
 from node.runtime.files import write_atomically
@@ -103,7 +104,9 @@ class Control:
         # Anyone can take a name that looks like another's key, so a match of both is ambiguous.
         found = [key for key, name in names.items() if key.startswith(node) or name == node]
         if len(found) != 1:
-            raise UserError(f"{len(found)} members match {node!r}; give a key from 'nodes --json'")
+            raise UserError(
+                f"{len(found)} members match {node!r}; give a key from `{list_nodes()}`"
+            )
         return found[0]
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from node.compute.gradient_files import GradientFiles
 from node.net.heads import Heads
 from node.proof.group_files import GroupFiles
+from node.protocol.diagnosis import Diagnosis
 from node.protocol.envelope import RunKey
 from node.protocol.gradients import GradientPiece, GradientRequest, WeightsRequest
 from node.protocol.pool import Heartbeat, JobRequest, LeaseRequest, Log, Submission, Verdict
@@ -39,6 +40,7 @@ class OwnerService:
         on_strike: Callable[[Strike], None],
         answer_join: Handler | None = None,
         gradient_files: GradientFiles | None = None,
+        diagnosis: Callable[[], Diagnosis | None] = lambda: None,
     ) -> None:
         #: Notified of whatever may alter the head, or end a wait.
         self.changes = Condition()
@@ -52,7 +54,13 @@ class OwnerService:
             return steps.activity
 
         heartbeats = Heartbeats(
-            key, heads, pool, commands, self.changes.notify, lambda: activity_at(int(loop_time()))
+            key,
+            heads,
+            pool,
+            commands,
+            self.changes.notify,
+            lambda: activity_at(int(loop_time())),
+            diagnosis,
         )
         self._submissions = Submissions(
             key,

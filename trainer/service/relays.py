@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from node import commands
 from node.bounded import keep_newest
 from node.dht.presence import Admits
 from node.errors import Busy, Refused, Unavailable
@@ -216,8 +217,10 @@ def build_relays(
 async def join_as_owner(network: Network, relays: Relays, run_id: str | None) -> None:
     """Enter the network, and say if a relay is needed. `run_id` is given for a public run."""
     await network.join(lambda activity: log.info("%s", activity.text))
-    joining = f"--run {run_id}" if run_id else "--ticket TICKET"
-    relay = f"intellect-node start --role relay {joining}"
+    relay = "add --role relay to the line for a friend"  # A ticket must stay out of the log.
+    if run_id:
+        bootstrap = next(iter(network.settings.bootstraps), network.address)
+        relay = f"`{commands.join('--role', 'relay', '--run', run_id, '--bootstrap', bootstrap)}`"
     if network.settings.outbound_only:
         log.info("this needs a relay: %s", relay)
         relays.hide()

@@ -10,12 +10,13 @@ earlier/MANIFEST/  one that only the strikes before a slash need
 import asyncio
 import logging
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from node import commands
 from node.proof.evidence import (
     EARLIER_FOLDER,
     MAX_EARLIER_STRIKES,
@@ -39,6 +40,9 @@ from trainer.state.strikes import ANY_DIGEST, DraftEvidence, StrikeFiles, tolera
 
 # For all earlier strikes together: enough for a slash whose every group had another policy.
 _EARLIER_CHECKPOINTS = FEWEST_MARGINAL - 1
+# New keys are free, so a public run can be made to slash without end.
+_FEWEST_CHECKPOINTS = 3
+_DISK_SHARE = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +52,13 @@ class EvidenceStore:
 
     `strikes` takes every strike, and `on_kept` hears of those that slash.
     It keeps up to `keep` checkpoints for slashes and, unless that is 0, a few for earlier strikes.
+    With None it keeps as many as a share of the disk holds.
     """
 
     def __init__(
         self,
         folder: Path,
-        keep: int,
+        keep: int | None,
         run: Signed[Run],
         key: RunKey,
         thresholds: Callable[[], Thresholds],
@@ -100,12 +105,24 @@ class EvidenceStore:
         await asyncio.to_thread(self._write, await self._gather(slash), path)
         earlier = [each.manifest for each in self._strikes.of(key)]
         await asyncio.to_thread(self._strikes.clear, key)
-        if len(_checkpoints_in(self._folder)) < self._keep:
+        if await asyncio.to_thread(self._has_room):
             with tolerating(f"keep the checkpoint {short(manifest)}"):
                 await self._copy(manifest, self._folder)
         for each in earlier:
             if self._room_for_earlier() and self._is_at_hand(each):
                 await self._copy(each, self._earlier)
+
+    def _has_room(self) -> bool:
+        kept = _checkpoints_in(self._folder)
+        if self._keep is not None:
+            return len(kept) < self._keep
+        if len(kept) < _FEWEST_CHECKPOINTS:
+            return True
+        # The policies of a LoRA run are links to the same base, which takes its room only once.
+        files = [path.stat() for each in kept for path in (self._folder / each).iterdir()]
+        used = sum({each.st_ino: each.st_size for each in files}.values())
+        with_another = used + used / len(kept)
+        return with_another <= _DISK_SHARE * (used + shutil.disk_usage(self._folder).free)
 
     async def _gather(self, strike: Strike) -> DraftEvidence:
         reason, accused = strike.member.slashed or "", strike.member.invite.key
@@ -189,9 +206,9 @@ class EvidenceStore:
             await asyncio.to_thread(link_folder, source, target)
 
     def _room_for_earlier(self) -> int:
-        return (
-            max(0, _EARLIER_CHECKPOINTS - len(_checkpoints_in(self._earlier))) if self._keep else 0
-        )
+        if self._keep == 0:
+            return 0
+        return max(0, _EARLIER_CHECKPOINTS - len(_checkpoints_in(self._earlier)))
 
     def _is_kept(self, manifest: str) -> bool:
         return (self._folder / manifest).is_dir() or (self._earlier / manifest).is_dir()
@@ -202,3 +219,16 @@ class EvidenceStore:
 
 def _checkpoints_in(folder: Path) -> set[str]:
     return {path.name for path in folder.glob(ANY_DIGEST)}
+
+
+def replay_command(member: Member, folder: Path, code: Sequence[str]) -> str | None:
+    """For its slash. It is empty if the checkpoint was not kept, and None with no evidence.
+
+    `code` are the flags that the run's graders need.
+    """
+    path = folder.absolute() / f"{member.invite.key}.evidence"
+    if not (member.slashed and member.evidence and path.exists()):
+        return None
+    policy, places = member.evidence_policy, (folder, folder / EARLIER_FOLDER)
+    is_gone = policy is not None and not any((place / policy).is_dir() for place in places)
+    return "" if is_gone else commands.verify(str(path), code)

@@ -7,7 +7,6 @@ and a running trainer share the database, and so `invite` and `revoke` take effe
 import hmac
 import json
 import secrets
-import shlex
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from node import commands
 from node.errors import Refused, UserError
 from node.protocol.tickets import MAX_BOOTSTRAPS, SECRET_SIZE, Ticket
 from trainer.pool.membership.admission_limits import MAX_MEMBERS
@@ -46,7 +46,7 @@ class Directions:
     options: tuple[str, ...] = ()
 
     def line_with(self, ticket: Ticket) -> str:
-        return shlex.join(["intellect-node", "start", "--ticket", ticket.text(), *self.options])
+        return commands.join("--ticket", ticket.text(), *self.options)
 
 
 @dataclass(frozen=True)

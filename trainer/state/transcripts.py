@@ -44,12 +44,18 @@ class Transcripts:
                 if skipped < 0:
                     yield [self._as_text(file, row) for row in rows]
 
-    def _rows(self, file: RolloutFile) -> Iterator[dict[str, Any]]:
+    def count(self, files: list[RolloutFile]) -> int:
+        """Of the groups in these files."""
+        return sum(len({row["group"] for row in self._rows(file, ["group"])}) for file in files)
+
+    def _rows(
+        self, file: RolloutFile, columns: list[str] | None = None
+    ) -> Iterator[dict[str, Any]]:
         try:
             with pq.ParquetFile(file.path) as opened:
                 if (opened.metadata.metadata or {}).get(VERSION_KEY) != VERSION:
                     raise UserError(f"{file.path} is from a newer release; upgrade this one")
-                for batch in opened.iter_batches(64, use_threads=False):
+                for batch in opened.iter_batches(64, columns=columns, use_threads=False):
                     yield from batch.to_pylist()
         except FileNotFoundError:
             pass  # A running trainer has made room.

@@ -96,6 +96,11 @@ class Child(Generic[T]):
         return self._process.is_running
 
     @property
+    def crash(self) -> str | None:
+        """How its process has died or hung, until another takes its place."""
+        return None if self.is_running else self._process.crash
+
+    @property
     def lacks_room(self) -> bool:
         """See `node.runtime.watchdog.report_room`."""
         return self.is_running and self._process.vitals.lacks_room

@@ -1,5 +1,6 @@
 """The process of a child, as its parent starts, watches and ends it."""
 
+import logging
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ from multiprocessing.connection import Connection
 import psutil
 
 from node.runtime import watchdog
+from node.runtime.child.family import family
 from node.runtime.child.rpc import (
     ChildFailed,
     ChildLost,
@@ -29,6 +31,8 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # A killed process may take a while to give back a GPU, and for ever if a driver has hung.
 _EXIT_SECONDS = 60.0
 
+log = logging.getLogger(__name__)
+
 
 class ChildProcess:
     """One life of a child. Any thread may `end` it, which wakes the one that is in `exchange`."""
@@ -37,7 +41,10 @@ class ChildProcess:
         self.is_ready = False
         #: Whether its parent ended it for a reason of its own, before anything else did.
         self.was_dismissed = False
+        #: How it died or hung, if it has.
+        self.crash: str | None = None
         self._cause: str | None = None
+        self._ending = threading.Lock()
         self._failure: type[ChildFailed] = ChildLost
         self._socket, theirs = socket.socketpair()
         with theirs, watchdog.new_vitals() as (self.vitals, vitals), _holding_back_stops():
@@ -56,23 +63,46 @@ class ChildProcess:
                 env=environment,
             )
         self._connection = Connection(os.dup(self._socket.fileno()))
+        family.add(self)
 
     @property
     def is_running(self) -> bool:
-        return self._cause is None and self._popen.poll() is None
+        if self._cause is None and self._popen.poll() is not None:
+            self._note_death(self._popen.returncode)
+        return self._cause is None
 
     def dismiss(self, cause: str) -> None:
         """End it, although it has done nothing wrong."""
-        if self._cause is None:
+        if self.is_running:
             self.was_dismissed = True
         self.end(cause)
 
     def end(self, cause: str, failure: type[ChildFailed] = ChildLost) -> None:
-        if self._cause is None:
-            self._failure = failure
-            self._cause = cause
+        self._set_cause(cause, failure)
         self._popen.kill()
         self._hang_up()
+
+    def _set_cause(self, cause: str, failure: type[ChildFailed]) -> bool:
+        """Returns whether it was the first."""
+        with self._ending:
+            if self._cause is not None:
+                return False
+            self._failure = failure
+            self._cause = cause
+            return True
+
+    def _note_death(self, code: int | None) -> None:
+        if code == -signal.SIGKILL:
+            self._note_crash("was killed, perhaps for lack of memory", ChildLost)
+        else:
+            self._note_crash(f"exited ({code})", ChildFailed)
+
+    def _note_crash(self, cause: str, failure: type[ChildFailed]) -> None:
+        if self._set_cause(cause, failure):
+            self.crash = cause
+            family.note_crash(cause)
+            log.warning("a child process (%d) %s", self._popen.pid, cause)
+        self.end(cause)
 
     def close(self) -> None:
         """Returns once its memory is free."""
@@ -91,11 +121,7 @@ class ChildProcess:
         except NoReply:
             if self._cause is None:
                 self._popen.kill()
-                code = self._reap()
-                if code == -signal.SIGKILL:
-                    self.end("was killed, perhaps for lack of memory")
-                else:
-                    self.end(f"exited ({code})", ChildFailed)
+                self._note_death(self._reap())
             return MethodReply(error=self._failure(f"the compute process {self._cause}"))
 
     @contextmanager
@@ -129,7 +155,7 @@ class ChildProcess:
             if hang and not done.is_set():
                 # What hangs may be a child of its own, which would go on holding a GPU.
                 descendants = watchdog.family_of(self._popen.pid)[1:]
-                self.end(f"{hang}, so it was ended as hung")
+                self._note_crash(f"{hang}, so it was ended as hung", ChildLost)
                 for process in descendants:
                     with suppress(psutil.Error):
                         process.kill()

@@ -16,12 +16,20 @@ const quiet = (text) => make("p", { class: "quiet" }, text);
 const tag = (text, style = text) => make("span", { class: `tag ${style}` }, text);
 const rounded = (value, digits) => (value == null ? "–" : String(Number(value.toPrecision(digits))));
 const brief = (value) => rounded(value, 3);
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const nameOf = ({ name, key }) => [make("bdi", {}, name), " ", make("code", { class: "quiet" }, key.slice(0, 8))];
 
 // What has not changed is left alone, so that a selection or a scroll position survives.
 function fill(id, ...children) {
   const fresh = make("div", {}, ...children);
-  if (fresh.innerHTML !== byId(id).innerHTML) byId(id).replaceChildren(...fresh.childNodes);
+  const [element, wanted] = [byId(id), [...fresh.childNodes]];
+  if (wanted.length !== element.childNodes.length) return element.replaceChildren(...wanted);
+  wanted.forEach((node, place) => node.isEqualNode(element.childNodes[place]) || element.childNodes[place].replaceWith(node));
+}
+
+// A card with nothing to show is left out.
+function showCard(id, hasContent) {
+  byId(id).closest("section").hidden = !hasContent;
 }
 
 function bytes(count) {

@@ -17,15 +17,24 @@ function memberRow(node) {
     cell("doing", "doing quiet", node.activity));
 }
 
+// As people type a name: with no capitals, accents or curly quotes.
+const plain = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").replace(/[‘’]/g, "'").toLowerCase();
+
+function byHealth(nodes) {
+  const states = [...new Set(nodes.map((node) => node.state))].sort();
+  return states.map((state) => `${nodes.filter((node) => node.state === state).length} ${state}`).join(", ");
+}
+
 function drawMembers(nodes) {
-  const words = byId("search").value.toLowerCase().split(/\s+/);
+  const words = plain(byId("search").value).split(/\s+/);
   const about = (node) => [node.name, node.key, node.state, node.trust, ...node.roles, node.behind ? "behind" : ""];
-  const found = nodes.filter((node) => words.every((word) => about(node).join(" ").toLowerCase().includes(word)));
+  const found = nodes.filter((node) => words.every((word) => plain(about(node).join(" ")).includes(word)));
   const titles = ["node", "roles", "health", ...COUNTS, "trust", "last seen doing"].map((name) =>
     make("th", COUNTS.includes(name) ? { class: "number" } : {}, name.replace("_", " ")));
   const shown = found.slice(0, rowsShown);
   fill("nodes", make("table", {}, make("thead", {}, make("tr", {}, ...titles)), make("tbody", {}, ...shown.map(memberRow))));
-  fill("count", `${shown.length} of ${found.length} shown`);
+  fill("count", `${shown.length} of ${counted(nodes.length, "node")} shown: ${byHealth(nodes)} in all`);
+  showCard("nodes", nodes.length);
   byId("more").hidden = shown.length === found.length;
 }
 
@@ -36,7 +45,7 @@ function drawShares(shares) {
     make("div", { class: "row" },
       make("span", {}, ...(each.key ? nameOf(each) : [each.name])),
       make("div", {}, make("meter", { value: each.share }), ` ${Math.round(100 * each.share)}%`))));
-  byId("shares").parentElement.hidden = !shares.length;
+  showCard("shares", shares.length);
 }
 
 function spread(state, history) {
@@ -56,11 +65,11 @@ function spread(state, history) {
 }
 
 function rejection(each) {
-  const gone = "The checkpoint that this needs is no longer kept. Add --model with a copy of it.";
+  const gone = "Its evidence cannot be replayed, as verification.keep_checkpoints left no room for its checkpoint.";
   return make("article", {},
     make("b", {}, ...nameOf(each)), " ", tag(each.outcome),
     make("p", {}, each.meaning),
     quiet(each.reason),
     each.command ? make("code", { class: "command" }, each.command) : "",
-    each.is_gone ? make("p", { class: "warning" }, gone) : "");
+    each.command === "" ? make("p", { class: "warning" }, gone) : "");
 }

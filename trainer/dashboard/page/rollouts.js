@@ -25,24 +25,40 @@ function rolloutsOf(group, history) {
   return [about, make("pre", { class: "quiet prompt" }, group.prompt), ...rows];
 }
 
+function drawPlace(count) {
+  byId("previous").disabled = viewed.group === 0;
+  byId("next").disabled = viewed.group + 1 >= count;
+  fill("place", count ? `group ${viewed.group + 1} of ${count}` : "");
+}
+
+function drawSavedRollouts(state, history, step) {
+  const nearest = Object.keys(state.rollouts).sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0];
+  const group = state.rollouts[nearest];
+  showCard("samples", group);
+  if (!group) return;
+  const isKept = step >= Math.min(...Object.keys(state.rollouts)) && step <= Math.max(...Object.keys(state.rollouts));
+  const wanted = isKept ? step : group.step;
+  fill("samples", ...rolloutsOf(group, history),
+    quiet(group.step === wanted ? "For the other groups of this step:" : `For step ${wanted}:`),
+    make("code", { class: "command" }, `${state.rollouts_command} --step ${wanted}`));
+}
+
 async function drawRollouts(state, history) {
   const step = viewed.step ?? state.step;
   const key = `${state.life} ${step} ${viewed.group} ${state.step >= step}`;
   byId("step").placeholder = state.step;
+  byId("latest").hidden = viewed.step === null;
   byId("groups").hidden = Boolean(state.rollouts);
   if (key === viewed.key) return;
   viewed.key = key;
-  let [group, notes] = [null, []];
-  if (state.rollouts) {
-    const nearest = Object.keys(state.rollouts).sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0];
-    group = state.rollouts[nearest];
-    const others = group?.step === step ? "other groups of this step" : `step ${step}`;
-    notes = [quiet(`For ${others}: intellect-trainer rollouts --run ${state.run.slice(0, 8)} --step ${step}`)];
-  } else {
-    group = await ask(`rollouts?step=${step}&group=${viewed.group}`);
-    if (key !== viewed.key) return;
-    if (group === undefined) viewed.key = "";
-  }
-  const none = state.step ? `Group ${viewed.group + 1} of step ${step} is not kept.` : "None yet.";
-  fill("samples", ...(group ? rolloutsOf(group, history) : [quiet(none)]), ...notes);
+  if (state.rollouts) return drawSavedRollouts(state, history, step);
+  showCard("samples", state.step);
+  byId("next").disabled = true;
+  const found = await ask(`rollouts?step=${step}&group=${viewed.group}`);
+  if (key !== viewed.key) return;
+  drawPlace(found?.count ?? 0);
+  if (found?.group) return fill("samples", ...rolloutsOf(found.group, history));
+  if (!found) viewed.key = "";
+  const none = step > state.step ? `Step ${step} is not done yet.` : `The rollouts of step ${step} were not kept.`;
+  fill("samples", quiet(found ? none : "The trainer does not answer, so its rollouts cannot be read now."));
 }

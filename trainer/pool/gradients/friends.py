@@ -12,6 +12,7 @@ from statistics import median_low
 import numpy as np
 from numpy.typing import NDArray
 
+from node import commands
 from node.protocol.fields import short
 from node.protocol.run import Precision
 from trainer.pool.gradients.division import Pace
@@ -131,10 +132,10 @@ class Friends:
         self._known[key] = Friend(friend.device)
         return log.warning(
             "%s gets no more gradient jobs or groups to check, since %s. Its card or its driver "
-            "may be broken; once that is mended, run 'intellect-trainer certify %s'",
+            "may be broken; once that is mended, run `%s`",
             self._name(key),
             member.fault,
-            short(key),
+            commands.certify(short(key)),
         )
 
     def fail(self, key: str, cause: str) -> None:

@@ -97,6 +97,21 @@ class GradientJobs:
     def has_friends(self) -> bool:
         return bool(self._friends.at_work())
 
+    @property
+    def machines(self) -> int:
+        """Those that take gradients, with the owner's."""
+        return 1 + len(self._friends.at_work())
+
+    @property
+    def waits_for_lines(self) -> bool:
+        """Whether the owner has done its part, and each friend should by now only be sending."""
+        jobs = self._of(self._tally) if self._tally and not self.own.holds else []
+        paces = [self._friends[job.key].timings.pace for job in jobs]
+        return bool(jobs) and all(
+            pace and self._clock() - job.since > job.tally.cost_of(job.places) / pace.speed
+            for job, pace in zip(jobs, paces, strict=True)
+        )
+
     def is_computing(self, key: str) -> bool:
         """Whether a step waits for this member's device."""
         return key in self.issued and not self.issued[key].audit
@@ -169,7 +184,7 @@ class GradientJobs:
         else:
             free = self._free(tally)
             late = {place for job in self._of(tally) if job.is_late for place in job.places}
-            chunk = self.own.next_chunk(tally, free, late, 1 + len(self._friends.at_work()))
+            chunk = self.own.next_chunk(tally, free, late, self.machines)
         self.own.begin(tally, chunk)
         return chunk
 

@@ -63,6 +63,8 @@ class Member:
     #: The `device` whose gradients were found wrong, and how.
     faulty_device: str = ""
     faulty_for: str = ""
+    #: Whether any of its heartbeats has come from a node that could work.
+    has_been_ready: bool = True
 
     @property
     def fault(self) -> str:

@@ -64,6 +64,7 @@ class Pool:
             invite = Invite(key, self._salt(key), self._graders_for(body), key in self._certified)
             member = self.members[key] = Member(invite, body, self._clock(), subnet)
             member.practices = {body.setup: {}}
+            member.has_been_ready = body.phase == "ready"
             self.edited.add(key)
         elif body.sequence < member.heartbeat.sequence and self.is_alive(key):
             # Once that one is dead, a home that was restored from a backup gets back in.
@@ -79,6 +80,8 @@ class Pool:
             )
             if body.sequence < member.heartbeat.sequence:
                 member.last_requests = dict.fromkeys(member.last_requests, body.sequence)
+            if body.phase != member.heartbeat.phase:
+                self.edit(key).has_been_ready |= body.phase == "ready"
             member.heartbeat, member.last_seen = body, self._clock()
         return member
 
@@ -127,6 +130,7 @@ class Pool:
                 self._certified.add(key)
             member.invite = replace(member.invite, certified=key in self._certified)
             member.last_seen = self._clock()
+            member.heartbeat = replace(member.heartbeat, hindrance="", progress=None)
             self.members[key] = member
             self._admission_limits.take(key, member.subnet, whether_or_not_full=True)
             self._bans = max(self._bans, member.ban_number)
@@ -198,6 +202,7 @@ class Pool:
         return (
             member is not None
             and role in member.heartbeat.roles
+            and member.heartbeat.phase == "ready"
             and not member.slashed
             and self.is_alive(key)
         )
@@ -237,6 +242,7 @@ class Pool:
         lack = heartbeat.hardware.lacks(self._rules.needs)
         if (
             {"inference", "validator"} & set(heartbeat.roles)
+            and heartbeat.phase != "declined"
             and lack
             and key not in self._certified
         ):

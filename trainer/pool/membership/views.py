@@ -11,6 +11,8 @@ def describe_member(pool: Pool, key: str) -> dict[str, Any]:
     member = pool.members[key]
     beat = member.heartbeat
     state = "alive" if pool.is_alive(key) else "dead"
+    if beat.phase == "declined" or (beat.phase == "paused" and pool.is_alive(key)):
+        state = beat.phase
     earned = "proven" if pool.is_proven(key) else "new"
     practices = [*filter(None, (pool.practising(key, r) for r in beat.roles if r != "relay"))]
     failure = next((each.failure for each in practices if each.failure), None)
@@ -28,7 +30,7 @@ def describe_member(pool: Pool, key: str) -> dict[str, Any]:
         "slashed": member.slashed,
         "fault": member.fault or None,
         "setup": beat.setup,
-        "activity": failure or member.fault or beat.activity,
+        "activity": failure or member.fault or beat.declines or beat.activity,
         "hardware": asdict(beat.hardware),
         "metrics": beat.metrics,
     }
