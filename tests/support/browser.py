@@ -30,7 +30,7 @@ def open_browser(name="chromium"):
         else:
             browser = playwright.chromium.launch(executable_path=shutil.which(name), args=QUIET)
         page, errors = browser.new_page(), []
-        page.on("pageerror", errors.append)
+        page.on("pageerror", lambda error: errors.append(error))  # It takes no built-in.
         page.on("console", lambda told: "Security Policy" in told.text and errors.append(told.text))
         yield page
         browser.close()

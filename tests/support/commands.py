@@ -37,10 +37,14 @@ class Commands:
         return message
 
     def spawn(self, name, command, *arguments, before=()):
+        return self.spawn_line(name, [*before, *self.line(command, arguments)])
+
+    def spawn_line(self, name, line, stdin=None):
         with (self.folder / f"{name}.log").open("w") as log:
             process = subprocess.Popen(
-                [*before, *self.line(command, arguments)],
+                line,
                 cwd=self.folder,
+                stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
@@ -88,6 +92,8 @@ class Commands:
                 process.kill()
                 process.wait()
             process.stdout.close()
+            if process.stdin:
+                process.stdin.close()
 
     def line(self, command, arguments):
         return [self._programs / f"intellect-{command}", *map(str, arguments)]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import shlex
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,21 +13,24 @@ from playwright.sync_api import expect
 
 from node.net.heads import Heads
 from node.proof.rollouts import Completion, Group
+from node.protocol.diagnosis import Cause, Diagnosis
 from node.protocol.run import Head, Policy
+from node.runtime.status import Status
 from node.transfer.catalog import Catalog
 from tests.support.bench import OWNER, SIGNAL, Bench
-from tests.support.browser import needs_chromium, open_browser
+from tests.support.browser import BROWSERS, open_browser
 from tests.support.tiny import tiny_config
 from trainer.dashboard.dashboard import Dashboard
 from trainer.dashboard.samples import Samples
+from trainer.diagnosis.bulletin import Bulletin
 from trainer.metrics.events import Events
 from trainer.metrics.gain import Share
 from trainer.metrics.timeline import Timeline
 from trainer.pool.batches import AcceptedGroup
+from trainer.state.evidence import replay_command
 from trainer.state.rollouts import RolloutStore
 from trainer.state.transcripts import Transcripts
 
-pytestmark = needs_chromium
 STEPS, SPIKE, LONG = 5000, 1234, "W" * 64
 
 
@@ -47,7 +51,13 @@ def figures_of(step):
 def members_in(bench, evidence):
     keys = [bench.join() for _ in range(999)]
     for n, key in enumerate(keys):
-        name = {0: LONG, 1: "twin", 2: "twin", 998: "laggard"}.get(n, f"node-{n}")
+        name = {
+            0: LONG,
+            1: "twin",
+            2: "twin",
+            997: "Zo\N{LATIN SMALL LETTER E WITH DIAERESIS}\N{RIGHT SINGLE QUOTATION MARK}s laptop",
+            998: "laggard",
+        }.get(n, f"node-{n}")
         member, policy = bench.member(key), STEPS - 40 * (name == "laggard")
         member.heartbeat = replace(member.heartbeat, name=name, metrics={"policy": policy})
     evidence.mkdir()
@@ -75,23 +85,27 @@ async def saved_page(tiny, folder):
         await store.keep(step, [AcceptedGroup(submission, group)], "trained")
     heads, newest = Heads(bench.run, folder / "head"), Policy(STEPS, "0" * 64)
     heads.take(OWNER.sign(Head(1, "running", newest, newest), bench.run.digest))
-    bench.steps.is_awaited = True
+    bulletin = Bulletin(Status(OWNER.public, "test", run_name="test"))
+    bulletin.end(Diagnosis(Cause.FINISHED, "fine", "The run has finished: all steps are done."))
     events = Events(False, metrics, STEPS)
+    events.accuracy = {0: 0.125, STEPS - 10: 0.75}
     friends = [Share(bench.member(key).heartbeat.name, key.public, 0.04) for key in keys[:20]]
     events.shares = lambda: [Share("this machine", "", 0.2), *friends]
     await Dashboard(
         *(tiny_config(STEPS), bench.steps, bench.run, heads, Catalog({}), bench.pool, bench.jobs),
         *(Timeline(), events),
-        *(Samples(Transcripts(folder / "rollouts", tiny.description, tiny.recipe)), evidence, str),
-    ).save(path := folder / "dashboard.html", "finished")
+        *(Samples(Transcripts(folder / "rollouts", tiny.description, tiny.recipe)),),
+        *(partial(replay_command, folder=evidence, code=["--allow-code"]), bulletin),
+    ).save(path := folder / "dashboard.html")
     return path, keys
 
 
-@pytest.fixture(scope="module")
-def opened(tiny, tmp_path_factory):
+@pytest.fixture(scope="module", params=BROWSERS)
+def opened(request, tiny, tmp_path_factory):
     path, keys = asyncio.run(saved_page(tiny, tmp_path_factory.mktemp("large")))
-    with open_browser() as page:
-        page.context.set_offline(True)
+    with open_browser(request.param) as page:
+        if request.param == "chromium":
+            page.context.set_offline(True)
         yield page, path, keys
 
 
@@ -125,11 +139,12 @@ def test_a_spike_of_one_step_is_drawn_and_its_exact_value_can_be_read(page):
     expect(page.locator("#grad_norm .u-value")).to_have_text([str(SPIKE), "987.6543"])
 
 
-def test_the_parts_of_the_reward_the_lengths_and_the_wait_are_shown(page):
+def test_the_parts_of_the_reward_the_lengths_and_the_ending_are_shown(page):
     expect(page.locator("#parts .u-label")).to_have_count(3)
     expect(page.locator("#parts .u-series", has_text="brief")).to_contain_text("0.25")
     expect(page.locator("#lengths .u-value")).to_have_text(["5000", "17.5", "40"])
-    expect(page.locator("#activity")).to_contain_text("step 1 is waiting for 2 more groups")
+    expect(page.locator("#diagnosis")).to_have_text("The run has finished: all steps are done.")
+    assert page.title() == "test: finished"
     expect(page.locator("#episodes")).to_be_hidden()
 
 
@@ -143,7 +158,10 @@ def test_the_gain_and_who_does_the_work_are_shown(page):
 
 def test_every_member_can_be_reached_and_found(page, opened):
     rows = page.locator("#nodes tbody tr")
-    expect(page.locator("#count")).to_have_text("50 of 1000 shown")
+    expect(page.locator("#count")).to_have_text(
+        "50 of 1,000 nodes shown: 998 alive, 2 slashed in all"
+    )
+    expect(page.locator("#figures")).to_contain_text("nodes alive998 of 1000")
     while page.locator("#more").is_visible():
         page.click("#more")
     expect(rows).to_have_count(1000)
@@ -173,9 +191,11 @@ def test_a_slash_is_explained_with_a_command_that_works_anywhere(page, opened):
         "intellect-node",
         "verify",
         str(path),
+        "--allow-code",
     ]
     expect(kept.locator(".warning")).to_have_count(0)
-    expect(gone.locator(".warning")).to_contain_text("no longer kept")
+    expect(gone.locator(".warning")).to_contain_text("cannot be replayed")
+    expect(gone.locator(".command")).to_have_count(0)
 
 
 def test_nothing_is_cut_off_at_360_px(page):
@@ -197,3 +217,45 @@ def test_an_early_steps_samples_are_coloured_by_their_rewards(page):
     expect(page.locator("#samples")).to_contain_text("Step 40, by twin")
     assert colours() == ["good", "good", "fair"]
     expect(page.locator("#samples .row").last).to_contain_text("exact 0.5, 2 tokens")
+
+
+def test_a_zoom_leaves_the_rollouts_alone_and_a_click_brings_them_into_view(page):
+    point_at(page, "learning", 40)
+    page.wait_for_timeout(600)
+    expect(page.locator("#step")).to_have_value("")
+    expect(page.locator("#samples")).not_to_be_in_viewport()
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.locator("#step")).to_have_value("40")
+    expect(page.locator("#rollouts")).to_be_focused()
+    expect(page.locator("#samples")).to_be_in_viewport()
+    expect(page.locator("#samples .command")).to_contain_text("--step 40")
+    page.click("#latest")
+    expect(page.locator("#samples")).to_contain_text(f"Step {STEPS}, by twin")
+
+
+def test_the_held_out_legend_has_the_newest_value_and_its_step(page):
+    legend = page.locator("#learning .u-series", has_text="held-out")
+    expect(legend).to_contain_text("0.75 at step 4990")
+    point_at(page, "learning", SPIKE)
+    page.mouse.move(0, 0)
+    page.evaluate(f"shown.accuracy.push([{STEPS}, 0.875]), draw(shown)")
+    expect(legend.locator(".u-value")).to_have_text("0.875")
+
+
+def test_every_axis_has_a_label(page):
+    labels = page.evaluate("[...charts.values()].flatMap((c) => c.axes.map((axis) => axis.label))")
+    assert labels[:2] == ["step", "reward"]
+    assert all(labels)
+
+
+@pytest.mark.parametrize(
+    "typed", ["zoe", "ZO\N{LATIN CAPITAL LETTER E WITH DIAERESIS}", "zoe's lap"]
+)
+def test_on_a_phone_the_search_is_on_the_first_screen_and_takes_a_name_as_typed(page, typed):
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.reload()
+    expect(page.locator("#search")).to_be_in_viewport()
+    page.fill("#search", typed)
+    expect(page.locator("#nodes .who")).to_have_count(1)
+    expect(page.locator("#nodes .who")).to_be_in_viewport()
