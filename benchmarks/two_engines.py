@@ -22,7 +22,7 @@ from node.engines.vllm.engine import VllmEngine
 from node.proof.calibration import widest
 from node.proof.checks import check_form
 from node.proof.thresholds import PROFILES, judge
-from node.protocol.run import CandidateRule, Sampling
+from node.protocol.run import CandidateRule, Precision, Sampling
 from node.protocol.thresholds import Thresholds
 from node.runtime.child import Child
 from tests.support.devices import as_letters
@@ -44,8 +44,8 @@ def judged(worker: Worker, made: list, tokens: int, rules: dict, thresholds: Thr
     sampling = Sampling(2, tokens, 1.0, **rules)
     statistics = worker.statistics(made, sampling.candidates)
     return Counter(
-        (check_form(*pair, sampling, as_letters) or judge(*measured, thresholds)).judgement
-        for pair, measured in zip(made, statistics, strict=True)
+        (check_form(work, group, sampling, as_letters) or judge(found, size, thresholds)).judgement
+        for (work, group), (found, size) in zip(made, statistics, strict=True)
     )
 
 
@@ -63,7 +63,8 @@ def main() -> None:
         write_stand_in(run.lora_spec, root / "stand-in")
         policy = run.policy(1)
         engines = ("torch", "vllm") if smoke.has("vllm") else ("torch",)
-        for precision, engine in product(smoke.pick(("fp16", "bf16"), ("bf16",)), engines):
+        precisions: list[Precision] = ["fp16", "bf16"]
+        for precision, engine in product(smoke.pick(precisions, precisions[1:]), engines):
             worker = Worker(policy, precision, engines.index(engine))
             with ExitStack() as stack:
                 if engine == "vllm":

@@ -27,6 +27,13 @@ keep = {{ every = 3 }}
 REWARD = "def mine(completions, first): return [{} * (c == f) for c, f in zip(completions, first)]"
 
 
+def but_the_card(folder):
+    """The files of a result, which has a model card besides those of its checkpoint."""
+    files = read_files(folder)
+    assert b"It was trained by GRPO" in files.pop("README.md")
+    return files
+
+
 class Owner:
     def __init__(self, commands):
         self.commands, self.folder = commands, commands.folder
@@ -93,7 +100,7 @@ def test_an_owners_day_with_a_friend_who_types_one_line(commands):
     ]
     results, began = (folder / "owner" / "results" / each["run"][:8] for each in (first, third))
     owner.ask("export", "--run", first["run"][:6], "--out", "last")
-    assert read_files(folder / "last") == read_files(began / "start")
+    assert but_the_card(folder / "last") == read_files(began / "start")
     assert tomllib.loads((results / "config.toml").read_text())["training"]["async_level"] == 2
     assert "torch" in json.loads((results / "versions.json").read_text())
 
@@ -113,13 +120,13 @@ def test_an_owners_day_with_a_friend_who_types_one_line(commands):
         == best[1]
     )
     owner.ask("export", "--step", 3, "--out", "third")
-    assert read_files(folder / "third") == read_files(began / "checkpoints" / "step-3")
+    assert but_the_card(folder / "third") == read_files(began / "checkpoints" / "step-3")
     message = commands.mistake("trainer", "export", "--step", 5, "--out", "x", "--home", "owner")
     assert "has not kept step 5" in message
 
     wait_for(lambda: "waiting for a run of the owner" in commands.status("friend")["activity"])
     assert friend.poll() is None
-    assert read_files(folder / "models" / third["run"][:8]) == read_files(began / "model")
+    assert read_files(folder / "models" / third["run"][:8]) == but_the_card(began / "model")
     assert commands.status("friend")["contributed"]["credit"] > node["credit"]
 
 
