@@ -13,14 +13,14 @@ from pathlib import Path
 import pytest
 
 from node import commands as printed
+from tests.compatibility.test_surface import surface
 from tests.support.commands import LOOPBACK
 from tests.support.runs import drain
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[1]
-COMMAND = re.compile(
-    r"intellect-(trainer|bootstrap|sim)( [a-z]+\b)|intellect-node (start|fetch|verify|resume|pause|status|doctor|calibrate|runs|ledger)\b"
-)
+NAMES = {" ".join(line.split()[:2]) for line in surface() if line.startswith("intellect-")}
+COMMAND = re.compile(rf"({'|'.join(NAMES)})\b")
 CONFIG = """
 model = "tiny"
 steps = 100000
@@ -144,7 +144,7 @@ def test_every_printed_command_works_with_plugins_and_a_space_in_the_home(comman
     assert (json.loads(first)["run"], json.loads(first)["step"] > 0) == (ready["run"], True)
     again.terminate()
 
-    told = commands.run("trainer", "init", "--tasks", "tiny", "--out", folder / "new run.toml")
+    told = commands.run("trainer", "init", "--tasks", "tiny", folder / "new run.toml")
     command = told.stdout.partition("Next: ")[2].strip()
     assert "Ready" in shell.start("start_run", f"{command} --listen {LOOPBACK}")[1]
     command = quoted_in(commands.mistake("node", "start", "--home", "lonely"))

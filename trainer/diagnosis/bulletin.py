@@ -31,7 +31,7 @@ from trainer.diagnosis import failures
 State = Literal["loading", "running", "finished", "stopped", "crashed", "failed"]
 LOOK_SECONDS = 0.1
 # What limits the pace is news at most this often.
-_PACE_SECONDS = 10.0
+_PACE_SECONDS = 5.0
 _ENDINGS: dict[Cause, State] = {
     Cause.FINISHED: "finished",
     Cause.STOPPED: "stopped",

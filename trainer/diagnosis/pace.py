@@ -10,7 +10,7 @@ from node.wording import counted
 
 # The shares are of at least this many whole steps, and of at least this long.
 _STEPS = 2
-_SECONDS = 8.0
+_SECONDS = 6.0
 # Nothing is said of less than this.
 _LEAST_SECONDS = 3.0
 # Another part is named only once its share is this much larger, so that two do not take turns.

@@ -54,7 +54,7 @@ class SignalWatch:
     def diagnosis(self) -> Diagnosis | None:
         if self._are_all_cut_off and not self._learns_when_cut_off:
             return self._cut_off()
-        return self.no_signal() if self._streak >= self._telling_streak else None
+        return self.no_signal() if self._has_lost_signal else None
 
     def remarks(self) -> list[str]:
         """For a run that learns all the same."""
@@ -66,10 +66,23 @@ class SignalWatch:
         return self._cut_off_streak >= min(_FEWEST_GROUPS, math.ceil(self._limit / 2))
 
     @property
-    def _telling_streak(self) -> float:
-        share = self._with_signal / (self._groups + 1)
-        by_chance = math.log(_CHANCE) / math.log(1 - share) if share else 0.0
-        return min(max(_FEWEST_GROUPS, by_chance), math.ceil(self._limit / 2))
+    def _has_lost_signal(self) -> bool:
+        if self._streak >= self._limit / 2:
+            return True
+        return self._streak >= _FEWEST_GROUPS and self._chance_of_streak < _CHANCE
+
+    @property
+    def _chance_of_streak(self) -> float:
+        """In a run that goes on as before. Few groups tell little, so this is a beta-binomial's."""
+        if not self._with_signal:
+            return 0.0
+        without, groups = self._groups - self._with_signal + 1, self._groups + 1
+        return math.exp(
+            math.lgamma(without + self._streak)
+            - math.lgamma(without)
+            - math.lgamma(groups + self._streak)
+            + math.lgamma(groups)
+        )
 
     def no_signal(self) -> Diagnosis:
         latest = list(self._recent)[-self._streak :]
