@@ -71,7 +71,7 @@ class Heartbeat(Record, frozen=True):
     """
 
     KIND = "heartbeat"
-    LIMIT = 24 * KiB
+    LIMIT = 32 * KiB
 
     sequence: Count
     name: Name
@@ -196,7 +196,7 @@ class MemberStatus(Record, frozen=True):
     # An owner of any protocol answers a heartbeat under this name, which is how a node learns
     # who should upgrade.
     KIND = "standing"
-    LIMIT = 32 * KiB
+    LIMIT = 40 * KiB
 
     heartbeat: Digest
     totals: Totals

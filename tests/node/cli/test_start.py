@@ -49,7 +49,7 @@ def test_a_port_in_use_is_named(called):
 
 
 def test_a_node_waits_for_its_bootstrap_and_says_so(commands, called):
-    assert "no node has run" in called.mistake("node", "status", "--home", "home")
+    assert "no node or trainer has run" in called.mistake("node", "status", "--home", "home")
     node, ready = commands.start("home", "node", "start", "--bootstrap", NOBODY)
     wait_for(lambda: "waiting for a bootstrap" in called.status("home").get("activity", ""))
     assert "is in use" in commands.mistake("node", "start", "--home", "home", "--listen", LOOPBACK)

@@ -72,7 +72,7 @@ async def test_a_replay_confirms_fraud_given_the_right_checkpoint(accuse, comman
     other = shutil.copytree(tiny.folder, commands.folder / "other")
     (other / "model.safetensors").write_bytes(b"other")
     assert "model.safetensors is" in await mistake(called, "--model", other)
-    assert "intellect-node fetch" in await mistake(called)
+    assert "pass --model with a copy" in await mistake(called)
 
 
 async def test_a_replay_clears_a_worker_that_the_owner_wronged(accuse, called, tiny):

@@ -69,7 +69,7 @@ def test_a_machine_that_can_do_nothing_is_told_why():
     roles, why = choose_roles(
         replace_field(RUN, recipe=None), None, replace(H100, reachable=False), ()
     )
-    assert (roles, "`intellect-node fetch`" in why) == ((), True)
+    assert (roles, "the command fetch" in why) == ((), True)
 
 
 def test_roles_change_for_a_lasting_need_and_do_not_flap():

@@ -16,7 +16,7 @@ def test_health_goes_by_the_state_whatever_the_text():
         status.doing(Activity(state, "waiting to be slashed"))
         if status.trouble() == "waiting to be slashed":
             troubled.append(state)
-    assert troubled == ["cut-off", "stuck", "slashed"]
+    assert troubled == ["cut-off", "stuck", "slashed", "ended"]
 
 
 def test_a_status_of_the_first_release_opens(tmp_path):

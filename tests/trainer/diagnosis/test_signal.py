@@ -37,6 +37,7 @@ def test_a_run_that_would_end_sooner_is_warned_sooner():
 @pytest.mark.parametrize("share", [0.1, 0.3, 0.9])
 def test_a_run_with_steady_signal_has_no_alarm_but_its_loss_is_seen(share):
     rng, watch = random.Random(0), new_watch()
+    causes(watch, [MIXED])  # Until the first, nothing tells rare signal from none.
     assert not any(causes(watch, [MIXED if rng.random() < share else FLAT for _ in range(3000)]))
     assert causes(watch, [SOLVED] * 100)[-1] == Cause.NO_SIGNAL
     assert watch.diagnosis().figures["reward"] == 1

@@ -100,7 +100,7 @@ def test_a_run_that_starts_with_several_waits_until_each_has_passed_or_failed():
     bench.steps.is_awaited = True
     for_quick, for_slow = bench.ask(quick, slow)
     assert (for_quick, bool(for_slow)) == (None, True)
-    assert "1 more members to end practice" in bench.steps.activity
+    assert "1 more member to end practice" in bench.steps.activity
     work(bench, slow, 8, 0.03)
     assert bench.ask(quick) != [None]
 
