@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from node import commands as printed
+from sim.cheats.practice import HOME_VARIABLE
 from tests.compatibility.test_surface import surface
 from tests.support.commands import LOOPBACK
 from tests.support.runs import drain
@@ -103,8 +104,9 @@ def test_every_printed_command_works_with_plugins_and_a_space_in_the_home(comman
 
     # Each slash needs another checkpoint.
     joining = ["start", "--ticket", ready["ticket"], *plugin, "--role", "inference"]
+    monkeypatch.setenv(HOME_VARIABLE, str(commands.folder))
     for n in range(4):
-        cheat = [sys.executable, "-m", "sim.swarm.member", "node", "forged-observation", *joining]
+        cheat = [sys.executable, "-m", "sim.swarm.member", "node", "replayed-episode", *joining]
         cheat += ["--home", f"cheat-{n}", "--listen", LOOPBACK]
         assert commands.spawn_line(f"cheat-{n}", cheat, stdin=subprocess.PIPE).wait(240) == 1
     wait_for(lambda: len(seen("slashed")) == 4)
