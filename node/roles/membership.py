@@ -43,7 +43,7 @@ from node.transfer.checkpoints import Checkpoints
 #: After these refusals the same call would only be refused again, until the user has acted.
 FINAL_REFUSALS = ("upgrade", "ticket", PRACTICE)
 # Shorter waits and failures are a part of all work, and not worth a heartbeat.
-_NOTICEABLE_SECONDS = 1.0
+_NOTICEABLE_SECONDS = 0.5
 _STUCK_SECONDS = 5.0
 _LOOK_SECONDS = 0.5
 # While it is hindered, so that the owner sees its progress.

@@ -13,8 +13,7 @@ import msgspec
 from node.protocol.fields import Digest
 from node.rewards.capabilities import Capabilities
 from node.rewards.pool import imports_in
-from node.rewards.rewards import RewardFormula
-from trainer.config import BUILT_IN_TASKS, Config, SourceConfig
+from trainer.config import Config, SourceConfig
 from trainer.tasks.environments import env_spec_of
 from trainer.tasks.rewards import formula_of
 from trainer.tasks.sources import hash_source
@@ -69,8 +68,7 @@ def contents_of_sources(config: Config, capabilities: Capabilities) -> list[Sour
     modules_of = cache(lambda plugins: imports_in(plugins).modules if plugins else {})
 
     def contents(source: SourceConfig) -> SourceContents:
-        has_own_grader = source.source in BUILT_IN_TASKS and config.tasks.graded_by == "worker"
-        formula = RewardFormula() if has_own_grader else formula_of(source, capabilities)
+        formula = formula_of(source, capabilities)
         env = env_spec_of(source, capabilities)
         return SourceContents(
             rows=source.source and hash_source(source, config.seed, capabilities),

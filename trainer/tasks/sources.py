@@ -12,7 +12,6 @@ from pathlib import Path
 from node.errors import UserError
 from node.rewards.capabilities import Capabilities
 from node.rewards.plugins import Plugin
-from node.rewards.rewards import RewardFormula
 from node.runtime.files import hash_file
 from trainer.config import BUILT_IN_TASKS, SourceConfig
 from trainer.tasks import built_in
@@ -33,7 +32,7 @@ _MAX_COLUMNS = 16_384
 def load_problems(
     source: SourceConfig, seed: int, capabilities: Capabilities, by_owner: bool = False
 ) -> ProblemSet:
-    """A source's problems. A built-in set heeds its rewards only if it is graded `by_owner`."""
+    """A source's problems. `by_owner` says who will grade them."""
     if source.source not in BUILT_IN_TASKS:
         read = (each for _, each in read_source(source, seed, capabilities))
         return ProblemSet(read, has_episodes=bool(source.environment_name))
@@ -44,7 +43,7 @@ def load_problems(
             found = built_in.tiny()
         case _:
             found = built_in.tiny_long()
-    formula = formula_of(source, capabilities) if by_owner else RewardFormula()
+    formula = formula_of(source, capabilities)
     env = env_spec_of(source, capabilities)
 
     def adapted(number: int, problem: Problem) -> Problem:
@@ -54,6 +53,8 @@ def load_problems(
         grader = formula.built_in or own
         columns = row if formula.plugins else ""
         problem = styled(replace(problem, grader=grader, place=place, columns=columns), source)
+        if formula.plugins and not by_owner:
+            problem = replace(problem, grader=formula.plugins[0].label, answer=row)
         return env.around(problem, row) if env else problem
 
     problems = [adapted(number, each) for number, each in enumerate(found.problems, 1)]

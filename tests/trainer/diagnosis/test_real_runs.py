@@ -104,6 +104,11 @@ def watched(commands, *flags, browser="chromium", home="owner", before=(), **set
         yield run
 
 
+def groups_of_the_local_worker(commands):
+    nodes = commands.json("trainer", "nodes", "--home", "owner")
+    return sum(each["accepted"] for each in nodes if "inference" in each["roles"])
+
+
 def largest_child(process):
     return max(psutil.Process(process.pid).children(), key=lambda each: each.memory_info().rss)
 
@@ -298,5 +303,7 @@ def test_answers_that_are_all_cut_off_are_named(commands):
     ) as run:
         run.terminal.find("Ready", seconds=400)
         run.mark()
+        wait_for(lambda: groups_of_the_local_worker(commands) >= 32)
+        run.start_clock()
         found = run.shows("cut-off", "was cut off at 3 tokens", "alarm")
         assert found["figures"]["max_tokens"] == 3

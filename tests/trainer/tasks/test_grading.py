@@ -100,3 +100,9 @@ def test_one_task_that_is_not_code_keeps_all_at_home(prepare, files):
         prepare(*files)
     tasks, served = prepare(*files, allow_code=True)
     assert (sum(each.count for each in tasks.sources), GOLD.encode() in served) == (4, False)
+
+
+@pytest.mark.parametrize("reward", ["math", "mine"])
+def test_workers_grade_built_in_tasks_by_the_reward_that_is_named(prepare, reward):
+    tasks, _ = prepare(graded_by="worker", mix=[{"source": "tiny", "reward": reward}])
+    assert [each.reward.partition("@")[0] for each in tasks.sources] == [reward]
