@@ -49,7 +49,7 @@ class Generator:
         self._grading: dict[int, Future[Group]] = {}
         # Since the engine was last idle.
         self._seconds = 0.0
-        self._tokens = 0
+        self._tokens = 0.0
         self._best_speed = 0.0
 
     def load(self, folder: Path, is_greedy: bool = False) -> int:
@@ -77,7 +77,7 @@ class Generator:
             return None
         if not self._decoding:
             self._seconds = 0.0
-            self._tokens = 0
+            self._tokens = 0.0
         for lease in entering:
             for ticket, each in lease.items():
                 self._driver.add(ticket, each)
@@ -91,7 +91,7 @@ class Generator:
                 self._grading[ticket] = self._grading_thread.submit(
                     self._rewarded, assignment, group
                 )
-                self._tokens += group.token_count
+                self._tokens += tokens_in_training(group, self.recipe.sampling.group_size)
                 seconds = self._seconds + time.monotonic() - began
                 self._best_speed = max(self._best_speed, self._tokens / seconds)
         self._seconds += time.monotonic() - began
@@ -161,3 +161,14 @@ class Generator:
 
     def _engine(self, folder: Path) -> Engine:
         return self._policy.engine(folder, self._evaluates)
+
+
+def tokens_in_training(group: Group, group_size: int) -> float:
+    """The tokens that the work on this group would have given in groups of that size.
+
+    An evaluation reads a whole prompt for each answer, and so makes far fewer where answers are
+    short. A prompt's token is taken to cost what a drawn one does.
+    """
+    prompt = len(group.prompt)
+    in_whole_group = group.token_count * group_size / len(group.completions)
+    return (prompt + group.token_count) * in_whole_group / (prompt + in_whole_group)

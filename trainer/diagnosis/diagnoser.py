@@ -94,11 +94,14 @@ class Diagnoser:
             advice = "Read some answers with their rewards:"
             if found.cause == Cause.CUT_OFF:
                 advice = f"Raise sampling.max_tokens. {advice}"
-            return replace(found, details=(f"The run has ended, since {reason}.",), remedy=advice)
+            details = (f"The run has ended, since {reason}.",)
+            if found.level == "fine":
+                return replace(found, details=details, remedy="Give it harder tasks.")
+            return replace(found, details=details, remedy=advice)
         pace = self._pace.diagnosis(self._machines(len(Workers(self.pool).working)))
-        details = () if pace.cause == Cause.UNMEASURED else (pace.summary,)
+        remarks = () if pace.cause == Cause.UNMEASURED else (pace.summary,)
         summary = f"The run has finished: {reason}."
-        return Diagnosis(Cause.FINISHED, "fine", summary, pace.figures, details)
+        return Diagnosis(Cause.FINISHED, "fine", summary, pace.figures, remarks)
 
     def trouble(self) -> str | None:
         """For `/health`: what is broken on this machine just now. A restart would mend no other."""

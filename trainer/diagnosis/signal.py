@@ -16,6 +16,8 @@ _FEWEST_GROUPS = 32
 _CHANCE = 1e-4
 # The share of signal before a streak is the mean of about this many groups.
 _REMEMBERED_GROUPS = 1000
+# With fewer groups of signal behind it, a model that solves everything has not learnt that here.
+_FEWEST_TO_LEARN = 16
 
 
 class SignalWatch:
@@ -34,6 +36,8 @@ class SignalWatch:
         self._recent = deque[tuple[bool, float]](maxlen=_FEWEST_GROUPS)
         self._with_signal = 0.0
         self._groups = 0.0
+        # Summed over the groups with signal, as they are remembered.
+        self._rewards = 0.0
 
     def see(self, group: Group) -> None:
         self._recent.append((group.has_signal, fmean(group.rewards)))
@@ -42,6 +46,7 @@ class SignalWatch:
             kept = (1 - 1 / _REMEMBERED_GROUPS) ** self._streak
             self._with_signal = kept * self._with_signal + 1
             self._groups = kept * self._groups + self._streak
+            self._rewards = kept * self._rewards + fmean(group.rewards)
             self._streak = 0
         # An answer of one token is meant to fill its limit.
         is_cut_off = self._sampling.max_tokens > 1 and all(group.cut_off(self._sampling))
@@ -87,12 +92,21 @@ class SignalWatch:
     def no_signal(self) -> Diagnosis:
         latest = list(self._recent)[-self._streak :]
         reward = fmean(each for _, each in latest) if latest else 0.0
+        summary = (
+            f"There is no signal: in the last {counted(self._streak, 'group')}, all the answers "
+            f"to a prompt scored the same, {reward:.3g} on average."
+        )
+        figures = {"groups": self._streak, "reward": reward}
+        if self._with_signal >= _FEWEST_TO_LEARN and reward > self._rewards / self._with_signal:
+            advice = (
+                "The model seems to have learnt these tasks. Stop here, or give it harder ones."
+            )
+            return Diagnosis(Cause.NO_SIGNAL, "fine", summary, figures, remedy=advice)
         return Diagnosis(
             Cause.NO_SIGNAL,
             "alarm",
-            f"There is no signal: in the last {counted(self._streak, 'group')}, all the answers "
-            f"to a prompt scored the same, {reward:.3g} on average.",
-            {"groups": self._streak, "reward": reward},
+            summary,
+            figures,
             remedy="The tasks may be too hard or too easy, or the reward may not tell answers "
             "apart. Stop the run, and read some answers with their rewards:",
             command=self._reading_command(),

@@ -43,6 +43,19 @@ def test_a_run_with_steady_signal_has_no_alarm_but_its_loss_is_seen(share):
     assert watch.diagnosis().figures["reward"] == 1
 
 
+@pytest.mark.parametrize(
+    ("rewards", "level"),
+    [
+        ([*[MIXED] * 40, *[SOLVED] * 32], "fine"),
+        ([*[MIXED] * 40, *[FLAT] * 32], "alarm"),
+        ([MIXED, *[SOLVED] * 160], "alarm"),
+    ],
+)
+def test_a_model_that_has_learnt_its_tasks_raises_no_alarm(rewards, level):
+    assert causes(watch := new_watch(), rewards)[-1] == Cause.NO_SIGNAL
+    assert watch.diagnosis().level == level
+
+
 def test_answers_that_are_all_cut_off_are_the_cause_even_if_one_is_lucky():
     assert causes(new_watch(), [MIXED, *[FLAT] * 31], CUT)[-1] == Cause.CUT_OFF
 
