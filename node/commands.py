@@ -20,6 +20,8 @@ class Invocation:
     code: Sequence[str] = ()
     #: The other flags of the trainer's start. None if we could not repeat it, as under torchrun.
     flags: Sequence[str] | None = None
+    #: False for a caller in Python that has let no friends in, so that no ticket would work.
+    is_open: bool = True
 
 
 invocation = Invocation()

@@ -88,6 +88,7 @@ def start(
         raise UserError("a run that is generate_only has no learner, so start it without torchrun")
     if config.metrics.wandb != "off" and not importlib.util.find_spec("wandb"):
         raise UserError("metrics.wandb needs the 'wandb' extra: install intellect-node[wandb]")
+    commands.invocation.is_open = not caller.keeps_apart
     if not context.obj:
         commands.invocation.config = str(path.expanduser().absolute())
         commands.invocation.code = capabilities.flags()

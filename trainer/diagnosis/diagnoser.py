@@ -15,6 +15,7 @@ from node.wording import counted, time_in_words
 from trainer.config import Config
 from trainer.diagnosis import failures
 from trainer.diagnosis.bulletin import Bulletin
+from trainer.diagnosis.inviting import inviting
 from trainer.diagnosis.pace import Machines, PaceWatch
 from trainer.diagnosis.signal import SignalWatch
 from trainer.diagnosis.workers import Workers
@@ -131,13 +132,14 @@ class Diagnoser:
             return None
         found = workers.diagnosis()
         if not found and (missing := self.steps.missing_members) > 0:
-            return Diagnosis(
-                Cause.TOO_FEW_MEMBERS,
-                "waiting",
-                f"The run waits for {counted(missing, 'more member')}, as pool.start_with asks.",
-                {"missing": missing},
-                remedy="Lower pool.start_with, or make a line for a friend:",
-                command=commands.invite(),
+            return inviting(
+                Diagnosis(
+                    Cause.TOO_FEW_MEMBERS,
+                    "waiting",
+                    f"pool.start_with asks for {counted(missing, 'more member')}.",
+                    {"missing": missing},
+                    remedy="Lower pool.start_with, or make a line for a friend:",
+                )
             )
         return found
 

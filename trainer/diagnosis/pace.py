@@ -4,9 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from node import commands
 from node.protocol.diagnosis import Cause, Diagnosis
 from node.wording import counted
+from trainer.diagnosis.inviting import inviting
 
 # The shares are of at least this many whole steps, and of at least this long.
 _STEPS = 2
@@ -80,55 +80,62 @@ class PaceWatch:
         if self._limit is None or shares[largest] > shares[self._limit] + _LEAD:
             self._limit = largest
         limit = self._limit
-        gain = _gain(limit, shares[limit], machines)
+        helped = _helped(limit, machines)
+        gain = _gain(helped, shares)
         machine = "worker" if limit == Cause.GENERATION else "certified friend"
         gained = f"One more {machine} would make the run up to {gain:.1f} times as fast."
         if gain < _LEAST_GAIN:
             gained = "One more machine would gain next to nothing."
-        remedy, command = _remedy(limit, machines)
-        return Diagnosis(
+        found = Diagnosis(
             limit,
             "fine",
             f"{_PARTS[limit]} limits the pace: {shares[limit]:.0%} of a step {_WAITS[limit]}, "
             f"with {counted(machines.generating, 'worker')}. {gained}",
             {f"{part}_share": round(share, 3) for part, share in shares.items()}
             | {"workers": machines.generating, "gain": round(gain, 2)},
-            remedy=remedy,
-            command=command,
+            remedy=_remedy(limit, machines),
         )
+        return inviting(found, certify=limit != Cause.GENERATION) if limit in helped else found
 
 
 def _total(*steps: Mapping[Cause, float]) -> float:
     return sum(sum(each.values()) for each in steps)
 
 
-def _gain(limit: Cause, share: float, machines: Machines) -> float:
+def _helped(limit: Cause, machines: Machines) -> dict[Cause, int]:
+    """The parts that the next machine would work on, and how many do so now."""
+    helped = {Cause.GENERATION: machines.generating}
+    if limit != Cause.GENERATION:
+        helped[Cause.CHECKING] = machines.checking
+        if machines.can_friends_train:
+            helped[Cause.LEARNER] = machines.training
+    return helped
+
+
+def _gain(helped: Mapping[Cause, int], shares: Mapping[Cause, float]) -> float:
     """The most that one more machine like the others could give.
 
-    It adds no more than its own speed to the part, and the rest of a step takes as long as before.
+    It adds no more than its own speed to the slowest of its parts, and the rest of a step takes as
+    long as before.
     """
-    at_it = {Cause.GENERATION: machines.generating, Cause.CHECKING: machines.checking}
-    if machines.can_friends_train:
-        at_it[Cause.LEARNER] = machines.training
-    if limit not in at_it:
-        return 1.0
-    return min(1 + 1 / max(1, at_it[limit]), 1 / max(1 - share, 1e-9))
+    slowest = max(helped, key=shares.__getitem__)
+    rest = 1 - sum(shares[part] for part in helped)
+    return min(1 + 1 / max(1, helped[slowest]), 1 / max(rest, 1e-9))
 
 
-def _remedy(limit: Cause, machines: Machines) -> tuple[str, str]:
+def _remedy(limit: Cause, machines: Machines) -> str:
     match limit:
         case Cause.GENERATION:
-            return "Lower sampling.max_tokens, or invite a friend:", commands.invite()
+            return "Lower sampling.max_tokens, or invite a friend:"
         case Cause.CHECKING:
-            advice = "A friend whom you trust checks too, and its own answers need no check:"
-            return advice, commands.invite(certify=True)
+            return "A friend whom you trust checks too, and its own answers need no check:"
         case Cause.GRADING:
-            return "Raise grading.parallel, or make the reward functions faster.", ""
+            return "Raise grading.parallel, or make the reward functions faster."
         case Cause.LEARNER if machines.can_friends_train:
-            return "A friend whom you trust trains too:", commands.invite(certify=True)
+            return "A friend whom you trust trains too:"
         case Cause.LEARNER:
-            return "Train an adapter with [lora], which friends can help with, or add cards.", ""
+            return "Train an adapter with [lora], which friends can help with, or add cards."
         case _ if machines.can_friends_train:
-            return "Lower lora.rank, raise training.groups_per_step, or lift any --max-upload.", ""
+            return "Lower lora.rank, raise training.groups_per_step, or lift any --max-upload."
         case _:
-            return "Add a relay on a fast line, lift any --max-upload, or train with [lora].", ""
+            return "Add a relay on a fast line, lift any --max-upload, or train with [lora]."

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from node import commands
 from node.protocol.diagnosis import Cause, Diagnosis, Level
 from node.protocol.fields import short
 from node.wording import counted
+from trainer.diagnosis.inviting import inviting
 from trainer.pool.membership.member import Member
 from trainer.pool.membership.members import Pool
 
@@ -93,13 +93,14 @@ class Workers:
             return None
         cause = next((each for each in _WORDINGS if each in self._idle), None)
         if cause is None:
-            return Diagnosis(
-                Cause.NO_WORKER,
-                "waiting",
-                "No worker has joined, so nothing is generated.",
-                {"workers": 0},
-                remedy="Add --local 1 to generate on this machine, or make a line for a friend:",
-                command=commands.invite(),
+            return inviting(
+                Diagnosis(
+                    Cause.NO_WORKER,
+                    "waiting",
+                    "No worker has joined, so nothing is generated.",
+                    {"workers": 0},
+                    remedy="Add --local 1 to generate on this machine, or invite a friend:",
+                )
             )
         wording, members = _WORDINGS[cause], self._idle[cause]
         figures = {str(each): float(len(found)) for each, found in self._idle.items()}

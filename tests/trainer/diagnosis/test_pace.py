@@ -1,5 +1,6 @@
 import pytest
 
+from node import commands
 from node.protocol.diagnosis import Cause
 from trainer.diagnosis.pace import Machines, PaceWatch
 
@@ -19,17 +20,26 @@ def diagnosed(*steps, workers=1, has_adapter=False):
         ({GENERATION: 9, LEARNER: 1}, {}, GENERATION, 2),
         ({GENERATION: 9, LEARNER: 1}, {"workers": 4}, GENERATION, 1.25),
         ({GENERATION: 4, LEARNER: 3, Cause.CHECKING: 3}, {}, GENERATION, 1.67),
-        ({GENERATION: 1, LEARNER: 9}, {}, LEARNER, 1),
+        ({LEARNER: 9}, {}, LEARNER, 1),
+        ({GENERATION: 4, LEARNER: 6}, {}, LEARNER, 1.67),
         ({GENERATION: 1, LEARNER: 9}, {"has_adapter": True}, LEARNER, 2),
         ({Cause.CHECKING: 9, LEARNER: 1}, {}, Cause.CHECKING, 2),
         ({Cause.GRADING: 9, LEARNER: 1}, {}, Cause.GRADING, 1),
-        ({Cause.LINE: 9, LEARNER: 1}, {"has_adapter": True}, Cause.LINE, 1),
+        ({Cause.LINE: 9, LEARNER: 1}, {"has_adapter": True}, Cause.LINE, 1.11),
     ],
 )
 def test_the_largest_share_is_the_limit_with_what_a_machine_could_gain(step, how, cause, gain):
     found = diagnosed(step, step, step, **how)
     assert (found.cause, found.level, found.figures["gain"]) == (cause, "fine", gain)
     assert ("next to nothing" in found.summary) == (gain == 1)
+
+
+def test_a_run_that_lets_nobody_in_is_not_told_to_make_a_ticket(monkeypatch):
+    monkeypatch.setattr(commands, "invocation", commands.Invocation())
+    assert diagnosed({Cause.CHECKING: 9}).command == "intellect-trainer invite --certify"
+    commands.invocation.is_open = False
+    found = diagnosed({Cause.CHECKING: 9})
+    assert (found.command, "friends=True" in found.remedy) == ("", True)
 
 
 def test_nothing_is_said_of_the_first_moments():

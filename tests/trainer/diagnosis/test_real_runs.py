@@ -137,7 +137,9 @@ def test_a_run_from_its_loading_to_a_crash_and_back(commands, browser):
         (folder / "slow").touch()
         run.mark()
         found = run.shows("grading", "Grading limits the pace", "fine")
-        assert (found["figures"]["gain"], "grading.parallel" in found["remedy"]) == (1, True)
+        figures = found["figures"]
+        assert figures["gain"] <= 1.01 / figures["grading_share"]
+        assert "grading.parallel" in found["remedy"]
         told = wait_for(lambda: commands.status("laptop")["diagnosis"])
         assert (told["remedy"], told["details"], told["command"]) == ("", [], "")
         (folder / "slow").unlink()
@@ -230,7 +232,7 @@ def test_the_slowest_part_is_named(commands, cause, settings):
         run.terminal.find("step 1: reward")
         run.start_clock()
         found = run.shows(cause, f"{cause[1:]} limits the pace", "fine")
-        assert (found["figures"]["gain"] > 1.5) == (cause == "generation")
+        assert ("invite" in found["command"]) == (cause == "generation")
         run.has_shown_no_alarm()
 
 
