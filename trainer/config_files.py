@@ -33,6 +33,8 @@ def with_named_files(table: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def _template_in(path: Path) -> str:
     data = read_limited(path, _MAX_TEMPLATE_SIZE)
+    if not data.strip():
+        raise UserError(f"the chat template {path} is empty")
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:

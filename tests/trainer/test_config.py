@@ -133,3 +133,10 @@ def test_a_chat_template_is_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "mine.jinja").write_text("é:\n{{ messages }}", encoding, newline="\r\n")
     (tmp_path / "run.toml").write_text("chat_template = 'mine.jinja'\n" + GOOD)
     assert load_config(tmp_path / "run.toml").chat_template == "é:\n{{ messages }}"
+
+
+def test_an_empty_template_is_not_taken_for_none(tmp_path):
+    (tmp_path / "mine.jinja").touch()
+    (tmp_path / "run.toml").write_text("chat_template = 'mine.jinja'\n" + GOOD)
+    with pytest.raises(UserError, match=r"mine\.jinja is empty"):
+        load_config(tmp_path / "run.toml")
