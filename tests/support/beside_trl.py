@@ -90,6 +90,19 @@ def replaying(result):
             self.first = copy.deepcopy(self.model)
             return super().train()
 
+        def _compute_loss(self, model, inputs):
+            """Logs the `kl` that is in TRL's loss, as we do, where TRL logs a mean of tokens."""
+            loss = super()._compute_loss(model, inputs)
+            if self.beta and model.training and self.loss_type != "dr_grpo":
+                logged = copy.deepcopy(self._metrics)
+                with torch.no_grad():
+                    flat = inputs | {"advantages": 0 * inputs["advantages"]}
+                    term = super()._compute_loss(model, flat).item()
+                passes = self.current_gradient_accumulation_steps
+                logged["train"]["kl"][-1] = passes * term / self.beta
+                self._metrics = logged
+            return loss
+
         def _generate_single_turn(self, prompt_ids, *arguments, **more):
             if not self.model.training:
                 return super()._generate_single_turn(prompt_ids, *arguments, **more)

@@ -14,10 +14,11 @@ SCRIPT = (EXAMPLES / "tools.py").read_text().partition("args = GRPOConfig(")[0]
 SCRIPT += """
 import intellect_node
 
+LISTEN = "/ip4/127.0.0.1/tcp/0"
 config = {"model": model, "steps": 2, "output_dir": "out", "lora": {"rank": 2}}
 config["sampling"] = {"group_size": 4, "max_tokens": 96}
 config["training"] = {"groups_per_step": 1, "online_filter": False}
-intellect_node.train(config, [is_right], 0, tasks=dataset, tools=[multiply], listen="127.0.0.1:0")
+intellect_node.train(config, [is_right], 0, tasks=dataset, tools=[multiply], listen=LISTEN)
 """
 
 

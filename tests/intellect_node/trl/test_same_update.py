@@ -26,8 +26,10 @@ def assert_alike(ours, theirs, but=TIMES):
             # TRL's has been given only the rows that were drawn.
             wanted["epoch"] *= len(theirs.train_dataset) / len(ours.train_dataset)
             # Over an update's passes, TRL takes a mean of means, and we one of all their tokens.
-            for name in {"entropy", "kl"} & wanted.keys():
-                assert own[name] == pytest.approx(wanted.pop(name), rel=0.3, abs=1e-6)
+            # Where samples are masked, it may count theirs as 0.
+            entropy = wanted.pop("entropy", None)
+            if not (ours.args.mask_truncated_completions and own.get("completions/clipped_ratio")):
+                assert own.get("entropy") == pytest.approx(entropy, rel=0.3)
             assert {n: own.get(n) for n in wanted} == pytest.approx(wanted, rel=2e-3, abs=1e-5)
 
 
