@@ -28,8 +28,9 @@ def assert_alike(ours, theirs, but=TIMES):
             # Over an update's passes, TRL takes a mean of means, and we one of all their tokens.
             # Where samples are masked, it may count theirs as 0.
             entropy = wanted.pop("entropy", None)
-            if not (ours.args.mask_truncated_completions and own.get("completions/clipped_ratio")):
-                assert own.get("entropy") == pytest.approx(entropy, rel=0.3)
+            masks = ours.args.mask_truncated_completions and own.get("completions/clipped_ratio")
+            if entropy is not None and not masks:
+                assert own["entropy"] == pytest.approx(entropy, rel=0.3)
             assert {n: own.get(n) for n in wanted} == pytest.approx(wanted, rel=2e-3, abs=1e-5)
 
 
