@@ -202,7 +202,7 @@ async def serve_run(
 
     # What the owner sees and commands.
     signal = SignalWatch(short(key.run), run.recipe.sampling, config.training.filtered_limit)
-    pipeline.batches.on_graded = signal.see
+    pipeline.triage.on_graded = signal.see
     diagnoser = Diagnoser(
         config=config,
         bulletin=bulletin,

@@ -98,6 +98,8 @@ class History:
     def _of_step(self, step: Event) -> Entry:
         updates = self._clock.updates_in_a_batch
         entry = as_trls(step) | {"step_time": step["seconds"] / updates}
+        if self._clock.args.scale_rewards == "batch":  # TRL then looks at the batch's deviation.
+            entry["frac_reward_zero_std"] = float(not entry.get("reward_std"))
         if "loss" not in step:  # Its update was not finite.
             return entry
         if self._clock.args.loss_type == "cispo":

@@ -63,8 +63,6 @@ class Batches:
         self._sampling = sampling
         #: Hears of each graded group that no batch will take, and of the step that counts it.
         self.on_unused: Callable[[AcceptedGroup, int], None] = lambda *_: None
-        #: Hears of each group with rewards that was made for a batch.
-        self.on_graded: Callable[[Group], None] = lambda _: None
         self._rules = rules
         self._steps = steps
         self._states = states
@@ -122,8 +120,6 @@ class Batches:
         if accepted.grading and not accepted.grading.parts:
             # The owner's grading failed, which says nothing of whether the tasks give a signal.
             return self._move(accepted, GroupState.UNUSED)
-        if group.rewards:
-            self.on_graded(group)
         # Over about two batches. One group without signal must not make the share 0.
         self._added = min(self._added + 1, 2 * self.size)
         self.signal_share += (self.wants(group) - self.signal_share) / (self._added + 1)

@@ -50,6 +50,8 @@ class Triage:
         self._batches = batches
         self._settlement = settlement
         self._rng = rng
+        #: Hears of each graded group before any check, which holds back those with signal.
+        self.on_graded: Callable[[Group], None] = lambda _: None
 
     def open(self, submission: PendingSubmission, groups: Sequence[Group]) -> None:
         """Take in the groups of a new submission, and write its receipt."""
@@ -113,6 +115,8 @@ class Triage:
         rate = 1.0 if checks_all else self._rules.spot_check_rate
         checked = []
         for group in groups:
+            if group.rewards and not submission.is_practice:
+                self.on_graded(group)
             if not group.is_trusted and (self._batches.wants(group) or self._rng() < rate):
                 checked.append(group)
             else:

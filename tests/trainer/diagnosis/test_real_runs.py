@@ -82,7 +82,7 @@ class Watched:
         return found
 
     def has_shown_no_alarm(self):
-        assert "alarm" not in self.page.evaluate("levels")
+        assert self.page.evaluate("[...alarms]") == []
 
 
 @contextmanager
@@ -98,8 +98,9 @@ def watched(commands, *flags, browser="chromium", home="owner", before=(), **set
         run = Watched(commands, terminal, page, home)
         page.goto(run.url)
         page.evaluate("""() => {
-            window.levels = [];
-            setInterval(() => levels.push(byId("diagnosis").dataset.level), 100);
+            window.alarms = new Set();
+            const box = byId("diagnosis");
+            setInterval(() => box.dataset.level === "alarm" && alarms.add(box.innerText), 100);
         }""")
         yield run
 

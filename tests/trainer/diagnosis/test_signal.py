@@ -5,6 +5,7 @@ import pytest
 from node.proof.rollouts import Completion, Group
 from node.protocol.diagnosis import Cause
 from node.protocol.run import Sampling
+from tests.support.bench import NONE, SIGNAL, Bench
 from trainer.diagnosis.signal import SignalWatch
 
 EOS = 9
@@ -68,3 +69,14 @@ def test_a_reward_that_tells_unfinished_answers_apart_gets_only_a_remark():
 
 def test_an_answer_of_one_token_is_not_called_cut_off():
     assert causes(new_watch(max_tokens=1), [FLAT] * 32, (1,))[-1] == Cause.NO_SIGNAL
+
+
+def test_groups_with_signal_count_while_they_wait_for_their_check():
+    bench = Bench({"proven_after": 0, "spot_check_rate": 0}, groups_per_step=64)
+    watch = new_watch()
+    bench.triage.on_graded = watch.see
+    worker = bench.join()
+    bench.submit(worker, 0, 0, *[NONE, SIGNAL] * 40)
+    assert (bench.totals(worker).accepted, watch.diagnosis()) == (40, None)
+    bench.submit(worker, 0, 80, *[NONE] * 40)
+    assert watch.diagnosis().cause == Cause.NO_SIGNAL
