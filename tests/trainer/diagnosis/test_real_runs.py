@@ -228,7 +228,7 @@ def test_a_healthy_run_shows_no_alarm_until_its_disk_is_full(commands):
     ],
 )
 def test_the_slowest_part_is_named(commands, cause, settings):
-    with watched(commands, **settings) as run:
+    with watched(commands, *PLUGIN, tasks=', reward = "moody"', **settings) as run:
         run.join("laptop")
         run.terminal.find("step 1: reward")
         run.start_clock()
