@@ -9,7 +9,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from node.errors import UserError
 from node.model.hub import split_revision
-from node.runtime.model_files import ADAPTER_WEIGHTS, INDEX, WHOLE, indexed_files
+from node.runtime.model_files import ADAPTER_WEIGHTS, INDEX, WHOLE, indexed_files, indexed_size
 from node.runtime.watchdog import measuring, patiently, report_bytes
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -19,8 +19,10 @@ _LOG_IN = "log in with 'hf auth login', or set HF_TOKEN"
 class _Reporter(tqdm):
     """Takes the place of the library's bars, and draws nothing.
 
-    The library adds to the total as it begins each file, so the total of a large model grows.
+    The library adds to the total only as it begins each file, so a model of many is `expected`.
     """
+
+    expected = 0
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
@@ -30,7 +32,9 @@ class _Reporter(tqdm):
     def update(self, n: float | None = 1) -> None:
         if self._counts_files:
             self.n += n or 0
-            report_bytes("downloading the model", int(self.n), int(self.total or 0))
+            report_bytes(
+                "downloading the model", int(self.n), max(self.expected, int(self.total or 0))
+            )
 
 
 def find_model(name: str, with_weights: bool = True) -> Path:
@@ -45,12 +49,21 @@ def find_model(name: str, with_weights: bool = True) -> Path:
     single = [WHOLE, ADAPTER_WEIGHTS] if with_weights else []
     folder = _download(name, repository, revision, [*_SMALL_FILES, *single])
     if with_weights and not any((folder / each).exists() for each in single):
-        shards = indexed_files(folder / INDEX) if (folder / INDEX).exists() else {"*.safetensors"}
-        _download(name, repository, folder.name, sorted(shards))
+        if (folder / INDEX).exists():
+            shards = sorted(indexed_files(folder / INDEX))
+            there = sum(
+                (folder / each).stat().st_size for each in shards if (folder / each).exists()
+            )
+            _download(name, repository, folder.name, shards, indexed_size(folder / INDEX) - there)
+        else:
+            _download(name, repository, folder.name, ["*.safetensors"])
     return folder
 
 
-def _download(name: str, repository: str, revision: str, wanted: list[str]) -> Path:
+def _download(name: str, repository: str, revision: str, wanted: list[str], size: int = 0) -> Path:
+    class Reporter(_Reporter):
+        expected = size
+
     try:
         with patiently(), measuring():
             return Path(
@@ -59,7 +72,7 @@ def _download(name: str, repository: str, revision: str, wanted: list[str]) -> P
                     revision=revision or None,
                     allow_patterns=wanted,
                     ignore_patterns=["*/*"],
-                    tqdm_class=_Reporter,
+                    tqdm_class=Reporter,
                 )
             )
     except GatedRepoError as error:

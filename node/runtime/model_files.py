@@ -63,6 +63,14 @@ def indexed_files(index: Path) -> set[str]:
     return set(places.values())
 
 
+def indexed_size(index: Path) -> int:
+    """The bytes of all the weights, or 0 if the index does not say."""
+    match read_object(index, _MAX_INDEX_SIZE):
+        case {"metadata": {"total_size": int(size)}} if 0 < size < 1 << 50:
+            return size
+    return 0
+
+
 def _unindexed(folder: Path) -> set[str]:
     names = {path.name for path in folder.glob("*.safetensors")} - {ADAPTER_WEIGHTS}
     series = {match.groups() for match in map(_NUMBERED.fullmatch, names) if match}

@@ -13,7 +13,12 @@ from tests.support.hub import open_hub
 SHARDS = {f"model-0000{n}-of-00002.safetensors": b"shard" for n in (1, 2)}
 INDEX = json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()
 OTHERS = {"config.json": b"{}", "consolidated.safetensors": b"again"}
+MANY = {f"model-{n:05}-of-00017.safetensors": bytes(1000) for n in range(1, 18)}
+SIZED = json.dumps(
+    {"metadata": {"total_size": 17_000}, "weight_map": {name: name for name in MANY}}
+)
 REPOSITORIES = {
+    "large": OTHERS | MANY | {"model.safetensors.index.json": SIZED.encode()},
     "sharded": OTHERS | SHARDS | {"model.safetensors.index.json": INDEX},
     "whole": OTHERS | {"model.safetensors": b"whole"},
     "unusual": {"config.json": b"{}", "weights.safetensors": b"only"},
@@ -35,6 +40,14 @@ def hub(tmp_path, monkeypatch):
 def test_weights_are_downloaded_in_one_format(name):
     files = {path.name for path in download.find_model(f"maker/{name}").iterdir()}
     assert files == REPOSITORIES[name].keys() - {"consolidated.safetensors"}
+
+
+def test_the_progress_of_many_files_has_their_whole_size_from_the_start(monkeypatch):
+    download.find_model("maker/large", with_weights=False)
+    reports = []
+    monkeypatch.setattr(download, "report_bytes", lambda _, *sizes: reports.append(sizes))
+    download.find_model("maker/large")
+    assert ({total for _, total in reports}, max(reports)[0]) == ({17_000}, 17_000)
 
 
 def test_no_weights_are_downloaded_for_a_tokenizer():
