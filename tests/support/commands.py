@@ -48,6 +48,7 @@ class Commands:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
+                pipesize=1 << 20,  # A trainer stands still once its unread lines fill the pipe.
             )
         self._started.append(process)
         return process

@@ -113,7 +113,7 @@ def test_a_stale_helper_declines_and_a_hidden_difference_is_never_fraud(commands
     (own / "helper.py").write_text(helper)
     (shutil.copytree(own, commands.folder / "old") / "helper.py").write_text("score = len")
     joining, plugin = commands.bootstrap(), "--plugin=own/mine.py:mine"
-    commands.start("trainer", "trainer", "start", "run.toml", *joining, plugin)
+    drain(commands.start("trainer", "trainer", "start", "run.toml", *joining, plugin)[0])
     stale, _ = commands.start("stale", "node", "start", *joining, "--plugin=old/mine.py:mine")
     commands.start("odd", "node", "start", "--name=odd", *joining, plugin, before=("env", "ODD=2"))
 

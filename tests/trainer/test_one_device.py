@@ -224,7 +224,7 @@ def test_the_owner_alone_has_one_child_checks_nothing_and_resumes_after_its_deat
     trainer.stdout.read()
     assert trainer.wait(60) == 1
     assert "Traceback" not in commands.log("trainer")
-    assert "the same command resumes" in commands.log("trainer")
+    assert "from the last save: `intellect-trainer start" in commands.log("trainer")
 
     (folder,) = commands.folder.glob("trainer/results/*")
     saved = max(e["step"] for e in read_events(folder / "metrics.jsonl") if e["event"] == "saved")

@@ -32,7 +32,7 @@ def test_an_unlike_device_leaves_unslashed_and_works_once_the_owner_has_widened(
     assert (found["trust"], found["slashed"], found["credit"]) == ("failed practice", None, 0)
     assert re.fullmatch(r"torch \S+ in fp32 on .+", found["setup"])
 
-    (order,) = set(re.findall(r"'intellect-trainer (widen \w+)'", commands.log("trainer")))
+    (order,) = set(re.findall(r"`intellect-trainer (widen \w+) --home", commands.log("trainer")))
     commands.json("trainer", *order.split(), "--home", "trainer")
     start_worker()
     wait_for(lambda: member()["trained_on"] > 16, 300, pause=1)
