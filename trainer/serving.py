@@ -1,33 +1,25 @@
 """Builds the parts of a prepared run, each from those before it, and runs them until it ends."""
 
 import asyncio
-import math
-import time
 from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from node.compute.gradient_files import GradientFiles
 from node.compute.sharing import Priority
-from node.model.precision import TINY_MODEL
 from node.network import Network
 from node.proof.group_files import GroupFiles
 from node.protocol.envelope import RunKey, Signed
 from node.protocol.fields import short
-from node.protocol.ledger import LedgerEntry
 from node.protocol.run import Head, Policy
 from node.rewards.capabilities import Capabilities
 from node.roles.ledger_copy import LedgerCopy
-from node.runtime import disk
 from node.runtime.child import Child, ChildFailed
 from node.runtime.concurrency import background
 from node.swarm import Swarm
-from node.transfer.checkpoints import Checkpoints
-from node.transfer.store import Store
+from trainer import parts
 from trainer.children import Children
 from trainer.dashboard.dashboard import Dashboard
 from trainer.dashboard.samples import Samples
@@ -38,12 +30,8 @@ from trainer.ending import Closing, tell_of_result, write_result
 from trainer.feed import Ending, Feed
 from trainer.learning import Learning, NoLearning, OwnLearning
 from trainer.loop import TrainingLoop
-from trainer.metrics.evaluation import Evaluation
 from trainer.metrics.events import Events
 from trainer.metrics.gain import Gain
-from trainer.pool.membership.ledger import Ledger
-from trainer.pool.pipeline import DurableState, Pipeline
-from trainer.publishing.base_model import BaseOffer, revision_of
 from trainer.publishing.cumulative import CumulativeDeltas
 from trainer.publishing.heads import HeadPublisher
 from trainer.publishing.invitation import directions_to, invitation
@@ -62,9 +50,7 @@ from trainer.shared_step import SharedStep
 from trainer.state.commits import Commits
 from trainer.state.database import Database
 from trainer.state.evidence import EvidenceStore, replay_command
-from trainer.state.kept import Best, KeptPolicies
-from trainer.state.rollouts import RolloutStore
-from trainer.state.strikes import tolerating
+from trainer.state.kept import KeptPolicies
 from trainer.state.tickets import Tickets
 from trainer.state.transcripts import Transcripts
 
@@ -98,13 +84,13 @@ async def serve_run(
     checkpoints = swarm.new_checkpoints(_SPARE_POLICIES)
     keep = config.training.staleness_limit + 2
     publisher = build_publisher(
-        home, swarm, checkpoints, keep, _base_offer(run), config.pool.public
+        home, swarm, checkpoints, keep, parts.base_offer(run), config.pool.public
     )
 
     # The pool, which decides, and what is kept of its groups.
-    pipeline = _build_pipeline(run, home.key.seed, children)
+    pipeline = parts.build_pipeline(run, home.key.seed, children)
     pool, steps, commands = pipeline.pool, pipeline.steps, pipeline.commands
-    rollouts = _open_rollouts(run, pipeline, database.progress.saved)
+    rollouts = parts.open_rollouts(run, pipeline, database.progress.saved)
     evidence_folder = results.folder / "evidence"
     code = capabilities.flags(swarm.run.body.graders)
     replay = partial(replay_command, folder=evidence_folder, code=code)
@@ -140,7 +126,7 @@ async def serve_run(
         pool=pool,
         commands=commands,
         practices=pipeline.practices,
-        ledger=_open_ledger(key, database, pipeline.durable, swarm.store),
+        ledger=parts.open_ledger(key, database, pipeline.durable, swarm.store),
         own_relays=config.pool.relays,
         count_relays=lambda: len(relays.attached),
         memory=run.memory,
@@ -157,14 +143,14 @@ async def serve_run(
         size=2 * run.recipe.trained_parameters,
         scratch=scratch,
     )
-    available = await _publish_first(run, policies, process, database.progress.saved)
+    available = await parts.publish_first(run, policies, process, database.progress.saved)
     first = available[-1]
     database.resume(pipeline, available, files)
     head_publisher.announce(first)
 
     # The training loop.
     kept = KeptPolicies(results.checkpoints, config.keep, checkpoints)
-    evaluation = _build_evaluation(run, checkpoints, children, events, kept)
+    evaluation = parts.build_evaluation(run, checkpoints, children, events, kept)
     consume = partial(database.consume, state=pipeline.durable)
     own_keys = [worker.key.public for worker in children.workers]
     gain = Gain(pool, pipeline.batches, own_keys, lambda: children.generating_speed)
@@ -319,95 +305,6 @@ async def _watch(process: Child[ModelProcess]) -> None:
     while process.is_running:
         await asyncio.sleep(1.0)
     raise ChildFailed("the learner's process has ended")
-
-
-def _base_offer(run: PreparedRun) -> BaseOffer:
-    """A LoRA run's policies have the base model's weights. A continued or 4-bit run's do not."""
-    if run.config.model == TINY_MODEL or run.results.continues or run.config.quantization:
-        return BaseOffer()
-    return BaseOffer(revision_of(run.config.model), keeps_first=not run.results.lora_spec)
-
-
-def _build_pipeline(run: PreparedRun, secret: bytes, children: Children) -> Pipeline:
-    rules = replace(run.config.verification, thresholds=run.thresholds)
-    return Pipeline(
-        config=replace(run.config, verification=rules),
-        run=run.results.run,
-        secret=secret,
-        certified={*run.config.pool.validators, children.validator.key.public},
-        clock=time.monotonic,
-        own=[worker.key.public for worker in children.workers],
-    )
-
-
-def _open_rollouts(run: PreparedRun, pipeline: Pipeline, step: int) -> RolloutStore:
-    results = run.results
-
-    def name_of(key: str) -> str:
-        member = pipeline.pool.members.get(key)
-        return member.heartbeat.name if member else ""
-
-    def policy_of(step: int) -> int:
-        return 0 if results.only_generates else pipeline.batches.policy_for(step)
-
-    # A run that only generates is there for its rollouts.
-    limit = math.inf if results.only_generates else run.config.keep.rollouts_gb * 1e9
-    store = RolloutStore(results.rollouts, limit, run.recipe.sampling, name_of, policy_of)
-    store.resume(step)
-    pipeline.batches.on_unused = store.note_unused
-    return store
-
-
-def _open_ledger(key: RunKey, database: Database, state: DurableState, store: Store) -> Ledger:
-    """Each entry goes into the database, and then into the store, from which peers copy it."""
-
-    def keep(entry: Signed[LedgerEntry]) -> None:
-        database.append(entry.body.number, entry.raw, state)
-        with tolerating("serve the ledger's entry"):  # The next start does.
-            disk.block_for_room(partial(store.put, entry.raw), store.root)
-
-    for raw in database.entries():
-        store.put(raw)
-    return Ledger(key, state.pool, database.entries(), keep, time.monotonic)
-
-
-async def _publish_first(
-    run: PreparedRun, policies: Policies, process: Child[ModelProcess], step: int
-) -> list[Policy]:
-    """Publish the policy of this step. Returns it, after the earlier ones that are available."""
-    if not run.results.only_generates:
-        await policies.first(process.remote.learner.publish)
-        return policies.available()
-    write = partial(
-        process.remote.preparer.write_model, run.starting_model, run.results.description
-    )
-    manifest = (await policies.first(write, is_fixed=True)).manifest
-    process.close()
-    oldest = max(0, step - run.config.training.staleness_limit)
-    return [Policy(each, manifest) for each in range(oldest, step + 1)]
-
-
-def _build_evaluation(
-    run: PreparedRun,
-    checkpoints: Checkpoints,
-    children: Children,
-    events: Events,
-    kept: KeptPolicies,
-) -> Evaluation:
-    async def on_measured(folder: Path, step: int, rewards: list[float | None]) -> None:
-        await kept.measured(folder, Best.of(step, rewards, events.reward_edits))
-
-    is_alone = run.engines.evaluation is not None
-    return Evaluation(
-        run.tasks,
-        checkpoints,
-        children.evaluator,
-        is_alone,
-        events,
-        run.grader,
-        on_measured,
-        run.config.evaluate_samples,
-    )
 
 
 def _own_trouble(own_members: list[OwnMember]) -> str | None:

@@ -49,15 +49,18 @@ def find_model(name: str, with_weights: bool = True) -> Path:
     single = [WHOLE, ADAPTER_WEIGHTS] if with_weights else []
     folder = _download(name, repository, revision, [*_SMALL_FILES, *single])
     if with_weights and not any((folder / each).exists() for each in single):
-        if (folder / INDEX).exists():
-            shards = sorted(indexed_files(folder / INDEX))
-            there = sum(
-                (folder / each).stat().st_size for each in shards if (folder / each).exists()
-            )
-            _download(name, repository, folder.name, shards, indexed_size(folder / INDEX) - there)
-        else:
-            _download(name, repository, folder.name, ["*.safetensors"])
+        _download(name, repository, folder.name, *_shards_of(folder))
     return folder
+
+
+def _shards_of(folder: Path) -> tuple[list[str], int]:
+    """Their names or a pattern, and the bytes that the folder is known to lack of them."""
+    index = folder / INDEX
+    if not index.exists():
+        return ["*.safetensors"], 0
+    shards = sorted(indexed_files(index))
+    there = [folder / each for each in shards if (folder / each).exists()]
+    return shards, indexed_size(index) - sum(each.stat().st_size for each in there)
 
 
 def _download(name: str, repository: str, revision: str, wanted: list[str], size: int = 0) -> Path:

@@ -27,9 +27,8 @@ def print_whole(line: str, stream: TextIO) -> None:
         stream.flush()
         write_whole(stream.fileno(), f"{line}\n".encode(stream.encoding, "backslashreplace"))
     else:
-        print(
-            f"{line}\n", end="", file=stream, flush=True
-        )  # In one write, for other threads' sake.
+        # In one write, for other threads' sake.
+        print(f"{line}\n", end="", file=stream, flush=True)
 
 
 def _is_a_file(stream: TextIO | None) -> bool:
