@@ -20,7 +20,7 @@ from node.compute.launch import start_compute
 from node.proof.thresholds import PROFILES
 from node.protocol.run import Recipe
 from node.protocol.tasks import Assignment
-from trainer.config import config_from
+from trainer.config_loading import config_from
 from trainer.learner.learner import Learner
 from trainer.learner.length import with_length_penalty
 from trainer.model.starting_model import StartingModel

@@ -36,7 +36,7 @@ from node.protocol.thresholds import Statistics
 from node.rewards.grading import Graders
 from sim.cheats import workers as cheats
 from trainer.cli.template import DEFAULT_MODEL
-from trainer.config import config_from
+from trainer.config_loading import config_from
 from trainer.learner.learner import Learner
 from trainer.model.starting_model import StartingModel
 from trainer.tasks.built_in import lookup

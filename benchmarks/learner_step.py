@@ -42,7 +42,7 @@ from node.runtime.home import Home
 from node.swarm import Swarm
 from node.transfer.store import Store
 from trainer.cli.template import DEFAULT_MODEL
-from trainer.config import config_from
+from trainer.config_loading import config_from
 from trainer.feed import Batch, Feed
 from trainer.learning import OwnLearning
 from trainer.loop import TrainingLoop

@@ -23,7 +23,7 @@ from node.protocol.pool import Invite
 from node.protocol.run import Recipe
 from node.rewards.capabilities import Capabilities
 from trainer.cli.template import DEFAULT_MODEL
-from trainer.config import config_from
+from trainer.config_loading import config_from
 from trainer.model.starting_model import StartingModel
 from trainer.tasks.prepare import prepare_tasks
 from trainer.tasks.sources import load_problems

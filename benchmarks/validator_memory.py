@@ -46,7 +46,8 @@ from node.runtime.child import Child
 from node.runtime.concurrency import background
 from sim.swarm.processes import open_processes
 from trainer.cli.template import DEFAULT_MODEL
-from trainer.config import PoolConfig, config_from
+from trainer.config import PoolConfig
+from trainer.config_loading import config_from
 from trainer.pool.membership.commands import Commands
 from trainer.pool.membership.members import Pool
 from trainer.publishing.publisher import build_publisher

@@ -10,7 +10,8 @@ from msgspec import Meta
 from node.errors import UserError
 from node.protocol.episodes import library_of
 from sim.cheats.launch import BEHAVIOURS, OVERHEARD
-from trainer.config import Config, config_from
+from trainer.config import Config
+from trainer.config_loading import config_from
 from trainer.toml_tables import ConfigTable, convert, read_toml
 
 _BUILT_IN = Path(__file__).parent

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from node.errors import UserError
 from node.protocol.run import Sampling
-from trainer.config import Config, PoolConfig, config_from
+from trainer.config import Config, PoolConfig
+from trainer.config_loading import config_from
 from trainer.toml_tables import ConfigTable, convert, read_toml
 
 _BUILT_IN = Path(__file__).parent / "plans"

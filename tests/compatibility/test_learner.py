@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from node.proof.rollouts import Completion, Group
 from tests.support.frozen import thaw
-from trainer.config import config_from
+from trainer.config_loading import config_from
 from trainer.learner.learner import Learner
 
 GOLDEN = Path(__file__).with_name("golden")

@@ -20,7 +20,7 @@ from tests.support.frozen import facts_of_state, frozen_names, thaw
 from tests.support.killing import is_killed_at
 from tests.support.opening import correct_the_prompts, open_table
 from tests.support.waiting import wait_for
-from trainer.config import config_from, load_config
+from trainer.config_loading import config_from, load_config
 from trainer.metrics.events import read_events
 from trainer.run.preparer import Preparer
 from trainer.run.requested import RequestedRun

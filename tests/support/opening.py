@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from trainer.config import config_from, keys_in
+from trainer.config_loading import config_from, keys_in
 from trainer.run.preparer import Preparer
 from trainer.run.resuming import RunOptions, open_run
 from trainer.state.database import saved_step

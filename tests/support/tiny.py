@@ -10,7 +10,7 @@ from node.protocol.fields import Blob
 from node.protocol.run import Recipe, Sampling, Source
 from node.protocol.tasks import Assignment, Task
 from node.rewards.grading import Graders
-from trainer.config import config_from
+from trainer.config_loading import config_from
 
 
 def tiny_config(steps=10, **training):

@@ -6,7 +6,8 @@ import pytest
 
 from node.errors import UserError
 from trainer.cli.template import render_config
-from trainer.config import Config, load_config
+from trainer.config import Config
+from trainer.config_loading import load_config
 from trainer.neighbours import NEIGHBOURS_KEYS
 from trainer.toml_tables import ConfigTable
 

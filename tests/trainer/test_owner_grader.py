@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from node.errors import UserError
 from node.protocol.assignments import TaskPages
 from tests.support.talker import allowing, rows_in
-from trainer.config import config_from
+from trainer.config_loading import config_from
 from trainer.grading import open_grader
 from trainer.model.starting_model import StartingModel
 from trainer.pool.groups import FAILED_GRADING

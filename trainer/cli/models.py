@@ -25,7 +25,8 @@ from node.runtime.child import Child
 from node.runtime.output import emit, print_table
 from trainer.cli import filtering
 from trainer.cli.tasks import SourceArgument, SourceOptions
-from trainer.config import GradingConfig, SamplingConfig, config_from
+from trainer.config import GradingConfig, SamplingConfig
+from trainer.config_loading import config_from
 from trainer.run.launch import start_sampler
 from trainer.tasks.problem import Problem, ProblemSet
 from trainer.tasks.rewards import owners_rewards

@@ -25,7 +25,8 @@ from node.protocol.peer import Hardware
 from node.rewards.capabilities import Capabilities
 from node.runtime.hardware import detect_hardware
 from trainer.cli.torchrun import outlive_torchrun
-from trainer.config import Config, config_from, keys_in, load_table
+from trainer.config import Config
+from trainer.config_loading import config_from, keys_in, load_table
 from trainer.learner.launch import follow_rank0
 from trainer.tasks.environments import owners_capabilities
 

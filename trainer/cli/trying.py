@@ -21,7 +21,8 @@ from node.rewards.rewards import ENV_PART, Scores
 from node.runtime.child import Child
 from node.runtime.output import emit, quoted
 from node.runtime.scratch import ScratchFolder
-from trainer.config import BUILT_IN_TASKS, Config, load_config
+from trainer.config import BUILT_IN_TASKS, Config
+from trainer.config_loading import load_config
 from trainer.run.launch import start_sampler
 from trainer.tasks.environments import owners_capabilities
 from trainer.tasks.prepared import Tasks, answers_beside, reader_of

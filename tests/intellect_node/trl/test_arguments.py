@@ -15,7 +15,7 @@ from intellect_node._trl.models import StartingPoint
 from intellect_node._trl.rewards import weighted_functions
 from intellect_node._trl.settings import Clock, config_of
 from tests.support.models import random_model
-from trainer.config import config_from
+from trainer.config_loading import config_from
 from trainer.learner.schedule import learning_rate
 
 ROOT = Path(__file__).parents[3]

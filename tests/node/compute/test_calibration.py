@@ -8,7 +8,7 @@ from node.engines.choice import EngineChoice
 from node.errors import UserError
 from node.proof.thresholds import PROFILES, judge
 from tests.support.honest import Worker, calibrated, large_key_biases, surveyed, whole_model
-from trainer.config import load_config
+from trainer.config_loading import load_config
 
 
 def test_calibrate_prints_thresholds_that_a_config_takes(commands, tiny):

@@ -49,7 +49,7 @@ def test_a_call_that_overruns_is_cut_off():
 
 
 def test_a_users_mistake_crosses_over_and_a_fault_is_wrapped():
-    with module("trainer.config") as child:
+    with module("trainer.config_loading") as child:
         with pytest.raises(UserError, match="cannot read absent"):
             child.remote.load_config(Path("absent.toml"))
         with pytest.raises(ChildFailed, match="AttributeError"):

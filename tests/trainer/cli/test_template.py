@@ -8,7 +8,7 @@ from node.model.precision import choose_precision
 from node.protocol.peer import Hardware
 from tests.support.outlines import outline
 from trainer.cli import template
-from trainer.config import load_config
+from trainer.config_loading import load_config
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from node.protocol.tasks import Assignment
 from node.rewards.calling import TrainerState
 from node.rewards.capabilities import Capabilities
 from tests.support.folders import CASES
-from trainer.config import config_from
+from trainer.config_loading import config_from
 from trainer.model.starting_model import StartingModel
 from trainer.run.offline import Sampler
 from trainer.tasks.problem import ProblemSet

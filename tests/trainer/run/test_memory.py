@@ -14,7 +14,7 @@ from node.model.memory.needs import PROCESS_MEMORY, USUAL_SAMPLES, Needs
 from tests.support.allocations import step_memory
 from tests.support.models import random_model
 from tests.support.outlines import outline
-from trainer.config import load_config
+from trainer.config_loading import load_config
 from trainer.learner.ranks import Ranks
 from trainer.run.memory import EVALUATION, MAIN, MemoryPlan, Workload
 

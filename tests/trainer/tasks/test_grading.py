@@ -10,7 +10,7 @@ from node.protocol.fields import decode
 from node.protocol.tasks import Index, Page
 from node.rewards.capabilities import capabilities_from
 from tests.support.sandbox import needs_sandbox
-from trainer.config import config_from
+from trainer.config_loading import config_from
 from trainer.model.starting_model import StartingModel
 from trainer.tasks.gold import GoldSample
 from trainer.tasks.prepare import prepare_tasks

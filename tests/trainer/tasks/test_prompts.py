@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from node.rewards.capabilities import Capabilities
 from node.runtime import logs
 from tests.support.folders import CASES
-from trainer.config import config_from
+from trainer.config_loading import config_from
 from trainer.tasks.chat.format import ChatFormat
 from trainer.tasks.prompts import tokenise
 from trainer.tasks.sources import load_problems
